@@ -1,0 +1,68 @@
+"""Answers the front end on the kernel's control channel.
+
+A widget's messages wait behind the running cell, which is just when the switch is wanted. The
+control channel has a thread of its own. A command rides on a `kernel_info_request` under an extra
+`mpnb` key: a kernel without mpnb answers that harmlessly, and the Jupyter server does not count it
+as activity, so an open sidebar does not keep an idle kernel from being culled.
+"""
+
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+from mpnb.ui import commands, feed
+
+_CARRIER = "kernel_info_request"
+
+
+def install(kernel: Any) -> Callable[[], None]:
+    """Hook an ipykernel kernel, and return the undo."""
+    try:
+        handlers = kernel.control_handlers
+        stock_handler = handlers[_CARRIER]
+        stock_publish = kernel._publish_status
+    except (AttributeError, KeyError):
+        warnings.warn(
+            "mpnb cannot use this kernel's control channel: the Workers sidebar is off, and the "
+            "dashboard's buttons wait for the running cell.",
+            RuntimeWarning,
+            stacklevel=2,
+        )
+        return lambda: None
+    installed = True
+
+    def is_ours(message: Any) -> bool:
+        return (
+            installed
+            and message.get("header", {}).get("msg_type") == _CARRIER
+            and "mpnb" in message.get("content", ())
+        )
+
+    def handle(stream: Any, ident: Any, message: Any) -> Any:
+        if not is_ours(message):
+            return stock_handler(stream, ident, message)
+        request = message["content"]["mpnb"]
+        if isinstance(request, dict) and isinstance(widget := request.get("widget"), str):
+            feed.stop(widget)  # It can ask for itself.
+        content = {"status": "ok", **kernel.kernel_info, "mpnb": commands.answer(request)}
+        kernel.session.send(stream, "kernel_info_reply", content, message, ident)
+        return None
+
+    def publish_status(status: str, channel: str, *args: Any, **kwargs: Any) -> None:
+        # Up to 4.4 at least, JupyterLab takes the "idle" after any request for the end of the cell.
+        if channel != "control" or not is_ours(kernel.get_parent("control")):
+            stock_publish(status, channel, *args, **kwargs)
+
+    def undo() -> None:
+        # If another extension has since wrapped a hook, ours stays in its chain and does nothing.
+        nonlocal installed
+        installed = False
+        if handlers[_CARRIER] is handle:
+            handlers[_CARRIER] = stock_handler
+        if kernel._publish_status is publish_status:
+            kernel._publish_status = stock_publish
+        feed.stop_all()
+
+    handlers[_CARRIER] = handle
+    kernel._publish_status = publish_status
+    return undo

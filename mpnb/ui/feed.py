@@ -1,0 +1,63 @@
+"""Pushes snapshots to a widget whose host has no control channel, such as VS Code or Colab.
+
+Such a view cannot ask while a cell runs, but a thread can still send to it. Nor can it say that it
+was closed, so it holds a lease that it must renew. The lease runs down only while the kernel is
+free to hear a renewal.
+"""
+
+import threading
+from collections.abc import Callable
+
+_INTERVAL = 0.5
+# In intervals. A view renews every four seconds.
+_LEASE = 12
+
+Schedule = Callable[[Callable[[], None]], object]
+
+_lock = threading.Lock()
+_feeds: dict[str, "_Feed"] = {}
+
+
+class _Feed(threading.Thread):
+    def __init__(self, widget: str, push: Callable[[], None], when_free: Schedule) -> None:
+        super().__init__(name="mpnb dashboard", daemon=True)
+        self.lease = _LEASE
+        self.stopped = threading.Event()
+        self._widget = widget
+        self._push = push
+        self._when_free = when_free
+        self._waiting = False
+
+    def run(self) -> None:
+        while not self.stopped.wait(_INTERVAL):
+            self._push()
+            if not self._waiting:
+                self._waiting = True
+                self._when_free(self._run_down)
+
+    def _run_down(self) -> None:
+        self._waiting = False
+        self.lease -= 1
+        if self.lease <= 0 and not self.stopped.is_set():
+            stop(self._widget)
+
+
+def renew(widget: str, push: Callable[[], None], when_free: Schedule) -> None:
+    """Keep calling `push`. `when_free` must run a function once no cell is running."""
+    with _lock:
+        if widget in _feeds:
+            _feeds[widget].lease = _LEASE
+        else:
+            _feeds[widget] = _Feed(widget, push, when_free)
+            _feeds[widget].start()
+
+
+def stop(widget: str) -> None:
+    with _lock:
+        if feed := _feeds.pop(widget, None):
+            feed.stopped.set()
+
+
+def stop_all() -> None:
+    for widget in list(_feeds):
+        stop(widget)

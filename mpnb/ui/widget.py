@@ -1,0 +1,59 @@
+"""The dashboard, as an ipywidget."""
+
+import uuid
+from pathlib import Path
+from typing import Any
+
+import anywidget
+import traitlets
+
+from mpnb import monitor
+from mpnb.ui import commands, feed
+
+_STATIC = Path(__file__).with_name("static")
+
+
+class Dashboard(anywidget.AnyWidget):  # type: ignore[misc]
+    """This kernel's workers, tensors and findings, live, with the single-process switch."""
+
+    # Text rather than paths, which anywidget would watch from a thread in a source checkout.
+    _esm = (_STATIC / "widget.js").read_text("utf-8")
+    _css = (_STATIC / "widget.css").read_text("utf-8")
+
+    # Names this widget on the control channel; a view is not told its model's id.
+    _key = traitlets.Unicode().tag(sync=True)
+    # What a view shows first, and all that a page exported with widget state has.
+    _snapshot = traitlets.Dict().tag(sync=True)
+
+    def __init__(self) -> None:
+        super().__init__(_key=uuid.uuid4().hex, _snapshot=monitor.status())
+        self.on_msg(self._receive)
+
+    def __repr__(self) -> str:
+        return monitor.render_text(monitor.status())
+
+    def _repr_mimebundle_(self, **kwargs: Any) -> Any:
+        self._snapshot = monitor.status()
+        # The view may appear while this cell, or the next, runs: too late for it to ask.
+        self._renew_feed()
+        data, metadata = super()._repr_mimebundle_(**kwargs)
+        return {**data, "text/plain": monitor.render_text(self._snapshot)}, metadata
+
+    def close(self) -> None:
+        feed.stop(self._key)
+        super().close()
+
+    def _receive(self, _widget: object, message: object, _buffers: object) -> None:
+        if isinstance(message, dict) and "id" in message:
+            if message.get("watch"):
+                self._renew_feed()
+            self.send({"id": message["id"], **commands.answer(message)})
+
+    def _renew_feed(self) -> None:
+        # A terminal has no kernel, and no view either.
+        loop = getattr(getattr(self.comm, "kernel", None), "io_loop", None)
+        if loop is not None:
+            feed.renew(self._key, self._push, loop.add_callback)
+
+    def _push(self) -> None:
+        self.send({"feed": commands.answer({"command": "status"})})
