@@ -1,0 +1,137 @@
+"""`--run`: runs the cells under spawn, and makes findings of errors, hangs and mpnb's own."""
+
+import ast
+import contextlib
+import re
+import signal
+import sys
+import threading
+from collections.abc import Iterator
+from pathlib import Path
+
+from mpnb.check import kernel as kernels
+from mpnb.check.findings import LOAD_FIX, Finding, Report
+from mpnb.check.kernel import Kernel, Reply
+from mpnb.check.reading import Cell
+
+PROBE_SECONDS = 30
+INTERRUPT_SECONDS = 3
+
+# Changes the default, as Windows has it. After `set_start_method`, the notebook's own would raise.
+DEFAULT_TO_SPAWN = """
+import importlib, importlib.util
+for package in filter(importlib.util.find_spec, packages):
+    context = importlib.import_module(package + ".context")._default_context
+    context._default_context = context.get_context("spawn")
+"""
+MPNB_FINDINGS = """
+ascii([[each["code"], each["message"], each["fix"]]
+       for each in __import__("mpnb").status()["findings"]]
+      if "mpnb" in get_ipython().extension_manager.loaded else [])
+"""
+# A stock Pool replaces such a worker and waits for its task for ever.
+LOST_TASK = re.compile(
+    r"(?s)SpawnPoolWorker-\d+:.*?AttributeError: "
+    r"(?:Can't get attribute '([^']+)' on <module '__main__'"
+    r"|module '__main__' has no attribute '([^']+)')"
+)
+
+
+def run_cells(cells: list[Cell], folder: Path, timeout: float, report: Report) -> None:
+    # Importing multiprocess brings in dill, so a notebook that has no use for it is spared that.
+    uses_dill = any(re.search(r"\b(multiprocess|datasets|pathos)\b", cell.source) for cell in cells)
+    packages = ["multiprocessing", *(["multiprocess"] if uses_dill else [])]
+    prelude = f"exec({DEFAULT_TO_SPAWN!r}, {{'packages': {packages}}})"
+    told: set[tuple[str, str]] = set()
+    with _exit_on_terminate(), kernels.started(folder) as kernel:
+        kernel.send(prelude, silent=True)
+        for cell in cells:
+            failure, responsive = _run_cell(kernel, cell, timeout)
+            report.findings += [failure] if failure else []
+            for code, message, fix in _mpnb_findings(kernel) if responsive else []:
+                if (code, message) not in told and not cell.may_fail:
+                    report.findings.append(Finding(cell.number, None, code, message, fix))
+                told.add((code, message))
+            if failure:
+                if cell is not cells[-1]:
+                    report.notes.append(f"the cells after cell {cell.number} were not run")
+                return
+
+
+def _run_cell(kernel: Kernel, cell: Cell, timeout: float) -> tuple[Finding | None, bool]:
+    """How the cell failed, if it did, and whether the kernel still answers."""
+    # Tracebacks and mpnb name a cell by its count, which is made to match its position.
+    count = f"get_ipython().execution_count = {cell.number}"
+    kernel.wait(kernel.send(count, silent=True), PROBE_SECONDS)
+    stderr = ""
+
+    def lost_task() -> re.Match[str] | None:
+        nonlocal stderr
+        stderr = (stderr + kernel.new_stderr())[-20_000:]
+        return LOST_TASK.search(stderr)
+
+    kernel.new_stderr()
+    request = kernel.send(cell.source)
+    # A cell that shows the hang on purpose, or sets its own limit, is left to end by itself.
+    patient = cell.may_fail or "timeout" in cell.source.lower()
+    reply = kernel.wait(request, timeout, bool if patient else lost_task)
+    if reply is not None:
+        return (None if reply["status"] == "ok" or cell.may_fail else _error(cell, reply)), True
+    if not kernel.is_alive():
+        fix = "run this cell by hand: native code crashed, memory ran out, or it ends the process"
+        return Finding(cell.number, None, "kernel_died", "the kernel died under spawn", fix), False
+
+    kernel.interrupt()
+    reply = kernel.wait(request, INTERRUPT_SECONDS)
+    if match := lost_task():
+        message = f"hangs under spawn: a Pool worker could not find `{match[1] or match[2]}`"
+        fix = LOAD_FIX
+    else:
+        message = f"was still running after {timeout:g} s under spawn"
+        fix = "if it is only slow, raise --timeout; `%mpnb stacks` shows where workers are stuck"
+    return Finding(cell.number, _line(cell, reply), "hang", message, fix), reply is not None
+
+
+def _error(cell: Cell, reply: Reply) -> Finding:
+    name, text = reply.get("ename", "error"), str(reply.get("evalue", ""))
+    lines = [line.strip() for line in text.splitlines() if line.strip()] or [""]
+    fix = "if the cell works under fork, " + LOAD_FIX + "; otherwise mend the error"
+    if advice := re.search(r"(?s)^\s*to fix it\s+(.*)", text, re.MULTILINE):  # mpnb's own.
+        fix = " ".join(advice[1].split())
+    elif name == "StdinNotImplementedError":
+        fix = "it asks for typed input: tag the cell `skip-execution`, or check without --run"
+    elif name == "ModuleNotFoundError":
+        fix = f"install the package for {sys.executable}"
+    # A loader's error holds the worker's whole traceback, which ends with the cause.
+    summary = lines[-1] if "Original Traceback" in text else lines[0]
+    message = f"fails under spawn: {name}: {summary[:300]}".removesuffix(": ")
+    return Finding(cell.number, _line(cell, reply), "cell_failed", message, fix)
+
+
+def _line(cell: Cell, reply: Reply | None) -> int | None:
+    traceback = re.sub(r"\x1b\[[\d;]*m", "", "\n".join((reply or {}).get("traceback", [])))
+    match = re.search(rf"Cell In ?\[{cell.number}\], line (\d+)", traceback)
+    if match is None or cell.source.lstrip().startswith("%%"):  # A magic counts lines its own way.
+        return None
+    dropped = cell.source[: -len(cell.source.lstrip())].count("\n")  # IPython skips blank lines.
+    return int(match[1]) + dropped
+
+
+def _mpnb_findings(kernel: Kernel) -> list[list[str]]:
+    request = kernel.send("", silent=True, user_expressions={"found": MPNB_FINDINGS.strip()})
+    reply = kernel.wait(request, PROBE_SECONDS) or {}
+    text = reply.get("user_expressions", {}).get("found", {}).get("data", {}).get("text/plain")
+    return list(ast.literal_eval(ast.literal_eval(text))) if text else []
+
+
+@contextlib.contextmanager
+def _exit_on_terminate() -> Iterator[None]:
+    """A CI job's time limit must not skip the clean-up."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    before = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, before)
