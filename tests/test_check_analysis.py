@@ -1,11 +1,14 @@
 """What `mpnb check` says about code. A line of `---` ends a cell, and `# <- CODE` marks a fault."""
 
+import importlib
 import re
+import sys
 import textwrap
 from pathlib import Path
 
 import pytest
 
+from mpnb.check import platforms
 from mpnb.check.analysis import analyse
 from mpnb.check.command import check
 from mpnb.check.findings import Report
@@ -275,10 +278,11 @@ FINE = cases("""
         return mp.Pool().map(square, [1])
     parallel(math.sqrt)
     == threads
-    from multiprocessing.dummy import Pool
+    from multiprocessing.dummy import Pool, Queue
     from multiprocessing.pool import ThreadPool
     for pool in Pool(), ThreadPool(), cf.ThreadPoolExecutor():
         pool.map(square, [1])
+    Queue().qsize(), mp.Manager().Queue().qsize()
     == name used for processes and then for threads
     with cf.ProcessPoolExecutor() as executor:
         executor.map(abs, [1])
@@ -473,7 +477,7 @@ def test_code_that_is_fine_gets_no_word(text):
 
 
 @pytest.mark.parametrize(
-    ("code", "platforms"),
+    ("code", "broken"),
     [
         ("mp.Pool().map(square, [1])", EVERYWHERE),
         ("os.fork()", (WINDOWS,)),
@@ -482,8 +486,20 @@ def test_code_that_is_fine_gets_no_word(text):
         ("list(DataLoader(Rows(), num_workers=0 if os.name == 'nt' else 2))", (MACOS, LINUX)),
     ],
 )
-def test_a_finding_names_the_platforms_that_break(code, platforms):
-    assert [each.platforms for each in report_on(SETUP, code).findings] == [platforms]
+def test_a_finding_names_the_platforms_that_break(code, broken):
+    assert [each.platforms for each in report_on(SETUP, code).findings] == [broken]
+
+
+def test_what_this_platform_is_said_to_lack_it_lacks():
+    by_name = {"win32": platforms.WINDOWS, "darwin": platforms.MACOS}
+    here = by_name.get(sys.platform, platforms.LINUX_3_14)
+    for dotted in here.missing_names:
+        module, name = dotted.split(".")
+        assert not hasattr(importlib.import_module(module), name), dotted
+    if here is not platforms.LINUX_3_14 or sys.version_info >= (3, 14):
+        for module in here.missing_modules:
+            with pytest.raises(ImportError):
+                importlib.import_module(module)
 
 
 def test_messages_name_the_users_own_things():

@@ -7,10 +7,8 @@ import subprocess
 import sys
 from pathlib import Path
 
-import nbformat
 import psutil
 import pytest
-from nbformat.v4 import new_code_cell, new_markdown_cell, new_notebook, new_output
 
 import mpnb.check
 from mpnb.check.reading import MAX_MEGABYTES
@@ -27,14 +25,22 @@ pathlib.Path("pids.tmp").write_text(f"{os.getpid()} {worker.pid} {stray.pid}")
 os.rename("pids.tmp", "pids")
 time.sleep(0.5)
 """
+TITLE = {"cell_type": "markdown", "metadata": {}, "source": "# Title"}
+
+
+def code_cell(source, tags=(), outputs=()):
+    cell = {"cell_type": "code", "execution_count": None, "metadata": {"tags": tags}}
+    return cell | {"outputs": outputs, "source": source.splitlines(keepends=True)}
 
 
 def notebook(*cells):
-    return new_notebook(cells=[new_code_cell(c) if isinstance(c, str) else c for c in cells])
+    cells = [code_cell(cell) if isinstance(cell, str) else cell for cell in cells]
+    data = {"cells": cells, "metadata": {}, "nbformat": 4, "nbformat_minor": 4}
+    return json.dumps(data, indent=1, ensure_ascii=False)
 
 
 def write(folder, *cells, name="analysis.ipynb"):
-    nbformat.write(notebook(*cells), folder / name)
+    (folder / name).write_text(notebook(*cells), encoding="utf-8")
     return folder / name
 
 
@@ -75,7 +81,7 @@ def test_a_fine_notebook_gets_no_output(check, tmp_path):
 
 
 def test_text_gives_cell_line_platforms_and_fix(check, tmp_path):
-    path = write(tmp_path, new_markdown_cell("# Title"), DEFINE, USE, name="été 2024.ipynb")
+    path = write(tmp_path, TITLE, DEFINE, USE, name="été 2024.ipynb")
     status, out, err = check(path)
     assert (status, err) == (1, "")
     assert out.splitlines() == [
@@ -87,21 +93,27 @@ def test_text_gives_cell_line_platforms_and_fix(check, tmp_path):
 
 
 def saved_forms():
-    text = nbformat.writes(notebook(DEFINE, "", USE))
-    yield "nbformat 3", nbformat.writes(notebook(DEFINE, "", USE), version=3).encode()
+    text = notebook(DEFINE, "", USE)
     yield "BOM", text.encode("utf-8-sig")
     yield "UTF-16", text.encode("utf-16")
     yield "CRLF in the file", text.replace("\n", "\r\n").encode()
     yield "CRLF in the cells", text.replace("\\n", "\\r\\n").encode()
     bare = [{"cell_type": "code", "source": source} for source in (DEFINE, None, USE)]
     yield "no metadata", json.dumps({"nbformat": 4, "cells": bare}).encode()
-    large = new_code_cell(DEFINE, outputs=[new_output("stream", text="x" * 20_000_000)])
-    yield "large output", json.dumps(notebook(large, "", USE)).encode()
+    large = code_cell(DEFINE, outputs=[{"output_type": "stream", "text": "x" * 20_000_000}])
+    yield "large output", notebook(large, "", USE).encode()
 
 
 @pytest.mark.parametrize("content", [pytest.param(data, id=name) for name, data in saved_forms()])
 def test_every_saved_form_reads_alike(findings, tmp_path, content):
     (tmp_path / "a.ipynb").write_bytes(content)
+    assert places(findings(tmp_path / "a.ipynb")) == [(3, 3, "needs_mpnb")]
+
+
+@pytest.mark.parametrize("version", [3, 4])
+def test_what_nbformat_writes_is_read(findings, tmp_path, version):
+    nbformat = pytest.importorskip("nbformat", exc_type=ImportError)  # It cannot load under Wine.
+    nbformat.write(nbformat.reads(notebook(TITLE, DEFINE, USE), 4), tmp_path / "a.ipynb", version)
     assert places(findings(tmp_path / "a.ipynb")) == [(3, 3, "needs_mpnb")]
 
 
@@ -117,7 +129,8 @@ def test_every_saved_form_reads_alike(findings, tmp_path, content):
         (b"version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
         (b'{"nbformat": 2}', "nbformat 2 is not supported"),
         (b'{"nbformat": 4, "cells": 3}', "no list of cells"),
-        (b'{"nbformat": 4, "cells": [null]}', "cell 1 has no cell_type"),
+        (b'{"nbformat": 4, "cells": [null]}', "cell 1 has cell_type None"),
+        (b'{"nbformat": 4, "cells": [{"cell_type": "Code"}]}', "cell 1 has cell_type 'Code'"),
         (b'{"nbformat": 4, "cells": [{"cell_type": "code", "source": [1]}]}', "is not text"),
         (b'{"nbformat": 4, "cells": [], "metadata": {"kernelspec": {"language": "R"}}}', "in R"),
         (b'{"nbformat": 3, "worksheets": [{"cells": [{"language": "julia"}]}]}', "in julia"),
@@ -168,8 +181,8 @@ def test_the_command_line_survives_an_ascii_pipe(tmp_path):
 
 
 def test_run_uses_spawn_and_the_notebooks_folder_and_changes_nothing(check, tmp_path):
-    shown = new_code_cell("import os; os.fork(1)", metadata={"tags": ["raises-exception"]})
-    skipped = new_code_cell("1 / 0", metadata={"tags": ["skip-execution"]})
+    shown = code_cell("import os; os.fork(1)", tags=["raises-exception"])
+    skipped = code_cell("1 / 0", tags=["skip-execution"])
     code = """
         import multiprocessing as mp, pathlib, sys
         pathlib.Path("seen.txt").write_text(f"{mp.get_start_method(allow_none=True)}")
@@ -185,7 +198,7 @@ def test_run_uses_spawn_and_the_notebooks_folder_and_changes_nothing(check, tmp_
 
 def test_run_gives_the_cell_and_line_of_an_error_and_stops(findings, tmp_path):
     code = "\n\nx = 1\nraise KeyError('price')"
-    path = write(tmp_path, new_markdown_cell("text"), "", code, "open('later', 'w')")
+    path = write(tmp_path, TITLE, "", code, "open('later', 'w')")
     [found] = findings("--run", path)
     assert places([found]) == [(3, 4, "cell_failed")] and "KeyError: 'price'" in found["message"]
     assert not (tmp_path / "later").exists()

@@ -1,5 +1,7 @@
 """Finds modules, names and start methods that the notebook uses and one platform lacks."""
 
+import re
+
 from mpnb.check.everyday import Everyday
 from mpnb.check.expressions import Doubt
 from mpnb.check.findings import Finding, Place
@@ -38,6 +40,7 @@ MACHINE_QUESTIONS = (
     *("torch.distributed.is_nccl_available", "socket.gethostname", "get_ipython.config"),
     *("psutil.WINDOWS", "psutil.MACOS", "psutil.LINUX", "psutil.POSIX"),
 )
+QUEUE_SIZE = re.compile(r"multiprocess(ing)?(\.get_context)?\.(Joinable)?Queue\.qsize")
 NOT_EVERYWHERE = {name for platform in PLATFORMS for name in platform.missing_names}
 
 
@@ -119,8 +122,7 @@ class Portability(Everyday):
 
     def _unsupported(self, name: str, arguments: Arguments) -> tuple[str, str, str] | None:
         """A call that exists on this platform but raises there: the error, message and fix."""
-        is_queue_size = name.startswith("multiprocess") and name.endswith("Queue.qsize")
-        if self.platform is MACOS and is_queue_size and "Manager" not in name:
+        if self.platform is MACOS and QUEUE_SIZE.fullmatch(name):
             return (
                 "NotImplementedError",
                 "`qsize()` of a multiprocessing queue raises NotImplementedError",

@@ -13,6 +13,7 @@ from typing import Any
 from mpnb.check.findings import CannotCheck
 
 MAX_MEGABYTES = 200
+CELL_TYPES = "code", "markdown", "raw", "heading", "html"
 
 
 @dataclass(frozen=True)
@@ -25,10 +26,10 @@ class Cell:
 def read_cells(path: Path) -> list[Cell]:
     notebook = _parse(_read(path))
     version = _field(notebook, "nbformat")
-    if not isinstance(version, int | float):
+    if version is None:
         raise CannotCheck("not a notebook: it is JSON, but has no nbformat version")
     if version not in (3, 4):
-        raise CannotCheck(f"nbformat {version} is not supported, only 3 and 4")
+        raise CannotCheck(f"nbformat {version!r:.20} is not supported, only 3 and 4")
     if version == 3:
         cells = [cell for sheet in _list(notebook, "worksheets") for cell in _list(sheet, "cells")]
     else:
@@ -38,8 +39,8 @@ def read_cells(path: Path) -> list[Cell]:
     found = []
     for number, cell in enumerate(cells, 1):
         kind, tags = _field(cell, "cell_type"), _field(cell, "metadata", "tags")
-        if not isinstance(kind, str):
-            raise CannotCheck(f"not a valid notebook: cell {number} has no cell_type")
+        if kind not in CELL_TYPES:  # To pass over it could hide code.
+            raise CannotCheck(f"not a valid notebook: cell {number} has cell_type {kind!r:.20}")
         tags = tags if isinstance(tags, list) else []
         if kind == "code" and "skip-execution" not in tags:
             source = _text(cell.get("input" if version == 3 else "source"), number)
