@@ -20,7 +20,12 @@ from jupyter_client.kernelspec import KernelSpec
 # Users' kernels have neither, and each hides faults in how workers' output arrives.
 MASKING_VARIABLES = {"PYTHONUNBUFFERED", "PYTEST_CURRENT_TEST"}
 METHODS = ["spawn"] if sys.platform == "win32" else ["spawn", "forkserver", "fork"]
-TIMEOUT = 150
+TIMEOUT = int(os.environ.get("MPNB_TEST_TIMEOUT", "150"))
+WAIT_UNTIL_WARM = """
+(lambda warm: (warm.prepare(), warm.settled.wait(140)))(
+    __import__("importlib").import_module("mpnb.workers.warm").warm
+);
+"""
 
 
 def wait_until(condition, timeout=30):

@@ -1,0 +1,5 @@
+import sys
+
+from mpnb.cli import main
+
+sys.exit(main())

@@ -1,0 +1,55 @@
+"""The two public exceptions, and the shape of mpnb's messages."""
+
+from __future__ import annotations
+
+import pickle
+import traceback
+
+from mpnb.base.host import host, place
+
+
+class _Brief(Exception):
+    def _render_traceback_(self) -> list[str]:
+        """IPython shows this: the user's own lines, and none of the machinery between them."""
+        lines = []
+        for frame in traceback.extract_tb(self.__traceback__):
+            if frame.filename in host.cell_numbers:
+                lines.append(f"{place(frame.filename, frame.lineno)}: {frame.line}")
+        return [
+            *lines,
+            "".join(traceback.format_exception_only(self)).removeprefix("mpnb.").rstrip(),
+        ]
+
+
+class TransferError(_Brief, pickle.PicklingError, TypeError):
+    """Something cannot cross between processes."""
+
+    __module__ = "mpnb"
+
+
+class WorkerCrash(_Brief, RuntimeError):
+    """A `Pool` worker or a rank died."""
+
+    __module__ = "mpnb"
+
+
+def message(headline: str, **details: str | None) -> str:
+    """Lay out a headline over labelled lines. Underscores in a label become spaces."""
+    lines = [headline]
+    for label, text in details.items():
+        if text:
+            lines.append(f"  {label.replace('_', ' '):<12}" + text.replace("\n", "\n" + " " * 14))
+    return "\n".join(lines)
+
+
+def one_line(error: BaseException) -> str:
+    text = str(error).strip().partition("\n")[0]
+    return f"{type(error).__name__}: {text[:300]}" if text else type(error).__name__
+
+
+def size_text(size: float) -> str:
+    for unit in ("B", "kB", "MB", "GB"):
+        if size < 1000 or unit == "GB":
+            break
+        size /= 1000
+    return f"{size:.0f} {unit}" if unit == "B" or size >= 100 else f"{size:.1f} {unit}"

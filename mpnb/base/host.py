@@ -1,0 +1,50 @@
+"""What the lower layers need from whoever runs the user's code: a kernel, a worker or a script."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+from collections.abc import Callable
+from typing import Any
+
+
+class Origin:
+    """The cell that gave some work, and so the place where that work's output belongs."""
+
+    cell: int | None = None
+
+    def write(self, stream: str, text: str) -> None:
+        with contextlib.suppress(OSError, ValueError):
+            getattr(sys, stream).write(text)
+            getattr(sys, stream).flush()
+
+
+class Host:
+    """The extension and the worker's side each replace the parts that differ for them."""
+
+    def __init__(self) -> None:
+        self.main_namespace: dict[str, Any] = vars(sys.modules["__main__"])
+        self.hidden: dict[str, Any] = {}  # The shell's own variables, such as `In` and `exit`.
+        self.origin = Origin()
+        self.cell_numbers: dict[str, int] = {}  # By the file name that the shell made up for each.
+        # In a worker: calls a service of the process that started it, and returns the answer.
+        self.ask: Callable[..., Any] | None = None
+
+    @property
+    def in_worker(self) -> bool:
+        return self.ask is not None
+
+
+host = Host()
+
+_PACKAGE = os.path.dirname(os.path.dirname(os.path.abspath(__file__))) + os.sep
+
+
+def is_ours(filename: str) -> bool:
+    return filename.startswith(_PACKAGE)
+
+
+def place(filename: str, line: int | None) -> str:
+    cell = host.cell_numbers.get(filename)
+    return f"{filename if cell is None else f'cell {cell}'}, line {line}"

@@ -1,0 +1,21 @@
+"""The values of `%config Mpnb`, as plain data that a worker can hold without IPython."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+
+@dataclass
+class Options:
+    warm_start: bool | str = True
+    device_transport: str = "auto"
+    threads_per_worker: int | None = None
+    worker_devices: list[str] = field(default_factory=list)
+    start_timeout: float | None = None
+    stall_after: float = 60
+    sample_retries: int = 0
+    skip_bad_samples: bool = False
+    auto_show: bool = False
+
+
+options = Options()

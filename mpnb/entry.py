@@ -1,0 +1,30 @@
+"""Where each new interpreter begins, whether it is to be a worker, a spare or the template."""
+
+from __future__ import annotations
+
+import os
+import sys
+
+from mpnb import patches
+from mpnb.system import Channel, Handle, parent_sentinel
+from mpnb.workers import child, link, template
+
+
+def main() -> None:
+    child.ignore_interrupts()
+    if sys.platform != "win32":
+        os.set_inheritable(int(sys.argv[1]), False)
+    channel, sentinel = Channel(Handle(int(sys.argv[1]))), parent_sentinel(sys.argv[2])
+    patches.install()
+    while True:
+        try:
+            request, details = link.receive(channel)
+            if request == "preload":
+                link.send(channel, template.preload(*details))
+        except (EOFError, OSError):
+            os._exit(0)  # Dismissed before it was needed.
+        if request == "template":
+            os.close(sentinel)
+            channel, sentinel = template.serve(channel)
+        elif request == "brief":
+            child.run_process(channel, details, sentinel)

@@ -1,0 +1,42 @@
+"""The single-process switch, and the stand-ins that run workers' code in the kernel."""
+
+from __future__ import annotations
+
+from mpnb.fallback import switch, tasks, threads
+from mpnb.workers import start
+from mpnb.workers.worker import living
+
+__all__ = ["single_process"]
+
+
+def _throw(on: bool) -> None:
+    if not switch.set_on(on) or not on:
+        return
+    start.diversion[:] = [threads.stand_in_for]
+    tasks.take_over()
+    for worker in list(living.values()):
+        if worker.kind in ("process", "rank"):
+            switch.leave_running(worker.title, f"a running {worker.kind} cannot be moved")
+
+
+class single_process:
+    """Run pools, executors, loaders and processes in this process, or stop doing so.
+
+    It takes effect at once, from any thread, and hands over work that is in flight.
+    In a `with` block, the switch is put back afterwards.
+    """
+
+    def __init__(self, on: bool = True) -> None:
+        if on not in (True, False):
+            raise TypeError(f"single_process takes True or False, not {on!r}")
+        self._before = switch.is_on()
+        _throw(bool(on))
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, *_: object) -> None:
+        _throw(self._before)
+
+    def __repr__(self) -> str:
+        return f"Single process is {'on' if switch.is_on() else 'off'}."

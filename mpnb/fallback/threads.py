@@ -1,0 +1,105 @@
+"""A `Process` under the fallback: a thread, working on its own copies of what it was given."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import signal
+import sys
+import threading
+import traceback
+from multiprocessing import Pipe
+from multiprocessing.connection import _ConnectionBase
+from typing import Any
+
+from mpnb.fallback import switch
+from mpnb.system import Handle
+from mpnb.transfer import imports, tracebacks
+from mpnb.transfer.messages import pack_copy, unpack
+from mpnb.workers import start, waiting
+
+
+def _is_users(code: Any) -> bool:
+    module = getattr(code, "__module__", None) or ""
+    return module == "__main__" or imports.is_users(module)
+
+
+def stand_in_for(process: Any) -> ThreadPopen | None:
+    users = _is_users(start.target_of(process)) or _is_users(type(process))
+    return ThreadPopen(process) if switch.is_on() and users else None
+
+
+def _with_own_pipes(value: Any) -> Any:
+    if isinstance(value, _ConnectionBase) and not value.closed:
+        return type(value)(
+            Handle.duplicate(value.fileno()).detach(), value.readable, value.writable
+        )
+    if type(value) in (list, tuple):
+        return type(value)(map(_with_own_pipes, value))
+    return {k: _with_own_pipes(v) for k, v in value.items()} if type(value) is dict else value
+
+
+def _copy_of(process: Any) -> Any:
+    """Both sides close their ends of a pipe, so the thread must not have the notebook's."""
+    if message := pack_copy((process, (), {})):
+        return unpack(message.data, message.handles, "The process")[0]
+    copy = object.__new__(type(process))
+    vars(copy).update(_with_own_pipes(vars(process)))
+    return copy
+
+
+class ThreadPopen:
+    method = "thread"
+
+    def __init__(self, process: Any) -> None:
+        self.pid = os.getpid()
+        self.returncode: int | None = None
+        self._reader, self._writer = Pipe(duplex=False)
+        self.sentinel = self._reader.fileno()
+        self._ended = threading.Event()
+        self._thread = threading.Thread(
+            target=self._run, args=([_copy_of(process)],), name=process.name, daemon=True
+        )
+        self._thread.start()
+
+    def _run(self, handed: list[Any]) -> None:
+        exit_code = 1
+        try:
+            handed.pop().run()  # Nothing else holds the copy, so its pipes close as it ends.
+            exit_code = 0
+        except SystemExit as request:
+            exit_code = (
+                request.code if isinstance(request.code, int) else int(request.code is not None)
+            )
+        except BaseException:
+            text = tracebacks.with_cell_names(traceback.format_exc())
+            sys.stderr.write(f"Process {self._thread.name}:\n{text}")
+        finally:
+            self._end(exit_code)
+
+    def _end(self, exit_code: int) -> None:
+        if not self._ended.is_set():
+            self.returncode = exit_code
+            self._ended.set()
+            self._writer.send_bytes(b"")
+
+    def poll(self, _flag: int = 0) -> int | None:
+        return self.returncode
+
+    def wait(self, timeout: float | None = None) -> int | None:
+        waiting.attend(self._ended.wait, timeout)
+        return self.returncode
+
+    def terminate(self) -> None:
+        """A thread can only be asked: it stops at its next line of Python."""
+        if self.returncode is None:
+            self._end(-signal.SIGTERM)
+            thread = ctypes.c_ulong(self._thread.ident or 0)
+            ctypes.pythonapi.PyThreadState_SetAsyncExc(thread, ctypes.py_object(SystemExit))
+
+    kill = interrupt = terminate
+
+    def close(self) -> None: ...
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(None), ()

@@ -1,0 +1,101 @@
+"""Readings from the operating system about a worker, taken only when someone looks."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import time
+import weakref
+from typing import Any
+
+import psutil
+
+from mpnb.system import machine
+from mpnb.workers.worker import Worker
+
+_FRESH = 0.2
+
+
+class Gauge:
+    def __init__(self, worker: Worker) -> None:
+        self._pid = worker.pid
+        self._cpu_reading = worker.started, 0.0
+        self._cpu_percent = 0.0
+        self._memory_reading = 0.0, 0
+        self.is_stalled = False
+
+    @functools.cached_property
+    def process(self) -> psutil.Process:
+        return psutil.Process(self._pid)
+
+    def cpu_seconds(self, *, with_children: bool = False) -> float:
+        total = 0.0
+        with contextlib.suppress(psutil.Error, OSError):
+            for process in [
+                self.process,
+                *(self.process.children(recursive=True) if with_children else ()),
+            ]:
+                total += sum(process.cpu_times()[:4])
+        return total
+
+    def cpu_percent(self) -> float:
+        then, before = self._cpu_reading
+        if (now := time.time()) - then > _FRESH:
+            self._cpu_reading = now, (seconds := self.cpu_seconds())
+            self._cpu_percent = max(0.0, round(100 * (seconds - before) / (now - then), 1))
+        return self._cpu_percent
+
+    def memory(self) -> int:
+        """Reading it walks the process's page tables, so a large process is read less often."""
+        due, value = self._memory_reading
+        if (began := time.monotonic()) >= due:
+            value = machine.private_memory(self._pid)
+            self._memory_reading = began + min(2.0, 100 * (time.monotonic() - began)), value
+        return value
+
+    def thread_seconds(self) -> dict[int, float]:
+        with contextlib.suppress(psutil.Error, OSError):
+            return {
+                thread.id: thread.user_time + thread.system_time
+                for thread in self.process.threads()
+            }
+        return {}
+
+
+_gauges: weakref.WeakKeyDictionary[Worker, Gauge] = weakref.WeakKeyDictionary()
+
+
+def gauge(worker: Worker) -> Gauge:
+    return _gauges.get(worker) or _gauges.setdefault(worker, Gauge(worker))
+
+
+@functools.cache
+def nvml() -> Any:
+    """NVML, unlike torch, answers without making a CUDA context, which would break later forks."""
+    try:
+        import pynvml
+
+        pynvml.nvmlInit()
+    except Exception:  # Not installed, or no driver.
+        return None
+    return pynvml
+
+
+def gpus() -> list[Any]:
+    library = nvml()
+    return (
+        [library.nvmlDeviceGetHandleByIndex(i) for i in range(library.nvmlDeviceGetCount())]
+        if library
+        else []
+    )
+
+
+def gpu_memory_by_pid() -> dict[int, int]:
+    held: dict[int, int] = {}
+    if library := nvml():
+        with contextlib.suppress(library.NVMLError):
+            for device in gpus():
+                for process in library.nvmlDeviceGetComputeRunningProcesses(device):
+                    if process.usedGpuMemory is not None:  # Windows drivers do not say.
+                        held[process.pid] = held.get(process.pid, 0) + process.usedGpuMemory
+    return held

@@ -1,0 +1,85 @@
+"""The snapshot that feeds `mpnb.status()`, the text table, the widget and the sidebar."""
+
+from __future__ import annotations
+
+import multiprocessing
+import time
+from typing import Any
+
+import mpnb
+from mpnb.base import journal
+from mpnb.fallback import switch
+from mpnb.monitor import gauges
+from mpnb.system import machine
+from mpnb.system.janitor import janitor
+from mpnb.transfer import memory
+from mpnb.workers.slot import BUSY
+from mpnb.workers.warm import warm
+from mpnb.workers.worker import Worker, history, living
+
+
+def start_method() -> str:
+    """Without fixing it, as `get_start_method()` would."""
+    chosen = multiprocessing.get_start_method(allow_none=True)
+    return chosen or multiprocessing.get_all_start_methods()[0]
+
+
+def _state(worker: Worker) -> str:
+    if worker.exit_code is not None:
+        return "crashed" if worker.report or worker.start_error else "exited"
+    state: int = worker.slot.state
+    if state == BUSY and gauges.gauge(worker).is_stalled:
+        return "stalled"
+    return ("starting", "idle", "busy")[state]
+
+
+def _describe(worker: Worker, gpu_memory: dict[int, int]) -> dict[str, Any]:
+    state, slot = _state(worker), worker.slot
+    alive, working = worker.exit_code is None, state in ("busy", "stalled")
+    gauge = gauges.gauge(worker)
+    return {
+        "pid": worker.pid,
+        "name": worker.name,
+        "kind": worker.kind,
+        "group": worker.title,
+        "cell": worker.cell,
+        "state": state,
+        "task": worker.task,
+        "sample": worker.sample if working or state == "crashed" else None,
+        "busy_seconds": max(0.0, time.time() - slot.since) if working and slot.since else None,
+        "tasks_done": slot.done,
+        "cpu_percent": gauge.cpu_percent() if alive else 0.0,
+        "memory_bytes": gauge.memory() if alive else 0,
+        "gpu_memory_bytes": gpu_memory.get(worker.pid) if alive else None,
+        "exit_code": worker.exit_code,
+        "report": worker.report or (worker.start_error and str(worker.start_error)),
+    }
+
+
+def _helpers() -> list[dict[str, Any]]:
+    children = [(ready.role, ready.started.child) for ready in warm.ready]
+    children += [("janitor", child) for child in [janitor.child] if child]
+    return [
+        {"pid": child.pid, "role": role, "memory_bytes": machine.private_memory(child.pid)}
+        for role, child in children
+        if child.poll() is None
+    ]
+
+
+def status() -> dict[str, Any]:
+    """Workers, tensors and findings, as plain data that JSON can hold."""
+    current = [worker for worker in list(living.values()) if worker.kind != "helper"]
+    workers = sorted({*current, *history.copy()}, key=lambda worker: worker.started)
+    gpu_memory = gauges.gpu_memory_by_pid() if current else {}
+    return {
+        "version": mpnb.__version__,
+        "start_method": start_method(),
+        "single_process": switch.is_on(),
+        "time": time.time(),
+        "workers": [_describe(worker, gpu_memory) for worker in workers],
+        "tensors": journal.crossings(),
+        "findings": journal.findings(),
+        "helpers": _helpers(),
+        "reusable_bytes": memory.reusable_bytes(),
+        "left_running": list(switch.left_running.values()),
+    }

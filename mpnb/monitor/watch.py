@@ -1,0 +1,121 @@
+"""Findings that take time to show: a stall, too many threads, and memory that keeps growing."""
+
+from __future__ import annotations
+
+import itertools
+import threading
+import time
+import weakref
+from dataclasses import dataclass, field
+
+from mpnb.base import journal
+from mpnb.base.errors import size_text
+from mpnb.base.options import options
+from mpnb.monitor.gauges import gauge
+from mpnb.system import machine
+from mpnb.workers.slot import BUSY, STARTING
+from mpnb.workers.worker import Worker, living
+
+_INTERVAL = 0.5
+_CPU_NOISE = 0.02  # A share of one core. Idle threads use a little.
+_MEMORY_INTERVAL, _MEMORY_STEPS, _MEMORY_GROWTH = 3.0, 6, 256 << 20
+THREADS_FIX = "use fewer workers, or fewer threads in each: %config Mpnb.threads_per_worker = 1"
+
+
+@dataclass
+class _Progress:
+    mark: object = None
+    since: float = 0.0
+    cpu: float = 0.0
+    threads: dict[int, float] = field(default_factory=dict)
+    memory: list[tuple[float, int, int]] = field(default_factory=list)
+
+
+class Watch:
+    """Runs only while there are workers."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._running = False
+        self._progress: weakref.WeakKeyDictionary[Worker, _Progress] = weakref.WeakKeyDictionary()
+        self._crowded_rounds = 0
+
+    def on_start(self, _worker: Worker) -> None:
+        with self._lock:
+            if not self._running:
+                self._running = True
+                threading.Thread(target=self._run, name="mpnb watch", daemon=True).start()
+
+    def _run(self) -> None:
+        while True:
+            began = time.monotonic()
+            time.sleep(min(_INTERVAL * max(1, len(living) / 16), options.stall_after / 4))
+            with self._lock:
+                if not living:
+                    self._running = False
+                    return
+            workers = [
+                w for w in list(living.values()) if w.kind != "helper" and w.slot.state != STARTING
+            ]
+            for worker in workers:
+                progress = self._progress.setdefault(worker, _Progress())
+                self._check_stall(worker, progress)
+                if worker.kind in ("pool", "executor", "loader"):
+                    self._check_memory(worker, progress)
+            self._check_threads(
+                [w for w in workers if w.slot.state == BUSY], time.monotonic() - began
+            )
+
+    def _check_stall(self, worker: Worker, progress: _Progress) -> None:
+        slot, now, readings = worker.slot, time.monotonic(), gauge(worker)
+        mark = slot.state, slot.done, slot.since, slot.sample
+        if mark != progress.mark or slot.state != BUSY:
+            progress.mark, progress.since, progress.cpu = mark, now, -1.0
+            readings.is_stalled = False
+        elif progress.cpu < 0:
+            progress.cpu = readings.cpu_seconds(with_children=True)
+        elif (quiet := now - progress.since) >= options.stall_after:
+            cpu = readings.cpu_seconds(with_children=True)
+            readings.is_stalled = abs(cpu - progress.cpu) <= _CPU_NOISE * quiet
+            progress.since, progress.cpu = now, cpu
+            if readings.is_stalled:
+                doing = f"sample {worker.sample}" if worker.sample else worker.task
+                where = "\n".join(worker.stack().splitlines()[-2:])
+                text = f"{worker.name} has made no progress and used no CPU for {quiet:.0f} s, in {doing}."
+                fix = "see where it waits with %mpnb stacks; the Single process switch finishes the work in the kernel"
+                origin = worker.streams[0].origin if worker.streams else None
+                journal.finding(
+                    "stalled", f"{text}\n{where}".strip(), fix, about=worker.title, origin=origin
+                )
+
+    def _check_memory(self, worker: Worker, progress: _Progress) -> None:
+        now, done, readings = time.monotonic(), worker.slot.done, progress.memory
+        if readings and (now - readings[-1][0] < _MEMORY_INTERVAL or done == readings[-1][1]):
+            return
+        readings[:] = *readings[-_MEMORY_STEPS:], (now, done, gauge(worker).memory())
+        steps = [after[2] - before[2] for before, after in itertools.pairwise(readings)]
+        if (
+            len(steps) == _MEMORY_STEPS
+            and sum(steps) > _MEMORY_GROWTH
+            and min(steps) > sum(steps) / 20
+        ):
+            text = f"{worker.name} has grown by {size_text(sum(steps))} over its last {done - readings[0][1]} tasks."
+            fix = "look for a global list or cache that tasks add to, or set maxtasksperchild"
+            journal.finding("memory_growing", text, fix, about=worker.title)
+
+    def _check_threads(self, busy: list[Worker], seconds: float) -> None:
+        active, cores = 0, machine.cores()
+        for worker in busy:
+            progress, now = self._progress[worker], gauge(worker).thread_seconds()
+            active += sum(
+                used - progress.threads.get(thread, used) > 0.03 * seconds
+                for thread, used in now.items()
+            )
+            progress.threads = now
+        self._crowded_rounds = self._crowded_rounds + 1 if active > 2 * cores else 0
+        if self._crowded_rounds == 2:
+            text = f"{active} threads in {len(busy)} workers are competing for {cores} cores."
+            journal.finding("oversubscribed", text, THREADS_FIX, about=busy[0].title)
+
+
+watch = Watch()

@@ -1,0 +1,62 @@
+"""`%config Mpnb`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from traitlets import All, Bool, Enum, Float, Int, List, TraitError, observe, validate
+from traitlets.config import Configurable
+
+from mpnb.base.options import Options, options
+from mpnb.workers.warm import warm
+
+
+class Mpnb(Configurable):
+    warm_start = Enum(
+        [True, False, "spares"],
+        True,
+        help='Keep a ready process so that workers start at once. "spares" uses, on Linux too, '
+        "the spare processes of Windows and macOS.",
+    ).tag(config=True)
+    device_transport = Enum(
+        ["auto", "host", "ipc"], "auto", help="How CUDA tensors go from the kernel to workers."
+    ).tag(config=True)
+    threads_per_worker = Int(
+        None, allow_none=True, min=1, help="None: the notebook's own choice, else cores / workers."
+    ).tag(config=True)
+    worker_devices = List[Any](
+        help="Values of CUDA_VISIBLE_DEVICES, dealt to workers in turn."
+    ).tag(config=True)
+    start_timeout = Float(
+        None, allow_none=True, min=0.001, help="Seconds that a worker may take to start."
+    ).tag(config=True)
+    stall_after = Float(
+        60, min=0.01, help="Seconds of no progress and no CPU use before a `stalled` finding."
+    ).tag(config=True)
+    sample_retries = Int(0, min=0, help="Times that a loader tries a failing sample again.").tag(
+        config=True
+    )
+    skip_bad_samples = Bool(False, help="Leave a failing sample out, and report it.").tag(
+        config=True
+    )
+    auto_show = Bool(False, help="Show the dashboard under a cell that starts workers.").tag(
+        config=True
+    )
+
+    @validate("worker_devices")
+    def _as_text(self, proposal: Any) -> list[str]:
+        if not all(type(device) in (str, int) for device in proposal.value):
+            raise TraitError(
+                f'worker_devices must be a list such as ["0", "1"], not {proposal.value!r}'
+            )
+        return [str(device) for device in proposal.value]
+
+    @observe(All)
+    def _publish(self, change: Any) -> None:
+        if change.name in Options.__dataclass_fields__:
+            setattr(options, change.name, change.new)
+        if change.name == "warm_start":
+            was_on = warm.is_on
+            warm.release()
+            if was_on:
+                warm.prepare()

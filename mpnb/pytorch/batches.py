@@ -1,0 +1,160 @@
+"""Stand-ins for a loader's queues. Each worker has its own channel, so none can block another."""
+
+from __future__ import annotations
+
+import contextlib
+import queue
+import threading
+import time
+from typing import Any
+
+from mpnb.base.errors import TransferError
+from mpnb.base.host import host
+from mpnb.pytorch import fetching
+from mpnb.system import Channel
+from mpnb.transfer.messages import Message, pack_result, unpack
+from mpnb.workers import child
+from mpnb.workers.child import own
+from mpnb.workers.slot import BUSY, IDLE
+from mpnb.workers.worker import Worker
+
+
+class _Queue:
+    def cancel_join_thread(self) -> None: ...
+    def close(self) -> None: ...
+
+
+class Outbox:
+    """Sends in a thread, so that neither side waits for the other to read."""
+
+    def __init__(self, channel: Channel) -> None:
+        self._messages: queue.SimpleQueue[Message | None] = queue.SimpleQueue()
+        self.put = self._messages.put
+        self.thread = threading.Thread(
+            target=self._send, args=(channel,), name="mpnb outbox", daemon=True
+        )
+        self.thread.start()
+
+    def _send(self, channel: Channel) -> None:
+        with contextlib.suppress(OSError):
+            while message := self._messages.get():
+                channel.send(message.data, message.handles)
+                del message
+
+
+class Inbox(_Queue):
+    """In the notebook: the batches of all the workers."""
+
+    def __init__(self) -> None:
+        self._arrived: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self.readers: list[threading.Thread] = []
+
+    def listen(self, worker: Worker, channel: Channel, outbox: Outbox) -> None:
+        def read() -> None:
+            with contextlib.suppress(EOFError, OSError):
+                while True:
+                    self._arrived.put(channel.receive())
+            outbox.put(None)
+            worker.wait()
+            outbox.thread.join()
+            channel.close()
+
+        self.readers.append(threading.Thread(target=read, name="mpnb inbox", daemon=True))
+        self.readers[-1].start()
+
+    def get(self, timeout: float | None = None) -> Any:
+        data, handles = self._arrived.get(timeout=timeout)
+        return (None, None) if data is None else unpack(data, handles, "A batch")
+
+    def put(self, wake_up: Any) -> None:
+        self._arrived.put((None, None))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(None), ()
+
+
+class Requests(_Queue):
+    """In the notebook: the indices for one worker."""
+
+    def __init__(self, sent: dict[int, Any]) -> None:
+        self.worker: Worker | None = None
+        self.outbox: Outbox | None = None
+        self._sent = sent
+
+    def put(self, request: Any) -> None:
+        if type(request) is tuple:
+            self._sent[request[0]] = request[1]
+        if self.worker and self.outbox:
+            self.worker.direct_output(host.origin)
+            self.outbox.put(pack_result(request, "the sampler's index"))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(None), ()
+
+
+class Closing:
+    """For torch's `done_event`, whose lock a worker could die holding."""
+
+    def __init__(self, requests: list[Requests]) -> None:
+        self._requests, self._is_set = requests, False
+
+    def set(self) -> None:
+        self._is_set = True
+        for requests in self._requests:
+            if requests.worker:
+                requests.worker.slot.closing = 1
+
+    def is_set(self) -> bool:
+        return self._is_set
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(None), ()
+
+
+class WorkerEnd(_Queue):
+    """In a worker: all three at once."""
+
+    def __init__(self) -> None:
+        self._outbox = Outbox(own.work)
+
+    def get(self, timeout: float | None = None) -> Any:
+        slot = own.slot
+        slot.state, slot.since = IDLE, 0
+        try:
+            request = unpack(*own.work.receive(), "The sampler's index")
+        except EOFError:
+            slot.closing, request = 1, None
+        slot.state, slot.since = BUSY, time.time()
+        return request
+
+    def put(self, reply: tuple[Any, Any]) -> None:
+        slot = own.slot
+        slot.busy_seconds += time.time() - slot.since
+        slot.done += type(reply[0]) is int
+        slot.sample = b""
+        try:
+            message = pack_result(reply, lambda: [("batch", reply[1])])
+        except TransferError:
+            message = pack_result((reply[0], fetching.without_what_cannot_cross(reply[1])), "error")
+        child.flush()
+        self._outbox.put(message)
+
+    def is_set(self) -> bool:
+        return bool(own.slot.closing)
+
+
+def run_worker(loop: Any, arguments: list[Any], ends: list[int], init_at: int) -> None:
+    """`ends` and `init_at` are the places of the queues and of `worker_init_fn` in the arguments."""
+    end, init = WorkerEnd(), arguments[init_at]
+
+    def initialize(worker_id: int) -> None:
+        # By now torch has put in its own signal handlers and thread count.
+        child.catch_crashes()
+        fetching.apply_thread_setting()
+        if init is not None:
+            init(worker_id)
+
+    for position in ends:
+        arguments[position] = end
+    arguments[init_at] = initialize
+    loop(*arguments)

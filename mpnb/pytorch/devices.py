@@ -1,0 +1,30 @@
+"""How a tensor that is not on the CPU crosses, and where it lands."""
+
+from __future__ import annotations
+
+CUDA_IPC, HOST_COPY = "cuda_ipc", "host_copy"
+
+
+def transport(
+    *, platform: str, device_type: str, from_kernel: bool, setting: str, renumbered: bool = False
+) -> str:
+    """IPC can give zeros with no error on Windows and WSL2, raises on Jetson, and needs its sender
+    to stay alive. So it is chosen by rule, and never by trying it on a user's tensor."""
+    if device_type != "cuda" or setting == "host" or not from_kernel or renumbered:
+        return HOST_COPY
+    return CUDA_IPC if setting == "ipc" or platform == "linux" else HOST_COPY
+
+
+def landing_index(index: int, sender_sees: str | None, receiver_sees: str | None) -> int:
+    """The receiver's number for the sender's GPU, given each side's `CUDA_VISIBLE_DEVICES`.
+
+    If the receiver does not see that GPU, the tensor moves to the first one that it does.
+    """
+    if sender_sees == receiver_sees:
+        return index
+    sent = [name.strip() for name in sender_sees.split(",")] if sender_sees else []
+    physical = sent[index] if index < len(sent) else str(index)
+    if receiver_sees is None:
+        return int(physical) if physical.isdigit() else 0
+    seen = [name.strip() for name in receiver_sees.split(",")]
+    return seen.index(physical) if physical in seen else 0

@@ -1,0 +1,58 @@
+"""Findings about a loader, from what its epochs cost."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from dataclasses import dataclass, field
+
+from mpnb.base import journal
+from mpnb.base.errors import size_text
+from mpnb.system import machine
+from mpnb.workers.worker import Worker
+
+_NOTICEABLE_SECONDS = 0.5
+_NOTICEABLE_GROWTH = 8 << 20
+
+
+@dataclass
+class History:
+    """Of all the loaders over one class of dataset, since a loop often makes one for each epoch."""
+
+    name: str
+    epochs: int = 0
+    waited: float = 0.0
+    fetching: float = 0.0
+    memory: list[int] = field(default_factory=list)
+
+    def note_times(self, waited: float, fetching: float) -> None:
+        self.epochs += 1
+        self.waited += waited
+        self.fetching += fetching
+        if self.waited > 2 * self.fetching + _NOTICEABLE_SECONDS:
+            text = (
+                f"The loop waited {self.waited:.1f} s for workers that spent only "
+                f"{self.fetching:.1f} s loading {self.name}."
+            )
+            fix = "use num_workers=0, or persistent_workers=True and larger batches"
+            journal.finding("workers_slower_than_none", text, fix, about=self.name)
+
+    def note_memory(self, workers: list[Worker]) -> None:
+        held = sum(machine.private_memory(worker.pid) for worker in workers)
+        self.memory = [*self.memory[-2:], held]
+        growth = [after - before for before, after in itertools.pairwise(self.memory)]
+        if len(growth) == 2 and min(growth) > _NOTICEABLE_GROWTH and growth[1] > growth[0] / 2:
+            text = f"The workers that load {self.name} grow by {size_text(growth[1])} each epoch, to {size_text(held)}."
+            fix = "look for a list or a cache that the dataset adds to, or set persistent_workers=False"
+            journal.finding("memory_growing", text, fix, about=self.name)
+
+
+history_of = functools.lru_cache(maxsize=64)(History)
+
+
+def note_device_tensors(paths: list[str]) -> None:
+    if paths:
+        listed = ", ".join(paths[:8]) + (f" and {len(paths) - 8} more" if len(paths) > 8 else "")
+        text = f"{listed} {'is' if len(paths) == 1 else 'are'} on a device, so every loader worker must open it."
+        fix = "keep the dataset's tensors on the CPU, and move each batch in the training loop"
+        journal.finding("device_tensor_in_loader", text, fix)

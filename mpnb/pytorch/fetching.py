@@ -1,0 +1,157 @@
+"""Reading samples: saying which one is being read, trying it again, and leaving it out."""
+
+from __future__ import annotations
+
+import contextlib
+import reprlib
+import sys
+from typing import Any
+
+import torch
+
+from mpnb.base import journal
+from mpnb.base.errors import TransferError, one_line
+from mpnb.base.options import options
+from mpnb.pytorch import storages
+from mpnb.transfer import tracebacks
+from mpnb.workers import crash
+from mpnb.workers.child import own
+
+
+class NothingLeft:
+    """In place of a batch whose every sample was skipped."""
+
+    def __init__(self, last_error: Any) -> None:
+        self.last_error = last_error
+
+
+def _key_text(key: Any) -> bytes:
+    return b"%d" % key if type(key) is int else reprlib.repr(key).encode()[:127]
+
+
+def _reads_one_by_one(dataset: Any) -> bool:
+    subset = torch.utils.data.Subset
+    while getattr(type(dataset), "__getitems__", None) is subset.__getitems__:
+        if type(dataset).__getitem__ is not subset.__getitem__:
+            return False
+        dataset = dataset.dataset
+    return not getattr(dataset, "__getitems__", None)
+
+
+def _read_patiently(dataset: Any, key: Any, failures: list[Any]) -> list[Any]:
+    """The sample in a list, which is empty if it was skipped."""
+    for tries_left in reversed(range(options.sample_retries + 1)):
+        try:
+            return [dataset[key]]
+        except Exception as error:
+            if tries_left:
+                continue
+            if not options.skip_bad_samples or isinstance(crash.describe(error)[0], TransferError):
+                raise
+            failures.append(torch._utils.ExceptionWrapper(where="in every sample of the dataset"))
+            text = (
+                f"Sample {_key_text(key).decode(errors='replace')} was left out: {one_line(error)}"
+            )
+            print(f"mpnb: {text}", file=sys.stderr)
+            fix = "mend or remove the sample; %config Mpnb.skip_bad_samples = False raises instead"
+            journal.finding("sample_skipped", text, fix, about=type(dataset).__name__, show=False)
+    return []
+
+
+def fetch_samples(stock: Any, fetcher: Any, index: Any) -> Any:
+    __tracebackhide__ = True
+    slot = own.slot if own.kind == "loader" else None
+    patient = options.sample_retries or options.skip_bad_samples
+    dataset = fetcher.dataset
+    if slot is None and not patient:
+        return stock(fetcher, index)
+    if fetcher.auto_collation and not _reads_one_by_one(dataset):
+        if slot is not None:
+            slot.sample = (b"in " + _key_text(index))[:127]
+        with contextlib.suppress(Exception if patient else ()):  # type: ignore[arg-type]
+            return stock(fetcher, index)
+    samples, failures = [], list[Any]()
+    for key in index if fetcher.auto_collation else [index]:
+        if slot is not None:
+            slot.sample = _key_text(key)
+        if patient:
+            samples += _read_patiently(dataset, key, failures)
+        else:
+            samples.append(dataset[key])
+    if failures and not samples:
+        return NothingLeft(failures[-1])
+    if slot is not None:
+        slot.sample = b""
+    return fetcher.collate_fn(samples if fetcher.auto_collation else samples[0])
+
+
+def allocate_batch(stock: Any, like: Any, count: int, *, device: Any = None) -> Any:
+    """`default_collate` would put every batch in /dev/shm, with a descriptor each."""
+    if own.kind != "loader" or str(device or "cpu") != "cpu":
+        return stock(like, count, device=device)
+    size = count * like._element_size()
+    storage = (
+        storages.new_block(size)
+        if size >= storages.SMALL
+        else torch.UntypedStorage(size, device="cpu")
+    )
+    return torch.storage.TypedStorage(wrap_storage=storage, dtype=like.dtype, _internal=True)
+
+
+def wrap_error(stock: Any, wrapper: Any, exc_info: Any = None, *args: Any, **kwargs: Any) -> None:
+    """Give torch's report the cells' names, and keep the exception itself."""
+    stock(wrapper, exc_info, *args, **kwargs)
+    error = (exc_info or sys.exc_info())[1]
+    if own.kind == "loader" and error is not None:
+        error, wrapper.exc_msg = crash.describe(error)
+        wrapper.exc_type, wrapper.error = type(error), error
+
+
+def without_what_cannot_cross(data: Any) -> Any:
+    """Call while handling the `TransferError` that packing `data` raised."""
+    if not isinstance(data, torch._utils.ExceptionWrapper):
+        data = torch._utils.ExceptionWrapper(where="in a DataLoader worker")
+    elif hasattr(data, "error"):
+        del data.error
+    return data
+
+
+def raise_from_worker(wrapper: Any) -> None:
+    """As torch does, unless torch would turn it into a `RuntimeError`, or it is mpnb's own."""
+    __tracebackhide__ = True
+    error = getattr(wrapper, "error", None)
+    if isinstance(error, TransferError):
+        raise error
+    try:
+        wrapper.reraise()
+    except Exception as rebuilt:
+        if error is None or type(rebuilt) is type(error):
+            raise
+    raise tracebacks.attach(error, wrapper.exc_msg)
+
+
+def apply_thread_setting() -> None:
+    if options.threads_per_worker:
+        torch.set_num_threads(options.threads_per_worker)
+
+
+def next_in_the_kernel(stock: Any, iterator: Any) -> Any:
+    """With `num_workers=0`, samples are skipped too."""
+    __tracebackhide__ = True
+    return next_with_something_left(iterator, lambda: stock(iterator))
+
+
+def next_with_something_left(iterator: Any, next_batch: Any) -> Any:
+    __tracebackhide__ = True
+    emptied = None
+    while True:
+        try:
+            batch = next_batch()
+        except StopIteration:
+            if emptied is None or iterator._num_yielded:
+                raise
+            break
+        if type(batch) is not NothingLeft:
+            return batch
+        emptied = batch
+    raise_from_worker(emptied.last_error)

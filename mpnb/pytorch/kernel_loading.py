@@ -1,0 +1,96 @@
+"""A loader under the fallback: the kernel loads as worker 0 of 1, with a random state of its own."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import random
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.utils.data import _DatasetKind, _utils
+
+
+def _random_state() -> list[Any]:
+    numpy = sys.modules.get("numpy")
+    return [random.getstate(), torch.get_rng_state(), numpy and numpy.random.get_state()]
+
+
+def _set_random_state(state: list[Any]) -> None:
+    random.setstate(state[0])
+    torch.set_rng_state(state[1])
+    if state[2]:
+        sys.modules["numpy"].random.set_state(state[2])
+
+
+def _own_copy(dataset: Any) -> Any:
+    """Shallow, which is enough for a `worker_init_fn` that assigns to the dataset's attributes."""
+    kind = type(dataset)
+    if (
+        hasattr(kind, "__del__")
+        or not hasattr(dataset, "__dict__")
+        or hasattr(kind, "__slots__")
+        and kind.__slots__
+    ):  # noqa: RUF021
+        return dataset
+    try:
+        copy = object.__new__(kind)
+    except TypeError:
+        return dataset
+    vars(copy).update(vars(dataset))
+    return copy
+
+
+class KernelLoading:
+    def __init__(self, iterator: Any, init: Any) -> None:
+        self._dataset, self._init, self._seed = (
+            _own_copy(iterator._dataset),
+            init,
+            iterator._base_seed,
+        )
+        self._make_fetcher = functools.partial(
+            _DatasetKind.create_fetcher,
+            iterator._dataset_kind,
+            self._dataset,
+            iterator._auto_collation,
+            iterator._collate_fn,
+            iterator._drop_last,
+        )
+        self._state: list[Any] | None = None
+        self._fetcher: Any = None
+
+    @contextlib.contextmanager
+    def _as_worker(self) -> Iterator[None]:
+        worker = _utils.worker
+        outer_info, outer_state = worker._worker_info, _random_state()
+        worker._worker_info = worker.WorkerInfo(
+            id=0, num_workers=1, seed=self._seed, dataset=self._dataset
+        )
+        try:
+            if self._state:
+                _set_random_state(self._state)
+            else:
+                self._begin()
+            yield
+        finally:
+            worker._worker_info, self._state = outer_info, _random_state()
+            _set_random_state(outer_state)
+
+    def _begin(self) -> None:
+        random.seed(self._seed)
+        torch.default_generator.manual_seed(self._seed)
+        if numpy := sys.modules.get("numpy"):
+            numpy.random.seed(_utils.worker._generate_state(self._seed, 0))
+        if self._init is not None:
+            self._init(0)
+
+    def new_epoch(self) -> None:
+        self._fetcher = None
+
+    def fetch(self, index: Any) -> Any:
+        __tracebackhide__ = True
+        with self._as_worker():
+            self._fetcher = self._fetcher or self._make_fetcher()
+            return self._fetcher.fetch(index)

@@ -1,0 +1,338 @@
+"""A `DataLoader`'s iterator. torch's own logic runs, on mpnb's workers and channels.
+
+The constructor is given a context whose queues and processes are ours, and the instance gets a
+subclass that adds crash reports, clean interrupts and the fallback.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import inspect
+import queue
+import time
+from typing import Any
+
+import torch
+from torch.utils.data import _DatasetKind, _utils, dataloader
+
+from mpnb.base.host import host
+from mpnb.fallback import switch
+from mpnb.pytorch import batches, epochs, fetching
+from mpnb.pytorch.kernel_loading import KernelLoading
+from mpnb.transfer.cells import record
+from mpnb.transfer.code import Reads
+from mpnb.transfer.inspection import survey
+from mpnb.workers import crash, start
+from mpnb.workers.pool import METHODS
+from mpnb.workers.slot import STARTING
+from mpnb.workers.warm import mode, warm
+from mpnb.workers.worker import Group, Worker, end_all
+
+_SLICE = 0.05
+_SHARED = {"dataset": "dataset", "collate_fn": "collate_fn", "init_fn": "worker_init_fn"}
+
+
+class _Context:
+    """What the iterator takes for a multiprocessing context."""
+
+    def __init__(self, real: Any, group: Group) -> None:
+        self._real, self.group = real, group
+        self.inbox: batches.Inbox | None = None
+        self.requests: list[batches.Requests] = []
+        self.sent: dict[int, Any] = {}  # The indices of each batch that has not been yielded.
+        self._shared: dict[str, Any] = {}
+
+    def Queue(self) -> Any:
+        if self.inbox is None:
+            self.inbox = batches.Inbox()
+            return self.inbox
+        self.requests.append(batches.Requests(self.sent))
+        return self.requests[-1]
+
+    def Event(self) -> batches.Closing:
+        return batches.Closing(self.requests)
+
+    def Process(self, target: Any, args: tuple[Any, ...]) -> Any:
+        __tracebackhide__ = True
+        arguments, names = list(args), _parameters(target)
+        for name, title in _SHARED.items():
+            if name not in self._shared:
+                self._shared[name] = self.group.share(args[names.index(name)], title)
+            arguments[names.index(name)] = self._shared[name]
+        ends = [names.index(name) for name in ("index_queue", "data_queue", "done_event")]
+        process = self._real.Process(
+            target=batches.run_worker, args=(target, arguments, ends, names.index("init_fn"))
+        )
+        process.name = process.name.replace("Process", "LoaderWorker")
+        task = f"{type(args[names.index('dataset')]).__name__} batch"
+        start.enlist(
+            process,
+            self.group,
+            len(self.requests) - 1,
+            with_channel=True,
+            task=task,
+            then=self._connect,
+        )
+        return process
+
+    def _connect(self, worker: Worker, channel: Any) -> None:
+        assert self.inbox
+        requests = self.requests[-1]
+        requests.worker, requests.outbox = worker, batches.Outbox(channel)
+        self.inbox.listen(worker, channel, requests.outbox)
+
+    @property
+    def workers(self) -> list[Worker]:
+        return [requests.worker for requests in self.requests if requests.worker]
+
+    def finish_starting(self) -> None:
+        self._shared.clear()
+
+
+@functools.cache
+def _parameters(loop: Any) -> list[str]:
+    return list(inspect.signature(loop).parameters)
+
+
+class _WithContext:
+    def __init__(self, loader: Any, context: _Context) -> None:
+        self._loader, self.multiprocessing_context = loader, context
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._loader, name)
+
+
+class _HandOver(Exception):
+    pass
+
+
+class Watched:
+    """Mixed in before torch's iterator class."""
+
+    _context: _Context | None = None
+    _loading: KernelLoading | None = None
+    _broken: str | None = None
+
+    def _begin(self: Any, stock: Any, loader: Any) -> None:
+        __tracebackhide__ = True
+        self._stock_init, self._init = stock, loader.worker_init_fn
+        self._context = self._loading = self._broken = None
+        self._left: dict[int, tuple[Any, ...]] = {}
+        self._shutdown = True  # Until there is something to shut down.
+        if switch.is_on():
+            dataloader._BaseDataLoaderIter.__init__(self, loader)
+            self._workers = []
+            self._loading = KernelLoading(self, self._init)
+            dataloader._BaseDataLoaderIter._reset(self, loader, first_iter=True)
+            return
+        began, real = time.perf_counter(), loader.multiprocessing_context or torch.multiprocessing
+        record.note_workers_started()
+        group = Group("loader", loader.num_workers, real.get_start_method())
+        self._context = context = _Context(real, group)
+        self._history = epochs.history_of(type(loader.dataset).__name__)
+        # A start that happens once is no reason to do without workers.
+        self._is_one_off = not self._history.epochs or (
+            mode() == "template" and not warm.settled.is_set()
+        )
+        ledger = group.ledger
+        try:
+            stock(self, _WithContext(loader, context))
+        except BaseException:
+            self._abort("its workers could not be started")
+            raise
+        context.finish_starting()
+        self._shares = None if group.forked else ledger.frame.shares
+        epochs.note_device_tensors(ledger.device_paths)
+        # torch's SIGCHLD handler would raise at any line of the notebook, and name only a pid.
+        _utils.signal_handling._remove_worker_pids(id(self))
+        self._worker_pids_set = False
+        self._began, self._fetched_before = began, 0.0
+        self._waited = 0.0 if self._is_one_off else time.perf_counter() - began
+
+    def _reset(self: Any, loader: Any, first_iter: bool = False) -> None:
+        __tracebackhide__ = True
+        if not first_iter and (self._broken or switch.is_on() != bool(self._loading)):
+            self._abort("it was started again")
+            self._begin(self._stock_init, loader)
+        elif self._loading:
+            dataloader._BaseDataLoaderIter._reset(self, loader, first_iter)
+            self._left = {}
+            self._loading.new_epoch()
+        else:
+            self._context.sent.clear()
+            self._began = time.perf_counter()
+            try:
+                super()._reset(loader, first_iter)  # type: ignore[misc]
+            except _HandOver:
+                self._reset(loader)
+            except KeyboardInterrupt:
+                self._abort("it was interrupted")
+                raise
+
+    def _abort(self: Any, reason: str, ended_by: str = "terminate") -> None:
+        self._broken = reason
+        if self._context:
+            end_all(self._context.workers, ended_by, patience=0)
+            with contextlib.suppress(AttributeError):  # The constructor did not get far.
+                self._shutdown_workers()
+
+    def _next_data(self: Any) -> Any:
+        __tracebackhide__ = True
+        return fetching.next_with_something_left(self, self._next_batch)
+
+    def _next_batch(self: Any) -> Any:
+        __tracebackhide__ = True
+        if self._loading:
+            return self._next_in_kernel()
+        if self._broken:
+            raise RuntimeError(
+                f"This DataLoader iterator cannot go on, as {self._broken}. Iterate over the loader again."
+            )
+        began = time.perf_counter()
+        starting = self._is_one_off and any(w.slot.state == STARTING for w in self._context.workers)
+        try:
+            self._check_switch()
+            return super()._next_data()  # type: ignore[misc]
+        except _HandOver:
+            self._hand_over()
+        except KeyboardInterrupt:
+            self._abort("it was interrupted")
+            raise
+        finally:
+            self._waited += 0 if starting else time.perf_counter() - began
+            if not self._task_info and not self._broken:
+                self._end_epoch()
+        return self._next_in_kernel()
+
+    def _end_epoch(self: Any) -> None:
+        workers = self._context.workers
+        fetched = sum(worker.slot.busy_seconds for worker in workers)
+        if fetched == self._fetched_before or host.in_worker:
+            return
+        self._history.note_times(self._waited, fetched - self._fetched_before)
+        self._waited, self._fetched_before = 0.0, fetched
+        if self._persistent_workers or time.perf_counter() - self._began > 1:
+            self._history.note_memory(workers)
+        for worker in workers:
+            worker.drain()
+
+    def _process_data(self: Any, data: Any, *args: Any) -> Any:
+        __tracebackhide__ = True
+        sent = self._context.sent
+        done = [sent.pop(number) for number in list(sent) if number not in self._task_info]
+        if not isinstance(data, torch._utils.ExceptionWrapper):
+            return super()._process_data(data, *args)  # type: ignore[misc]
+        super()._process_data(None, *args)  # type: ignore[misc]
+        self._remember_failure(done, crashed=False)
+        fetching.raise_from_worker(data)
+
+    def _remember_failure(self: Any, indices: list[Any], *, crashed: bool) -> None:
+        if indices and self._dataset_kind == _DatasetKind.Map:
+            again = functools.partial(KernelLoading(self, self._init).fetch, indices[-1])
+            name = f"a batch of {type(self._dataset).__name__}"
+            crash.last_failure[:] = [crash.Failure(name, again, crashed)]
+
+    def _try_get_data(self: Any, timeout: float = 1.0) -> tuple[bool, Any]:
+        __tracebackhide__ = True
+        deadline = time.monotonic() + timeout
+        while True:
+            try:
+                return True, self._data_queue.get(
+                    timeout=max(0, min(_SLICE, deadline - time.monotonic()))
+                )
+            except queue.Empty:
+                pass
+            except Exception:
+                self._abort("a batch was lost")
+                raise
+            self._check_workers()
+            self._check_switch()
+            if time.monotonic() >= deadline:
+                return False, None
+
+    def _check_workers(self: Any) -> None:
+        __tracebackhide__ = True
+        for number, worker in enumerate(self._context.workers):
+            if worker.ended.is_set() and (self._workers_status[number] or self._persistent_workers):
+                waiting = [n for n, info in self._task_info.items() if info == (number,)]
+                self._remember_failure([self._context.sent[n] for n in waiting[:1]], crashed=True)
+                self._abort("a worker died")
+                if worker.start_error:
+                    raise worker.start_error
+                ended = (
+                    "It was stopped by the user."
+                    if worker.ended_by == "stop"
+                    else f"exit code {worker.exit_code}"
+                )
+                raise RuntimeError(
+                    f"DataLoader worker (pid {worker.pid}) exited unexpectedly.\n{worker.report or ended}"
+                )
+
+    # The fallback.
+
+    def _check_switch(self: Any) -> None:
+        if not switch.is_on():
+            return
+        if self._shares is None:
+            self._shares = self._reaches_shared_things()
+        if self._dataset_kind == _DatasetKind.Iterable:
+            reason = "an iterable dataset cannot be taken up in mid-stream"
+        elif self._shares:
+            reason = switch.SHARES
+        else:
+            raise _HandOver
+        switch.leave_running(self._context.group.title, reason)
+
+    def _reaches_shared_things(self: Any) -> bool:
+        ledger = self._context.group.ledger
+        reads, shares = survey([self._dataset, self._collate_fn, self._init])
+        with ledger.lock:
+            ledger.reach(Reads(names=reads.names))
+            return shares or bool(ledger.frame.shares)
+
+    def _hand_over(self: Any) -> None:
+        context = self._context
+        end_all(context.workers, "hand-over", patience=0)
+        for reader in context.inbox.readers:
+            reader.join(5)
+        with contextlib.suppress(Exception):  # What does not arrive whole is loaded again.
+            while True:
+                number, data = self._data_queue.get(timeout=0)
+                if len(self._task_info.get(number, ())) == 1:
+                    self._task_info[number] += (data,)
+        self._left = {
+            n: (context.sent[n], *info[1:]) for n, info in sorted(self._task_info.items())
+        }
+        self._abort("it was handed over", "hand-over")
+        self._broken, self._loading = None, KernelLoading(self, self._init)
+        self._task_info = {None: ()}
+
+    def _next_in_kernel(self: Any) -> Any:
+        __tracebackhide__ = True
+        index, *loaded = (
+            self._left.pop(next(iter(self._left))) if self._left else [self._next_index()]
+        )
+        data = loaded[0] if loaded else self._loading.fetch(index)
+        if isinstance(data, torch._utils.ExceptionWrapper):
+            fetching.raise_from_worker(data)
+        return _utils.pin_memory.pin_memory(data) if self._pin_memory else data
+
+
+@functools.cache
+def _watched(kind: type) -> type:
+    return type(kind.__name__, (Watched, kind), {"__module__": kind.__module__})
+
+
+def init(stock: Any, iterator: Any, loader: Any) -> None:
+    __tracebackhide__ = True
+    context = loader.multiprocessing_context or torch.multiprocessing
+    known = {*_SHARED, "index_queue", "data_queue", "done_event"} <= set(
+        _parameters(_utils.worker._worker_loop)
+    )
+    if not known or context.get_start_method() not in METHODS:
+        stock(iterator, loader)
+        return
+    if not isinstance(iterator, Watched):
+        iterator.__class__ = _watched(type(iterator))
+    iterator._begin(stock, loader)

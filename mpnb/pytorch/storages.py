@@ -1,0 +1,235 @@
+"""The memory behind a tensor: shared, copied, or lent by CUDA IPC."""
+
+from __future__ import annotations
+
+import errno
+import itertools
+import os
+import sys
+import warnings
+import weakref
+from typing import Any, NamedTuple
+
+import torch
+from torch.multiprocessing import reductions
+
+from mpnb.base.errors import TransferError, message, one_line
+from mpnb.base.host import host
+from mpnb.base.options import options
+from mpnb.pytorch import devices
+from mpnb.system import Handle, create_memory, machine, map_memory
+from mpnb.transfer import arrays, memory
+from mpnb.transfer.lending import Call
+from mpnb.transfer.packer import Packer, Route
+from mpnb.workers import crash
+
+COPY, SHARED = "copy", "shared_memory"
+SMALL = 128 << 10
+# A queue's items must fit in its pipe, or a process that put one could not end until it was read.
+_PIPE_ROOM = 4096 if sys.platform == "win32" else 32768
+
+_lent: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+_loans = itertools.count()
+
+
+def as_bytes(storage: Any) -> Any:
+    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+
+
+def transport(packer: Packer, storage: Any) -> str:
+    """`copy` here covers the large copies from a worker that travel in shared memory."""
+    if storage.device.type != "cpu":
+        return device_transport(storage.device.type, packer)
+    if not storage.nbytes():
+        return COPY
+    if storage.is_shared() and _can_be_shared_again(storage):
+        return SHARED
+    is_argument = packer.route is Route.TASK or (packer.is_loose and not host.in_worker)
+    return SHARED if is_argument and not packer.is_marked(storage) else COPY
+
+
+def device_transport(device_type: str, packer: Packer) -> str:
+    return devices.transport(
+        platform=machine.platform_kind(),
+        device_type=device_type,
+        from_kernel=not host.in_worker,
+        setting=options.device_transport,
+        renumbered=bool(options.worker_devices),
+    )
+
+
+def _uses_descriptors() -> bool:
+    return bool(torch.multiprocessing.get_sharing_strategy() == "file_descriptor")
+
+
+def _can_be_shared_again(storage: Any) -> bool:
+    """A file mapped privately by `from_file` also calls itself shared."""
+    if storage.filename or not _uses_descriptors():
+        return True
+    try:
+        return bool(storage._get_shared_fd() >= 0)
+    except RuntimeError:  # It was shared under the other strategy.
+        return True
+
+
+def reduce_storage(packer: Packer, storage: Any) -> Any:
+    if storage.device.type == "meta":
+        return _make_meta, (storage.nbytes(),)
+    how = transport(packer, storage)
+    if packer.dry:
+        packer.size += storage.nbytes() * (how != SHARED)
+        return tuple, ()
+    if packer.local and how in (SHARED, devices.CUDA_IPC):
+        return _borrow, (_lend(packer, storage),)
+    if how == SHARED:
+        return _share(packer, storage)
+    if how == devices.CUDA_IPC and storage.nbytes():
+        if packer.is_loose:
+            return _open_ipc, (share_by_ipc(_lend(packer, storage)),)
+        return _borrow, (_lend(packer, storage),)
+    return Window(storage, 0, storage.nbytes()).reduce(packer)
+
+
+def _make_meta(size: int) -> Any:
+    return torch.UntypedStorage(size, device="meta")
+
+
+def _lend(packer: Packer, storage: Any) -> int:
+    packer.kept.append(storage)
+    _lent[loan := next(_loans)] = storage
+    return loan
+
+
+def share_by_ipc(loan: int) -> Any:
+    """torch counts each IPC handle's users, so every worker needs one made for it."""
+    return reductions.reduce_tensor(as_bytes(_lent[loan]))
+
+
+def _borrow(loan: int) -> Any:
+    return (
+        _open_ipc(host.ask("share_by_ipc", loan)) if host.ask and loan not in _lent else _lent[loan]
+    )
+
+
+def _open_ipc(reduction: Any) -> Any:
+    return reduction[0](*reduction[1]).untyped_storage()
+
+
+def _share(packer: Packer, storage: Any) -> Any:
+    size = storage.nbytes()
+    if not storage.is_shared() and (usage := machine.shared_memory()) and usage[1] < size:
+        crash.note_shared_memory_full()  # To fill it would be a bus error, in the kernel.
+        raise OSError(errno.ENOSPC, "/dev/shm has no room for it")
+    packer.kept.append(storage)
+    if storage.filename and os.path.isfile(storage.filename):
+        return torch.UntypedStorage.from_file, (os.path.abspath(storage.filename), True, size)
+    if not _uses_descriptors():
+        if not packer.is_state:
+            return reductions.reduce_storage(storage)
+        return _open_by_name, (storage._share_filename_cpu_(),)
+    descriptor, _ = storage._share_fd_cpu_()
+    reductions.shared_cache[reductions.fd_id(descriptor)] = reductions.StorageWeakRef(storage)
+    lent = packer.lend(Handle.duplicate(descriptor))
+    return reductions.rebuild_storage_fd, (torch.UntypedStorage, lent, size)
+
+
+def _open_by_name(address: tuple[Any, ...]) -> Any:
+    return torch.UntypedStorage._new_shared_filename_cpu(*address)
+
+
+class Window(NamedTuple):
+    """A range of a storage's bytes, which arrives as a storage of its own."""
+
+    storage: Any
+    start: int
+    end: int
+
+    def reduce(self, packer: Packer) -> Any:
+        storage, size = self.storage, self.end - self.start
+        if storage.device.type != "cpu":
+            on_host = as_bytes(storage)[self.start : self.end].cpu().untyped_storage()
+            copy = Call(*_flat(Window(on_host, 0, size).reduce(packer)))
+            return _to_device, (copy, str(storage.device), visible_devices())
+        address = storage.data_ptr() + self.start
+        if packer.is_state and size and not storage.resizable():  # It may be an array's memory.
+            end = address + size
+            span = arrays.shared_holder(packer, address, end) or packer.span_holding(address, end)
+            if span and span.holder is not storage:
+                return _over, (span.holder, address - span.start, size)
+            packer.spans.add(memory.Span(address, end, storage))
+        if (
+            (block := getattr(storage, "_mpnb_block", None))
+            and size == storage.nbytes()
+            and not packer.is_state
+        ):
+            return _over, (
+                Call(map_memory, packer.lend(Handle.duplicate(block.value)), size),
+                0,
+                size,
+            )
+        block = memory.block(packer, storage, address, size, inline_limit(packer))
+        if isinstance(block, bytearray):
+            packer.inline += size
+            return _copy_of, (block,)
+        return _over, (block, 0, size)
+
+
+def _flat(reduction: tuple[Any, ...]) -> tuple[Any, ...]:
+    return reduction[0], *reduction[1]
+
+
+def inline_limit(packer: Packer) -> int:
+    """From this size on, a copy goes in shared memory and not in the pickle."""
+    if packer.is_state:
+        return memory.LARGE
+    return max(1, _PIPE_ROOM - packer.inline) if packer.is_loose else SMALL
+
+
+def _copy_of(data: bytearray) -> Any:
+    if not data:
+        return torch.UntypedStorage(0, device="cpu")
+    return torch.frombuffer(data, dtype=torch.uint8).clone().untyped_storage()
+
+
+def _over(holder: Any, offset: int, size: int) -> Any:
+    with warnings.catch_warnings():  # That a read-only mapping is read-only, which is not news.
+        warnings.simplefilter("ignore")
+        buffer = arrays.as_buffer(holder)
+        return torch.frombuffer(
+            buffer, dtype=torch.uint8, count=size, offset=offset
+        ).untyped_storage()
+
+
+def visible_devices() -> str | None:
+    return os.environ.get("CUDA_VISIBLE_DEVICES")
+
+
+def landing_device(name: str, sender_sees: str | None) -> Any:
+    device = torch.device(name)
+    if device.type == "cuda" and options.worker_devices:
+        return torch.device(
+            "cuda", devices.landing_index(device.index, sender_sees, visible_devices())
+        )
+    return device
+
+
+def move(tensor: Any, name: str, sender_sees: str | None) -> Any:
+    try:
+        return tensor.to(landing_device(name, sender_sees))
+    except Exception as error:
+        side = "worker" if host.in_worker else "notebook"
+        headline = f"A tensor on {name} cannot arrive: the {side} does not have that device."
+        fix = "call .cpu() on it first, or set the device up in a %%spawn_safe --setup cell"
+        raise TransferError(message(headline, because=one_line(error), to_fix_it=fix)) from None
+
+
+def _to_device(on_host: Any, name: str, sender_sees: str | None) -> Any:
+    return move(as_bytes(on_host), name, sender_sees).untyped_storage()
+
+
+def new_block(size: int) -> Any:
+    """A storage that can be sent from a worker with no copy."""
+    handle = create_memory(size)
+    storage = _over(map_memory(handle, size), 0, size)
+    storage._mpnb_block = handle
+    return storage

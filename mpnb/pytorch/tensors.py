@@ -1,0 +1,204 @@
+"""A tensor crosses with its values, layout, views, class, attributes and gradient."""
+
+from __future__ import annotations
+
+import contextlib
+from typing import Any
+
+import torch
+
+from mpnb.base import journal
+from mpnb.base.errors import TransferError
+from mpnb.base.host import host
+from mpnb.base.options import options
+from mpnb.pytorch import devices, storages
+from mpnb.transfer import memory, paths
+from mpnb.transfer.lending import Call
+from mpnb.transfer.packer import Packer
+
+_WITHOUT_STORAGE = ("lazy", "xla")
+_STOCK = (torch.Tensor.__reduce_ex__, torch.nn.Parameter.__reduce_ex__)
+_NAMED_IN_ONE_MESSAGE = 2000
+
+
+def reduce_tensor(packer: Packer, tensor: Any) -> Any:
+    kind = type(tensor)
+    if (
+        kind.__reduce_ex__ not in _STOCK
+        or kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+    ):
+        return NotImplemented
+    with torch._C.DisableTorchFunctionSubclass():
+        if tensor.is_quantized or tensor.is_nested or tensor.is_mkldnn:
+            return tensor.detach().__reduce_ex__(2)
+        data, how = _values(packer, tensor)
+        extras = _extras(packer, tensor)
+        if how and not (packer.dry or packer.local):
+            extras["crossing"] = _note_crossing(packer, tensor, how)
+        extras = {name: value for name, value in extras.items() if value is not None}
+        return _make, (kind, data, tensor.requires_grad), extras or None, None, None, _fill
+
+
+def _values(packer: Packer, tensor: Any) -> tuple[Call, str | None]:
+    """A plain tensor with the same values, and the name of the way in which it goes."""
+    if tensor.layout is not torch.strided:
+        return _sparse(tensor.detach()), None
+    if tensor.device.type in _WITHOUT_STORAGE:
+        on_host = tensor.detach().cpu()
+        packer.mark(on_host.untyped_storage())
+        where = str(tensor.device), storages.visible_devices()
+        return Call(storages.move, _strided(packer, on_host)[0], *where), devices.HOST_COPY
+    return _strided(packer, tensor)
+
+
+def _sparse(tensor: Any) -> Call:
+    if tensor.layout is torch.sparse_coo:
+        parts = tensor._indices(), tensor._values(), tensor.shape, tensor.is_coalesced()
+        return Call(_make_coordinates, *parts)
+    by_rows = tensor.layout in (torch.sparse_csr, torch.sparse_bsr)
+    compressed = tensor.crow_indices() if by_rows else tensor.ccol_indices()
+    plain = tensor.col_indices() if by_rows else tensor.row_indices()
+    return Call(_make_compressed, compressed, plain, tensor.values(), tensor.shape, tensor.layout)
+
+
+def _make_coordinates(indices: Any, values: Any, shape: Any, coalesced: bool) -> Any:
+    return torch.sparse_coo_tensor(
+        indices, values, shape, is_coalesced=coalesced, check_invariants=False
+    )
+
+
+def _make_compressed(compressed: Any, plain: Any, values: Any, shape: Any, layout: Any) -> Any:
+    return torch.sparse_compressed_tensor(
+        compressed, plain, values, shape, layout=layout, check_invariants=False
+    )
+
+
+def _strided(packer: Packer, tensor: Any) -> tuple[Call, str | None]:
+    storage, offset = tensor.untyped_storage(), tensor.storage_offset()
+    how = None if tensor.is_meta else storages.transport(packer, storage)
+    size = storage.nbytes()
+    if how in (storages.COPY, devices.HOST_COPY) and not packer.is_state:
+        if size > storages.SMALL:  # One row of a dataset must not take all the others along.
+            item = tensor.element_size()
+            last = sum(
+                (n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True)
+            )
+            start, end = offset * item, (offset + (last + 1 if tensor.numel() else 0)) * item
+            own = tensor.numel() * item
+            if id(storage) not in packer.plan and end - start > max(memory.LARGE, 16 * own):
+                compact = tensor.detach().clone(memory_format=torch.contiguous_format)
+                packer.mark(compact.untyped_storage())
+                return _strided(packer, compact)
+            if 2 * (end - start) > size:
+                start, end = 0, size
+            packer.views.setdefault(id(storage), []).append((start, end, own))
+            start, end = packer.plan.get(id(storage), (start, end))
+            start -= start % 16  # So that views of every dtype have whole offsets.
+            if end - start < size:
+                window = storages.Window(storage, start, end)
+                storage = (
+                    packer.once(storage, lambda: window) if id(storage) in packer.plan else window
+                )
+                offset, size = offset - start // item, end - start
+        if how == storages.COPY and size >= storages.inline_limit(packer) and host.in_worker:
+            how = storages.SHARED
+    layout = tensor.dtype, offset, tuple(tensor.shape), tensor.stride()
+    return Call(_view, storage, *layout, tensor.is_conj(), tensor.is_neg()), how
+
+
+def _outside_inference_mode() -> Any:
+    return (
+        torch.inference_mode(False)
+        if torch.is_inference_mode_enabled()
+        else contextlib.nullcontext()
+    )
+
+
+def _view(
+    storage: Any, dtype: Any, offset: int, shape: Any, stride: Any, conj: bool, neg: bool
+) -> Any:
+    with _outside_inference_mode():
+        tensor = torch.empty(0, dtype=dtype, device=storage.device).set_(
+            storage, offset, shape, stride
+        )
+    if conj:
+        torch._C._set_conj(tensor, True)
+    if neg:
+        torch._C._set_neg(tensor, True)
+    return tensor
+
+
+def _make(kind: type, data: Any, requires_grad: bool) -> Any:
+    with _outside_inference_mode():
+        if kind is not torch.Tensor:
+            return torch.Tensor._make_subclass(kind, data, requires_grad)
+        return data.requires_grad_() if requires_grad else data
+
+
+def _extras(packer: Packer, tensor: Any) -> dict[str, Any]:
+    extras = {"attributes": torch._utils._get_obj_state(tensor) or None}
+    if (tensor.is_leaf or tensor.retains_grad) and (grad := tensor.grad) is not None:
+        if grad.layout is torch.strided and grad.device.type == "cpu":
+            packer.mark(grad.untyped_storage())  # Workers must not add into the notebook's.
+        extras["grad"] = grad
+    if packer.is_state and tensor.requires_grad:
+        extras["hooks"] = tensor._backward_hooks or None
+        extras["late_hooks"] = getattr(tensor, "_post_accumulate_grad_hooks", None) or None
+        extras["has_graph"] = None if tensor.is_leaf else True
+    return extras
+
+
+def _refuse_backward(_grad: Any) -> None:
+    raise TransferError(
+        "A gradient reached a tensor that was computed in the notebook, and the graph behind it "
+        "cannot cross to a worker. Compute it in the worker, or detach() it."
+    )
+
+
+def _fill(tensor: Any, extras: dict[str, Any]) -> None:
+    if "attributes" in extras:
+        torch._utils._set_obj_state(tensor, extras["attributes"])
+    if "grad" in extras:
+        tensor.grad = extras["grad"]
+    if "hooks" in extras:
+        tensor._backward_hooks = extras["hooks"]
+    if "late_hooks" in extras:
+        tensor._post_accumulate_grad_hooks = extras["late_hooks"]
+    if "has_graph" in extras:
+        tensor.register_hook(_refuse_backward)
+    if "crossing" in extras and not host.in_worker:
+        crossing = journal.Crossing(*extras["crossing"])
+        with torch._C.DisableTorchFunctionSubclass():
+            journal.crossed(crossing._replace(target_device=str(tensor.device)))
+
+
+def _is_tensor(value: Any) -> bool:
+    return issubclass(type(value), torch.Tensor)
+
+
+def _paths_in(packer: Packer) -> dict[int, str]:
+    trails = paths.walk(packer.roots(), _NAMED_IN_ONE_MESSAGE, stop_at=_is_tensor)
+    return {id(trail[1]): paths.text_of(trail) for trail in trails if _is_tensor(trail[1])}
+
+
+def _note_crossing(packer: Packer, tensor: Any, how: str) -> tuple[Any, ...] | None:
+    """The kernel keeps the journal, so a tensor from a worker carries its own entry."""
+    if packer.is_marked(tensor) or (host.in_worker and packer.downward):
+        return None
+    if tensor.is_leaf and tensor.grad is not None:
+        packer.mark(tensor.grad)
+    known = packer.once(_paths_in, lambda: _paths_in(packer))
+    path = known.get(id(tensor)) or packer.once(_is_tensor, lambda: f"{packer.roots()[0][0]}…")
+    source = target = str(tensor.device)
+    if tensor.is_cuda and options.worker_devices:
+        target = "cuda:0"
+    direction = "from_worker" if host.in_worker else "to_worker"
+    size = tensor.numel() * tensor.element_size()
+    dtype = str(tensor.dtype).removeprefix("torch.")
+    entry = journal.Crossing(path, tuple(tensor.shape), dtype, size, direction, source, target, how)
+    if host.in_worker:
+        return tuple(entry)
+    packer.on_packed.append(lambda: journal.crossed(entry))
+    if source != "cpu" and packer.is_state:
+        packer.ledger.device_paths.append(path)  # type: ignore[attr-defined]
+    return None

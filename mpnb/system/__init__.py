@@ -1,0 +1,22 @@
+"""Everything that differs between operating systems. `posix` and `windows` each give all of it.
+
+Handle                  owns a descriptor or a Windows handle
+Channel                 a two-way stream of messages that can carry handles
+Child, start_python     a process that we started
+create_memory, map_memory
+                        shared memory with no name, which goes when its last user does
+output_pipe, read_available, wait_readable, as_descriptor
+                        a worker's output
+connection_ready        wait on one of multiprocessing's connections
+flush_native_streams    what C code has printed
+describe_exit           an exit code in words
+answer_nudges, nudge    ask a busy worker for its stack, or to stop its task
+parent_sentinel         what `multiprocessing.parent_process()` waits on
+"""
+
+import sys
+
+if sys.platform == "win32":
+    from mpnb.system.windows import *  # noqa: F403
+else:
+    from mpnb.system.posix import *  # noqa: F403

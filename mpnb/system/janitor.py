@@ -1,0 +1,136 @@
+"""A small process that outlives this one, to end its workers and remove its files.
+
+No handler runs after SIGKILL, so the janitor waits for its channel to close instead.
+"""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import glob
+import os
+import pickle
+import shutil
+import sys
+import tempfile
+import threading
+import time
+
+from mpnb.base.host import host
+from mpnb.system import Channel, Child, Handle, start_python
+
+_PACKAGE_PARENT = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
+
+
+def python_command(module: str, executable: str | None = None, *flags: str) -> list[str]:
+    """The command that runs `main()` of one of mpnb's modules, wherever mpnb was found."""
+    # The user's folder stays off the path until mpnb is in, as a file there could hide a module.
+    program = (
+        f"import sys; sys.path.append({_PACKAGE_PARENT!r}); "
+        f"from {module} import main; sys.path.pop(); main()"
+    )
+    return [executable or sys.executable, *flags, "-P", "-c", program]
+
+
+class Janitor:
+    def __init__(self) -> None:
+        self.child: Child | None = None
+        self._channel: Channel | None = None
+        self._duties: dict[int | str, float] = {}  # Pids and path patterns, with when they came.
+        self._lock = threading.RLock()
+        self._folder: str | None = None
+
+    def watch(self, duty: int | str) -> None:
+        """Have a process that we started ended, or paths removed, when the kernel ends."""
+        if host.ask:
+            host.ask("watch", duty)
+            return
+        with self._lock:
+            if duty in self._duties and isinstance(duty, str):
+                return
+            self._duties[duty] = time.time()
+            if not self._tell([(duty, self._duties[duty])]):
+                self._start()
+                self._tell(list(self._duties.items()))
+
+    def forget(self, pid: int) -> None:
+        with self._lock:
+            if self._duties.pop(pid, None):
+                self._tell([(pid, None)])
+
+    def _tell(self, duties: object) -> bool:
+        try:
+            if self._channel:
+                self._channel.send(pickle.dumps(duties))
+        except OSError:
+            return False
+        return self._channel is not None
+
+    def _start(self) -> None:
+        if self.child:
+            self.child.wait(1)
+        self._channel, theirs = Channel.pair()
+        try:
+            self.child = start_python(
+                python_command(__name__), dict(os.environ), theirs, detached=True
+            )
+        finally:
+            theirs.close()
+
+    def dismiss_if_idle(self) -> None:
+        with self._lock:
+            if self._channel and self.child and all(isinstance(d, str) for d in self._duties):
+                self.child.kill()
+                self.child.wait(5)
+                self._channel = self.child = None
+                self._duties.clear()
+
+    def folder(self) -> str:
+        """This kernel's private temporary folder."""
+        with self._lock:
+            if self._folder is None or not os.path.isdir(self._folder):
+                self._folder = tempfile.mkdtemp(prefix="mpnb-")
+                atexit.register(self.remove_folder)
+                self.watch(glob.escape(self._folder))
+            return self._folder
+
+    def remove_folder(self) -> None:
+        if self._folder:
+            shutil.rmtree(self._folder, ignore_errors=True)
+            self._folder = None
+
+
+janitor = Janitor()
+if sys.platform != "win32":
+    os.register_at_fork(after_in_child=lambda: Janitor.__init__(janitor))
+
+
+def main() -> None:
+    import psutil
+
+    os.chdir(os.path.abspath(os.sep))  # On Windows, a folder in use cannot be removed.
+    channel = Channel(Handle(int(sys.argv[1])))
+    duties: dict[int | str, float] = {}
+    with contextlib.suppress(EOFError, OSError):
+        while True:
+            for duty, since in pickle.loads(channel.receive()[0]):
+                if since is None:
+                    duties.pop(duty, None)
+                else:
+                    duties[duty] = since
+    ended = []
+    for duty, since in duties.items():
+        with contextlib.suppress(psutil.Error):
+            # A process made after we heard of the pid is a stranger. Boot time is good to 1 s.
+            if (
+                isinstance(duty, int)
+                and (process := psutil.Process(duty)).create_time() < since + 1
+            ):
+                process.kill()
+                ended.append(process)
+    psutil.wait_procs(ended, timeout=0.5)
+    for duty in duties:
+        for path in glob.glob(duty) if isinstance(duty, str) else ():
+            shutil.rmtree(path, ignore_errors=True)
+            with contextlib.suppress(OSError):
+                os.unlink(path)

@@ -1,0 +1,305 @@
+"""The platform contract on Windows."""
+
+from __future__ import annotations
+
+import sys
+
+assert sys.platform == "win32"
+
+import _winapi
+import contextlib
+import ctypes
+import faulthandler
+import msvcrt
+import os
+import signal
+import struct
+import subprocess
+import threading
+import time
+import weakref
+from collections.abc import Iterable, Sequence
+from ctypes import wintypes
+from multiprocessing import connection, reduction
+from typing import Any, Literal
+
+__all__ = [
+    "Channel", "Child", "Handle", "answer_nudges", "as_descriptor", "connection_ready",
+    "create_memory",
+    "describe_exit", "flush_native_streams", "map_memory", "nudge", "output_pipe",
+    "parent_sentinel", "read_available", "start_python", "wait_readable",
+]  # fmt: skip
+
+_kernel32 = ctypes.WinDLL("kernel32", use_last_error=True)
+_kernel32.UnmapViewOfFile.argtypes = [ctypes.c_void_p]
+_kernel32.CreateEventW.restype = wintypes.HANDLE
+_kernel32.CreateEventW.argtypes = [ctypes.c_void_p, wintypes.BOOL, wintypes.BOOL, wintypes.LPCWSTR]
+_kernel32.SetEvent.argtypes = [wintypes.HANDLE]
+_kernel32.CancelIoEx.argtypes = [wintypes.HANDLE, ctypes.c_void_p]
+
+_TERMINATED = 0x10000  # The code by which multiprocessing knows its own `terminate`.
+_READ_SIZE = 1 << 16
+
+
+class Handle:
+    """Owns a Windows handle."""
+
+    def __init__(self, value: int, *, survives_fork: bool = False) -> None:
+        self.value = value
+
+    @classmethod
+    def duplicate(cls, value: int) -> Handle:
+        return cls(reduction.duplicate(value))
+
+    def keep_through_fork(self, keep: bool = True) -> None:
+        """Windows has no fork."""
+
+    def detach(self) -> int:
+        value, self.value = self.value, -1
+        return value
+
+    def close(self, _close: Any = _winapi.CloseHandle) -> None:
+        if (value := self.detach()) >= 0:
+            try:  # noqa: SIM105 - this also runs at exit, when `contextlib` may be gone.
+                _close(value)
+            except OSError:
+                pass
+
+    __del__ = close
+
+
+class _BorrowedPipe(connection.PipeConnection):
+    def __del__(self) -> None:
+        """Its `Handle` closes it."""
+
+
+def _take(end: Any) -> Handle:
+    value, end._handle = end._handle, None
+    return Handle(value)
+
+
+class Channel:
+    """One end of a message stream. To send handles, `peer` must be the pid at the other end."""
+
+    def __init__(self, handle: Handle) -> None:
+        os.set_handle_inheritable(handle.value, False)
+        self.handle = handle
+        self.peer = 0
+        self._pipe = _BorrowedPipe(handle.value)
+
+    @staticmethod
+    def pair() -> tuple[Channel, Handle]:
+        ours, theirs = connection.Pipe(duplex=True)
+        return Channel(_take(ours)), _take(theirs)
+
+    def send(self, data: bytes, handles: Sequence[Handle] = ()) -> None:
+        if self.handle.value < 0:
+            raise BrokenPipeError
+        values = []
+        if handles:
+            peer = Handle(_winapi.OpenProcess(_winapi.PROCESS_DUP_HANDLE, False, self.peer))
+            values = [reduction.duplicate(handle.value, peer.value) for handle in handles]
+        header = struct.pack(f"<qI{len(values)}Q", len(data), len(values), *values)
+        if len(data) < _READ_SIZE:
+            self._pipe.send_bytes(header + data)
+            return
+        self._pipe.send_bytes(header)
+        whole = memoryview(data)
+        for start in range(0, len(data), 1 << 24):  # One message holds less than 4 GB.
+            self._pipe.send_bytes(whole[start : start + (1 << 24)])
+
+    def receive(self) -> tuple[bytes, list[Handle]]:
+        if self.handle.value < 0:
+            raise EOFError
+        try:
+            first = self._pipe.recv_bytes()
+            size, count = struct.unpack_from("<qI", first)
+            handles = [Handle(value) for value in struct.unpack_from(f"<{count}Q", first, 12)]
+            data: Any = first[12 + 8 * count :]
+            if len(data) < size:
+                data = bytearray()
+                while len(data) < size:
+                    data += self._pipe.recv_bytes()
+        except (OSError, RuntimeError):  # A cancelled read raises the second.
+            raise EOFError from None
+        return data, handles
+
+    def hang_up(self) -> None:
+        """Nothing to do: no other process inherits an end, so the peer's exit breaks the pipe."""
+
+    def close(self) -> None:
+        self.handle.close()
+
+
+class Child:
+    """A process of ours. Its `sentinel` is signalled when it ends. Safe from any thread."""
+
+    def __init__(self, pid: int, sentinel: Handle) -> None:
+        self.pid = pid
+        self.returncode: int | None = None
+        self._sentinel = sentinel
+
+    @property
+    def sentinel(self) -> int:
+        return self._sentinel.value
+
+    def poll(self) -> int | None:
+        return self.wait(0)
+
+    def wait(self, timeout: float | None = None) -> int | None:
+        deadline = time.monotonic() + (1e9 if timeout is None else timeout)
+        while self.returncode is None:
+            # In slices, since Interrupt cannot break this wait.
+            left = max(0.0, min(deadline - time.monotonic(), 0.1))
+            if _winapi.WaitForSingleObject(self.sentinel, round(left * 1000)) == 0:
+                code = _winapi.GetExitCodeProcess(self.sentinel)
+                self.returncode = -signal.SIGTERM if code == _TERMINATED else code
+            elif left == 0:
+                break
+        return self.returncode
+
+    def terminate(self) -> None:
+        if self.poll() is None:
+            with contextlib.suppress(PermissionError):  # It is already on its way out.
+                _winapi.TerminateProcess(self.sentinel, _TERMINATED)
+
+    kill = terminate
+
+
+def start_python(
+    command: list[str],
+    environment: dict[str, str],
+    link: Handle,
+    output: Sequence[Handle] = (),
+    *,
+    detached: bool = False,
+) -> Child:
+    base = getattr(sys, "_base_executable", sys.executable)
+    if os.path.normcase(command[0]) == os.path.normcase(sys.executable) != os.path.normcase(base):
+        # A virtual environment's python.exe only launches the real one, whose pid we need.
+        command = [base, *command[1:]]
+        environment = {**environment, "__PYVENV_LAUNCHER__": sys.executable}
+    os.set_handle_inheritable(link.value, True)
+    streams = [msvcrt.open_osfhandle(reduction.duplicate(h.value), os.O_WRONLY) for h in output]
+    stdout, stderr = streams or ([subprocess.DEVNULL] * 2 if detached else [1, 2])
+    try:
+        process: Any = subprocess.Popen(
+            [*command, str(link.value), str(os.getpid())],
+            env=environment,
+            stdin=subprocess.DEVNULL,
+            stdout=stdout,
+            stderr=stderr,
+            startupinfo=subprocess.STARTUPINFO(lpAttributeList={"handle_list": [link.value]}),
+            creationflags=subprocess.CREATE_NO_WINDOW if detached else 0,
+        )
+    finally:
+        for stream in streams:
+            os.close(stream)
+    process.returncode = 0
+    return Child(process.pid, Handle.duplicate(int(process._handle)))
+
+
+def parent_sentinel(argument: str) -> int:
+    return _winapi.OpenProcess(_winapi.SYNCHRONIZE, False, int(argument))
+
+
+def create_memory(size: int, contents: Any = None, *, on_disk: bool = False) -> Handle:
+    """The paging file backs it, so it already goes to disk when memory is short."""
+    api: Any = _winapi
+    access = api.PAGE_READWRITE
+    handle = Handle(
+        api.CreateFileMapping(api.INVALID_HANDLE_VALUE, 0, access, size >> 32, size % 2**32, "")
+    )
+    if contents is not None:
+        memoryview(map_memory(handle, size)).cast("B")[:] = memoryview(contents).cast("B")
+    return handle
+
+
+def map_memory(handle: Handle, size: int, *, private: bool = False) -> Any:
+    api: Any = _winapi
+    access = api.FILE_MAP_COPY if private else api.FILE_MAP_WRITE
+    address = api.MapViewOfFile(handle.value, access, 0, 0, size)
+    buffer = (ctypes.c_ubyte * size).from_address(address)
+    weakref.finalize(buffer, _kernel32.UnmapViewOfFile, address).atexit = False
+    return buffer
+
+
+def output_pipe() -> tuple[Handle, Handle]:
+    reader, writer = _winapi.CreatePipe(None, _READ_SIZE)
+    return Handle(reader), Handle(writer)
+
+
+def read_available(reader: Handle) -> bytes | None:
+    try:
+        waiting = _winapi.PeekNamedPipe(reader.value)[0]
+        return _winapi.ReadFile(reader.value, waiting)[0] if waiting else b""
+    except OSError:
+        return None
+
+
+def wait_readable(handles: Iterable[Handle], timeout: float) -> bool:
+    time.sleep(min(timeout, 0.02))  # An anonymous pipe cannot be waited on.
+    return True
+
+
+def connection_ready(connection: Any, timeout: float) -> bool:
+    try:
+        return bool(connection.poll(timeout))
+    except BrokenPipeError:
+        return True
+
+
+def as_descriptor(handle: Handle) -> int:
+    return msvcrt.open_osfhandle(handle.detach(), os.O_WRONLY | os.O_NOINHERIT)
+
+
+def flush_native_streams() -> None:
+    ctypes.CDLL("ucrtbase").fflush(None)
+
+
+_STATUS_WORDS = {
+    0xC0000005: "segmentation fault (access violation, 0xC0000005)",
+    0xC0000006: "bus error (in-page error, 0xC0000006)",
+    0xC0000017: "out of memory (0xC0000017)",
+    0xC000001D: "illegal instruction (0xC000001D)",
+    0xC0000094: "arithmetic fault (0xC0000094)",
+    0xC00000FD: "stack overflow (0xC00000FD)",
+    0xC000012D: "out of memory (commit limit, 0xC000012D)",
+    0xC0000374: "heap corruption (0xC0000374)",
+    0xC0000409: "aborted (0xC0000409)",
+    -signal.SIGTERM: "terminated",
+}
+
+
+def describe_exit(code: int) -> str:
+    return _STATUS_WORDS.get(code, f"exit code {code if code < 256 else hex(code)}")
+
+
+def _event(pid: int, request: str) -> Handle:
+    return Handle(_kernel32.CreateEventW(None, False, False, f"mpnb-{request}-{pid}"))
+
+
+_stack_descriptor: int | None = None
+
+
+def answer_nudges(stack_descriptor: int) -> None:
+    global _stack_descriptor
+    listening, _stack_descriptor = _stack_descriptor is not None, stack_descriptor
+    if listening:
+        return
+    events = [_event(os.getpid(), request) for request in ("stack", "interrupt")]
+
+    def answer() -> None:
+        while True:
+            if _winapi.WaitForMultipleObjects([e.value for e in events], False, _winapi.INFINITE):
+                signal.raise_signal(signal.SIGINT)
+            else:
+                faulthandler.dump_traceback(stack_descriptor, all_threads=True)
+
+    threading.Thread(target=answer, name="mpnb nudges", daemon=True).start()
+
+
+def nudge(child: Child, request: Literal["stack", "interrupt"]) -> None:
+    if child.poll() is None:
+        event = _event(child.pid, request)
+        _kernel32.SetEvent(event.value)

@@ -1,0 +1,193 @@
+"""Classes by value.
+
+A class is made without running its metaclass or any `__init_subclass__`, and is then given the
+sender's attributes. Those already hold what the hooks did; to run the hooks again, on an empty
+class, would register it twice or raise.
+"""
+
+from __future__ import annotations
+
+import abc
+import contextlib
+import enum
+import sys
+import threading
+from collections.abc import Iterator
+from types import FunctionType, GetSetDescriptorType, MemberDescriptorType
+from typing import TYPE_CHECKING, Any
+
+from mpnb.transfer import definitions, identity
+
+if TYPE_CHECKING:
+    from mpnb.transfer.packer import Packer
+
+_MADE_WITH_THE_CLASS = {
+    "__dict__", "__weakref__", "__slots__", "__slotnames__", "_abc_impl",
+    "__annotate_func__", "__annotate__", "__annotations_cache__", "__classdictcell__",
+}  # fmt: skip
+
+
+def _is_layout(cls: type, value: object) -> bool:
+    if type(value) in (MemberDescriptorType, GetSetDescriptorType):
+        return value.__objclass__ is cls  # type: ignore[attr-defined]
+    return type(value).__name__ == "CField"
+
+
+def reduce_class(packer: Packer, cls: type, token: str) -> tuple[Any, ...]:
+    own = vars(cls)
+    body = {"__module__": cls.__module__, "__qualname__": cls.__qualname__}
+    if "__slots__" in own:
+        slots = own["__slots__"]
+        body["__slots__"] = slots if isinstance(slots, str | tuple | list | dict) else tuple(slots)
+    if isinstance(own.get("__dict__"), property):
+        body["__dict__"] = own["__dict__"]
+    attributes = {
+        name: value
+        for name, value in own.items()
+        if name not in _MADE_WITH_THE_CLASS and name not in body and not _is_layout(cls, value)
+    }
+    if own.get("__annotate_func__") or own.get("__annotate__"):
+        attributes["__annotations__"] = definitions.annotations_of(cls)
+    if isinstance(annotations := attributes.get("__annotations__"), dict):
+        packer.reads.add_text(tuple(annotations.values()))
+    virtual = []
+    if "_abc_impl" in own:
+        virtual = [ref() for ref in abc._get_dump(cls)[0]]  # type: ignore[attr-defined]
+    packer.note_class(cls)
+    head = definitions.heading(packer, cls, token)
+    state = token, packer.copyable_parts(cls, token, attributes), virtual
+    arguments = head, type(cls), cls.__name__, cls.__bases__, body
+    return _make_class, arguments, state, None, None, _fill_class
+
+
+def native(kind: type, method: str) -> Any:
+    """The nearest version of a method that is not written in Python."""
+    for base in kind.__mro__:
+        found = vars(base).get(method)
+        if found and not isinstance(getattr(found, "__func__", found), FunctionType):
+            return getattr(base, method)
+    raise AttributeError(method)
+
+
+_making = threading.RLock()
+
+
+@contextlib.contextmanager
+def _without_subclass_hooks(bases: tuple[type, ...]) -> Iterator[None]:
+    thread = threading.get_ident()
+    hooks = {
+        owner: hook
+        for base in bases
+        for owner in base.__mro__
+        if isinstance(hook := vars(owner).get("__init_subclass__"), classmethod)
+    }
+
+    def muted(hook: Any) -> Any:
+        def init_subclass(cls: type, **keywords: Any) -> None:
+            if threading.get_ident() != thread:
+                hook.__func__(cls, **keywords)
+
+        return classmethod(init_subclass)
+
+    def put(owner: type, hook: Any) -> None:
+        with contextlib.suppress(TypeError):  # An immutable type, whose hook is harmless.
+            native(type(owner), "__setattr__")(owner, "__init_subclass__", hook)
+
+    for owner, hook in hooks.items():
+        put(owner, muted(hook))
+    try:
+        yield
+    finally:
+        for owner, hook in hooks.items():
+            put(owner, hook)
+
+
+def _make_class(head: Any, meta: type, name: str, bases: tuple[type, ...], body: Any) -> Any:
+    with _making:
+        if (known := identity.find(head[0])) is not None:
+            return known
+        if identity.forked and body["__module__"] != "__main__":
+            # A class of a module made at run time, which this process inherited with the module.
+            known = getattr(sys.modules.get(body["__module__"]), body["__qualname__"], None)
+            if isinstance(known, type) and not identity.is_importable(known):
+                identity.adopt(known, head[0])
+                return known
+        with _without_subclass_hooks(bases):
+            cls = native(meta, "__new__")(meta, name, bases, dict(body))
+        native(meta, "__init__")(cls, name, bases, dict(body))
+        if isinstance(cls, abc.ABCMeta):
+            abc._abc_init(cls)  # type: ignore[attr-defined]
+        definitions.register(cls, *head)
+        return cls
+
+
+def _fill_class(cls: Any, state: tuple[str, dict[str, Any], list[Any]]) -> None:
+    token, attributes, virtual = state
+    if not definitions.wants_filling(token):
+        return
+    set_attribute = native(type(cls), "__setattr__")
+    for name, value in attributes.items():
+        # A ctypes structure takes its `_fields_` once, and may have them from a `%%spawn_safe` run.
+        if name != "_fields_" or name not in vars(cls):
+            set_attribute(cls, name, value)
+    for subclass in filter(None, virtual):
+        abc.ABCMeta.register(cls, subclass)
+
+
+def reduce_enum_member(_packer: Packer, member: enum.Enum) -> Any:
+    """An enum's members are among its attributes, so they must be made before it is whole."""
+    cls: Any = type(member)
+    if identity.is_importable(cls):
+        return NotImplemented
+    base = cls._member_type_
+    if base is object:
+        arguments: tuple[Any, ...] = ()
+    elif hasattr(base, "__getnewargs__"):
+        arguments = base.__getnewargs__(member)
+    else:
+        arguments = member._value_ if isinstance(member._value_, tuple) else (member._value_,)
+    key = cls, member._name_, member._value_, arguments
+    return _make_member, key, vars(member), None, None, _fill_member
+
+
+def _make_member(cls: Any, name: str | None, value: Any, arguments: tuple[Any, ...]) -> Any:
+    if "_member_map_" in vars(cls):
+        return cls._member_map_[name] if name in cls._member_map_ else cls(value)
+    base = next(b for b in cls.__mro__ if not issubclass(b, enum.Enum) and "__new__" in vars(b))
+    member = native(base, "__new__")(cls, *arguments)
+    vars(member).update(_name_=name, _value_=value)
+    return member
+
+
+def _fill_member(member: enum.Enum, attributes: dict[str, Any]) -> None:
+    for name, value in attributes.items():
+        vars(member).setdefault(name, value)
+
+
+def reduce_exception(packer: Packer, error: BaseException) -> Any:
+    """Plain pickle calls the class with `args`, which is wrong if it has its own `__init__`."""
+    cls = type(error)
+    if cls.__module__ == "builtins" or any(
+        isinstance(getattr(cls, name), FunctionType) for name in ("__reduce__", "__reduce_ex__")
+    ):
+        return NotImplemented
+    _, arguments, *state = error.__reduce__()
+    slots = object.__getstate__(error)
+    slots = slots[1] if isinstance(slots, tuple) else {}
+    attributes = {**(state[0] if state else {}), **slots}
+    return _make_exception, (cls, arguments), attributes, None, None, _fill_exception
+
+
+def _make_exception(cls: type, arguments: tuple[Any, ...]) -> Any:
+    error = native(cls, "__new__")(cls, *arguments)
+    with contextlib.suppress(TypeError):
+        native(cls, "__init__")(error, *arguments)
+    return error
+
+
+def _fill_exception(error: BaseException, attributes: dict[str, Any]) -> None:
+    if isinstance(type(error).__setstate__, FunctionType):
+        error.__setstate__(attributes)
+        return
+    for name, value in attributes.items():
+        object.__setattr__(error, name, value)  # It may be a frozen dataclass.

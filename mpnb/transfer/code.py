@@ -1,0 +1,107 @@
+"""What a piece of code reads from the notebook, and where its source is."""
+
+from __future__ import annotations
+
+import dis
+import linecache
+import re
+import weakref
+from dataclasses import dataclass, field
+from types import CodeType
+
+from mpnb.base.host import host
+
+_WORD = re.compile(r"[^\W\d]\w*")
+_AT_WORD = re.compile(r"@([^\W\d]\w*)")
+_LOADS = {"LOAD_GLOBAL", "LOAD_NAME", "DELETE_GLOBAL", "LOAD_FROM_DICT_OR_GLOBALS"}
+
+# Ways of reading a global that bytecode does not spell out.
+EVALUATES, INDEXES_GLOBALS, QUERIES, LISTS_SUBCLASSES = "eval", "globals", "query", "subclasses"
+_HABIT_OF_NAME = {"eval": EVALUATES, "exec": EVALUATES, "globals": INDEXES_GLOBALS}
+_HABIT_OF_ATTRIBUTE = {
+    "f_globals": INDEXES_GLOBALS,
+    "__globals__": INDEXES_GLOBALS,
+    "query": QUERIES,
+    "eval": QUERIES,
+    "__subclasses__": LISTS_SUBCLASSES,
+}
+
+
+@dataclass
+class Reads:
+    names: set[str] = field(default_factory=set)
+    candidates: set[str] = field(default_factory=set)  # Words in strings, which may be names.
+    stores: set[str] = field(default_factory=set)
+    habits: set[str] = field(default_factory=set)
+
+    def add(self, other: Reads) -> None:
+        self.names |= other.names
+        self.candidates |= other.candidates
+        self.stores |= other.stores
+        self.habits |= other.habits
+
+    def add_text(self, constant: object) -> None:
+        if isinstance(constant, str) and len(constant) < 10_000:
+            self.candidates.update(_WORD.findall(constant))
+            self.names.update(query_names(constant))
+        elif isinstance(constant, tuple | frozenset):
+            for part in constant:
+                self.add_text(part)
+
+
+def query_names(text: str) -> list[str]:
+    """The variables in a pandas expression such as `amount > @cutoff`."""
+    return _AT_WORD.findall(text)
+
+
+_reads: weakref.WeakKeyDictionary[CodeType, Reads] = weakref.WeakKeyDictionary()
+
+
+def reads_of(code: CodeType) -> Reads:
+    if (reads := _reads.get(code)) is not None:
+        return reads
+    reads = Reads()
+    for instruction in dis.get_instructions(code):
+        operation, argument = instruction.opname, instruction.argval
+        if operation in _LOADS:
+            reads.names.add(argument)
+            if argument in _HABIT_OF_NAME:
+                reads.habits.add(_HABIT_OF_NAME[argument])
+        elif operation == "STORE_GLOBAL":
+            reads.stores.add(argument)
+        elif operation in ("LOAD_ATTR", "LOAD_METHOD") and argument in _HABIT_OF_ATTRIBUTE:
+            reads.habits.add(_HABIT_OF_ATTRIBUTE[argument])
+        elif operation == "LOAD_CONST":  # Which a docstring never is.
+            reads.add_text(argument)
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            reads.add(reads_of(constant))
+    _reads[code] = reads
+    return reads
+
+
+def line_reading(code: CodeType, name: str) -> int | None:
+    for instruction in dis.get_instructions(code):
+        if instruction.opname in _LOADS and instruction.argval == name and instruction.positions:
+            return instruction.positions.lineno
+    inner = (line_reading(c, name) for c in code.co_consts if isinstance(c, CodeType))
+    return next((line for line in inner if line), None)
+
+
+Source = tuple[str, list[str], int | None]
+
+
+def source_of(filename: str) -> Source | None:
+    """Source that exists only in this process's memory, as a cell's does."""
+    entry = linecache.cache.get(filename, ())
+    if len(entry) == 4 and entry[1] is None:
+        return filename, entry[2], host.cell_numbers.get(filename)
+    return None
+
+
+def adopt_source(source: Source | None) -> None:
+    if source:
+        filename, lines, cell = source
+        linecache.cache[filename] = sum(map(len, lines)), None, lines, filename
+        if cell is not None:
+            host.cell_numbers[filename] = cell

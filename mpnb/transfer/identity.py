@@ -1,0 +1,100 @@
+"""Tokens that keep a class or a function the same one in every process."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import os
+import sys
+import weakref
+from types import FunctionType, ModuleType
+from typing import Any
+
+from mpnb.base.host import host
+
+CachedFunction: type = type(functools.cache(len))
+
+_by_token: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
+_tokens: dict[int, tuple[str, object]] = {}  # By id: a metaclass may redefine equality.
+_counter = itertools.count()
+_prefix = os.urandom(5).hex()
+
+unfilled: set[str] = set()  # Made, but still waiting for the sender's attributes.
+unknown_above: set[str] = set()  # The process that started this one has never seen these.
+forked = False  # If so, a definition with no token is one that the parent has as well.
+
+
+def after_fork() -> None:
+    global _prefix, forked
+    _prefix, forked = os.urandom(5).hex(), True
+    unknown_above.clear()
+
+
+def find(token: str | None) -> Any:
+    return _by_token.get(token) if token else None
+
+
+def known_token(definition: object) -> str | None:
+    return _tokens.get(id(definition), (None,))[0]
+
+
+def adopt(definition: Any, token: str) -> None:
+    key, tokens = id(definition), _tokens
+    _by_token[token] = definition
+    if key not in tokens:
+        tokens[key] = token, weakref.ref(definition, lambda _: tokens.pop(key, None))
+
+
+def token_of(definition: object) -> str:
+    if token := known_token(definition):
+        return token
+    token = f"{_prefix}.{next(_counter)}"
+    adopt(definition, token)
+    if host.in_worker:
+        unknown_above.add(token)
+    return token
+
+
+def is_definition(value: object) -> bool:
+    kind = type(value)
+    return kind is FunctionType or kind is CachedFunction or issubclass(kind, type)
+
+
+def look_up(namespace: dict[str, Any], qualname: str) -> Any:
+    first, *rest = qualname.split(".")
+    value = namespace.get(first)
+    for name in rest:
+        value = getattr(value, name, None)
+    return value
+
+
+def is_named(definition: Any) -> bool:
+    """Whether the notebook has it under its own name, which is what plain pickle needs."""
+    name = getattr(definition, "__qualname__", "")
+    return definition is host.main_namespace.get(name) or (
+        "." in name and definition is look_up(host.main_namespace, name)
+    )
+
+
+def is_importable_module(name: object) -> bool:
+    if not isinstance(name, str) or name in ("__main__", "__mp_main__") or name not in sys.modules:
+        return False
+    top = sys.modules.get(name.partition(".")[0])
+    if not isinstance(top, ModuleType):
+        return top is not None
+    spec = vars(top).get("__spec__")
+    return bool(vars(top).get("__file__") or (spec and (spec.origin or spec.loader)))
+
+
+def is_importable(definition: Any) -> bool:
+    """Whether another process gets the same thing by importing it."""
+    # `functools.wraps` can make a cell's function claim to be a library's.
+    if type(definition) is FunctionType and definition.__globals__ is host.main_namespace:
+        return False
+    module = getattr(definition, "__module__", None)
+    if not is_importable_module(module):
+        return False
+    value = sys.modules[module]  # type: ignore[index]
+    for name in getattr(definition, "__qualname__", "?").split("."):
+        value = getattr(value, name, None)  # type: ignore[assignment]
+    return value is definition

@@ -1,0 +1,196 @@
+"""Workers import what the cells imported, from the same files, as those files were."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import importlib
+import importlib.util
+import multiprocessing
+import os
+import site
+import sys
+import sysconfig
+from importlib.machinery import ExtensionFileLoader, ModuleSpec, SourceFileLoader
+from types import CodeType, ModuleType
+from typing import Any, NamedTuple
+
+from mpnb.base.host import host
+from mpnb.transfer import identity
+from mpnb.transfer.cells import Facts, record
+
+_MAX_SOURCE = 1 << 20
+
+
+@functools.cache
+def _installed_folders() -> tuple[str, ...]:
+    folders = [*map(sysconfig.get_path, ("stdlib", "platstdlib", "purelib", "platlib"))]
+    folders += [*site.getsitepackages(), site.getusersitepackages(), sys.base_prefix + "/DLLs"]
+    # On Windows the prefix itself is listed, and a user's project may lie inside it.
+    folders = [f for f in folders if f not in (sys.prefix, sys.exec_prefix)]
+    return tuple(os.path.normcase(os.path.abspath(folder)) + os.sep for folder in folders)
+
+
+def _file_of(module: object) -> str | None:
+    file = vars(module).get("__file__") if isinstance(module, ModuleType) else None
+    return file if isinstance(file, str) else None
+
+
+def is_users(name: str) -> bool:
+    """Whether a module is the user's own file, as opposed to something installed."""
+    file = _file_of(sys.modules.get(name))
+    if file is None or name.partition(".")[0] in ("mpnb", "__main__", "__mp_main__"):
+        return False
+    return not os.path.normcase(file).startswith(_installed_folders())
+
+
+class Location(NamedTuple):
+    file: str
+    folders: list[str] | None
+    source: bytes | None  # Only if the file no longer holds what the notebook is running.
+
+
+class _Sighting(NamedTuple):
+    spec: Any
+    location: Location
+    version: tuple[int, int] | None
+
+
+_seen: set[str] = set()
+_users_modules: dict[str, _Sighting] = {}
+
+
+def _version(file: str) -> tuple[int, int] | None:
+    try:
+        status = os.stat(file)
+    except OSError:
+        return None
+    return status.st_mtime_ns, status.st_size
+
+
+def _sight(name: str) -> None:
+    module = sys.modules[name]
+    spec, file = vars(module).get("__spec__"), os.path.abspath(_file_of(module) or "")
+    if "__notebook_names__" in vars(module) or not (spec and spec.name == name):
+        return
+    source, version = None, _version(file)
+    if type(spec.loader) is SourceFileLoader and version and version[1] < _MAX_SOURCE:
+        with contextlib.suppress(OSError), open(file, "rb") as text:
+            source = text.read()
+    elif type(spec.loader) not in (SourceFileLoader, ExtensionFileLoader):
+        return
+    folders = spec.submodule_search_locations
+    location = Location(file, folders and list(map(os.path.abspath, folders)), source)
+    _users_modules[name] = _Sighting(spec, location, version)
+
+
+def watch_modules() -> None:
+    """Note the user's modules as soon as they are imported or reloaded, before any edit."""
+    if len(_seen) != len(sys.modules):
+        new = set(sys.modules) - _seen
+        _seen.intersection_update(sys.modules)
+        _seen.update(new)
+        for name in filter(is_users, new):
+            _sight(name)
+    for name, sighting in list(_users_modules.items()):
+        if getattr(sys.modules.get(name), "__spec__", None) is not sighting.spec:
+            del _users_modules[name]
+            if is_users(name):
+                _sight(name)
+
+
+def _locations() -> dict[str, Location]:
+    watch_modules()
+    found = {}
+    for name, (_, location, version) in list(_users_modules.items()):
+        unchanged = _version(location.file) == version
+        found[name] = location._replace(source=None) if unchanged else location
+    return found
+
+
+def imported() -> list[str]:
+    """In the cells' order. A module bound some other way, as by `importlib`, comes last."""
+    names = dict(record.facts.imports)
+    for name, value in list(host.main_namespace.items()):
+        if type(value) is ModuleType and name not in host.hidden and name[:2] != "__":
+            names[value.__name__] = None
+    return [name for name in names if identity.is_importable_module(name)]
+
+
+def libraries() -> list[str]:
+    """The installed modules that the cells import, directly or through the user's own."""
+    names = dict.fromkeys(imported())
+    for own in list(_users_modules):
+        for value in list(getattr(sys.modules.get(own), "__dict__", {}).values()):
+            if type(value) is ModuleType:
+                names[value.__name__] = None
+            elif identity.is_definition(value) and identity.is_importable(value):
+                names[value.__module__] = None
+    installed = (name for name in names if _file_of(sys.modules.get(name)))
+    return [name for name in installed if not is_users(name) and not name.startswith("mpnb")]
+
+
+class Plan(NamedTuple):
+    path: list[str]
+    locations: dict[str, Location]
+    modules: list[str]
+    facts: Facts
+
+    def __call__(self) -> None:
+        """In the worker."""
+        sys.path[:] = self.path
+        _finder.locations.update(self.locations)
+        if _finder not in sys.meta_path:
+            sys.meta_path.insert(0, _finder)
+        importlib.invalidate_caches()
+        record.facts = self.facts
+        for name in self.modules:
+            import_quietly(name)
+
+
+def import_quietly(name: str) -> None:
+    """A module that fails here matters only if it is used, and then it fails again."""
+    if name in sys.modules:
+        return
+    process: Any = multiprocessing.current_process()
+    process._inheriting = True  # Stops a script with no main guard from starting workers for ever.
+    try:
+        with contextlib.suppress(Exception, SystemExit):
+            importlib.import_module(name)
+    finally:
+        del process._inheriting
+
+
+def plan() -> Plan:
+    facts = record.facts
+    edits = {key: order for key, order in facts.edits.items() if key[0][0] != "__main__"}
+    kept = Facts(dict(facts.imports), dict(facts.aliases), edits, dict(facts.calls))
+    return Plan([p for p in sys.path if isinstance(p, str)], _locations(), imported(), kept)
+
+
+class _AsItWas(SourceFileLoader):
+    source = b""
+
+    def get_code(self, fullname: str) -> CodeType:
+        return compile(self.source, self.path, "exec", dont_inherit=True)
+
+
+class _Finder:
+    """Finds the user's modules where the notebook did, whatever `sys.path` has become."""
+
+    def __init__(self) -> None:
+        self.locations: dict[str, Location] = {}
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
+        if (location := self.locations.get(name)) is None:
+            return None
+        loader = None
+        if location.source is not None and target is None:
+            loader = _AsItWas(name, location.file)
+            loader.source = location.source
+        return importlib.util.spec_from_file_location(
+            name, location.file, loader=loader, submodule_search_locations=location.folders
+        )
+
+
+_finder = _Finder()

@@ -1,0 +1,115 @@
+"""Two ways of looking at a value without sending it."""
+
+from __future__ import annotations
+
+import gc
+import hashlib
+import itertools
+import pickle
+from types import FunctionType, ModuleType
+from typing import Any, NamedTuple
+
+from mpnb.base.host import host
+from mpnb.transfer import code, identity, memory, reducers
+from mpnb.transfer.packer import TooLarge
+
+SMALL = 128 << 10
+_SURVEY_LIMIT = 20_000
+_SAMPLE = 2000
+
+
+class Survey(NamedTuple):
+    reads: code.Reads
+    shares: bool
+
+
+def survey(value: Any) -> Survey:
+    """The globals that a value's code reads. For what a worker already has, and is not packed."""
+    reads, shares = code.Reads(), False
+    waiting, seen = [value], {id(host.main_namespace)}
+    while waiting and len(seen) < _SURVEY_LIMIT:
+        value = waiting.pop()
+        kind = type(value)
+        if id(value) in seen or issubclass(kind, ModuleType):
+            continue
+        seen.add(id(value))
+        if identity.is_definition(value) and identity.is_importable(value):
+            continue
+        own, shared, _ = reducers.for_type(kind)
+        shares |= shared or hasattr(kind, "_type_") and hasattr(value, "_wrapper")  # noqa: RUF021
+        if kind is FunctionType:
+            if value.__globals__ is host.main_namespace:
+                reads.add(code.reads_of(value.__code__))
+            parts = [value.__closure__, value.__defaults__, value.__kwdefaults__, vars(value)]
+        elif shared or (own and own.__name__ in ("refuse", "reduce_stream", "reduce_log_handler")):
+            continue
+        elif kind in (list, tuple, set, dict):
+            parts = list(itertools.islice(value.values() if kind is dict else value, _SAMPLE))
+        else:
+            parts = [kind, *gc.get_referents(value)[:_SAMPLE]]
+        waiting += filter(gc.is_tracked, parts)
+    return Survey(reads, shares)
+
+
+class _Digest:
+    def __init__(self) -> None:
+        self.hash, self.size = hashlib.blake2b(digest_size=16), 0
+
+    def write(self, data: Any) -> None:
+        self.size += len(data)
+        if self.size > SMALL:
+            raise TooLarge
+        self.hash.update(data)
+
+
+class _Fingerprinter(pickle.Pickler):
+    """Takes the contents of data, and only the identity of everything else."""
+
+    def __init__(self, digest: _Digest) -> None:
+        super().__init__(digest, 4)
+        self.fast = True  # With a memo, the bytes would depend on which strings are one object.
+        self.seen: dict[int, Any] = {}
+
+    def reducer_override(self, value: Any) -> Any:
+        kind = type(value)
+        if value is str or value is list:
+            return NotImplemented
+        if id(value) in self.seen:
+            return str, (0,)
+        self.seen[id(value)] = value
+        if issubclass(kind, type):
+            if value.__module__ != "__main__":
+                return str, (value.__qualname__,)
+            return list, ([item for item in vars(value).items() if item[0][:1] != "_"],)
+        if hasattr(kind, "untyped_storage"):
+            if value.device.type != "cpu" or value.layout.__str__() != "torch.strided":
+                raise TooLarge
+            return self._memory(value.untyped_storage(), value.data_ptr(), value.nbytes, value)
+        if hasattr(kind, "__array_interface__") and not value.dtype.hasobject and value.ndim:
+            return self._memory(None, value.__array_interface__["data"][0], value.nbytes, value)
+        own, shared, _ = reducers.for_type(kind)
+        data = own is None or own.__name__ == "reduce_array"
+        if shared or not data or callable(value) and not hasattr(value, "__dict__"):  # noqa: RUF021
+            return str, (kind.__name__,)
+        if identity.is_definition(value) or kind.__module__ == "logging":
+            return str, (kind.__name__,)
+        return NotImplemented
+
+    def _memory(self, storage: Any, address: int, size: int, value: Any) -> Any:
+        if (storage is not None and storage.is_shared()) or memory.shared_span(address, address):
+            return str, (address,)
+        if size > SMALL or (storage is not None and storage.nbytes() > SMALL):
+            raise TooLarge
+        if storage is None:
+            return list, ((value.shape, value.tobytes()),)
+        return list, ((bytes(memory.bytes_at(storage.data_ptr(), storage.nbytes())),),)
+
+
+def fingerprint(value: Any) -> bytes | None:
+    """Changes when the value does. None if it is too large to compare at every submit."""
+    digest = _Digest()
+    try:
+        _Fingerprinter(digest).dump(value)
+    except (Exception, TooLarge):
+        return None
+    return digest.hash.digest()

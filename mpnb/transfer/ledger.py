@@ -1,0 +1,369 @@
+"""What one group of workers has been given: each global packed once, and again when rebound."""
+
+from __future__ import annotations
+
+import collections
+import functools
+import itertools
+import threading
+import time
+import weakref
+from collections.abc import Iterable, Iterator
+from types import FunctionType
+from typing import Any
+
+from mpnb.base import journal
+from mpnb.base.host import host
+from mpnb.transfer import (
+    cell_modules,
+    code,
+    edits,
+    identity,
+    imports,
+    inspection,
+    memory,
+    paths,
+    settings,
+    stamps,
+)
+from mpnb.transfer.cells import record
+from mpnb.transfer.code import Reads
+from mpnb.transfer.holdings import holdings
+from mpnb.transfer.packer import TooLarge
+from mpnb.transfer.parcels import Binding, Frame, Parcel, ParcelPacker, needed_by
+
+_CANDIDATE_LIMIT = 4 << 20
+_COMPARING_BURST, _COMPARING_SHARE = 0.02, 0.05  # Seconds, and the share of time after that.
+_living: weakref.WeakSet[Ledger] = weakref.WeakSet()
+
+
+class Ledger:
+    """`inherited` gives the bindings that the workers already have, as forked ones do.
+
+    A `lasting` one is a pool's: it is refreshed at each submit, and notices changes in place.
+    """
+
+    def __init__(
+        self, inherited: dict[str, int] | None = None, *, lasting: bool = False, dry: bool = False
+    ) -> None:
+        self.lock = threading.RLock()
+        self.lasting, self.dry = lasting, dry
+        self.inherited = inherited or {}
+        self.round = 0
+        self.steps: list[Parcel] = []
+        self.bindings: dict[str, Binding] = {}
+        self.habits: set[str] = set()
+        self.owners: dict[int, tuple[Parcel, int]] = {}
+        self.definers: dict[str, Parcel] = {}
+        self.with_memory: list[Parcel] = []
+        self.device_paths: list[str] = []  # Of the tensors in it that are not on the CPU.
+        self.rehearsed: set[str] = set()
+        self.by_key: weakref.WeakValueDictionary[int, Parcel] = weakref.WeakValueDictionary()
+        self._frame: Frame | None = None
+        self._revision: int | None = None  # Until `prepare`, workers are not kept up to date.
+        self._cell_order = -1
+        self._cell_modules: set[int] = set()
+        self._runs_cell_modules = False
+        self._fingerprints: dict[str, bytes] = {}
+        self._compare_after = 0.0
+        self._anonymous = itertools.count()
+        _living.add(self)
+
+    @functools.cached_property
+    def residents(self) -> dict[int, edits.Resident]:
+        return edits.residents()
+
+    def inherits(self, name: str) -> bool:
+        return self.inherited.get(name) == stamps.serial(name)
+
+    def inherited_name_of(self, value: object) -> str | None:
+        names = (name for name in self.inherited if host.main_namespace.get(name) is value)
+        return next(filter(self.inherits, names), None)
+
+    @property
+    def frame(self) -> Frame:
+        if self._frame is None:
+            asks = code.EVALUATES in self.habits
+            self._frame = Frame(tuple(self.steps), dict(self.bindings), asks)
+        return self._frame
+
+    # The state of the process.
+
+    def prepare(self, *, forked: bool, runs_cell_modules: bool = True) -> None:
+        """Take the imports, settings and cell modules that a new worker begins with."""
+        self._runs_cell_modules = runs_cell_modules
+        if runs_cell_modules:
+            self._cell_modules = {
+                m.version for m in cell_modules.current() if forked and not m.setup
+            }
+        if not forked:
+            self._add_step(imports.plan(), "the imports")
+        self._follow_cell_modules(first=True, settings_due=not forked)
+        self._revision, self._cell_order = record.revision, len(record.cells) - 2
+
+    def consider_cell_modules(self) -> list[Any]:
+        """Learn what workers will make for themselves. Returns the modules that are new."""
+        due = [m for m in cell_modules.current() if m.version not in self._cell_modules]
+        for module in due:
+            self._cell_modules.add(module.version)
+            self.inherited |= module.own_bindings()
+            self.rehearsed |= module.rehearsed_tokens()
+        return due
+
+    def _follow_cell_modules(self, *, first: bool, settings_due: bool) -> None:
+        due = self.consider_cell_modules() if self._runs_cell_modules else []
+        if settings_due:
+            self._add_settings(first)
+        for module in due:
+            step, reads = module.step()
+            self._add_step(step, f"the cell of module {module.name}")
+            self.reach(reads)
+
+    def _add_settings(self, first: bool) -> None:
+        values = settings.read() if first else {}
+        if values and not self._add_step(functools.partial(settings.apply, values), None):
+            for name, value in values.items():
+                self._add_step(functools.partial(settings.apply, {name: value}), f"the {name}")
+        repeated = {module.cell.order for module in cell_modules.current() if module.setup}
+        for address, step in edits.edited(-1 if first else self._cell_order, repeated):
+            self._add_step(step, str(address))
+
+    def _add_step(self, step: Any, name: str | None) -> bool:
+        parts = [(name or "", part) for part in getattr(step, "args", [step])[-1:]]
+        try:
+            parcel = self._pack(step, lambda: parts, stamps.now())
+        except paths.Refused as refused:
+            if name:
+                failure = refused.failure
+                text = f"{failure.headline} Workers do without it."
+                fix = "set it in a cell that starts with %%spawn_safe --setup"
+                journal.finding("cannot_cross", text, fix)
+            return False
+        self.steps.append(parcel)
+        self.reach(parcel.reads, parcel)
+        return True
+
+    # Globals.
+
+    def _pack(self, root: Any, name: Any, serial: int, limit: int = 0) -> Parcel:
+        packer = ParcelPacker(root, name, self, serial)
+        packer.limit = limit
+        parcel = Parcel(packer, packer.pack())
+        if limit and parcel.size > limit:
+            raise TooLarge
+        self._frame = None
+        self.by_key[parcel.key] = parcel
+        self.owners.update((id(v), (parcel, index)) for index, v in enumerate(parcel.objects))
+        self.definers.update(dict.fromkeys(parcel.definitions, parcel))
+        if parcel.spans:
+            self.with_memory.append(parcel)
+        return parcel
+
+    def add(self, root: Any, name: Any, *, for_all: bool = True) -> Parcel:
+        """Pack something that is not a global, with all that it reaches. Raises `Refused`."""
+        with self.lock:
+            parcel = self._pack(root, name, stamps.now())
+            if for_all:
+                binding = Binding(1, False, parcel.reads, parcel, shares=parcel.shares)
+                self.bindings[f"<{next(self._anonymous)}>"] = binding
+            self.reach(parcel.reads, parcel)
+            if not for_all and self.lasting:
+                self._disown(parcel)
+            return parcel
+
+    def hold(self, definition: Any) -> None:
+        """See to it that workers have a class or a named function."""
+        token = identity.token_of(definition)
+        if token in self.definers:
+            return
+        if identity.is_named(definition):
+            top = definition.__qualname__.partition(".")[0]
+            if top not in self.bindings or self.bindings[top].candidate:
+                self.reach(Reads(names={top}))
+            if token in self.definers or self.bindings[top].inherited:
+                return
+        self.add(definition, definition.__qualname__)
+
+    def _wanted(self, reads: Reads, parcel: Parcel | None) -> Iterator[tuple[str, bool]]:
+        yield from ((name, False) for name in sorted(reads.names))
+        new = reads.habits - self.habits
+        self.habits |= reads.habits
+        if code.QUERIES in self.habits:
+            searched = (
+                self.frame.parcels.values() if code.QUERIES in new else filter(None, [parcel])
+            )
+            for data in [p.data for p in searched if len(p.data) < inspection.SMALL]:
+                yield from ((name, False) for name in self.names_in_queries(data))
+        if code.INDEXES_GLOBALS in new or code.EVALUATES in new:
+            self._frame = None
+            yield from ((name, True) for name in stamps.user_names())
+        yield from ((name, True) for name in sorted(filter(stamps.is_user_name, reads.candidates)))
+
+    @staticmethod
+    def names_in_queries(data: bytes) -> set[str]:
+        return set(filter(stamps.is_user_name, code.query_names(data.decode(errors="replace"))))
+
+    def reach(self, reads: Reads, parcel: Parcel | None = None, functions: Any = ()) -> None:
+        """Bind every name that this code reads, and every name that their values' code reads."""
+        waiting = collections.deque([(reads, parcel, False)])
+        while waiting:
+            reads, parcel, doubtful = waiting.popleft()
+            for name, candidate in list(self._wanted(reads, parcel)):
+                candidate |= doubtful
+                held = self.bindings.get(name)
+                if held and (candidate or not held.candidate):
+                    continue
+                if held and (held.parcel or held.inherited):
+                    binding = held._replace(candidate=False)
+                else:
+                    binding = self._bind(name, candidate, parcel.functions if parcel else functions)
+                self.bindings[name], self._frame = binding, None
+                waiting.append((binding.reads, binding.parcel, candidate))
+        if code.LISTS_SUBCLASSES in self.habits:
+            self._hold_subclasses()
+
+    def _hold_subclasses(self) -> None:
+        bases = [cls for parcel in self.frame.parcels.values() for cls in parcel.classes]
+        for subclass in [sub for base in bases for sub in type.__subclasses__(base)]:
+            if identity.is_named(subclass) and subclass.__qualname__ not in self.bindings:
+                self.hold(subclass)
+
+    def _bind(self, name: str, candidate: bool, functions: list[FunctionType]) -> Binding:
+        refusal = holdings.make_present(name) if host.in_worker and not candidate else None
+        serial, value = stamps.serial(name), host.main_namespace.get(name)
+        self._fingerprints.pop(name, None)
+        if refusal:
+            return Binding(-1, candidate, Reads(), refusal=refusal)
+        if serial == stamps.UNBOUND or host.hidden.get(name, stamps.MISSING) is value:
+            return Binding(stamps.UNBOUND, candidate, Reads())
+        if name in ("__name__", "__builtins__"):
+            return Binding(serial, True, Reads(), inherited=True)
+        fingerprint = inspection.fingerprint(value) if self.lasting else None
+        if fingerprint and type(value) not in paths.ATOMS and type(value) is not FunctionType:
+            self._fingerprints[name] = fingerprint
+        if self.inherits(name):
+            reads, shares = inspection.survey(value)
+            return Binding(serial, candidate, reads, inherited=True, shares=shares)
+        limited = candidate and code.INDEXES_GLOBALS not in self.habits
+        try:
+            if limited and getattr(type(value), "nbytes", None) and value.nbytes > _CANDIDATE_LIMIT:  # type: ignore[union-attr]
+                raise TooLarge
+            parcel = self._pack(value, name, serial, _CANDIDATE_LIMIT * limited)
+        except TooLarge:
+            return Binding(serial, True, Reads())
+        except paths.Refused as refused:
+            recipe = cell_modules.recipe(name, refused.failure)
+            if recipe is None:
+                text = refused.failure.text(needed_by(name, functions))
+                return Binding(serial, candidate, Reads(), refusal=text)
+            parcel = self._pack(recipe[0], name, serial)
+            parcel.reads.add(recipe[1])
+            self._fingerprints.pop(name, None)
+            return Binding(serial, candidate, parcel.reads, parcel, rebuilt=True)
+        parcel.fingerprint = fingerprint
+        if fingerprint is None and self.lasting and parcel.size > inspection.SMALL:
+            stamps.stamp_all()  # So that we can tell which bindings are older than this copy.
+            parcel.clock = stamps.now()
+        return Binding(serial, candidate, parcel.reads, parcel, shares=parcel.shares)
+
+    # Living workers.
+
+    def refresh(self) -> None:
+        """At each submit: catch up with what the notebook has imported and rebound."""
+        self.round += 1
+        if self._revision is not None and self._revision != record.revision:
+            self.__dict__.pop("residents", None)
+            self._add_step(imports.plan(), "the imports")
+            self._follow_cell_modules(first=False, settings_due=True)
+            self._revision, self._cell_order = record.revision, len(record.cells) - 2
+        serial = stamps.serial
+        rebound = [
+            name
+            for name, binding in self.bindings.items()
+            if (now := serial(name)) != binding.serial and now and name not in host.hidden
+        ]
+        if rebound:
+            self._rebind(rebound)
+
+    def _rebind(self, names: list[str]) -> None:
+        old = {name: self.bindings.pop(name) for name in names}
+        self._frame = None
+        self._drop(binding.parcel for binding in old.values())
+        certain = {name for name, binding in old.items() if not binding.candidate}
+        self.reach(Reads(names=certain, candidates=set(old) - certain))
+
+    def _drop(self, parcels: Iterable[Parcel | None]) -> None:
+        """Forget those of them that no current binding rests on."""
+        for parcel in filter(None, list(parcels)):
+            if parcel.key not in self.frame.parcels:
+                self._disown(parcel)
+                for token in parcel.definitions:
+                    if self.definers.get(token) is parcel:
+                        del self.definers[token]
+                self._drop(parcel.needs)
+
+    def _disown(self, parcel: Parcel) -> None:
+        """Let go of the notebook's own objects. The packed bytes stay."""
+        for value in parcel.objects:
+            if self.owners.get(id(value), (None,))[0] is parcel:
+                del self.owners[id(value)]
+        if parcel in self.with_memory:
+            self.with_memory.remove(parcel)
+        parcel.root, parcel.objects, parcel.fingerprint = None, [], None
+        parcel.spans = memory.Spans()
+
+    def stale(self, roots: Iterable[str]) -> list[str]:
+        """Of the names that these reach, those changed in place or deleted since they were sent."""
+        if (started := time.perf_counter()) < self._compare_after:
+            return []
+        found, waiting, seen = [], list(roots), set()
+        while waiting:
+            name = waiting.pop()
+            if name in seen or not (binding := self.bindings.get(name)):
+                continue
+            seen.add(name)
+            waiting += binding.reads.names
+            for parcel in binding.parcel.needs if binding.parcel else ():
+                waiting += parcel.reads.names
+            value = host.main_namespace.get(name, stamps.MISSING)
+            if value is stamps.MISSING:
+                found += [name] * bool(binding.parcel)
+            elif (known := self._fingerprints.get(name)) and known != inspection.fingerprint(value):
+                found.append(name)
+        spent = time.perf_counter() - started
+        earliest = started - _COMPARING_BURST / _COMPARING_SHARE
+        self._compare_after = max(self._compare_after, earliest) + spent / _COMPARING_SHARE
+        return found
+
+    def fetch(self, names: list[str], tokens: list[str], rebinding: bool) -> Frame:
+        """For a worker that has found that it lacks something."""
+        with self.lock:
+            if rebinding:
+                self.refresh()
+            for definition in filter(None, map(identity.find, tokens)):
+                self.hold(definition)
+            self.reach(Reads(names=set(names)))
+            return self.frame
+
+    def successor(self) -> Ledger:
+        """A ledger for the same workers that keeps nothing alive, once they have it all."""
+        sent = {name: b.serial for name, b in self.bindings.items() if b.parcel}
+        return Ledger(self.inherited | sent)
+
+    def _sweep(self) -> None:
+        self._compare_after = 0.0
+        for name, binding in self.bindings.items():
+            if binding.parcel and name.isidentifier() and stamps.serial(name) != binding.serial:
+                self._disown(binding.parcel)
+
+
+def after_cell() -> None:
+    """Let deleted and rebound values be freed."""
+    ledgers = list(_living)
+    for ledger in ledgers:
+        if ledger.lock.acquire(blocking=False):
+            try:
+                ledger._sweep()
+            finally:
+                ledger.lock.release()
+    stamps.release(everything=not ledgers)

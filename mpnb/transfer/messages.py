@@ -1,0 +1,181 @@
+"""Tasks, results and queue items. Each carries its current state, and names its definitions."""
+
+from __future__ import annotations
+
+import inspect
+import os
+import pickle
+from typing import Any, NamedTuple
+
+from mpnb.base import journal
+from mpnb.base.errors import TransferError
+from mpnb.base.host import host
+from mpnb.system import Handle
+from mpnb.transfer import code, identity, inspection, paths, stamps
+from mpnb.transfer.holdings import require, resolve, unpack_failure
+from mpnb.transfer.ledger import Ledger
+from mpnb.transfer.lending import Call, with_handles
+from mpnb.transfer.packer import Packer, Route
+
+
+class Message(NamedTuple):
+    data: bytes
+    handles: list[Handle]
+    kept: Any = None  # Must stay alive until the message has been unpacked.
+    shares: bool = False
+
+
+def _message(packer: Packer, data: bytes) -> Message:
+    return Message(data, packer.handles, packer.__dict__.get("kept"), packer.shares)
+
+
+def transfer_error(refused: paths.Refused) -> TransferError:
+    failure = refused.failure
+    journal.finding("cannot_cross", failure.headline, failure.fix.replace("\n", " "), show=False)
+    return TransferError(failure.text())
+
+
+def unpack(data: bytes, handles: list[Handle], what: str) -> Any:
+    try:
+        return with_handles(handles, pickle.loads, data) if handles else pickle.loads(data)
+    except Exception as error:
+        failure = unpack_failure(what, error)
+    raise failure
+
+
+def call_roots(function: Any, args: Any, kwargs: dict[str, Any]) -> paths.Roots:
+    """A call's arguments, under the names of the function's parameters."""
+    names = []
+    if inspect.isfunction(function):
+        names = list(function.__code__.co_varnames[: function.__code__.co_argcount])
+    positional = [(names[i] if i < len(names) else f"args[{i}]", a) for i, a in enumerate(args)]
+    return [*positional, *kwargs.items(), ("the function", function)]
+
+
+def _task_roots(function: Any, args: Any, kwargs: dict[str, Any]) -> paths.Roots:
+    mapper = getattr(function, "__name__", "")
+    if mapper in ("mapstar", "starmapstar"):
+        function, items = args[0]
+        calls = [item if mapper == "starmapstar" else (item,) for item in items]
+    elif getattr(getattr(function, "func", None), "__name__", "") == "_process_chunk":
+        function, calls = function.args[0], args[0]
+    else:
+        calls = [args]
+    calls = [call if isinstance(call, tuple | list) else (call,) for call in calls[:1000]]
+    return [root for call in calls for root in call_roots(function, call, kwargs)]
+
+
+class TaskPacker(Packer):
+    route = Route.TASK
+
+    def __init__(self, call: tuple[Any, Any, Any], ledger: Ledger, named: set[str]) -> None:
+        self.root, self.ledger, self.named = call, ledger, named
+
+    def roots(self) -> paths.Roots:
+        return _task_roots(*self.root)
+
+    def refer(self, definition: Any) -> Any:
+        named = identity.is_named(definition)
+        if not named and not isinstance(definition, type):
+            return None
+        self.ledger.hold(definition)
+        name = definition.__qualname__ if named else ""
+        self.named.add(name.partition(".")[0])
+        return resolve, (identity.token_of(definition), name)
+
+
+def pack_task(call: tuple[Any, Any, Any], ledger: Ledger, named: set[str]) -> Message:
+    """Also puts what the task reaches in the ledger, and adds the first such names to `named`."""
+    packer = TaskPacker(call, ledger, named)
+    try:
+        data = packer.pack()
+    except paths.Refused as refused:
+        raise transfer_error(refused) from None
+    if "reads" in packer.__dict__:
+        named |= packer.reads.names
+        ledger.reach(packer.reads, functions=packer.functions)
+    if code.QUERIES in ledger.habits and b"@" in data[: inspection.SMALL]:
+        ledger.reach(code.Reads(names=ledger.names_in_queries(data[: inspection.SMALL])))
+    return _message(packer, data)
+
+
+class ResultPacker(Packer):
+    route = Route.RESULT
+
+    def refer(self, definition: Any) -> Any:
+        named, token = identity.is_named(definition), identity.known_token(definition)
+        if not host.in_worker:
+            known, token = named, named and identity.token_of(definition) or None  # noqa: RUF021
+        elif token:
+            known = token not in identity.unknown_above and (named or not self.is_loose)
+        else:
+            known = named and identity.forked
+        if not known:
+            return None
+        if not isinstance(definition, type):
+            self.reads.names.add(definition.__qualname__.partition(".")[0])
+        return resolve, (token, definition.__qualname__ if named else "")
+
+
+def pack_result(value: Any, name: Any) -> Message:
+    packer = ResultPacker(value, name)
+    try:
+        return _message(packer, packer.pack())
+    except paths.Refused as refused:
+        raise transfer_error(refused) from None
+
+
+class LoosePacker(ResultPacker):
+    route = Route.LOOSE
+
+
+def _globals_behind(names: set[str]) -> dict[str, tuple[int, list[Any]]]:
+    """Their serial numbers, and the values themselves where those are as small as a number."""
+    wanted: dict[str, tuple[int, list[Any]]] = {}
+    waiting = list(names)
+    while waiting:
+        if (name := waiting.pop()) not in wanted and stamps.is_user_name(name):
+            value = host.main_namespace.get(name)
+            small = type(value) in paths.ATOMS and value.__sizeof__() < 1000
+            wanted[name] = stamps.serial(name), [value] * small
+            if inspect.isfunction(value) and value.__globals__ is host.main_namespace:
+                waiting += code.reads_of(value.__code__).names
+    return wanted
+
+
+def _unpack_loose(sender: int, wanted: dict[str, tuple[int, list[Any]]], data: bytes) -> Any:
+    require(sender, wanted)
+    return pickle.loads(data)
+
+
+def pack_loose(value: Any, protocol: int | None = None) -> bytes:
+    """Plain data comes out as plain pickle, which a process without mpnb can read."""
+    packer = LoosePacker(value, "item")
+    packer.protocol = protocol
+    try:
+        data = packer.pack()
+    except paths.Refused as refused:
+        raise transfer_error(refused) from None
+    if "reads" in packer.__dict__ and (wanted := _globals_behind(packer.reads.names)):
+        return pickle.dumps(Call(_unpack_loose, os.getpid(), wanted, data))
+    return data
+
+
+class CopyPacker(Packer):
+    """A task that is to run in this same process, on copies of its arguments."""
+
+    route, local = Route.TASK, True
+
+    def refer(self, definition: Any) -> Any:
+        if not (isinstance(definition, type) or identity.is_named(definition)):
+            return None
+        self.kept.append(definition)
+        return resolve, (identity.token_of(definition), "")
+
+
+def pack_copy(call: tuple[Any, Any, Any]) -> Message | None:
+    packer = CopyPacker(call, "task")
+    try:
+        return _message(packer, packer.pack())
+    except paths.Refused:
+        return None

@@ -1,0 +1,220 @@
+"""A parcel is one global, packed once. It refers to objects in earlier parcels and copies none."""
+
+from __future__ import annotations
+
+import itertools
+import sys
+from functools import cached_property
+from types import FunctionType
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from mpnb.base.host import host, place
+from mpnb.system import Handle
+from mpnb.transfer import cell_modules, code, edits, identity, inspection, memory, paths, stamps
+from mpnb.transfer.code import Reads
+from mpnb.transfer.holdings import Label, Manifest, global_value, resolve
+from mpnb.transfer.lending import Call
+from mpnb.transfer.packer import Packer, Route, can_cross
+
+if TYPE_CHECKING:
+    from mpnb.transfer.ledger import Ledger
+
+_UNTRACKED = paths.ATOMS | {tuple, frozenset, type}
+_TRACK_EVERYTHING_UP_TO = 20_000
+_keys = itertools.count(1)
+
+
+class Parcel:
+    def __init__(self, packer: ParcelPacker, data: bytes) -> None:
+        self.key = next(_keys)
+        self.data = data
+        self.handles: list[Handle] = packer.handles
+        self.needs = packer.needs
+        self.reads, self.functions, self.classes = packer.reads, packer.functions, packer.classes
+        self.definitions = packer.definitions
+        self.shares, self.kept = packer.shares, packer.kept
+        self.size = len(data) + packer.size
+        self.round = packer.ledger.round
+        # The sender's own objects, kept so that later parcels can refer to them.
+        self.root, self.objects, self.spans = packer.root, list(packer.met.values()), packer.spans
+        self.fingerprint: bytes | None = None
+        self.clock = 0
+
+    def label(self) -> Label:
+        needs = tuple(parcel.key for parcel in self.needs)
+        return Label(needs, tuple(self.definitions), tuple(self.reads.names))
+
+    def is_unchanged(self) -> bool:
+        return self.fingerprint is not None and self.fingerprint == inspection.fingerprint(
+            self.root
+        )
+
+
+class Binding(NamedTuple):
+    serial: int
+    candidate: bool  # Named only in a string, so it may well not be needed.
+    reads: Reads
+    parcel: Parcel | None = None
+    refusal: str | None = None
+    inherited: bool = False
+    rebuilt: bool = False
+    shares: bool = False
+
+
+class Frame:
+    """Everything that a group's workers should hold at one moment. It never changes."""
+
+    def __init__(self, steps: tuple[Parcel, ...], bindings: dict[str, Binding], asks: bool) -> None:
+        self.steps, self.bindings, self.asks = steps, bindings, asks
+
+    @cached_property
+    def parcels(self) -> dict[int, Parcel]:
+        found: dict[int, Parcel] = {}
+        waiting = [*self.steps, *(b.parcel for b in self.bindings.values() if b.parcel)]
+        while waiting:
+            if (parcel := waiting.pop()).key not in found:
+                found[parcel.key] = parcel
+                waiting += parcel.needs
+        return found
+
+    @cached_property
+    def manifest(self) -> Manifest:
+        bindings = self.bindings.items()
+        return Manifest(
+            steps=[parcel.key for parcel in self.steps],
+            bindings={name: (b.serial, b.parcel.key) for name, b in bindings if b.parcel},
+            labels={key: parcel.label() for key, parcel in self.parcels.items()},
+            withheld={
+                name: (b.serial, b.refusal)
+                for name, b in bindings
+                if b.serial and not (b.parcel or b.inherited)
+            },
+            asks=self.asks or any(b.refusal and not b.candidate for _, b in bindings),
+        )
+
+    @cached_property
+    def shares(self) -> bool:
+        return any(binding.shares and not binding.candidate for binding in self.bindings.values())
+
+    def rebound(self) -> list[str]:
+        """The names whose values in the notebook are no longer the ones in this frame."""
+        return [
+            name
+            for name, binding in self.bindings.items()
+            if binding.serial and name.isidentifier() and not binding.candidate
+            if stamps.serial(name) != binding.serial
+        ]
+
+
+class Reference(NamedTuple):
+    """Stands for a parcel's object inside a later parcel."""
+
+    parcel: Parcel
+
+
+class ParcelPacker(Packer):
+    route, protocol = Route.STATE, 5
+
+    def __init__(self, root: Any, name: Any, ledger: Ledger, serial: int) -> None:
+        super().__init__(root, name)
+        self.ledger, self.serial = ledger, serial
+        self.dry = ledger.dry
+        self._start_again()
+
+    def _start_again(self) -> None:
+        super()._start_again()
+        self.met: dict[int, Any] = {}
+        self.needs: set[Parcel] = set()
+        self.definitions: dict[str, Any] = {}
+        self._may_alias: dict[Parcel, bool] = {}
+
+    def _write(self, pickler: Any) -> None:
+        self._listing = False
+        pickler.dump(self.root)
+        # Each is in the memo by now, so this costs the receiver only a list of references.
+        self._listing = True
+        pickler.dump([self._made.get(key, (None, value))[1] if key in self.ledger.residents else value
+                      for key, value in self.met.items()])  # fmt: skip
+
+    def persistent_id(self, value: Any) -> Any:  # type: ignore[override]
+        kind = type(value)
+        if kind in _UNTRACKED or self._listing:
+            return None
+        if kind is Reference:
+            self.needs.add(value.parcel)
+            return value.parcel.key, None
+        key = id(value)
+        if owner := self.ledger.owners.get(key):
+            parcel, index = owner
+            if self._can_alias(parcel):
+                self.needs.add(parcel)
+                return parcel.key, index
+        if resident := self.ledger.residents.get(key):
+            self.met[key] = value
+            return (self.once(value, lambda: _at_home(resident)),)
+        if kind is object and (name := self.ledger.inherited_name_of(value)):
+            return (Call(global_value, name),)
+        # In a huge collection, an item that only its container holds cannot be met again.
+        if len(self.met) < _TRACK_EVERYTHING_UP_TO or sys.getrefcount(value) > 4:
+            self.met[key] = value
+        return None
+
+    def _can_alias(self, parcel: Parcel) -> bool:
+        """Not if the worker's copy may be older than the binding that is being packed."""
+        if parcel not in self._may_alias:
+            self._may_alias[parcel] = (
+                parcel.round == self.ledger.round
+                or self.serial < parcel.clock
+                or parcel.is_unchanged()
+            )
+        return self._may_alias[parcel]
+
+    def has_packed(self, value: Any) -> bool:
+        return id(value) in self.met or id(value) in self.ledger.owners
+
+    def span_holding(self, start: int, end: int) -> memory.Span | None:
+        for spans in [self.spans, *(parcel.spans for parcel in self.ledger.with_memory)]:
+            if span := spans.holding(start, end):
+                return span
+        return None
+
+    def refer(self, definition: Any) -> Any:
+        named = identity.is_named(definition)
+        if named:
+            top = definition.__qualname__.partition(".")[0]
+            self.reads.names.add(top)  # Plain pickle in the worker looks for it there.
+        elif not isinstance(definition, type):
+            return None
+        token = identity.token_of(definition)
+        if parcel := self.ledger.definers.get(token):
+            self.needs.add(parcel)
+        elif not (named and self.ledger.inherits(top)):
+            self.definitions[token] = definition
+            return None
+        return resolve, (token, definition.__qualname__ if named else "")
+
+    def copyable_parts(self, definition: Any, token: str | None, parts: Any) -> dict[str, Any]:
+        if token in self.ledger.rehearsed:
+            return cell_modules.without_uncopyable(definition, parts)
+        return parts  # type: ignore[no-any-return]
+
+
+def _at_home(resident: edits.Resident) -> edits.AtHome:
+    if not resident.may_differ or type(resident.value) is object:
+        return edits.AtHome(resident.address)
+    contents = resident.contents()
+    if can_cross(contents):
+        return edits.AtHome(resident.address, contents)
+    if isinstance(contents, dict):  # What cannot be copied was most likely put there by its import.
+        copyable = {key: item for key, item in contents.items() if can_cross(item)}
+        return edits.AtHome(resident.address, copyable, whole=False)
+    return edits.AtHome(resident.address, contents if resident.changed else None)
+
+
+def needed_by(name: str, functions: list[FunctionType]) -> str | None:
+    for function in functions:
+        if function.__globals__ is host.main_namespace and (
+            line := code.line_reading(function.__code__, name)
+        ):
+            return f"{function.__qualname__}, {place(function.__code__.co_filename, line)}"
+    return None

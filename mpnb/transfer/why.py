@@ -1,0 +1,99 @@
+"""`mpnb.why`: what would cross with an object, how large it is, and what cannot cross."""
+
+from __future__ import annotations
+
+import html
+from dataclasses import dataclass
+from typing import Any
+
+from mpnb.base.errors import size_text
+from mpnb.base.host import host
+from mpnb.transfer import identity, paths
+from mpnb.transfer.code import Reads
+from mpnb.transfer.ledger import Ledger
+
+_MAX_ROWS = 60
+
+
+@dataclass(frozen=True)
+class Row:
+    name: str
+    type: str
+    bytes: int
+    note: str
+
+
+@dataclass(frozen=True, repr=False)
+class Report:
+    subject: str
+    rows: list[Row]
+    problems: list[str]
+
+    @property
+    def bytes(self) -> int:
+        return sum(row.bytes for row in self.rows)
+
+    def _headline(self) -> str:
+        if self.problems:
+            return f"{self.subject} reaches something that cannot cross to a worker."
+        return f"{self.subject} can cross to a worker, with {size_text(self.bytes)} in all."
+
+    def _table(self) -> list[list[str]]:
+        table = [[r.name, r.type, size_text(r.bytes) if r.bytes else "", r.note] for r in self.rows]
+        if len(table) > _MAX_ROWS:
+            table[_MAX_ROWS:] = [[f"and {len(table) - _MAX_ROWS} smaller", "", "", ""]]
+        return table
+
+    def __repr__(self) -> str:
+        table = self._table()
+        widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+        lines = [("  " + "  ".join(map(str.ljust, row, widths))).rstrip() for row in table]
+        return "\n\n".join(filter(None, [self._headline(), "\n".join(lines), *self.problems]))
+
+    def _repr_html_(self) -> str:
+        def cells(tag: str, texts: list[str]) -> str:
+            style = ' style="text-align:left"'
+            return (
+                "<tr>" + "".join(f"<{tag}{style}>{html.escape(t)}</{tag}>" for t in texts) + "</tr>"
+            )
+
+        rows = [cells("th", ["Name", "Type", "Size", ""]), *(cells("td", r) for r in self._table())]
+        problems = "".join(f"<pre>{html.escape(problem)}</pre>" for problem in self.problems)
+        return f"<p>{html.escape(self._headline())}</p><table>{''.join(rows)}</table>{problems}"
+
+
+def why(obj: Any, name: str | None = None) -> Report:
+    """Report what a worker would be sent along with `obj`. Nothing is sent or changed."""
+    namespace = host.main_namespace
+    bound = next((n for n, value in list(namespace.items()) if value is obj and n[:1] != "_"), None)
+    subject = name or bound or getattr(obj, "__qualname__", None) or "This object"
+    ledger = Ledger(dry=True)
+    ledger.consider_cell_modules()
+    rows, problems = [], []
+    try:
+        if bound:
+            ledger.reach(Reads(names={bound}))
+        else:
+            size = ledger.add(obj, subject, for_all=False).size
+            rows.append(Row(subject, paths.type_name(obj), size, ""))
+    except paths.Refused as refused:
+        problems.append(refused.failure.text())
+    for key, binding in ledger.bindings.items():
+        if not binding.serial or key not in namespace or key[:2] == "__":
+            continue
+        value = namespace[key]
+        notes = {
+            "cannot cross": binding.refusal,
+            "made in each worker": binding.inherited or binding.rebuilt,
+            "stays shared": binding.shares,
+            "imported": type(value).__name__ == "module"
+            or (identity.is_definition(value) and identity.is_importable(value)),
+            "named only in a string": binding.candidate,
+        }
+        note = next((text for text, applies in notes.items() if applies), "")
+        size = binding.parcel.size if binding.parcel and note != "imported" else 0
+        rows.append(Row(key, paths.type_name(value), size, note))
+        if binding.refusal and not binding.candidate:
+            problems.append(binding.refusal)
+    rows.sort(key=lambda row: (row.note != "cannot cross", -row.bytes))
+    return Report(subject, rows, problems)

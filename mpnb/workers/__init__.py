@@ -1,0 +1,11 @@
+"""Workers, from start to end.
+
+start, warm, template     how one starts: cold, from a spare, or forked from the template
+surroundings              what it is told first: environment, devices, threads and seeds
+child                     its own side
+worker, link, slot        the parent's record of it, and the two ways in which they talk
+output, crash             what it prints, and why it died
+crew, lane, serve         tasks: the queue, one worker's share of it, and the worker's loop
+pool, executor            the stock classes, put on top of a crew
+queues, waiting           items on queues and pipes; waits that cannot hang
+"""

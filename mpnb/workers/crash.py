@@ -1,0 +1,108 @@
+"""Why a worker died, in words, and the last failure, for `%mpnb debug`."""
+
+from __future__ import annotations
+
+import linecache
+import re
+import signal
+from collections.abc import Callable
+from typing import NamedTuple
+
+from mpnb.base import journal
+from mpnb.base.errors import size_text
+from mpnb.base.host import is_ours, place
+from mpnb.system import describe_exit, machine
+from mpnb.transfer import identity, tracebacks
+
+_FRAME = re.compile(r'File "(.*)", line (\d+) in (.*)')
+_ESCAPE = re.compile(r"\\x([89a-f][0-9a-f])|\\u([0-9a-f]{4})")
+_PLUMBING = re.compile(r"multiprocess(ing)?[/\\](process|pool|popen_fork|context)\.py$|^<string>$")
+_SHARED_MEMORY_ERROR = re.compile(r"shared memory|/torch_\w+|shm", re.IGNORECASE)
+_CUDA_AFTER_FORK = re.compile("re-initialize CUDA in forked|CUDA error: initialization error")
+
+FIXES = {
+    "worker_crash": "look at the line in the report; %mpnb debug runs it again in the kernel",
+    "out_of_memory": "use fewer workers or smaller batches, or give this machine more memory",
+    "shared_memory_full": "enlarge /dev/shm (for Docker, --shm-size=2g), or share less at once",
+}
+
+
+class Failure(NamedTuple):
+    description: str
+    run_again: Callable[[], object]
+    crashed: bool
+
+
+last_failure: list[Failure] = []
+
+
+def _unescape(text: str) -> str:
+    return _ESCAPE.sub(lambda match: chr(int(match[1] or match[2], 16)), text)
+
+
+def stack_text(dump: str) -> str:
+    """The working thread's part of a faulthandler dump, with cells and source lines."""
+    latest = re.split(r"Fatal Python error|Windows fatal exception", dump)[-1]
+    blocks = [
+        b for b in re.split(r"(?m)^(?=Current thread|Thread|Stack)", latest) if _FRAME.search(b)
+    ]
+    if not blocks:
+        return ""
+    crashed = latest != dump
+    block = next((b for b in blocks if crashed and b.startswith("Current")), blocks[-1])
+    lines = []
+    for filename, number, function in _FRAME.findall(block):
+        if filename not in linecache.cache:
+            filename = _unescape(filename)
+        if is_ours(filename) and function == "run_process":
+            break  # A forked worker has the kernel's frames above this one.
+        if not (is_ours(filename) or _PLUMBING.search(filename)):
+            source = linecache.getline(filename, int(number)).strip()
+            where = f"  {place(filename, int(number))}, in {_unescape(function)}"
+            lines.append(where + (f"\n    {source}" if source else ""))
+    return "\n".join(reversed(lines[:30]))
+
+
+def _shared_memory_is_full() -> tuple[int, int] | None:
+    usage = machine.shared_memory()
+    return usage if usage and usage[1] < max(1 << 20, usage[0] // 50) else None
+
+
+def cause(exit_code: int, kills_before: int) -> tuple[str, str]:
+    """The finding's code, and the cause in words."""
+    words = describe_exit(exit_code)
+    killed = exit_code == -getattr(signal, "SIGKILL", 9)
+    if killed and machine.out_of_memory_kills() > kills_before:
+        return (
+            "out_of_memory",
+            f"killed, out of memory (the limit is {size_text(machine.memory_limit())})",
+        )
+    if "out of memory" in words:
+        return "out_of_memory", words
+    if "bus error" in words and (usage := machine.shared_memory()):
+        # What the worker was filling may have been freed by its death, so a small one is suspect too.
+        if _shared_memory_is_full() or usage[0] <= 128 << 20:
+            return "shared_memory_full", f"{words}, as /dev/shm ({size_text(usage[0])}) is full"
+    return "worker_crash", words
+
+
+def describe(error: BaseException) -> tuple[BaseException, str]:
+    """In a worker: the error to report and its traceback. Some have a cause outside the user's code."""
+    text = str(error) if isinstance(error, OSError | RuntimeError) else ""
+    if isinstance(error, MemoryError):
+        text = "A worker could not get the memory that it asked for."
+        journal.finding("out_of_memory", text, FIXES["out_of_memory"], show=False)
+    elif "No space left" in text and _SHARED_MEMORY_ERROR.search(text):
+        note_shared_memory_full()
+    elif identity.forked and _CUDA_AFTER_FORK.search(text):
+        text = "A forked worker cannot use CUDA, since the notebook had touched it before the fork."
+        journal.finding(
+            "fork_after_cuda", text, "run %mpnb method spawn, and start the workers again"
+        )
+    return tracebacks.describe(error)
+
+
+def note_shared_memory_full() -> None:
+    if usage := machine.shared_memory():
+        text = f"Shared memory ran out: /dev/shm holds {size_text(usage[0])}."
+        journal.finding("shared_memory_full", text, FIXES["shared_memory_full"])

@@ -1,0 +1,135 @@
+"""`ProcessPoolExecutor` on a crew. As with `Pool`, its own methods run against stand-ins."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+import weakref
+from concurrent.futures import InvalidStateError, process
+from typing import Any
+
+from mpnb.base.errors import one_line
+from mpnb.workers import start, waiting
+from mpnb.workers.crew import Crew
+from mpnb.workers.jobs import Job
+from mpnb.workers.pool import METHODS
+from mpnb.workers.worker import Group
+
+_private: Any = process
+
+
+class FutureJob(Job):
+    def __init__(self, future: Any) -> None:
+        super().__init__()
+        self.future = future
+        self._claimed = False
+
+    def claim(self) -> bool:
+        if self._claimed:
+            return not self.future.cancelled()
+        self._claimed = True
+        return bool(self.future.set_running_or_notify_cancel())
+
+    def finish(self, index: int, succeeded: bool, value: Any) -> None:
+        with contextlib.suppress(InvalidStateError):
+            (self.future.set_result if succeeded else self.future.set_exception)(value)
+
+    def fail(self, error: BaseException) -> None:
+        if self.claim():
+            self.finish(0, False, error)
+
+    def remote_cause(self, text: str) -> BaseException:
+        cause: BaseException = _private._RemoteTraceback(text)
+        return cause
+
+
+class _StandIn:
+    """The executor's queue of work, its manager thread, and the means of waking that thread."""
+
+    def __init__(self, executor: Any, crew: Crew) -> None:
+        self._executor, self._pending = weakref.ref(executor), executor._pending_work_items
+        self._processes, self.crew = executor._processes, crew
+        self._seats: dict[int, int] = {}
+        crew.on_process, crew.on_break = self._seat, self._break
+
+    def _seat(self, index: int, started: Any) -> None:
+        self._processes.pop(self._seats.get(index), None)
+        self._seats[index] = started.pid
+        self._processes[started.pid] = started
+
+    def put(self, work_id: int) -> None:
+        __tracebackhide__ = True
+        item = self._pending.pop(work_id)
+        job, function = FutureJob(item.future), item.fn
+        if getattr(function, "func", None) is _private._process_chunk:
+            function = function.args[0]
+        job.name = start.name_of(function)
+        waiting.make_attentive(item.future._condition)
+        self.crew.submit(job, function, iter([(0, (item.fn, item.args, item.kwargs))]))
+
+    def _break(self, cause: BaseException) -> None:
+        is_report = type(cause).__name__ == "WorkerCrash"
+        text = str(cause) if is_report else f"A worker could not start: {one_line(cause)}"
+        error = process.BrokenProcessPool(
+            f"A process in the process pool was terminated abruptly, so the pool is not usable "
+            f"any more.\n{text}"
+        )
+        error.__cause__ = None if is_report else cause
+        if executor := self._executor():
+            executor._broken, executor._shutdown_thread = executor._broken or str(error), True
+        jobs = self.crew.jobs()
+        with self.crew.changed:
+            jobs += self.crew.jobs()
+            self.crew.state = "terminated"
+        self.crew.abandon(jobs, error)
+        self.crew.terminate()
+
+    def wakeup(self) -> None:
+        executor = self._executor()
+        if executor is None or executor._shutdown_thread or _private._global_shutdown:
+            if executor and executor._cancel_pending_futures:
+                for job in self.crew.jobs():
+                    if isinstance(job, FutureJob):
+                        job.future.cancel()
+            self.crew.close()
+
+    def join(self, timeout: float | None = None) -> None:
+        __tracebackhide__ = True
+        self.crew.join()
+
+    def is_alive(self) -> bool:
+        return not all(lane.finished.is_set() for lane in self.crew.lanes)
+
+    def close(self) -> None: ...
+
+
+def init(stock: Any, executor: Any, *args: Any, **kwargs: Any) -> None:
+    stock(executor, *args, **kwargs)
+    context = executor._mp_context
+    if (method := context.get_start_method()) not in METHODS:
+        return
+    group = Group("executor", executor._max_workers, method)
+    limit = executor._max_tasks_per_child
+    crew = Crew(group, context.Process, executor._initializer, executor._initargs, limit)
+    stand_in = _StandIn(executor, crew)
+    for unused in executor._executor_manager_thread_wakeup, executor._result_queue:
+        unused.close()
+    executor._call_queue = executor._result_queue = None
+    executor._work_ids = executor._executor_manager_thread = stand_in
+    executor._executor_manager_thread_wakeup = stand_in
+    executor._safe_to_dynamically_spawn_children = False
+    executor._shutdown_lock = threading.RLock()  # In a single process, a task runs inside `submit`.
+    _private._threads_wakeups[stand_in] = weakref.proxy(
+        stand_in
+    )  # So that exit waits for its work.
+    weakref.finalize(executor, crew.close).atexit = False
+
+
+def leave(stock: Any, executor: Any, kind: Any, *details: Any) -> Any:
+    """Stock `__exit__` would go on to wait for every task that the user just interrupted."""
+    __tracebackhide__ = True
+    stand_in = getattr(executor, "_work_ids", None)
+    if kind is KeyboardInterrupt and isinstance(stand_in, _StandIn):
+        stand_in.crew.interrupt(lambda job: True)
+        stand_in.crew.terminate()
+    return stock(executor, kind, *details)

@@ -1,0 +1,146 @@
+"""Items on queues and pipes."""
+
+from __future__ import annotations
+
+import os
+import pickle
+import queue
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from mpnb.base.errors import WorkerCrash
+from mpnb.base.host import host
+from mpnb.system import connection_ready
+from mpnb.transfer.messages import pack_loose
+from mpnb.workers.child import own
+from mpnb.workers.slot import BUSY, IDLE
+from mpnb.workers.worker import history, living
+
+_PATIENCE = 0.25
+
+
+class Packed:
+    def __init__(self, data: bytes) -> None:
+        self.data = data
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return pickle.loads, (self.data,)  # In case mpnb is unloaded while it waits to be sent.
+
+
+def dumps(
+    stock: Any, cls: type, value: Any, protocol: int | None = None, *args: Any, **kwargs: Any
+) -> Any:
+    __tracebackhide__ = True
+    if not cls.__module__.startswith("multiprocess"):  # Another engine's subclass.
+        return stock(cls, value, protocol, *args, **kwargs)
+    return memoryview(value.data if type(value) is Packed else pack_loose(value, protocol))
+
+
+def _is_stock(items: Any) -> bool:
+    methods = type(items)._start_thread, type(items)._on_queue_feeder_error
+    return all(method.__module__.startswith("multiprocess") for method in methods)
+
+
+def put(stock: Any, items: Any, obj: Any, block: bool = True, timeout: float | None = None) -> None:
+    """Stock pickles later, in a thread: an item may have changed by then, and one that fails is lost."""
+    __tracebackhide__ = True
+    if _is_stock(items) and not items._closed:
+        if not block and items.full():
+            raise queue.Full
+        obj = Packed(pack_loose(obj))
+    stock(items, obj, block, timeout)
+
+
+def _lost_process() -> str | None:
+    """Why the last process ended, if it came to a bad end in this cell and none is left."""
+    if not history or any(
+        worker.kind != "helper" and worker.slot.since for worker in list(living.values())
+    ):
+        return None
+    if any(worker.kind == "process" for worker in list(living.values())):
+        return None
+    last = history[-1]
+    if last.kind != "process" or last.ended_in is not host.origin:
+        return None
+    if last.ended_by == "stop":
+        return f"{last.name} was stopped by the user."
+    return last.report or (str(last.start_error) if last.start_error else None)
+
+
+def _wait_while_there_is_hope(reader: Any) -> None:
+    __tracebackhide__ = True
+    if host.in_worker or threading.current_thread() is not threading.main_thread():
+        return
+    misses = 0
+    while not connection_ready(reader, _PATIENCE):
+        # A thread of the notebook's could still be the sender, so only give up if there is none.
+        misses = misses + 1 if (reason := _lost_process()) and not _user_threads() else 0
+        if misses > 2:
+            raise WorkerCrash(f"No process is left that could send what this waits for.\n{reason}")
+
+
+def _user_threads() -> bool:
+    def is_users(thread: Any) -> bool:
+        target = getattr(thread, "_target", None) or getattr(thread, "function", None) or thread
+        return getattr(target, "__module__", None) == "__main__" or thread.name.startswith(
+            "ThreadPool"
+        )
+
+    return any(map(is_users, threading.enumerate()))
+
+
+def _while_idle(wait: Any, *args: Any, **kwargs: Any) -> Any:
+    """A process that is waiting for its next item has not stalled."""
+    own.slot.state = IDLE
+    try:
+        return wait(*args, **kwargs)
+    finally:
+        own.slot.state = BUSY
+
+
+def get(stock: Any, items: Any, *args: Any, **kwargs: Any) -> Any:
+    __tracebackhide__ = True
+    if own.kind == "process":
+        return _while_idle(stock, items, *args, **kwargs)
+    if not args and not kwargs and not getattr(items, "_closed", False):
+        _wait_while_there_is_hope(items._reader)
+    return stock(items, *args, **kwargs)
+
+
+def receive(stock: Any, connection: Any) -> Any:
+    __tracebackhide__ = True
+    if own.kind == "process":
+        return _while_idle(stock, connection)
+    if not hasattr(connection, "_mpnb_foreign") and connection.readable:
+        _wait_while_there_is_hope(connection)
+    return stock(connection)
+
+
+def send(stock: Any, connection: Any, obj: Any) -> None:
+    __tracebackhide__ = True
+    if getattr(connection, "_mpnb_foreign", False):
+        pickler = stock.__globals__["_ForkingPickler"]
+        connection.send_bytes(pickler.dumps.__wrapped__(pickler, obj))
+    else:
+        stock(connection, obj)
+
+
+def _is_private_address(address: Any) -> bool:
+    """Whether multiprocessing made it up, which it does for managers that this process starts."""
+    if not isinstance(address, str):
+        return False
+    return "pymp-" in os.path.dirname(address) or address.startswith(
+        ("\\\\.\\pipe\\pyc-", "\0listener")
+    )
+
+
+def marking(address_of: Callable[[Any], Any]) -> Any:
+    """At a real address there may be a program without mpnb, which must get stock pickles."""
+
+    def connect(stock: Any, first: Any, *args: Any, **kwargs: Any) -> Any:
+        connection = stock(first, *args, **kwargs)
+        connection._mpnb_foreign = not _is_private_address(address_of(first))
+        return connection
+
+    return connect

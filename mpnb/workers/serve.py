@@ -1,0 +1,125 @@
+"""The loop of a pool's or an executor's worker."""
+
+from __future__ import annotations
+
+import pickle
+import signal
+import time
+from types import FunctionType
+from typing import Any
+
+from mpnb.base.errors import TransferError
+from mpnb.system import Handle
+from mpnb.transfer import code
+from mpnb.transfer.holdings import holdings, protecting
+from mpnb.transfer.messages import Message, pack_result, unpack
+from mpnb.transfer.packer import can_cross
+from mpnb.workers import crash
+from mpnb.workers.child import flush, own
+from mpnb.workers.slot import BUSY, IDLE
+
+# A reply is a pickled `(value,)` or `(error, traceback)`, or this and the number of a task that
+# was not begun because the parent took it back.
+SKIPPED = b"-"
+
+
+def pack_failure(error: BaseException) -> Message:
+    error, text = crash.describe(error)
+    try:
+        return pack_result((error, text), lambda: [("the exception", error)])
+    except TransferError:
+        pass
+    for name, value in list(vars(error).items()):  # It keeps its type, and what can come along.
+        vars(error)[name] = _or_text(value)
+    error.args = tuple(map(_or_text, error.args))
+    try:
+        return pack_result((error, text), lambda: [("the exception", error)])
+    except TransferError as refusal:
+        return pack_result((refusal, text), "error")
+
+
+def _or_text(value: Any) -> Any:
+    return value if can_cross(value) else repr(value)
+
+
+def _initialize(initializer: Any, arguments: tuple[Any, ...]) -> None:
+    is_plain = type(initializer) is FunctionType
+    with protecting(code.reads_of(initializer.__code__).stores if is_plain else set()):
+        initializer(*arguments)
+
+
+class _Runner:
+    def __init__(self, returns_exit: bool) -> None:
+        self.batch = 0
+        self._running = False
+        self._returns_exit = returns_exit
+
+    def on_interrupt(self, *_: object) -> None:
+        """An interrupt that was meant for another cell leaves the task alone."""
+        if self._running and own.slot.interrupted == self.batch:
+            self._running = False
+            raise KeyboardInterrupt
+
+    def run(self, manifest: Any, data: bytes, handles: list[Handle]) -> Message:
+        try:
+            if manifest:
+                holdings.receive(manifest)
+            function, args, kwargs = unpack(data, handles, "The task")
+            handles.clear()
+            self._running = True
+            try:
+                value = function(*args, **kwargs)
+            finally:
+                self._running = False
+            return pack_result((value,), lambda: _result_roots(function, value))
+        except BaseException as error:
+            if isinstance(error, SystemExit) and not self._returns_exit:
+                raise
+            return pack_failure(error)
+
+
+def _result_roots(function: Any, value: Any) -> list[tuple[str, Any]]:
+    name = getattr(getattr(function, "func", function), "__name__", "")
+    is_chunk = name in ("mapstar", "starmapstar", "_process_chunk") and isinstance(value, list)
+    return [("result", item) for item in (value[:1000] if is_chunk else [value])] or [
+        ("result", value)
+    ]
+
+
+def serve(setup: list[Any], returns_exit: bool) -> None:
+    channel, slot, runner = own.work, own.slot, _Runner(returns_exit)
+    signal.signal(signal.SIGINT, runner.on_interrupt)
+    try:
+        if setup[0] is not None:
+            _initialize(*setup)
+    except Exception as error:
+        channel.send(*pack_failure(error)[:2])
+        return
+    slot.state = IDLE
+    channel.send(pickle.dumps((None,)))
+    reply = None
+    while True:
+        try:
+            data, handles = channel.receive()
+        except EOFError:
+            return
+        if not data:
+            return
+        runner.batch, number, manifest, tasks = pickle.loads(data)
+        del data
+        slot.state = BUSY
+        for position, task in enumerate(tasks):
+            slot.taken, slot.since = number + position, time.time()
+            if position and slot.revoked >= runner.batch:
+                channel.send(SKIPPED + b"%d" % (number + position))
+                break
+            # `reply` lives until the next batch, which shows that the parent has unpacked it.
+            reply = runner.run(manifest, task, handles)
+            manifest = None
+            slot.done += 1
+            if position == len(tasks) - 1:
+                flush()
+            channel.send(reply.data, reply.handles)
+            reply.handles.clear()
+        slot.state, slot.since = IDLE, 0
+        tasks = task = None

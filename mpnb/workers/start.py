@@ -1,0 +1,267 @@
+"""Starts a `Process`, in the place of multiprocessing's three `Popen` classes."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import functools
+import glob
+import importlib
+import os
+import signal
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from mpnb.base.host import host
+from mpnb.base.options import options
+from mpnb.system import Channel, Child, Handle, output_pipe
+from mpnb.system.janitor import janitor
+from mpnb.transfer import paths, stamps
+from mpnb.transfer.cells import record
+from mpnb.transfer.messages import call_roots, transfer_error
+from mpnb.transfer.parcels import Binding, Frame
+from mpnb.workers import child as child_side
+from mpnb.workers import link, slot, surroundings
+from mpnb.workers.output import Stream
+from mpnb.workers.warm import Started, pipes, start_cold, starting, warm
+from mpnb.workers.worker import Group, Worker
+
+# They ship code themselves.
+LEFT_ALONE = ("loky", "joblib.externals.loky", "distributed", "ray")
+
+# The fallback sets this. It returns a stand-in for the `Popen`, or None.
+diversion: list[Callable[[Any], Any]] = []
+
+
+def package_of(value: Any) -> str:
+    modules = (base.__module__ for base in type(value).__mro__)
+    return (
+        "multiprocess" if any(m.startswith("multiprocess.") for m in modules) else "multiprocessing"
+    )
+
+
+def target_of(process: Any) -> Any:
+    target = getattr(process, "_target", None)
+    return type(process) if target is None else getattr(target, "func", target)
+
+
+def name_of(function: Any) -> str:
+    while isinstance(function, functools.partial):
+        function = function.func
+    return str(getattr(function, "__name__", None) or type(function).__name__)
+
+
+def popen(method: str, stock: Any, process: Any) -> Any:
+    __tracebackhide__ = True
+    module = f"{getattr(target_of(process), '__module__', '')}."
+    if module.startswith(tuple(f"{engine}." for engine in LEFT_ALONE)):
+        return stock(process)
+    record.note_workers_started()
+    for divert in diversion:
+        if stand_in := divert(process):
+            return stand_in
+    is_manager = name_of(target_of(process)) == "_run_server"
+    return Popen(process, Group("helper" if is_manager else "process", 1, method))
+
+
+def enlist(process: Any, group: Group, index: int = 0, **details: Any) -> None:
+    """Make `process.start()` start it as a member of this group."""
+    process._Popen = functools.partial(Popen, group=group, index=index, **details)
+
+
+def worker_of(process: Any) -> Worker:
+    worker: Worker = process._popen.worker
+    return worker
+
+
+def _process_roots(process: Any) -> paths.Roots:
+    target, args = getattr(process, "_target", None), getattr(process, "_args", ())
+    if name_of(target) == "_wrap" and len(args) > 2:  # From `torch.multiprocessing.spawn`.
+        target, args = args[0], (args[1], *args[2])
+    return [*call_roots(target, args, getattr(process, "_kwargs", {})), ("process", process)]
+
+
+def _frame_for(process: Any, group: Group) -> tuple[Frame, int | None]:
+    ledger = group.ledger
+    with ledger.lock:
+        if group.forked:
+            frame = group.first_frame = group.first_frame or ledger.frame
+            return frame, None
+        try:
+            parcel = ledger.add(process, lambda: _process_roots(process), for_all=False)
+        except paths.Refused as refused:
+            raise transfer_error(refused) from None
+        frame = group.first_frame or ledger.frame
+        if group.lasting:
+            group.first_frame = frame
+    own = {"<process>": Binding(1, False, parcel.reads, parcel)}
+    return Frame(frame.steps, frame.bindings | own, frame.asks), parcel.key
+
+
+def _preparation(package: str, process: Any) -> dict[str, Any]:
+    data: dict[str, Any] = importlib.import_module(f"{package}.spawn").get_preparation_data(
+        process._name
+    )
+    # Stock would run `__file__` again, which an editor may have set to the notebook itself.
+    data = {key: value for key, value in data.items() if not key.startswith("init_main")}
+    data["authkey"], data["sys_argv"] = bytes(data["authkey"]), list(map(str, sys.argv))
+    data["sys_path"] = [folder for folder in sys.path if isinstance(folder, str)]
+    return data
+
+
+def _trackers(package: str) -> dict[str, Handle]:
+    """A worker with a resource tracker of its own would unlink our shared memory as it ended."""
+    if sys.platform == "win32":
+        return {}
+    names = {package, "multiprocessing"}
+    return {
+        n: Handle.duplicate(importlib.import_module(f"{n}.resource_tracker").getfd()) for n in names
+    }
+
+
+class Popen:
+    def __init__(
+        self,
+        process: Any,
+        group: Group,
+        index: int = 0,
+        *,
+        with_channel: bool = False,
+        variables: dict[str, str] | None = None,
+        label: str = "",
+        task: str | None = None,
+        then: Callable[[Worker, Any], object] | None = None,
+    ) -> None:
+        __tracebackhide__ = True
+        vars(process).pop("_Popen", None)
+        self.method, package = group.method, package_of(process)
+        preparation = {} if group.forked else _preparation(package, process)
+        frame, key = _frame_for(process, group)
+        around = surroundings.for_worker(group, index, variables or {})
+        trackers = {} if group.forked else _trackers(package)
+        if group.forked:
+            started = _fork(process)
+        else:
+            started = _start_interpreter(group, package)
+        with starting:
+            state, slot_handle = slot.create()
+            faults, their_faults = output_pipe()
+            work, their_work = Channel.pair() if with_channel else (None, None)
+        if group.kind in ("process", "helper"):
+            task = name_of(target_of(process))
+        self.worker = worker = Worker(
+            process.name, group, started.child, started.channel, state, task
+        )
+        self._child: Child | None = started.child
+        self.pid, self.sentinel = started.child.pid, started.child.sentinel
+        named = zip(started.output, ("stdout", "stderr"), strict=False)
+        worker.streams = [Stream(reader, name, group.origin, label) for reader, name in named]
+        worker.faults, worker.work = Stream(faults, None, group.origin), work
+        self.work = work
+        if work:
+            work.peer = self.pid
+        contents = {key: (parcel.data, parcel.handles) for key, parcel in frame.parcels.items()}
+        brief = [
+            child_side.Brief(
+                package, group.kind, os.getpid(), preparation, options, around, slot_handle,
+                their_faults, their_work, trackers, frame.manifest, contents, key,
+            )
+        ]  # fmt: skip
+        del their_faults, their_work, contents
+        worker.attend(brief, frame)
+        if then:
+            then(worker, work)
+        group.started += 1
+        _clean_up_after(package)
+        if not group.forked and not host.in_worker and keep_warm and group.started >= group.size:
+            warm.after_start()
+
+    @property
+    def returncode(self) -> int | None:
+        return self.worker.exit_code
+
+    def poll(self, _flag: int = 0) -> int | None:
+        return self.worker.wait(0)
+
+    def wait(self, timeout: float | None = None) -> int | None:
+        return self.worker.wait(None if timeout is None else max(timeout, 0))
+
+    def terminate(self) -> None:
+        self.worker.end("terminate")
+
+    def kill(self) -> None:
+        self.worker.end("terminate", kill=True)
+
+    def interrupt(self) -> None:
+        if self.poll() is None:
+            os.kill(self.pid, signal.SIGINT)
+
+    def close(self) -> None:
+        self._child = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """An object that holds processes which it has started can still be sent to another."""
+        return type(None), ()
+
+
+keep_warm: list[bool] = []  # The extension fills this: a script or a worker keeps no template.
+
+
+def _start_interpreter(group: Group, package: str) -> Started:
+    if group.method == "forkserver" and (server := sys.modules.get(f"{package}.forkserver")):
+        warm.extra_modules = [
+            name for name in server._forkserver._preload_modules if name != "__main__"
+        ]
+    return warm.take(group.size) or start_cold(own_output=not host.in_worker)
+
+
+def _clean_up_after(package: str) -> None:
+    """What multiprocessing itself would leave behind if the kernel were killed."""
+    config = sys.modules[f"{package}.process"].current_process()._config
+    if config.get("tempdir"):
+        janitor.watch(glob.escape(config["tempdir"]))
+    if sys.platform == "linux" and not host.in_worker and config["semprefix"] != "/mp":
+        janitor.watch(f"/dev/shm/sem.{glob.escape(config['semprefix'][1:])}-*")
+
+
+def _fork(process: Any) -> Started:
+    assert sys.platform != "win32"
+    from mpnb.system.posix import socket_pair
+
+    inherited = stamps.stamp_all()
+    child_side.flush()
+    with starting:
+        (channel, theirs), (sentinel, their_sentinel) = Channel.pair(), socket_pair()
+        readers, writers = pipes(0 if host.in_worker else 2)
+        for handle in theirs, their_sentinel, *writers:
+            handle.keep_through_fork()
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+        try:
+            if (pid := os.fork()) == 0:
+                _be_forked(process, inherited, theirs, their_sentinel, writers)
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+            for handle in theirs, their_sentinel, *writers:
+                handle.close()
+    return Started(Child(pid, sentinel), channel, readers)
+
+
+def _be_forked(
+    process: Any, inherited: dict[str, int], ours: Handle, sentinel: Handle, output: list[Handle]
+) -> None:
+    try:
+        atexit._clear()
+        with contextlib.suppress(ValueError):
+            signal.set_wakeup_fd(-1)
+        child_side.ignore_interrupts()
+        for descriptor, handle in enumerate(output, 1):
+            os.dup2(handle.value, descriptor)
+            handle.close()
+        ours.keep_through_fork(False)
+        diversion.clear()
+        channel = Channel(ours)
+        brief = link.receive(channel)[1]
+        child_side.run_process(channel, brief, sentinel.detach(), process, inherited)
+    finally:
+        os._exit(1)

@@ -1,0 +1,181 @@
+"""What a worker is told before any code of the user's runs: environment, threads and seeds."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import functools
+import hashlib
+import itertools
+import os
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from mpnb.base.options import options
+from mpnb.system import machine
+from mpnb.transfer import settings
+from mpnb.transfer.cells import record
+from mpnb.workers.worker import Group
+
+THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
+_LIMITS = ("RLIMIT_NOFILE", "RLIMIT_AS", "RLIMIT_CORE", "RLIMIT_CPU", "RLIMIT_DATA", "RLIMIT_FSIZE")
+
+_own_seed = os.environ.get("PYTHONHASHSEED", "")
+hash_seed = [_own_seed if _own_seed.isdigit() else str(int.from_bytes(os.urandom(3)) + 1)]
+torch_default_threads: list[int] = []
+_devices_dealt = itertools.count()
+
+
+def interpreter_environment() -> dict[str, str]:
+    return {**os.environ, "PYTHONHASHSEED": hash_seed[0]}
+
+
+_GENERATORS: dict[str, tuple[Callable[[Any], Any], Callable[[Any, int], object]]] = {
+    "random": (lambda m: repr(hash(m.getstate()[1])).encode(), lambda m, seed: m.seed(seed)),
+    "numpy.random": (
+        lambda m: repr(_plain(m.get_state(legacy=False)["state"])).encode(),
+        lambda m, seed: m.seed([seed % 2**32, seed >> 32]),
+    ),
+    "torch": (lambda m: _tensor_bytes(m.get_rng_state()), lambda m, seed: m.manual_seed(seed)),
+}
+_seeded = dict.fromkeys(_GENERATORS, 0)
+
+
+def _plain(state: dict[str, Any]) -> list[Any]:
+    return [value.tobytes() if hasattr(value, "tobytes") else value for value in state.values()]
+
+
+def _tensor_bytes(tensor: Any) -> bytes:
+    return ctypes.string_at(tensor.data_ptr(), tensor.numel())
+
+
+def _seeds() -> dict[str, int]:
+    """From each generator's state, which is not advanced, and a count of workers.
+
+    The count starts again when a cell seeds that generator, so that the cell repeats itself.
+    """
+    while record.seed_calls:
+        path = record.seed_calls.pop()
+        owner = next((name for name in _GENERATORS if name.partition(".")[0] == path[0]), None)
+        if owner or path[-1] != "seed":  # Such as `seed_everything`, but not `rng.seed`.
+            _seeded.update(dict.fromkeys([owner] if owner else _GENERATORS, 0))
+    seeds = {}
+    for name, (state_of, _) in _GENERATORS.items():
+        state = state_of(sys.modules[name]) if name in sys.modules else os.urandom(16)
+        _seeded[name] += 1
+        digest = hashlib.blake2b(b"%d " % _seeded[name] + state, digest_size=8).digest()
+        seeds[name] = int.from_bytes(digest) >> 1
+    return seeds
+
+
+def chosen_torch_threads() -> int | None:
+    if not (torch := sys.modules.get("torch")):
+        return None
+    count: int = torch.get_num_threads()
+    called = ("torch", "set_num_threads") in record.facts.calls
+    return count if called or [count] != torch_default_threads else None
+
+
+def _chosen_pool_threads() -> int | None:
+    if "threadpoolctl" not in record.facts.imports or "threadpoolctl" not in sys.modules:
+        return None
+    counts = [pool["num_threads"] for pool in sys.modules["threadpoolctl"].threadpool_info()]
+    return max(counts) if counts and max(counts) < machine.cores() else None
+
+
+def thread_limits(group: Group) -> tuple[int | None, int | None]:
+    """For BLAS and OpenMP, and for torch. None leaves a library to its own default."""
+    if options.threads_per_worker:
+        return options.threads_per_worker, options.threads_per_worker
+    if group.forked:
+        return None, None
+    pools = _chosen_pool_threads()
+    if pools is None and group.kind in ("pool", "executor", "rank") and group.size > 1:
+        if not any(name in os.environ for name in THREAD_VARIABLES):
+            pools = max(1, machine.cores() // group.size)
+    return pools, chosen_torch_threads() or pools
+
+
+_found_pools: list[Any] = []  # A controller, and the modules that were loaded when it was made.
+
+
+def native_thread_pools() -> Any:
+    """Finding the libraries is slow, so a template does it once for all its children."""
+    import threadpoolctl
+
+    new = sys.modules.keys() - _found_pools[1] if _found_pools else ()
+    files = (getattr(sys.modules[name], "__file__", None) or "" for name in new)
+    if not _found_pools or any(file.endswith((".so", ".pyd")) for file in files):
+        _found_pools[:] = threadpoolctl.ThreadpoolController(), set(sys.modules)
+    return _found_pools[0]
+
+
+@dataclass
+class Surroundings:
+    variables: dict[str, str]
+    limits: dict[str, Any]  # What a process that was started ahead of time may have missed.
+    seeds: dict[str, int]
+    pool_threads: int | None
+    torch_threads: int | None
+    hash_seed: str
+
+    def enter(self) -> None:
+        for name in os.environ.keys() - self.variables.keys():
+            del os.environ[name]
+        os.environ.update({k: v for k, v in self.variables.items() if os.environ.get(k) != v})
+        hash_seed[0] = self.hash_seed
+        for name in THREAD_VARIABLES if self.pool_threads else ():
+            os.putenv(name, str(self.pool_threads))  # Seen by libraries that load later.
+        if self.limits:
+            _apply_limits(self.limits)
+
+    def after_imports(self) -> None:
+        if self.pool_threads and not {"numpy", "torch"}.isdisjoint(sys.modules):
+            native_thread_pools().limit(limits=self.pool_threads)
+        if count := self.torch_threads:
+            settings.when_imported("torch", lambda torch: torch.set_num_threads(count))
+        for name, seed in self.seeds.items():
+            settings.when_imported(name, functools.partial(_GENERATORS[name][1], seed=seed))
+
+
+def _read_limits() -> dict[str, Any]:
+    limits: dict[str, Any] = {"temporary": tempfile.tempdir}
+    if sys.platform != "win32":
+        import resource
+
+        limits["resources"] = {n: resource.getrlimit(getattr(resource, n)) for n in _LIMITS}
+        limits["priority"] = os.getpriority(os.PRIO_PROCESS, 0)
+        limits["umask"] = os.umask(0o077)
+        os.umask(limits["umask"])
+    if hasattr(os, "sched_getaffinity"):
+        limits["cores"] = os.sched_getaffinity(0)
+    return limits
+
+
+def _apply_limits(limits: dict[str, Any]) -> None:
+    tempfile.tempdir = limits["temporary"]
+    if sys.platform != "win32":
+        import resource
+
+        time.tzset()
+        os.umask(limits["umask"])
+        with contextlib.suppress(OSError, ValueError):
+            for name, pair in limits["resources"].items():
+                resource.setrlimit(getattr(resource, name), pair)
+            if "cores" in limits:
+                os.sched_setaffinity(0, limits["cores"])  # type: ignore[attr-defined,unused-ignore]
+            os.setpriority(os.PRIO_PROCESS, 0, limits["priority"])
+
+
+def for_worker(group: Group, index: int, variables: dict[str, str]) -> Surroundings:
+    variables = {**os.environ, **variables}
+    if (devices := options.worker_devices) and group.kind != "helper":
+        turn = next(_devices_dealt) if group.kind == "process" else index
+        variables["CUDA_VISIBLE_DEVICES"] = devices[turn % len(devices)]
+    if group.forked:
+        return Surroundings(variables, {}, {}, *thread_limits(group), hash_seed[0])
+    return Surroundings(variables, _read_limits(), _seeds(), *thread_limits(group), hash_seed[0])

@@ -1,0 +1,157 @@
+"""The template: a clean process with the notebook's libraries imported, which forks each worker."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import os
+import signal
+import struct
+import sys
+import threading
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from mpnb.system import Channel, Child, Handle, wait_readable
+from mpnb.transfer import imports
+from mpnb.workers import link, surroundings
+
+_STATUS = struct.Struct("<i")
+_FORK_SAFE_THREADS = ("jemalloc",)
+
+
+def preload(
+    path: list[str], variables: dict[str, str], modules: list[str], check: bool
+) -> str | None:
+    """In a template or a spare. With `check`, returns the first module that makes forking unsafe."""
+    sys.path[:] = path
+    os.environ.update(variables)
+    for name in modules:
+        if name not in sys.modules:
+            with _silenced():
+                imports.import_quietly(name)
+            if check and not _is_safe_to_fork():
+                return name
+    if "numpy" in sys.modules or "torch" in sys.modules:
+        surroundings.native_thread_pools()
+    gc.freeze()  # A collection in a child would otherwise copy every page that holds an object.
+    return None
+
+
+@contextlib.contextmanager
+def _silenced() -> Iterator[None]:
+    """The notebook has already seen what an import prints."""
+    saved = {descriptor: os.dup(descriptor) for descriptor in (1, 2)}
+    with open(os.devnull, "wb") as nowhere:
+        for descriptor in saved:
+            os.dup2(nowhere.fileno(), descriptor)
+    try:
+        yield
+    finally:
+        sys.stdout.flush()
+        sys.stderr.flush()
+        for descriptor, copy in saved.items():
+            os.dup2(copy, descriptor)
+            os.close(copy)
+
+
+def _other_threads() -> list[str]:
+    names = []
+    for task in Path("/proc/self/task").iterdir():
+        with contextlib.suppress(OSError):
+            if task.name != str(os.getpid()):
+                names.append((task / "comm").read_text())
+    return [name for name in names if not name.startswith(_FORK_SAFE_THREADS)]
+
+
+def _is_safe_to_fork() -> bool:
+    if threading.active_count() > 1:
+        return False
+    for descriptor in os.listdir("/proc/self/fd"):
+        with contextlib.suppress(OSError):
+            if os.readlink(f"/proc/self/fd/{descriptor}").startswith(
+                ("/dev/nvidia", "/dev/kfd", "/dev/dxg")
+            ):
+                return False
+    if _other_threads():  # OpenBLAS ends its own when a fork begins, so try one.
+        if (pid := _fork()) == 0:
+            os._exit(0)
+        os.waitpid(pid, 0)
+    return not _other_threads()
+
+
+def _fork() -> int:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", DeprecationWarning)
+        return os.fork()
+
+
+def serve(channel: Channel) -> tuple[Channel, int]:
+    """Returns only in a new worker, with its link and its parent's sentinel."""
+    reader, writer = os.pipe()
+    os.set_blocking(reader, False)
+    os.set_blocking(writer, False)
+    wakeups = [Handle(reader), Handle(writer)]
+    signal.signal(signal.SIGCHLD, lambda *_: None)
+    signal.set_wakeup_fd(writer, warn_on_full_buffer=False)
+    children: dict[int, Handle] = {}
+    while channel.handle.value >= 0 or children:
+        wait_readable([channel.handle, wakeups[0]], 3600)
+        with contextlib.suppress(BlockingIOError):
+            os.read(reader, 4096)
+        _report_exits(children)
+        if not wait_readable([channel.handle], 0):
+            continue
+        try:
+            request, arguments = link.receive(channel)
+            if request == "preload":
+                link.send(channel, preload(*arguments))
+            elif pid := _fork_worker(*arguments):
+                children[pid] = arguments[1]
+                link.send(channel, pid)
+            else:
+                return Channel(arguments[0]), arguments[1].detach()
+            del arguments
+        except (EOFError, OSError):
+            channel.close()  # We are dismissed, but loader workers would end if their parent did.
+    os._exit(0)
+
+
+def _fork_worker(channel: Handle, sentinel: Handle, output: list[Handle]) -> int:
+    for handle in channel, sentinel, *output:
+        handle.keep_through_fork()
+    if pid := _fork():
+        sentinel.keep_through_fork(False)
+        return pid
+    signal.set_wakeup_fd(-1)
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    channel.keep_through_fork(False)
+    for descriptor, handle in enumerate(output, 1):
+        os.dup2(handle.value, descriptor)
+        handle.close()
+    return 0
+
+
+def _report_exits(children: dict[int, Handle]) -> None:
+    for pid in list(children):
+        reaped, status = os.waitpid(pid, os.WNOHANG)
+        if reaped:
+            sentinel = children.pop(pid)
+            with contextlib.suppress(OSError):
+                os.write(sentinel.value, _STATUS.pack(os.waitstatus_to_exitcode(status)))
+            sentinel.close()
+
+
+class Forked(Child):
+    """In the kernel: a child of the template, which writes its exit code to the sentinel."""
+
+    def _reap(self) -> Any:
+        if not wait_readable([self._sentinel], 0):
+            return None
+        status = os.read(self.sentinel, _STATUS.size)
+        return _STATUS.unpack(status)[0] if status else UNKNOWN_EXIT
+
+
+UNKNOWN_EXIT = 255  # The template died before the worker did, so no one was left to hear its code.

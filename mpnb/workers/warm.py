@@ -1,0 +1,278 @@
+"""Processes that are ready before they are needed: a template on Linux, and spares elsewhere."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+import subprocess
+import sys
+import threading
+import time
+from multiprocessing import spawn
+from typing import Any, NamedTuple
+
+from mpnb.base.options import options
+from mpnb.system import Channel, Child, Handle, machine, output_pipe, start_python, wait_readable
+from mpnb.system.janitor import janitor, python_command
+from mpnb.transfer import imports, memory
+from mpnb.workers import link, surroundings, template
+from mpnb.workers.worker import living
+
+IDLE_SECONDS = 600.0
+MAX_SPARES = 8
+_REPLACE_AFTER = 0.3  # So that new spares do not compete with workers that are just starting.
+_NEARLY_READY = 0.25
+# What the interpreter or a native library reads once, as it loads.
+_READ_AT_START = re.compile(r"PYTHON|LD_|DYLD_|LANG|LC_|MALLOC_|.*_NUM_THREADS$")
+
+starting = threading.RLock()  # A fork must not copy the handles of a start that is half done.
+
+
+class Started(NamedTuple):
+    """A process that is waiting for its brief."""
+
+    child: Child
+    channel: Channel
+    output: list[Handle]
+
+
+def pipes(count: int) -> tuple[list[Handle], list[Handle]]:
+    pairs = [output_pipe() for _ in range(count)]
+    return [reader for reader, _ in pairs], [writer for _, writer in pairs]
+
+
+def start_cold(*, own_output: bool = True) -> Started:
+    flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
+    command = python_command("mpnb.entry", os.fsdecode(spawn.get_executable()), *flags)
+    with starting:
+        channel, theirs = Channel.pair()
+        readers, writers = pipes(2 if own_output else 0)
+        try:
+            child = start_python(command, surroundings.interpreter_environment(), theirs, writers)
+        finally:
+            for handle in theirs, *writers:
+                handle.close()
+    channel.peer = child.pid
+    return Started(child, channel, readers)
+
+
+def _conditions() -> Any:
+    variables = {name: value for name, value in os.environ.items() if _READ_AT_START.match(name)}
+    return spawn.get_executable(), variables
+
+
+class Ready:
+    """A template or a spare."""
+
+    def __init__(self, role: str) -> None:
+        self.role, self.conditions = role, _conditions()
+        self.started = start_cold()
+        self.specs: dict[str, Any] = {}
+        self.busy = threading.Lock()
+        self.is_spoilt = False
+        janitor.watch(self.started.child.pid)
+        if role == "template":
+            link.send(self.started.channel, ("template", ()))
+
+    def is_usable(self) -> bool:
+        current = all(
+            getattr(sys.modules.get(name), "__spec__", None) is spec
+            for name, spec in list(self.specs.items())
+        )
+        return current and self.conditions == _conditions() and self.started.child.poll() is None
+
+    def preload(self, modules: list[str]) -> str | None:
+        """Returns the name of a module that left it unsafe to fork."""
+        new = [name for name in modules if name not in self.specs]
+        if not new:
+            return None
+        with self.busy:
+            self.specs |= {name: getattr(sys.modules.get(name), "__spec__", None) for name in new}
+            path = [folder for folder in sys.path if isinstance(folder, str)]
+            arguments = path, dict(os.environ), new, self.role == "template"
+            link.send(self.started.channel, ("preload", arguments))
+            unsafe: str | None = link.receive(self.started.channel)
+            self.is_spoilt = unsafe is not None
+            return unsafe
+
+    def fork(self) -> Started:
+        assert sys.platform != "win32"
+        from mpnb.system.posix import socket_pair
+
+        with starting:
+            (channel, theirs), (sentinel, their_sentinel) = Channel.pair(), socket_pair()
+            readers, writers = pipes(2)
+            link.send(self.started.channel, ("fork", (theirs, their_sentinel, writers)))
+            for handle in theirs, their_sentinel, *writers:
+                handle.close()
+        if not wait_readable([self.started.channel.handle], 2):
+            raise TimeoutError
+        return Started(
+            template.Forked(link.receive(self.started.channel), sentinel), channel, readers
+        )
+
+    def dismiss(self) -> None:
+        """A template stays until its last child has ended."""
+        child = self.started.child
+        self.started.channel.hang_up()
+        if self.role == "spare" or not any(
+            isinstance(w.child, template.Forked) for w in list(living.values())
+        ):
+            child.kill()
+
+        def reap() -> None:
+            child.wait()
+            janitor.forget(child.pid)
+
+        if child.wait(0.1) is None:
+            threading.Thread(target=reap, name="mpnb warm", daemon=True).start()
+        else:
+            reap()
+
+
+def mode() -> str | None:
+    if not options.warm_start:
+        return None
+    return "spare" if options.warm_start == "spares" or sys.platform != "linux" else "template"
+
+
+class Warm:
+    def __init__(self) -> None:
+        self.ready: list[Ready] = []
+        self.extra_modules: list[str] = []
+        self._changed = threading.Condition()
+        self._wanted: list[str] | None = None
+        self._due: float | None = None
+        self._unsafe: set[str] = set()
+        self._thread: threading.Thread | None = None
+        self._spares = 2
+        self._used = time.monotonic()
+        self.settled = threading.Event()
+
+    @property
+    def is_on(self) -> bool:
+        return self._wanted is not None
+
+    def prepare(self, delay: float = 0.0) -> None:
+        """Get ready, in the background, for workers that need what the notebook has imported."""
+        if mode() is None:
+            return
+        modules = ["cloudpickle", *imports.libraries(), *self.extra_modules]
+        modules += [name for name in _LAZY if name in sys.modules]
+        with self._changed:
+            self._wanted, self._used = modules, time.monotonic()
+            self._due = self._used + delay
+            self.settled.clear()
+            self._changed.notify()
+            if self._thread is None:
+                self._thread = threading.Thread(target=self._run, name="mpnb warm", daemon=True)
+                self._thread.start()
+
+    def _run(self) -> None:
+        while True:
+            with self._changed:
+                while self._wanted is not None and (self._due or 1e18) > (now := time.monotonic()):
+                    if self._due is None:
+                        self.settled.set()
+                    if living:
+                        self._used = now
+                    elif now - self._used > IDLE_SECONDS:
+                        self.release()
+                        break
+                    self._changed.wait(self._due - now if self._due else IDLE_SECONDS / 10)
+                if self._wanted is None:
+                    self._thread = None
+                    self.settled.set()
+                    return
+                self._due, wanted = None, self._wanted
+            with contextlib.suppress(OSError, EOFError):  # Workers then start cold.
+                self._top_up(wanted)
+
+    def _top_up(self, wanted: list[str]) -> None:
+        role = mode()
+        for ready in list(self.ready):
+            if ready.role != role or not ready.is_usable():
+                self._dismiss(ready)
+        count = {"template": 1, "spare": self._spares, None: 0}[role]
+        with self._changed:
+            while role and self.is_on and len(self.ready) < count:
+                if self.ready and machine.memory_available() < 1 << 30:
+                    break
+                self.ready.append(Ready(role))
+        if sys.platform != "win32":
+            from multiprocessing import resource_tracker
+
+            resource_tracker.ensure_running()
+        modules = [name for name in wanted if role == "spare" or name not in self._unsafe]
+        threads = [
+            threading.Thread(target=self._preload, args=(r, modules), daemon=True)
+            for r in self.ready
+        ]
+        for thread in threads:
+            thread.start()
+        for thread in threads:
+            thread.join()
+
+    def _preload(self, ready: Ready, modules: list[str]) -> None:
+        try:
+            unsafe = ready.preload(modules)
+        except (OSError, EOFError):
+            self._dismiss(ready)
+            return
+        if unsafe:
+            self._unsafe.add(unsafe)
+            self._dismiss(ready)
+            self._due = time.monotonic()
+
+    def _remove(self, ready: Ready) -> bool:
+        with self._changed:
+            present = ready in self.ready
+            self.ready = [other for other in self.ready if other is not ready]
+            return present
+
+    def _dismiss(self, ready: Ready) -> None:
+        if self._remove(ready):
+            ready.dismiss()
+
+    def take(self, group_size: int) -> Started | None:
+        self._spares = min(max(2, group_size), MAX_SPARES)
+        for ready in self.ready:
+            if ready.role != mode() or not ready.is_usable():
+                continue
+            if not ready.busy.acquire(timeout=_NEARLY_READY if ready.role == "template" else 0):
+                continue
+            try:
+                if ready.role == "template" and ready in self.ready and not ready.is_spoilt:
+                    return ready.fork()
+                if ready.role == "spare" and self._remove(ready):
+                    return ready.started
+            except (OSError, EOFError):
+                self._dismiss(ready)
+            finally:
+                ready.busy.release()
+        return None
+
+    def after_start(self) -> None:
+        self.prepare(_REPLACE_AFTER)
+
+    def release(self) -> None:
+        with self._changed:
+            self._wanted = self._due = None
+            self._changed.notify()
+        for ready in self.ready:
+            self._dismiss(ready)
+        memory.forget_written()
+
+
+# Parts of libraries that load on first use, and that every worker would otherwise load again.
+_LAZY = ("numpy.random", "multiprocessing.synchronize", "multiprocessing.resource_tracker")
+
+warm = Warm()
+if sys.platform != "win32":
+
+    def _after_fork() -> None:
+        Warm.__init__(warm)
+        starting._at_fork_reinit()  # type: ignore[attr-defined]
+
+    os.register_at_fork(after_in_child=_after_fork)

@@ -1,0 +1,310 @@
+"""The parent's record of each worker, and the thread that attends to it until it ends."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import itertools
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from mpnb.base import journal
+from mpnb.base.errors import TransferError, one_line
+from mpnb.base.host import Origin, host
+from mpnb.base.options import options
+from mpnb.system import Channel, Child, machine, nudge
+from mpnb.system.janitor import janitor
+from mpnb.transfer import code, identity, lending, paths, stamps, tracebacks
+from mpnb.transfer.holdings import holdings
+from mpnb.transfer.ledger import Ledger
+from mpnb.transfer.messages import transfer_error
+from mpnb.transfer.parcels import Frame, Reference
+from mpnb.workers import crash, link
+from mpnb.workers.output import Stream, pump
+from mpnb.workers.slot import STARTING, Slot
+
+TITLES = {
+    "process": "Process", "pool": "Pool", "executor": "Executor", "loader": "DataLoader",
+    "rank": "Launch", "helper": "Manager",
+}  # fmt: skip
+_numbers: dict[str, itertools.count[int]] = collections.defaultdict(lambda: itertools.count(1))
+
+living: dict[int, Worker] = {}
+history: collections.deque[Worker] = collections.deque(maxlen=128)
+on_start: list[Callable[[Worker], object]] = []
+services: dict[str, Callable[..., Any]] = {}  # What any worker may ask for, by name.
+
+
+class Group:
+    """Workers that are started together and given the same things: a pool, a loader, a process."""
+
+    def __init__(self, kind: str, size: int, method: str, title: str | None = None) -> None:
+        self.kind, self.size, self.method = kind, size, method
+        self.title = title or f"{TITLES[kind]} {next(_numbers[kind])}"
+        self.forked = method == "fork"
+        self.lasting = kind in ("pool", "executor")
+        self.origin = host.origin
+        self.first_frame: Frame | None = None
+        self.out_of_memory_kills = machine.out_of_memory_kills()
+        self.started = 0
+        self.on_stop: Callable[[], object] | None = None
+        self._ledger: Ledger | None = None
+        self._ready = 0
+
+    @property
+    def ledger(self) -> Ledger:
+        if self._ledger is None:
+            ledger = Ledger(stamps.stamp_all() if self.forked else None, lasting=self.lasting)
+            ledger.prepare(forked=self.forked, runs_cell_modules=self.kind != "helper")
+            self._ledger = ledger
+        return self._ledger
+
+    def share(self, value: Any, name: Any) -> Any:
+        """Pack something once for all the workers. The result stands for it in their arguments."""
+        if self.forked or type(value) in paths.ATOMS:
+            return value
+        try:
+            return Reference(self.ledger.add(value, name))
+        except paths.Refused as refused:
+            raise transfer_error(refused) from None
+
+    def note_ready(self) -> None:
+        self._ready += 1
+        if not self.lasting and self._ready >= self.size and self._ledger:
+            self._ledger = self._ledger.successor()
+
+    def release(self) -> None:
+        self._ledger = self.first_frame = self.on_stop = None
+
+
+class Worker:
+    def __init__(
+        self, name: str, group: Group, child: Child, channel: Channel, slot: Slot, task: str | None
+    ) -> None:
+        self.name, self.pid, self.slot, self.task = name, child.pid, slot, task
+        self.kind, self.title = group.kind, group.title
+        self.group: Group | None = group
+        self.child: Child | None = child
+        self.cell = group.origin.cell
+        self.started = time.time()
+        self.streams: list[Stream] = []
+        self.faults: Stream | None = None
+        self.work: Channel | None = None  # For tasks or batches.
+        self.exit_code: int | None = None
+        self.ended_by: str | None = None  # Set when we end it on purpose.
+        self.ended_in: Origin | None = None
+        self.start_error: BaseException | None = None
+        self.report: str | None = None
+        self.ended = threading.Event()
+        self.on_end: Callable[[], object] | None = None
+        self._channel = channel
+        self._lent: Any = None
+        self._settling = threading.RLock()
+        self._is_ready = False
+
+    def attend(self, brief: list[Any], frame: Frame) -> None:
+        """Send the worker its brief, which is handed over in a list so that it can be freed."""
+        self._lent = frame
+        living[self.pid] = self
+        pump.add([*self.streams, *filter(None, [self.faults])])
+        sent = threading.Event()
+        threading.Thread(
+            target=self._serve, args=(brief, sent), name="mpnb link", daemon=True
+        ).start()
+        janitor.watch(self.pid)
+        sent.wait(0.02)  # The notebook may be about to hold the GIL for a long time.
+        if options.start_timeout is not None:
+            timer = threading.Timer(options.start_timeout, self._time_out, [options.start_timeout])
+            timer.daemon = True
+            timer.start()
+        for listener in on_start:
+            listener(self)
+
+    def _serve(self, brief: list[Any], sent: threading.Event) -> None:
+        with contextlib.suppress(EOFError, OSError):
+            link.send(self._channel, ("brief", brief.pop()))
+            sent.set()
+            while True:
+                self._answer(*link.receive(self._channel))
+        sent.set()
+        self._channel.close()
+        self.wait()
+
+    def _answer(self, number: int, service: str, arguments: tuple[Any, ...]) -> None:
+        try:
+            answer = False, (getattr(self, f"_on_{service}", None) or services[service])(*arguments)
+        except paths.Refused as refused:
+            answer = True, transfer_error(refused)
+        except Exception as error:
+            answer = (
+                True,
+                TransferError(f"The notebook could not serve a worker: {one_line(error)}"),
+            )
+        if number:
+            link.send(self._channel, (number, *answer))
+
+    def _on_ready(self) -> None:
+        self._lent = None
+        if self.group and not self._is_ready:
+            self._is_ready = True
+            self.group.note_ready()
+
+    def _on_failed(self, error: BaseException, text: str) -> None:
+        self.start_error = tracebacks.attach(error, text) if text else error
+
+    def _on_raised(self, text: str) -> None:
+        self.report = text
+
+    def _on_fetch(self, names: list[str], tokens: list[str], rebinding: bool) -> Any:
+        assert self.group
+        if host.in_worker:
+            for token in tokens:
+                identity.find(token) or holdings.definition(token)
+        ledger = self.group.ledger
+        frame = ledger.fetch(names, tokens, rebinding)
+        self._lent = self._lent, frame
+        return frame.manifest
+
+    def _on_parcels(self, keys: list[int]) -> Any:
+        assert self.group
+        lent, parcels = self._lent, dict(self.group.ledger.by_key)
+        while lent:
+            lent, frame = lent if isinstance(lent, tuple) else (None, lent)
+            parcels |= frame.parcels
+        if self._is_ready:
+            self._lent = None
+        return {key: (parcels[key].data, parcels[key].handles) for key in keys}
+
+    def _on_finding(self, code: str, text: str, fix: str, about: object, show: bool) -> None:
+        origin = self.streams[0].origin if self.streams else None
+        journal.finding(code, text, fix, about=about, origin=origin, show=show)
+
+    def _time_out(self, seconds: float) -> None:
+        if self.slot.state == STARTING and not self.ended.is_set():
+            text = f"{self.name} did not start within {seconds:g} s, which is Mpnb.start_timeout."
+            stack = self.stack()
+            self.start_error = TimeoutError(text + (f" It was at:\n{stack}" if stack else ""))
+            journal.finding(
+                "stalled", text, "raise Mpnb.start_timeout, or set it to None", about=self.title
+            )
+            self.end("timeout", kill=True)
+
+    def direct_output(self, origin: Origin) -> None:
+        if self.streams and self.streams[0].origin is not origin:
+            self.drain()
+            for stream in self.streams:
+                stream.origin = origin
+        self.cell = origin.cell
+
+    def drain(self) -> None:
+        pump.drain(self.streams)
+
+    def ask_for_stack(self) -> None:
+        if (faults := self.faults) and (child := self.child):
+            pump.drain([faults])
+            faults.text = ""
+            nudge(child, "stack")
+
+    def stack(self, deadline: float | None = None) -> str:
+        """With a `deadline`, `ask_for_stack` has already been called."""
+        if deadline is None:
+            self.ask_for_stack()
+            deadline = time.monotonic() + 1
+        seen = None
+        while (faults := self.faults) and not (seen and seen == faults.text):
+            seen = faults.text
+            if time.monotonic() > deadline:
+                break
+            time.sleep(0.005)
+            pump.drain([faults])
+        return crash.stack_text(seen or "")
+
+    @property
+    def sample(self) -> str | None:
+        return bytes(self.slot.sample).decode(errors="replace") or None
+
+    def end(self, reason: str, *, kill: bool = False) -> None:
+        if (child := self.child) and child.poll() is None:
+            self.ended_by = self.ended_by or reason
+            (child.kill if kill else child.terminate)()
+
+    def wait(self, timeout: float | None = None) -> int | None:
+        if (child := self.child) and (exit_code := child.wait(timeout)) is not None:
+            with self._settling:
+                if self.exit_code is None:
+                    self._settle(exit_code)
+        return self.exit_code
+
+    def _settle(self, exit_code: int) -> None:
+        self.exit_code, self.ended_in = exit_code, host.origin
+        pump.drain([*self.streams, *filter(None, [self.faults])])
+        self.slot = Slot.from_buffer_copy(self.slot)
+        group = self.group
+        assert group
+        if not self.ended_by and not self.start_error:
+            if not self.slot.finished or (exit_code and self.kind != "process"):
+                self._report_crash(exit_code, group)
+        for channel in filter(None, (self.work, self._channel)):
+            channel.hang_up()
+        if living.get(self.pid) is self:
+            del living[self.pid]
+        if self.kind != "helper":
+            history.append(self)
+        janitor.forget(self.pid)
+        on_end = self.on_end
+        self.child = self.group = self.faults = self.work = self.on_end = self._lent = None
+        self.streams = []
+        self.ended.set()
+        if on_end:
+            on_end()
+
+    def _report_crash(self, exit_code: int, group: Group) -> None:
+        finding, cause = crash.cause(exit_code, group.out_of_memory_kills)
+        if self.sample:
+            doing = f"while loading sample {self.sample}"
+        elif self.slot.state == STARTING:
+            doing = "while starting"
+        else:
+            doing = f"while running {self.task}" if self.slot.since and self.task else "while idle"
+        headline = f"{self.name} (pid {self.pid}) died {doing}: {cause}."
+        stack = crash.stack_text(self.faults.text if self.faults else "")
+        self.report = headline + (f"\nIts stack, most recent call last:\n{stack}" if stack else "")
+        # For a task or a sample, the report comes as an exception.
+        unheard = self.kind in ("process", "helper") or (group.lasting and not self.slot.since)
+        origin = self.streams[0].origin if self.streams else None
+        text = self.report if unheard else headline
+        journal.finding(finding, text, crash.FIXES[finding], origin=origin, show=unheard)
+
+
+def end_all(workers: Iterable[Worker], reason: str, patience: float = 1.0) -> None:
+    """Terminate, wait, kill, reap."""
+    workers = list(workers)
+    for worker in workers:
+        worker.end(reason, kill=not patience)
+    deadline = time.monotonic() + patience
+    for worker in workers:
+        if worker.wait(max(0, deadline - time.monotonic())) is None:
+            worker.end(reason, kill=True)
+    for worker in workers:
+        worker.wait(5)
+
+
+def _source(filename: str) -> code.Source | None:
+    return code.source_of(filename) or (host.ask and host.ask("source", filename))  # type: ignore[return-value]
+
+
+services.update(source=_source, hold=lending.hold, watch=janitor.watch)
+
+
+def _forget_all() -> None:
+    living.clear()
+    history.clear()
+    on_start.clear()
+
+
+if sys.platform != "win32":
+    os.register_at_fork(after_in_child=_forget_all)

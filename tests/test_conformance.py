@@ -1,0 +1,66 @@
+"""Runs the self-checking notebooks in conformance/, each in a kernel of its own.
+
+They are in percent format: `# %%` separates cells, `# %name` is a magic, and `# prints: TEXT`
+says what the cell's output must hold.
+
+MPNB_TEST_METHODS picks start methods (such as `spawn,fork`, or `default` for none), and
+MPNB_TEST_WARM picks how workers start: `template` or `spares`, which waits after each cell until
+they are ready, or `off`.
+"""
+
+import importlib.util
+import os
+import re
+from pathlib import Path
+
+import pytest
+
+from tests.kernel import METHODS, WAIT_UNTIL_WARM, Kernel
+
+ROOT = Path(__file__).parent / "conformance"
+CHOSEN = os.environ.get("MPNB_TEST_METHODS", ",".join(METHODS)).split(",")
+WARM = os.environ.get("MPNB_TEST_WARM", "")
+WARM_SETTING = {"spares": '"spares"', "off": "False"}
+
+CAUSED_BY_FORK = {
+    "dataset_holds_open_npz",
+    "global_random_streams_differ",
+    "pool_after_threaded_torch_op",
+}
+
+
+def applies(path, method):
+    if method != "fork":
+        return True
+    if "features" in path.parts:
+        return "handed_over" in path.stem
+    return path.stem not in CAUSED_BY_FORK
+
+
+CASES = [
+    pytest.param(path, method, id=f"{path.parent.name}/{path.stem}-{method}")
+    for path in sorted(ROOT.rglob("*.py"))
+    for method in CHOSEN
+    if applies(path, method)
+]
+
+
+def cells_of(text):
+    cells = re.split(r"^# %%(?: .*)?\n", text, flags=re.MULTILINE)[1:]
+    return [re.sub(r"^( *)# (?=%%?[a-z])", r"\1", cell, flags=re.MULTILINE) for cell in cells]
+
+
+@pytest.mark.parametrize(("path", "method"), CASES)
+def test_notebook(path, method):
+    text = path.read_text(encoding="utf-8")
+    if re.search(r"(import|from) torch", text) and not importlib.util.find_spec("torch"):
+        pytest.skip("torch is not installed")
+    with Kernel(None if method == "default" else method) as kernel:
+        if WARM in WARM_SETTING:
+            kernel.run(f"%config Mpnb.warm_start = {WARM_SETTING[WARM]}")
+        for code in cells_of(text):
+            if WARM in ("template", "spares"):
+                kernel.run(WAIT_UNTIL_WARM)
+            output = kernel.run(code).output
+            for expected in re.findall(r"^# prints: (.*)$", code, flags=re.MULTILINE):
+                assert expected in output
