@@ -253,3 +253,13 @@ def test_run_adds_mpnbs_findings_at_the_cell_that_caused_them(findings, tmp_path
     [found] = findings("--run", write(tmp_path, "%load_ext mpnb", crash, "1"))
     assert (found["cell"], found["code"]) == (2, "worker_crash")
     assert "77" in found["message"] and found["fix"]
+
+
+def test_run_confirms_what_cannot_cross_and_numbers_cells_as_the_check_does(findings, tmp_path):
+    define = "import hashlib\nsalt = hashlib.md5()\ndef tag(_):\n    return salt.hexdigest()"
+    use = "import multiprocessing as mp\nmp.Pool(1).map(tag, [1])"
+    count = "assert len(In) - 1 == 6"
+    path = write(tmp_path, TITLE, "%load_ext mpnb", "", define, TITLE, count, use)
+    found = findings("--run", path)
+    assert places(found)[:2] == [(4, 4, "cannot_cross"), (7, 2, "cell_failed")]
+    assert "salt" in found[1]["message"] and "%%spawn_safe" in found[1]["fix"]

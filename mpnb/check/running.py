@@ -8,6 +8,7 @@ import sys
 import threading
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from mpnb.check import kernel as kernels
 from mpnb.check.findings import LOAD_FIX, Finding, Report
@@ -24,10 +25,23 @@ for package in filter(importlib.util.find_spec, packages):
     context = importlib.import_module(package + ".context")._default_context
     context._default_context = context.get_context("spawn")
 """
+# Tracebacks name a cell by its count and mpnb by the history. Both are made to match its position.
+RENUMBER = """
+import sys
+shell = get_ipython()
+shell.execution_count = number
+for history in shell.history_manager.input_hist_parsed, shell.history_manager.input_hist_raw:
+    history += [""] * (number - len(history))
+sys.last_traceback = None
+"""
+# Not read from the printed traceback, which an exception may replace with text of its own.
+FAILED_LINE = """
+next(line for frame, line in __import__("traceback").walk_tb(__import__("sys").last_traceback)
+     if frame.f_globals is globals())
+"""
 MPNB_FINDINGS = """
-ascii([[each["code"], each["message"], each["fix"]]
-       for each in __import__("mpnb").status()["findings"]]
-      if "mpnb" in get_ipython().extension_manager.loaded else [])
+[[each["code"], each["message"], each["fix"]] for each in __import__("mpnb").status()["findings"]]
+if "mpnb" in get_ipython().extension_manager.loaded else []
 """
 # A stock Pool replaces such a worker and waits for its task for ever.
 LOST_TASK = re.compile(
@@ -41,14 +55,14 @@ def run_cells(cells: list[Cell], folder: Path, timeout: float, report: Report) -
     # Importing multiprocess brings in dill, so a notebook that has no use for it is spared that.
     uses_dill = any(re.search(r"\b(multiprocess|datasets|pathos)\b", cell.source) for cell in cells)
     packages = ["multiprocessing", *(["multiprocess"] if uses_dill else [])]
-    prelude = f"exec({DEFAULT_TO_SPAWN!r}, {{'packages': {packages}}})"
     told: set[tuple[str, str]] = set()
     with _exit_on_terminate(), kernels.started(folder) as kernel:
-        kernel.send(prelude, silent=True)
+        _send_privately(kernel, DEFAULT_TO_SPAWN, packages=packages)
         for cell in cells:
             failure, responsive = _run_cell(kernel, cell, timeout)
             report.findings += [failure] if failure else []
-            for code, message, fix in _mpnb_findings(kernel) if responsive else []:
+            measured = _ask(kernel, MPNB_FINDINGS) if responsive else None
+            for code, message, fix in measured or []:
                 if (code, message) not in told and not cell.may_fail:
                     report.findings.append(Finding(cell.number, None, code, message, fix))
                 told.add((code, message))
@@ -60,9 +74,7 @@ def run_cells(cells: list[Cell], folder: Path, timeout: float, report: Report) -
 
 def _run_cell(kernel: Kernel, cell: Cell, timeout: float) -> tuple[Finding | None, bool]:
     """How the cell failed, if it did, and whether the kernel still answers."""
-    # Tracebacks and mpnb name a cell by its count, which is made to match its position.
-    count = f"get_ipython().execution_count = {cell.number}"
-    kernel.wait(kernel.send(count, silent=True), PROBE_SECONDS)
+    kernel.wait(_send_privately(kernel, RENUMBER, number=cell.number), PROBE_SECONDS)
     stderr = ""
 
     def lost_task() -> re.Match[str] | None:
@@ -76,7 +88,8 @@ def _run_cell(kernel: Kernel, cell: Cell, timeout: float) -> tuple[Finding | Non
     patient = cell.may_fail or "timeout" in cell.source.lower()
     reply = kernel.wait(request, timeout, bool if patient else lost_task)
     if reply is not None:
-        return (None if reply["status"] == "ok" or cell.may_fail else _error(cell, reply)), True
+        passed = reply["status"] == "ok" or cell.may_fail
+        return (None if passed else _error(cell, reply, _failed_line(kernel, cell))), True
     if not kernel.is_alive():
         fix = "run this cell by hand: native code crashed, memory ran out, or it ends the process"
         return Finding(cell.number, None, "kernel_died", "the kernel died under spawn", fix), False
@@ -89,12 +102,13 @@ def _run_cell(kernel: Kernel, cell: Cell, timeout: float) -> tuple[Finding | Non
     else:
         message = f"was still running after {timeout:g} s under spawn"
         fix = "if it is only slow, raise --timeout; `%mpnb stacks` shows where workers are stuck"
-    return Finding(cell.number, _line(cell, reply), "hang", message, fix), reply is not None
+    line = _failed_line(kernel, cell) if reply else None
+    return Finding(cell.number, line, "hang", message, fix), reply is not None
 
 
-def _error(cell: Cell, reply: Reply) -> Finding:
+def _error(cell: Cell, reply: Reply, line: int | None) -> Finding:
     name, text = reply.get("ename", "error"), str(reply.get("evalue", ""))
-    lines = [line.strip() for line in text.splitlines() if line.strip()] or [""]
+    lines = [each.strip() for each in text.splitlines() if each.strip()] or [""]
     fix = "if the cell works under fork, " + LOAD_FIX + "; otherwise mend the error"
     if advice := re.search(r"(?s)^\s*to fix it\s+(.*)", text, re.MULTILINE):  # mpnb's own.
         fix = " ".join(advice[1].split())
@@ -105,23 +119,29 @@ def _error(cell: Cell, reply: Reply) -> Finding:
     # A loader's error holds the worker's whole traceback, which ends with the cause.
     summary = lines[-1] if "Original Traceback" in text else lines[0]
     message = f"fails under spawn: {name}: {summary[:300]}".removesuffix(": ")
-    return Finding(cell.number, _line(cell, reply), "cell_failed", message, fix)
+    return Finding(cell.number, line, "cell_failed", message, fix)
 
 
-def _line(cell: Cell, reply: Reply | None) -> int | None:
-    traceback = re.sub(r"\x1b\[[\d;]*m", "", "\n".join((reply or {}).get("traceback", [])))
-    match = re.search(rf"Cell In ?\[{cell.number}\], line (\d+)", traceback)
-    if match is None or cell.source.lstrip().startswith("%%"):  # A magic counts lines its own way.
+def _failed_line(kernel: Kernel, cell: Cell) -> int | None:
+    line = _ask(kernel, FAILED_LINE)
+    if line is None or cell.source.lstrip().startswith("%%"):  # A magic counts lines its own way.
         return None
     dropped = cell.source[: -len(cell.source.lstrip())].count("\n")  # IPython skips blank lines.
-    return int(match[1]) + dropped
+    return int(line) + dropped
 
 
-def _mpnb_findings(kernel: Kernel) -> list[list[str]]:
-    request = kernel.send("", silent=True, user_expressions={"found": MPNB_FINDINGS.strip()})
+def _send_privately(kernel: Kernel, code: str, **names: object) -> str:
+    """Run code that leaves no trace in the notebook's namespace or history."""
+    return kernel.send(f"exec({code!r}, {names!r})", silent=True)
+
+
+def _ask(kernel: Kernel, expression: str) -> Any:
+    """The value of an expression that gives plain data; None if it fails."""
+    # As a string, so that IPython does not shorten or wrap it.
+    request = kernel.send("", silent=True, user_expressions={"it": f"ascii({expression})"})
     reply = kernel.wait(request, PROBE_SECONDS) or {}
-    text = reply.get("user_expressions", {}).get("found", {}).get("data", {}).get("text/plain")
-    return list(ast.literal_eval(ast.literal_eval(text))) if text else []
+    text = reply.get("user_expressions", {}).get("it", {}).get("data", {}).get("text/plain")
+    return ast.literal_eval(ast.literal_eval(text)) if text else None
 
 
 @contextlib.contextmanager
