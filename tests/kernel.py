@@ -109,7 +109,6 @@ class Kernel:
         elif kind in ("display_data", "execute_result"):
             cell.displays.append(content["data"])
         elif kind == "error":
-            cell.error = f"{content['ename']}: {content['evalue']}"
             cell.traceback = re.sub(r"\x1b\[[\d;]*m", "", "\n".join(content["traceback"]))
         elif kind == "status" and content["execution_state"] == "idle":
             cell.done = True
@@ -123,8 +122,8 @@ class Kernel:
             "msg_id"
         ] != cell.id:
             pass
-        if reply["content"]["status"] == "error" and not cell.error:
-            cell.error = f"{reply['content']['ename']}: {reply['content']['evalue']}"
+        content = reply["content"]
+        cell.error = f"{content['ename']}: {content['evalue']}" if "ename" in content else ""
         return cell
 
     def run(self, code, timeout=TIMEOUT):

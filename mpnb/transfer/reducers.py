@@ -72,6 +72,10 @@ def _make_weak_reference(target: Any) -> Any:
     return weakref.ref(set() if target is None else target)
 
 
+def _weak_proxy(_packer: Packer, proxy: Any) -> Any:
+    return weakref.proxy, (proxy.__repr__.__self__,)
+
+
 def _weak_mapping(_packer: Packer, mapping: Any) -> Any:
     return type(mapping), (), None, None, iter(list(mapping.items()))
 
@@ -162,6 +166,8 @@ REDUCERS: dict[str, Reducer] = {
     "itertools.count": _counter,
     "_contextvars.ContextVar": _context_variable,
     "weakref.ReferenceType": _weak_reference,
+    "weakref.ProxyType": _weak_proxy,
+    "weakref.CallableProxyType": _weak_proxy,
     "weakref.WeakKeyDictionary": _weak_mapping,
     "weakref.WeakValueDictionary": _weak_mapping,
     # Threads do not cross, so no one holds their locks on the other side.
@@ -180,6 +186,8 @@ REDUCERS: dict[str, Reducer] = {
     "sqlite3.Cursor": reopening.reduce_sqlite_cursor,
     "h5py._hl.base.HLObject": reopening.reduce_hdf5,
     "h5py._hl.files.File": reopening.reduce_hdf5,
+    "numpy.lib.npyio.NpzFile": reopening.reduce_npz,
+    "numpy.lib._npyio_impl.NpzFile": reopening.reduce_npz,
     "numpy.ndarray": arrays.reduce_array,
     "pyarrow.lib.Buffer": arrays.reduce_buffer,
     "socket.socket": lending.reduce_socket,

@@ -87,6 +87,12 @@ def _reopen_compressed(module: str, path: str, position: int) -> Any:
     return _at(importlib.import_module(module).open(path, "rb"), position)
 
 
+def reduce_npz(_packer: Packer, archive: Any) -> Any:
+    if archive.zip is None:
+        raise PicklingError("it has been closed")
+    return type(archive), (archive.zip.fp, True, archive.allow_pickle, archive.pickle_kwargs)
+
+
 def reduce_log_handler(packer: Packer, handler: logging.Handler) -> Any:
     state = {name: value for name, value in vars(handler).items() if name != "lock"}
     file = None
