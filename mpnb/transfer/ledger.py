@@ -23,6 +23,7 @@ from mpnb.transfer import (
     inspection,
     memory,
     paths,
+    registries,
     settings,
     stamps,
 )
@@ -125,8 +126,9 @@ class Ledger:
             for name, value in values.items():
                 self._add_step(functools.partial(settings.apply, {name: value}), f"the {name}")
         repeated = {module.cell.order for module in cell_modules.current() if module.setup}
-        for address, step in edits.edited(-1 if first else self._cell_order, repeated):
-            self._add_step(step, str(address))
+        after = -1 if first else self._cell_order
+        for where, step in [*edits.edited(after, repeated), *registries.held(after)]:
+            self._add_step(step, str(where))
 
     def _add_step(self, step: Any, name: str | None) -> bool:
         parts = [(name or "", part) for part in getattr(step, "args", [step])[-1:]]
