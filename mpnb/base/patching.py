@@ -78,7 +78,10 @@ class Patcher:
         self._awaited.setdefault(name, []).append(action)
         if self not in sys.meta_path:
             sys.meta_path.insert(0, self)
-            self._undo.append(lambda: self in sys.meta_path and sys.meta_path.remove(self))
+            self._undo.append(self._leave_import_hooks)
+
+    def _leave_import_hooks(self) -> None:
+        sys.meta_path[:] = [finder for finder in sys.meta_path if finder is not self]
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
         if name not in self._awaited or name in self._finding:

@@ -28,7 +28,8 @@ _GRACE = 0.1  # For the submitter to come and wait.
 
 def _look_into(job: Job, function: Any) -> None:
     """Find out whether the job's code reads variables, and whether any of them is shared."""
-    waiting_names, seen = [None], set()
+    waiting_names: list[str | None] = [None]
+    seen = set()
     while waiting_names:
         name = waiting_names.pop()
         if name in seen or (name is not None and not stamps.is_user_name(name)):
@@ -40,7 +41,7 @@ def _look_into(job: Job, function: Any) -> None:
         job.reads_variables |= bool(name) and not (
             identity.is_definition(value) or isinstance(value, ModuleType)
         )
-        waiting_names += reads.names  # type: ignore[arg-type]
+        waiting_names += reads.names
 
 
 @contextlib.contextmanager

@@ -75,7 +75,10 @@ def _limits() -> Iterator[Line]:
             "{} (hard limit {})".format(*resource.getrlimit(resource.RLIMIT_NOFILE)),
         )
     fixed = not sys.flags.hash_randomization or os.environ.get("PYTHONHASHSEED", "").isdigit()
-    differ = "workers agree with each other, but not with the kernel; set PYTHONHASHSEED before it starts"
+    differ = (
+        "workers agree with each other, but not with the kernel; "
+        "set PYTHONHASHSEED before it starts"
+    )
     yield "string hashes", "the same in the kernel and its workers" if fixed else differ
     yield from ((name, os.environ[name]) for name in _VARIABLES if name in os.environ)
 

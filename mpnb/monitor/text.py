@@ -67,7 +67,10 @@ def _tensors(tensors: list[dict[str, Any]]) -> str:
 def render_text(snapshot: dict[str, Any]) -> str:
     switch = "on" if snapshot["single_process"] else "off"
     parts = [
-        f"mpnb {snapshot['version']}, start method {snapshot['start_method']}, single process {switch}",
+        (
+            f"mpnb {snapshot['version']}, start method {snapshot['start_method']}, "
+            f"single process {switch}"
+        ),
         *snapshot["left_running"],
         _workers(snapshot["workers"]),
     ]

@@ -81,8 +81,14 @@ class Watch:
             if readings.is_stalled:
                 doing = f"sample {worker.sample}" if worker.sample else worker.task
                 where = "\n".join(worker.stack().splitlines()[-2:])
-                text = f"{worker.name} has made no progress and used no CPU for {quiet:.0f} s, in {doing}."
-                fix = "see where it waits with %mpnb stacks; the Single process switch finishes the work in the kernel"
+                text = (
+                    f"{worker.name} has made no progress and used no CPU "
+                    f"for {quiet:.0f} s, in {doing}."
+                )
+                fix = (
+                    "see where it waits with %mpnb stacks; "
+                    "the Single process switch finishes the work in the kernel"
+                )
                 origin = worker.streams[0].origin if worker.streams else None
                 journal.finding(
                     "stalled", f"{text}\n{where}".strip(), fix, about=worker.title, origin=origin
@@ -99,7 +105,10 @@ class Watch:
             and sum(steps) > _MEMORY_GROWTH
             and min(steps) > sum(steps) / 20
         ):
-            text = f"{worker.name} has grown by {size_text(sum(steps))} over its last {done - readings[0][1]} tasks."
+            text = (
+                f"{worker.name} has grown by {size_text(sum(steps))} "
+                f"over its last {done - readings[0][1]} tasks."
+            )
             fix = "look for a global list or cache that tasks add to, or set maxtasksperchild"
             journal.finding("memory_growing", text, fix, about=worker.title)
 

@@ -42,13 +42,10 @@ def dashboard() -> Dashboard:
 
 def _auto_show(shell: Any, worker: Worker) -> None:
     origin = host.origin
-    wanted = options.auto_show and worker.kind != "helper" and isinstance(origin, CellOrigin)
-    if (
-        wanted
-        and threading.current_thread() is threading.main_thread()
-        and not origin.has_dashboard
-    ):  # type: ignore[attr-defined]
-        origin.has_dashboard = True  # type: ignore[attr-defined]
+    if not (options.auto_show and isinstance(origin, CellOrigin)) or worker.kind == "helper":
+        return
+    if threading.current_thread() is threading.main_thread() and not origin.has_dashboard:
+        origin.has_dashboard = True
         show_dashboard(shell)
 
 

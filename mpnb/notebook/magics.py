@@ -58,7 +58,7 @@ class Magics:
         for index, line in enumerate(lines):
             name, arguments = [*line.strip().removeprefix("%%").split(None, 1), "", ""][:2]
             if line.startswith("%%") and name in CELL_MAGICS:
-                call = f"get_ipython().run_cell_magic({name!r}, {arguments!r}, {_THE_REST_OF_THIS_CELL!r})\n"
+                call = f"get_ipython().run_cell_magic{name, arguments, _THE_REST_OF_THIS_CELL}\n"
                 lines = [*lines[:index], call, *lines[index + 1 :]]
             elif index and line.startswith("%%"):
                 return [*lines[:index], self.shell.transform_cell("".join(lines[index:]))]

@@ -13,7 +13,7 @@ class CellOrigin(Origin):
     def __init__(self, shell: Any, cell: int | None) -> None:
         self.cell = cell
         self.has_dashboard = False
-        self._kernel = getattr(shell, "kernel", None)
+        self._kernel: Any = getattr(shell, "kernel", None)
         self._request = self._kernel and self._kernel.get_parent("shell")
         self._streams = {"stdout": sys.stdout, "stderr": sys.stderr}
 

@@ -144,7 +144,7 @@ class WorkerEnd(_Queue):
 
 
 def run_worker(loop: Any, arguments: list[Any], ends: list[int], init_at: int) -> None:
-    """`ends` and `init_at` are the places of the queues and of `worker_init_fn` in the arguments."""
+    """`ends` and `init_at` say where the queues and `worker_init_fn` are in the arguments."""
     end, init = WorkerEnd(), arguments[init_at]
 
     def initialize(worker_id: int) -> None:

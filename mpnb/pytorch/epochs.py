@@ -42,8 +42,14 @@ class History:
         self.memory = [*self.memory[-2:], held]
         growth = [after - before for before, after in itertools.pairwise(self.memory)]
         if len(growth) == 2 and min(growth) > _NOTICEABLE_GROWTH and growth[1] > growth[0] / 2:
-            text = f"The workers that load {self.name} grow by {size_text(growth[1])} each epoch, to {size_text(held)}."
-            fix = "look for a list or a cache that the dataset adds to, or set persistent_workers=False"
+            text = (
+                f"The workers that load {self.name} grow by {size_text(growth[1])} "
+                f"each epoch, to {size_text(held)}."
+            )
+            fix = (
+                "look for a list or a cache that the dataset adds to, "
+                "or set persistent_workers=False"
+            )
             journal.finding("memory_growing", text, fix, about=self.name)
 
 
@@ -53,6 +59,9 @@ history_of = functools.lru_cache(maxsize=64)(History)
 def note_device_tensors(paths: list[str]) -> None:
     if paths:
         listed = ", ".join(paths[:8]) + (f" and {len(paths) - 8} more" if len(paths) > 8 else "")
-        text = f"{listed} {'is' if len(paths) == 1 else 'are'} on a device, so every loader worker must open it."
+        text = (
+            f"{listed} {'is' if len(paths) == 1 else 'are'} on a device, "
+            "so every loader worker must open it."
+        )
         fix = "keep the dataset's tensors on the CPU, and move each batch in the training loop"
         journal.finding("device_tensor_in_loader", text, fix)

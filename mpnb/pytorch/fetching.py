@@ -119,7 +119,7 @@ def without_what_cannot_cross(data: Any) -> Any:
 def raise_from_worker(wrapper: Any) -> None:
     """As torch does, unless torch would turn it into a `RuntimeError`, or it is mpnb's own."""
     __tracebackhide__ = True
-    error = getattr(wrapper, "error", None)
+    error: Any = getattr(wrapper, "error", None)
     if isinstance(error, TransferError):
         raise error
     try:

@@ -1,4 +1,4 @@
-"""A loader under the fallback: the kernel loads as worker 0 of 1, with a random state of its own."""
+"""A loader under the fallback: the kernel loads as worker 0 of 1, with its own random state."""
 
 from __future__ import annotations
 
@@ -28,12 +28,8 @@ def _set_random_state(state: list[Any]) -> None:
 def _own_copy(dataset: Any) -> Any:
     """Shallow, which is enough for a `worker_init_fn` that assigns to the dataset's attributes."""
     kind = type(dataset)
-    if (
-        hasattr(kind, "__del__")
-        or not hasattr(dataset, "__dict__")
-        or hasattr(kind, "__slots__")
-        and kind.__slots__
-    ):  # noqa: RUF021
+    has_more = hasattr(kind, "__del__") or getattr(kind, "__slots__", None)
+    if has_more or not hasattr(dataset, "__dict__"):
         return dataset
     try:
         copy = object.__new__(kind)

@@ -122,7 +122,7 @@ class Watched:
         self._shutdown = True  # Until there is something to shut down.
         if switch.is_on():
             dataloader._BaseDataLoaderIter.__init__(self, loader)
-            self._workers = []
+            self._workers = list[Any]()
             self._loading = KernelLoading(self, self._init)
             dataloader._BaseDataLoaderIter._reset(self, loader, first_iter=True)
             return
@@ -187,7 +187,8 @@ class Watched:
             return self._next_in_kernel()
         if self._broken:
             raise RuntimeError(
-                f"This DataLoader iterator cannot go on, as {self._broken}. Iterate over the loader again."
+                f"This DataLoader iterator cannot go on, as {self._broken}. "
+                "Iterate over the loader again."
             )
         began = time.perf_counter()
         starting = self._is_one_off and any(w.slot.state == STARTING for w in self._context.workers)
@@ -266,7 +267,8 @@ class Watched:
                     else f"exit code {worker.exit_code}"
                 )
                 raise RuntimeError(
-                    f"DataLoader worker (pid {worker.pid}) exited unexpectedly.\n{worker.report or ended}"
+                    f"DataLoader worker (pid {worker.pid}) exited unexpectedly.\n"
+                    f"{worker.report or ended}"
                 )
 
     # The fallback.
@@ -320,7 +322,7 @@ class Watched:
 
 
 @functools.cache
-def _watched(kind: type) -> type:
+def _watched(kind: Any) -> type:
     return type(kind.__name__, (Watched, kind), {"__module__": kind.__module__})
 
 
@@ -334,5 +336,5 @@ def init(stock: Any, iterator: Any, loader: Any) -> None:
         stock(iterator, loader)
         return
     if not isinstance(iterator, Watched):
-        iterator.__class__ = _watched(type(iterator))
+        iterator.__class__ = _watched(iterator.__class__)
     iterator._begin(stock, loader)

@@ -250,7 +250,8 @@ def start_python(
 ) -> Child:
     """Run `command` with two more arguments: its end of `link`, and its `parent_sentinel`."""
     ours, theirs = socket_pair()
-    stdout, stderr = [h.value for h in output] or [subprocess.DEVNULL if detached else None] * 2
+    inherited: Any = subprocess.DEVNULL if detached else None
+    stdout, stderr = [handle.value for handle in output] or [inherited, inherited]
     # The child inherits this mask, so an interrupt cannot reach it before it is ready for one.
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
     try:

@@ -121,7 +121,9 @@ class CellModule:
             if not self.holds(node.name) or syntax.opens_for_writing(node):
                 return False
             parts = vars(value).values() if isinstance(value, type) else ()
-            return not any(map(_is_writable, [*parts, *(getattr(value, "__defaults__", 0) or ())]))
+            return not any(
+                map(_is_writable, [*parts, *(getattr(value, "__defaults__", None) or ())])
+            )
         return syntax.declares(node) or syntax.is_literal_assignment(node)
 
     def own_bindings(self) -> dict[str, int]:

@@ -35,7 +35,7 @@ def _is_layout(cls: type, value: object) -> bool:
 
 def reduce_class(packer: Packer, cls: type, token: str) -> tuple[Any, ...]:
     own = vars(cls)
-    body = {"__module__": cls.__module__, "__qualname__": cls.__qualname__}
+    body: dict[str, Any] = {"__module__": cls.__module__, "__qualname__": cls.__qualname__}
     if "__slots__" in own:
         slots = own["__slots__"]
         body["__slots__"] = slots if isinstance(slots, str | tuple | list | dict) else tuple(slots)
@@ -83,7 +83,7 @@ def _without_subclass_hooks(bases: tuple[type, ...]) -> Iterator[None]:
     }
 
     def muted(hook: Any) -> Any:
-        def init_subclass(cls: type, **keywords: Any) -> None:
+        def init_subclass(cls: type, /, **keywords: Any) -> None:
             if threading.get_ident() != thread:
                 hook.__func__(cls, **keywords)
 
@@ -171,7 +171,8 @@ def reduce_exception(packer: Packer, error: BaseException) -> Any:
         isinstance(getattr(cls, name), FunctionType) for name in ("__reduce__", "__reduce_ex__")
     ):
         return NotImplemented
-    _, arguments, *state = error.__reduce__()
+    reduction: Any = error.__reduce__()
+    _, arguments, *state = reduction
     slots = object.__getstate__(error)
     slots = slots[1] if isinstance(slots, tuple) else {}
     attributes = {**(state[0] if state else {}), **slots}

@@ -226,7 +226,8 @@ class Ledger:
 
     def _hold_subclasses(self) -> None:
         bases = [cls for parcel in self.frame.parcels.values() for cls in parcel.classes]
-        for subclass in [sub for base in bases for sub in type.__subclasses__(base)]:
+        subclasses: list[type] = [*itertools.chain(*map(type.__subclasses__, bases))]
+        for subclass in subclasses:
             if identity.is_named(subclass) and subclass.__qualname__ not in self.bindings:
                 self.hold(subclass)
 

@@ -135,11 +135,11 @@ def make_lock(stock: Any, lock: Any, kind: int, value: int, maximum: int, *, ctx
         return
     name = lock._make_name()
     try:
-        named = _multiprocessing.SemLock(kind, value, maximum, name, False)  # type: ignore[attr-defined,unused-ignore]
+        named = _multiprocessing.SemLock(kind, value, maximum, name, False)
         try:
             file = Handle(os.open(f"/dev/shm/sem.{name[1:]}", os.O_RDWR), survives_fork=True)
         finally:
-            _multiprocessing.sem_unlink(name)  # type: ignore[attr-defined,unused-ignore]
+            _multiprocessing.sem_unlink(name)
     except OSError:
         return  # It still works under fork.
     lock._semlock, lock._mpnb_file = named, file

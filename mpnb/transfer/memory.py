@@ -155,7 +155,9 @@ def shared_span(start: int, end: int) -> Span | None:
         for value in gc.get_referrers(*kinds):
             if issubclass(type(value), kinds):
                 _mappings[id(value)] = value
-    holders = [(value, getattr(value, "_mmap", None)) for value in list(_mappings.values())]
+    holders: list[tuple[Any, Any]] = [
+        (value, getattr(value, "_mmap", None)) for value in list(_mappings.values())
+    ]
     for package in ("multiprocessing", "multiprocess"):
         if heap := sys.modules.get(f"{package}.heap"):
             holders += [(arena, arena.buffer) for arena in heap.BufferWrapper._heap._arenas]

@@ -15,13 +15,13 @@ _GUARD = 'if __name__ == "__main__":'
 
 class Statement(NamedTuple):
     order: int
-    index: int
+    position: int
     cell: Cell
     node: ast.stmt
 
     @property
     def place(self) -> tuple[int, int]:
-        return self.order, self.index
+        return self.order, self.position
 
 
 def _statements(cell: Cell) -> list[Statement]:
@@ -45,9 +45,8 @@ def _makers(name: str, before: tuple[int, int]) -> list[Statement]:
             if statement.place >= before or syntax.uses_shell(node):
                 continue
             bound = syntax.names_bound(node)
-            if name in bound or name in syntax.names_changed(node):
-                found.append(statement)
-            elif "*" in bound and name not in vars(builtins):
+            by_star = "*" in bound and name not in vars(builtins)
+            if by_star or name in bound or name in syntax.names_changed(node):
                 found.append(statement)
             # `import a.b` and `import a.c` both bind `a`, and both are needed.
             dotted = isinstance(node, ast.Import) and any("." in a.name for a in node.names)

@@ -126,6 +126,7 @@ class ParcelPacker(Packer):
         self.met: dict[int, Any] = {}
         self.needs: set[Parcel] = set()
         self.definitions: dict[str, Any] = {}
+        self._stand_ins: dict[int, edits.AtHome] = {}
         self._may_alias: dict[Parcel, bool] = {}
 
     def _write(self, pickler: Any) -> None:
@@ -133,10 +134,9 @@ class ParcelPacker(Packer):
         pickler.dump(self.root)
         # Each is in the memo by now, so this costs the receiver only a list of references.
         self._listing = True
-        pickler.dump([self._made.get(key, (None, value))[1] if key in self.ledger.residents else value
-                      for key, value in self.met.items()])  # fmt: skip
+        pickler.dump([self._stand_ins.get(key, value) for key, value in self.met.items()])
 
-    def persistent_id(self, value: Any) -> Any:  # type: ignore[override]
+    def persistent_id(self, value: Any) -> Any:
         kind = type(value)
         if kind in _UNTRACKED or self._listing:
             return None
@@ -151,7 +151,9 @@ class ParcelPacker(Packer):
                 return parcel.key, index
         if resident := self.ledger.residents.get(key):
             self.met[key] = value
-            return (self.once(value, lambda: _at_home(resident)),)
+            if key not in self._stand_ins:
+                self._stand_ins[key] = _at_home(resident)
+            return (self._stand_ins[key],)
         if kind is object and (name := self.ledger.inherited_name_of(value)):
             return (Call(global_value, name),)
         # In a huge collection, an item that only its container holds cannot be met again.

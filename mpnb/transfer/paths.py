@@ -74,7 +74,7 @@ def _children(value: Any) -> Iterator[tuple[str, Any]]:
 def walk(roots: Roots, limit: int, stop_at: Callable[[Any], bool] | None = None) -> Iterator[Trail]:
     """Breadth first, so that each object is met by its shortest path."""
     waiting: collections.deque[Trail] = collections.deque((n, v, None) for n, v in roots)
-    seen = set()
+    seen: set[int] = set()
     while waiting and len(seen) < limit:
         trail = waiting.popleft()
         if id(value := trail[1]) in seen:

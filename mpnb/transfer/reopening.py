@@ -74,7 +74,7 @@ def _at(file: Any, position: int) -> Any:
 
 
 def _reopen(path: str, buffered: bool, position: int) -> Any:
-    return _at(open(path, "rb", buffering=-1 if buffered else 0), position)  # noqa: SIM115
+    return _at(open(path, "rb", buffering=-1 if buffered else 0), position)
 
 
 def _reopen_text(buffer: Any, encoding: str, errors: str, position: int) -> Any:

@@ -127,7 +127,7 @@ def _read_pandas(module: Any) -> dict[str, Any]:
     config = module._config.config
     changed = {}
     for key, option in config._registered_options.items():
-        value = functools.reduce(dict.get, key.split("."), config._global_config)  # type: ignore[arg-type]
+        value = functools.reduce(dict.get, key.split("."), config._global_config)
         if value != option.defval and key not in config._deprecated_options:
             changed[key] = value
     return changed

@@ -61,7 +61,7 @@ def names_bound(node: ast.AST) -> set[str]:
 
 def names_changed(node: ast.AST) -> set[str]:
     """The variables that a statement assigns into, as `table[key] = value` does."""
-    changed = set()
+    changed: set[str] = set()
     for part in outside_definitions(node):
         if isinstance(part, ast.Attribute | ast.Subscript) and isinstance(part.ctx, ast.Store):
             changed.update((dotted(container(part)) or ())[:1])

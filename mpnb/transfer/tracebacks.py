@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import re
 import traceback
 from collections.abc import Callable
@@ -46,10 +47,8 @@ def describe(error: BaseException) -> tuple[BaseException, str]:
     """In a worker: the error to report, and its traceback as text."""
     error = explain_missing(error)
     if not identity.forked and not isinstance(error, TransferError):
-        try:
+        with contextlib.suppress(AttributeError, TypeError):  # A frozen exception takes no note.
             _note_unseen_calls(error)
-        except (AttributeError, TypeError):
-            pass  # A frozen exception takes no note.
     report = traceback.TracebackException.from_exception(error, compact=True)
     waiting: list[traceback.TracebackException | None] = [report]
     while waiting:
@@ -57,7 +56,7 @@ def describe(error: BaseException) -> tuple[BaseException, str]:
             part.stack[:] = [frame for frame in part.stack if not is_ours(frame.filename)]
             if isinstance(error, TransferError):
                 part.__context__ = None
-            waiting += [part.__cause__, part.__context__, *(getattr(part, "exceptions", 0) or ())]
+            waiting += [part.__cause__, part.__context__, *(part.exceptions or ())]
     return error, with_cell_names("".join(report.format()))
 
 

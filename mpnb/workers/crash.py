@@ -63,11 +63,6 @@ def stack_text(dump: str) -> str:
     return "\n".join(reversed(lines[:30]))
 
 
-def _shared_memory_is_full() -> tuple[int, int] | None:
-    usage = machine.shared_memory()
-    return usage if usage and usage[1] < max(1 << 20, usage[0] // 50) else None
-
-
 def cause(exit_code: int, kills_before: int) -> tuple[str, str]:
     """The finding's code, and the cause in words."""
     words = describe_exit(exit_code)
@@ -79,15 +74,15 @@ def cause(exit_code: int, kills_before: int) -> tuple[str, str]:
         )
     if "out of memory" in words:
         return "out_of_memory", words
-    if "bus error" in words and (usage := machine.shared_memory()):
-        # What the worker was filling may have been freed by its death, so a small one is suspect too.
-        if _shared_memory_is_full() or usage[0] <= 128 << 20:
-            return "shared_memory_full", f"{words}, as /dev/shm ({size_text(usage[0])}) is full"
+    usage = machine.shared_memory() if "bus error" in words else None
+    # What the worker was filling may have been freed by its death, so a small one is suspect too.
+    if usage and (usage[1] < usage[0] / 50 or usage[0] <= 128 << 20):
+        return "shared_memory_full", f"{words}, as /dev/shm ({size_text(usage[0])}) is full"
     return "worker_crash", words
 
 
 def describe(error: BaseException) -> tuple[BaseException, str]:
-    """In a worker: the error to report and its traceback. Some have a cause outside the user's code."""
+    """In a worker: the error to report and its traceback. Some errors are findings too."""
     text = str(error) if isinstance(error, OSError | RuntimeError) else ""
     if isinstance(error, MemoryError):
         text = "A worker could not get the memory that it asked for."

@@ -56,7 +56,7 @@ class Crew:
         tasks_per_worker: int | None,
     ) -> None:
         self.group, self.make_process, self.tasks_per_worker = group, make_process, tasks_per_worker
-        self.setup = [initializer, tuple(initargs)]
+        self.setup: list[Any] = [initializer, tuple(initargs)]
         self.changed = threading.Condition()
         self.state = OPEN
         self.waiting: collections.deque[Task] = collections.deque()
@@ -214,7 +214,7 @@ class Crew:
 
     def _feed(self, job: Job, packed: list[Task], calls: Calls, lazy: bool) -> None:
         with self.changed:
-            self._feeds.append((job, (item for part in (packed, calls) for item in part), lazy))  # type: ignore[misc]
+            self._feeds.append((job, (item for part in (packed, calls) for item in part), lazy))
             if len(self._feeds) == 1:
                 threading.Thread(target=self._run_feeds, name="mpnb feeder", daemon=True).start()
 
@@ -234,7 +234,11 @@ class Crew:
             if job.is_over or self.state == TERMINATED:
                 return
             count += 1
-            if task := item if isinstance(item, Task) else self._pack_late(job, *item, frames):
+            if (
+                task := item
+                if isinstance(item, Task)
+                else self._pack_late(job, item[0], item[1], frames)
+            ):
                 self._queue([task])
             if self._has_read_enough():
                 with self.changed:
@@ -257,7 +261,7 @@ class Crew:
         with contextlib.nullcontext() if job.in_kernel else self.group.ledger.lock:
             task = self._pack(job, index, call, set())
         if task and task.frame and job.frame and task.frame is not job.frame:
-            # The task may need more than the job had, but nothing that was rebound after its submit.
+            # It may need more than the job had, but nothing that was rebound after the submit.
             if task.frame not in frames:
                 bindings = task.frame.bindings | job.frame.bindings
                 frames[task.frame] = Frame(task.frame.steps, bindings, task.frame.asks)
@@ -267,7 +271,10 @@ class Crew:
 
     def _warn_of_stale(self, name: str, serial: int) -> None:
         what = "changed in place" if name in host.main_namespace else "deleted"
-        text = f"`{name}` was {what} after {self.group.title} got it, so its workers still have the old value."
+        text = (
+            f"`{name}` was {what} after {self.group.title} got it, "
+            "so its workers still have the old value."
+        )
         fix = f"assign a new object to `{name}`, pass it as an argument, or start a new pool"
         journal.finding("stale_value", text, fix, about=(self.group.title, name, serial))
 

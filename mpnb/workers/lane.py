@@ -46,7 +46,6 @@ class Lane:
     def start_worker(self) -> None:
         __tracebackhide__ = True
         crew = self.crew
-        crew.group.on_stop = crew.stop
         arguments = crew.shared_setup(), crew.group.kind == "executor"
         process = crew.make_process(target=serve, args=arguments)
         start.enlist(process, crew.group, self.index, with_channel=True)

@@ -43,7 +43,7 @@ def _is_stock(items: Any) -> bool:
 
 
 def put(stock: Any, items: Any, obj: Any, block: bool = True, timeout: float | None = None) -> None:
-    """Stock pickles later, in a thread: an item may have changed by then, and one that fails is lost."""
+    """Stock pickles later, in a thread: the item may have changed, and if it fails it is lost."""
     __tracebackhide__ = True
     if _is_stock(items) and not items._closed:
         if not block and items.full():

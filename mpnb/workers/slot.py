@@ -1,4 +1,4 @@
-"""A few shared bytes in which a worker says what it is doing, at no cost to anyone who is not looking."""
+"""A few shared bytes in which a worker says what it is doing, for next to nothing."""
 
 from __future__ import annotations
 

@@ -76,7 +76,8 @@ def worker_of(process: Any) -> Worker:
 
 
 def _process_roots(process: Any) -> paths.Roots:
-    target, args = getattr(process, "_target", None), getattr(process, "_args", ())
+    target = getattr(process, "_target", None)
+    args: Any = getattr(process, "_args", ())
     if name_of(target) == "_wrap" and len(args) > 2:  # From `torch.multiprocessing.spawn`.
         target, args = args[0], (args[1], *args[2])
     return [*call_roots(target, args, getattr(process, "_kwargs", {})), ("process", process)]
@@ -140,10 +141,7 @@ class Popen:
         frame, key = _frame_for(process, group)
         around = surroundings.for_worker(group, index, variables or {})
         trackers = {} if group.forked else _trackers(package)
-        if group.forked:
-            started = _fork(process)
-        else:
-            started = _start_interpreter(group, package)
+        started = _fork(process) if group.forked else _start_interpreter(group, package)
         with starting:
             state, slot_handle = slot.create()
             faults, their_faults = output_pipe()

@@ -45,6 +45,10 @@ _GENERATORS: dict[str, tuple[Callable[[Any], Any], Callable[[Any, int], object]]
 _seeded = dict.fromkeys(_GENERATORS, 0)
 
 
+def _seed(name: str, seed: int, module: Any) -> None:
+    _GENERATORS[name][1](module, seed)
+
+
 def _plain(state: dict[str, Any]) -> list[Any]:
     return [value.tobytes() if hasattr(value, "tobytes") else value for value in state.values()]
 
@@ -94,9 +98,9 @@ def thread_limits(group: Group) -> tuple[int | None, int | None]:
     if group.forked:
         return None, None
     pools = _chosen_pool_threads()
-    if pools is None and group.kind in ("pool", "executor", "rank") and group.size > 1:
-        if not any(name in os.environ for name in THREAD_VARIABLES):
-            pools = max(1, machine.cores() // group.size)
+    is_chosen = pools or any(name in os.environ for name in THREAD_VARIABLES)
+    if not is_chosen and group.kind in ("pool", "executor", "rank") and group.size > 1:
+        pools = max(1, machine.cores() // group.size)
     return pools, chosen_torch_threads() or pools
 
 
@@ -139,7 +143,7 @@ class Surroundings:
         if count := self.torch_threads:
             settings.when_imported("torch", lambda torch: torch.set_num_threads(count))
         for name, seed in self.seeds.items():
-            settings.when_imported(name, functools.partial(_GENERATORS[name][1], seed=seed))
+            settings.when_imported(name, functools.partial(_seed, name, seed))
 
 
 def _read_limits() -> dict[str, Any]:

@@ -25,7 +25,7 @@ _FORK_SAFE_THREADS = ("jemalloc",)
 def preload(
     path: list[str], variables: dict[str, str], modules: list[str], check: bool
 ) -> str | None:
-    """In a template or a spare. With `check`, returns the first module that makes forking unsafe."""
+    """In a template or a spare. With `check`, returns the first module that makes a fork unsafe."""
     sys.path[:] = path
     os.environ.update(variables)
     for name in modules:

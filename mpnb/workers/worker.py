@@ -51,7 +51,6 @@ class Group:
         self.first_frame: Frame | None = None
         self.out_of_memory_kills = machine.out_of_memory_kills()
         self.started = 0
-        self.on_stop: Callable[[], object] | None = None
         self._ledger: Ledger | None = None
         self._ready = 0
 
@@ -78,7 +77,7 @@ class Group:
             self._ledger = self._ledger.successor()
 
     def release(self) -> None:
-        self._ledger = self.first_frame = self.on_stop = None
+        self._ledger = self.first_frame = None
 
 
 class Worker:
@@ -102,7 +101,8 @@ class Worker:
         self.ended = threading.Event()
         self.on_end: Callable[[], object] | None = None
         self._channel = channel
-        self._lent: Any = None
+        self._lent: Frame | None = None
+        self._fetched: Frame | None = None
         self._settling = threading.RLock()
         self._is_ready = False
 
@@ -166,18 +166,14 @@ class Worker:
                 identity.find(token) or holdings.definition(token)
         ledger = self.group.ledger
         frame = ledger.fetch(names, tokens, rebinding)
-        self._lent = self._lent, frame
+        self._fetched = frame  # Keeps its parcels alive until the worker has asked for them.
         return frame.manifest
 
     def _on_parcels(self, keys: list[int]) -> Any:
         assert self.group
-        lent, parcels = self._lent, dict(self.group.ledger.by_key)
-        while lent:
-            lent, frame = lent if isinstance(lent, tuple) else (None, lent)
-            parcels |= frame.parcels
-        if self._is_ready:
-            self._lent = None
-        return {key: (parcels[key].data, parcels[key].handles) for key in keys}
+        held = [frame.parcels for frame in (self._lent, self._fetched) if frame]
+        known = collections.ChainMap(*held, self.group.ledger.by_key)
+        return {key: (known[key].data, known[key].handles) for key in keys}
 
     def _on_finding(self, code: str, text: str, fix: str, about: object, show: bool) -> None:
         origin = self.streams[0].origin if self.streams else None
@@ -245,9 +241,9 @@ class Worker:
         self.slot = Slot.from_buffer_copy(self.slot)
         group = self.group
         assert group
-        if not self.ended_by and not self.start_error:
-            if not self.slot.finished or (exit_code and self.kind != "process"):
-                self._report_crash(exit_code, group)
+        is_abrupt = not self.slot.finished or (exit_code and self.kind != "process")
+        if is_abrupt and not self.ended_by and not self.start_error:
+            self._report_crash(exit_code, group)
         for channel in filter(None, (self.work, self._channel)):
             channel.hang_up()
         if living.get(self.pid) is self:
@@ -256,7 +252,8 @@ class Worker:
             history.append(self)
         janitor.forget(self.pid)
         on_end = self.on_end
-        self.child = self.group = self.faults = self.work = self.on_end = self._lent = None
+        self.child = self.group = self.faults = self.work = self.on_end = None
+        self._lent = self._fetched = None
         self.streams = []
         self.ended.set()
         if on_end:
@@ -294,7 +291,7 @@ def end_all(workers: Iterable[Worker], reason: str, patience: float = 1.0) -> No
 
 
 def _source(filename: str) -> code.Source | None:
-    return code.source_of(filename) or (host.ask and host.ask("source", filename))  # type: ignore[return-value]
+    return code.source_of(filename) or (host.ask and host.ask("source", filename))
 
 
 services.update(source=_source, hold=lending.hold, watch=janitor.watch)
