@@ -1,0 +1,236 @@
+"""torch's elastic agent, for ranks that the kernel runs.
+
+torch does the rendezvous, numbers the ranks and counts the restarts. Its nodes learn of each
+other's failures only if a collective breaks, so these also post them in the rendezvous's store.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import logging
+import math
+import os
+import socket
+import threading
+import time
+from collections.abc import Callable
+from typing import Any
+
+from torch.distributed import DistError
+from torch.distributed.elastic.agent.server import api as elastic
+from torch.distributed.elastic.rendezvous import RendezvousError, RendezvousParameters, registry
+
+from mpnb.base.errors import one_line
+from mpnb.pytorch import stores
+from mpnb.pytorch.nodes import Cluster, Trouble
+from mpnb.system import Channel
+from mpnb.workers import link
+
+SILENCE = 30.0  # A node that has not been heard for this long is lost.
+_TICK = 0.1
+_FAREWELL = 10.0
+
+
+class _Over(Exception):
+    """The launch has failed, and is not to be started again."""
+
+
+class _Board:
+    """What the nodes tell each other during one attempt."""
+
+    def __init__(self, store: Any, world: stores.World) -> None:
+        self._store, self._world = store, world
+        self._beats = dict.fromkeys(range(world.nodes), (0, time.monotonic()))
+
+    def _key(self, name: str) -> str:
+        return f"mpnb/{self._world.restarts}/{name}"
+
+    def count(self, name: str, more: int = 0) -> int:
+        return int(self._store.add(self._key(name), more))
+
+    def beat(self) -> None:
+        self.count(f"alive/{self._world.node}", 1)
+
+    def post(self, trouble: Trouble) -> None:
+        """Only the first stays."""
+        summary = f"On node {self._world.node}, {trouble.summary}"
+        self._store.compare_set(self._key("trouble"), "", json.dumps([summary, trouble.is_final]))
+
+    def trouble(self) -> Trouble | None:
+        now = time.monotonic()
+        for node, (beats, heard) in self._beats.items():
+            if (latest := self.count(f"alive/{node}")) != beats:
+                self._beats[node] = latest, now
+            elif now - heard > SILENCE:
+                text = f"node {node} has not been heard for {SILENCE:g} s: its kernel or its network is gone."
+                self.post(Trouble(text, is_final=True))
+        if not self._store.check([self._key("trouble")]):
+            return None
+        return Trouble(*json.loads(self._store.get(self._key("trouble"))))
+
+
+class _Agent(elastic.SimpleElasticAgent):  # type: ignore[misc]
+    def __init__(self, cluster: Cluster, kernel: Channel) -> None:
+        self.cluster, self.kernel = cluster, kernel
+        self.board: _Board | None = None
+        self.cause = ""
+        self._attempts = 0
+        self._is_done = False
+        self._ranks_store: Any = None
+        super().__init__(
+            elastic.WorkerSpec(
+                role="default",
+                local_world_size=cluster.nprocs,
+                rdzv_handler=_rendezvous(cluster),
+                entrypoint="mpnb.launch",
+                max_restarts=cluster.max_restarts,
+                monitor_interval=_TICK,
+            )
+        )
+        threading.Thread(target=self._keep_beating, daemon=True).start()
+
+    def _keep_beating(self) -> None:
+        with contextlib.suppress(DistError):
+            while True:
+                time.sleep(1)
+                if self.board:
+                    self.board.beat()
+
+    def _ask(self, *request: Any) -> Any:
+        link.send(self.kernel, request)
+        answer = link.receive(self.kernel)
+        if isinstance(answer, SystemExit):
+            if self.board:
+                self.board.post(Trouble(str(answer), is_final=True))
+            raise _Over(answer)
+        return answer
+
+    def _start_workers(self, worker_group: Any) -> dict[int, Any]:
+        group, cluster = worker_group, self.cluster
+        ranks = [worker.global_rank for worker in group.workers]
+        world = stores.World(
+            group.master_addr, 0, cluster.run_id, ranks, group.workers[0].world_size,
+            group.group_rank, group.group_world_size, self._attempts, cluster.max_restarts,
+        )  # fmt: skip
+        self.board = board = _Board(group.store, world)
+        self._attempts, self._is_done = self._attempts + 1, False
+        if world.node == 0:
+            # A new one each time, or ranks would read the addresses of those that they replace.
+            self._ranks_store = stores.open_store(world.address)
+            board.count("port", self._ranks_store.port)
+        while not (port := board.count("port")):
+            if trouble := board.trouble():
+                raise _Over(trouble.summary)
+            time.sleep(_TICK)
+        self._ask("start", world._replace(port=port), self.cause)
+        return dict(enumerate(ranks))
+
+    def _monitor_workers(self, worker_group: Any) -> Any:
+        """No node succeeds until all have, so that all start again together if one fails."""
+        assert self.board
+        state = self._ask("poll")
+        if isinstance(state, Trouble):
+            self.board.post(state)
+        elif state and not self._is_done:
+            self._is_done = True
+            self.board.count("done", 1)
+        if self.board.count("done") == self.cluster.nodes:
+            values = {worker.global_rank: None for worker in worker_group.workers}
+            return elastic.RunResult(elastic.WorkerState.SUCCEEDED, values)
+        if not (trouble := self.board.trouble()):
+            return elastic.RunResult(elastic.WorkerState.HEALTHY)
+        self.cause = trouble.summary
+        if trouble.is_final or self._attempts > self.cluster.max_restarts:
+            raise _Over(trouble.summary)
+        return elastic.RunResult(elastic.WorkerState.FAILED)
+
+    def _stop_workers(self, *_: Any, **__: Any) -> None:
+        self._ask("stop")
+
+    def _shutdown(self, *_: Any, **__: Any) -> None:
+        """The kernel stops its ranks when this process ends."""
+
+    def _exit_barrier(self) -> None:
+        """`_monitor_workers` has already waited for the others."""
+
+    def part(self, *, is_host: bool) -> None:
+        """The host stays until all have the news. The rest see it go, or a new launch might join it."""
+        if board := self.board:
+            with contextlib.suppress(DistError):
+                board.count("left", 1)
+                _wait(lambda: board.count("left") == self.cluster.nodes and is_host)
+
+
+def _wait(condition: Callable[[], bool]) -> None:
+    deadline = time.monotonic() + _FAREWELL
+    while not condition() and time.monotonic() < deadline:
+        time.sleep(_TICK / 5)
+
+
+def _rendezvous(cluster: Cluster) -> Any:
+    seconds, address = math.ceil(cluster.timeout), cluster.address
+    if cluster.node is None:
+        backend, settings = "c10d", {"is_host": False, "join_timeout": seconds}
+        settings["read_timeout"] = seconds
+    else:
+        backend, settings = "static", {"rank": cluster.node, "timeout": seconds}
+    parameters = RendezvousParameters(
+        backend,
+        f"[{address}]:{cluster.port}" if ":" in address else f"{address}:{cluster.port}",
+        cluster.run_id,
+        cluster.nodes,
+        cluster.nodes,
+        local_addr=address if stores.is_loopback(address) else None,
+        **settings,
+    )
+    return registry.get_rendezvous_handler(parameters)
+
+
+def _host(cluster: Cluster) -> Any:
+    """Node 0 holds the rendezvous's store. Without numbers, the first at its address does."""
+    if cluster.node:
+        return None
+    try:
+        if cluster.node is None:
+            family = socket.AF_INET6 if ":" in cluster.address else socket.AF_INET
+            with socket.socket(family) as probe:
+                probe.bind((cluster.address, 0))
+        return stores.open_store(cluster.address, cluster.port)
+    except OSError as error:
+        if cluster.node is None:
+            return None
+        raise _Over(
+            f"Node 0 cannot listen at {cluster.address}:{cluster.port}: {error.strerror}. "
+            "Give rdzv_endpoint a free port, and node_rank=0 to one machine only."
+        ) from None
+
+
+def run(cluster: Cluster, kernel: Channel) -> None:
+    # Or the rendezvous opens one more store, on every interface.
+    os.environ["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"
+    logging.disable()
+    with open(os.devnull, "wb") as nowhere:  # torch logs a native stack at every retry.
+        os.dup2(nowhere.fileno(), 2)
+    stores.allow_joining()
+    agent = store = trouble = None
+    endpoint = f"{cluster.address}:{cluster.port}"
+    try:
+        store = _host(cluster)
+        agent = _Agent(cluster, kernel)
+        if agent.run() is None:
+            trouble = f"The rendezvous at {endpoint} was closed."
+    except _Over as over:
+        trouble = str(over)
+    except (DistError, RendezvousError, TimeoutError) as error:
+        if agent and agent.board:
+            trouble = f"The node at {endpoint} has gone, or cannot be reached."
+        else:
+            trouble = (
+                f"The {cluster.nodes} nodes did not meet at {endpoint}, in up to {cluster.timeout:g} s. "
+                "Run the launch on each, with the same nnodes, rdzv_endpoint and rdzv_id."
+            )
+        trouble += f"\n{one_line(error)}"
+    if agent:
+        agent.part(is_host=store is not None)
+    link.send(kernel, ("end", trouble))

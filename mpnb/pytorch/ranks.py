@@ -1,0 +1,193 @@
+"""This machine's ranks, for one attempt: their start, their results, and which failed first."""
+
+from __future__ import annotations
+
+import contextlib
+import multiprocessing
+import re
+import threading
+import time
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from mpnb.base.errors import TransferError, WorkerCrash, one_line
+from mpnb.pytorch import stores
+from mpnb.system import Channel
+from mpnb.transfer import tracebacks
+from mpnb.transfer.messages import call_roots, pack_result, unpack
+from mpnb.workers import child, start
+from mpnb.workers.serve import pack_failure
+from mpnb.workers.worker import Group, Worker, end_all
+
+# What a rank raises when another has gone. The other's own report may be just behind it.
+_ECHO = re.compile(
+    r"(closed|reset) by (remote )?peer|Broken pipe|Connection was likely closed|Read error"
+    r"|remote process exited|NCCL communicator was aborted|connectFullMesh",
+    re.IGNORECASE,
+)
+_WAIT_FOR_CAUSE = 3.0
+_WIND_UP = 1.0
+
+
+class Call(NamedTuple):
+    function: Callable[..., Any]
+    args: tuple[Any, ...]
+
+
+class Failure(NamedTuple):
+    error: BaseException
+    summary: str  # For other machines, which are sent text and never objects.
+    when: float
+    is_echo: bool = False
+    is_final: bool = False  # The user asked for it, or it would only happen again.
+
+
+def _run_rank(call: Call) -> None:
+    """In the rank."""
+    stores.allow_joining()
+    try:
+        try:
+            value = call.function(*call.args)
+        except SystemExit as request:
+            if request.code:
+                raise WorkerCrash(f"The rank called sys.exit({request.code!r}).") from request
+            value = None
+        finally:
+            child.ignore_interrupts()
+        reply = pack_result((value,), lambda: [("result", value)])
+    except BaseException as error:
+        reply = pack_failure(error)
+    child.flush()
+    with contextlib.suppress(EOFError, OSError):
+        child.own.work.send(reply.data, reply.handles)
+        child.own.work.receive()  # Other ranks must not see this one go before its reply is in.
+
+
+class Ranks:
+    def __init__(self, call: Call, world: stores.World) -> None:
+        self.call, self.world = call, world
+        self._group = Group("rank", len(world.ranks), "spawn")  # A fork could not use CUDA.
+        self._processes: list[Any] = []
+        self._workers: dict[int, Worker] = {}
+        self._results: dict[int, Any] = {}
+        self._failures: list[Failure] = []
+        self._replied: set[int] = set()
+        self._news = threading.Event()
+
+    def start(self) -> None:
+        __tracebackhide__ = True
+        call, group = self.call, self._group
+        shared = group.share(call, lambda: call_roots(call.function, call.args, {}))
+        for index, rank in enumerate(self.world.ranks):
+            process = multiprocessing.get_context("spawn").Process(
+                target=_run_rank, args=(shared,), name=f"rank {rank}"
+            )
+            start.enlist(
+                process,
+                group,
+                index,
+                with_channel=True,
+                variables=self.world.variables(index),
+                label=f"[rank {rank}] ",
+                task=start.name_of(call.function),
+                then=self._adopt,
+            )
+            process.start()
+            self._processes.append(process)
+
+    def _adopt(self, worker: Worker, channel: Channel) -> None:
+        rank = self.world.ranks[len(self._workers)]
+        self._workers[rank] = worker
+        threading.Thread(
+            target=self._listen, args=(rank, worker, channel), name="mpnb rank", daemon=True
+        ).start()
+
+    def _listen(self, rank: int, worker: Worker, channel: Channel) -> None:
+        with contextlib.suppress(EOFError, OSError):
+            self._take_reply(rank, *channel.receive())
+            channel.send(b"")
+        worker.wait()
+        channel.close()
+        if rank not in self._replied:
+            self._failures.append(_death(worker))
+        self._news.set()
+
+    def _take_reply(self, rank: int, data: bytes, handles: Any) -> None:
+        try:
+            reply = unpack(data, handles, f"The result of rank {rank}")
+        except TransferError as error:
+            reply = error, ""
+        if len(reply) == 1:
+            self._results[rank] = reply[0]
+        else:
+            self._failures.append(_raised(rank, *reply))
+        self._replied.add(rank)
+        self._news.set()
+
+    @property
+    def failure(self) -> Failure | None:
+        """The first that is not the mere echo of another."""
+        for worker in self._workers.values():
+            worker.wait(0)  # A forked child of a dead rank can keep its channels open.
+        failures = list(self._failures)
+        if cause := next((failure for failure in failures if not failure.is_echo), None):
+            return cause
+        all_heard = len(failures) + len(self._results) == self.world.size
+        if failures and (all_heard or time.monotonic() > failures[0].when + _WAIT_FOR_CAUSE):
+            return failures[0]
+        return None
+
+    @property
+    def have_succeeded(self) -> bool:
+        ended = all(worker.ended.is_set() for worker in self._workers.values())
+        return ended and len(self._results) == len(self.world.ranks)
+
+    @property
+    def results(self) -> list[Any]:
+        return [self._results[rank] for rank in self.world.ranks]
+
+    def wait(self) -> Failure | None:
+        __tracebackhide__ = True
+        while not self.have_succeeded:
+            if failure := self.failure:
+                return failure
+            self._news.wait(0.05)  # In slices, or Interrupt could not break it on Windows.
+            self._news.clear()
+        return None
+
+    def stop(self) -> None:
+        """Those that have replied get a moment to close their files."""
+        workers, deadline = self._workers, time.monotonic() + _WIND_UP
+        try:
+            end_all([w for rank, w in workers.items() if rank not in self._replied], "terminate")
+            for worker in workers.values():
+                worker.wait(max(0, deadline - time.monotonic()))
+        finally:
+            end_all(workers.values(), "terminate", patience=0)
+        for process in self._processes:
+            process.join(0)
+        self._processes.clear()
+        self._group.release()
+
+
+def _raised(rank: int, error: BaseException, text: str) -> Failure:
+    is_echo = isinstance(error, RuntimeError | ConnectionError) and bool(_ECHO.search(str(error)))
+    if text:
+        tracebacks.attach(error, f"In rank {rank}:\n{text}")
+    with contextlib.suppress(AttributeError, TypeError):  # A frozen exception takes no note.
+        error.add_note(f"Raised in rank {rank}.")
+    summary = f"rank {rank} raised {one_line(error)}\n{text}".rstrip()
+    is_final = isinstance(error, KeyboardInterrupt | TransferError)
+    return Failure(error, summary, time.monotonic(), is_echo, is_final)
+
+
+def _death(worker: Worker) -> Failure:
+    if error := worker.start_error:
+        summary = f"{worker.name} could not start: {one_line(error)}"
+        return Failure(error, summary, time.monotonic(), is_final=True)
+    stopped = worker.ended_by == "stop"
+    if stopped:
+        summary = f"{worker.name} was stopped by the user."
+    else:
+        summary = worker.report or f"{worker.name} ended early, with exit code {worker.exit_code}."
+    return Failure(WorkerCrash(summary), summary, time.monotonic(), is_final=stopped)
