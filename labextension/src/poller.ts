@@ -1,4 +1,4 @@
-const INTERVAL_MS = 400;
+const INTERVAL_MS = 300;
 
 /** Calls `poll` a few times a second while the page is shown, and never twice at once. */
 export class Poller {

@@ -5,7 +5,10 @@ import { NotLoaded, sendOnControlChannel } from '../control-channel';
 import { ask, CommandFailed, type Count, type Send, type Snapshot } from '../protocol';
 import { countOf } from '../view/format';
 
-const COUNT_INTERVAL_MS = 2000;
+/** Nobody opened the status bar's count, so it may take only a sliver of the kernel's time. */
+function restAfterCount(tookMs: number): number {
+  return Math.min(Math.max(2000, 30 * tookMs), 15_000);
+}
 
 /** The most that anything on screen needs. */
 export type Demand = 'snapshot' | 'count' | 'nothing';
@@ -20,7 +23,7 @@ export class KernelWatch {
   private cellRunning = false;
   private cellEnded = false;
   private cellNamedMpnb = false;
-  private askedAt = Number.NEGATIVE_INFINITY;
+  private countDue = 0;
 
   constructor(readonly kernel: Kernel.IKernelConnection) {
     kernel.iopubMessage.connect(this.onPublished, this);
@@ -33,7 +36,8 @@ export class KernelWatch {
     if (this.kernel.connectionStatus !== 'connected' || !this.worthAsking(demand)) return false;
     this.cellEnded = false;
     this.cellNamedMpnb &&= this.cellRunning;
-    this.askedAt = performance.now();
+    const began = performance.now();
+    const wasLoaded = this.presence === 'loaded';
     try {
       if (this.presence === 'unknown' && !(await this.isPython())) {
         this.presence = 'not python';
@@ -54,6 +58,10 @@ export class KernelWatch {
       } else {
         return false;
       }
+    } finally {
+      const now = performance.now();
+      // The first answer's delay is mostly the kernel's or the page's own start.
+      this.countDue = now + restAfterCount(wasLoaded ? now - began : 0);
     }
     return true;
   }
@@ -82,7 +90,7 @@ export class KernelWatch {
     if (demand === 'snapshot') return true;
     const { starting, busy, stalled } = this.count?.states ?? {};
     const mayChange = this.cellRunning || this.cellEnded || Boolean(starting || busy || stalled);
-    return mayChange && performance.now() - this.askedAt >= COUNT_INTERVAL_MS;
+    return mayChange && performance.now() >= this.countDue;
   }
 
   private async isPython(): Promise<boolean> {

@@ -31,6 +31,10 @@ export class WorkersModel {
     if (this.watch) await this.poll(this.watch, 'snapshot');
   }
 
+  private get kernel(): Kernel.IKernelConnection | null {
+    return this.notebook?.sessionContext.session?.kernel ?? null;
+  }
+
   private follow(): void {
     const notebook = this.notebooks.currentWidget;
     if (notebook !== this.notebook) {
@@ -38,26 +42,31 @@ export class WorkersModel {
       notebook?.sessionContext.kernelChanged.connect(this.follow, this);
       notebook?.sessionContext.propertyChanged.connect(this.follow, this);
       notebook?.sessionContext.statusChanged.connect(this.onStatus, this);
+      notebook?.sessionContext.connectionStatusChanged.connect(this.onConnection, this);
       this.notebook = notebook;
     }
-    const kernel = notebook?.sessionContext.session?.kernel ?? null;
-    if (kernel !== (this.watch?.kernel ?? null)) this.watchAfresh(kernel);
-    this.changed.emit();
+    if (this.kernel !== (this.watch?.kernel ?? null)) this.watchAfresh();
+    else this.changed.emit();
   }
 
   private onStatus(_: unknown, status: Kernel.Status): void {
-    if (!DOWN.includes(status)) return;
-    this.watchAfresh(this.watch?.kernel ?? null);
-    this.changed.emit();
+    if (DOWN.includes(status)) this.watchAfresh({ asking: false });
+    else if (!this.poller) this.watchAfresh();
   }
 
-  private watchAfresh(kernel: Kernel.IKernelConnection | null): void {
+  /** A request made before this is lost, and another process may be at the other end now. */
+  private onConnection(_: unknown, status: Kernel.ConnectionStatus): void {
+    if (status === 'connected') this.watchAfresh();
+  }
+
+  private watchAfresh({ asking } = { asking: true }): void {
     this.watch?.dispose();
     this.poller?.dispose();
-    const watch = kernel && new KernelWatch(kernel);
+    const watch = this.kernel && new KernelWatch(this.kernel);
     this.watch = watch;
     // A poller of its own, so that a kernel that hangs does not hold up the next.
-    this.poller = watch && new Poller(() => this.poll(watch, this.demand()));
+    this.poller = watch && asking ? new Poller(() => this.poll(watch, this.demand())) : null;
+    this.changed.emit();
   }
 
   private async poll(watch: KernelWatch, demand: Demand): Promise<void> {

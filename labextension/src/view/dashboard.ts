@@ -39,7 +39,7 @@ export class Dashboard {
   private readonly stale = element('p', 'warning');
   private readonly findings = new Findings();
   private readonly noWorkers = emptyState(
-    'Nothing has started workers yet',
+    'Nothing started yet',
     'Run a cell that uses a Pool, a Process, a ProcessPoolExecutor or a DataLoader with workers.',
   );
   private readonly inKernel = emptyState(

@@ -39,10 +39,8 @@ class TensorRow implements Row<Tensor> {
     'li',
     'tensor',
     this.path,
-    this.layout,
-    this.size,
-    this.route,
-    this.manner,
+    element('span', 'tensor-line', this.layout, this.size),
+    element('span', 'tensor-line', this.route, this.manner),
   );
 
   update(tensor: Tensor): void {

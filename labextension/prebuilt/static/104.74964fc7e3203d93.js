@@ -476,8 +476,7 @@
 }
 
 .mpnb-tensor {
-  display: flex;
-  flex-wrap: wrap;
+  display: grid;
   gap: 0 8px;
   align-items: baseline;
   padding: 4px 10px;
@@ -486,13 +485,14 @@
 }
 
 .mpnb-tensor-path {
-  width: 100%;
   font-family: var(--mpnb-code);
 }
 
-.mpnb-tensor-layout {
-  flex: 1 0 50%;
-  max-width: 100%;
+.mpnb-tensor-line {
+  display: flex;
+  flex-wrap: wrap;
+  gap: 0 8px;
+  justify-content: space-between;
 }
 
 /* With room, a row is one line of a table. */
@@ -516,9 +516,12 @@
   }
 
   .mpnb-tensor {
-    display: grid;
     grid-template-columns: 4fr 2.5fr 2.2fr 3fr 3fr;
     contain-intrinsic-block-size: auto 16px;
+  }
+
+  .mpnb-tensor-line {
+    display: contents;
   }
 }
 
