@@ -12,6 +12,7 @@ import os
 import sys
 from typing import Any
 
+from mpnb import libraries
 from mpnb.base.host import host
 from mpnb.base.patching import Patcher
 from mpnb.transfer import lending, memory
@@ -88,6 +89,14 @@ def _patch_torch(patcher: Patcher, _torch: Any) -> None:
     patcher.wrap("torch.utils.data._utils.worker", "ExceptionWrapper.__init__", fetching.wrap_error)
 
 
+def _patch_libraries(patcher: Patcher) -> None:
+    libraries.extend_tables(patcher)
+    patcher.wrap("accelerate.state", "AcceleratorState.__init__", libraries.join_ranks_on_the_cpu)
+    patcher.wrap("fastai.data.load", "DataLoader.__init__", libraries.keep_fastai_workers)
+    patcher.wrap("fastai.data.core", "TfmdDL.__init__", libraries.note_fastai_default)
+    patcher.when_imported("fastai.data.load", functools.partial(libraries.spawn_on_macos, patcher))
+
+
 def is_installed() -> bool:
     return bool(_installed)
 
@@ -101,6 +110,7 @@ def install() -> None:
         _patch_multiprocessing(patcher, package)
     _patch_futures(patcher)
     _patch_numpy(patcher)
+    _patch_libraries(patcher)
     patcher.when_imported("torch", functools.partial(_patch_torch, patcher))
 
 

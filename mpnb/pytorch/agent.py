@@ -63,7 +63,7 @@ class _Board:
             if (latest := self.count(f"alive/{node}")) != beats:
                 self._beats[node] = latest, now
             elif now - heard > SILENCE:
-                text = f"node {node} has not been heard for {SILENCE:g} s: its kernel or its network is gone."
+                text = f"node {node} went silent for {SILENCE:g} s: its kernel or network is gone."
                 self.post(Trouble(text, is_final=True))
         if not self._store.check([self._key("trouble")]):
             return None
@@ -155,7 +155,7 @@ class _Agent(elastic.SimpleElasticAgent):  # type: ignore[misc]
         """`_monitor_workers` has already waited for the others."""
 
     def part(self, *, is_host: bool) -> None:
-        """The host stays until all have the news. The rest see it go, or a new launch might join it."""
+        """The host stays until all have the news. The rest see it go, lest a new launch join it."""
         if board := self.board:
             with contextlib.suppress(DistError):
                 board.count("left", 1)
@@ -227,8 +227,9 @@ def run(cluster: Cluster, kernel: Channel) -> None:
             trouble = f"The node at {endpoint} has gone, or cannot be reached."
         else:
             trouble = (
-                f"The {cluster.nodes} nodes did not meet at {endpoint}, in up to {cluster.timeout:g} s. "
-                "Run the launch on each, with the same nnodes, rdzv_endpoint and rdzv_id."
+                f"The {cluster.nodes} nodes did not meet at {endpoint}. Run the launch on each, "
+                "with the same nnodes, rdzv_endpoint and rdzv_id, "
+                f"within rdzv_timeout ({cluster.timeout:g} s)."
             )
         trouble += f"\n{one_line(error)}"
     if agent:

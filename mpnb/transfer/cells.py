@@ -3,16 +3,21 @@
 from __future__ import annotations
 
 import ast
+import builtins
+import re
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from types import FrameType
+from types import FrameType, FunctionType
+from typing import NamedTuple
 
 from mpnb.base.host import host
 from mpnb.transfer import syntax
 
 Path = tuple[str, ...]
 ASSIGNED, EDITED = "assigned", "edited"
+CALLED, DECORATOR, BASE = "called", "decorator", "base"
+SOUNDS_LIKE_REGISTERING = re.compile("regist|patch|plugin|implements|hook", re.IGNORECASE).search
 
 _EDITING_METHODS = {
     "add", "append", "appendleft", "clear", "discard", "extend", "extendleft", "insert", "pop",
@@ -22,6 +27,7 @@ _SIGNS_OF_WORKERS = {
     "multiprocessing", "multiprocess", "ProcessPoolExecutor", "DataLoader", "process_map",
     "num_workers", "num_proc", "dataloader_num_workers", "AsyncVectorEnv", "nprocs",
 }  # fmt: skip
+_KEEP_NOTHING = {"abc", "contextlib", "dataclasses", "enum", "functools", "itertools", "typing"}
 
 
 @dataclass(eq=False)
@@ -60,6 +66,14 @@ class Facts:
     calls: dict[Path, tuple[int, str]] = field(default_factory=dict)  # With the order and place.
 
 
+class Site(NamedTuple):
+    """A place where a library is shown a definition of the notebook's, which it may keep."""
+
+    how: str
+    receiver: Path
+    subjects: tuple[Path, ...] = ()  # What it is told to put the definition on, as `@patch` is.
+
+
 class Record:
     def __init__(self) -> None:
         self.facts = Facts()
@@ -67,6 +81,9 @@ class Record:
         self.running: list[Cell] = []
         self.last_mention: dict[str, tuple[int, int]] = {}  # Outside definitions: order and line.
         self.seed_calls: list[Path] = []
+        self.sites: dict[Site, int] = {}  # With the last cell's order.
+        self.defined = {"<lambda>"}  # The names of functions and classes.
+        self.handed_over: set[str] = set()  # Those that were an argument at a site.
         self.revision = 0  # Goes up when a living worker has something to catch up on.
         self.looks_parallel = False
 
@@ -97,8 +114,8 @@ class Record:
         if isinstance(node, syntax.Import):
             self._read_import(node, cell, top)
         elif isinstance(node, syntax.Definition | ast.Lambda):
-            if top and not isinstance(node, ast.Lambda):
-                cell.binds.add(node.name)
+            if not isinstance(node, ast.Lambda):
+                self._read_definition(node, cell, top)
             top = False
         elif isinstance(node, ast.Attribute | ast.Subscript):
             self._read_target(node, cell, top)
@@ -148,12 +165,55 @@ class Record:
         function = node.func
         name = getattr(function, "attr", None) or getattr(function, "id", "")
         self.looks_parallel |= any(keyword.arg in _SIGNS_OF_WORKERS for keyword in node.keywords)
+        if node.args or node.keywords:
+            self._read_handover(node, name, cell)
         if isinstance(function, ast.Attribute) and name in _EDITING_METHODS:
             self._edit(self._resolve(syntax.container(function.value)), EDITED, cell)
         elif name in ("setattr", "delattr") and len(node.args) > 1:
             owner, attribute = self._resolve(node.args[0]), getattr(node.args[1], "value", None)
             if owner and isinstance(attribute, str):
                 self._edit((*owner, attribute), ASSIGNED, cell)
+
+    def _note_site(self, how: str, receiver: ast.AST, parts: list[ast.expr], cell: Cell) -> None:
+        if (path := self._resolve(receiver)) is None or path[0] in _KEEP_NOTHING:
+            return
+        if path[0] == "__main__" and path[1] in vars(builtins):
+            return
+        names = (n for p in parts for n in ast.walk(p) if isinstance(n, ast.Name | ast.Attribute))
+        subjects = tuple(filter(None, map(self._resolve, names)))
+        self.sites[Site(how, path, subjects)] = cell.order
+        # Not for `pool.map(f, …)` or `Process(target=f)`, which would make every pool catch up.
+        self.revision += bool(
+            how != CALLED or SOUNDS_LIKE_REGISTERING(path[-1]) or _may_be_users(path)
+        )
+
+    def _read_definition(self, node: syntax.Definition, cell: Cell, top: bool) -> None:
+        if top:
+            cell.binds.add(node.name)
+            self.defined.add(node.name)
+        annotations: list[ast.expr] = []
+        if isinstance(node, ast.ClassDef):
+            for base in [*node.bases, *(keyword.value for keyword in node.keywords)]:
+                self._note_site(BASE, syntax.container(base), [], cell)
+        elif node.decorator_list:
+            first = [*node.args.posonlyargs, *node.args.args][:1]
+            annotations = [argument.annotation for argument in first if argument.annotation]
+        for decorator in node.decorator_list:
+            if isinstance(decorator, ast.Call):
+                self._note_site(DECORATOR, decorator.func, [*decorator.args, *annotations], cell)
+            else:
+                self._note_site(DECORATOR, decorator, annotations, cell)
+
+    def _read_handover(self, node: ast.Call, name: str, cell: Cell) -> None:
+        arguments = [*node.args, *(keyword.value for keyword in node.keywords)]
+        handed = {
+            "<lambda>" if type(part) is ast.Lambda else getattr(part, "id", "")
+            for part in (getattr(argument, "func", argument) for argument in arguments)
+        } & self.defined
+        if handed or SOUNDS_LIKE_REGISTERING(name):
+            self.handed_over |= handed
+            call = node.func if isinstance(node.func, ast.Call) else node  # As in `register(a)(b)`.
+            self._note_site(CALLED, call.func, call.args[:1], cell)
 
     def _read_statement(self, node: ast.Expr | ast.Assign, cell: Cell) -> None:
         called = isinstance(node.value, ast.Call)
@@ -171,6 +231,17 @@ class Record:
     def note_workers_started(self) -> None:
         if self.running and (frame := running_cell_frame()):
             self.running[-1].lines_that_started_workers.add(frame.f_lineno)
+
+
+def _may_be_users(path: Path) -> bool:
+    """Whether it leads into a module that is neither Python's nor installed."""
+    name = path[0]
+    if name == "__main__":
+        root = host.main_namespace.get(path[1])
+        name = root.__module__ if type(root) is FunctionType else name
+    if name == "__main__" or name in sys.stdlib_module_names:
+        return False
+    return "-packages" not in str(getattr(sys.modules.get(name), "__file__", ""))
 
 
 def _sounds_like_setup(name: str) -> bool:

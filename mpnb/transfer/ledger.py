@@ -119,6 +119,9 @@ class Ledger:
             step, reads = module.step()
             self._add_step(step, f"the cell of module {module.name}")
             self.reach(reads)
+        if due and settings_due:
+            for where, filling in registries.held(late=True):
+                self._add_step(filling, where)
 
     def _add_settings(self, first: bool) -> None:
         values = settings.read() if first else {}
@@ -283,7 +286,8 @@ class Ledger:
         rebound = [
             name
             for name, binding in self.bindings.items()
-            if (now := serial(name)) != binding.serial and now and name not in host.hidden
+            if (now := serial(name)) != binding.serial and now
+            if host.hidden.get(name, stamps.MISSING) is not host.main_namespace.get(name)
         ]
         if rebound:
             self._rebind(rebound)
