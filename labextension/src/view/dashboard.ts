@@ -52,6 +52,8 @@ export class Dashboard {
   private readonly clock = window.setInterval(() => this.tick(), 1000);
   private quietSeconds = 0;
   private failure = '';
+  private firstTime: number | null = null;
+  private lastTime = 0;
 
   /** While `watched` holds, snapshots are expected, and their absence is shown. */
   constructor(
@@ -82,6 +84,8 @@ export class Dashboard {
 
   update(snapshot: Snapshot): void {
     this.quietSeconds = 0;
+    this.firstTime ??= snapshot.time;
+    this.lastTime = snapshot.time;
     this.showFailure('');
     const count = countOf(snapshot);
     setText(this.headline, headline(count));
@@ -121,12 +125,13 @@ export class Dashboard {
 
   private tick(): void {
     this.quietSeconds = this.watched() && !document.hidden ? this.quietSeconds + 1 : 0;
-    if (this.quietSeconds >= STALE_SECONDS && !this.failure) {
-      setNote(
-        this.stale,
-        `No update for ${duration(this.quietSeconds)}. ` +
-          'The kernel is busy in native code, or is not connected.',
-      );
-    }
+    if (this.quietSeconds < STALE_SECONDS || this.failure) return;
+    // A page exported with widget state has one snapshot, and never gets another.
+    const note =
+      this.firstTime === this.lastTime
+        ? `As of ${new Date(1000 * this.lastTime).toLocaleString()}. No kernel has answered since.`
+        : `No update for ${duration(this.quietSeconds)}. ` +
+          'The kernel is busy in native code, or is not connected.';
+    setNote(this.stale, note);
   }
 }
