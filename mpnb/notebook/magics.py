@@ -17,6 +17,8 @@ from mpnb.fallback import single_process, switch
 from mpnb.monitor.snapshot import start_method
 from mpnb.notebook import spawn_safe
 from mpnb.notebook.tracking import Running, Tracker
+from mpnb.transfer import settings
+from mpnb.transfer.packer import PACKAGES
 from mpnb.transfer.why import why
 from mpnb.workers import crash
 
@@ -134,7 +136,8 @@ class Magics:
             raise UsageError(
                 f"{name!r} is not a start method here. Choose from: {', '.join(available)}."
             )
-        multiprocessing.set_start_method(name, force=True)
+        for package in PACKAGES:
+            settings.when_imported(package, lambda m: m.set_start_method(name, force=True))
         self.tracker.method_changed(name)
 
     def _single(self, position: str) -> None:

@@ -16,6 +16,7 @@ from types import CodeType, ModuleType
 from typing import Any, NamedTuple
 
 from mpnb.base.host import host
+from mpnb.base.patching import Patcher
 from mpnb.transfer import identity
 from mpnb.transfer.cells import Facts, record
 
@@ -40,6 +41,8 @@ def is_users(name: str) -> bool:
     """Whether a module is the user's own file, as opposed to something installed."""
     file = _file_of(sys.modules.get(name))
     if file is None or name.partition(".")[0] in ("mpnb", "__main__", "__mp_main__"):
+        return False
+    if "site-packages" in file or "dist-packages" in file:  # Even another environment's.
         return False
     return not os.path.normcase(file).startswith(_installed_folders())
 
@@ -82,6 +85,7 @@ def _sight(name: str) -> None:
     folders = spec.submodule_search_locations
     location = Location(file, folders and list(map(os.path.abspath, folders)), source)
     _users_modules[name] = _Sighting(spec, location, version)
+    record.revision += 1  # No `import` may have shown it, as with `%%cython`.
 
 
 def watch_modules() -> None:
@@ -141,7 +145,8 @@ class Plan(NamedTuple):
         sys.path[:] = self.path
         _finder.locations.update(self.locations)
         if _finder not in sys.meta_path:
-            sys.meta_path.insert(0, _finder)
+            # Behind the patches' hooks, which must see the import of an editable torch too.
+            sys.meta_path.insert(sum(type(f) is Patcher for f in sys.meta_path), _finder)
         importlib.invalidate_caches()
         record.facts = self.facts
         for name in self.modules:
