@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import importlib.util
+import json
 import re
 import shutil
 import subprocess
@@ -54,7 +55,6 @@ def _show(message: dict[str, Any]) -> None:
 
 
 def _execute(path: Path, folder: str) -> int:
-    import nbformat
     from jupyter_client.kernelspec import KernelSpec
     from jupyter_client.manager import KernelManager
 
@@ -68,17 +68,16 @@ def _execute(path: Path, folder: str) -> int:
     try:
         client.start_channels()
         client.wait_for_ready(timeout=120)
-        for cell in nbformat.read(path, as_version=4).cells:
-            if cell.cell_type == "code":
+        for cell in json.loads(path.read_bytes())["cells"]:
+            source = "".join(cell["source"])
+            if cell["cell_type"] == "code":
                 reply = client.execute_interactive(
-                    cell.source, allow_stdin=False, output_hook=_show, timeout=900
+                    source, allow_stdin=False, output_hook=_show, timeout=900
                 )
-                if reply["content"][
-                    "status"
-                ] != "ok" and "raises-exception" not in cell.metadata.get("tags", ()):
+                if reply["content"]["status"] != "ok":
                     return 1
-            elif cell.source.startswith("#"):
-                print(f"\n{cell.source.splitlines()[0]}", flush=True)
+            elif source.startswith("#"):
+                print(f"\n{source.splitlines()[0]}", flush=True)
         return 0
     finally:
         client.stop_channels()

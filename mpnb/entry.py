@@ -20,7 +20,7 @@ def main() -> None:
         try:
             request, details = link.receive(channel)
             if request == "preload":
-                link.send(channel, template.preload(*details))
+                template.answer_preload(channel, details)
         except (EOFError, OSError):
             os._exit(0)  # Dismissed before it was needed.
         if request == "template":

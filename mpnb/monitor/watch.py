@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import re
 import threading
 import time
 import weakref
@@ -14,12 +15,12 @@ from mpnb.base.options import options
 from mpnb.monitor.gauges import gauge
 from mpnb.system import machine
 from mpnb.workers.slot import BUSY, STARTING
+from mpnb.workers.surroundings import THREADS_FIX
 from mpnb.workers.worker import Worker, living
 
 _INTERVAL = 0.5
 _CPU_NOISE = 0.02  # A share of one core. Idle threads use a little.
 _MEMORY_INTERVAL, _MEMORY_STEPS, _MEMORY_GROWTH = 3.0, 6, 256 << 20
-THREADS_FIX = "use fewer workers, or fewer threads in each: %config Mpnb.threads_per_worker = 1"
 
 
 @dataclass
@@ -29,6 +30,12 @@ class _Progress:
     cpu: float = 0.0
     threads: dict[int, float] = field(default_factory=dict)
     memory: list[tuple[float, int, int]] = field(default_factory=list)
+
+
+def _users_part(stack: str) -> str:
+    """The innermost frame that is in a cell, or else the innermost of all."""
+    frames = re.findall(r"(?m)^  \S.*(?:\n    .*)?", stack)
+    return next((f for f in reversed(frames) if f.startswith("  cell ")), "".join(frames[-1:]))
 
 
 class Watch:
@@ -80,7 +87,7 @@ class Watch:
             progress.since, progress.cpu = now, cpu
             if readings.is_stalled:
                 doing = f"sample {worker.sample}" if worker.sample else worker.task
-                where = "\n".join(worker.stack().splitlines()[-2:])
+                where = _users_part(worker.stack())
                 text = (
                     f"{worker.name} has made no progress and used no CPU "
                     f"for {quiet:.0f} s, in {doing}."

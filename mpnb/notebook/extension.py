@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import sys
 import threading
+import traceback
 from typing import TYPE_CHECKING, Any
 
 from IPython.core.error import UsageError
@@ -82,6 +83,9 @@ def load_ipython_extension(shell: Any) -> None:
 def unload_ipython_extension(shell: Any) -> None:
     """Pools and loaders that are alive go on working until they are closed."""
     # `%reload_ext` is often re-run at the top of a notebook, and must not cost it its modules.
-    if sys._getframe(2).f_code.co_name != "reload_extension":
+    if not any(
+        frame.f_code.co_name == "reload_extension"
+        for frame, _ in traceback.walk_stack(sys._getframe())
+    ):
         spawn_safe.remove_all()
     _undo.close()

@@ -53,10 +53,14 @@ class Janitor:
                 self._start()
                 self._tell(list(self._duties.items()))
 
-    def forget(self, pid: int) -> None:
+    def forget(self, duty: int | str) -> None:
+        if host.ask:
+            with contextlib.suppress(OSError, EOFError):
+                host.ask("forget", duty)
+            return
         with self._lock:
-            if self._duties.pop(pid, None):
-                self._tell([(pid, None)])
+            if self._duties.pop(duty, None):
+                self._tell([(duty, None)])
 
     def _tell(self, duties: object) -> bool:
         try:

@@ -94,6 +94,11 @@ def private_memory(pid: int) -> int:
     """What a process alone holds, without the pages that it shares. Zero if it has gone."""
     import psutil
 
+    with contextlib.suppress(OSError, KeyError):
+        lines = Path(f"/proc/{pid}/smaps_rollup").read_text().splitlines()[1:]
+        sizes = {name: int(size) << 10 for name, size, _ in map(str.split, lines)}
+        # Linux also calls a page of shared memory private if no one else has touched it yet.
+        return min(sizes["Private_Clean:"] + sizes["Private_Dirty:"], sizes["Pss_Anon:"])
     try:
         process = psutil.Process(pid)
         try:

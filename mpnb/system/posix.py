@@ -178,6 +178,12 @@ class Channel:
             raise EOFError
         return whole
 
+    def is_readable(self, timeout: float, *others: Handle) -> bool:
+        """Wait for a message to begin, or for one of those handles."""
+        if self._position < len(self._buffer):
+            return True
+        return wait_readable([self.handle, *others], timeout) and wait_readable([self.handle], 0)
+
     def hang_up(self) -> None:
         """Wake whoever waits at either end. What has already arrived can still be read."""
         if self.handle.value >= 0:

@@ -124,6 +124,9 @@ class Channel:
             raise EOFError from None
         return data, handles
 
+    def is_readable(self, timeout: float) -> bool:
+        return connection_ready(self._pipe, timeout)
+
     def hang_up(self) -> None:
         """Nothing to do: no other process inherits an end, so the peer's exit breaks the pipe."""
 

@@ -71,15 +71,22 @@ def _make_view(
 
 def _reduce_message(packer: Packer, array: Any) -> Any:
     """A copy, as under fork, except that views which overlap still do when they arrive."""
-    root, _ = _bases(array)
+    root, foreign = _bases(array)
+    root = root if foreign is None else foreign
     planned = packer.plan.get(id(root))
     if planned is None:
         packer.arrays.append((root, array))
         return NotImplemented
     start, end = planned
-    whole = packer.once(root, lambda: Call(bytearray, bytes(memory.bytes_at(start, end - start))))
+    whole = packer.once(root, lambda: Call(_make_bytes, bytes(memory.bytes_at(start, end - start))))
     layout = array.shape, array.dtype, _bounds(array)[0] - start, array.strides, True
     return _make_view, (whole, *layout)
+
+
+def _make_bytes(data: bytes) -> Any:
+    import numpy
+
+    return numpy.frombuffer(data, "uint8").copy()
 
 
 def views_in(arrays: list[tuple[Any, Any]]) -> dict[int, list[tuple[int, int, int]]]:

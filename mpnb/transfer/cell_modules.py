@@ -42,6 +42,7 @@ class CellModule:
         self._statements: list[ast.stmt] = []
         self._values: dict[str, stamps.Witness] = {}
         self._inputs: dict[str, tuple[stamps.Witness, bytes | None]] = {}
+        self._fingerprints: dict[str, bytes | None] = {}
         self._overwritten: dict[str, Any] = {}
 
     def compile(self, node: ast.stmt) -> CodeType:
@@ -71,6 +72,7 @@ class CellModule:
                 n for n in stamps.user_names() if before.get(n, stamps.MISSING) is not namespace[n]
             }
         self._values = {name: stamps.witness(namespace[name]) for name in own & namespace.keys()}
+        self._fingerprints = {n: inspection.fingerprint(namespace[n]) for n in self._values}
         bound: set[str] = set()
         for node in self._statements:
             for name in syntax.names_read_at_once(node) & namespace.keys():
@@ -183,7 +185,9 @@ class CellModule:
             return "a plain assignment did not make it"
         if _is_writable(culprit) or syntax.opens_for_writing(node):
             return "opening the file again could destroy what has been written"
-        if _used_since(name, self.cell, node) or _has_been_advanced(culprit):
+        changed = self._fingerprints[name] != inspection.fingerprint(host.main_namespace[name])
+        changed |= syntax.is_literal_assignment(node) or _has_been_advanced(culprit)
+        if changed or _used_since(name, self.cell, node):
             return "it has been used since it was made, so a new one would differ"
         later = self._statements[self._statements.index(node) :]
         reassigned = set().union(*map(syntax.names_bound, later))
@@ -241,7 +245,7 @@ def current() -> list[Any]:
         if (frame := running_cell_frame()) and frame.f_code.co_filename == module.filename:
             module.take_stock(frame.f_lineno)
         found[module.name] = module
-    return [*rehearsal.runs.values(), *found.values()]
+    return list((found | rehearsal.runs).values())
 
 
 def recipe(name: str, failure: paths.Failure) -> tuple[Call, Reads] | None:

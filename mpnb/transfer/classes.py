@@ -9,7 +9,8 @@ from __future__ import annotations
 
 import abc
 import contextlib
-import enum
+import ctypes
+import operator
 import sys
 import threading
 from collections.abc import Iterator
@@ -17,6 +18,7 @@ from types import FunctionType, GetSetDescriptorType, MemberDescriptorType
 from typing import TYPE_CHECKING, Any
 
 from mpnb.transfer import definitions, identity
+from mpnb.transfer.lending import Call
 
 if TYPE_CHECKING:
     from mpnb.transfer.packer import Packer
@@ -34,6 +36,10 @@ def _is_layout(cls: type, value: object) -> bool:
 
 
 def reduce_class(packer: Packer, cls: type, token: str) -> tuple[Any, ...]:
+    if issubclass(cls, ctypes.Array) and cls._type_ * cls._length_ is cls:  # type: ignore[operator]
+        return operator.mul, (cls._type_, cls._length_)
+    if issubclass(cls, ctypes._Pointer):
+        return ctypes.POINTER, (cls._type_,)
     own = vars(cls)
     body: dict[str, Any] = {"__module__": cls.__module__, "__qualname__": cls.__qualname__}
     if "__slots__" in own:
@@ -56,7 +62,9 @@ def reduce_class(packer: Packer, cls: type, token: str) -> tuple[Any, ...]:
     packer.note_class(cls)
     head = definitions.heading(packer, cls, token)
     state = token, packer.copyable_parts(cls, token, attributes), virtual
-    arguments = head, type(cls), cls.__name__, cls.__bases__, body
+    # Some built-in metaclasses cannot be imported, but a base brings its own.
+    meta = next((Call(type, base) for base in cls.__bases__ if type(base) is type(cls)), type(cls))
+    arguments = head, meta, cls.__name__, cls.__bases__, body
     return _make_class, arguments, state, None, None, _fill_class
 
 
@@ -132,63 +140,3 @@ def _fill_class(cls: Any, state: tuple[str, dict[str, Any], list[Any]]) -> None:
             set_attribute(cls, name, value)
     for subclass in filter(None, virtual):
         abc.ABCMeta.register(cls, subclass)
-
-
-def reduce_enum_member(_packer: Packer, member: enum.Enum) -> Any:
-    """An enum's members are among its attributes, so they must be made before it is whole."""
-    cls: Any = type(member)
-    if identity.is_importable(cls):
-        return NotImplemented
-    base = cls._member_type_
-    if base is object:
-        arguments: tuple[Any, ...] = ()
-    elif hasattr(base, "__getnewargs__"):
-        arguments = base.__getnewargs__(member)
-    else:
-        arguments = member._value_ if isinstance(member._value_, tuple) else (member._value_,)
-    key = cls, member._name_, member._value_, arguments
-    return _make_member, key, vars(member), None, None, _fill_member
-
-
-def _make_member(cls: Any, name: str | None, value: Any, arguments: tuple[Any, ...]) -> Any:
-    if "_member_map_" in vars(cls):
-        return cls._member_map_[name] if name in cls._member_map_ else cls(value)
-    base = next(b for b in cls.__mro__ if not issubclass(b, enum.Enum) and "__new__" in vars(b))
-    member = native(base, "__new__")(cls, *arguments)
-    vars(member).update(_name_=name, _value_=value)
-    return member
-
-
-def _fill_member(member: enum.Enum, attributes: dict[str, Any]) -> None:
-    for name, value in attributes.items():
-        vars(member).setdefault(name, value)
-
-
-def reduce_exception(packer: Packer, error: BaseException) -> Any:
-    """Plain pickle calls the class with `args`, which is wrong if it has its own `__init__`."""
-    cls = type(error)
-    if cls.__module__ == "builtins" or any(
-        isinstance(getattr(cls, name), FunctionType) for name in ("__reduce__", "__reduce_ex__")
-    ):
-        return NotImplemented
-    reduction: Any = error.__reduce__()
-    _, arguments, *state = reduction
-    slots = object.__getstate__(error)
-    slots = slots[1] if isinstance(slots, tuple) else {}
-    attributes = {**(state[0] if state else {}), **slots}
-    return _make_exception, (cls, arguments), attributes, None, None, _fill_exception
-
-
-def _make_exception(cls: type, arguments: tuple[Any, ...]) -> Any:
-    error = native(cls, "__new__")(cls, *arguments)
-    with contextlib.suppress(TypeError):
-        native(cls, "__init__")(error, *arguments)
-    return error
-
-
-def _fill_exception(error: BaseException, attributes: dict[str, Any]) -> None:
-    if isinstance(type(error).__setstate__, FunctionType):
-        error.__setstate__(attributes)
-        return
-    for name, value in attributes.items():
-        object.__setattr__(error, name, value)  # It may be a frozen dataclass.

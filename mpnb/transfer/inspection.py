@@ -35,13 +35,14 @@ def survey(value: Any) -> Survey:
         seen.add(id(value))
         if identity.is_definition(value) and identity.is_importable(value):
             continue
-        own, shared, _ = reducers.for_type(kind)
-        shares |= shared or hasattr(kind, "_type_") and hasattr(value, "_wrapper")  # noqa: RUF021
+        shares |= reducers.for_type(kind)[1] or (
+            hasattr(kind, "_type_") and hasattr(value, "_wrapper")
+        )
         if kind is FunctionType:
             if value.__globals__ is host.main_namespace:
                 reads.add(code.reads_of(value.__code__))
             parts = [value.__closure__, value.__defaults__, value.__kwdefaults__, vars(value)]
-        elif shared or (own and own.__name__ in ("refuse", "reduce_stream", "reduce_log_handler")):
+        elif reducers.is_opaque(kind):
             continue
         elif kind in (list, tuple, set, dict):
             parts = list(itertools.islice(value.values() if kind is dict else value, _SAMPLE))
@@ -87,13 +88,17 @@ class _Fingerprinter(pickle.Pickler):
             return self._memory(value.untyped_storage(), value.data_ptr(), value.nbytes, value)
         if hasattr(kind, "__array_interface__") and not value.dtype.hasobject and value.ndim:
             return self._memory(None, value.__array_interface__["data"][0], value.nbytes, value)
-        own, shared, _ = reducers.for_type(kind)
-        data = own is None or own.__name__ == "reduce_array"
-        if shared or not data or callable(value) and not hasattr(value, "__dict__"):  # noqa: RUF021
+        is_code = identity.is_definition(value) or issubclass(kind, ModuleType)
+        if is_code or reducers.is_opaque(kind) or kind.__module__ == "logging":
             return str, (kind.__name__,)
-        if identity.is_definition(value) or kind.__module__ == "logging":
+        if hasattr(kind, "_type_") and hasattr(value, "_wrapper"):  # A `RawArray` is shared.
             return str, (kind.__name__,)
-        return NotImplemented
+        if kind.__module__ == "__main__" and hasattr(value, "__dict__") and kind.__base__ is object:
+            return list, ((kind, list(vars(value).items())),)  # Without calling its `__getstate__`.
+        try:
+            return value.__reduce_ex__(4)
+        except TypeError:  # It cannot be pickled, but what holds it can still be compared.
+            return str, (kind.__name__,)
 
     def _memory(self, storage: Any, address: int, size: int, value: Any) -> Any:
         if (storage is not None and storage.is_shared()) or memory.shared_span(address, address):

@@ -11,6 +11,7 @@ import weakref
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from mpnb.system import Handle, create_memory, machine, map_memory
+from mpnb.system.janitor import janitor
 from mpnb.transfer.lending import Call
 
 if TYPE_CHECKING:
@@ -137,6 +138,16 @@ def track_mappings_of(kind: type) -> None:
 def note_shared_block(stock: Any, shared: Any, *args: Any, **kwargs: Any) -> None:
     stock(shared, *args, **kwargs)
     _mappings[id(shared)] = shared
+    is_new = kwargs.get("create", args[1:2] and args[1]) and kwargs.get("track", True)
+    # Its resource tracker would remove it, but may be killed along with the kernel. A name that the
+    # user chose is left to the tracker: it may be another program's by then.
+    if is_new and sys.platform == "linux" and shared.name.startswith("psm_"):
+        janitor.watch(f"{machine.SHARED_MEMORY}/{shared.name}")
+
+
+def note_unlinked(stock: Any, shared: Any) -> None:
+    stock(shared)
+    janitor.forget(f"{machine.SHARED_MEMORY}/{shared.name}")
 
 
 def note_memmap(stock: Any, *args: Any, **kwargs: Any) -> Any:

@@ -143,6 +143,9 @@ class Packer:
     def copyable_parts(self, definition: Any, token: str | None, parts: Any) -> dict[str, Any]:
         return parts  # type: ignore[no-any-return]
 
+    def can_cross(self, value: Any, taken_for_granted: Any) -> bool:
+        return can_cross(value, taken_for_granted)
+
     def has_packed(self, value: Any) -> bool:
         return False
 
@@ -295,13 +298,18 @@ class Probe(Packer):
     """Packs as for a global, but only to learn whether it can be done, and how large it is."""
 
     route, protocol, dry = Route.STATE, 5, True
-    taken_for_granted: Any = None
+    taken_for_granted: tuple[Any, ...] = ()
 
-    def refer(self, definition: Any) -> Any:
-        return (tuple, ()) if definition is self.taken_for_granted else None
+    def _reduce(self, value: Any) -> Any:
+        if any(value is granted for granted in self.taken_for_granted):
+            return tuple, ()
+        return super()._reduce(value)
+
+    def can_cross(self, value: Any, taken_for_granted: Any) -> bool:
+        return can_cross(value, *self.taken_for_granted, taken_for_granted)
 
 
-def can_cross(value: Any, taken_for_granted: Any = None) -> bool:
+def can_cross(value: Any, *taken_for_granted: Any) -> bool:
     probe = Probe(value, "value")
     probe.taken_for_granted = taken_for_granted
     try:

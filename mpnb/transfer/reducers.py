@@ -18,7 +18,15 @@ from pickle import PicklingError
 from types import MethodType
 from typing import TYPE_CHECKING, Any
 
-from mpnb.transfer import arrays, classes, definitions, edits, identity, lending, reopening
+from mpnb.transfer import (
+    arrays,
+    definitions,
+    edits,
+    identity,
+    instances,
+    lending,
+    reopening,
+)
 
 if TYPE_CHECKING:
     from mpnb.transfer.packer import Packer
@@ -141,6 +149,16 @@ def _fill_dictionary(value: Any, state: dict[str, Any]) -> None:
     vars(value).update(state)
 
 
+def _global_generator(module: str, name: str) -> Reducer:
+    """What `random.random` and `numpy.random.rand` are bound to. A worker has its own."""
+
+    def reduce(_packer: Packer, generator: Any) -> Any:
+        is_global = generator is getattr(sys.modules.get(module), name, None)
+        return (getattr, (sys.modules[module], name)) if is_global else NotImplemented
+
+    return reduce
+
+
 def _refuse(reason: str) -> Reducer:
     def refuse(_packer: Packer, _value: Any) -> Any:
         raise PicklingError(reason)
@@ -156,13 +174,15 @@ REDUCERS: dict[str, Reducer] = {
     "builtins.method": _method,
     "builtins.property": _property,
     "builtins.memoryview": arrays.reduce_memoryview,
-    "builtins.BaseException": classes.reduce_exception,
-    "enum.Enum": classes.reduce_enum_member,
+    "builtins.BaseException": instances.reduce_exception,
+    "enum.Enum": instances.reduce_enum_member,
     "functools.cached_property": _cached_property,
     "typing.NewType": _type_name("__supertype__"),
     "typing.TypeAliasType": _type_name("__value__"),
     "typing.ForwardRef": lambda _, name: (type(name), (name.__forward_arg__,)),
     "_struct.Struct": lambda _, layout: (type(layout), (layout.format,)),
+    "random.Random": _global_generator("random", "_inst"),
+    "numpy.random.mtrand.RandomState": _global_generator("numpy.random.mtrand", "_rand"),
     "itertools.count": _counter,
     "_contextvars.ContextVar": _context_variable,
     "weakref.ReferenceType": _weak_reference,
@@ -196,12 +216,21 @@ REDUCERS: dict[str, Reducer] = {
 }
 
 _SHARED_MODULES = ("synchronize", "queues", "connection", "managers", "heap", "shared_memory")
+_MACHINERY = ("_thread", "threading", "concurrent", "IPython", "ipykernel", "mpnb", "socket")
 _PER_TYPE: dict[int, tuple[Reducer | None, bool, object]] = {}
 
 
 def _names(kind: type) -> list[str]:
     names = (f"{base.__module__}.{base.__name__}" for base in kind.__mro__)
     return [name.replace("multiprocess.", "multiprocessing.", 1) for name in names]
+
+
+def is_opaque(kind: type) -> bool:
+    """Whether its instances are handles or machinery, and not data to look into or compare."""
+    own, shared, _ = for_type(kind)
+    if own is None or shared:
+        return shared
+    return own.__module__ == reopening.__name__ or kind.__module__.startswith(_MACHINERY)
 
 
 def for_type(kind: type) -> tuple[Reducer | None, bool, object]:
@@ -213,7 +242,8 @@ def for_type(kind: type) -> tuple[Reducer | None, bool, object]:
         if "enum.Enum" in names:  # Whatever else it derives from.
             names = ["enum.Enum"]
         found = _PER_TYPE[key] = (
-            next((REDUCERS[name] for name in names if name in REDUCERS), None),
+            next((REDUCERS[n] for n in names if n in REDUCERS), None)
+            or instances.reducer_for(kind),
             any(name.startswith(shared) for name in names),
             weakref.ref(kind, lambda _, table=_PER_TYPE: table.pop(key, None)),  # type: ignore[misc]
         )

@@ -120,7 +120,11 @@ def _from_cells(table: dict[Any, Any]) -> dict[Any, Any]:
         module = getattr(function, "__module__", None) or ""
         return module == "__main__" or imports.is_users(module)
 
-    return {key: value for key, value in list(table.items()) if is_users(value) or is_users(key)}
+    return {
+        key: value
+        for key, value in list(table.items())
+        if (is_users(value) or is_users(key)) and getattr(value, "__name__", "") != "reduce_ctype"
+    }
 
 
 def _read_pandas(module: Any) -> dict[str, Any]:
@@ -135,11 +139,10 @@ def _read_pandas(module: Any) -> dict[str, Any]:
 
 def _read_matplotlib(module: Any) -> dict[str, Any]:
     original = dict(dict.items(module.rcParamsOrig))
-    return {
-        key: value
-        for key, value in dict.items(module.rcParams)
-        if key not in ("backend", "interactive") and value is not original.get(key)
-    }
+    changed = {k: v for k, v in dict.items(module.rcParams) if v is not original.get(k)}
+    if str(changed.get("backend")).lower() not in ("agg", "cairo", "pdf", "pgf", "ps", "svg"):
+        changed.pop("backend", None)  # It needs a window or a kernel.
+    return changed | {"interactive": False}
 
 
 def _read_dialects(module: Any) -> dict[str, Any]:
@@ -155,7 +158,18 @@ def _apply_locale(module: Any, name: str) -> None:
         module.setlocale(module.LC_ALL, name)
 
 
+def _read_signals(module: Any) -> dict[int, Any]:
+    numbers = module.valid_signals() - {module.SIGINT}
+    return _from_cells({int(number): module.getsignal(number) for number in numbers})
+
+
+def _apply_signals(module: Any, handlers: dict[int, Any]) -> None:
+    for number, handler in handlers.items():
+        module.signal(number, handler)
+
+
 SETTINGS: dict[str, Setting] = {
+    "signal handlers": Setting("_signal", _read_signals, _apply_signals),
     "recursion limit": accessors("sys", "getrecursionlimit", "setrecursionlimit"),
     "integer digits": accessors("sys", "get_int_max_str_digits", "set_int_max_str_digits"),
     "socket timeout": accessors("socket", "getdefaulttimeout", "setdefaulttimeout"),

@@ -63,9 +63,12 @@ def stack_text(dump: str) -> str:
     return "\n".join(reversed(lines[:30]))
 
 
-def cause(exit_code: int, kills_before: int) -> tuple[str, str]:
+def cause(exit_code: int, dump: str, kills_before: int) -> tuple[str, str]:
     """The finding's code, and the cause in words."""
     words = describe_exit(exit_code)
+    # On Windows, a signal raised by C code is only exit code 3.
+    if words.startswith("exit code") and (fatal := re.search("Fatal Python error: (.*)", dump)):
+        words = f"{fatal[1].strip().lower()} ({words})"
     killed = exit_code == -getattr(signal, "SIGKILL", 9)
     if killed and machine.out_of_memory_kills() > kills_before:
         return (

@@ -9,6 +9,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import os
+import sys
 import threading
 import traceback
 import weakref
@@ -31,6 +32,8 @@ _PACK_AHEAD = 128 << 20  # Past this, arguments are packed when their turn comes
 _READ_AHEAD, _READ_AHEAD_BYTES = 1024, 1 << 20  # For `imap`, whose input may have no end.
 
 crews: weakref.WeakSet[Crew] = weakref.WeakSet()
+if sys.platform != "win32":
+    os.register_at_fork(after_in_child=crews.clear)
 Calls = Iterator[tuple[int, Call]]
 
 

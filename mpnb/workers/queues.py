@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 from mpnb.base.errors import WorkerCrash
-from mpnb.base.host import host
+from mpnb.base.host import Origin, host
 from mpnb.system import connection_ready
 from mpnb.transfer.messages import pack_loose
 from mpnb.workers.child import own
@@ -42,6 +42,18 @@ def _is_stock(items: Any) -> bool:
     return all(method.__module__.startswith("multiprocess") for method in methods)
 
 
+_claimed_by: list[Origin | None] = [None]
+
+
+def _claim_output() -> None:
+    """A process gets its work from a queue or a pipe, so what it prints next is this cell's."""
+    if _claimed_by[0] is not host.origin and threading.current_thread() is threading.main_thread():
+        _claimed_by[0] = host.origin
+        for worker in list(living.values()):
+            if worker.kind in ("process", "helper"):
+                worker.direct_output(host.origin)
+
+
 def put(stock: Any, items: Any, obj: Any, block: bool = True, timeout: float | None = None) -> None:
     """Stock pickles later, in a thread: the item may have changed, and if it fails it is lost."""
     __tracebackhide__ = True
@@ -49,6 +61,7 @@ def put(stock: Any, items: Any, obj: Any, block: bool = True, timeout: float | N
         if not block and items.full():
             raise queue.Full
         obj = Packed(pack_loose(obj))
+        _claim_output()
     stock(items, obj, block, timeout)
 
 
@@ -123,6 +136,7 @@ def send(stock: Any, connection: Any, obj: Any) -> None:
         pickler = stock.__globals__["_ForkingPickler"]
         connection.send_bytes(pickler.dumps.__wrapped__(pickler, obj))
     else:
+        _claim_output()
         stock(connection, obj)
 
 

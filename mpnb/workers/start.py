@@ -140,6 +140,8 @@ class Popen:
         preparation = {} if group.forked else _preparation(package, process)
         frame, key = _frame_for(process, group)
         around = surroundings.for_worker(group, index, variables or {})
+        if not index:
+            surroundings.warn_of_crowding(group, around)
         trackers = {} if group.forked else _trackers(package)
         started = _fork(process) if group.forked else _start_interpreter(group, package)
         with starting:

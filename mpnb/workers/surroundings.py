@@ -15,6 +15,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from mpnb.base import journal
 from mpnb.base.options import options
 from mpnb.system import machine
 from mpnb.transfer import settings
@@ -22,6 +23,7 @@ from mpnb.transfer.cells import record
 from mpnb.workers.worker import Group
 
 THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
+THREADS_FIX = "use fewer workers, or fewer threads in each: %config Mpnb.threads_per_worker = 1"
 _LIMITS = ("RLIMIT_NOFILE", "RLIMIT_AS", "RLIMIT_CORE", "RLIMIT_CPU", "RLIMIT_DATA", "RLIMIT_FSIZE")
 
 _own_seed = os.environ.get("PYTHONHASHSEED", "")
@@ -173,6 +175,14 @@ def _apply_limits(limits: dict[str, Any]) -> None:
             if "cores" in limits:
                 os.sched_setaffinity(0, limits["cores"])  # type: ignore[attr-defined,unused-ignore]
             os.setpriority(os.PRIO_PROCESS, 0, limits["priority"])
+
+
+def warn_of_crowding(group: Group, around: Surroundings) -> None:
+    threads, cores = around.torch_threads or 1, machine.cores()
+    is_overridden = group.kind == "loader" and not options.threads_per_worker  # torch sets 1.
+    if threads > 1 and group.size > 1 and threads * group.size > 2 * cores and not is_overridden:
+        text = f"{group.size} workers with {threads} threads each must share {cores} cores."
+        journal.finding("oversubscribed", text, THREADS_FIX)
 
 
 def for_worker(group: Group, index: int, variables: dict[str, str]) -> Surroundings:

@@ -22,7 +22,12 @@ _STATUS = struct.Struct("<i")
 _FORK_SAFE_THREADS = ("jemalloc",)
 
 
-def preload(
+def answer_preload(channel: Channel, arguments: tuple[Any, ...]) -> None:
+    # In the form of a worker's message, as a spare may be a worker by the time that it is read.
+    link.send(channel, (0, "preloaded", (_preload(*arguments),)))
+
+
+def _preload(
     path: list[str], variables: dict[str, str], modules: list[str], check: bool
 ) -> str | None:
     """In a template or a spare. With `check`, returns the first module that makes a fork unsafe."""
@@ -98,16 +103,16 @@ def serve(channel: Channel) -> tuple[Channel, int]:
     signal.set_wakeup_fd(writer, warn_on_full_buffer=False)
     children: dict[int, Handle] = {}
     while channel.handle.value >= 0 or children:
-        wait_readable([channel.handle, wakeups[0]], 3600)
+        has_request = channel.is_readable(3600, wakeups[0])
         with contextlib.suppress(BlockingIOError):
             os.read(reader, 4096)
         _report_exits(children)
-        if not wait_readable([channel.handle], 0):
+        if not has_request:
             continue
         try:
             request, arguments = link.receive(channel)
             if request == "preload":
-                link.send(channel, preload(*arguments))
+                answer_preload(channel, arguments)
             elif pid := _fork_worker(*arguments):
                 children[pid] = arguments[1]
                 link.send(channel, pid)

@@ -13,7 +13,7 @@ from multiprocessing import spawn
 from typing import Any, NamedTuple
 
 from mpnb.base.options import options
-from mpnb.system import Channel, Child, Handle, machine, output_pipe, start_python, wait_readable
+from mpnb.system import Channel, Child, Handle, machine, output_pipe, start_python
 from mpnb.system.janitor import janitor, python_command
 from mpnb.transfer import imports, memory
 from mpnb.workers import link, surroundings, template
@@ -23,6 +23,7 @@ IDLE_SECONDS = 600.0
 MAX_SPARES = 8
 _REPLACE_AFTER = 0.3  # So that new spares do not compete with workers that are just starting.
 _NEARLY_READY = 0.25
+_PATIENCE = 5.0  # For a template that has stopped answering.
 # What the interpreter or a native library reads once, as it loads.
 _READ_AT_START = re.compile(r"PYTHON|LD_|DYLD_|LANG|LC_|MALLOC_|.*_NUM_THREADS$")
 
@@ -70,7 +71,7 @@ class Ready:
         self.started = start_cold()
         self.specs: dict[str, Any] = {}
         self.busy = threading.Lock()
-        self.is_spoilt = False
+        self.is_spent = False
         janitor.watch(self.started.child.pid)
         if role == "template":
             link.send(self.started.channel, ("template", ()))
@@ -79,6 +80,7 @@ class Ready:
         current = all(
             getattr(sys.modules.get(name), "__spec__", None) is spec
             for name, spec in list(self.specs.items())
+            if spec
         )
         return current and self.conditions == _conditions() and self.started.child.poll() is None
 
@@ -87,14 +89,23 @@ class Ready:
         new = [name for name in modules if name not in self.specs]
         if not new:
             return None
+        self.specs |= {name: getattr(sys.modules.get(name), "__spec__", None) for name in new}
+        path = [folder for folder in sys.path if isinstance(folder, str)]
+        request = "preload", (path, dict(os.environ), new, self.role == "template")
+        channel, answer = self.started.channel, None
         with self.busy:
-            self.specs |= {name: getattr(sys.modules.get(name), "__spec__", None) for name in new}
-            path = [folder for folder in sys.path if isinstance(folder, str)]
-            arguments = path, dict(os.environ), new, self.role == "template"
-            link.send(self.started.channel, ("preload", arguments))
-            unsafe: str | None = link.receive(self.started.channel)
-            self.is_spoilt = unsafe is not None
-            return unsafe
+            if not self.is_spent:
+                link.send(channel, request)
+            if self.role == "template":
+                answer = link.receive(channel)
+                self.is_spent = answer[2] != (None,)
+        # A spare can be taken while it imports, as that still beats starting from nothing.
+        while answer is None and not self.is_spent:
+            with self.busy:
+                if not self.is_spent and channel.is_readable(0):
+                    answer = link.receive(channel)
+            time.sleep(0.02)
+        return answer[2][0] if answer else None
 
     def fork(self) -> Started:
         assert sys.platform != "win32"
@@ -106,7 +117,7 @@ class Ready:
             link.send(self.started.channel, ("fork", (theirs, their_sentinel, writers)))
             for handle in theirs, their_sentinel, *writers:
                 handle.close()
-        if not wait_readable([self.started.channel.handle], 2):
+        if not self.started.channel.is_readable(_PATIENCE):
             raise TimeoutError
         return Started(
             template.Forked(link.receive(self.started.channel), sentinel), channel, readers
@@ -240,12 +251,13 @@ class Warm:
         for ready in self.ready:
             if ready.role != mode() or not ready.is_usable():
                 continue
-            if not ready.busy.acquire(timeout=_NEARLY_READY if ready.role == "template" else 0):
+            if not ready.busy.acquire(timeout=_NEARLY_READY):
                 continue
             try:
-                if ready.role == "template" and ready in self.ready and not ready.is_spoilt:
+                if ready.role == "template" and ready in self.ready and not ready.is_spent:
                     return ready.fork()
                 if ready.role == "spare" and self._remove(ready):
+                    ready.is_spent = True
                     return ready.started
             except (OSError, EOFError):
                 self._dismiss(ready)

@@ -147,6 +147,9 @@ class Worker:
         if number:
             link.send(self._channel, (number, *answer))
 
+    def _on_preloaded(self, _unsafe: None) -> None:
+        """It was a spare, and was taken before it had finished its imports."""
+
     def _on_ready(self) -> None:
         self._lent = None
         if self.group and not self._is_ready:
@@ -260,7 +263,9 @@ class Worker:
             on_end()
 
     def _report_crash(self, exit_code: int, group: Group) -> None:
-        finding, cause = crash.cause(exit_code, group.out_of_memory_kills)
+        dump = self.faults.text if self.faults else ""
+        finding, cause = crash.cause(exit_code, dump, group.out_of_memory_kills)
+        group.out_of_memory_kills += finding == "out_of_memory"  # Each kill explains one death.
         if self.sample:
             doing = f"while loading sample {self.sample}"
         elif self.slot.state == STARTING:
@@ -268,7 +273,7 @@ class Worker:
         else:
             doing = f"while running {self.task}" if self.slot.since and self.task else "while idle"
         headline = f"{self.name} (pid {self.pid}) died {doing}: {cause}."
-        stack = crash.stack_text(self.faults.text if self.faults else "")
+        stack = crash.stack_text(dump)
         self.report = headline + (f"\nIts stack, most recent call last:\n{stack}" if stack else "")
         # For a task or a sample, the report comes as an exception.
         unheard = self.kind in ("process", "helper") or (group.lasting and not self.slot.since)
@@ -294,7 +299,7 @@ def _source(filename: str) -> code.Source | None:
     return code.source_of(filename) or (host.ask and host.ask("source", filename))
 
 
-services.update(source=_source, hold=lending.hold, watch=janitor.watch)
+services.update(source=_source, hold=lending.hold, watch=janitor.watch, forget=janitor.forget)
 
 
 def _forget_all() -> None:
