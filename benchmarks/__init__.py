@@ -1,0 +1,1 @@
+"""Times mpnb beside its peers, in real kernels: `python -m benchmarks`."""

@@ -1,0 +1,148 @@
+"""Runs the workloads, prints a Markdown report, and exits with 1 if a goal is missed."""
+
+import argparse
+import importlib.util
+import statistics
+import sys
+import time
+
+from benchmarks import overhead
+from benchmarks.workloads import GOALS, POOL_TOOLS, POOLS, WORKLOADS
+from tests.kernel import METHODS, Kernel
+
+READING_PAUSE = 5
+_TIMED = """
+import time
+def timed():
+    began = time.perf_counter()
+    result = step()
+    return time.perf_counter() - began, result
+"""
+_WEIGH = """
+import psutil
+batches = iter(loader)
+next(batches), next(batches)
+held = sum(psutil.Process(worker.pid).memory_full_info().uss for worker in batches._workers)
+del batches
+"""
+
+
+def is_available(tool):
+    return tool in METHODS if tool in ("fork", "spawn") else importlib.util.find_spec(tool)
+
+
+def measure(name, tool, repeats):
+    workload = WORKLOADS[name]
+    with Kernel("fork" if tool == "fork" else "spawn", load=tool == "mpnb") as kernel:
+        if name == "spares" and tool == "mpnb":
+            kernel.run('%config Mpnb.warm_start = "spares"')
+        if tool == "spawn":
+            (kernel.folder / "definitions.py").write_text(workload.definitions)
+        kernel.run("from definitions import *" if tool == "spawn" else workload.definitions)
+        if workload.tools == POOL_TOOLS:
+            kernel.run(POOLS[tool])
+        kernel.run(workload.setup + _TIMED)
+        times = []
+        # Steps that take seconds vary little, so they are repeated less.
+        while len(times) < repeats and (
+            len(times) < 3 or sum(times) + workload.pause * len(times) < 5
+        ):
+            time.sleep(workload.pause if times else READING_PAUSE)
+            seconds, result = kernel.value("timed()")
+            assert result == workload.expected, f"{tool} gave {result} for {name}"
+            times.append(seconds)
+        figures = {"median": statistics.median(times), "first": times[0]}
+        if workload.weighs_workers and sys.platform == "linux":
+            kernel.run(_WEIGH)
+            figures["memory"] = kernel.value("held")
+        return figures
+
+
+def show(value, measure="median"):
+    if measure == "memory":
+        return f"{value / 1e6:,.0f} MB"
+    return f"{value:.2f} s" if value >= 1 else f"{value * 1000:.3g} ms"
+
+
+def print_table(*rows):
+    for row in rows[0], ["---"] * len(rows[0]), *rows[1:]:
+        print("| " + " | ".join(row) + " |")
+    print()
+
+
+def report(results):
+    """Returns whether every goal was met."""
+    rows = [
+        [
+            WORKLOADS[name].title,
+            *(show(tools[t]["median"]) if t in tools else "" for t in POOL_TOOLS),
+        ]
+        for name, tools in results.items()
+    ]
+    print_table(["Median time", *POOL_TOOLS], *rows)
+    rows = []
+    for name, measure, peer, most in GOALS:
+        tools = results.get(name, {})
+        if measure in tools.get(peer, ()) and "mpnb" in tools:
+            ours, theirs = tools["mpnb"][measure], tools[peer][measure]
+            figures = f"{show(ours, measure)} / {show(theirs, measure)}"
+            verdict = "yes" if ours / theirs <= most else "NO"
+            rows.append(
+                [
+                    WORKLOADS[name].title,
+                    measure,
+                    peer,
+                    figures,
+                    f"{ours / theirs:.3f}",
+                    f"{most:.3g}",
+                    verdict,
+                ]
+            )
+    print_table(["Workload", "Measure", "Peer", "mpnb / peer", "Ratio", "Goal", "Met"], *rows)
+    return all(row[-1] == "yes" for row in rows)
+
+
+def plot(results, path):
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(8, 0.3 * sum(map(len, results.values())) + 1.5), layout="constrained")
+    heights = [len(tools) for tools in results.values()]
+    panels = figure.subplots(len(results), sharex=True, height_ratios=heights, squeeze=False)[:, 0]
+    for panel, (name, tools) in zip(panels, results.items(), strict=True):
+        times = [figures["median"] for figures in tools.values()]
+        bars = panel.barh(
+            list(tools), times, color=["#e8710a" if t == "mpnb" else "#9aa0a6" for t in tools]
+        )
+        panel.bar_label(bars, map(show, times), padding=3, fontsize=8)
+        panel.set_title(WORKLOADS[name].title, loc="left", fontsize=10)
+        panel.set(xscale="log", xlim=(0.005, 40))
+        panel.invert_yaxis()
+        panel.spines[["top", "right"]].set_visible(False)
+    panels[-1].set_xlabel("Median seconds, on a log scale. Shorter is better.")
+    figure.savefig(path, dpi=100)
+
+
+def main():
+    everything = [*WORKLOADS, "overhead"]
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=everything, default=everything)
+    parser.add_argument("--tools", nargs="+", choices=POOL_TOOLS, default=POOL_TOOLS)
+    parser.add_argument("--repeats", type=int, default=15)
+    parser.add_argument("--plot", help="where to save a PNG of the times")
+    arguments = parser.parse_args()
+    results = {}
+    for name in filter(arguments.only.__contains__, WORKLOADS):
+        tools = [t for t in WORKLOADS[name].tools if t in arguments.tools and is_available(t)]
+        print(f"{name}: {', '.join(tools)}", file=sys.stderr)
+        results[name] = {tool: measure(name, tool, arguments.repeats) for tool in tools}
+    met = not results or report(results)
+    if arguments.plot:
+        plot(results, arguments.plot)
+    if "overhead" in arguments.only:
+        print_table(
+            ["Cost", "Time"], *([label, show(value)] for label, value in overhead.measure().items())
+        )
+    return int(not met)
+
+
+sys.exit(main())
