@@ -1,12 +1,13 @@
 import pytest
 
-from tests.kernel import METHODS, Kernel
+from tests.kernel import METHODS, PRELUDE, Kernel
 
 
 @pytest.fixture
 def kernel():
-    """A kernel under spawn, with mpnb loaded."""
+    """A kernel under spawn, with mpnb loaded, that has run `PRELUDE`."""
     with Kernel() as started:
+        started.run(PRELUDE)
         yield started
 
 
@@ -14,4 +15,19 @@ def kernel():
 def any_kernel(request):
     """The same, under each start method in turn."""
     with Kernel(request.param) as started:
+        started.run(PRELUDE)
         yield started
+
+
+@pytest.fixture(scope="module")
+def _module_kernel():
+    with Kernel() as started:
+        started.run(PRELUDE)
+        yield started
+
+
+@pytest.fixture
+def shared(_module_kernel):
+    """One kernel for a whole file, for tests that leave nothing behind."""
+    yield _module_kernel
+    _module_kernel.run("%mpnb stop\n%mpnb single off")

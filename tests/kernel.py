@@ -2,6 +2,7 @@
 
 import ast
 import contextlib
+import importlib.util
 import os
 import queue
 import re
@@ -14,6 +15,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import psutil
+import pytest
 from jupyter_client import KernelManager
 from jupyter_client.kernelspec import KernelSpec
 
@@ -21,11 +23,41 @@ from jupyter_client.kernelspec import KernelSpec
 MASKING_VARIABLES = {"PYTHONUNBUFFERED", "PYTEST_CURRENT_TEST"}
 METHODS = ["spawn"] if sys.platform == "win32" else ["spawn", "forkserver", "fork"]
 TIMEOUT = int(os.environ.get("MPNB_TEST_TIMEOUT", "150"))
-WAIT_UNTIL_WARM = """
-(lambda warm: (warm.prepare(), warm.settled.wait(140)))(
-    __import__("importlib").import_module("mpnb.workers.warm").warm
-);
+# Names that most tests' cells use. It avoids the imports that would start a warm process.
+PRELUDE = """
+import os, signal, sys, threading, time
+from pathlib import Path
+import mpnb
+mp = __import__("multiprocessing")
+Executor = __import__("concurrent.futures").futures.__getattr__("ProcessPoolExecutor")
+KERNEL = os.getpid()
+
+def until(condition, timeout=100):
+    deadline = time.monotonic() + timeout
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "the condition never held"
+        time.sleep(0.01)
+    return value
+
+def error_of(function, *args, **kwargs):
+    try:
+        function(*args, **kwargs)
+    except Exception as error:
+        return error
+    raise AssertionError("it raised nothing")
+
+def stick(marker="stuck"):
+    Path(marker).touch()
+    while True:
+        time.sleep(0.05)
+
+def codes():
+    return sorted({finding["code"] for finding in mpnb.status()["findings"]})
 """
+
+posix_only = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX")
+linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
+needs_torch = pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="needs torch")
 
 
 def wait_until(condition, timeout=30):
@@ -59,13 +91,13 @@ class Cell:
 class Kernel:
     """Starts in an empty folder. With a `method`, sets that start method and loads mpnb."""
 
-    def __init__(self, method="spawn", *, load=True, env=None, python=sys.executable):
+    def __init__(self, method="spawn", *, load=True, env=None, python=sys.executable, wrapper=()):
         self._scratch = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
         self.folder = Path(self._scratch.name, "work")
         self.folder.mkdir()
         self._cells = {}
         self.manager = KernelManager(transport="tcp" if os.name == "nt" else "ipc")
-        argv = [str(python), "-m", "ipykernel_launcher", "-f", "{connection_file}"]
+        argv = [*wrapper, str(python), "-m", "ipykernel_launcher", "-f", "{connection_file}"]
         self.manager._kernel_spec = KernelSpec(argv=argv, language="python")
         if self.manager.transport == "ipc":
             self.manager.ip = str(Path(self._scratch.name, "kernel"))
@@ -142,6 +174,24 @@ class Kernel:
         """Evaluate an expression whose repr is a literal."""
         cell = self.run(f"display({{'text/plain': repr(({expression}))}}, raw=True)")
         return ast.literal_eval(cell.displays[-1]["text/plain"])
+
+    def wait_for_file(self, name):
+        wait_until((self.folder / name).exists, TIMEOUT)
+        (self.folder / name).unlink()
+
+    def wait_for_output(self, cell, text):
+        wait_until(lambda: self.read(0.01) or text in cell.output, TIMEOUT)
+
+    def wait_until_warm(self):
+        warm = '__import__("sys").modules["mpnb.workers.warm"].warm'
+        self.run(f"assert {warm}.prepare() or {warm}.settled.wait({TIMEOUT})")
+
+    def interrupt(self, code, marker="stuck"):
+        """Run a cell, and interrupt it once it has made that file."""
+        cell = self.start(code)
+        self.wait_for_file(marker)
+        self.manager.interrupt_kernel()
+        return self.finish(cell)
 
     def descendants(self):
         try:

@@ -15,7 +15,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.kernel import METHODS, WAIT_UNTIL_WARM, Kernel
+from tests.kernel import METHODS, Kernel
 
 ROOT = Path(__file__).parent / "conformance"
 CHOSEN = os.environ.get("MPNB_TEST_METHODS", ",".join(METHODS)).split(",")
@@ -53,14 +53,17 @@ def cells_of(text):
 @pytest.mark.parametrize(("path", "method"), CASES)
 def test_notebook(path, method):
     text = path.read_text(encoding="utf-8")
-    if re.search(r"(import|from) torch", text) and not importlib.util.find_spec("torch"):
-        pytest.skip("torch is not installed")
+    for package in re.findall(
+        r"^(?:import|from) (torch|h5py|multiprocess)\b", text, flags=re.MULTILINE
+    ):
+        if not importlib.util.find_spec(package):
+            pytest.skip(f"{package} is not installed")
     with Kernel(None if method == "default" else method) as kernel:
         if WARM in WARM_SETTING:
             kernel.run(f"%config Mpnb.warm_start = {WARM_SETTING[WARM]}")
         for code in cells_of(text):
             if WARM in ("template", "spares"):
-                kernel.run(WAIT_UNTIL_WARM)
+                kernel.wait_until_warm()
             output = kernel.run(code).output
             for expected in re.findall(r"^# prints: (.*)$", code, flags=re.MULTILINE):
                 assert expected in output

@@ -1,0 +1,118 @@
+"""Loading, unloading, settings, and mistakes in magics."""
+
+import subprocess
+import sys
+
+import pytest
+
+from tests.kernel import Kernel
+
+
+@pytest.mark.parametrize(
+    ("cell", "cause"),
+    [
+        ("%mpnb frobnicate", "no command 'frobnicate'"),
+        ("%mpnb method thread", "'thread' is not a start method"),
+        ("%mpnb single maybe", "on or off"),
+        ("%mpnb status now", "takes no argument"),
+        ("%mpnb why", "needs something"),
+        ("%mpnb why nothing_here", "NameError"),
+        ("%mpnb why (", "SyntaxError"),
+        ("%%spawn_safe --stup\nran = 1", "--stup is not an option"),
+        ("%%spawn_safe a b\nran = 1", "one name"),
+        ("%%spawn_safe ../up\nran = 1", "cannot be a module's name"),
+        ("%%spawn_safe psutil\nran = 1", "would hide the real module"),
+        ("%%time\n%%spawn_safe\nran = 1", "must be the first line"),
+        ("%%single_process please\nran = 1", "takes no arguments"),
+    ],
+)
+def test_a_wrong_argument_gets_one_line_and_runs_nothing(shared, cell, cause):
+    failed = shared.fail(cell)
+    assert failed.error.startswith("UsageError") and cause in failed.error
+    assert not failed.traceback
+    assert not shared.value("'ran' in globals()")
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [
+        "device_transport = 'pigeon'",
+        "sample_retries = -1",
+        "worker_devices = [0.5]",
+        "warm_start = 'yes'",
+    ],
+)
+def test_a_wrong_setting_is_named_and_changes_nothing(shared, setting):
+    name = setting.split()[0]
+    before = shared.run(f"%config Mpnb.{name}").displays
+    cell = shared.finish(shared.start(f"%config Mpnb.{setting}"))
+    assert name in cell.output + cell.error and not cell.traceback
+    assert shared.run(f"%config Mpnb.{name}").displays == before
+
+
+def test_loading_chooses_no_start_method_and_starts_no_process():
+    with Kernel(method=None) as kernel:
+        kernel.run("import json, sys\n%mpnb status\n%mpnb method")
+        assert kernel.value("sys.modules['multiprocessing'].get_start_method(True)") is None
+        assert not kernel.value("{'numpy', 'torch'} & set(sys.modules) or None")
+        assert not kernel.descendants()
+        assert kernel.run("%mpnb method spawn\n%mpnb method").output == "spawn\n"
+
+
+def test_a_worker_imports_no_heavy_library(shared):
+    shared.run("with mp.Pool(1) as pool: loaded = pool.apply(lambda: list(sys.modules))")
+    assert not {"IPython", "numpy", "torch"} & set(shared.value("loaded"))
+
+
+def test_unloading_undoes_every_patch():
+    with Kernel(load=False) as kernel:
+        kernel.run("""
+            import concurrent.futures.process, multiprocessing.pool, multiprocessing.synchronize
+            import multiprocessing.shared_memory, sys
+            def everything():
+                modules = [m for n, m in sys.modules.items() if n.startswith(("multiprocessing", "concurrent"))]
+                owners = modules + [v for m in modules for v in vars(m).values() if isinstance(v, type)]
+                found = {(id(o), n): v for o in owners for n, v in vars(o).items() if callable(v) or hasattr(v, "__func__")}
+                shell = get_ipython()
+                lists = sys.meta_path, sys.path, shell.ast_transformers, shell.input_transformers_cleanup
+                return found, [*map(list, lists), *map(list, shell.events.callbacks.values())]
+            before = everything()
+        """)
+        kernel.run("%load_ext mpnb")
+        kernel.run("%%spawn_safe made\ndef f(): pass")
+        kernel.run("import made; file = made.__file__\n%unload_ext mpnb")
+        kernel.run("""
+            found, lists = everything()
+            assert all(found[key] is value for key, value in before[0].items()) and lists == before[1]
+            assert "made" not in sys.modules and not __import__("os").path.exists(file)
+        """)
+        assert "not found" in kernel.fail("%mpnb status").error
+        assert not [p for p in kernel.descendants() if "mpnb" in " ".join(p.cmdline())]
+
+
+def test_a_living_pool_and_a_module_survive_a_reload(kernel):
+    kernel.run("%%spawn_safe kept\ndef triple(x): return 3 * x")
+    kernel.run("pool = mp.Pool(1, maxtasksperchild=1)\n%reload_ext mpnb")
+    assert kernel.value("pool.map(__import__('kept').triple, [1, 2], 1)") == [3, 6]
+    kernel.run("%unload_ext mpnb")
+    assert kernel.value("pool.map(triple, [1, 2], 1)") == [3, 6]
+
+
+def test_cells_that_ran_before_loading_count():
+    with Kernel(load=False) as kernel:
+        kernel.run("import getpass, multiprocessing\ngetpass.getuser = lambda: 'patched'")
+        kernel.run(
+            "%load_ext mpnb\nwith multiprocessing.Pool(1) as pool: who = pool.apply(lambda: getpass.getuser())"
+        )
+        assert kernel.value("who") == "patched"
+
+
+def test_terminal_ipython(tmp_path):
+    script = tmp_path / "cells.ipy"
+    script.write_text(
+        "%load_ext mpnb\n%mpnb method spawn\nimport multiprocessing\nK = 7\n"
+        "with multiprocessing.Pool(1) as pool: pool.apply(lambda: print('from a worker', K))\n%mpnb\n"
+    )
+    command = [sys.executable, "-m", "IPython", f"--ipython-dir={tmp_path}", script]
+    output = subprocess.run(command, capture_output=True, text=True, timeout=120).stdout
+    assert "from a worker 7" in output and "Pool 1" in output

@@ -1,0 +1,122 @@
+"""A warm worker cannot be told from a cold one, and the warm path never gets in the way."""
+
+import sys
+
+import psutil
+import pytest
+
+from tests.kernel import PRELUDE, Kernel, linux_only, running, wait_until
+
+MODES = [pytest.param("True", marks=linux_only), '"spares"']
+
+
+def helpers(kernel):
+    return [h["pid"] for h in kernel.value("mpnb.status()['helpers']") if h["role"] != "janitor"]
+
+
+@pytest.fixture(params=MODES)
+def warmed(request, kernel):
+    kernel.run(f"%config Mpnb.warm_start = {request.param}")
+    kernel.run("import multiprocessing, random\nimport numpy as np")
+    wait_until(lambda: helpers(kernel))
+    kernel.wait_until_warm()
+    return kernel
+
+
+def test_a_warm_worker_has_the_notebooks_latest_surroundings(warmed):
+    ready = helpers(warmed)
+    warmed.run("""
+        %config Mpnb.worker_devices = ["7"]
+        os.environ["LATE"] = "yes"
+        os.umask(0o027), os.mkdir("later"), os.chdir("later")
+        def look():
+            return dict(os.environ), os.getcwd(), os.umask(0o027), np.random.rand(), {os.getpid(), os.getppid()}
+        first, second = (mp.Pool(1).apply(look) for _ in range(2))
+        assert first[:3] == (dict(os.environ, CUDA_VISIBLE_DEVICES="7"), *look()[1:3]) and first[3] != second[3]
+    """)
+    assert warmed.value("first[4]") & set(ready)
+
+
+def test_exit_codes_terminate_and_unflushed_files(warmed):
+    warmed.run("""
+        def leave():
+            global file
+            file = open("unclosed", "w")
+            file.write("kept")
+            sys.exit(5)
+        leaver, stayer = mp.Process(target=leave), mp.Process(target=stick)
+        leaver.start(), stayer.start(), leaver.join(), until(Path("stuck").exists), stayer.join(0.01)
+        assert (leaver.exitcode, stayer.exitcode, stayer.is_alive()) == (5, None, True)
+        stayer.terminate(), stayer.join()
+        assert stayer.exitcode == -signal.SIGTERM and Path("unclosed").read_text() == "kept"
+    """)
+
+
+def test_workers_start_cold_when_the_warm_process_has_died(warmed):
+    warmed.run("pool = mp.Pool(1)\npool.apply(abs, (1,))")
+    for process in map(psutil.Process, helpers(warmed)):
+        process.kill()
+        wait_until(lambda process=process: not running(process))
+    assert warmed.value("pool.apply(abs, (-1,)), mp.Pool(1).apply(abs, (-2,))") == (1, 2)
+    warmed.run("pool.close(); pool.join(); assert not codes()")
+
+
+def test_idle_ones_are_released_but_not_while_there_are_workers(warmed):
+    warmed.run("""
+        from mpnb.workers import warm
+        pool = mp.Pool(1)
+        warm.IDLE_SECONDS = 0.2
+        warm.warm.prepare()
+        pool.apply(time.sleep, (0.6,))
+    """)
+    ready = [psutil.Process(pid) for pid in helpers(warmed)]
+    assert ready
+    warmed.run("pool.terminate()")
+    wait_until(lambda: not any(map(running, ready)))
+
+
+@linux_only
+def test_a_library_that_starts_a_thread_is_kept_out_of_the_template(tmp_path):
+    site = tmp_path / "lib" / "python{}.{}".format(*sys.version_info) / "site-packages"
+    site.mkdir(parents=True)
+    (site / "threaded.py").write_text(
+        "import threading\nthread = threading.Thread(target=threading.Event().wait, daemon=True)\nthread.start()"
+    )
+    with Kernel(env={"PYTHONUSERBASE": str(tmp_path)}) as kernel:
+        kernel.run(PRELUDE + f"sys.path.append({str(site)!r})\nimport multiprocessing, threaded")
+        kernel.wait_until_warm()
+        alive, parent = kernel.value(
+            "mp.Pool(1).apply(lambda: (threaded.thread.is_alive(), os.getppid()))"
+        )
+        assert alive and [parent] == helpers(kernel)
+
+
+def test_large_data_is_written_once_and_again_only_when_it_changes(kernel):
+    kernel.run("""
+        import numpy as np, pandas as pd
+        from mpnb.transfer import memory
+        frame = pd.DataFrame({"x": np.ones(1_000_000)})
+        def total():
+            return frame.x.sum()
+        def blocks():
+            return [written.handle for written in memory._written.values()]
+        assert mp.Pool(1).apply(total) == 1e6
+        [first] = blocks()
+        assert mp.Pool(1).apply(total) == 1e6 and blocks() == [first]
+        frame.iloc[777_777, 0] = 2
+        assert mp.Pool(1).apply(total) == 1e6 + 1 and first not in blocks()
+    """)
+
+
+@linux_only
+def test_large_data_goes_to_disk_when_memory_is_short(kernel):
+    kernel.run("""
+        import numpy as np
+        from mpnb.system import machine
+        from mpnb.transfer import memory
+        machine.memory_available = lambda: 100_000_000
+        table = np.ones(10_000_000)
+        assert mp.Pool(1).apply(lambda: table.sum()) == 1e7
+        [written] = memory._written.values()
+        assert "memfd" not in os.readlink(f"/proc/self/fd/{written.handle.value}")
+    """)
