@@ -154,6 +154,10 @@ def _holders(after: int) -> Iterator[Holder]:
 # What they hold.
 
 
+def _is_large(value: Any) -> bool:
+    return issubclass(type(value), (*CONTAINERS, tuple)) and len(value) > _LARGE
+
+
 def _definition_in(value: Any) -> Any:
     """A function or a class of the notebook's that is this value, or not far inside it."""
     level = [value]
@@ -167,9 +171,8 @@ def _definition_in(value: Any) -> Any:
                 inner += [*(part.__closure__ or ()), *vars(part).values()]
             elif (cls := part if issubclass(kind, type) else kind).__module__ == "__main__":
                 return cls
-            elif not issubclass(kind, type | ModuleType):
-                if not (issubclass(kind, (*CONTAINERS, tuple)) and len(part) > _LARGE):
-                    inner += gc.get_referents(part)
+            elif not (issubclass(kind, type | ModuleType) or _is_large(part)):
+                inner += gc.get_referents(part)
         if not (level := [part for part in inner if type(part) not in paths.ATOMS]):
             break
     return None
