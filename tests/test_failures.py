@@ -3,6 +3,7 @@
 import os
 import signal
 import sys
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -182,10 +183,14 @@ def test_a_slow_start_is_an_error_only_when_a_timeout_is_set(kernel):
     assert kernel.value("mp.Pool(1, time.sleep, (1,)).apply(abs, (-1,))") == 1
 
 
+@pytest.fixture
+def folder():
+    with tempfile.TemporaryDirectory(" é", "") as name:  # Short, as it is to hold a socket.
+        yield Path(name)
+
+
 @pytest.mark.parametrize("whole_group", [False, pytest.param(True, marks=posix_only)])
-def test_nothing_is_left_when_the_kernel_is_killed(tmp_path, whole_group):
-    folder = tmp_path / "témp folder"
-    folder.mkdir()
+def test_nothing_is_left_when_the_kernel_is_killed(folder, whole_group):
     with Kernel(env=dict.fromkeys(["TMPDIR", "TEMP", "TMP"], str(folder))) as kernel:
         kernel.run(PRELUDE)
         kernel.run(

@@ -40,6 +40,7 @@ class Cluster(NamedTuple):
 class Trouble(NamedTuple):
     summary: str
     is_final: bool
+    is_echo: bool = False
 
 
 def parse_endpoint(endpoint: object) -> tuple[str, int]:
@@ -116,7 +117,9 @@ class _Node:
     def on_poll(self) -> Trouble | bool:
         assert self.ranks
         self.failure = failure = self.ranks.failure
-        return Trouble(failure.summary, failure.is_final) if failure else self.ranks.have_succeeded
+        if failure is None:
+            return self.ranks.have_succeeded
+        return Trouble(failure.summary, failure.is_final, failure.is_echo)
 
     def on_stop(self) -> None:
         if self.ranks:

@@ -6,6 +6,7 @@ import contextlib
 import functools
 import os
 import platform
+import re
 import shutil
 import sys
 from pathlib import Path
@@ -15,18 +16,25 @@ OWN_CGROUP = Path("/proc/self/cgroup")
 SHARED_MEMORY = "/dev/shm"
 
 
-def _cgroup_files(*names: str) -> list[str]:
-    """The text of these files in our cgroup and those above it, nearest first, for v1 and v2."""
-    texts = []
+@functools.cache
+def _cgroup_paths(root: Path, own_cgroup: Path, names: tuple[str, ...]) -> list[Path]:
+    """Those of these files that our cgroup and its ancestors have, nearest first, for v1 and v2."""
+    paths = []
     with contextlib.suppress(OSError):
-        for line in OWN_CGROUP.read_text().splitlines():
+        for line in own_cgroup.read_text().splitlines():
             _, controllers, place = line.split(":", 2)
             own = Path(place.lstrip("/"))
-            for folder in [own, *own.parents]:
-                for name in names:
-                    with contextlib.suppress(OSError):
-                        texts.append((CGROUPS / controllers / folder / name).read_text())
-    return texts
+            paths += [
+                root / controllers / up / name for up in [own, *own.parents] for name in names
+            ]
+    return [path for path in paths if os.access(path, os.R_OK)]
+
+
+def _cgroup_files(*names: str) -> list[str]:
+    try:
+        return [path.read_text() for path in _cgroup_paths(CGROUPS, OWN_CGROUP, names)]
+    except OSError:
+        return []
 
 
 @functools.cache
@@ -65,9 +73,9 @@ def out_of_memory_kills() -> int:
     """How many processes Linux has killed for memory, in our cgroup or else on the machine."""
     texts = _cgroup_files("memory.events", "memory.oom_control")[:1]
     with contextlib.suppress(OSError):
-        texts.append(Path("/proc/vmstat").read_text())
-    lines = [line.split() for text in texts for line in text.splitlines()]
-    return next((int(line[1]) for line in lines if line[0] == "oom_kill"), 0)
+        texts = texts or [Path("/proc/vmstat").read_text()]
+    count = re.search(r"(?m)^oom_kill (\d+)", "".join(texts))
+    return int(count[1]) if count else 0
 
 
 def shared_memory() -> tuple[int, int] | None:

@@ -23,11 +23,12 @@ from collections.abc import Iterable, Sequence
 from typing import Any, Literal
 
 __all__ = [
-    "Channel", "Child", "Handle", "answer_nudges", "as_descriptor", "connection_ready",
-    "create_memory",
-    "describe_exit", "flush_native_streams", "map_memory", "nudge", "output_pipe",
-    "parent_sentinel", "read_available", "start_python", "wait_readable",
+    "UNKNOWN_EXIT", "Channel", "Child", "Handle", "answer_nudges", "as_descriptor",
+    "connection_ready", "create_memory", "describe_exit", "flush_native_streams", "map_memory",
+    "nudge", "output_pipe", "parent_sentinel", "read_available", "start_python", "wait_readable",
 ]  # fmt: skip
+
+UNKNOWN_EXIT = 255  # Someone else reaped it, or its parent had died, so its real code is lost.
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.restype = ctypes.c_void_p
@@ -214,7 +215,7 @@ class Child:
         try:
             pid, status = os.waitpid(self.pid, os.WNOHANG)
         except ChildProcessError:
-            return 255  # Someone else reaped it, so its real code is lost.
+            return UNKNOWN_EXIT
         return os.waitstatus_to_exitcode(status) if pid else None
 
     def poll(self) -> int | None:

@@ -24,10 +24,9 @@ from multiprocessing import connection, reduction
 from typing import Any, Literal
 
 __all__ = [
-    "Channel", "Child", "Handle", "answer_nudges", "as_descriptor", "connection_ready",
-    "create_memory",
-    "describe_exit", "flush_native_streams", "map_memory", "nudge", "output_pipe",
-    "parent_sentinel", "read_available", "start_python", "wait_readable",
+    "UNKNOWN_EXIT", "Channel", "Child", "Handle", "answer_nudges", "as_descriptor",
+    "connection_ready", "create_memory", "describe_exit", "flush_native_streams", "map_memory",
+    "nudge", "output_pipe", "parent_sentinel", "read_available", "start_python", "wait_readable",
 ]  # fmt: skip
 
 _kernel32 = ctypes.WinDLL("kernel32", use_last_error=True)
@@ -37,6 +36,7 @@ _kernel32.CreateEventW.argtypes = [ctypes.c_void_p, wintypes.BOOL, wintypes.BOOL
 _kernel32.SetEvent.argtypes = [wintypes.HANDLE]
 _kernel32.CancelIoEx.argtypes = [wintypes.HANDLE, ctypes.c_void_p]
 
+UNKNOWN_EXIT = 255
 _TERMINATED = 0x10000  # The code by which multiprocessing knows its own `terminate`.
 _READ_SIZE = 1 << 16
 

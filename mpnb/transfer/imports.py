@@ -39,10 +39,12 @@ def _file_of(module: object) -> str | None:
 
 def is_users(name: str) -> bool:
     """Whether a module is the user's own file, as opposed to something installed."""
-    file = _file_of(sys.modules.get(name))
+    return _is_users_file(name, _file_of(sys.modules.get(name)))
+
+
+@functools.cache
+def _is_users_file(name: str, file: str | None) -> bool:
     if file is None or name.partition(".")[0] in ("mpnb", "__main__", "__mp_main__"):
-        return False
-    if "site-packages" in file or "dist-packages" in file:  # Even another environment's.
         return False
     return not os.path.normcase(file).startswith(_installed_folders())
 

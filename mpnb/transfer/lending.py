@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import _multiprocessing
 import ctypes
+import glob
 import os
 import sys
 import threading
@@ -17,6 +18,7 @@ from typing import TYPE_CHECKING, Any
 
 from mpnb.base.host import host
 from mpnb.system import Handle, map_memory
+from mpnb.system.janitor import janitor
 
 if TYPE_CHECKING:
     from mpnb.transfer.packer import Packer
@@ -81,8 +83,9 @@ def hold(handle: Handle) -> Any:
     if sys.platform == "win32":
         return reduction.DupHandle(handle.value, 0xF001F)  # All access to shared memory.
     else:
-        from multiprocessing import resource_sharer
+        from multiprocessing import resource_sharer, util
 
+        janitor.watch(glob.escape(util.get_temp_dir()))  # For the socket that hands it over.
         return resource_sharer.DupFd(handle.value)
 
 

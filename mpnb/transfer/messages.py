@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 import os
 import pickle
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 from mpnb.base import journal
@@ -23,6 +24,7 @@ class Message(NamedTuple):
     handles: list[Handle]
     kept: Any = None  # Must stay alive until the message has been unpacked.
     shares: bool = False
+    head: bytes | None = None  # If so, `data` is only a payload, for the task that this holds.
 
 
 def _message(packer: Packer, data: bytes) -> Message:
@@ -52,23 +54,69 @@ def call_roots(function: Any, args: Any, kwargs: dict[str, Any]) -> paths.Roots:
     return [*positional, *kwargs.items(), ("the function", function)]
 
 
-def _task_roots(function: Any, args: Any, kwargs: dict[str, Any]) -> paths.Roots:
-    mapper = getattr(function, "__name__", "")
-    if mapper in ("mapstar", "starmapstar"):
-        function, items = args[0]
-        calls = [item if mapper == "starmapstar" else (item,) for item in items]
-    elif getattr(getattr(function, "func", None), "__name__", "") == "_process_chunk":
-        function, calls = function.args[0], args[0]
-    else:
-        calls = [args]
-    calls = [call if isinstance(call, tuple | list) else (call,) for call in calls[:1000]]
-    return [root for call in calls for root in call_roots(function, call, kwargs)]
+# A task is a function, one of these ways of calling it, and what to call it with.
+ONCE, FOR_EACH, FOR_EACH_TUPLE = range(3)
+TaskCall = tuple[Any, int, Any]
+
+
+def perform(function: Any, way: int, payload: Any) -> Any:
+    __tracebackhide__ = True
+    if way == ONCE:
+        return function(*payload[0], **payload[1])
+    if way == FOR_EACH:
+        return [function(item) for item in payload]
+    return [function(*item) for item in payload]
+
+
+def _task_roots(function: Any, way: int, payload: Any) -> paths.Roots:
+    if way == ONCE:
+        return call_roots(function, *payload)
+    calls = [
+        item if way == FOR_EACH_TUPLE and isinstance(item, tuple | list) else (item,)
+        for item in payload[:1000]
+    ]
+    return [root for call in calls for root in call_roots(function, call, {})]
+
+
+class _NotPlain(Exception):
+    pass
+
+
+class PlainPacker(pickle.Pickler):
+    """Numbers, text and containers of them need none of a `Packer`'s care, nor its cost."""
+
+    def __init__(self) -> None:
+        self._pieces: list[bytes] = []
+        super().__init__(SimpleNamespace(write=self._pieces.append))
+
+    def reducer_override(self, value: Any) -> Any:
+        raise _NotPlain
+
+    def pack(self, value: Any) -> bytes | None:
+        try:
+            self.dump(value)
+            return b"".join(self._pieces)
+        except (_NotPlain, RecursionError):
+            return None
+        finally:
+            self._pieces.clear()
+            self.clear_memo()
+
+
+def is_stateless(function: Any) -> bool:
+    """Whether one unpacked copy can serve many tasks."""
+    if identity.is_definition(function):
+        if identity.is_named(function) or identity.is_importable(function):
+            return True
+        parts = ("__closure__", "__defaults__", "__kwdefaults__", "__dict__")
+        return inspect.isfunction(function) and not any(getattr(function, p) for p in parts)
+    return inspect.isbuiltin(function) and inspect.ismodule(function.__self__)
 
 
 class TaskPacker(Packer):
     route = Route.TASK
 
-    def __init__(self, call: tuple[Any, Any, Any], ledger: Ledger, named: set[str]) -> None:
+    def __init__(self, call: TaskCall, ledger: Ledger, named: set[str]) -> None:
         self.root, self.ledger, self.named = call, ledger, named
 
     def roots(self) -> paths.Roots:
@@ -84,7 +132,7 @@ class TaskPacker(Packer):
         return resolve, (identity.token_of(definition), name)
 
 
-def pack_task(call: tuple[Any, Any, Any], ledger: Ledger, named: set[str]) -> Message:
+def pack_task(call: TaskCall, ledger: Ledger, named: set[str]) -> Message:
     """Also puts what the task reaches in the ledger, and adds the first such names to `named`."""
     packer = TaskPacker(call, ledger, named)
     try:
@@ -173,7 +221,7 @@ class CopyPacker(Packer):
         return resolve, (identity.token_of(definition), "")
 
 
-def pack_copy(call: tuple[Any, Any, Any]) -> Message | None:
+def pack_copy(call: Any) -> Message | None:
     packer = CopyPacker(call, "task")
     try:
         return _message(packer, packer.pack())

@@ -6,6 +6,7 @@ Asking the collector who holds a definition would take a tenth of a second once 
 from __future__ import annotations
 
 import collections
+import dis
 import importlib
 import re
 import sys
@@ -17,7 +18,9 @@ from mpnb.base.host import host
 from mpnb.transfer import identity, imports
 
 CONTAINERS = (dict, list, set, collections.deque)
+Names = dict[str, bool]  # Those in some code, with whether it assigns them.
 _MAX_VISITS = 200
+_STORES = {dis.opmap["STORE_GLOBAL"], dis.opmap["STORE_ATTR"]}
 # What a library can work out again is no registry, and often cannot be copied.
 _IS_SCRATCH = re.compile("cache|memo|^__.*__$", re.IGNORECASE).search
 
@@ -62,6 +65,13 @@ def _names_in(code: CodeType) -> set[str]:
     return set(code.co_names).union(*inner)
 
 
+def _names_assigned_in(code: CodeType) -> set[str]:
+    """Straight from the bytes, as `dis` is slow."""
+    pairs = zip(code.co_code[::2], code.co_code[1::2], strict=True)
+    inner = (_names_assigned_in(part) for part in code.co_consts if isinstance(part, CodeType))
+    return {code.co_names[index] for opcode, index in pairs if opcode in _STORES}.union(*inner)
+
+
 def _attributes(value: Any) -> Iterator[Mapping[str, Any]]:
     """Its namespaces, so that no property is run."""
     is_class = issubclass(type(value), type)
@@ -75,7 +85,8 @@ class Search:
     """Follows calls within one library, or within the user's own modules, `depth` deep."""
 
     def __init__(self, package: str, depth: int) -> None:
-        self.found: dict[Nook, None] = {}
+        self.containers: dict[Nook, None] = {}
+        self.variables: dict[Nook, None] = {}  # Those that it assigns.
         self.classes: dict[Nook, None] = {}  # The user's own, which may have been given anything.
         self._package, self._depth = package, depth
         self._seen: set[tuple[int, int]] = set()
@@ -97,7 +108,9 @@ class Search:
         if key in self._seen or depth > self._depth or len(self._seen) > _MAX_VISITS:
             return
         self._seen.add(key)
-        names, module = _names_in(function.__code__), function.__globals__.get("__name__")
+        names = dict.fromkeys(_names_in(function.__code__), False)
+        names |= dict.fromkeys(_names_assigned_in(function.__code__), True)
+        module = function.__globals__.get("__name__")
         if self._is_within(module) and identity.is_importable_module(module):
             self._look_in(Nook(str(module)), sys.modules[str(module)], names, depth, 3)
         if on:
@@ -109,7 +122,7 @@ class Search:
                 continue
             self._meet(nook.then(index), value, names, on, depth, 1)
 
-    def _look_in(self, nook: Nook, owner: Any, names: set[str], depth: int, reach: int) -> None:
+    def _look_in(self, nook: Nook, owner: Any, names: Names, depth: int, reach: int) -> None:
         is_module = isinstance(owner, ModuleType)
         if issubclass(type(owner), type) and imports.is_users(owner.__module__):
             self.classes[nook] = None
@@ -117,12 +130,16 @@ class Search:
         for namespace in [vars(owner)] if is_module else _attributes(owner):
             for name in sorted(name for name in left if name in namespace):
                 left.discard(name)
-                if not _IS_SCRATCH(name):
+                if _IS_SCRATCH(name):
+                    continue
+                if names[name]:
+                    self.variables[nook.then(name)] = None
+                else:
                     on = None if is_module else nook
                     self._meet(nook.then(name), namespace[name], names, on, depth, reach - 1)
 
     def _meet(
-        self, nook: Nook, value: Any, names: set[str], on: Nook | None, depth: int, reach: int
+        self, nook: Nook, value: Any, names: Names, on: Nook | None, depth: int, reach: int
     ) -> None:
         kind = type(value)
         if issubclass(kind, ModuleType):
@@ -131,9 +148,10 @@ class Search:
         elif issubclass(kind, type) and (home := home_of(value)):
             if reach and self._is_within(home.module):
                 self._look_in(home, value, names, depth, reach)
+        elif kind in (FunctionType, MethodType, classmethod, staticmethod):
+            self.call(nook, value, on, depth + 1)
         else:
-            self.found[nook] = None
-            if kind in (FunctionType, MethodType, classmethod, staticmethod):
-                self.call(nook, value, on, depth + 1)
-            elif reach and self._is_within(kind.__module__):
+            if issubclass(kind, CONTAINERS):
+                self.containers[nook] = None
+            if reach and self._is_within(kind.__module__):
                 self._look_in(nook, value, names, depth, reach)

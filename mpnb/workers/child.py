@@ -14,6 +14,7 @@ import pickle
 import signal
 import sys
 import time
+import weakref
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
@@ -178,12 +179,17 @@ def run_process(
     finally:
         flush()
         with contextlib.suppress(AttributeError):
-            own.slot.finished = 1
+            own.slot.exit_code, own.slot.finished = exit_code, 1
         os._exit(exit_code & 0xFF if sys.platform != "win32" else exit_code)
 
 
 def _wind_up(forked: bool) -> None:
     """All that an interpreter's exit does for the user, without its slow teardown of modules."""
+    registry = weakref.finalize._registry  # type: ignore[attr-defined]
+    for details in list(registry.values()):
+        # torch takes its operators apart one by one, which costs more than a whole small epoch.
+        if details.atexit and getattr(details.func, "__module__", "") == "torch.library":
+            details.atexit = False
     atexit._run_exitfuncs()
     if forked:
         return  # The buffers that it inherited are the notebook's to write.

@@ -14,16 +14,26 @@ import threading
 import traceback
 import weakref
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from mpnb.base import journal
 from mpnb.base.errors import TransferError, WorkerCrash
 from mpnb.base.host import host
+from mpnb.transfer import code
 from mpnb.transfer.cells import record
-from mpnb.transfer.messages import call_roots, pack_copy, pack_task
+from mpnb.transfer.messages import (
+    ONCE,
+    Message,
+    PlainPacker,
+    TaskCall,
+    call_roots,
+    is_stateless,
+    pack_copy,
+    pack_task,
+)
 from mpnb.transfer.parcels import Frame
 from mpnb.workers import waiting
-from mpnb.workers.jobs import Call, Job, Task
+from mpnb.workers.jobs import Job, Task
 from mpnb.workers.lane import Lane
 from mpnb.workers.worker import Group, end_all
 
@@ -34,7 +44,7 @@ _READ_AHEAD, _READ_AHEAD_BYTES = 1024, 1 << 20  # For `imap`, whose input may ha
 crews: weakref.WeakSet[Crew] = weakref.WeakSet()
 if sys.platform != "win32":
     os.register_at_fork(after_in_child=crews.clear)
-Calls = Iterator[tuple[int, Call]]
+Calls = Iterator[tuple[int, TaskCall]]
 
 
 class Diversion:
@@ -47,6 +57,14 @@ class Diversion:
 
 
 diversion = Diversion()
+
+
+class _Head(NamedTuple):
+    function: Any
+    way: int
+    frame: Frame
+    data: bytes
+    names: set[str]
 
 
 class Crew:
@@ -73,10 +91,12 @@ class Crew:
         self.on_break: Callable[[BaseException], object] | None = None  # Executors do not recover.
         self.delivering = threading.RLock()  # Callbacks run one at a time, as stock's do.
         self._weight = 0
-        self._feeds: collections.deque[tuple[Job, Iterator[Task | tuple[int, Call]], bool]] = (
+        self._feeds: collections.deque[tuple[Job, Iterator[Task | tuple[int, TaskCall]], bool]] = (
             collections.deque()
         )
         self._shared_setup: Any = None
+        self._head: _Head | None = None
+        self._plain = PlainPacker()
         self._pid = os.getpid()
         crews.add(self)
 
@@ -152,7 +172,7 @@ class Crew:
             ledger.refresh()
             if job.is_lazy or self._weight > _PACK_AHEAD:
                 with contextlib.suppress(TransferError):  # Each task will say so.
-                    pack_task((function, (), {}), ledger, named)
+                    pack_task((function, ONCE, ((), {})), ledger, named)
                 job.frame = ledger.frame
             self._submit(job, calls, job.is_lazy, named)
             for name in ledger.stale(named):
@@ -180,18 +200,36 @@ class Crew:
         else:
             self._queue(packed)
 
-    def _pack(self, job: Job, index: int, call: Call, named: set[str]) -> Task | None:
+    def _pack(self, job: Job, index: int, call: TaskCall, named: set[str]) -> Task | None:
         if job.in_kernel:
             message = pack_copy(call)
             return Task(job, index, message, None, None if message else call)
         ledger = self.group.ledger
         try:
-            return Task(job, index, pack_task(call, ledger, named), ledger.frame, None)
+            message = self._pack_plainly(call, named) or pack_task(call, ledger, named)
+            return Task(job, index, message, ledger.frame, None)
         except TransferError as error:
             failure = error.with_traceback(None)
         if job.claim():
             self.deliver(job.finish, index, False, failure)
         return None
+
+    def _pack_plainly(self, call: TaskCall, named: set[str]) -> Message | None:
+        """For tiny tasks, packing the same function again would be most of the cost."""
+        function, way, payload = call
+        ledger, head = self.group.ledger, self._head
+        if not (
+            head and head.function is function and head.way == way and head.frame is ledger.frame
+        ):
+            if not is_stateless(function):
+                return None
+            names: set[str] = set()
+            data = pack_task((function, way, ((), {})), ledger, names).data
+            head = self._head = _Head(function, way, ledger.frame, data, names)
+        if code.QUERIES in ledger.habits or (body := self._plain.pack(payload)) is None:
+            return None
+        named |= head.names
+        return Message(body, [], None, False, head.data)
 
     def _queue(self, tasks: list[Task]) -> None:
         if not tasks:
@@ -259,7 +297,7 @@ class Crew:
         )
 
     def _pack_late(
-        self, job: Job, index: int, call: Call, frames: dict[Frame, Frame]
+        self, job: Job, index: int, call: TaskCall, frames: dict[Frame, Frame]
     ) -> Task | None:
         with contextlib.nullcontext() if job.in_kernel else self.group.ledger.lock:
             task = self._pack(job, index, call, set())
@@ -384,7 +422,7 @@ class Crew:
     def lane_finished(self) -> None:
         if all(lane.finished.is_set() for lane in self.lanes) and not self._feeds:
             self.group.release()
-            self._shared_setup = None
+            self._shared_setup = self._head = None
 
     def raise_if_terminated(self) -> None:
         if self.state == TERMINATED and all(lane.finished.is_set() for lane in self.lanes):

@@ -9,6 +9,7 @@ from concurrent.futures import InvalidStateError, process
 from typing import Any
 
 from mpnb.base.errors import one_line
+from mpnb.transfer.messages import FOR_EACH_TUPLE, ONCE
 from mpnb.workers import start, waiting
 from mpnb.workers.crew import Crew
 from mpnb.workers.jobs import Job
@@ -60,12 +61,12 @@ class _StandIn:
     def put(self, work_id: int) -> None:
         __tracebackhide__ = True
         item = self._pending.pop(work_id)
-        job, function = FutureJob(item.future), item.fn
-        if getattr(function, "func", None) is _private._process_chunk:
-            function = function.args[0]
-        job.name = start.name_of(function)
+        job, call = FutureJob(item.future), (item.fn, ONCE, (item.args, item.kwargs))
+        if getattr(item.fn, "func", None) is _private._process_chunk:
+            call = item.fn.args[0], FOR_EACH_TUPLE, item.args[0]
+        job.name = start.name_of(call[0])
         waiting.make_attentive(item.future._condition)
-        self.crew.submit(job, function, iter([(0, (item.fn, item.args, item.kwargs))]))
+        self.crew.submit(job, call[0], iter([(0, call)]))
 
     def _break(self, cause: BaseException) -> None:
         is_report = type(cause).__name__ == "WorkerCrash"

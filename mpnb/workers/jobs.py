@@ -6,10 +6,9 @@ import itertools
 from typing import Any
 
 from mpnb.base.host import host
-from mpnb.transfer.messages import Message, unpack
+from mpnb.transfer.messages import Message, TaskCall, perform, unpack
 from mpnb.transfer.parcels import Frame
 
-Call = tuple[Any, Any, Any]
 _HANDLE_WEIGHT = 1 << 18  # So that descriptors, like bytes, limit what is packed ahead.
 _sequence = itertools.count()
 
@@ -63,7 +62,12 @@ class Task:
     )
 
     def __init__(
-        self, job: Job, index: int, message: Message | None, frame: Frame | None, call: Call | None
+        self,
+        job: Job,
+        index: int,
+        message: Message | None,
+        frame: Frame | None,
+        call: TaskCall | None,
     ) -> None:
         """`call` is for a task in the kernel whose arguments could not be copied."""
         self.job, self.index, self.message, self.frame, self.call = job, index, message, frame, call
@@ -73,10 +77,10 @@ class Task:
 
     def run_here(self) -> Any:
         __tracebackhide__ = True
-        call = (
-            unpack(self.message.data, self.message.handles, "The task")
-            if self.message
-            else self.call
-        )
-        assert call
-        return call[0](*call[1], **call[2])
+        if (message := self.message) is None:
+            assert self.call
+            return perform(*self.call)
+        call = unpack(message.data, message.handles, "The task")
+        if message.head:
+            call = *unpack(message.head, [], "The task")[:2], call
+        return perform(*call)

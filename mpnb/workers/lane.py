@@ -184,7 +184,7 @@ class Lane:
         worker.direct_output(first.job.origin)
         manifest = None if first.frame is self._frame else first.frame.manifest
         self._frame = first.frame
-        tasks = [task.message.data for task in batch.copy() if task.message]
+        tasks = [(task.message.head, task.message.data) for task in batch.copy() if task.message]
         channel.send(
             pickle.dumps((self._batch_number, first.number, manifest, tasks)), first.message.handles
         )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copyreg
 import io
 import pickle
 import threading
@@ -14,7 +15,8 @@ from mpnb.transfer.lending import Lender, with_handles
 def send(channel: Channel, value: Any) -> None:
     lender, file = Lender(), io.BytesIO()
     pickler = pickle.Pickler(file, pickle.HIGHEST_PROTOCOL)
-    pickler.dispatch_table = {Handle: lambda handle: lender.lend(handle).reduction}
+    lend: Any = {Handle: lambda handle: lender.lend(handle).reduction}
+    pickler.dispatch_table = copyreg.dispatch_table | lend
     pickler.dump(value)
     channel.send(file.getvalue(), lender.handles)
 

@@ -13,6 +13,7 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
+from mpnb.transfer.messages import FOR_EACH, FOR_EACH_TUPLE, ONCE, TaskCall
 from mpnb.workers import start, waiting
 from mpnb.workers.crew import Crew, diversion
 from mpnb.workers.jobs import Job
@@ -77,6 +78,16 @@ def _function_of_generator(tasks: Any) -> Any:
     return function
 
 
+def _as_calls(tasks: Any, module: Any) -> Iterator[tuple[int, TaskCall]]:
+    for _, index, function, args, kwargs in tasks:
+        if function is module.mapstar:
+            yield index, (args[0][0], FOR_EACH, args[0][1])
+        elif function is module.starmapstar:
+            yield index, (args[0][0], FOR_EACH_TUPLE, args[0][1])
+        else:
+            yield index, (function, ONCE, (args, kwargs))
+
+
 class _StandIn:
     """The pool's task queue, its change notifier, and its three threads."""
 
@@ -109,7 +120,7 @@ class _StandIn:
         job.name = start.name_of(function)
         condition = result._cond if job.is_iterator else result._event._cond
         waiting.make_attentive(condition, self.crew.raise_if_terminated)
-        calls: Iterator[Any] = ((task[1], task[2:]) for task in tasks)
+        calls = _as_calls(tasks, self._module)
         self.crew.submit(job, function, calls, lazy=bool(set_length))
 
     def join(self, timeout: float | None = None) -> None:

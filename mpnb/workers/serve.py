@@ -12,7 +12,7 @@ from mpnb.base.errors import TransferError
 from mpnb.system import Handle
 from mpnb.transfer import code
 from mpnb.transfer.holdings import holdings, protecting
-from mpnb.transfer.messages import Message, pack_result, unpack
+from mpnb.transfer.messages import ONCE, Message, PlainPacker, pack_result, perform, unpack
 from mpnb.transfer.packer import can_cross
 from mpnb.workers import crash
 from mpnb.workers.child import flush, own
@@ -52,6 +52,8 @@ class _Runner:
     def __init__(self, returns_exit: bool) -> None:
         self.batch = 0
         self._running = False
+        self._head: tuple[Any, ...] | None = None
+        self._plain = PlainPacker()
         self._returns_exit = returns_exit
 
     def on_interrupt(self, *_: object) -> None:
@@ -60,30 +62,30 @@ class _Runner:
             self._running = False
             raise KeyboardInterrupt
 
-    def run(self, manifest: Any, data: bytes, handles: list[Handle]) -> Message:
+    def run(self, manifest: Any, head: bytes | None, data: bytes, handles: list[Handle]) -> Message:
         try:
             if manifest:
+                self._head = None
                 holdings.receive(manifest)
-            function, args, kwargs = unpack(data, handles, "The task")
+            call = unpack(data, handles, "The task")
             handles.clear()
+            if head:
+                if self._head is None or self._head[0] != head:
+                    self._head = head, *unpack(head, [], "The task")[:2]
+                call = self._head[1], self._head[2], call
             self._running = True
             try:
-                value = function(*args, **kwargs)
+                value = perform(*call)
             finally:
                 self._running = False
-            return pack_result((value,), lambda: _result_roots(function, value))
+            if plain := self._plain.pack((value,)):
+                return Message(plain, [])
+            results = [value] if call[1] == ONCE else value[:1000]
+            return pack_result((value,), lambda: [("result", result) for result in results])
         except BaseException as error:
             if isinstance(error, SystemExit) and not self._returns_exit:
                 raise
             return pack_failure(error)
-
-
-def _result_roots(function: Any, value: Any) -> list[tuple[str, Any]]:
-    name = getattr(getattr(function, "func", function), "__name__", "")
-    is_chunk = name in ("mapstar", "starmapstar", "_process_chunk") and isinstance(value, list)
-    return [("result", item) for item in (value[:1000] if is_chunk else [value])] or [
-        ("result", value)
-    ]
 
 
 def serve(setup: list[Any], returns_exit: bool) -> None:
@@ -114,7 +116,7 @@ def serve(setup: list[Any], returns_exit: bool) -> None:
                 channel.send(SKIPPED + b"%d" % (number + position))
                 break
             # `reply` lives until the next batch, which shows that the parent has unpacked it.
-            reply = runner.run(manifest, task, handles)
+            reply = runner.run(manifest, task[0], task[1], handles)
             manifest = None
             slot.done += 1
             if position == len(tasks) - 1:

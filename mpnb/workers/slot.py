@@ -18,6 +18,7 @@ class Slot(ctypes.Structure):
         ("since", ctypes.c_double),
         ("busy_seconds", ctypes.c_double),
         ("finished", ctypes.c_int64),  # It got to the end of its code, so it did not crash.
+        ("exit_code", ctypes.c_int64),
         ("sample", ctypes.c_char * 128),
         # Written by its parent.
         ("revoked", ctypes.c_int64),  # Begin no more tasks of batches up to this one.

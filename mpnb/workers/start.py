@@ -62,6 +62,9 @@ def popen(method: str, stock: Any, process: Any) -> Any:
         if stand_in := divert(process):
             return stand_in
     is_manager = name_of(target_of(process)) == "_run_server"
+    if is_manager and sys.platform != "win32":
+        # Its socket then goes in a folder that we know of, and can have removed.
+        process._config["tempdir"] = sys.modules[f"{package_of(process)}.util"].get_temp_dir()
     return Popen(process, Group("helper" if is_manager else "process", 1, method))
 
 

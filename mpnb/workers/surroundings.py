@@ -42,13 +42,19 @@ _GENERATORS: dict[str, tuple[Callable[[Any], Any], Callable[[Any, int], object]]
         lambda m: repr(_plain(m.get_state(legacy=False)["state"])).encode(),
         lambda m, seed: m.seed([seed % 2**32, seed >> 32]),
     ),
-    "torch": (lambda m: _tensor_bytes(m.get_rng_state()), lambda m, seed: m.manual_seed(seed)),
+    "torch": (lambda m: _tensor_bytes(m.get_rng_state()), lambda m, seed: _seed_torch(m, seed)),
 }
 _seeded = dict.fromkeys(_GENERATORS, 0)
 
 
 def _seed(name: str, seed: int, module: Any) -> None:
     _GENERATORS[name][1](module, seed)
+
+
+def _seed_torch(torch: Any, seed: int) -> None:
+    """`manual_seed` takes milliseconds to note the seed for devices, which a build may lack."""
+    has_devices = any(getattr(torch._C, f"_has_{name}", True) for name in ("cuda", "mps", "xpu"))
+    (torch if has_devices else torch.default_generator).manual_seed(seed)
 
 
 def _plain(state: dict[str, Any]) -> list[Any]:

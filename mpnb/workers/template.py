@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import gc
+import logging
 import os
 import signal
 import struct
 import sys
 import threading
 import warnings
+import weakref
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from mpnb.system import Channel, Child, Handle, wait_readable
+from mpnb.system import UNKNOWN_EXIT, Channel, Child, Handle, wait_readable
 from mpnb.transfer import imports
 from mpnb.workers import link, surroundings
 
@@ -23,8 +26,9 @@ _FORK_SAFE_THREADS = ("jemalloc",)
 
 
 def answer_preload(channel: Channel, arguments: tuple[Any, ...]) -> None:
+    """The last argument holds patterns, which unpickling has compiled for the workers to come."""
     # In the form of a worker's message, as a spare may be a worker by the time that it is read.
-    link.send(channel, (0, "preloaded", (_preload(*arguments),)))
+    link.send(channel, (0, "preloaded", (_preload(*arguments[:-1]),)))
 
 
 def _preload(
@@ -40,9 +44,22 @@ def _preload(
             if check and not _is_safe_to_fork():
                 return name
     if "numpy" in sys.modules or "torch" in sys.modules:
+        imports.import_quietly("numpy.random")  # Which loads on first use, and every worker uses.
         surroundings.native_thread_pools()
+    if check:
+        _disown_exit_handlers()
     gc.freeze()  # A collection in a child would otherwise copy every page that holds an object.
     return None
+
+
+def _disown_exit_handlers() -> None:
+    """As after any fork: they are for what the parent made, such as a library's temporary files."""
+    finalize: Any = weakref.finalize
+    atexit._clear()
+    for finalizer in list(finalize._registry):
+        finalizer.atexit = False
+    finalize._registered_with_atexit = False
+    atexit.register(logging.shutdown)
 
 
 @contextlib.contextmanager
@@ -157,6 +174,3 @@ class Forked(Child):
             return None
         status = os.read(self.sentinel, _STATUS.size)
         return _STATUS.unpack(status)[0] if status else UNKNOWN_EXIT
-
-
-UNKNOWN_EXIT = 255  # The template died before the worker did, so no one was left to hear its code.

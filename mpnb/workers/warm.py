@@ -9,6 +9,7 @@ import subprocess
 import sys
 import threading
 import time
+import warnings
 from multiprocessing import spawn
 from typing import Any, NamedTuple
 
@@ -91,7 +92,10 @@ class Ready:
             return None
         self.specs |= {name: getattr(sys.modules.get(name), "__spec__", None) for name in new}
         path = [folder for folder in sys.path if isinstance(folder, str)]
-        request = "preload", (path, dict(os.environ), new, self.role == "template")
+        patterns = [
+            part for entry in warnings.filters for part in entry if type(part) is re.Pattern
+        ]
+        request = "preload", (path, dict(os.environ), new, self.role == "template", patterns)
         channel, answer = self.started.channel, None
         with self.busy:
             if not self.is_spent:
@@ -278,7 +282,7 @@ class Warm:
 
 
 # Parts of libraries that load on first use, and that every worker would otherwise load again.
-_LAZY = ("numpy.random", "multiprocessing.synchronize", "multiprocessing.resource_tracker")
+_LAZY = ("multiprocessing.synchronize", "multiprocessing.resource_tracker")
 
 warm = Warm()
 if sys.platform != "win32":

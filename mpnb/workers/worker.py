@@ -16,7 +16,7 @@ from mpnb.base import journal
 from mpnb.base.errors import TransferError, one_line
 from mpnb.base.host import Origin, host
 from mpnb.base.options import options
-from mpnb.system import Channel, Child, machine, nudge
+from mpnb.system import UNKNOWN_EXIT, Channel, Child, machine, nudge
 from mpnb.system.janitor import janitor
 from mpnb.transfer import code, identity, lending, paths, stamps, tracebacks
 from mpnb.transfer.holdings import holdings
@@ -239,12 +239,14 @@ class Worker:
         return self.exit_code
 
     def _settle(self, exit_code: int) -> None:
+        if exit_code == UNKNOWN_EXIT and self.slot.finished:
+            exit_code = self.slot.exit_code
         self.exit_code, self.ended_in = exit_code, host.origin
         pump.drain([*self.streams, *filter(None, [self.faults])])
         self.slot = Slot.from_buffer_copy(self.slot)
         group = self.group
         assert group
-        is_abrupt = not self.slot.finished or (exit_code and self.kind != "process")
+        is_abrupt = not self.slot.finished or (exit_code and self.kind not in ("process", "helper"))
         if is_abrupt and not self.ended_by and not self.start_error:
             self._report_crash(exit_code, group)
         for channel in filter(None, (self.work, self._channel)):
