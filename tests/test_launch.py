@@ -223,6 +223,23 @@ def test_interrupt_ends_the_ranks_and_works_afterwards(node):
     assert node.finish(cell, 15).error.startswith("KeyboardInterrupt")
 
 
+def test_stop_ends_a_launch_for_good(node):
+    cell = node.start("""
+        import threading
+        from mpnb.monitor.actions import stop
+
+        def stop_once_begun():
+            while not Path("1.pid").exists():
+                time.sleep(0.02)
+            stop()
+
+        threading.Thread(target=stop_once_begun).start()
+        mpnb.launch(linger, nprocs=2, max_restarts=3)
+    """)
+    assert "was stopped by the user" in node.finish(cell).error
+    assert "again" not in cell.output
+
+
 def test_restarts(node):
     cell = node.run("results = mpnb.launch(fail_once, nprocs=2, max_restarts=1)")
     assert "rank 1 raised OSError: a passing fault" in cell.output
@@ -249,6 +266,7 @@ def test_the_fallback_is_one_rank_in_the_kernel(node):
         ("3", "TypeError: launch takes a function"),
         ("total, nprocs=0", "ValueError: nprocs must be at least 1"),
         ("total, nprocs='2'", "TypeError: nprocs must be a whole number"),
+        ("total, rdzv_timeout=0", "ValueError: rdzv_timeout must be"),
         ("total, nnodes=2", "ValueError: With nnodes > 1, rdzv_endpoint"),
         ("total, nnodes=2, rdzv_endpoint='localhost:x'", "ValueError: With nnodes > 1"),
         ("total, nnodes=2, node_rank=2", "ValueError: node_rank must be less"),
@@ -325,7 +343,18 @@ def test_interrupting_one_node_ends_the_other(nodes, interrupted):
     nodes[interrupted].manager.interrupt_kernel()
     seen = errors(nodes, cells)
     assert seen[interrupted].startswith("KeyboardInterrupt")
-    assert seen[1 - interrupted].startswith(f"WorkerCrash: On node {interrupted}")
+    assert seen[1 - interrupted].startswith("WorkerCrash")
+    assert any(cause in seen[1 - interrupted] for cause in ("Interrupt", "interrupted", "has gone"))
+
+
+@pytest.mark.parametrize(("lost", "complaint"), [(0, "has gone"), (1, "node 1 went silent")])
+def test_a_lost_kernel_ends_the_other_node(node, lost, complaint):
+    with Kernel() as doomed:
+        doomed.run(PRELUDE)
+        cells = start_on([node, doomed] if lost else [doomed, node], "linger", max_restarts=1)
+        lingering(doomed, [lost])
+    error = node.finish(cells[1 - lost], 90).error
+    assert error.startswith("WorkerCrash") and complaint in error
 
 
 def test_a_node_that_waits_alone_times_out_or_is_interrupted(node):

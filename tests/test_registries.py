@@ -31,6 +31,13 @@ def use(function):
     global fallback
     fallback = function
 
+_filters = None
+
+def add_filter(item):
+    global _filters
+    _filters = _filters or [abs]
+    _filters.append(item)
+
 class Catalogue:
     def __init__(self):
         self._items = {}
@@ -98,6 +105,8 @@ def test_every_kind_of_registry_in_the_users_module(kernel):
         def second(value): return value + ["second"]
 
         plugins.use(lambda: "mine")
+        for each in lambda n: n + 1, lambda n: n + 2:
+            plugins.add_filter(each)
 
         @models.add
         class Tiny: ...
@@ -123,12 +132,12 @@ def test_every_kind_of_registry_in_the_users_module(kernel):
                 plugins.HANDLERS["scale"](2), plugins.run_steps(), plugins.fallback(),
                 plugins.models.names(), [c.__name__ for c in plugins.Codec.known],
                 list(plugins.Listing.made), plugins.shapes(), isinstance(Blob(), plugins.Shape),
-                plugins.describe(1), plugins.Shape().grow(1),
+                plugins.describe(1), plugins.Shape().grow(1), [f(-1) for f in plugins._filters],
             ]
     """)
     expected = [
         6, ["first", "second"], "mine", ["Tiny"], ["Zip", "Gzip"], ["Listed", "Entry"], ["Square"],
-        True, "a number", 2,
+        True, "a number", 2, [1, 0, 1],
     ]  # fmt: skip
     assert kernel.value("look()") == expected
     assert kernel.value("in_worker(look)") == expected

@@ -28,7 +28,7 @@ from mpnb.system import Channel
 from mpnb.workers import link
 
 SILENCE = 30.0  # A node that has not been heard for this long is lost.
-_TICK = 0.1
+_BEAT, _TICK = 1.0, 0.1
 _FAREWELL = 10.0
 
 
@@ -41,6 +41,7 @@ class _Board:
 
     def __init__(self, store: Any, world: stores.World) -> None:
         self._store, self._world = store, world
+        self.lost: set[int] = set()
         self._beats = dict.fromkeys(range(world.nodes), (0, time.monotonic()))
 
     def _key(self, name: str) -> str:
@@ -51,6 +52,10 @@ class _Board:
 
     def beat(self) -> None:
         self.count(f"alive/{self._world.node}", 1)
+
+    @property
+    def all_are_heard(self) -> bool:
+        return all(time.monotonic() - heard < 2 * _BEAT for _, heard in self._beats.values())
 
     def post(self, trouble: Trouble) -> None:
         """Only the first stays."""
@@ -65,6 +70,7 @@ class _Board:
             elif now - heard > SILENCE:
                 text = f"node {node} went silent for {SILENCE:g} s: its kernel or network is gone."
                 self.post(Trouble(text, is_final=True))
+                self.lost.add(node)
         if not self._store.check([self._key("trouble")]):
             return None
         return Trouble(*json.loads(self._store.get(self._key("trouble"))))
@@ -93,7 +99,7 @@ class _Agent(elastic.SimpleElasticAgent):  # type: ignore[misc]
     def _keep_beating(self) -> None:
         with contextlib.suppress(DistError):
             while True:
-                time.sleep(1)
+                time.sleep(_BEAT)
                 if self.board:
                     self.board.beat()
 
@@ -131,7 +137,8 @@ class _Agent(elastic.SimpleElasticAgent):  # type: ignore[misc]
         assert self.board
         state = self._ask("poll")
         if isinstance(state, Trouble):
-            self.board.post(state)
+            if not state.is_echo or self.board.all_are_heard:  # Or a lost node may be its cause.
+                self.board.post(state)
         elif state and not self._is_done:
             self._is_done = True
             self.board.count("done", 1)
@@ -159,7 +166,9 @@ class _Agent(elastic.SimpleElasticAgent):  # type: ignore[misc]
         if board := self.board:
             with contextlib.suppress(DistError):
                 board.count("left", 1)
-                _wait(lambda: board.count("left") == self.cluster.nodes and is_host)
+                _wait(
+                    lambda: board.count("left") >= self.cluster.nodes - len(board.lost) and is_host
+                )
 
 
 def _wait(condition: Callable[[], bool]) -> None:

@@ -52,6 +52,8 @@ def launch(
     nnodes, max_restarts = _count("nnodes", nnodes, 1), _count("max_restarts", max_restarts, 0)
     if node_rank is not None and _count("node_rank", node_rank, 0) >= nnodes:
         raise ValueError(f"node_rank must be less than nnodes ({nnodes}), not {node_rank}")
+    if not (isinstance(rdzv_timeout, int | float) and 0 < rdzv_timeout < 1e9):
+        raise ValueError(f"rdzv_timeout must be a number of seconds, not {rdzv_timeout!r}")
     endpoint = nodes.parse_endpoint(rdzv_endpoint) if nnodes > 1 else None
     _require_torch()
     nprocs = nprocs or importlib.import_module("torch").cuda.device_count() or 1

@@ -27,6 +27,7 @@ _SIGNS_OF_WORKERS = {
     "multiprocessing", "multiprocess", "ProcessPoolExecutor", "DataLoader", "process_map",
     "num_workers", "num_proc", "dataloader_num_workers", "AsyncVectorEnv", "nprocs",
 }  # fmt: skip
+_ADDING = ("add", "attach", "install", "set_", "subscribe", "use")
 _KEEP_NOTHING = {"abc", "contextlib", "dataclasses", "enum", "functools", "itertools", "typing"}
 
 
@@ -210,7 +211,8 @@ class Record:
             "<lambda>" if type(part) is ast.Lambda else getattr(part, "id", "")
             for part in (getattr(argument, "func", argument) for argument in arguments)
         } & self.defined
-        if handed or SOUNDS_LIKE_REGISTERING(name):
+        adds = name.startswith(_ADDING) and _may_be_users(self._resolve(node.func))
+        if handed or adds or SOUNDS_LIKE_REGISTERING(name):
             self.handed_over |= handed
             call = node.func if isinstance(node.func, ast.Call) else node  # As in `register(a)(b)`.
             self._note_site(CALLED, call.func, call.args[:1], cell)
@@ -233,8 +235,10 @@ class Record:
             self.running[-1].lines_that_started_workers.add(frame.f_lineno)
 
 
-def _may_be_users(path: Path) -> bool:
+def _may_be_users(path: Path | None) -> bool:
     """Whether it leads into a module that is neither Python's nor installed."""
+    if path is None:
+        return False
     name = path[0]
     if name == "__main__":
         root = host.main_namespace.get(path[1])

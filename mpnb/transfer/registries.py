@@ -18,6 +18,8 @@ from collections.abc import Iterator
 from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
+from mpnb.base import journal
+from mpnb.base.errors import one_line
 from mpnb.base.host import host
 from mpnb.transfer import cell_modules, classes, identity, imports, paths
 from mpnb.transfer.cells import BASE, DECORATOR, SOUNDS_LIKE_REGISTERING, Path, Site, record
@@ -32,7 +34,8 @@ _LARGE = 1000  # Of a larger container only the newest entries are looked at.
 _DEPTH, _BREADTH = 4, 40
 
 # Kinds of holder.
-_VARIABLE, _ATTRIBUTES, _REGISTER, _SUBCLASSES = "variable", "attributes", "register", "subclasses"
+_CONTAINER, _VARIABLE, _ATTRIBUTES = "container", "variable", "attributes"
+_REGISTER, _SUBCLASSES = "register", "subclasses"
 
 
 class Holder(NamedTuple):
@@ -76,8 +79,12 @@ def _search(nook: Nook, depth: int) -> Search:
 
 
 def _searched(search: Search) -> list[Holder]:
-    variables = (Holder(_VARIABLE, nook) for nook in search.found)
-    return [*variables, *(Holder(_ATTRIBUTES, nook) for nook in search.classes)]
+    found = {
+        _VARIABLE: search.variables,
+        _CONTAINER: search.containers,
+        _ATTRIBUTES: search.classes,
+    }
+    return [Holder(kind, nook) for kind, nooks in found.items() for nook in nooks]
 
 
 def _is_third_party(nook: Nook) -> bool:
@@ -219,7 +226,8 @@ def _is_assignable(value: Any) -> bool:
 
 
 def _descendants(cls: type) -> list[type]:
-    return [c for child in type.__subclasses__(cls) for c in (child, *_descendants(child))]
+    children: list[type] = type.__subclasses__(cls)
+    return [c for child in children for c in (child, *_descendants(child))]
 
 
 def _contents(holder: Holder, pick: _Picker) -> Iterator[tuple[Nook, Any, Any]]:
@@ -243,12 +251,13 @@ def _contents(holder: Holder, pick: _Picker) -> Iterator[tuple[Nook, Any, Any]]:
         # With the originals that were kept beside them, such as `_orig_forward`.
         kept = tuple(f"orig_{name}" for name in new)
         yield nook, _assign, {name: own[name] for name in own if name.endswith(kept)} | new
-    elif isinstance(value, CONTAINERS):
+    elif kind == _CONTAINER:
         yield nook, _insert, _entries(value, pick)
-    elif isinstance(name := nook.steps[-1], str) and _is_assignable(value):
-        owner = nook.owner.value()
-        if name in vars(owner) and pick(vars(owner)[name]):
-            yield nook.owner, _assign, {name: vars(owner)[name]}
+    else:
+        name = str(nook.steps[-1])
+        value = vars(nook.owner.value())[name]
+        if _entries(value, pick) if isinstance(value, CONTAINERS) else pick(value):
+            yield nook.owner, _assign, {name: value}
 
 
 def _apart_if_need_be(entries: Any) -> list[Any]:
@@ -303,13 +312,16 @@ class Filling(NamedTuple):
         return [dict(self.entries) if self.fill is _insert else self.entries]
 
     def __call__(self) -> None:
-        try:
-            target = self.nook.value()
-        except Exception:
-            return  # A module that fails here matters only if it is used.
         record.handed_over |= self.handed_over
         _received.setdefault(self.holder, {})[self.late] = self.entries
-        self.fill(target, self.entries, self.late)
+        imports.import_quietly(self.nook.module)
+        if self.nook.module not in sys.modules:
+            return  # A module that fails here matters only if it is used.
+        try:
+            self.fill(self.nook.value(), self.entries, self.late)
+        except Exception as error:
+            text = f"A worker could not add to {self.nook} what cells did: {one_line(error)}."
+            journal.finding("cannot_cross", text, "register it in a %%spawn_safe --setup cell")
 
 
 def _keep(_base: type, _subclasses: list[type], _late: bool) -> None:
