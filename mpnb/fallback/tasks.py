@@ -19,7 +19,8 @@ from mpnb.base.host import host
 from mpnb.fallback import switch
 from mpnb.transfer import identity, inspection, stamps
 from mpnb.workers import crash, waiting
-from mpnb.workers.crew import Crew, crews, diversion
+from mpnb.workers.crew import Crew, crews
+from mpnb.workers.intake import diversion
 from mpnb.workers.jobs import Job, Task
 from mpnb.workers.worker import end_all
 
@@ -203,6 +204,6 @@ def take_over() -> None:
     diversion.wake, diversion.after_submit = lambda crew: _runner(crew).wake(crew), _after_submit
     waiting.helpers[:] = [_help]
     for crew in list(crews):
-        with crew.submitting:  # A submit that began before the switch must get its tasks in first.
+        with crew.intake.lock:  # A submit that began before the switch must get its tasks in first.
             pass
         _hand_over(crew)

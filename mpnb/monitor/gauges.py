@@ -14,6 +14,7 @@ from mpnb.system import machine
 from mpnb.workers.worker import Worker
 
 _FRESH = 0.2
+_MEMORY_BUDGET = 0.03
 
 
 class Gauge:
@@ -21,7 +22,7 @@ class Gauge:
         self._pid = worker.pid
         self._cpu_reading = worker.started, 0.0
         self._cpu_percent = 0.0
-        self._memory_reading = 0.0, 0
+        self.memory, self.memory_read_at = 0, 0.0
         self.is_stalled = False
 
     @functools.cached_property
@@ -45,13 +46,9 @@ class Gauge:
             self._cpu_percent = max(0.0, round(100 * (seconds - before) / (now - then), 1))
         return self._cpu_percent
 
-    def memory(self) -> int:
-        """Reading it walks the process's page tables, so a large process is read less often."""
-        due, value = self._memory_reading
-        if (began := time.monotonic()) >= due:
-            value = machine.private_memory(self._pid)
-            self._memory_reading = began + min(2.0, 100 * (time.monotonic() - began)), value
-        return value
+    def read_memory(self) -> int:
+        self.memory, self.memory_read_at = machine.private_memory(self._pid), time.monotonic()
+        return self.memory
 
     def thread_seconds(self) -> dict[int, float]:
         with contextlib.suppress(psutil.Error, OSError):
@@ -67,6 +64,15 @@ _gauges: weakref.WeakKeyDictionary[Worker, Gauge] = weakref.WeakKeyDictionary()
 
 def gauge(worker: Worker) -> Gauge:
     return _gauges.get(worker) or _gauges.setdefault(worker, Gauge(worker))
+
+
+def refresh_memory(workers: list[Worker]) -> None:
+    """A reading walks the process's page tables, so with many workers the oldest are renewed."""
+    deadline = time.monotonic() + _MEMORY_BUDGET
+    for reading in sorted(map(gauge, workers), key=lambda reading: reading.memory_read_at):
+        if reading.memory_read_at and time.monotonic() > deadline:
+            break
+        reading.read_memory()
 
 
 @functools.cache

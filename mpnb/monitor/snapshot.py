@@ -49,7 +49,7 @@ def _describe(worker: Worker, gpu_memory: dict[int, int]) -> dict[str, Any]:
         "busy_seconds": max(0.0, time.time() - slot.since) if working and slot.since else None,
         "tasks_done": slot.done,
         "cpu_percent": gauge.cpu_percent() if alive else 0.0,
-        "memory_bytes": gauge.memory() if alive else 0,
+        "memory_bytes": gauge.memory if alive else 0,
         "gpu_memory_bytes": gpu_memory.get(worker.pid) if alive else None,
         "exit_code": worker.exit_code,
         "report": worker.report or (worker.start_error and str(worker.start_error)),
@@ -70,6 +70,7 @@ def status() -> dict[str, Any]:
     """Workers, tensors and findings, as plain data that JSON can hold."""
     current = [worker for worker in list(living.values()) if worker.kind != "helper"]
     workers = sorted({*current, *history.copy()}, key=lambda worker: worker.started)
+    gauges.refresh_memory(current)
     gpu_memory = gauges.gpu_memory_by_pid() if current else {}
     return {
         "version": mpnb.__version__,

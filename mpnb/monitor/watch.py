@@ -105,7 +105,7 @@ class Watch:
         now, done, readings = time.monotonic(), worker.slot.done, progress.memory
         if readings and (now - readings[-1][0] < _MEMORY_INTERVAL or done == readings[-1][1]):
             return
-        readings[:] = *readings[-_MEMORY_STEPS:], (now, done, gauge(worker).memory())
+        readings[:] = *readings[-_MEMORY_STEPS:], (now, done, gauge(worker).read_memory())
         steps = [after[2] - before[2] for before, after in itertools.pairwise(readings)]
         if (
             len(steps) == _MEMORY_STEPS

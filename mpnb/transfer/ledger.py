@@ -67,6 +67,8 @@ class Ledger:
         self._runs_cell_modules = False
         self._fingerprints: dict[str, bytes] = {}
         self._compare_after = 0.0
+        self._unreached = collections.deque[tuple[Reads, Parcel | None, bool]]()
+        self._sends_everything = False
         self._anonymous = itertools.count()
         _living.add(self)
 
@@ -192,15 +194,13 @@ class Ledger:
     def _wanted(self, reads: Reads, parcel: Parcel | None) -> Iterator[tuple[str, bool]]:
         yield from ((name, False) for name in sorted(reads.names))
         new = reads.habits - self.habits
-        self.habits |= reads.habits
-        if code.QUERIES in self.habits:
+        if code.QUERIES in self.habits | new:
             searched = (
                 self.frame.parcels.values() if code.QUERIES in new else filter(None, [parcel])
             )
             for data in [p.data for p in searched if len(p.data) < inspection.SMALL]:
                 yield from ((name, False) for name in self.names_in_queries(data))
         if code.INDEXES_GLOBALS in new or code.EVALUATES in new:
-            self._frame = None
             yield from ((name, True) for name in stamps.user_names())
         yield from ((name, True) for name in sorted(filter(stamps.is_user_name, reads.candidates)))
 
@@ -210,9 +210,11 @@ class Ledger:
 
     def reach(self, reads: Reads, parcel: Parcel | None = None, functions: Any = ()) -> None:
         """Bind every name that this code reads, and every name that their values' code reads."""
-        waiting = collections.deque([(reads, parcel, False)])
+        waiting = self._unreached  # Kept, so that what an interrupt cuts short is done next time.
+        waiting.append((reads, parcel, False))
         while waiting:
-            reads, parcel, doubtful = waiting.popleft()
+            reads, parcel, doubtful = waiting[0]
+            self._sends_everything |= code.INDEXES_GLOBALS in reads.habits
             for name, candidate in list(self._wanted(reads, parcel)):
                 candidate |= doubtful
                 held = self.bindings.get(name)
@@ -224,6 +226,9 @@ class Ledger:
                     binding = self._bind(name, candidate, parcel.functions if parcel else functions)
                 self.bindings[name], self._frame = binding, None
                 waiting.append((binding.reads, binding.parcel, candidate))
+            if not reads.habits <= self.habits:
+                self.habits, self._frame = self.habits | reads.habits, None
+            waiting.popleft()
         if code.LISTS_SUBCLASSES in self.habits:
             self._hold_subclasses()
 
@@ -250,7 +255,7 @@ class Ledger:
         if self.inherits(name):
             reads, shares = inspection.survey(value)
             return Binding(serial, candidate, reads, inherited=True, shares=shares)
-        limited = candidate and code.INDEXES_GLOBALS not in self.habits
+        limited = candidate and not self._sends_everything
         try:
             if limited and getattr(type(value), "nbytes", None) and value.nbytes > _CANDIDATE_LIMIT:  # type: ignore[union-attr]
                 raise TooLarge
@@ -277,6 +282,8 @@ class Ledger:
     def refresh(self) -> None:
         """At each submit: catch up with what the notebook has imported and rebound."""
         self.round += 1
+        if self._unreached:
+            self.reach(Reads())
         if self._revision is not None and self._revision != record.revision:
             self.__dict__.pop("residents", None)
             self._add_step(imports.plan(), "the imports")

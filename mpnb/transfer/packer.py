@@ -170,7 +170,9 @@ class Packer:
         if shared:
             self.shares = True
             self.kept.append(value)
-        yields = custom and getattr(custom, "__module__", "").startswith(("torch.", "multiprocess"))
+        yields = custom and str(getattr(custom, "__module__", "")).startswith(
+            ("torch.", "multiprocess")
+        )
         if own and (not custom or yields) and (reduced := own(self, value)) is not NotImplemented:
             return reduced
         if custom:

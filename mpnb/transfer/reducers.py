@@ -176,6 +176,7 @@ REDUCERS: dict[str, Reducer] = {
     "builtins.memoryview": arrays.reduce_memoryview,
     "builtins.BaseException": instances.reduce_exception,
     "enum.Enum": instances.reduce_enum_member,
+    "functools.partial": lambda _, partial: partial.__reduce__(),  # With its attributes.
     "functools.cached_property": _cached_property,
     "typing.NewType": _type_name("__supertype__"),
     "typing.TypeAliasType": _type_name("__value__"),

@@ -5,7 +5,8 @@ surroundings              what it is told first: environment, devices, threads a
 child                     its own side
 worker, link, slot        the parent's record of it, and the two ways in which they talk
 output, crash             what it prints, and why it died
-crew, lane, serve         tasks: the queue, one worker's share of it, and the worker's loop
+jobs, intake, crew        tasks: what they are, their packing, and their queue
+lane, serve               one worker's share of the queue, and that worker's loop
 pool, executor            the stock classes, put on top of a crew
 queues, waiting           items on queues and pipes; waits that cannot hang
 """

@@ -11,7 +11,7 @@ from typing import Any
 from mpnb.base.errors import one_line
 from mpnb.transfer.messages import FOR_EACH_TUPLE, ONCE
 from mpnb.workers import start, waiting
-from mpnb.workers.crew import Crew
+from mpnb.workers.crew import TERMINATED, Crew
 from mpnb.workers.jobs import Job
 from mpnb.workers.pool import METHODS
 from mpnb.workers.worker import Group
@@ -66,7 +66,7 @@ class _StandIn:
             call = item.fn.args[0], FOR_EACH_TUPLE, item.args[0]
         job.name = start.name_of(call[0])
         waiting.make_attentive(item.future._condition)
-        self.crew.submit(job, call[0], iter([(0, call)]))
+        self.crew.intake.submit(job, call[0], iter([(0, call)]))
 
     def _break(self, cause: BaseException) -> None:
         is_report = type(cause).__name__ == "WorkerCrash"
@@ -81,7 +81,7 @@ class _StandIn:
         jobs = self.crew.jobs()
         with self.crew.changed:
             jobs += self.crew.jobs()
-            self.crew.state = "terminated"
+            self.crew.state = TERMINATED
         self.crew.abandon(jobs, error)
         self.crew.terminate()
 

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 from mpnb.base.errors import TransferError, WorkerCrash
 from mpnb.system import Channel, nudge
 from mpnb.transfer import tracebacks
+from mpnb.transfer.holdings import unpack_failure
 from mpnb.transfer.messages import unpack
 from mpnb.transfer.parcels import Frame
 from mpnb.workers import crash, start
@@ -79,13 +80,13 @@ class Lane:
         crew = self.crew
         while True:
             with crew.changed:
-                crew.idle_lanes += 1
+                crew.listeners += 1
                 crew.changed.wait_for(
                     lambda now=at_once: (
                         self._is_over() or (not crew.handing_over and (now or crew.waiting))
                     )  # type: ignore[misc]
                 )
-                crew.idle_lanes -= 1
+                crew.listeners -= 1
                 if self._is_over():
                     return False
             try:
@@ -100,15 +101,19 @@ class Lane:
         worker, channel, crew = self.worker, self._channel, self.crew
         assert worker and channel
         failure, was_ready = None, False
-        with contextlib.suppress(EOFError, OSError):
-            if self._is_over() and crew.state == "terminated" or crew.handing_over:  # noqa: RUF021
+        try:
+            if crew.is_terminated or crew.handing_over:  # Since it was started.
                 end_all([worker], "terminate")
             failure = self._await_initializer(channel)
             was_ready = failure is None
             while was_ready and self._tasks_run != crew.tasks_per_worker and self._take(worker):
                 self._run_batch(worker, channel)
             channel.send(b"")
+        except (EOFError, OSError):
+            if worker.wait(5) is None and worker.child:  # Alive, but of no use without its channel.
+                worker.child.kill()
         worker.wait()
+        worker.ended.wait()
         self._process.join()
         channel.close()
         if not was_ready and (not worker.ended_by or worker.start_error):
@@ -133,7 +138,7 @@ class Lane:
         with crew.changed:
             while not (self._is_over() or worker.ended.is_set()):
                 if not (crew.handing_over or worker.ended_by) and self._fill_batch():
-                    if crew.idle_lanes:
+                    if crew.listeners:
                         crew.changed.notify_all()
                     return True
                 laden = [lane for lane in crew.lanes if len(lane.batch) > 1]
@@ -143,9 +148,9 @@ class Lane:
                     crew.changed.notify_all()
                     if self._is_over():
                         break
-                crew.idle_lanes += 1
+                crew.listeners += 1
                 crew.changed.wait(_SLOW if laden or crew.state == "closed" else None)
-                crew.idle_lanes -= 1
+                crew.listeners -= 1
             crew.changed.notify_all()
             return False
 
@@ -213,8 +218,8 @@ class Lane:
             return
         try:
             reply = unpack(data, handles, "The result")
-        except TransferError as error:
-            reply = error, ""
+        except BaseException as error:
+            reply = unpack_failure("The result", error), ""
         if len(reply) == 1:
             self.crew.deliver(job.finish, task.index, True, reply[0])
             return
@@ -265,9 +270,7 @@ class Lane:
         error = WorkerCrash(
             worker.report or f"{worker.name} (pid {worker.pid}) was ended before its task was."
         )
-        unexpected = (
-            worker.ended_by not in ("hand-over", "interrupt") and crew.state != "terminated"
-        )
+        unexpected = worker.ended_by not in ("hand-over", "interrupt") and not crew.is_terminated
         if head and unexpected:
             head.attempts += 1
             if worker.slot.taken >= head.number or head.attempts > 1:
@@ -282,6 +285,6 @@ class Lane:
         if crew.on_break and unexpected and (worker.report or head):
             crew.on_break(error)
         with crew.changed:
-            if crew.state == "terminated":
+            if crew.is_terminated:
                 self.batch.clear()
             self._give_back(-1)

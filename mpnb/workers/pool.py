@@ -15,7 +15,8 @@ from typing import Any
 
 from mpnb.transfer.messages import FOR_EACH, FOR_EACH_TUPLE, ONCE, TaskCall
 from mpnb.workers import start, waiting
-from mpnb.workers.crew import Crew, diversion
+from mpnb.workers.crew import Crew
+from mpnb.workers.intake import diversion
 from mpnb.workers.jobs import Job
 from mpnb.workers.worker import Group
 
@@ -121,7 +122,7 @@ class _StandIn:
         condition = result._cond if job.is_iterator else result._event._cond
         waiting.make_attentive(condition, self.crew.raise_if_terminated)
         calls = _as_calls(tasks, self._module)
-        self.crew.submit(job, function, calls, lazy=bool(set_length))
+        self.crew.intake.submit(job, function, calls, lazy=bool(set_length))
 
     def join(self, timeout: float | None = None) -> None:
         __tracebackhide__ = True
@@ -161,6 +162,7 @@ def init(
     __tracebackhide__ = True
     package = start.package_of(pool)
     module = sys.modules[f"{package}.pool"]
+    pool._state = module.INIT  # `__del__` reads it, however this ends.
     valid = (
         (processes is None or processes >= 1)
         and (
@@ -180,7 +182,7 @@ def init(
     group = Group("pool", len(range(size)), chosen.get_start_method())
     factory = functools.partial(_make_process, pool.Process, chosen)
     crew = Crew(group, factory, initializer, initargs, maxtasksperchild)
-    pool._state, pool._ctx, pool._processes, pool._cache = module.INIT, chosen, size, {}
+    pool._ctx, pool._processes, pool._cache = chosen, size, {}
     pool._initializer, pool._initargs, pool._maxtasksperchild = (
         initializer,
         initargs,

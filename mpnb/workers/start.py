@@ -23,9 +23,9 @@ from mpnb.transfer.messages import call_roots, transfer_error
 from mpnb.transfer.parcels import Binding, Frame
 from mpnb.workers import child as child_side
 from mpnb.workers import link, slot, surroundings
-from mpnb.workers.output import Stream
+from mpnb.workers.waiting import uninterrupted
 from mpnb.workers.warm import Started, pipes, start_cold, starting, warm
-from mpnb.workers.worker import Group, Worker
+from mpnb.workers.worker import Group, Worker, end_all
 
 # They ship code themselves.
 LEFT_ALONE = ("loky", "joblib.externals.loky", "distributed", "ray")
@@ -146,39 +146,39 @@ class Popen:
         if not index:
             surroundings.warn_of_crowding(group, around)
         trackers = {} if group.forked else _trackers(package)
-        started = _fork(process) if group.forked else _start_interpreter(group, package)
-        with starting:
-            state, slot_handle = slot.create()
-            faults, their_faults = output_pipe()
-            work, their_work = Channel.pair() if with_channel else (None, None)
+        contents = {key: (parcel.data, parcel.handles) for key, parcel in frame.parcels.items()}
         if group.kind in ("process", "helper"):
             task = name_of(target_of(process))
-        self.worker = worker = Worker(
-            process.name, group, started.child, started.channel, state, task
-        )
-        self._child: Child | None = started.child
+        worker = None
+        try:
+            with uninterrupted():
+                started = _fork(process) if group.forked else _start_interpreter(group, package)
+                with starting:
+                    state, slot_handle = slot.create()
+                    faults, their_faults = output_pipe()
+                    work, their_work = Channel.pair() if with_channel else (None, None)
+                worker = Worker(process.name, group, started.child, started.channel, state, task)
+                worker.connect(started.output, faults, work, label)
+                brief = [
+                    child_side.Brief(
+                        package, group.kind, os.getpid(), preparation, options, around, slot_handle,
+                        their_faults, their_work, trackers, frame.manifest, contents, key,
+                    )
+                ]  # fmt: skip
+                del their_faults, their_work, contents
+                worker.attend(brief, frame)
+                if then:
+                    then(worker, work)
+            group.started += 1
+            _clean_up_after(package)
+            if keep_warm and not (group.forked or host.in_worker) and group.started >= group.size:
+                warm.after_start()
+        except BaseException:
+            end_all(filter(None, [worker]), "terminate", patience=0)
+            raise
+        self.worker, self.work = worker, work
         self.pid, self.sentinel = started.child.pid, started.child.sentinel
-        named = zip(started.output, ("stdout", "stderr"), strict=False)
-        worker.streams = [Stream(reader, name, group.origin, label) for reader, name in named]
-        worker.faults, worker.work = Stream(faults, None, group.origin), work
-        self.work = work
-        if work:
-            work.peer = self.pid
-        contents = {key: (parcel.data, parcel.handles) for key, parcel in frame.parcels.items()}
-        brief = [
-            child_side.Brief(
-                package, group.kind, os.getpid(), preparation, options, around, slot_handle,
-                their_faults, their_work, trackers, frame.manifest, contents, key,
-            )
-        ]  # fmt: skip
-        del their_faults, their_work, contents
-        worker.attend(brief, frame)
-        if then:
-            then(worker, work)
-        group.started += 1
-        _clean_up_after(package)
-        if not group.forked and not host.in_worker and keep_warm and group.started >= group.size:
-            warm.after_start()
+        self._child: Child | None = started.child  # Which owns the sentinel.
 
     @property
     def returncode(self) -> int | None:

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import signal
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 _SLICE = 0.05
@@ -60,6 +61,23 @@ class _Attentive(threading.Condition):
 def make_attentive(condition: Any, check: Callable[[], None] | None = None) -> None:
     condition.__class__ = _Attentive
     condition.check = check
+
+
+@contextlib.contextmanager
+def uninterrupted() -> Iterator[None]:
+    """Hold an interrupt back while a process is half started, or no one would ever end it."""
+    is_main = threading.current_thread() is threading.main_thread()
+    if not is_main or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
+        yield
+        return
+    held: list[object] = []
+    signal.signal(signal.SIGINT, lambda *_: held.append(None))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        if held:
+            raise KeyboardInterrupt
 
 
 def install_waiter(stock: Any, futures: Any, *args: Any) -> Any:

@@ -18,6 +18,7 @@ from mpnb.system import Channel, Child, Handle, machine, output_pipe, start_pyth
 from mpnb.system.janitor import janitor, python_command
 from mpnb.transfer import imports, memory
 from mpnb.workers import link, surroundings, template
+from mpnb.workers.slot import STARTING
 from mpnb.workers.worker import living
 
 IDLE_SECONDS = 600.0
@@ -200,6 +201,11 @@ class Warm:
                     self._thread = None
                     self.settled.set()
                     return
+                if mode() == "spare" and any(
+                    w.slot.state == STARTING for w in list(living.values())
+                ):
+                    self._due = time.monotonic() + _REPLACE_AFTER
+                    continue
                 self._due, wanted = None, self._wanted
             with contextlib.suppress(OSError, EOFError):  # Workers then start cold.
                 self._top_up(wanted)

@@ -16,7 +16,7 @@ from mpnb.base import journal
 from mpnb.base.errors import TransferError, one_line
 from mpnb.base.host import Origin, host
 from mpnb.base.options import options
-from mpnb.system import UNKNOWN_EXIT, Channel, Child, machine, nudge
+from mpnb.system import UNKNOWN_EXIT, Channel, Child, Handle, machine, nudge
 from mpnb.system.janitor import janitor
 from mpnb.transfer import code, identity, lending, paths, stamps, tracebacks
 from mpnb.transfer.holdings import holdings
@@ -103,19 +103,29 @@ class Worker:
         self._channel = channel
         self._lent: Frame | None = None
         self._fetched: Frame | None = None
-        self._settling = threading.RLock()
+        self._thread = 0
         self._is_ready = False
+
+    def connect(
+        self, output: list[Handle], faults: Handle, work: Channel | None, label: str
+    ) -> None:
+        assert self.group
+        origin, named = self.group.origin, zip(output, ("stdout", "stderr"), strict=False)
+        self.streams = [Stream(reader, name, origin, label) for reader, name in named]
+        self.faults, self.work = Stream(faults, None, origin), work
+        if work:
+            work.peer = self.pid
 
     def attend(self, brief: list[Any], frame: Frame) -> None:
         """Send the worker its brief, which is handed over in a list so that it can be freed."""
         self._lent = frame
         living[self.pid] = self
         pump.add([*self.streams, *filter(None, [self.faults])])
+        janitor.watch(self.pid)
         sent = threading.Event()
         threading.Thread(
             target=self._serve, args=(brief, sent), name="mpnb link", daemon=True
         ).start()
-        janitor.watch(self.pid)
         sent.wait(0.02)  # The notebook may be about to hold the GIL for a long time.
         if options.start_timeout is not None:
             timer = threading.Timer(options.start_timeout, self._time_out, [options.start_timeout])
@@ -125,6 +135,8 @@ class Worker:
             listener(self)
 
     def _serve(self, brief: list[Any], sent: threading.Event) -> None:
+        self._thread, child = threading.get_ident(), self.child
+        assert child
         with contextlib.suppress(EOFError, OSError):
             link.send(self._channel, ("brief", brief.pop()))
             sent.set()
@@ -132,7 +144,7 @@ class Worker:
                 self._answer(*link.receive(self._channel))
         sent.set()
         self._channel.close()
-        self.wait()
+        self._settle(child.wait() or 0)
 
     def _answer(self, number: int, service: str, arguments: tuple[Any, ...]) -> None:
         try:
@@ -232,16 +244,19 @@ class Worker:
             (child.kill if kill else child.terminate)()
 
     def wait(self, timeout: float | None = None) -> int | None:
-        if (child := self.child) and (exit_code := child.wait(timeout)) is not None:
-            with self._settling:
-                if self.exit_code is None:
-                    self._settle(exit_code)
-        return self.exit_code
+        """Only the worker's own thread settles its affairs: no interrupt can cut that short."""
+        if (child := self.child) is None:
+            return self.exit_code
+        if (exit_code := child.wait(timeout)) is None:
+            return None
+        self._channel.hang_up()
+        if threading.get_ident() != self._thread and not sys.is_finalizing():
+            self.ended.wait(5)
+        return exit_code if self.exit_code is None else self.exit_code
 
     def _settle(self, exit_code: int) -> None:
         if exit_code == UNKNOWN_EXIT and self.slot.finished:
             exit_code = self.slot.exit_code
-        self.exit_code, self.ended_in = exit_code, host.origin
         pump.drain([*self.streams, *filter(None, [self.faults])])
         self.slot = Slot.from_buffer_copy(self.slot)
         group = self.group
@@ -249,20 +264,21 @@ class Worker:
         is_abrupt = not self.slot.finished or (exit_code and self.kind not in ("process", "helper"))
         if is_abrupt and not self.ended_by and not self.start_error:
             self._report_crash(exit_code, group)
-        for channel in filter(None, (self.work, self._channel)):
-            channel.hang_up()
-        if living.get(self.pid) is self:
-            del living[self.pid]
+        self.exit_code, self.ended_in = exit_code, host.origin
+        if self.work:
+            self.work.hang_up()
         if self.kind != "helper":
             history.append(self)
-        janitor.forget(self.pid)
+        if living.get(self.pid) is self:
+            del living[self.pid]
         on_end = self.on_end
+        self.ended.set()
         self.child = self.group = self.faults = self.work = self.on_end = None
         self._lent = self._fetched = None
         self.streams = []
-        self.ended.set()
         if on_end:
             on_end()
+        janitor.forget(self.pid)
 
     def _report_crash(self, exit_code: int, group: Group) -> None:
         dump = self.faults.text if self.faults else ""
