@@ -151,3 +151,21 @@ def test_a_program_without_mpnb_gets_stock_pickles():
                 sent = listener.accept().recv_bytes()
         """)
         assert b"__main__" in kernel.value("sent") and b"mpnb" not in kernel.value("sent")
+
+
+def test_a_rebinding_survives_an_interrupt_while_it_is_being_packed(kernel):
+    kernel.run("""
+        class Slow:
+            def __reduce__(self):
+                if Path("slow").exists():
+                    stick()
+                return str, ("new",)
+        value, pool = "old", mp.Pool(1)
+        def read():
+            return value
+        assert pool.apply(read) == "old"
+        value = Slow()
+        Path("slow").touch()
+    """)
+    assert kernel.interrupt("pool.apply(read)").error.startswith("KeyboardInterrupt")
+    assert kernel.value("Path('slow').unlink() or pool.apply(read)") == "new"
