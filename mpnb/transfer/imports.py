@@ -46,6 +46,8 @@ def is_users(name: str) -> bool:
 def _is_users_file(name: str, file: str | None) -> bool:
     if file is None or name.partition(".")[0] in ("mpnb", "__main__", "__mp_main__"):
         return False
+    if "site-packages" in file or "dist-packages" in file:  # Even another environment's.
+        return False
     return not os.path.normcase(file).startswith(_installed_folders())
 
 
