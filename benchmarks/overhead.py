@@ -1,8 +1,9 @@
-"""What mpnb costs a notebook that is not starting workers."""
+"""What mpnb costs a notebook that is not starting workers, and how soon it notices a death."""
 
 import statistics
+import time
 
-from tests.kernel import Kernel
+from tests.kernel import Kernel, running, wait_until
 
 _TIMERS = '''
 import multiprocessing, statistics, time
@@ -53,6 +54,49 @@ def _load_seconds():
         return kernel.value("spent")
 
 
+_DEATHS = """
+import multiprocessing, os, time
+from pathlib import Path
+import mpnb
+
+def die(*_):
+    Path("died").write_text(repr(time.time()))
+    os._exit(1)
+
+class DiesOnArrival:
+    def __reduce__(self):
+        return die, ()
+
+class DiesOnLeaving:
+    __reduce__ = die
+
+def delay(initializer, *call):
+    with multiprocessing.Pool(1, initializer) as pool:
+        try:
+            pool.apply(*call)
+        except mpnb.WorkerCrash:
+            return time.time() - float(Path("died").read_text())
+
+ways = (die, int), (None, id, (DiesOnArrival(),)), (None, die), (None, DiesOnLeaving)
+slowest = max(delay(*way) for way in ways)
+pool = multiprocessing.Pool(2)
+pool.map(abs, range(9))
+"""
+
+
+def _reactions():
+    with Kernel() as kernel:
+        kernel.run(_DEATHS)
+        slowest, processes = kernel.value("slowest"), kernel.descendants()
+        began = time.perf_counter()
+        kernel.process.kill()
+        wait_until(lambda: not any(map(running, processes)))
+        return {
+            "From a worker's death to its error, at the slowest": slowest,
+            "From killing the kernel until no process of it is left": time.perf_counter() - began,
+        }
+
+
 def measure():
     """Seconds, by label."""
     figures = {"%load_ext mpnb": statistics.median(_load_seconds() for _ in range(5))}
@@ -69,4 +113,4 @@ def measure():
             if size == "a new notebook":
                 for kernel in stock, loaded:
                     kernel.run("fill_the_notebook()")
-    return figures
+    return figures | _reactions()

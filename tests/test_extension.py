@@ -92,7 +92,9 @@ def test_unloading_undoes_every_patch():
 
 def test_a_living_pool_and_a_module_survive_a_reload(kernel):
     kernel.run("%%spawn_safe kept\ndef triple(x): return 3 * x")
+    kernel.run("%config Mpnb.sample_retries = 2\n%config Mpnb.stall_after = 'soon'")
     kernel.run("pool = mp.Pool(1, maxtasksperchild=1)\n%reload_ext mpnb")
+    assert kernel.run("%config Mpnb.sample_retries").displays == [{"text/plain": "2"}]
     assert kernel.value("pool.map(__import__('kept').triple, [1, 2], 1)") == [3, 6]
     kernel.run("%unload_ext mpnb")
     assert kernel.value("pool.map(triple, [1, 2], 1)") == [3, 6]

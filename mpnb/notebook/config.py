@@ -5,8 +5,9 @@ from __future__ import annotations
 from typing import Any
 
 from traitlets import All, Bool, Enum, Float, Int, List, TraitError, observe, validate
-from traitlets.config import Configurable
+from traitlets.config import Config, Configurable
 
+from mpnb.base import journal
 from mpnb.base.options import Options, options
 from mpnb.workers.warm import warm
 
@@ -42,6 +43,18 @@ class Mpnb(Configurable):
     auto_show = Bool(False, help="Show the dashboard under a cell that starts workers.").tag(
         config=True
     )
+
+    @classmethod
+    def for_shell(cls, shell: Any) -> Mpnb:
+        """IPython remembers a value that `%config` refused, and that must not stop a reload."""
+        config = cls()
+        for name, value in dict(shell.config.get("Mpnb", {})).items():
+            try:
+                config.update_config(Config({"Mpnb": {name: value}}))
+            except TraitError as error:
+                del shell.config.Mpnb[name]
+                journal.say(f"{error} Its default is used.")
+        return config
 
     @validate("worker_devices")
     def _as_text(self, proposal: Any) -> list[str]:

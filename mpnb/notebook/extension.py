@@ -8,9 +8,6 @@ import threading
 import traceback
 from typing import TYPE_CHECKING, Any
 
-from IPython.core.error import UsageError
-from traitlets import TraitError
-
 from mpnb import patches
 from mpnb.base.host import host
 from mpnb.base.options import Options, options
@@ -52,10 +49,7 @@ def _auto_show(shell: Any, worker: Worker) -> None:
 
 def load_ipython_extension(shell: Any) -> None:
     _undo.close()
-    try:
-        config = Mpnb(parent=shell)
-    except TraitError as error:
-        raise UsageError(str(error)) from None
+    config = Mpnb.for_shell(shell)
     _undo.callback(lambda: vars(options).update(vars(Options())))
     shell.configurables.append(config)
     _undo.callback(shell.configurables.remove, config)

@@ -13,7 +13,7 @@ from typing import Any
 from mpnb.base.host import Origin, host
 from mpnb.monitor.snapshot import start_method
 from mpnb.notebook.origins import CellOrigin
-from mpnb.transfer import imports, ledger
+from mpnb.transfer import imports, ledger, memory
 from mpnb.transfer.cells import Cell, record
 from mpnb.workers.crew import crews
 from mpnb.workers.output import pump
@@ -97,6 +97,8 @@ class Tracker:
         imports.watch_modules()
         ledger.after_cell()
         self._warm_up()
+        if not warm.is_on:  # Nothing else would ever release them.
+            memory.forget_written()
 
     def _end(self, running: Running, *, succeeded: bool) -> None:
         record.end(running.cell)

@@ -86,14 +86,14 @@ def _without_subclass_hooks(bases: tuple[type, ...]) -> Iterator[None]:
     hooks = {
         owner: hook
         for base in bases
-        for owner in base.__mro__
-        if isinstance(hook := vars(owner).get("__init_subclass__"), classmethod)
+        for owner in base.__mro__[:-1]
+        if (hook := vars(owner).get("__init_subclass__"))
     }
 
     def muted(hook: Any) -> Any:
         def init_subclass(cls: type, /, **keywords: Any) -> None:
             if threading.get_ident() != thread:
-                hook.__func__(cls, **keywords)
+                hook.__get__(None, cls)(**keywords)
 
         return classmethod(init_subclass)
 

@@ -202,6 +202,7 @@ REDUCERS: dict[str, Reducer] = {
     "mpnb.system.posix.Handle": _refuse("only its own process can use it"),
     "mpnb.system.windows.Handle": _refuse("only its own process can use it"),
     "_io._IOBase": reopening.reduce_stream,
+    "ctypes.CDLL": reopening.reduce_library,
     "logging.Handler": reopening.reduce_log_handler,
     "sqlite3.Connection": reopening.reduce_sqlite,
     "sqlite3.Cursor": reopening.reduce_sqlite_cursor,

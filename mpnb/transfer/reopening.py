@@ -93,6 +93,28 @@ def reduce_npz(_packer: Packer, archive: Any) -> Any:
     return type(archive), (archive.zip.fp, True, archive.allow_pickle, archive.pickle_kwargs)
 
 
+def reduce_library(_packer: Packer, library: Any) -> Any:
+    """Its handle is only a number, which would cross without complaint and then mean nothing."""
+    signatures = {
+        name: {part: getattr(function, part) for part in ("argtypes", "restype", "errcheck")}
+        for name, function in vars(library).items()
+        if isinstance(function, library._FuncPtr)
+    }
+    is_file = library._name and os.path.isfile(library._name)
+    name = os.path.abspath(library._name) if is_file else library._name
+    uses_errno = bool(library._FuncPtr._flags_ & 8)
+    return _load_library, (type(library), name, uses_errno, signatures)
+
+
+def _load_library(cls: Any, name: str, uses_errno: bool, signatures: dict[str, Any]) -> Any:
+    library = cls(name, use_errno=uses_errno)
+    for function, signature in signatures.items():
+        for part, value in signature.items():
+            if value is not None or part == "restype":
+                setattr(getattr(library, function), part, value)
+    return library
+
+
 def reduce_log_handler(packer: Packer, handler: logging.Handler) -> Any:
     state = {name: value for name, value in vars(handler).items() if name != "lock"}
     file = None

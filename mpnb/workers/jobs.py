@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
+from collections.abc import Callable
 from typing import Any
 
 from mpnb.base.host import host
@@ -75,12 +77,16 @@ class Task:
         self.weight = len(message.data) + _HANDLE_WEIGHT * len(message.handles) if message else 0
         self.number = self.attempts = 0
 
-    def run_here(self) -> Any:
-        __tracebackhide__ = True
-        if (message := self.message) is None:
-            assert self.call
-            return perform(*self.call)
+    @property
+    def run_here(self) -> Callable[[], Any]:
+        """It holds neither the job nor the frame, so keeping it for `%mpnb debug` costs little."""
+        return functools.partial(_run, self.message, self.call)
+
+
+def _run(message: Message | None, call: Any) -> Any:
+    __tracebackhide__ = True
+    if message:
         call = unpack(message.data, message.handles, "The task")
         if message.head:
             call = *unpack(message.head, [], "The task")[:2], call
-        return perform(*call)
+    return perform(*call)

@@ -41,3 +41,12 @@ os.chdir("elsewhere")
 with mp.get_context("spawn").Pool(1) as pool:
     assert pool.apply(lambda: database.execute("select word from words").fetchone()) == ("HI",)
     assert pool.apply(lambda: lines.readline()) == "two\n"
+
+# %%
+import ctypes
+import sys
+
+library = ctypes.CDLL("msvcrt" if sys.platform == "win32" else None)
+library.atof.argtypes, library.atof.restype = [ctypes.c_char_p], ctypes.c_double
+with mp.Pool(1) as pool:
+    assert pool.apply(lambda: library.atof(b"2.5")) == 2.5
