@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from mpnb.monitor.actions import stacks, stop
-from mpnb.monitor.snapshot import status
+from mpnb.monitor.snapshot import states, status
 from mpnb.monitor.text import render_text
 
-__all__ = ["render_text", "stacks", "status", "stop"]
+__all__ = ["render_text", "stacks", "states", "status", "stop"]

@@ -66,10 +66,20 @@ def _helpers() -> list[dict[str, Any]]:
     ]
 
 
+def _workers() -> list[Worker]:
+    listed = {*living.copy().values(), *history.copy()}
+    return sorted((w for w in listed if w.kind != "helper"), key=lambda worker: worker.started)
+
+
+def states() -> list[str]:
+    """Each worker's state alone, which takes no reading from the operating system."""
+    return [_state(worker) for worker in _workers()]
+
+
 def status() -> dict[str, Any]:
     """Workers, tensors and findings, as plain data that JSON can hold."""
-    current = [worker for worker in list(living.values()) if worker.kind != "helper"]
-    workers = sorted({*current, *history.copy()}, key=lambda worker: worker.started)
+    workers = _workers()
+    current = [worker for worker in workers if worker.exit_code is None]
     gauges.refresh_memory(current)
     gpu_memory = gauges.gpu_memory_by_pid() if current else {}
     return {

@@ -73,6 +73,8 @@ def reads_of(code: CodeType) -> Reads:
             reads.habits.add(_HABIT_OF_ATTRIBUTE[argument])
         elif operation == "LOAD_CONST":  # Which a docstring never is.
             reads.add_text(argument)
+    if "__name__" in reads.names and "modules" in code.co_names:  # `sys.modules[__name__]`
+        reads.habits.add(INDEXES_GLOBALS)
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
             reads.add(reads_of(constant))

@@ -271,6 +271,8 @@ class Ledger:
             parcel.reads.add(recipe[1])
             self._fingerprints.pop(name, None)
             return Binding(serial, candidate, parcel.reads, parcel, rebuilt=True)
+        if type(value) is str:  # It may be a formula.
+            parcel.reads.add_text(value)
         parcel.fingerprint = fingerprint
         if fingerprint is None and self.lasting and parcel.size > inspection.SMALL:
             stamps.stamp_all()  # So that we can tell which bindings are older than this copy.

@@ -66,3 +66,29 @@ def look(expression, name):
 with mp.Pool(1) as pool:
     answer = pool.apply(look, ("x > @cutoff", "large"))
 assert answer == (5000, 1, 6, True, "mine", 2, 500_000, 1_999_999, False), answer
+
+# %%
+import inspect
+import sys
+
+FORMULA = "rescale(x)"
+
+
+def rescale(x):
+    return x
+
+
+def step_one():
+    pass
+
+
+def visible():
+    return FORMULA[:7] in getattr(inspect.currentframe(), "".join(["f_", "globals"]))
+
+
+def steps():
+    return [name for name in vars(sys.modules[__name__]) if name.startswith("step_")]
+
+
+with mp.Pool(1) as pool:
+    assert pool.apply(visible) and pool.apply(steps) == ["step_one"]
