@@ -24,6 +24,15 @@ unknown_above: set[str] = set()  # The process that started this one has never s
 forked = False  # If so, a definition with no token is one that the parent has as well.
 
 
+def before_fork() -> None:
+    """A class that cannot be found by its name needs its token now, for both sides to have it."""
+    values = list(host.main_namespace.values())
+    classes = {id(cls): cls for value in values for cls in (value, type(value))}
+    for cls in classes.values():
+        if issubclass(type(cls), type) and cls.__module__ == "__main__":
+            token_of(cls)
+
+
 def after_fork() -> None:
     global _prefix, forked
     _prefix, forked = os.urandom(5).hex(), True

@@ -17,7 +17,7 @@ from mpnb.base.host import host
 from mpnb.base.options import options
 from mpnb.system import Channel, Child, Handle, output_pipe
 from mpnb.system.janitor import janitor
-from mpnb.transfer import paths, stamps
+from mpnb.transfer import identity, paths, stamps
 from mpnb.transfer.cells import record
 from mpnb.transfer.messages import call_roots, transfer_error
 from mpnb.transfer.parcels import Binding, Frame
@@ -233,6 +233,7 @@ def _fork(process: Any) -> Started:
     from mpnb.system.posix import socket_pair
 
     inherited = stamps.stamp_all()
+    identity.before_fork()
     child_side.flush()
     with starting:
         (channel, theirs), (sentinel, their_sentinel) = Channel.pair(), socket_pair()
