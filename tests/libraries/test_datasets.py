@@ -30,7 +30,7 @@ CELLS = [
 
     def pids():
         return sorted(set(rows.map(lambda _: {"pid": os.getpid()}, num_proc=2)["pid"]))
-    """
+    """,
 ]
 
 
