@@ -5,16 +5,13 @@ from collections.abc import Callable
 from typing import Any
 
 from mpnb import fallback, monitor
+from mpnb.fallback import switch
 
 Request = dict[str, Any]
 
 
 def _count(_: Request) -> dict[str, Any]:
-    snapshot = monitor.status()
-    return {
-        "states": dict(Counter(worker["state"] for worker in snapshot["workers"])),
-        "single_process": snapshot["single_process"],
-    }
+    return {"states": dict(Counter(monitor.states())), "single_process": switch.is_on()}
 
 
 def _single_process(request: Request) -> None:
