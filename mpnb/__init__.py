@@ -2,10 +2,12 @@
 
 The package's map. Imports run from top to bottom only:
 
-    notebook, cli, check    the extension, its magics, and the command line; these use IPython
+    cli, check, demo        the command line
+    notebook                the extension and its magics
     ui                      the widget and the control channel: read the snapshot, send commands
     entry, patches          where a new interpreter begins; every patch, with its undo
     monitor                 the snapshot, and the findings that come from watching
+    libraries               all that is specific to one third-party library
     pytorch                 tensors, loaders and launch
     fallback                the single-process switch
     workers                 starting, feeding, hearing and ending workers; the worker's own side

@@ -2,6 +2,7 @@
 
 import ast
 import contextlib
+import ctypes
 import importlib.util
 import os
 import queue
@@ -22,6 +23,7 @@ from jupyter_client.kernelspec import KernelSpec
 # Users' kernels have neither, and each hides faults in how workers' output arrives.
 MASKING_VARIABLES = {"PYTHONUNBUFFERED", "PYTEST_CURRENT_TEST"}
 METHODS = ["spawn"] if sys.platform == "win32" else ["spawn", "forkserver", "fork"]
+UNDER_WINE = sys.platform == "win32" and hasattr(ctypes.CDLL("ntdll"), "wine_get_version")
 TIMEOUT = int(os.environ.get("MPNB_TEST_TIMEOUT", "150"))
 # Names that most tests' cells use. It avoids the imports that would start a warm process.
 PRELUDE = """

@@ -15,7 +15,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.kernel import METHODS, Kernel
+from tests.kernel import METHODS, UNDER_WINE, Kernel
 
 ROOT = Path(__file__).parent / "conformance"
 CHOSEN = os.environ.get("MPNB_TEST_METHODS", ",".join(METHODS)).split(",")
@@ -27,6 +27,10 @@ CAUSED_BY_FORK = {
     "global_random_streams_differ",
     "pool_after_threaded_torch_op",
 }
+
+
+# Under Wine, Gloo's `all_reduce` never returns, with or without mpnb.
+PREVENTED_BY_WINE = {"ddp_gloo_matches_one_process", "ranks_return_their_results"}
 
 
 def applies(path, method):
@@ -52,6 +56,8 @@ def cells_of(text):
 
 @pytest.mark.parametrize(("path", "method"), CASES)
 def test_notebook(path, method):
+    if UNDER_WINE and path.stem in PREVENTED_BY_WINE:
+        pytest.skip("Wine cannot run Gloo")
     text = path.read_text(encoding="utf-8")
     for package in re.findall(
         r"^(?:import|from) (torch|h5py|multiprocess)\b", text, flags=re.MULTILINE

@@ -8,4 +8,6 @@ batches, fetching   its channels; its worker's side, with retries and skipping
 kernel_loading      the same loader under the fallback
 epochs              findings about a loader
 launcher            `mpnb.launch`
+ranks, stores       one machine's ranks, and where they meet
+nodes, agent        a launch across several machines
 """

@@ -1,13 +1,16 @@
 """What crosses between processes, and how. One task's walk:
 
 cells, code, stamps       found: what the cells did, what code reads, what has been rebound
-ledger                    the globals that a group of workers is given, each packed once
+ledger, parcels           the globals that a group of workers is given, each packed once
+messages                  tasks, results and queue items
 packer                    packed: the pickler, which hands each kind of object to
   definitions, classes      functions, classes and modules, by value, keeping `identity`
+  instances                 objects whose own methods would mislead pickle
   arrays, memory            NumPy arrays; large, overlapping and shared memory
   reducers, reopening       the table of other kinds; files and databases
   lending                   locks, pipes and other handles of the operating system
 imports, settings, edits  the state of the process, which follows the globals
+registries, nooks         the notebook's definitions that libraries hold
 cell_modules, ...         `%%spawn_safe`: its record, its file, and its run in a worker
 holdings                  unpacked: what a worker holds, and how it asks for more
 paths, tracebacks, why    reported: in the user's own names and cells
