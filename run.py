@@ -1,8 +1,8 @@
 """Set up a virtual environment beside this file, then run the demo, the tests or the benchmark.
 
-    python run.py demo [NAME | --lab]
-    python run.py test [pytest arguments]
-    python run.py bench [--only WORKLOAD ...]
+python run.py demo [NAME | --lab]
+python run.py test [pytest arguments]
+python run.py bench [--only WORKLOAD ...]
 """
 
 import os
