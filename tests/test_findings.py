@@ -104,9 +104,7 @@ def test_memory_growing_and_workers_slower_than_none(kernel):
         assert kernel.value("codes()") == ["memory_growing"]
     kernel.run("""
         %config Mpnb.warm_start = False
-        for epoch in range(2):
-            list(DataLoader(range(4), num_workers=1))
-        assert "workers_slower_than_none" in codes()
+        until(lambda: list(DataLoader(range(4), num_workers=1)) and "workers_slower_than_none" in codes())
     """)
 
 

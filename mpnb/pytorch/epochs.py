@@ -29,7 +29,8 @@ class History:
         self.epochs += 1
         self.waited += waited
         self.fetching += fetching
-        if self.waited > 2 * self.fetching + _NOTICEABLE_SECONDS:
+        margin = _NOTICEABLE_SECONDS * (4 if self.epochs == 1 else 1)  # One epoch can be bad luck.
+        if self.waited > 2 * self.fetching + margin:
             text = (
                 f"The loop waited {self.waited:.1f} s for workers that spent only "
                 f"{self.fetching:.1f} s loading {self.name}."
