@@ -138,7 +138,7 @@ class Magics:
             )
         for package in PACKAGES:
             settings.when_imported(package, lambda m: m.set_start_method(name, force=True))
-        self.tracker.method_changed(name)
+        self.tracker.method_changed()
 
     def _single(self, position: str) -> None:
         if position not in ("on", "off", ""):

@@ -112,7 +112,7 @@ class Tracker:
             self._warmed_at = record.revision
             warm.prepare()
 
-    def method_changed(self, _name: str) -> None:
+    def method_changed(self) -> None:
         self._warmed_at = -1
 
 

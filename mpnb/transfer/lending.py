@@ -125,12 +125,6 @@ def _make_socket(cls: Any, family: int, kind: int, handle: Handle, timeout: floa
     return socket
 
 
-class _NamedContext:
-    @staticmethod
-    def get_start_method() -> str:
-        return "spawn"
-
-
 def make_lock(stock: Any, lock: Any, kind: int, value: int, maximum: int, *, ctx: Any) -> None:
     """Keep a way to a fork context's semaphore, whose name multiprocessing removes at once."""
     stock(lock, kind, value, maximum, ctx=ctx)
