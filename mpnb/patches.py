@@ -44,6 +44,7 @@ def _patch_multiprocessing(patcher: Patcher, package: str) -> None:
         wrap("connection", client, queues.marking(lambda address: address))
     wrap("synchronize", "SemLock.__init__", lending.make_lock)
     wrap("shared_memory", "SharedMemory.__init__", memory.note_shared_block)
+    wrap("shared_memory", "SharedMemory.unlink", memory.note_unlinked)
     if shared := sys.modules.get(f"{package}.shared_memory"):
         memory.track_mappings_of(shared.SharedMemory)
     patcher.when_imported(f"{package}.process", functools.partial(_name_semaphores, patcher))
@@ -95,10 +96,6 @@ def _patch_libraries(patcher: Patcher) -> None:
     patcher.wrap("fastai.data.load", "DataLoader.__init__", libraries.keep_fastai_workers)
     patcher.wrap("fastai.data.core", "TfmdDL.__init__", libraries.note_fastai_default)
     patcher.when_imported("fastai.data.load", functools.partial(libraries.spawn_on_macos, patcher))
-
-
-def is_installed() -> bool:
-    return bool(_installed)
 
 
 def install() -> None:
