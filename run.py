@@ -1,8 +1,10 @@
-"""Set up a virtual environment beside this file, then run the demo, the tests or the benchmark.
+"""Set up a virtual environment beside this file, then run a demo, tests or the benchmark.
 
 python run.py demo [NAME | --lab]
 python run.py test [pytest arguments]
 python run.py bench [--only WORKLOAD ...]
+python run.py stress [--seed N] [pytest arguments]
+python run.py matrix [--only ROW ...] [pytest arguments]
 """
 
 import os
@@ -20,6 +22,8 @@ COMMANDS = {
     "demo": ("demo", ["mpnb", "demo"]),
     "test": ("test", ["pytest", "--numprocesses", str(min(4, os.cpu_count() or 1))]),
     "bench": ("bench", ["benchmarks"]),
+    "stress": ("test", ["pytest", "tests/stress", "--full", "--verbose", "--capture=no"]),
+    "matrix": (None, ["scripts.matrix"]),  # It makes environments of its own.
 }
 
 
@@ -43,11 +47,14 @@ def main(name=None, *arguments):
         return __doc__
     extras, command = COMMANDS[name]
     try:
-        install(extras + ",lab" * ("--lab" in arguments))
+        if extras:
+            install(extras + ",lab" * ("--lab" in arguments))
     except (subprocess.CalledProcessError, OSError) as error:
         return f"The set-up failed: {error}"
     folder = None if name == "demo" else ROOT
-    return subprocess.call([PYTHON, "-m", *command, *arguments], cwd=folder)
+    return subprocess.call(
+        [PYTHON if extras else sys.executable, "-m", *command, *arguments], cwd=folder
+    )
 
 
 if __name__ == "__main__":

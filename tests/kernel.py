@@ -78,6 +78,20 @@ def running(process):
         return False
 
 
+def user_environment(scratch):
+    variables = {k: v for k, v in os.environ.items() if k not in MASKING_VARIABLES}
+    return variables | {"IPYTHONDIR": str(Path(scratch, "ipython"))}
+
+
+def end_leftovers(processes):
+    """Give the shell's own clean-up time to work, and end whatever remains."""
+    with contextlib.suppress(AssertionError):
+        wait_until(lambda: not any(map(running, processes)), timeout=3)
+    for process in processes:
+        with contextlib.suppress(psutil.Error):
+            process.kill()
+
+
 @dataclass
 class Cell:
     """What one execution gave. Output that comes after it ended is added as it is read."""
@@ -90,7 +104,33 @@ class Cell:
     done: bool = False
 
 
-class Kernel:
+class Shell:
+    """What a kernel and terminal IPython have in common: a `process`, `run` and `close`."""
+
+    def set_up(self, method, load):
+        if method:
+            self.run(f"__import__('multiprocessing').set_start_method({method!r}, force=True)")
+        if load:
+            self.run("%load_ext mpnb")
+
+    def wait_until_warm(self):
+        warm = '__import__("sys").modules["mpnb.workers.warm"].warm'
+        self.run(f"assert {warm}.prepare() or {warm}.settled.wait({TIMEOUT})")
+
+    def descendants(self):
+        try:
+            return [child for child in self.process.children(recursive=True) if running(child)]
+        except psutil.Error:
+            return []
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.close()
+
+
+class Kernel(Shell):
     """Starts in an empty folder. With a `method`, sets that start method and loads mpnb."""
 
     def __init__(self, method="spawn", *, load=True, env=None, python=sys.executable, wrapper=()):
@@ -103,8 +143,7 @@ class Kernel:
         self.manager._kernel_spec = KernelSpec(argv=argv, language="python")
         if self.manager.transport == "ipc":
             self.manager.ip = str(Path(self._scratch.name, "kernel"))
-        variables = {k: v for k, v in os.environ.items() if k not in MASKING_VARIABLES}
-        variables |= {"IPYTHONDIR": str(Path(self._scratch.name, "ipython")), **(env or {})}
+        variables = user_environment(self._scratch.name) | (env or {})
         quiet = subprocess.DEVNULL
         self.manager.start_kernel(cwd=self.folder, env=variables, stdout=quiet, stderr=quiet)
         self.process = psutil.Process(self.manager.provisioner.pid)
@@ -112,10 +151,7 @@ class Kernel:
         self.client.start_channels()
         try:
             self.client.wait_for_ready(timeout=TIMEOUT)
-            if method:
-                self.run(f"__import__('multiprocessing').set_start_method({method!r}, force=True)")
-            if load:
-                self.run("%load_ext mpnb")
+            self.set_up(method, load)
         except BaseException:
             self.close()
             raise
@@ -184,10 +220,6 @@ class Kernel:
     def wait_for_output(self, cell, text):
         wait_until(lambda: self.read(0.01) or text in cell.output, TIMEOUT)
 
-    def wait_until_warm(self):
-        warm = '__import__("sys").modules["mpnb.workers.warm"].warm'
-        self.run(f"assert {warm}.prepare() or {warm}.settled.wait({TIMEOUT})")
-
     def interrupt(self, code, marker="stuck"):
         """Run a cell, and interrupt it once it has made that file."""
         cell = self.start(code)
@@ -195,26 +227,9 @@ class Kernel:
         self.manager.interrupt_kernel()
         return self.finish(cell)
 
-    def descendants(self):
-        try:
-            return [child for child in self.process.children(recursive=True) if running(child)]
-        except psutil.Error:
-            return []
-
     def close(self):
-        """Kill the kernel, give its own clean-up time to work, and end whatever remains."""
         self.client.stop_channels()
         descendants = self.descendants()
         self.manager.shutdown_kernel(now=True)
-        with contextlib.suppress(AssertionError):
-            wait_until(lambda: not any(map(running, descendants)), timeout=3)
-        for process in descendants:
-            with contextlib.suppress(psutil.Error):
-                process.kill()
+        end_leftovers(descendants)
         self._scratch.cleanup()
-
-    def __enter__(self):
-        return self
-
-    def __exit__(self, *_):
-        self.close()

@@ -5,7 +5,7 @@ says what the cell's output must hold.
 
 MPNB_TEST_METHODS picks start methods (such as `spawn,fork`, or `default` for none), and
 MPNB_TEST_WARM picks how workers start: `template` or `spares`, which waits after each cell until
-they are ready, or `off`.
+they are ready, or `off`. MPNB_TEST_SHELL=terminal pastes the cells into terminal IPython.
 """
 
 import importlib.util
@@ -54,6 +54,14 @@ def cells_of(text):
     return [re.sub(r"^( *)# (?=%%?[a-z])", r"\1", cell, flags=re.MULTILINE) for cell in cells]
 
 
+def open_shell(method):
+    if os.environ.get("MPNB_TEST_SHELL") != "terminal":
+        return Kernel(method)
+    from tests.terminal import Terminal  # Not on Windows.
+
+    return Terminal(method)
+
+
 @pytest.mark.parametrize(("path", "method"), CASES)
 def test_notebook(path, method):
     if UNDER_WINE and path.stem in PREVENTED_BY_WINE:
@@ -64,7 +72,7 @@ def test_notebook(path, method):
     ):
         if not importlib.util.find_spec(package):
             pytest.skip(f"{package} is not installed")
-    with Kernel(None if method == "default" else method) as kernel:
+    with open_shell(None if method == "default" else method) as kernel:
         if WARM in WARM_SETTING:
             kernel.run(f"%config Mpnb.warm_start = {WARM_SETTING[WARM]}")
         for code in cells_of(text):

@@ -11,7 +11,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from mpnb.base.host import Origin, host
+from mpnb.base.patching import Patcher
 from mpnb.monitor.snapshot import start_method
+from mpnb.notebook.numbering import cell_numbers
 from mpnb.notebook.origins import CellOrigin
 from mpnb.transfer import imports, ledger, memory
 from mpnb.transfer.cells import Cell, record
@@ -26,9 +28,8 @@ class Running:
     cell_id: str | None
     cell: Cell
     outer_origin: Origin
-    at_end: list[Callable[[bool], object]] = field(
-        default_factory=list
-    )  # Given whether it succeeded.
+    # Each is told whether the cell succeeded.
+    at_end: list[Callable[[bool], object]] = field(default_factory=list)
 
 
 class Tracker:
@@ -40,11 +41,12 @@ class Tracker:
         self.shell = shell
         self.running: list[Running] = []
         self._warmed_at = -1
+        self._patcher = Patcher()
 
     def start(self) -> None:
         shell = self.shell
         host.main_namespace, host.hidden = shell.user_global_ns, shell.user_ns_hidden
-        host.cell_numbers = shell.compile._filename_map
+        host.cell_numbers = cell_numbers(shell, self._patcher)
         history = shell.history_manager.input_hist_parsed
         for number, source in list(enumerate(history))[Tracker._history_read :]:
             cell = record.begin(number, functools.partial(str, source))
@@ -59,6 +61,7 @@ class Tracker:
     def stop(self) -> None:
         shell = self.shell
         Tracker._history_read = len(shell.history_manager.input_hist_parsed)
+        self._patcher.undo()
         shell.ast_transformers.remove(self)
         shell.events.unregister("pre_run_cell", self._before_cell)
         shell.events.unregister("post_run_cell", self._after_cell)

@@ -31,6 +31,7 @@ def is_loopback(address: str) -> bool:
 
 def open_store(address: str, port: int = 0) -> Any:
     """Left to bind for itself, torch listens on every interface, whatever address it is given."""
+    import torch
     from torch.distributed import TCPStore
 
     if is_loopback(address):
@@ -47,7 +48,7 @@ def open_store(address: str, port: int = 0) -> Any:
         wait_for_workers=False,
         multi_tenant=True,  # A rendezvous in this process that asks for the port then shares it.
         master_listen_fd=listener.detach(),
-        use_libuv=_HAS_LIBUV,
+        use_libuv=_HAS_LIBUV and torch.__version__ >= "2.8",  # Before, it could not take a socket.
     )
 
 

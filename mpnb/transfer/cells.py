@@ -255,7 +255,8 @@ def _sounds_like_setup(name: str) -> bool:
 def running_cell_frame() -> FrameType | None:
     frame: FrameType | None = sys._getframe()
     while frame:
-        if frame.f_code.co_name == "<module>" and frame.f_code.co_filename in host.cell_numbers:
+        is_top = frame.f_code.co_name.startswith(("<module>", "<cell line"))  # IPython 7's name.
+        if is_top and frame.f_code.co_filename in host.cell_numbers:
             return frame
         frame = frame.f_back
     return None

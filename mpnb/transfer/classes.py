@@ -52,6 +52,8 @@ def reduce_class(packer: Packer, cls: type, token: str) -> tuple[Any, ...]:
         for name, value in own.items()
         if name not in _MADE_WITH_THE_CLASS and name not in body and not _is_layout(cls, value)
     }
+    if "get_ipython" in (own.get("__pydantic_parent_namespace__") or ()):
+        attributes["__pydantic_parent_namespace__"] = None  # On IPython 7, it is every global.
     if own.get("__annotate_func__") or own.get("__annotate__"):
         attributes["__annotations__"] = definitions.annotations_of(cls)
     if isinstance(annotations := attributes.get("__annotations__"), dict):

@@ -96,7 +96,7 @@ Source = tuple[str, list[str], int | None]
 def source_of(filename: str) -> Source | None:
     """Source that exists only in this process's memory, as a cell's does."""
     entry = linecache.cache.get(filename, ())
-    if len(entry) == 4 and entry[1] is None:
+    if len(entry) == 4 and (entry[1] is None or filename in host.cell_numbers):
         return filename, entry[2], host.cell_numbers.get(filename)
     return None
 

@@ -1,0 +1,26 @@
+"""Which cell each of the shell's made-up file names stands for."""
+
+from __future__ import annotations
+
+import linecache
+from typing import Any
+
+from mpnb.base.patching import Patcher
+
+
+def cell_numbers(shell: Any, patcher: Patcher) -> dict[str, int]:
+    """A table that stays current. IPython keeps one from version 8, but Colab has 7."""
+    numbers: dict[str, int] | None = getattr(shell.compile, "_filename_map", None)
+    if numbers is not None:
+        return numbers
+    history = {text.strip(): n for n, text in enumerate(shell.history_manager.input_hist_parsed)}
+    earlier = getattr(linecache, "_ipython_cache", {})
+    table = {name: history.get("".join(entry[2]).strip(), 0) for name, entry in earlier.items()}
+
+    def cache(stock: Any, compiler: Any, code: str, number: int = 0, **details: Any) -> str:
+        name: str = stock(compiler, code, number, **details)
+        table[name] = number
+        return name
+
+    patcher.wrap("IPython.core.compilerop", "CachingCompiler.cache", cache)
+    return table

@@ -1,0 +1,58 @@
+"""Terminal IPython on a pseudo-terminal, with cells pasted at its prompt."""
+
+import contextlib
+import re
+import sys
+import tempfile
+from pathlib import Path
+
+import pexpect
+import psutil
+
+from tests.kernel import TIMEOUT, Cell, Shell, end_leftovers, user_environment
+
+_PROMPT = r"\x1b\[\?2004h"  # It turns bracketed paste on once it is ready for input.
+_ESCAPES = re.compile(r"\x1b\[[\d;?]*[a-zA-Z]|\r")
+_MARK_CELLS = """
+get_ipython().events.register("pre_run_cell", lambda _: print("<began>", flush=True))
+get_ipython().events.register("post_run_cell", lambda r: print(f"<ended {r.success}>", flush=True))
+"""
+
+
+class Terminal(Shell):
+    def __init__(self, method="spawn"):
+        self._scratch = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
+        self.folder = Path(self._scratch.name, "work")
+        self.folder.mkdir()
+        variables = user_environment(self._scratch.name)
+        variables |= {"TERM": "xterm", "PROMPT_TOOLKIT_NO_CPR": "1"}
+        arguments = ["-m", "IPython", "--no-banner", "-i", "-c", _MARK_CELLS]
+        self._terminal = pexpect.spawn(
+            sys.executable, arguments, TIMEOUT, cwd=self.folder, env=variables, encoding="utf-8"
+        )
+        self.process = psutil.Process(self._terminal.pid)
+        try:
+            self._terminal.expect(_PROMPT)
+            self.set_up(method, load=True)
+        except BaseException:
+            self.close()
+            raise
+
+    def run(self, code):
+        terminal = self._terminal
+        terminal.send(f"\x1b[200~{code.strip()}\x1b[201~\x1b\r")  # Paste, then Alt+Enter.
+        terminal.expect("<began>")
+        terminal.expect(r"<ended (\w+)>")
+        output, succeeded = terminal.before, terminal.match[1] == "True"
+        terminal.expect(_PROMPT)
+        output = _ESCAPES.sub("", output + terminal.before)
+        assert succeeded, output
+        return Cell("", output, done=True)
+
+    def close(self):
+        descendants = self.descendants()
+        with contextlib.suppress(psutil.Error):
+            self.process.kill()
+        self._terminal.close(force=True)
+        end_leftovers(descendants)
+        self._scratch.cleanup()
