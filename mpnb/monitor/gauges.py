@@ -8,13 +8,20 @@ import time
 import weakref
 from typing import Any
 
-import psutil
-
 from mpnb.system import machine
+from mpnb.workers.warm import starting
 from mpnb.workers.worker import Worker
 
 _FRESH = 0.2
 _MEMORY_BUDGET = 0.03
+
+
+@functools.cache
+def _psutil() -> Any:
+    """Imported late, as it would be a fifth of `%load_ext`, and never in the midst of a fork."""
+    with starting:
+        import psutil
+    return psutil
 
 
 class Gauge:
@@ -26,12 +33,12 @@ class Gauge:
         self.is_stalled = False
 
     @functools.cached_property
-    def process(self) -> psutil.Process:
-        return psutil.Process(self._pid)
+    def process(self) -> Any:
+        return _psutil().Process(self._pid)
 
     def cpu_seconds(self, *, with_children: bool = False) -> float:
         total = 0.0
-        with contextlib.suppress(psutil.Error, OSError):
+        with contextlib.suppress(_psutil().Error, OSError):
             for process in [
                 self.process,
                 *(self.process.children(recursive=True) if with_children else ()),
@@ -51,7 +58,7 @@ class Gauge:
         return self.memory
 
     def thread_seconds(self) -> dict[int, float]:
-        with contextlib.suppress(psutil.Error, OSError):
+        with contextlib.suppress(_psutil().Error, OSError):
             return {
                 thread.id: thread.user_time + thread.system_time
                 for thread in self.process.threads()

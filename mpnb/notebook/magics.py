@@ -19,7 +19,6 @@ from mpnb.notebook import spawn_safe
 from mpnb.notebook.tracking import Running, Tracker
 from mpnb.transfer import settings
 from mpnb.transfer.packer import PACKAGES
-from mpnb.transfer.why import why
 from mpnb.workers import crash
 
 CELL_MAGICS = ("spawn_safe", "single_process")
@@ -157,7 +156,7 @@ class Magics:
             raise UsageError(
                 f"%mpnb why could not evaluate {expression!r}: {one_line(error)}"
             ) from None
-        display(why(value, expression))
+        display(mpnb.why(value, expression))
 
     def _stop(self) -> None:
         count = monitor.stop()
