@@ -3,6 +3,11 @@ import pytest
 from tests.kernel import METHODS, PRELUDE, Kernel
 
 
+def pytest_addoption(parser):
+    parser.addoption("--full", action="store_true", help="run tests/stress at full length")
+    parser.addoption("--seed", type=int, default=0, help="for the random faults of tests/stress")
+
+
 @pytest.fixture
 def kernel():
     """A kernel under spawn, with mpnb loaded, that has run `PRELUDE`."""

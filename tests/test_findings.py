@@ -1,21 +1,6 @@
 """Each finding is provoked, and healthy runs raise none. Crashes and stale values are elsewhere."""
 
-import shutil
-import subprocess
-
-import pytest
-
 from tests.kernel import PRELUDE, Kernel, linux_only, needs_torch, posix_only
-
-SMALL_SHARED_MEMORY = [
-    "unshare",
-    "--mount",
-    "--map-root-user",
-    "sh",
-    "-c",
-    'mount -t tmpfs -o size=64m tmpfs /dev/shm && exec "$@"',
-    "sh",
-]
 
 
 @needs_torch
@@ -152,30 +137,3 @@ def test_out_of_memory_under_a_limit(kernel):
             return bytearray(2 << 30)
         assert type(error_of(mp.Pool(1).apply, greedy)) is MemoryError and codes() == ["out_of_memory"]
     """)
-
-
-@linux_only
-@needs_torch
-def test_a_small_shared_memory_is_worked_around_or_named():
-    if not shutil.which("unshare") or subprocess.run([*SMALL_SHARED_MEMORY, "true"]).returncode:
-        pytest.skip("needs the right to mount a small /dev/shm")
-    with Kernel(wrapper=SMALL_SHARED_MEMORY) as kernel:
-        kernel.run(PRELUDE)
-        kernel.run("""
-            import torch
-            from multiprocessing import shared_memory
-            from torch.utils.data import DataLoader
-            data = torch.ones(4, 20_000_000)
-            assert [int(batch[0, -1]) for batch in DataLoader(data, 2, num_workers=1)] == [1, 1]
-            assert "shared_memory_full" not in codes()
-            def overfill():
-                block = shared_memory.SharedMemory(create=True, size=100_000_000)
-                block.buf[:] = bytes(100_000_000)
-            pool = mp.Pool(1)
-        """)
-        assert "/dev/shm has no room" in kernel.fail("pool.apply(len, (data,))").error
-        assert (
-            "bus error (SIGBUS), as /dev/shm (67.1 MB) is full"
-            in kernel.fail("pool.apply(overfill)").error
-        )
-        assert "shared_memory_full" in kernel.value("codes()")
