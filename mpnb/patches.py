@@ -30,6 +30,7 @@ def _patch_multiprocessing(patcher: Patcher, package: str) -> None:
     for method in ["spawn"] if sys.platform == "win32" else classes:
         wrap("context", f"{classes[method]}._Popen", functools.partial(start.popen, method))
     wrap("pool", "Pool.__init__", pool.init)
+    wrap("pool", "Pool._repopulate_pool", pool.repopulate)
     for name in "map", "starmap", "apply":
         wrap("pool", f"Pool.{name}", pool.wait_for_call)
     wrap("reduction", "ForkingPickler.dumps", queues.dumps)

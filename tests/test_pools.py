@@ -169,3 +169,39 @@ def test_a_rebinding_survives_an_interrupt_while_it_is_being_packed(kernel):
     """)
     assert kernel.interrupt("pool.apply(read)").error.startswith("KeyboardInterrupt")
     assert kernel.value("Path('slow').unlink() or pool.apply(read)") == "new"
+
+
+def test_a_refusal_is_also_what_python_would_have_raised(shared):
+    shared.run("""
+        import pickle
+        from multiprocessing.pool import MaybeEncodingError
+        class Refuses:
+            def __init__(self, kind): self.kind = kind
+            def __reduce__(self): raise self.kind("no")
+        with mp.Pool(1) as pool:
+            for kind in RuntimeError, AttributeError, ValueError, NotImplementedError:
+                error = pickle.loads(pickle.dumps(error_of(pool.apply, id, (Refuses(kind),))))
+                assert isinstance(error, kind) and isinstance(error, mpnb.TransferError)
+                assert "cannot be sent to a worker" in str(error)
+            error = error_of(pool.apply, lambda: (n for n in "ab"))
+            assert isinstance(error, MaybeEncodingError) and isinstance(error, mpnb.TransferError)
+            assert str(error).startswith("result (generator)") and "generator" in error.value
+    """)
+
+
+def test_the_private_recipes_that_people_share_still_work(any_kernel):
+    any_kernel.run("""
+        gate, everyone = mp.Semaphore(0), mp.Barrier(3)
+        with mp.Pool(1) as pool:
+            pool._processes = 3
+            pool._repopulate_pool()
+            assert sorted(pool.map(lambda _: everyone.wait(), range(3), 1)) == [0, 1, 2]
+            assert pool._taskqueue.empty()
+        with Executor(1) as executor:
+            futures = [executor.submit(gate.acquire) for _ in range(3)]
+            assert len(executor._pending_work_items) == 3
+            for future in futures:
+                gate.release()
+                assert future.result()
+            assert not executor._pending_work_items
+    """)

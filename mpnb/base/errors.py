@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import pickle
 import traceback
 
@@ -25,6 +26,22 @@ class TransferError(_Brief, pickle.PicklingError, TypeError):
     """Something cannot cross between processes."""
 
     __module__ = "mpnb"
+
+
+@functools.cache
+def _transfer_error_class(kind: type[Exception]) -> type[TransferError]:
+    body = {
+        "__module__": "mpnb",
+        "__str__": BaseException.__str__,
+        "__repr__": BaseException.__repr__,
+        "__reduce__": lambda error: (transfer_error_like, (kind, *error.args), vars(error)),
+    }
+    return type("TransferError", (TransferError, kind), body)
+
+
+def transfer_error_like(kind: type[Exception] | None, text: str) -> TransferError:
+    """One that is also caught as `kind`, which is what would have been raised without mpnb."""
+    return (_transfer_error_class(kind) if kind else TransferError)(text)
 
 
 class WorkerCrash(_Brief, RuntimeError):

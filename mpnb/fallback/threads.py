@@ -19,13 +19,8 @@ from mpnb.transfer.messages import pack_copy, unpack
 from mpnb.workers import start, waiting
 
 
-def _is_users(code: Any) -> bool:
-    module = getattr(code, "__module__", None) or ""
-    return module == "__main__" or imports.is_users(module)
-
-
 def stand_in_for(process: Any) -> ThreadPopen | None:
-    users = _is_users(start.target_of(process)) or _is_users(type(process))
+    users = any(map(imports.is_users_code, [start.target_of(process), type(process)]))
     return ThreadPopen(process) if switch.is_on() and users else None
 
 

@@ -24,10 +24,10 @@ from mpnb.transfer.cells import record
 from mpnb.transfer.code import Reads
 from mpnb.transfer.inspection import survey
 from mpnb.workers import crash, start
-from mpnb.workers.pool import METHODS
+from mpnb.workers.group import Group
 from mpnb.workers.slot import STARTING
 from mpnb.workers.warm import mode, warm
-from mpnb.workers.worker import Group, Worker, end_all
+from mpnb.workers.worker import Worker, end_all
 
 _SLICE = 0.05
 _SHARED = {"dataset": "dataset", "collate_fn": "collate_fn", "init_fn": "worker_init_fn"}
@@ -332,7 +332,7 @@ def init(stock: Any, iterator: Any, loader: Any) -> None:
     known = {*_SHARED, "index_queue", "data_queue", "done_event"} <= set(
         _parameters(_utils.worker._worker_loop)
     )
-    if not known or context.get_start_method() not in METHODS:
+    if not known or context.get_start_method() not in start.METHODS:
         stock(iterator, loader)
         return
     if not isinstance(iterator, Watched):

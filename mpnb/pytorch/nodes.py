@@ -20,7 +20,8 @@ from mpnb.pytorch.ranks import Call, Failure, Ranks
 from mpnb.pytorch.stores import World
 from mpnb.system import Channel
 from mpnb.workers import child, link, start
-from mpnb.workers.worker import Group, Worker, end_all
+from mpnb.workers.group import Group
+from mpnb.workers.worker import Worker, end_all
 
 _DEFAULT_PORT = 29400
 _LAST_WORDS = 1.0

@@ -16,8 +16,9 @@ from mpnb.system import Channel
 from mpnb.transfer import tracebacks
 from mpnb.transfer.messages import call_roots, pack_result, unpack
 from mpnb.workers import child, start
+from mpnb.workers.group import Group
 from mpnb.workers.serve import pack_failure
-from mpnb.workers.worker import Group, Worker, end_all
+from mpnb.workers.worker import Worker, end_all
 
 # What a rank raises when another has gone. The other's own report may be just behind it.
 _ECHO = re.compile(

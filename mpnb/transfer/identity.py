@@ -64,6 +64,12 @@ def token_of(definition: object) -> str:
     return token
 
 
+def is_native(cls: type) -> bool:
+    """Whether it was made by C code, and not by a `class` statement."""
+    heap, immutable = 1 << 9, 1 << 8
+    return cls.__flags__ & (heap | immutable) != heap
+
+
 def is_definition(value: object) -> bool:
     kind = type(value)
     return kind is FunctionType or kind is CachedFunction or issubclass(kind, type)

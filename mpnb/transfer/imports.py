@@ -42,6 +42,12 @@ def is_users(name: str) -> bool:
     return _is_users_file(name, _file_of(sys.modules.get(name)))
 
 
+def is_users_code(value: Any) -> bool:
+    """Whether a function or a class comes from a cell or from the user's own file."""
+    module = getattr(value, "__module__", None) or ""
+    return module == "__main__" or is_users(module)
+
+
 @functools.cache
 def _is_users_file(name: str, file: str | None) -> bool:
     if file is None or name.partition(".")[0] in ("mpnb", "__main__", "__mp_main__"):

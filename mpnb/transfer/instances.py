@@ -25,7 +25,6 @@ _PROTOCOL = [
     "__getnewargs__",
     "__getnewargs_ex__",
 ]
-_HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
 
 
 def _defines(cls: type, *names: str) -> bool:
@@ -35,9 +34,7 @@ def _defines(cls: type, *names: str) -> bool:
 def _builtin_base(cls: type) -> Any:
     def is_python(base: type) -> bool:
         new = vars(base).get("__new__")
-        return base.__flags__ & (_HEAP_TYPE | _IMMUTABLE_TYPE) == _HEAP_TYPE and (
-            new is None or isinstance(new, staticmethod)
-        )
+        return not identity.is_native(base) and (new is None or isinstance(new, staticmethod))
 
     base = next(base for base in cls.__mro__ if not is_python(base))
     return base if base in _BASES else None

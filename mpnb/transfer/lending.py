@@ -12,6 +12,7 @@ import glob
 import os
 import sys
 import threading
+import weakref
 from collections.abc import Callable, Sequence
 from multiprocessing import reduction
 from typing import TYPE_CHECKING, Any
@@ -125,11 +126,24 @@ def _make_socket(cls: Any, family: int, kind: int, handle: Handle, timeout: floa
     return socket
 
 
+_locks: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()  # By semaphore.
+
+
 def make_lock(stock: Any, lock: Any, kind: int, value: int, maximum: int, *, ctx: Any) -> None:
-    """Keep a way to a fork context's semaphore, whose name multiprocessing removes at once."""
     stock(lock, kind, value, maximum, ctx=ctx)
-    if sys.platform != "linux" or lock._semlock.name is not None:
-        return
+    if sys.platform == "linux" and lock._semlock.name is None:
+        _keep_reachable(lock, kind, value, maximum)
+    _locks[id(lock._semlock)] = lock
+
+
+def reduce_semaphore(_packer: Packer, semaphore: Any) -> Any:
+    """What a lock's `acquire` and `release` are bound to."""
+    lock = _locks.get(id(semaphore))
+    return NotImplemented if lock is None else (getattr, (lock, "_semlock"))
+
+
+def _keep_reachable(lock: Any, kind: int, value: int, maximum: int) -> None:
+    """Keep a way to a fork context's semaphore, whose name multiprocessing removes at once."""
     name = lock._make_name()
     try:
         named = _multiprocessing.SemLock(kind, value, maximum, name, False)

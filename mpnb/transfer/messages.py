@@ -9,7 +9,7 @@ from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 from mpnb.base import journal
-from mpnb.base.errors import TransferError
+from mpnb.base.errors import TransferError, transfer_error_like
 from mpnb.base.host import host
 from mpnb.system import Handle
 from mpnb.transfer import code, identity, inspection, paths, stamps
@@ -34,13 +34,13 @@ def _message(packer: Packer, data: bytes) -> Message:
 def transfer_error(refused: paths.Refused) -> TransferError:
     failure = refused.failure
     journal.finding("cannot_cross", failure.headline, failure.fix.replace("\n", " "), show=False)
-    return TransferError(failure.text())
+    return transfer_error_like(failure.kind, failure.text())
 
 
 def unpack(data: bytes, handles: list[Handle], what: str) -> Any:
     try:
         return with_handles(handles, pickle.loads, data) if handles else pickle.loads(data)
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         failure = unpack_failure(what, error)
     raise failure
 

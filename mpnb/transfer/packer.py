@@ -22,8 +22,6 @@ from mpnb.transfer.lending import Call, Lender, lend_once
 T = TypeVar("T")
 PACKAGES = ("multiprocessing", "multiprocess")
 _STOCK_REDUCERS: dict[type, Any] = ForkingPickler._extra_reducers  # type: ignore[attr-defined]
-_HEAP_TYPE = 1 << 9
-_IMMUTABLE_TYPE = 1 << 8
 
 
 class Route(enum.Enum):
@@ -177,7 +175,7 @@ class Packer:
             return reduced
         if custom:
             return custom(value)
-        if kind.__flags__ & _IMMUTABLE_TYPE or kind.__module__ in _CLOUDPICKLE_MODULES:
+        if identity.is_native(kind) or kind.__module__ in _CLOUDPICKLE_MODULES:
             return _reduce_by_cloudpickle(value, kind)
         return NotImplemented
 
@@ -187,7 +185,7 @@ class Packer:
         elif identity.is_importable(definition):
             return NotImplemented
         elif issubclass(kind, type):
-            if not definition.__flags__ & _HEAP_TYPE or definition.__flags__ & _IMMUTABLE_TYPE:
+            if identity.is_native(definition):
                 return _reduce_builtin_type(definition)
             if (original := edits.reduce_replaced(self, definition)) is not NotImplemented:
                 return original

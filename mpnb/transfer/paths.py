@@ -19,6 +19,8 @@ Roots = list[tuple[str, Any]]
 Trail = tuple[str, Any, "Trail | None"]  # A step, the object that it reaches, and the steps before.
 
 ATOMS = frozenset({str, int, float, bool, complex, bytes, type(None)})
+# What objects raise when they will not be pickled, besides what `TransferError` always is.
+_REFUSALS = NotImplementedError, RecursionError, RuntimeError, AttributeError, ValueError
 _TRANSPARENT = ("_parameters", "_buffers", "_modules")  # torch shows their items as attributes.
 
 
@@ -122,8 +124,11 @@ def type_name(value: Any) -> str:
 class Failure:
     """What could not cross and why. The advice depends on who wanted it, so it is worded late."""
 
-    def __init__(self, headline: str, cause: str | None, fix: str, culprit: Any) -> None:
+    def __init__(
+        self, headline: str, cause: str | None, fix: str, culprit: Any, error: Exception
+    ) -> None:
         self.headline, self.cause, self.fix, self.culprit = headline, cause, fix, culprit
+        self.kind = next((kind for kind in _REFUSALS if isinstance(error, kind)), None)
 
     def text(self, needed_by: str | None = None) -> str:
         return message(self.headline, because=self.cause, needed_by=needed_by, to_fix_it=self.fix)
@@ -166,5 +171,5 @@ def explain(error: Exception, culprit: Any, roots: Roots, downward: bool) -> Ref
         fix += WITHOUT_WORKERS
     where = "sent to a worker" if downward or not host.in_worker else "sent from a worker"
     headline = f"{path} ({type_name(culprit)}) cannot be {where}."
-    failure = Failure(headline, cause, fix, culprit)
+    failure = Failure(headline, cause, fix, culprit, error)
     return Refused(failure)

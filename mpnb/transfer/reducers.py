@@ -215,6 +215,7 @@ REDUCERS: dict[str, Reducer] = {
     "socket.socket": lending.reduce_socket,
     "multiprocessing.connection._ConnectionBase": lending.reduce_connection,
     "multiprocessing.synchronize.SemLock": lending.reduce_lock,
+    "_multiprocessing.SemLock": lending.reduce_semaphore,
 }
 
 _SHARED_MODULES = ("synchronize", "queues", "connection", "managers", "heap", "shared_memory")

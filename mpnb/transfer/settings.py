@@ -116,10 +116,7 @@ def _apply_logging(module: Any, packed: Any) -> None:
 
 
 def _from_cells(table: dict[Any, Any]) -> dict[Any, Any]:
-    def is_users(function: Any) -> bool:
-        module = getattr(function, "__module__", None) or ""
-        return module == "__main__" or imports.is_users(module)
-
+    is_users = imports.is_users_code
     return {
         key: value
         for key, value in list(table.items())

@@ -2,6 +2,7 @@
 
 start, warm, template     how one starts: cold, from a spare, or forked from the template
 surroundings              what it is told first: environment, devices, threads and seeds
+group                     those that start together, and what they are all given
 child                     its own side
 worker, link, slot        the parent's record of it, and the two ways in which they talk
 output, crash             what it prints, and why it died

@@ -18,15 +18,14 @@ from typing import Any
 from mpnb.base import journal
 from mpnb.base.errors import WorkerCrash
 from mpnb.transfer.cells import record
-from mpnb.transfer.messages import (
-    call_roots,
-)
+from mpnb.transfer.messages import call_roots
 from mpnb.workers import waiting
+from mpnb.workers.group import Group
 from mpnb.workers.intake import Intake, diversion
 from mpnb.workers.jobs import Job, Task
 from mpnb.workers.lane import Lane
 from mpnb.workers.waiting import uninterrupted
-from mpnb.workers.worker import Group, end_all
+from mpnb.workers.worker import end_all
 
 OPEN, CLOSED, TERMINATED = "open", "closed", "terminated"
 
@@ -250,6 +249,25 @@ class Crew:
                 f"{self.group.title} was terminated, so this result will never come. "
                 "Wait for results inside the pool's `with` block."
             )
+
+
+class StandIn:
+    """What stock code, and users' code, asks of a pool's or an executor's threads and queues."""
+
+    crew: Crew
+
+    def join(self, timeout: float | None = None) -> None:
+        __tracebackhide__ = True
+        self.crew.join()
+
+    def is_alive(self) -> bool:
+        return not all(lane.finished.is_set() for lane in self.crew.lanes)
+
+    def qsize(self) -> int:
+        return len(self.crew.waiting) + len(self.crew.in_kernel)
+
+    def empty(self) -> bool:
+        return not self.qsize()
 
 
 def _in_order(task: Task) -> int:

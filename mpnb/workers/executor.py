@@ -11,27 +11,30 @@ from typing import Any
 from mpnb.base.errors import one_line
 from mpnb.transfer.messages import FOR_EACH_TUPLE, ONCE
 from mpnb.workers import start, waiting
-from mpnb.workers.crew import TERMINATED, Crew
+from mpnb.workers.crew import TERMINATED, Crew, StandIn
+from mpnb.workers.group import Group
 from mpnb.workers.jobs import Job
-from mpnb.workers.pool import METHODS
-from mpnb.workers.worker import Group
 
 _private: Any = process
 
 
 class FutureJob(Job):
-    def __init__(self, future: Any) -> None:
+    def __init__(self, pending: dict[int, Any], work_id: int) -> None:
         super().__init__()
-        self.future = future
+        self.future = pending[work_id].future
+        self._pending, self._id = pending, work_id  # People throttle their submits by its length.
         self._claimed = False
 
     def claim(self) -> bool:
         if self._claimed:
             return not self.future.cancelled()
         self._claimed = True
-        return bool(self.future.set_running_or_notify_cancel())
+        if not (is_wanted := bool(self.future.set_running_or_notify_cancel())):
+            self._pending.pop(self._id, None)
+        return is_wanted
 
     def finish(self, index: int, succeeded: bool, value: Any) -> None:
+        self._pending.pop(self._id, None)
         with contextlib.suppress(InvalidStateError):
             (self.future.set_result if succeeded else self.future.set_exception)(value)
 
@@ -44,8 +47,8 @@ class FutureJob(Job):
         return cause
 
 
-class _StandIn:
-    """The executor's queue of work, its manager thread, and the means of waking that thread."""
+class _StandIn(StandIn):
+    """The executor's queues of work, its manager thread, and the means of waking that thread."""
 
     def __init__(self, executor: Any, crew: Crew) -> None:
         self._executor, self._pending = weakref.ref(executor), executor._pending_work_items
@@ -60,8 +63,8 @@ class _StandIn:
 
     def put(self, work_id: int) -> None:
         __tracebackhide__ = True
-        item = self._pending.pop(work_id)
-        job, call = FutureJob(item.future), (item.fn, ONCE, (item.args, item.kwargs))
+        item = self._pending[work_id]
+        job, call = FutureJob(self._pending, work_id), (item.fn, ONCE, (item.args, item.kwargs))
         if getattr(item.fn, "func", None) is _private._process_chunk:
             call = item.fn.args[0], FOR_EACH_TUPLE, item.args[0]
         job.name = start.name_of(call[0])
@@ -94,20 +97,14 @@ class _StandIn:
                         job.future.cancel()
             self.crew.close()
 
-    def join(self, timeout: float | None = None) -> None:
-        __tracebackhide__ = True
-        self.crew.join()
-
-    def is_alive(self) -> bool:
-        return not all(lane.finished.is_set() for lane in self.crew.lanes)
-
+    def join_thread(self) -> None: ...
     def close(self) -> None: ...
 
 
 def init(stock: Any, executor: Any, *args: Any, **kwargs: Any) -> None:
     stock(executor, *args, **kwargs)
     context = executor._mp_context
-    if (method := context.get_start_method()) not in METHODS:
+    if (method := context.get_start_method()) not in start.METHODS:
         return
     group = Group("executor", executor._max_workers, method)
     limit = executor._max_tasks_per_child
@@ -115,14 +112,12 @@ def init(stock: Any, executor: Any, *args: Any, **kwargs: Any) -> None:
     stand_in = _StandIn(executor, crew)
     for unused in executor._executor_manager_thread_wakeup, executor._result_queue:
         unused.close()
-    executor._call_queue = executor._result_queue = None
-    executor._work_ids = executor._executor_manager_thread = stand_in
+    executor._result_queue = None
+    executor._work_ids = executor._call_queue = executor._executor_manager_thread = stand_in
     executor._executor_manager_thread_wakeup = stand_in
     executor._safe_to_dynamically_spawn_children = False
     executor._shutdown_lock = threading.RLock()  # In a single process, a task runs inside `submit`.
-    _private._threads_wakeups[stand_in] = weakref.proxy(
-        stand_in
-    )  # So that exit waits for its work.
+    _private._threads_wakeups[stand_in] = weakref.proxy(stand_in)  # Exit waits for its work.
     weakref.finalize(executor, crew.close).atexit = False
 
 

@@ -15,12 +15,10 @@ from typing import Any
 
 from mpnb.transfer.messages import FOR_EACH, FOR_EACH_TUPLE, ONCE, TaskCall
 from mpnb.workers import start, waiting
-from mpnb.workers.crew import Crew
+from mpnb.workers.crew import Crew, StandIn
+from mpnb.workers.group import Group
 from mpnb.workers.intake import diversion
 from mpnb.workers.jobs import Job
-from mpnb.workers.worker import Group
-
-METHODS = ("spawn", "forkserver", "fork")
 
 
 class PoolJob(Job):
@@ -89,7 +87,7 @@ def _as_calls(tasks: Any, module: Any) -> Iterator[tuple[int, TaskCall]]:
             yield index, (function, ONCE, (args, kwargs))
 
 
-class _StandIn:
+class _StandIn(StandIn):
     """The pool's task queue, its change notifier, and its three threads."""
 
     _state = "RUN"
@@ -123,13 +121,6 @@ class _StandIn:
         waiting.make_attentive(condition, self.crew.raise_if_terminated)
         calls = _as_calls(tasks, self._module)
         self.crew.intake.submit(job, function, calls, lazy=bool(set_length))
-
-    def join(self, timeout: float | None = None) -> None:
-        __tracebackhide__ = True
-        self.crew.join()
-
-    def is_alive(self) -> bool:
-        return not all(lane.finished.is_set() for lane in self.crew.lanes)
 
 
 class _Vacancy:
@@ -175,7 +166,7 @@ def init(
         if isinstance(pool, module.ThreadPool)
         else context or sys.modules[package].get_context()
     )
-    if not (valid and chosen and chosen.get_start_method() in METHODS):
+    if not (valid and chosen and chosen.get_start_method() in start.METHODS):
         stock(pool, processes, initializer, initargs, maxtasksperchild, context)
         return
     size = processes or getattr(os, "process_cpu_count", os.cpu_count)() or 1
@@ -200,6 +191,18 @@ def init(
         pool._terminate()
         raise
     pool._state = module.RUN
+
+
+def repopulate(stock: Any, pool: Any) -> None:
+    """A well-known recipe grows a pool by raising `_processes` and calling this."""
+    stand_in = getattr(pool, "_taskqueue", None)
+    if not isinstance(stand_in, _StandIn):
+        stock(pool)
+        return
+    crew = stand_in.crew
+    pool._pool += [_Vacancy()] * (pool._processes - len(pool._pool))
+    crew.group.size = len(pool._pool)
+    crew.staff(0 if diversion.is_on() else crew.group.size)
 
 
 def wait_for_call(stock: Any, pool: Any, *args: Any, **kwargs: Any) -> Any:

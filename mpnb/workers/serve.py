@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import logging
 import pickle
+import reprlib
 import signal
 import time
 from types import FunctionType
 from typing import Any
 
-from mpnb.base.errors import TransferError
+from mpnb.base.errors import TransferError, transfer_error_like
 from mpnb.system import Handle
 from mpnb.transfer import code
 from mpnb.transfer.holdings import holdings, protecting
@@ -38,6 +40,14 @@ def pack_failure(error: BaseException) -> Message:
         return pack_result((refusal, text), "error")
 
 
+def _as_pools_refuse(refusal: TransferError, value: Any) -> TransferError:
+    from multiprocessing.pool import MaybeEncodingError
+
+    error = transfer_error_like(MaybeEncodingError, str(refusal))
+    vars(error).update(exc=repr(refusal), value=reprlib.repr(value))
+    return error
+
+
 def _or_text(value: Any) -> Any:
     return value if can_cross(value) else repr(value)
 
@@ -49,12 +59,12 @@ def _initialize(initializer: Any, arguments: tuple[Any, ...]) -> None:
 
 
 class _Runner:
-    def __init__(self, returns_exit: bool) -> None:
+    def __init__(self, is_executor: bool) -> None:
         self.batch = 0
         self._running = False
         self._head: tuple[Any, ...] | None = None
         self._plain = PlainPacker()
-        self._returns_exit = returns_exit
+        self._is_executor = is_executor
 
     def on_interrupt(self, *_: object) -> None:
         """An interrupt that was meant for another cell leaves the task alone."""
@@ -81,20 +91,26 @@ class _Runner:
             if plain := self._plain.pack((value,)):
                 return Message(plain, [])
             results = [value] if call[1] == ONCE else value[:1000]
-            return pack_result((value,), lambda: [("result", result) for result in results])
+            try:
+                return pack_result((value,), lambda: [("result", result) for result in results])
+            except TransferError as refusal:
+                raise refusal if self._is_executor else _as_pools_refuse(refusal, value) from None
         except BaseException as error:
-            if isinstance(error, SystemExit) and not self._returns_exit:
+            if isinstance(error, SystemExit) and not self._is_executor:
                 raise
             return pack_failure(error)
 
 
-def serve(setup: list[Any], returns_exit: bool) -> None:
-    channel, slot, runner = own.work, own.slot, _Runner(returns_exit)
+def serve(setup: list[Any], is_executor: bool) -> None:
+    channel, slot, runner = own.work, own.slot, _Runner(is_executor)
     signal.signal(signal.SIGINT, runner.on_interrupt)
     try:
         if setup[0] is not None:
             _initialize(*setup)
     except Exception as error:
+        # With no handler, stock's record would only repeat the error that the caller gets.
+        if is_executor and (logger := logging.getLogger("concurrent.futures")).hasHandlers():
+            logger.critical("Exception in initializer:", exc_info=True)
         channel.send(*pack_failure(error)[:2])
         return
     slot.state = IDLE

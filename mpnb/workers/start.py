@@ -23,9 +23,12 @@ from mpnb.transfer.messages import call_roots, transfer_error
 from mpnb.transfer.parcels import Binding, Frame
 from mpnb.workers import child as child_side
 from mpnb.workers import link, slot, surroundings
+from mpnb.workers.group import Group
 from mpnb.workers.waiting import uninterrupted
 from mpnb.workers.warm import Started, pipes, start_cold, starting, warm
-from mpnb.workers.worker import Group, Worker, end_all
+from mpnb.workers.worker import Worker, end_all
+
+METHODS = ("spawn", "forkserver", "fork")
 
 # They ship code themselves.
 LEFT_ALONE = ("loky", "joblib.externals.loky", "distributed", "ray")

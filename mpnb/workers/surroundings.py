@@ -20,7 +20,7 @@ from mpnb.base.options import options
 from mpnb.system import machine
 from mpnb.transfer import settings
 from mpnb.transfer.cells import record
-from mpnb.workers.worker import Group
+from mpnb.workers.group import Group
 
 THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
 THREADS_FIX = "use fewer workers, or fewer threads in each: %config Mpnb.threads_per_worker = 1"

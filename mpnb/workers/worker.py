@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import collections
 import contextlib
-import itertools
 import os
 import sys
 import threading
@@ -16,68 +15,21 @@ from mpnb.base import journal
 from mpnb.base.errors import TransferError, one_line
 from mpnb.base.host import Origin, host
 from mpnb.base.options import options
-from mpnb.system import UNKNOWN_EXIT, Channel, Child, Handle, machine, nudge
+from mpnb.system import UNKNOWN_EXIT, Channel, Child, Handle, nudge
 from mpnb.system.janitor import janitor
-from mpnb.transfer import code, identity, lending, paths, stamps, tracebacks
+from mpnb.transfer import code, identity, lending, paths, tracebacks
 from mpnb.transfer.holdings import holdings
-from mpnb.transfer.ledger import Ledger
 from mpnb.transfer.messages import transfer_error
-from mpnb.transfer.parcels import Frame, Reference
+from mpnb.transfer.parcels import Frame
 from mpnb.workers import crash, link
+from mpnb.workers.group import Group
 from mpnb.workers.output import Stream, pump
 from mpnb.workers.slot import STARTING, Slot
-
-TITLES = {
-    "process": "Process", "pool": "Pool", "executor": "Executor", "loader": "DataLoader",
-    "rank": "Launch", "helper": "Manager",
-}  # fmt: skip
-_numbers: dict[str, itertools.count[int]] = collections.defaultdict(lambda: itertools.count(1))
 
 living: dict[int, Worker] = {}
 history: collections.deque[Worker] = collections.deque(maxlen=128)
 on_start: list[Callable[[Worker], object]] = []
 services: dict[str, Callable[..., Any]] = {}  # What any worker may ask for, by name.
-
-
-class Group:
-    """Workers that are started together and given the same things: a pool, a loader, a process."""
-
-    def __init__(self, kind: str, size: int, method: str, title: str | None = None) -> None:
-        self.kind, self.size, self.method = kind, size, method
-        self.title = title or f"{TITLES[kind]} {next(_numbers[kind])}"
-        self.forked = method == "fork"
-        self.lasting = kind in ("pool", "executor")
-        self.origin = host.origin
-        self.first_frame: Frame | None = None
-        self.out_of_memory_kills = machine.out_of_memory_kills()
-        self.started = 0
-        self._ledger: Ledger | None = None
-        self._ready = 0
-
-    @property
-    def ledger(self) -> Ledger:
-        if self._ledger is None:
-            ledger = Ledger(stamps.stamp_all() if self.forked else None, lasting=self.lasting)
-            ledger.prepare(forked=self.forked, runs_cell_modules=self.kind != "helper")
-            self._ledger = ledger
-        return self._ledger
-
-    def share(self, value: Any, name: Any) -> Any:
-        """Pack something once for all the workers. The result stands for it in their arguments."""
-        if self.forked or type(value) in paths.ATOMS:
-            return value
-        try:
-            return Reference(self.ledger.add(value, name))
-        except paths.Refused as refused:
-            raise transfer_error(refused) from None
-
-    def note_ready(self) -> None:
-        self._ready += 1
-        if not self.lasting and self._ready >= self.size and self._ledger:
-            self._ledger = self._ledger.successor()
-
-    def release(self) -> None:
-        self._ledger = self.first_frame = None
 
 
 class Worker:
@@ -150,7 +102,8 @@ class Worker:
         try:
             answer = False, (getattr(self, f"_on_{service}", None) or services[service])(*arguments)
         except paths.Refused as refused:
-            answer = True, transfer_error(refused)
+            # Of no other kind: it is raised in the user's code, which might swallow that.
+            answer = True, TransferError(str(transfer_error(refused)))
         except Exception as error:
             answer = (
                 True,

@@ -1,0 +1,59 @@
+"""Workers that are started together and given the same things: a pool, a loader, a process."""
+
+from __future__ import annotations
+
+import collections
+import itertools
+from typing import Any
+
+from mpnb.base.host import host
+from mpnb.system import machine
+from mpnb.transfer import paths, stamps
+from mpnb.transfer.ledger import Ledger
+from mpnb.transfer.messages import transfer_error
+from mpnb.transfer.parcels import Frame, Reference
+
+TITLES = {
+    "process": "Process", "pool": "Pool", "executor": "Executor", "loader": "DataLoader",
+    "rank": "Launch", "helper": "Manager",
+}  # fmt: skip
+_numbers: dict[str, itertools.count[int]] = collections.defaultdict(lambda: itertools.count(1))
+
+
+class Group:
+    def __init__(self, kind: str, size: int, method: str, title: str | None = None) -> None:
+        self.kind, self.size, self.method = kind, size, method
+        self.title = title or f"{TITLES[kind]} {next(_numbers[kind])}"
+        self.forked = method == "fork"
+        self.lasting = kind in ("pool", "executor")
+        self.origin = host.origin
+        self.first_frame: Frame | None = None
+        self.out_of_memory_kills = machine.out_of_memory_kills()
+        self.started = 0
+        self._ledger: Ledger | None = None
+        self._ready = 0
+
+    @property
+    def ledger(self) -> Ledger:
+        if self._ledger is None:
+            ledger = Ledger(stamps.stamp_all() if self.forked else None, lasting=self.lasting)
+            ledger.prepare(forked=self.forked, runs_cell_modules=self.kind != "helper")
+            self._ledger = ledger
+        return self._ledger
+
+    def share(self, value: Any, name: Any) -> Any:
+        """Pack something once for all the workers. The result stands for it in their arguments."""
+        if self.forked or type(value) in paths.ATOMS:
+            return value
+        try:
+            return Reference(self.ledger.add(value, name))
+        except paths.Refused as refused:
+            raise transfer_error(refused) from None
+
+    def note_ready(self) -> None:
+        self._ready += 1
+        if not self.lasting and self._ready >= self.size and self._ledger:
+            self._ledger = self._ledger.successor()
+
+    def release(self) -> None:
+        self._ledger = self.first_frame = None
