@@ -29,7 +29,7 @@ class TransferError(_Brief, pickle.PicklingError, TypeError):
 
 
 @functools.cache
-def _transfer_error_class(kind: type[Exception]) -> type[TransferError]:
+def _transfer_error_class(kind: type) -> type[TransferError]:
     body = {
         "__module__": "mpnb",
         "__str__": BaseException.__str__,
@@ -39,7 +39,7 @@ def _transfer_error_class(kind: type[Exception]) -> type[TransferError]:
     return type("TransferError", (TransferError, kind), body)
 
 
-def transfer_error_like(kind: type[Exception] | None, text: str) -> TransferError:
+def transfer_error_like(kind: type | None, text: str) -> TransferError:
     """One that is also caught as `kind`, which is what would have been raised without mpnb."""
     return (_transfer_error_class(kind) if kind else TransferError)(text)
 

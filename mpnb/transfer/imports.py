@@ -45,7 +45,7 @@ def is_users(name: str) -> bool:
 def is_users_code(value: Any) -> bool:
     """Whether a function or a class comes from a cell or from the user's own file."""
     module = getattr(value, "__module__", None) or ""
-    return module == "__main__" or is_users(module)
+    return module == "__main__" or (bool(module) and is_users(module))
 
 
 @functools.cache
@@ -157,7 +157,8 @@ class Plan(NamedTuple):
         if _finder not in sys.meta_path:
             # Behind the patches' hooks, which must see the import of an editable torch too.
             sys.meta_path.insert(sum(type(f) is Patcher for f in sys.meta_path), _finder)
-        importlib.invalidate_caches()
+        for folder in self.path:  # A warm worker may have listed it before a module was added.
+            sys.path_importer_cache.pop(folder, None)
         record.facts = self.facts
         for name in self.modules:
             import_quietly(name)

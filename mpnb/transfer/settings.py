@@ -58,8 +58,9 @@ def _apply_filters(module: Any, filters: list[Any]) -> None:
 
     module.resetwarnings()
     module.filters[:] = resolved()
-    for name in {c[0] for _, _, c, *_ in filters if isinstance(c, tuple)} - sys.modules.keys():
-        _waiting.when_imported(name, add_late)
+    for name in {c[0] for _, _, c, *_ in filters if isinstance(c, tuple)}:
+        if name not in sys.modules:  # To subtract the two would copy every page of the table.
+            _waiting.when_imported(name, add_late)
 
 
 def _is_librarys(logger: logging.Logger) -> bool:
@@ -83,13 +84,16 @@ def _read_logging(module: Any) -> Any:
         if not isinstance(logger, logging.Logger):
             continue
         handlers, filters = logger.handlers, logger.filters
+        has_flags = logger.level or logger.disabled or not logger.propagate
+        if not (has_flags or handlers or filters):
+            continue
         library = _is_librarys(logger) or logger.name == "IPKernelApp"
         if library:  # It gives itself its own handlers again when it is imported.
             handlers = (
                 [] if logger.name == "IPKernelApp" else [*filter(_is_users_handler, handlers)]
             )
             filters = [f for f in filters if getattr(f, "__module__", "") == "__main__"]
-        if logger.level or handlers or filters or logger.disabled or not logger.propagate:
+        if has_flags or handlers or filters:
             name = None if logger is module.root else logger.name
             flags = logger.level, logger.propagate, logger.disabled
             loggers.append((name, *flags, list(handlers), list(filters), library))
@@ -101,8 +105,10 @@ def _apply_logging(module: Any, packed: Any) -> None:
     loggers, disable, level_names, capturing = packed
     for level, name in level_names.items():
         module.addLevelName(level, name)
+    levels_changed = disable != module.root.manager.disable
     for name, level, propagate, disabled, handlers, filters, library in loggers:
         logger = module.getLogger(name)
+        levels_changed |= logger.level != level
         logger.level, logger.propagate, logger.disabled = level, propagate, disabled
         if not library:
             logger.handlers[:], logger.filters[:] = handlers, filters
@@ -111,7 +117,8 @@ def _apply_logging(module: Any, packed: Any) -> None:
             kept = [handler for handler in logger.handlers if not _is_users_handler(handler)]
             logger.handlers[:] = kept + handlers
         logger.filters += filters
-    module.disable(disable)  # Which also clears the cached levels.
+    if levels_changed:
+        module.disable(disable)  # Which also clears the cached levels.
     module.captureWarnings(capturing)
 
 

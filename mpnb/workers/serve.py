@@ -41,7 +41,7 @@ def pack_failure(error: BaseException) -> Message:
 
 
 def _as_pools_refuse(refusal: TransferError, value: Any) -> TransferError:
-    from multiprocessing.pool import MaybeEncodingError
+    from multiprocessing.pool import MaybeEncodingError  # type: ignore[attr-defined]
 
     error = transfer_error_like(MaybeEncodingError, str(refusal))
     vars(error).update(exc=repr(refusal), value=reprlib.repr(value))

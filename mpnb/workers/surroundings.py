@@ -112,17 +112,19 @@ def thread_limits(group: Group) -> tuple[int | None, int | None]:
     return pools, chosen_torch_threads() or pools
 
 
-_found_pools: list[Any] = []  # A controller, and the modules that were loaded when it was made.
+_found_pools: list[Any] = []  # A controller, and the last module that was loaded before it.
 
 
 def native_thread_pools() -> Any:
     """Finding the libraries is slow, so a template does it once for all its children."""
     import threadpoolctl
 
-    new = sys.modules.keys() - _found_pools[1] if _found_pools else ()
+    # From the end: after a fork, to touch every module's name is to copy hundreds of pages.
+    last = _found_pools[1] if _found_pools else ""
+    new = list(itertools.takewhile(last.__ne__, reversed(sys.modules)))
     files = (getattr(sys.modules[name], "__file__", None) or "" for name in new)
     if not _found_pools or any(file.endswith((".so", ".pyd")) for file in files):
-        _found_pools[:] = threadpoolctl.ThreadpoolController(), set(sys.modules)
+        _found_pools[:] = threadpoolctl.ThreadpoolController(), next(reversed(sys.modules))
     return _found_pools[0]
 
 
@@ -146,7 +148,7 @@ class Surroundings:
             _apply_limits(self.limits)
 
     def after_imports(self) -> None:
-        if self.pool_threads and not {"numpy", "torch"}.isdisjoint(sys.modules):
+        if self.pool_threads and ("numpy" in sys.modules or "torch" in sys.modules):
             native_thread_pools().limit(limits=self.pool_threads)
         if count := self.torch_threads:
             settings.when_imported("torch", lambda torch: torch.set_num_threads(count))

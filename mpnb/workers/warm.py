@@ -61,7 +61,7 @@ def start_cold(*, own_output: bool = True) -> Started:
 
 
 def _conditions() -> Any:
-    variables = {name: value for name, value in os.environ.items() if _READ_AT_START.match(name)}
+    variables = {name: os.getenv(name) for name in filter(_READ_AT_START.match, os.environ)}
     return spawn.get_executable(), variables
 
 
@@ -288,7 +288,7 @@ class Warm:
 
 
 # Parts of libraries that load on first use, and that every worker would otherwise load again.
-_LAZY = ("multiprocessing.synchronize", "multiprocessing.resource_tracker")
+_LAZY = ("multiprocessing.synchronize", "multiprocessing.resource_tracker", "decimal")
 
 warm = Warm()
 if sys.platform != "win32":
