@@ -22,6 +22,8 @@ import weakref
 from collections.abc import Iterable, Sequence
 from typing import Any, Literal
 
+from mpnb.system.owner import Owner
+
 __all__ = [
     "UNKNOWN_EXIT", "Channel", "Child", "Handle", "answer_nudges", "as_descriptor",
     "connection_ready", "create_memory", "describe_exit", "flush_native_streams", "map_memory",
@@ -38,8 +40,10 @@ _libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
 _closed_by_fork: weakref.WeakSet[Handle] = weakref.WeakSet()
 
 
-class Handle:
+class Handle(Owner):
     """Owns a descriptor. A forked child loses it, or its copy would hide an end of file."""
+
+    _release = os.close
 
     def __init__(self, value: int, *, survives_fork: bool = False) -> None:
         self.value = value
@@ -54,19 +58,6 @@ class Handle:
 
     def keep_through_fork(self, keep: bool = True) -> None:
         (_closed_by_fork.discard if keep else _closed_by_fork.add)(self)
-
-    def detach(self) -> int:
-        value, self.value = self.value, -1
-        return value
-
-    def close(self, _close: Any = os.close) -> None:
-        if (value := self.detach()) >= 0:
-            try:  # noqa: SIM105 - this also runs at exit, when `contextlib` may be gone.
-                _close(value)
-            except OSError:
-                pass
-
-    __del__ = close
 
 
 def _close_after_fork() -> None:

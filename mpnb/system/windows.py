@@ -23,6 +23,8 @@ from ctypes import wintypes
 from multiprocessing import connection, reduction
 from typing import Any, Literal
 
+from mpnb.system.owner import Owner
+
 __all__ = [
     "UNKNOWN_EXIT", "Channel", "Child", "Handle", "answer_nudges", "as_descriptor",
     "connection_ready", "create_memory", "describe_exit", "flush_native_streams", "map_memory",
@@ -41,8 +43,10 @@ _TERMINATED = 0x10000  # The code by which multiprocessing knows its own `termin
 _READ_SIZE = 1 << 16
 
 
-class Handle:
+class Handle(Owner):
     """Owns a Windows handle."""
+
+    _release = _winapi.CloseHandle
 
     def __init__(self, value: int, *, survives_fork: bool = False) -> None:
         self.value = value
@@ -53,19 +57,6 @@ class Handle:
 
     def keep_through_fork(self, keep: bool = True) -> None:
         """Windows has no fork."""
-
-    def detach(self) -> int:
-        value, self.value = self.value, -1
-        return value
-
-    def close(self, _close: Any = _winapi.CloseHandle) -> None:
-        if (value := self.detach()) >= 0:
-            try:  # noqa: SIM105 - this also runs at exit, when `contextlib` may be gone.
-                _close(value)
-            except OSError:
-                pass
-
-    __del__ = close
 
 
 class _BorrowedPipe(connection.PipeConnection):
