@@ -1,26 +1,31 @@
 import re
 from dataclasses import fields
-from pathlib import Path
 
 import pytest
 
 import mpnb
 from mpnb.base.options import Options
-from tests.kernel import Kernel
-
-ROOT = Path(__file__).parent.parent
-
-
-def page(name):
-    return (ROOT / "docs" / name).read_text(encoding="utf-8")
+from tests.kernel import Kernel, needs_torch, posix_only
+from tests.manual import ROOT, cells_in, page
 
 
 @pytest.mark.parametrize("name", ["tutorial.md", "spawn_safe.md"])
 def test_the_code_runs(name):
-    cells = re.findall(r"```python\n(.*?)```", page(name), flags=re.DOTALL)
+    cells = cells_in(name)
     with Kernel(load="%load_ext" not in cells[0]) as kernel:
         for cell in cells:
             kernel.run(cell)
+
+
+@needs_torch
+@posix_only  # Collectives are unconfirmed on Windows.
+def test_the_code_about_launch_runs():
+    with Kernel() as kernel:
+        for cell in cells_in("launch.md"):
+            if "rdzv_endpoint" not in cell:  # It names a machine. test_launch.py joins two kernels.
+                kernel.run(cell)
+        assert kernel.value("weights['weight'].item()") == pytest.approx(2, abs=0.01)
+        assert "def train" in (kernel.folder / "train.py").read_text()
 
 
 def test_the_reference_has_every_name_and_default():

@@ -1,6 +1,7 @@
 import pytest
 
 from tests.libraries.notebook import findings, needs, notebook
+from tests.manual import cells_in
 
 pytestmark = needs("accelerate")
 
@@ -37,4 +38,6 @@ def test_two_ranks_reach_the_weights_of_one_process():
         assert kernel.value("mpnb.launch(lambda: train(4, cpu=True), nprocs=2)") == [(2, alone)] * 2
         if not kernel.value("torch.accelerator.is_available()"):
             assert kernel.value("mpnb.launch(train, 4, nprocs=2)") == [(2, alone)] * 2
+            kernel.run(*cells_in("libraries.md", "Accelerator"))
+            assert kernel.value("ranks") == [0, 1]
         assert findings(kernel) == []

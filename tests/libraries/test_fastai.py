@@ -1,6 +1,7 @@
 import pytest
 
 from tests.libraries.notebook import findings, needs, notebook, workers
+from tests.manual import cells_in
 
 pytestmark = needs("fastai")
 
@@ -59,6 +60,12 @@ def test_a_fit_with_workers_matches_one_without(kernel):
     assert kernel.value("fit(2)") == pytest.approx(kernel.value("fit(0)"))
     assert len(workers(kernel, "loader")) == 4
     assert findings(kernel) == []
+
+
+def test_the_manuals_line(kernel):
+    kernel.run("source = list(range(100))")
+    kernel.run(*cells_in("libraries.md", "block.dataloaders"))
+    assert kernel.value("dls.train.fake_l.num_workers") == 4
 
 
 def test_a_cell_extends_a_transform_and_replaces_a_method(kernel):

@@ -1,6 +1,7 @@
 import pytest
 
 from tests.libraries.notebook import findings, needs, notebook, workers
+from tests.manual import cells_in
 
 pytestmark = needs("lightning")
 
@@ -49,3 +50,6 @@ def test_loader_workers_and_ddp():
         assert len(workers(kernel, "loader")) == 4
         assert kernel.value("mpnb.launch(train, 2, nprocs=2)") == [alone, alone]
         assert findings(kernel) == []
+        kernel.run("loader = torch.utils.data.DataLoader(Rows(), 8)")
+        kernel.run(*cells_in("libraries.md", "L.Trainer"))
+        assert kernel.value("list(weights)") == ["layer.weight", "layer.bias"]

@@ -1,6 +1,7 @@
 import pytest
 
 from tests.libraries.notebook import findings, needs, notebook, workers
+from tests.manual import cells_in
 
 pytestmark = needs("transformers", "accelerate")
 
@@ -46,3 +47,5 @@ def test_trainer_with_workers_and_a_cells_collator():
         assert kernel.value(f"train(dataloader_num_workers=2, {recipe})") == alone
         assert len(workers(kernel, "loader")) == 4
         assert findings(kernel) == []
+        kernel.run(*cells_in("libraries.md", "TrainingArguments"))
+        assert kernel.value("arguments.dataloader_multiprocessing_context") == "spawn"
