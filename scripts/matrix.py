@@ -39,13 +39,10 @@ class Row:
 OLDEST_TORCH = PROJECT["optional-dependencies"]["torch"][0].partition(">=")[2]
 NO_METHOD = {"MPNB_TEST_METHODS": "default"}
 ROWS = {
-    "oldest": Row("3.11", OLDEST_TORCH, oldest(PROJECT["dependencies"])),
-    "3.11": Row("3.11", "2.13", variables={"MPNB_TEST_WARM": "template"}),
-    "spares": Row("3.11", "2.13", variables={"MPNB_TEST_WARM": "spares"}),
-    "cold": Row("3.11", "2.13", variables={"MPNB_TEST_WARM": "off"}),
+    "oldest": Row("3.11", OLDEST_TORCH, oldest(PROJECT["dependencies"]), {"MPNB_TEST_WARM": "off"}),
     "terminal": Row("3.11", "2.13", variables={"MPNB_TEST_SHELL": "terminal"}),
-    "3.12": Row("3.12", "2.13", ["ipykernel==6.*"]),
-    "3.13": Row("3.13", "2.14"),
+    "3.12": Row("3.12", "2.13", ["ipykernel==6.*"], {"MPNB_TEST_WARM": "spares"}),
+    "3.13": Row("3.13", "2.14", variables={"MPNB_TEST_WARM": "template"}),
     "3.14": Row("3.14", "2.10", variables=NO_METHOD),
     "3.15": Row("3.15", None, variables=NO_METHOD),
     "wine": Row("3.11", "2.13", variables={"MPNB_TEST_TIMEOUT": "300"}, windows=True),
@@ -107,6 +104,7 @@ def prepare_windows(row: Row) -> list[str]:
 def test(row: Row, arguments: list[str]) -> bool:
     python = prepare_windows(row) if row.windows else prepare_linux(row)
     variables = os.environ | {"MPNB_TEST_METHODS": "spawn"} | row.variables
+    variables.pop("PYTHONDONTWRITEBYTECODE", None)  # Or each kernel would compile torch again.
     jobs = min(4, os.cpu_count() or 1)
     command = [*python, "-m", "pytest", "-q", f"-n{jobs}", "tests/test_conformance.py", *arguments]
     if not row.windows:
