@@ -20,7 +20,7 @@ PATIENCE = 200  # Seconds for one class of tests.
 PLATFORMS = Path(__file__).parent.parent / "docs/platforms.md"
 
 RUNNER = """
-import json, unittest
+import gc, json, unittest
 from test.support import threading_helper
 
 # After each test it would wait seconds for mpnb's idle threads to end, and then only warn.
@@ -44,6 +44,11 @@ class Logged(unittest.TestResult):
 
 def run(names):
     unittest.TestSuite(TESTS[name] for name in names).run(Logged())
+
+# A test that fails leaves its executor running, and the suite's clean-up would wait for that.
+import multiprocessing.util
+clean_up = multiprocessing.util._cleanup_tests
+multiprocessing.util._cleanup_tests = lambda: (gc.collect(), clean_up())
 """
 
 

@@ -205,3 +205,15 @@ def test_the_private_recipes_that_people_share_still_work(any_kernel):
                 assert future.result()
             assert not executor._pending_work_items
     """)
+
+
+def test_terminating_an_executors_worker_breaks_it_even_before_the_task_begins(any_kernel):
+    any_kernel.run("""
+        from concurrent.futures import BrokenExecutor
+        with Executor(1, initializer=stick) as executor:
+            future = executor.submit(int)
+            for process in executor._processes.values():
+                process.terminate()
+            assert isinstance(future.exception(), BrokenExecutor)
+            assert isinstance(error_of(executor.submit, int), BrokenExecutor)
+    """)

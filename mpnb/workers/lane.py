@@ -103,7 +103,7 @@ class Lane:
         failure, was_ready = None, False
         try:
             if crew.is_terminated or crew.handing_over:  # Since it was started.
-                end_all([worker], "terminate")
+                end_all([worker], "terminate" if crew.is_terminated else "hand-over")
             failure = self._await_initializer(channel)
             was_ready = failure is None
             while was_ready and self._tasks_run != crew.tasks_per_worker and self._take(worker):
@@ -121,6 +121,8 @@ class Lane:
             crew.could_not_start(failure or worker.start_error or WorkerCrash(crash_report))
         elif was_ready:
             self._after_exit(worker)
+        if crew.on_break and worker.ended_by == "terminate" and not crew.is_terminated:
+            crew.on_break(WorkerCrash(f"{worker.name} (pid {worker.pid}) was terminated."))
         self.worker = self._process = self._channel = self._frame = None
         self._wake()
         return was_ready and worker.ended_by in (None, "interrupt")
