@@ -14,8 +14,17 @@ from tests.kernel import TIMEOUT, Cell, Shell, end_leftovers, user_environment
 _PROMPT = r"\x1b\[\?2004h"  # It turns bracketed paste on once it is ready for input.
 _ESCAPES = re.compile(r"\x1b\[[\d;?]*[a-zA-Z]|\r")
 _MARK_CELLS = """
-get_ipython().events.register("pre_run_cell", lambda _: print("<began>", flush=True))
-get_ipython().events.register("post_run_cell", lambda r: print(f"<ended {r.success}>", flush=True))
+def _mark_cells(shell):
+    run_cell = shell.run_cell
+    def marked(*args, **kwargs):
+        del shell.run_cell  # A cell may run others.
+        print("<began>", flush=True)
+        result = run_cell(*args, **kwargs)
+        print(f"<ended {result.success}>", flush=True)
+        shell.run_cell = marked
+        return result
+    shell.run_cell = marked
+_mark_cells(get_ipython())
 """
 
 

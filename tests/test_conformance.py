@@ -72,6 +72,8 @@ def test_notebook(path, method):
     ):
         if not importlib.util.find_spec(package):
             pytest.skip(f"{package} is not installed")
+    if "mpnb.launch" in text and not importlib.util.find_spec("torch"):
+        pytest.skip("torch is not installed")
     with open_shell(None if method == "default" else method) as kernel:
         if WARM in WARM_SETTING:
             kernel.run(f"%config Mpnb.warm_start = {WARM_SETTING[WARM]}")
