@@ -97,6 +97,7 @@ def run_demo(lab: Lab, path: Path) -> str:
         if cell["cell_type"] == "code":
             output += lab.finish(index) + "\n"
             assert "RAISED" not in output, output
+    expect(lab.sidebar.get_by_role("switch")).not_to_be_checked()
     return output
 
 
