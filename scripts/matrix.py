@@ -38,6 +38,7 @@ class Row:
 
 OLDEST_TORCH = PROJECT["optional-dependencies"]["torch"][0].partition(">=")[2]
 NO_METHOD = {"MPNB_TEST_METHODS": "default"}
+PATIENT = {"MPNB_TEST_TIMEOUT": "300", "PYTEST_TIMEOUT": "600"}
 ROWS = {
     "oldest": Row("3.11", OLDEST_TORCH, oldest(PROJECT["dependencies"]), {"MPNB_TEST_WARM": "off"}),
     "terminal": Row("3.11", "2.13", variables={"MPNB_TEST_SHELL": "terminal"}),
@@ -45,7 +46,7 @@ ROWS = {
     "3.13": Row("3.13", "2.14", variables={"MPNB_TEST_WARM": "template"}),
     "3.14": Row("3.14", "2.10", variables=NO_METHOD),
     "3.15": Row("3.15", None, variables=NO_METHOD),
-    "wine": Row("3.11", "2.13", variables={"MPNB_TEST_TIMEOUT": "300"}, windows=True),
+    "wine": Row("3.11", "2.13", variables=PATIENT, windows=True),
 }
 
 WINE = {
