@@ -217,3 +217,20 @@ def test_terminating_an_executors_worker_breaks_it_even_before_the_task_begins(a
             assert isinstance(future.exception(), BrokenExecutor)
             assert isinstance(error_of(executor.submit, int), BrokenExecutor)
     """)
+
+
+def test_a_deep_chain_arrives_with_the_lock_at_its_end_and_an_endless_one_is_refused(shared):
+    shared.run("""
+        chain = lock = mp.Lock()
+        for _ in range(50_000):
+            chain = [chain]
+        def take_the_lock(link):
+            while isinstance(link, list):
+                link = link[0]
+            return link.acquire()
+        class Endless:
+            def __reduce__(self): return id, (Endless(),)
+        with mp.Pool(1) as pool:
+            assert pool.apply(take_the_lock, (chain,)) and not lock.acquire(False)
+            assert "nested too deeply" in str(error_of(pool.apply, id, (Endless(),)))
+    """)

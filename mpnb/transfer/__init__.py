@@ -8,6 +8,7 @@ packer                    packed: the pickler, which hands each kind of object t
   instances                 objects whose own methods would mislead pickle
   arrays, memory            NumPy arrays; large, overlapping and shared memory
   reducers, reopening       the table of other kinds; files and databases
+  depth                     what is nested past the recursion limit
   lending                   locks, pipes and other handles of the operating system
 imports, settings, edits  the state of the process, which follows the globals
 registries, nooks         the notebook's definitions that libraries hold

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copyreg
 import enum
+import functools
 import io
 import pickle
 import sys
@@ -17,6 +18,7 @@ from mpnb.base.host import host
 from mpnb.system import Handle
 from mpnb.transfer import arrays, classes, definitions, edits, identity, memory, paths, reducers
 from mpnb.transfer.code import Reads
+from mpnb.transfer.depth import DeepPickler
 from mpnb.transfer.lending import Call, Lender, lend_once
 
 T = TypeVar("T")
@@ -228,6 +230,15 @@ class Packer:
                 self._outer_popens = None
         return file.getvalue()
 
+    def _attempt_deeply(self) -> bytes:
+        def enter_thread() -> None:
+            for context, _ in self._outer_popens or ():
+                context.set_spawning_popen(self.lender)
+
+        if not self.is_loose:
+            self._pose_as_popen()
+        return self._attempt(functools.partial(DeepPickler, enter_thread=enter_thread))
+
     def _start_again(self) -> None:
         for name in self._PER_ATTEMPT:
             self.__dict__.pop(name, None)
@@ -240,7 +251,7 @@ class Packer:
                 data = self._attempt()
             except RecursionError:
                 self._start_again()
-                data = _with_deep_stack(lambda: self._attempt(pickle._Pickler))
+                data = self._attempt_deeply()
             if "arrays" in made or "views" in made:
                 self.plan = memory.plan_overlaps(arrays.views_in(self.arrays) | self.views)
                 if self.plan:
@@ -272,26 +283,6 @@ def _reduce_builtin_type(cls: type) -> Any:
         return type, (threading.Lock(),)
     reduced = cloudpickle.Pickler(io.BytesIO()).reducer_override(cls)
     return reduced if reduced is not NotImplemented and len(reduced) == 2 else NotImplemented
-
-
-_deep = threading.Lock()
-
-
-def _with_deep_stack(attempt: Callable[[], bytes]) -> bytes:
-    """For a long linked list or a large graph, which fork would simply have inherited."""
-    from concurrent.futures import ThreadPoolExecutor
-
-    if not _deep.acquire(timeout=5):
-        raise RecursionError
-    limit, stack = sys.getrecursionlimit(), threading.stack_size(250 << 20)
-    sys.setrecursionlimit(max(limit, 400_000))
-    try:
-        with ThreadPoolExecutor(1) as thread:
-            return thread.submit(attempt).result()
-    finally:
-        threading.stack_size(stack)
-        sys.setrecursionlimit(limit)
-        _deep.release()
 
 
 class Probe(Packer):
