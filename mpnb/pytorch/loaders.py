@@ -16,6 +16,7 @@ from typing import Any
 import torch
 from torch.utils.data import _DatasetKind, _utils, dataloader
 
+from mpnb.base import journal
 from mpnb.base.host import host
 from mpnb.fallback import switch
 from mpnb.pytorch import batches, epochs, fetching
@@ -31,6 +32,7 @@ from mpnb.workers.worker import Worker, end_all
 
 _SLICE = 0.05
 _SHARED = {"dataset": "dataset", "collate_fn": "collate_fn", "init_fn": "worker_init_fn"}
+_HOLDER = "dataset_holder"  # From torch 2.14, the dataset comes in a list of one.
 
 
 class _Context:
@@ -55,17 +57,21 @@ class _Context:
 
     def Process(self, target: Any, args: tuple[Any, ...]) -> Any:
         __tracebackhide__ = True
-        arguments, names = list(args), _parameters(target)
+        names = _parameters(target)
+        given = dict(zip(names, args, strict=False))
+        if _HOLDER in given:
+            [given["dataset"]] = given[_HOLDER]
         for name, title in _SHARED.items():
             if name not in self._shared:
-                self._shared[name] = self.group.share(args[names.index(name)], title)
-            arguments[names.index(name)] = self._shared[name]
+                self._shared[name] = self.group.share(given[name], title)
+        passed = given | self._shared | {_HOLDER: [self._shared["dataset"]]}
+        arguments = [passed[name] for name in names[: len(args)]]
         ends = [names.index(name) for name in ("index_queue", "data_queue", "done_event")]
         process = self._real.Process(
             target=batches.run_worker, args=(target, arguments, ends, names.index("init_fn"))
         )
         process.name = process.name.replace("Process", "LoaderWorker")
-        task = f"{type(args[names.index('dataset')]).__name__} batch"
+        task = f"{type(given['dataset']).__name__} batch"
         start.enlist(
             process,
             self.group,
@@ -326,13 +332,21 @@ def _watched(kind: Any) -> type:
     return type(kind.__name__, (Watched, kind), {"__module__": kind.__module__})
 
 
+@functools.cache
+def _is_known(loop: Any) -> bool:
+    names = {"dataset" if name == _HOLDER else name for name in _parameters(loop)}
+    if not (is_known := {*_SHARED, "index_queue", "data_queue", "done_event"} <= names):
+        journal.say(
+            f"torch {torch.__version__} starts loader workers in a way that mpnb does not know. "
+            "They still get the cells' code, but have no crash reports and no fallback."
+        )
+    return is_known
+
+
 def init(stock: Any, iterator: Any, loader: Any) -> None:
     __tracebackhide__ = True
     context = loader.multiprocessing_context or torch.multiprocessing
-    known = {*_SHARED, "index_queue", "data_queue", "done_event"} <= set(
-        _parameters(_utils.worker._worker_loop)
-    )
-    if not known or context.get_start_method() not in start.METHODS:
+    if not _is_known(_utils.worker._worker_loop) or context.get_start_method() not in start.METHODS:
         stock(iterator, loader)
         return
     if not isinstance(iterator, Watched):
