@@ -64,6 +64,7 @@ class Ledger:
         self._revision: int | None = None  # Until `prepare`, workers are not kept up to date.
         self._cell_order = -1
         self._cell_modules: set[int] = set()
+        self._module_steps: dict[str, Parcel] = {}
         self._runs_cell_modules = False
         self._fingerprints: dict[str, bytes] = {}
         self._compare_after = 0.0
@@ -119,7 +120,9 @@ class Ledger:
             self._add_settings(first)
         for module in due:
             step, reads = module.step()
-            self._add_step(step, f"the cell of module {module.name}")
+            if self._add_step(step, f"the cell of module {module.name}"):
+                self._remove_step(self._module_steps.get(module.name))
+                self._module_steps[module.name] = self.steps[-1]
             self.reach(reads)
         if due and settings_due:
             for where, filling in registries.held(late=True):
@@ -149,6 +152,18 @@ class Ledger:
         self.steps.append(parcel)
         self.reach(parcel.reads, parcel)
         return True
+
+    def _remove_step(self, step: Parcel | None) -> None:
+        """One that a later step makes needless, or a cell that is run often would pile them up."""
+        if step:
+            self.steps.remove(step)
+            self._frame = None
+            self._drop([step])
+
+    def _merge_imports(self) -> None:
+        for earlier, later in list(itertools.pairwise(self.steps)):
+            if type(earlier.root) is type(later.root) is imports.Plan:
+                self._remove_step(earlier)
 
     # Globals.
 
@@ -290,6 +305,7 @@ class Ledger:
             self.__dict__.pop("residents", None)
             self._add_step(imports.plan(), "the imports")
             self._follow_cell_modules(first=False, settings_due=True)
+            self._merge_imports()
             self._revision, self._cell_order = record.revision, len(record.cells) - 2
         serial = stamps.serial
         rebound = [
