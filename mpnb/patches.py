@@ -49,6 +49,14 @@ def _patch_multiprocessing(patcher: Patcher, package: str) -> None:
     if shared := sys.modules.get(f"{package}.shared_memory"):
         memory.track_mappings_of(shared.SharedMemory)
     patcher.when_imported(f"{package}.process", functools.partial(_name_semaphores, patcher))
+    if sys.platform == "win32":
+        patcher.when_imported(f"{package}.connection", functools.partial(_widen_pipes, patcher))
+
+
+def _widen_pipes(patcher: Patcher, module: Any) -> None:
+    """As on Linux, or a `join` that comes before the `get` of a 10 kB item would hang."""
+    patcher.on_undo(functools.partial(setattr, module, "BUFSIZE", module.BUFSIZE))
+    module.BUFSIZE = max(module.BUFSIZE, 1 << 16)
 
 
 def _name_semaphores(patcher: Patcher, module: Any) -> None:

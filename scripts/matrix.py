@@ -46,7 +46,8 @@ ROWS = {
     "3.13": Row("3.13", "2.14", variables={"MPNB_TEST_WARM": "template"}),
     "3.14": Row("3.14", "2.10", variables=NO_METHOD),
     "3.15": Row("3.15", None, variables=NO_METHOD),
-    "wine": Row("3.11", "2.13", variables=PATIENT, windows=True),
+    # Later builds of pydantic need a library that Wine 8 lacks.
+    "wine": Row("3.11", "2.13", ["pydantic==2.6.*"], variables=PATIENT, windows=True),
 }
 
 WINE = {
@@ -106,17 +107,19 @@ def test(row: Row, arguments: list[str]) -> bool:
     python = prepare_windows(row) if row.windows else prepare_linux(row)
     variables = os.environ | {"MPNB_TEST_METHODS": "spawn"} | row.variables
     variables.pop("PYTHONDONTWRITEBYTECODE", None)  # Or each kernel would compile torch again.
-    jobs = min(4, os.cpu_count() or 1)
+    # One process serves all of Wine, and two notebooks at once would overrun their own time limits.
+    jobs = 0 if row.windows else min(4, os.cpu_count() or 1)
     command = [*python, "-m", "pytest", "-q", f"-n{jobs}", "tests/test_conformance.py", *arguments]
     if not row.windows:
         return subprocess.call(command, cwd=ROOT, env=variables) == 0
     # Under Wine, Python starts only if its standard streams are pipes or terminals.
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
-    with subprocess.Popen(command, cwd=ROOT, env=variables | WINE, **pipes) as tests:
-        while output := tests.stdout.read1():
-            sys.stdout.buffer.write(output)
-            sys.stdout.flush()
-    return tests.returncode == 0
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as relay:
+        pipes = {"input": b"", "stdout": relay.stdin, "stderr": relay.stdin}
+        try:
+            return not subprocess.run(command, cwd=ROOT, env=variables | WINE, **pipes).returncode
+        finally:
+            # A process whose parent was killed while creating it never runs, and never ends.
+            subprocess.run(["wineserver", "--kill"], env=variables | WINE)
 
 
 def main() -> int:
