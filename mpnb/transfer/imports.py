@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 
 from mpnb.base.host import host
 from mpnb.base.patching import Patcher
+from mpnb.system.quick_imports import quick_imports
 from mpnb.transfer import identity
 from mpnb.transfer.cells import Facts, record
 
@@ -160,8 +161,9 @@ class Plan(NamedTuple):
         for folder in self.path:  # A warm worker may have listed it before a module was added.
             sys.path_importer_cache.pop(folder, None)
         record.facts = self.facts
-        for name in self.modules:
-            import_quietly(name)
+        with quick_imports():
+            for name in self.modules:
+                import_quietly(name)
 
 
 def import_quietly(name: str) -> None:

@@ -18,6 +18,7 @@ from pathlib import Path
 from typing import Any
 
 from mpnb.system import UNKNOWN_EXIT, Channel, Child, Handle, wait_readable
+from mpnb.system.quick_imports import quick_imports
 from mpnb.transfer import imports
 from mpnb.workers import link, surroundings
 
@@ -32,23 +33,25 @@ def answer_preload(channel: Channel, arguments: tuple[Any, ...]) -> None:
 
 
 def _preload(
-    path: list[str], variables: dict[str, str], modules: list[str], check: bool
+    path: list[str], variables: dict[str, str], modules: list[str], check: bool, bundle: str | None
 ) -> str | None:
     """In a template or a spare. With `check`, returns the first module that makes a fork unsafe."""
     sys.path[:] = path
     os.environ.update(variables)
-    for name in modules:
-        if name not in sys.modules:
-            with _silenced():
-                imports.import_quietly(name)
-            if check and not _is_safe_to_fork():
-                return name
-    if "numpy" in sys.modules or "torch" in sys.modules:
-        imports.import_quietly("numpy.random")  # Which loads on first use, and every worker uses.
-        surroundings.native_thread_pools()
+    with quick_imports(bundle), _uncollected():
+        for name in modules:
+            if name not in sys.modules:
+                with _silenced():
+                    imports.import_quietly(name)
+                if check and not _is_safe_to_fork():
+                    return name
+        if "numpy" in sys.modules or "torch" in sys.modules:
+            imports.import_quietly(
+                "numpy.random"
+            )  # It loads on first use, and each worker uses it.
+            surroundings.native_thread_pools()
     if check:
         _disown_exit_handlers()
-    gc.freeze()  # A collection in a child would otherwise copy every page that holds an object.
     return None
 
 
@@ -60,6 +63,17 @@ def _disown_exit_handlers() -> None:
         finalizer.atexit = False
     finalize._registered_with_atexit = False
     atexit.register(logging.shutdown)
+
+
+@contextlib.contextmanager
+def _uncollected() -> Iterator[None]:
+    """Imports make many objects and little garbage, so collecting only slows them."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()  # A collection in a child would otherwise copy every page that holds an object.
+        gc.enable()
 
 
 @contextlib.contextmanager

@@ -14,7 +14,7 @@ from multiprocessing import spawn
 from typing import Any, NamedTuple
 
 from mpnb.base.options import options
-from mpnb.system import Channel, Child, Handle, machine, output_pipe, start_python
+from mpnb.system import Channel, Child, Handle, machine, output_pipe, quick_imports, start_python
 from mpnb.system.janitor import janitor, python_command
 from mpnb.transfer import imports, memory
 from mpnb.workers import link, surroundings, template
@@ -65,6 +65,12 @@ def _conditions() -> Any:
     return spawn.get_executable(), variables
 
 
+def _bundle() -> str | None:
+    with contextlib.suppress(OSError):
+        return os.path.join(janitor.folder(), "bytecode") if quick_imports.IS_NEEDED else None
+    return None
+
+
 class Ready:
     """A template or a spare."""
 
@@ -96,7 +102,8 @@ class Ready:
         patterns = [
             part for entry in warnings.filters for part in entry if type(part) is re.Pattern
         ]
-        request = "preload", (path, dict(os.environ), new, self.role == "template", patterns)
+        is_template = self.role == "template"
+        request = "preload", (path, dict(os.environ), new, is_template, _bundle(), patterns)
         channel, answer = self.started.channel, None
         with self.busy:
             if not self.is_spent:

@@ -1,0 +1,107 @@
+"""Faster imports on Windows, where every question about a file is slow, and torch has thousands.
+
+While a new interpreter imports, the answers for installed files come from one listing of each
+folder, and their bytecode from one file that an earlier interpreter wrote.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import marshal
+import os
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+from mpnb.base.patching import Patcher
+
+IS_NEEDED = sys.platform == "win32"
+_INSTALLED = [os.path.join(prefix, "Lib") for prefix in (sys.prefix, sys.base_prefix) if IS_NEEDED]
+_BY_TIME = bytes(4)  # A bytecode file's flags. The other kinds may go unchecked.
+
+
+class _Listings:
+    def __init__(self, roots: list[str]) -> None:
+        self._roots = tuple(os.path.join(root, "").lower() for root in roots)
+        self._entries = functools.cache(self._list)
+        self._real_folder = functools.cache(os.path.realpath)
+
+    @staticmethod
+    def _list(folder: str) -> dict[str, os.DirEntry[str]]:
+        try:
+            return {entry.name: entry for entry in os.scandir(folder) if not entry.is_symlink()}
+        except OSError:
+            return {}
+
+    def _entry(self, path: object) -> os.DirEntry[str] | None:
+        """What is not listed may have been made since, so that is asked about in the usual way."""
+        if not (isinstance(path, str) and path.lower().startswith(self._roots)):
+            return None
+        folder, _, name = path.rpartition(os.sep)
+        return self._entries(folder).get(name)
+
+    def _is_source(self, path: object) -> bool:
+        return isinstance(path, str) and path.endswith(".py") and bool(self._entry(path))
+
+    def stat(self, stock: Any, path: str) -> Any:
+        entry = self._entry(path)
+        return entry.stat() if entry else stock(path)
+
+    def exists(self, stock: Any, path: Any) -> Any:
+        return self._is_source(path) or stock(path)
+
+    def realpath(self, stock: Any, path: Any, **options: Any) -> Any:
+        if not self._is_source(path):
+            return stock(path, **options)
+        folder, name = os.path.split(path)
+        return os.path.join(self._real_folder(folder), name)
+
+
+class _Bundle:
+    """Python checks each entry against its source's time and size, so a stale one is not run."""
+
+    def __init__(self, path: str) -> None:
+        self._path = path
+        self._held: dict[str, bytes] = {}
+        self._new: dict[str, bytes] = {}
+        with contextlib.suppress(OSError, EOFError, ValueError), open(path, "rb") as file:
+            self._held = marshal.loads(file.read())
+
+    def get_data(self, stock: Any, loader: Any, path: str) -> bytes:
+        if path in self._held:
+            return self._held[path]
+        data: bytes = stock(loader, path)
+        if str(path).endswith(".pyc") and "__pycache__" in str(path) and data[4:8] == _BY_TIME:
+            self._new[str(path)] = data
+        return data
+
+    def save(self) -> None:
+        draft = f"{self._path}.{os.getpid()}"
+        with contextlib.suppress(OSError):  # The disk is full, or another is reading it.
+            try:
+                if self._new:
+                    with open(draft, "wb") as file:
+                        file.write(marshal.dumps(self._held | self._new))
+                    os.replace(draft, self._path)
+            finally:
+                os.unlink(draft)
+
+
+@contextlib.contextmanager
+def quick_imports(bundle_path: str | None = None, roots: list[str] = _INSTALLED) -> Iterator[None]:
+    if not roots:
+        yield
+        return
+    listings, patcher = _Listings(roots), Patcher()
+    patcher.wrap("_frozen_importlib_external", "_path_stat", listings.stat)
+    patcher.wrap("os.path", "exists", listings.exists)
+    patcher.wrap("os.path", "realpath", listings.realpath)
+    if bundle := bundle_path and _Bundle(bundle_path):
+        patcher.wrap("_frozen_importlib_external", "FileLoader.get_data", bundle.get_data)
+    try:
+        yield
+    finally:
+        patcher.undo()
+    if bundle:
+        bundle.save()
