@@ -55,10 +55,10 @@ def assert_flat(kernel, before):
         return after and all(now <= limit for now, limit in zip(after, allowed, strict=True))
 
     seen = []
-    with contextlib.suppress(AssertionError):
-        wait_until(is_flat)
-    print(f"\nbefore: {before}\nafter:  {seen[-1]}")
-    assert is_flat()
+    try:
+        wait_until(is_flat)  # A thread may be passing through, as when the template is topped up.
+    finally:
+        print(f"\nbefore: {before}\nafter:  {seen[-1]}")
 
 
 @pytest.fixture
