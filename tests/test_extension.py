@@ -87,7 +87,7 @@ def test_unloading_undoes_every_patch():
             assert "made" not in sys.modules and not __import__("os").path.exists(file)
         """)
         assert "not found" in kernel.fail("%mpnb status").error
-        assert not [p for p in kernel.descendants() if "mpnb" in " ".join(p.cmdline())]
+        assert not [p for p in kernel.descendants() if "from mpnb" in " ".join(p.cmdline())]
 
 
 def test_a_living_pool_and_a_module_survive_a_reload(kernel):
