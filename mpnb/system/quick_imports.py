@@ -77,13 +77,14 @@ class _Bundle:
         return data
 
     def save(self) -> None:
+        if not self._new:
+            return
         draft = f"{self._path}.{os.getpid()}"
         with contextlib.suppress(OSError):  # The disk is full, or another is reading it.
             try:
-                if self._new:
-                    with open(draft, "wb") as file:
-                        file.write(marshal.dumps(self._held | self._new))
-                    os.replace(draft, self._path)
+                with open(draft, "wb") as file:
+                    file.write(marshal.dumps(self._held | self._new))
+                os.replace(draft, self._path)
             finally:
                 os.unlink(draft)
 

@@ -109,6 +109,14 @@ class Crew:
         queued = self.waiting or self.intake.feeds or self.in_kernel or self.jobs_in_kernel
         return bool(queued) or any(lane.batch for lane in self.lanes)
 
+    @property
+    def queued(self) -> int:
+        return len(self.waiting) + len(self.in_kernel)
+
+    @property
+    def lanes_finished(self) -> bool:
+        return all(lane.finished.is_set() for lane in self.lanes)
+
     def unfinished(self) -> list[Task]:
         with self.changed:
             return [*(task for lane in self.lanes for task in lane.batch.copy()), *self.waiting]
@@ -238,13 +246,13 @@ class Crew:
         waiting.attend(is_done, None)
 
     def lane_finished(self) -> None:
-        if all(lane.finished.is_set() for lane in self.lanes) and not self.intake.feeds:
+        if self.lanes_finished and not self.intake.feeds:
             self.group.release()
             self.intake.release()
             self._shared_setup = None
 
     def raise_if_terminated(self) -> None:
-        if self.state == TERMINATED and all(lane.finished.is_set() for lane in self.lanes):
+        if self.state == TERMINATED and self.lanes_finished:
             raise WorkerCrash(
                 f"{self.group.title} was terminated, so this result will never come. "
                 "Wait for results inside the pool's `with` block."
@@ -261,10 +269,10 @@ class StandIn:
         self.crew.join()
 
     def is_alive(self) -> bool:
-        return not all(lane.finished.is_set() for lane in self.crew.lanes)
+        return not self.crew.lanes_finished
 
     def qsize(self) -> int:
-        return len(self.crew.waiting) + len(self.crew.in_kernel)
+        return self.crew.queued
 
     def empty(self) -> bool:
         return not self.qsize()

@@ -180,7 +180,7 @@ class Intake:
             crew.deliver(job.all_submitted, count)
 
     def _has_read_enough(self) -> bool:
-        count = len(self.crew.waiting) + len(self.crew.in_kernel)
+        count = self.crew.queued
         is_heavy = count >= self.crew.group.size and self.weight > _READ_AHEAD_BYTES
         return is_heavy or count > _READ_AHEAD
 

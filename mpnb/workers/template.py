@@ -46,9 +46,7 @@ def _preload(
                 if check and not _is_safe_to_fork():
                     return name
         if "numpy" in sys.modules or "torch" in sys.modules:
-            imports.import_quietly(
-                "numpy.random"
-            )  # It loads on first use, and each worker uses it.
+            imports.import_quietly("numpy.random")  # It loads on first use, in every worker.
             surroundings.native_thread_pools()
     if check:
         _disown_exit_handlers()
