@@ -15,9 +15,9 @@ from collections.abc import Iterator
 from types import ModuleType
 from typing import Any
 
-from mpnb.base.host import host
 from mpnb.fallback import switch
 from mpnb.transfer import identity, inspection, stamps
+from mpnb.transfer.scripts import variables
 from mpnb.workers import crash, waiting
 from mpnb.workers.crew import Crew, crews
 from mpnb.workers.intake import diversion
@@ -36,7 +36,7 @@ def _look_into(job: Job, function: Any) -> None:
         if name in seen or (name is not None and not stamps.is_user_name(name)):
             continue
         seen.add(name)
-        value = function if name is None else host.main_namespace.get(name)
+        value = function if name is None else variables.get(name)
         reads, shares = inspection.survey(value)
         job.concurrent |= shares
         job.reads_variables |= bool(name) and not (

@@ -1,6 +1,7 @@
 """What crosses between processes, and how. One task's walk:
 
 cells, code, stamps       found: what the cells did, what code reads, what has been rebound
+scripts                   the namespaces that `%run` leaves, whose globals cross like the notebook's
 ledger, parcels           the globals that a group of workers is given, each packed once
 messages                  tasks, results and queue items
 packer                    packed: the pickler, which hands each kind of object to

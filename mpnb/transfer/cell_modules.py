@@ -35,7 +35,7 @@ class CellModule:
         self.name, self.file, self.setup, self.cell = name, file, setup, cell
         self.filename = compiled.co_filename
         self._flags = compiled.co_flags & 0x1000000 | ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
-        self.version = next(_versions)
+        self.version, self._began = next(_versions), stamps.now()
         self.names: set[str] = set()
         self.pinned: dict[str, Any] = {}
         self._before = dict(host.main_namespace)
@@ -154,6 +154,12 @@ class CellModule:
     def rehearsed_tokens(self) -> set[str]:
         return set() if self.setup else set(self._tokens().values())
 
+    def _deleted_inputs(self) -> dict[str, Any]:
+        """What a setup cell read, and `del` or `%reset` has since taken the name of."""
+        gone = self._inputs.keys() - host.main_namespace.keys() if self.setup else set()
+        found = {name: self._inputs[name][0]() for name in gone - self.names}
+        return {n: v for n, v in found.items() if stamps.is_witnessed(self._inputs[n][0], v)}
+
     def step(self) -> tuple[rehearsal.Run, Reads]:
         """What a worker runs for this cell, and the globals that it needs."""
         nodes = list(filter(self._is_rehearsed, self._statements))
@@ -164,6 +170,7 @@ class CellModule:
             reads.add(code.reads_of(piece))
         # A decorator or a setup statement may call the cell's own functions.
         calls = self.setup or not first.isdisjoint(self._definitions())
+        inputs = self._deleted_inputs() | self._overwritten
         run = rehearsal.Run(
             name=self.name,
             file=self.file,
@@ -172,9 +179,10 @@ class CellModule:
             setup=self.setup,
             statements=compiled,
             reads=reads.names if calls else first,
-            inputs={name: value for name, value in self._overwritten.items() if can_cross(value)},
+            inputs={name: value for name, value in inputs.items() if can_cross(value)},
             tokens=self._tokens(),
             own=self.own_bindings(),
+            began=self._began,
         )
         return run, reads
 

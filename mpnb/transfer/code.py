@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dis
+import itertools
 import linecache
 import re
 import weakref
@@ -33,20 +34,25 @@ class Reads:
     candidates: set[str] = field(default_factory=set)  # Words in strings, which may be names.
     stores: set[str] = field(default_factory=set)
     habits: set[str] = field(default_factory=set)
+    queried: set[str] = field(default_factory=set)  # Words after an `@`, as in a pandas query.
 
     def add(self, other: Reads) -> None:
         self.names |= other.names
         self.candidates |= other.candidates
         self.stores |= other.stores
         self.habits |= other.habits
+        self.queried |= other.queried
 
-    def add_text(self, constant: object) -> None:
+    def add_text(self, constant: object, *, words: bool = True) -> None:
+        """Without `words`, a string that is one word is taken for a key, and not for a formula."""
         if isinstance(constant, str) and len(constant) < 10_000:
+            if not words and constant.isidentifier():
+                return
             self.candidates.update(_WORD.findall(constant))
-            self.names.update(query_names(constant))
+            self.queried.update(query_names(constant))
         elif isinstance(constant, tuple | frozenset):
             for part in constant:
-                self.add_text(part)
+                self.add_text(part, words=words)
 
 
 def query_names(text: str) -> list[str]:
@@ -61,7 +67,8 @@ def reads_of(code: CodeType) -> Reads:
     if (reads := _reads.get(code)) is not None:
         return reads
     reads = Reads()
-    for instruction in dis.get_instructions(code):
+    indexes = not {"vars", "__dict__"}.isdisjoint(code.co_names)
+    for instruction, following in itertools.pairwise(dis.get_instructions(code)):
         operation, argument = instruction.opname, instruction.argval
         if operation in _LOADS:
             reads.names.add(argument)
@@ -70,9 +77,12 @@ def reads_of(code: CodeType) -> Reads:
         elif operation == "STORE_GLOBAL":
             reads.stores.add(argument)
         elif operation in ("LOAD_ATTR", "LOAD_METHOD") and argument in _HABIT_OF_ATTRIBUTE:
-            reads.habits.add(_HABIT_OF_ATTRIBUTE[argument])
+            habit = _HABIT_OF_ATTRIBUTE[argument]
+            # A call with no argument, as `model.eval()` is, has no expression to evaluate.
+            if habit != QUERIES or following.opname not in ("PRECALL", "CALL") or following.arg:
+                reads.habits.add(habit)
         elif operation == "LOAD_CONST":  # Which a docstring never is.
-            reads.add_text(argument)
+            reads.add_text(argument, words=indexes)
     if "__name__" in reads.names and "modules" in code.co_names:  # `sys.modules[__name__]`
         reads.habits.add(INDEXES_GLOBALS)
     for constant in code.co_consts:

@@ -15,7 +15,8 @@ from types import CellType, CodeType, FunctionType, ModuleType
 from typing import TYPE_CHECKING, Any
 
 from mpnb.base.host import host
-from mpnb.transfer import code, identity
+from mpnb.transfer import code, identity, scripts
+from mpnb.transfer.scripts import variables
 
 if TYPE_CHECKING:
     from mpnb.transfer.packer import Packer
@@ -26,7 +27,8 @@ _FUNCTION_ATTRIBUTES = (
 )  # fmt: skip
 
 expected_names: set[str] = set()  # Names that the delivery now being unpacked will bind.
-builtins_for: list[Callable[[CodeType], Any]] = []  # In a worker, `holdings` puts its choice here.
+# In a worker, `holdings` puts its choice here. It is given a function's code and script's prefix.
+builtins_for: list[Callable[[CodeType, str], Any]] = []
 
 
 def register(definition: Any, token: str | None, name: str, from_above: bool) -> None:
@@ -36,8 +38,9 @@ def register(definition: Any, token: str | None, name: str, from_above: bool) ->
     identity.unfilled.add(token)
     if host.in_worker and not from_above:
         identity.unknown_above.add(token)
-    if name in expected_names:  # An instance's `__setstate__` may need the name before we are done.
-        host.main_namespace.setdefault(name, definition)
+    # An instance's `__setstate__` may need the name before we are done.
+    if name in expected_names and name not in variables:
+        variables[name] = definition
 
 
 def wants_filling(token: str | None) -> bool:
@@ -50,7 +53,7 @@ def wants_filling(token: str | None) -> bool:
 
 def heading(packer: Packer, definition: Any, token: str | None) -> tuple[str | None, str, bool]:
     """The arguments of `register` that follow the definition itself."""
-    name = definition.__qualname__ if token and identity.is_named(definition) else ""
+    name = identity.name_of(definition) if token else ""
     return token, name, packer.downward
 
 
@@ -83,10 +86,21 @@ def _other_namespace(packer: Packer, namespace: dict[str, Any]) -> Any:
     return packer.once(namespace, lambda: OtherNamespace(namespace))
 
 
+def _is_shared(packer: Packer, script: scripts.Script) -> bool:
+    """Whether the receiver has its globals, or can get them. No one can ask a worker for any."""
+    return packer.downward or script.known_above or not host.in_worker
+
+
+def _notebook() -> Any:
+    """Which is not `__main__` while a script runs."""
+    main = sys.modules["__main__"]
+    return main if vars(main) is host.main_namespace else scripts.View(host.main_namespace)
+
+
 def reduce_module(packer: Packer, module: ModuleType) -> tuple[Any, ...]:
     name, namespace = module.__name__, vars(module)
     if namespace is host.main_namespace:
-        return importlib.import_module, ("__main__",)
+        return _notebook, ()
     listed = sys.modules.get(name) is module
     if listed and identity.is_importable_module(name):
         packer.reads.names.update(namespace.get("__notebook_names__", ()))
@@ -94,6 +108,9 @@ def reduce_module(packer: Packer, module: ModuleType) -> tuple[Any, ...]:
     for alias, other in list(sys.modules.items()):
         if other is module and identity.is_importable_module(alias):
             return importlib.import_module, (alias,)
+    if (script := scripts.of_module(module)) and _is_shared(packer, script):
+        packer.reads.names |= script.names()
+        return scripts.module_for, script.heading
     left_out = ("__builtins__", "__loader__", "__spec__")
     state = {key: value for key, value in namespace.items() if key not in left_out}
     shell = _other_namespace(packer, namespace)
@@ -163,6 +180,12 @@ def reduce_function(packer: Packer, function: FunctionType, token: str | None) -
         getattr(sys.modules[namespace["__name__"]], "__dict__", None) is namespace
     ):
         home = module_name
+    elif (script := scripts.of_function(function)) and _is_shared(packer, script):
+        home = script
+        reads = code.Reads()
+        reads.add(code.reads_of(function.__code__))
+        reads.add_text(tuple(attributes["__annotations__"].values()))
+        packer.note_function(function, script.qualify(reads))
     else:
         home = _other_namespace(packer, namespace)
         own_globals = {name: namespace[name] for name in reads.names if name in namespace}
@@ -181,7 +204,9 @@ def _make_function(head: Any, compiled: CodeType, home: Any, closure: Any) -> An
     namespace = host.main_namespace if home is None else vars(home)
     # A function takes its built-ins from its globals, once, when it is made.
     usual = namespace.get("__builtins__", builtins)
-    chosen = [choose(compiled) for choose in builtins_for if home is None]
+    script = None if home is None else scripts.of_namespace(namespace)
+    prefix = script.prefix if script else ""
+    chosen = [choose(compiled, prefix) for choose in builtins_for if home is None or script]
     namespace["__builtins__"] = chosen[0] if chosen and chosen[0] else usual
     function = FunctionType(compiled, namespace, None, None, closure)
     namespace["__builtins__"] = usual

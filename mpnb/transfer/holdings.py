@@ -9,6 +9,7 @@ import os
 import pickle
 import sys
 import threading
+import traceback
 from collections.abc import Callable, Iterable, Iterator
 from types import CodeType, ModuleType
 from typing import Any, NamedTuple
@@ -16,8 +17,9 @@ from typing import Any, NamedTuple
 from mpnb.base.errors import TransferError, message, one_line
 from mpnb.base.host import host
 from mpnb.system import Handle
-from mpnb.transfer import definitions, identity, stamps
+from mpnb.transfer import definitions, identity, scripts, stamps
 from mpnb.transfer.lending import with_handles
+from mpnb.transfer.scripts import variables
 
 Contents = dict[int, tuple[bytes, list[Handle]]]
 
@@ -58,6 +60,7 @@ class Holdings:
         self.lock = threading.RLock()
         self.held: dict[str, int] = {}  # Serial numbers, as the parent counts them.
         self.at_start: dict[str, int] = {}
+        self.forked_at = 0  # By the parent's clock, which a fork inherits.
         self.protected: set[str] = set()  # What the initializer set.
         self.refused: dict[str, str] = {}
         self.withheld: set[str] = set()
@@ -83,6 +86,7 @@ class Holdings:
                 self._depth -= 1
                 if not self._depth:
                     self._contents = {}  # Which closes our spare copies of their handles.
+                    self.due.clear()  # What a failure left over: the next delivery names it again.
                     definitions.expected_names.clear()
 
     def receive(
@@ -96,8 +100,8 @@ class Holdings:
             steps = [key for key in manifest.steps if key not in self._steps_run]
             self._collect([*steps, *(key for _, key in self.due.values())])
             for key in steps:
-                self._steps_run.add(key)
                 self.load(key)()
+                self._steps_run.add(key)
                 while self.after_imports:  # Which are always the first step.
                     self.after_imports.pop(0)()
             self.bind(reversed(list(self.due)))
@@ -109,34 +113,35 @@ class Holdings:
 
     def _expect(self, manifest: Manifest, *, rebinding: bool) -> None:
         self.labels |= manifest.labels
-        namespace = host.main_namespace
 
-        def is_due(name: str, serial: int) -> bool:
-            if name in self.protected or self.held.get(name) == serial:
+        def is_due(name: str, serial: int, key: int | None = None) -> bool:
+            is_same = key is None or self._bound.get(name, key) == key
+            if name in self.protected or (self.held.get(name) == serial and is_same):
                 return False
             # A name that the worker has but was never given is one that it set itself.
-            return name not in namespace or (rebinding and name in self.held)
+            return name not in variables or (rebinding and name in self.held)
 
         for name, (serial, key) in manifest.bindings.items():
-            if not name.isidentifier():
+            if name[0] == "<":
                 self._bound[name] = key
-            elif is_due(name, serial):
+            elif is_due(name, serial, key):
                 self.due[name] = serial, key
         definitions.expected_names.update(self.due)
         for name, (serial, reason) in manifest.withheld.items():
             if is_due(name, serial):
                 self._withhold(name, reason)
         if manifest.asks:
-            namespace["__builtins__"] = asking_builtins()
+            host.main_namespace["__builtins__"] = asking_builtins()
 
     def _withhold(self, name: str, reason: str | None) -> None:
-        host.main_namespace.pop(name, None)
+        variables.discard(name)
         self.held.pop(name, None)
         self.withheld.add(name)
         if reason:
             self.refused[name] = reason
+        prefix, name = scripts.split(name)
         if name in vars(builtins):
-            asking_builtins().pop(name, None)
+            asking_builtins(prefix).pop(name, None)
 
     def _closure(self, keys: Iterable[int]) -> set[int]:
         found: set[int] = set()
@@ -183,9 +188,9 @@ class Holdings:
         except Exception as error:
             if isinstance(error, NameError) and not last_try:
                 return False
-            self._withhold(name, str(unpack_failure(name, error)))
+            self._withhold(name, str(unpack_failure(scripts.bare(name), error)))
         else:
-            host.main_namespace[name], self.held[name], self._bound[name] = value, serial, key
+            variables[name], self.held[name], self._bound[name] = value, serial, key
             self.refused.pop(name, None)
             self.withheld.discard(name)
         self.due.pop(name, None)
@@ -218,7 +223,7 @@ class Holdings:
         self._bound = {
             name: key
             for name, key in self._bound.items()
-            if name.isidentifier() or name in manifest.bindings
+            if name[0] != "<" or name in manifest.bindings
         }
         used = self._closure([*self._bound.values(), *manifest.labels])
         self.labels = {key: label for key, label in self.labels.items() if key in used}
@@ -240,15 +245,17 @@ class Holdings:
     def make_present(self, name: str) -> str | None:
         """Get a name if the notebook has it. Returns why not, if it cannot cross."""
         with self.lock:
-            if name not in host.main_namespace and name not in self.refused:
+            if name not in variables and name not in self.refused:
                 if name in self.due:
                     self.bind_with_all_they_read([name])
                 elif name in self.withheld or not (
-                    name in self.held or name in self._absent or name in vars(builtins)
+                    name in self.held
+                    or name in self._absent
+                    or scripts.bare(name) in vars(builtins)
                 ):
                     self.fetch([name], [])
                     self._absent.add(name)
-            return None if name in host.main_namespace else self.refused.get(name)
+            return None if name in variables else self.refused.get(name)
 
     def definition(self, token: str) -> Any:
         with self._unpacking():
@@ -267,7 +274,7 @@ _scraps: list[Any] = []  # Keeps scratch definitions alive until they have been 
 def global_value(name: str) -> Any:
     if refusal := holdings.make_present(name):
         raise TransferError(refusal)
-    return host.main_namespace[name]
+    return variables[name]
 
 
 def resolve(token: str | None, qualname: str) -> Any:
@@ -280,11 +287,13 @@ def resolve(token: str | None, qualname: str) -> Any:
     if found is None and qualname:  # Inherited by fork, made by a setup cell, or since redefined.
         with contextlib.suppress(KeyError):
             global_value(qualname.partition(".")[0])
-        found = identity.look_up(host.main_namespace, qualname)
+        found = identity.look_up(variables, qualname)
         if token and host.in_worker and identity.is_definition(found):
             identity.adopt(found, token)
     if found is None:
-        raise TransferError(f"{qualname or 'A class'} is no longer defined in the notebook.")
+        raise TransferError(
+            f"{scripts.bare(qualname) or 'A class'} is no longer defined in the notebook."
+        )
     return found
 
 
@@ -293,7 +302,7 @@ def require(sender: int, wanted: dict[str, tuple[int, list[Any]]]) -> None:
     if not host.in_worker:
         return
     with holdings.lock:
-        held, namespace = holdings.held, host.main_namespace
+        held, namespace = holdings.held, variables
         from_parent = sender == parent_pid[0]
         newer = {
             name: entry
@@ -318,19 +327,22 @@ parent_pid = [0]
 class _AskingBuiltins(dict[str, Any]):
     """Python looks here for a name that the namespace lacks. It is slower, so few functions do."""
 
+    prefix = ""  # Of the script whose functions use it.
+
     def __missing__(self, name: str) -> Any:
-        if name in vars(builtins) and name not in holdings.withheld:
+        if name in vars(builtins) and self.prefix + name not in holdings.withheld:
             return vars(builtins)[name]
-        return global_value(name)
+        return global_value(self.prefix + name)
 
 
-_asking: list[_AskingBuiltins] = []
+_asking: dict[str, _AskingBuiltins] = {}
 
 
-def asking_builtins() -> _AskingBuiltins:
-    if not _asking:
-        _asking.append(_AskingBuiltins(vars(builtins)))
-    return _asking[0]
+def asking_builtins(prefix: str = "") -> _AskingBuiltins:
+    if prefix not in _asking:
+        _asking[prefix] = _AskingBuiltins(vars(builtins))
+        _asking[prefix].prefix = prefix
+    return _asking[prefix]
 
 
 def _mentions(code: CodeType, names: set[str]) -> bool:
@@ -338,11 +350,12 @@ def _mentions(code: CodeType, names: set[str]) -> bool:
     return not names.isdisjoint(code.co_names) or any(inner)
 
 
-def _builtins_for(code: CodeType) -> Any:
+def _builtins_for(code: CodeType, prefix: str) -> Any:
     if not (holdings.withheld or _asking):
         return None
-    doubtful = holdings.withheld | ({"eval", "exec"} if _asking else set())
-    return asking_builtins() if _mentions(code, doubtful) else vars(builtins)
+    doubtful = {name for home, name in map(scripts.split, holdings.withheld) if home == prefix}
+    doubtful |= {"eval", "exec"} if _asking else set()
+    return asking_builtins(prefix) if _mentions(code, doubtful) else vars(builtins)
 
 
 class Main(ModuleType):
@@ -351,37 +364,57 @@ class Main(ModuleType):
     def __getattr__(self, name: str) -> Any:
         if name[:2] != "__":
             with contextlib.suppress(KeyError):
-                return global_value(name)
+                return global_value(_prefix_of(vars(self)) + name)
         raise AttributeError(f"module '__main__' has no attribute {name!r}")
 
 
-def begin(parent: int, inherited: dict[str, int] | None) -> None:
-    """Make this process a worker. `inherited` is for a forked one, which keeps its namespace."""
+def _prefix_of(namespace: dict[str, Any]) -> str:
+    script = scripts.of_namespace(namespace)
+    return script.prefix if script else ""
+
+
+def begin(parent: int, inherited: dict[str, int] | None, script: Any) -> None:
+    """Make this process a worker. `inherited` is for a forked one, which keeps its namespace.
+
+    `script` is the heading of the one that is running as `__main__` in the parent, if any.
+    """
     parent_pid[0] = parent
     definitions.builtins_for[:] = [_builtins_for]
     Holdings.__init__(holdings)
     if inherited is None:
-        main = sys.modules["__main__"] = sys.modules["__mp_main__"] = Main("__main__")
+        # The same module, emptied: libraries that were imported ahead of time hold on to it.
+        main = sys.modules["__mp_main__"] = sys.modules["__main__"]
+        vars(main).clear()
+        vars(main).update(vars(ModuleType("__main__")), __builtins__=builtins)
+        main.__class__ = Main
         host.main_namespace, host.hidden = vars(main), {}
-        host.main_namespace["__builtins__"] = builtins
+        if script:
+            main = sys.modules["__main__"] = sys.modules["__mp_main__"] = scripts.module_for(
+                *script
+            )
+            main.__class__, main.__spec__ = Main, None
         vars(builtins).setdefault(
             "display", lambda *values, **_: [print(v) for v in values] and None
         )
     else:
         identity.after_fork()
-        holdings.held = dict(inherited)
-        if type(main := sys.modules["__main__"]) is ModuleType:  # type: ignore[assignment]
+        holdings.held, holdings.forked_at = dict(inherited), stamps.now()
+        if type(main := sys.modules["__main__"]) is ModuleType:
             main.__class__ = Main
 
 
 def explain_missing(error: BaseException) -> BaseException:
     """Never a bare `NameError` for something that the notebook has."""
     name = getattr(error, "name", None) if type(error) is NameError else None
-    if not name or not host.in_worker or name in host.main_namespace or name in holdings.held:
+    if not name or not host.in_worker:
+        return error
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    qualified = (_prefix_of(frames[-1].f_globals) if frames else "") + name
+    if qualified in variables or qualified in holdings.held:
         return error
     with contextlib.suppress(OSError, EOFError):
-        reason = holdings.make_present(name)
-        if reason is None and name in host.main_namespace:
+        reason = holdings.make_present(qualified)
+        if reason is None and qualified in variables:
             fix = f"name `{name}` in the task's own code, or pass it as an argument"
             reason = message(
                 f"{name} was not sent, as nothing showed that it is used.", to_fix_it=fix
@@ -394,12 +427,12 @@ def explain_missing(error: BaseException) -> BaseException:
 @contextlib.contextmanager
 def protecting(stores: set[str]) -> Iterator[None]:
     """What is set inside, by an initializer, is never overwritten from the notebook."""
-    before = dict(host.main_namespace)
+    before = variables.copy()
     yield
-    now = host.main_namespace.items()
-    changed = {name for name, value in now if before.get(name, stamps.MISSING) is not value}
+    now = variables.copy()
+    changed = {name for name, value in now.items() if before.get(name, stamps.MISSING) is not value}
     fetched = {name for name in changed - before.keys() if name in holdings.held}
-    holdings.protected |= (changed - fetched) | (stores & host.main_namespace.keys())
+    holdings.protected |= (changed - fetched) | (stores & now.keys())
 
 
 if sys.platform != "win32":

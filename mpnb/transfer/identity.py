@@ -11,6 +11,8 @@ from types import FunctionType, ModuleType
 from typing import Any
 
 from mpnb.base.host import host
+from mpnb.transfer import scripts
+from mpnb.transfer.scripts import variables
 
 CachedFunction: type = type(functools.cache(len))
 
@@ -26,7 +28,7 @@ forked = False  # If so, a definition with no token is one that the parent has a
 
 def before_fork() -> None:
     """A class that cannot be found by its name needs its token now, for both sides to have it."""
-    values = list(host.main_namespace.values())
+    values = list(variables.copy().values())
     classes = {id(cls): cls for value in values for cls in (value, type(value))}
     for cls in classes.values():
         if issubclass(type(cls), type) and cls.__module__ == "__main__":
@@ -37,6 +39,7 @@ def after_fork() -> None:
     global _prefix, forked
     _prefix, forked = os.urandom(5).hex(), True
     unknown_above.clear()
+    scripts.after_fork()
 
 
 def find(token: str | None) -> Any:
@@ -75,7 +78,7 @@ def is_definition(value: object) -> bool:
     return kind is FunctionType or kind is CachedFunction or issubclass(kind, type)
 
 
-def look_up(namespace: dict[str, Any], qualname: str) -> Any:
+def look_up(namespace: Any, qualname: str) -> Any:
     first, *rest = qualname.split(".")
     value = namespace.get(first)
     for name in rest:
@@ -83,12 +86,23 @@ def look_up(namespace: dict[str, Any], qualname: str) -> Any:
     return value
 
 
-def is_named(definition: Any) -> bool:
-    """Whether the notebook has it under its own name, which is what plain pickle needs."""
+def name_of(definition: Any) -> str:
+    """Its qualified name, if the notebook or a script has it under its own, as pickle needs."""
     name = getattr(definition, "__qualname__", "")
-    return definition is host.main_namespace.get(name) or (
-        "." in name and definition is look_up(host.main_namespace, name)
-    )
+    if definition is host.main_namespace.get(name):
+        return name
+    if "<" in name:
+        return ""
+    if "." in name and definition is look_up(host.main_namespace, name):
+        return name
+    if type(definition) is FunctionType:
+        scripts.of_function(definition)
+    homes = (script for script in scripts.known() if definition is look_up(script.namespace, name))
+    return next((script.prefix + name for script in homes), "")
+
+
+def is_named(definition: Any) -> bool:
+    return bool(name_of(definition))
 
 
 def is_importable_module(name: object) -> bool:

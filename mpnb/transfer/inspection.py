@@ -10,7 +10,7 @@ from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 from mpnb.base.host import host
-from mpnb.transfer import code, identity, memory, reducers
+from mpnb.transfer import code, identity, memory, reducers, scripts
 from mpnb.transfer.packer import TooLarge
 
 SMALL = 128 << 10
@@ -39,8 +39,7 @@ def survey(value: Any) -> Survey:
             hasattr(kind, "_type_") and hasattr(value, "_wrapper")
         )
         if kind is FunctionType:
-            if value.__globals__ is host.main_namespace:
-                reads.add(code.reads_of(value.__code__))
+            reads.add(scripts.reads_of(value))
             parts = [value.__closure__, value.__defaults__, value.__kwdefaults__, vars(value)]
         elif reducers.is_opaque(kind):
             continue

@@ -24,6 +24,7 @@ from mpnb.transfer import (
     memory,
     paths,
     registries,
+    scripts,
     settings,
     stamps,
 )
@@ -32,6 +33,7 @@ from mpnb.transfer.code import Reads
 from mpnb.transfer.holdings import holdings
 from mpnb.transfer.packer import TooLarge
 from mpnb.transfer.parcels import Binding, Frame, Parcel, ParcelPacker, needed_by
+from mpnb.transfer.scripts import variables
 
 _CANDIDATE_LIMIT = 4 << 20
 _COMPARING_BURST, _COMPARING_SHARE = 0.02, 0.05  # Seconds, and the share of time after that.
@@ -81,7 +83,7 @@ class Ledger:
         return self.inherited.get(name) == stamps.serial(name)
 
     def inherited_name_of(self, value: object) -> str | None:
-        names = (name for name in self.inherited if host.main_namespace.get(name) is value)
+        names = (name for name in self.inherited if variables.get(name) is value)
         return next(filter(self.inherits, names), None)
 
     @property
@@ -198,8 +200,8 @@ class Ledger:
         token = identity.token_of(definition)
         if token in self.definers:
             return
-        if identity.is_named(definition):
-            top = definition.__qualname__.partition(".")[0]
+        if name := identity.name_of(definition):
+            top = name.partition(".")[0]
             if top not in self.bindings or self.bindings[top].candidate:
                 self.reach(Reads(names={top}))
             if token in self.definers or self.bindings[top].inherited:
@@ -210,9 +212,11 @@ class Ledger:
         yield from ((name, False) for name in sorted(reads.names))
         new = reads.habits - self.habits
         if code.QUERIES in self.habits | new:
-            searched = (
+            searched = list(
                 self.frame.parcels.values() if code.QUERIES in new else filter(None, [parcel])
             )
+            queried = reads.queried.union(*(p.reads.queried for p in searched))
+            yield from ((name, False) for name in sorted(filter(stamps.is_user_name, queried)))
             for data in [p.data for p in searched if len(p.data) < inspection.SMALL]:
                 yield from ((name, False) for name in self.names_in_queries(data))
         if code.INDEXES_GLOBALS in new or code.EVALUATES in new:
@@ -221,7 +225,8 @@ class Ledger:
 
     @staticmethod
     def names_in_queries(data: bytes) -> set[str]:
-        return set(filter(stamps.is_user_name, code.query_names(data.decode(errors="replace"))))
+        names = scripts.everywhere(code.query_names(data.decode(errors="replace")))
+        return set(filter(stamps.is_user_name, names))
 
     def reach(self, reads: Reads, parcel: Parcel | None = None, functions: Any = ()) -> None:
         """Bind every name that this code reads, and every name that their values' code reads."""
@@ -251,18 +256,18 @@ class Ledger:
         bases = [cls for parcel in self.frame.parcels.values() for cls in parcel.classes]
         subclasses: list[type] = [*itertools.chain(*map(type.__subclasses__, bases))]
         for subclass in subclasses:
-            if identity.is_named(subclass) and subclass.__qualname__ not in self.bindings:
+            if (name := identity.name_of(subclass)) and name not in self.bindings:
                 self.hold(subclass)
 
     def _bind(self, name: str, candidate: bool, functions: list[FunctionType]) -> Binding:
         refusal = holdings.make_present(name) if host.in_worker and not candidate else None
-        serial, value = stamps.serial(name), host.main_namespace.get(name)
+        serial, value = stamps.serial(name), variables.get(name)
         self._fingerprints.pop(name, None)
         if refusal:
             return Binding(-1, candidate, Reads(), refusal=refusal)
         if serial == stamps.UNBOUND or host.hidden.get(name, stamps.MISSING) is value:
             return Binding(stamps.UNBOUND, candidate, Reads())
-        if name in ("__name__", "__builtins__"):
+        if scripts.bare(name) in ("__name__", "__builtins__"):
             return Binding(serial, True, Reads(), inherited=True)
         fingerprint = inspection.fingerprint(value) if self.lasting else None
         if fingerprint and type(value) not in paths.ATOMS and type(value) is not FunctionType:
@@ -272,9 +277,9 @@ class Ledger:
             return Binding(serial, candidate, reads, inherited=True, shares=shares)
         limited = candidate and not self._sends_everything
         try:
-            if limited and getattr(type(value), "nbytes", None) and value.nbytes > _CANDIDATE_LIMIT:  # type: ignore[union-attr]
+            if limited and getattr(type(value), "nbytes", None) and value.nbytes > _CANDIDATE_LIMIT:
                 raise TooLarge
-            parcel = self._pack(value, name, serial, _CANDIDATE_LIMIT * limited)
+            parcel = self._pack(value, scripts.bare(name), serial, _CANDIDATE_LIMIT * limited)
         except TooLarge:
             return Binding(serial, True, Reads())
         except paths.Refused as refused:
@@ -312,7 +317,7 @@ class Ledger:
             name
             for name, binding in self.bindings.items()
             if (now := serial(name)) != binding.serial and now
-            if host.hidden.get(name, stamps.MISSING) is not host.main_namespace.get(name)
+            if host.hidden.get(name, stamps.MISSING) is not variables.get(name)
         ]
         if rebound:
             self._rebind(rebound)
@@ -385,7 +390,7 @@ class Ledger:
     def _sweep(self) -> None:
         self._compare_after = 0.0
         for name, binding in self.bindings.items():
-            if binding.parcel and name.isidentifier() and stamps.serial(name) != binding.serial:
+            if binding.parcel and name[0] != "<" and stamps.serial(name) != binding.serial:
                 self._disown(binding.parcel)
 
 

@@ -12,11 +12,12 @@ from mpnb.base import journal
 from mpnb.base.errors import TransferError, transfer_error_like
 from mpnb.base.host import host
 from mpnb.system import Handle
-from mpnb.transfer import code, identity, inspection, paths, stamps
+from mpnb.transfer import code, identity, inspection, paths, scripts, stamps
 from mpnb.transfer.holdings import require, resolve, unpack_failure
 from mpnb.transfer.ledger import Ledger
 from mpnb.transfer.lending import Call, with_handles
 from mpnb.transfer.packer import Packer, Route
+from mpnb.transfer.scripts import variables
 
 
 class Message(NamedTuple):
@@ -123,11 +124,10 @@ class TaskPacker(Packer):
         return _task_roots(*self.root)
 
     def refer(self, definition: Any) -> Any:
-        named = identity.is_named(definition)
-        if not named and not isinstance(definition, type):
+        name = identity.name_of(definition)
+        if not name and not isinstance(definition, type):
             return None
         self.ledger.hold(definition)
-        name = definition.__qualname__ if named else ""
         self.named.add(name.partition(".")[0])
         return resolve, (identity.token_of(definition), name)
 
@@ -151,7 +151,8 @@ class ResultPacker(Packer):
     route = Route.RESULT
 
     def refer(self, definition: Any) -> Any:
-        named, token = identity.is_named(definition), identity.known_token(definition)
+        name, token = identity.name_of(definition), identity.known_token(definition)
+        named = bool(name)
         if not host.in_worker:
             known, token = named, named and identity.token_of(definition) or None  # noqa: RUF021
         elif token:
@@ -161,8 +162,8 @@ class ResultPacker(Packer):
         if not known:
             return None
         if not isinstance(definition, type):
-            self.reads.names.add(definition.__qualname__.partition(".")[0])
-        return resolve, (token, definition.__qualname__ if named else "")
+            self.reads.names.add(name.partition(".")[0])
+        return resolve, (token, name)
 
 
 def pack_result(value: Any, name: Any) -> Message:
@@ -183,11 +184,11 @@ def _globals_behind(names: set[str]) -> dict[str, tuple[int, list[Any]]]:
     waiting = list(names)
     while waiting:
         if (name := waiting.pop()) not in wanted and stamps.is_user_name(name):
-            value = host.main_namespace.get(name)
+            value = variables.get(name)
             small = type(value) in paths.ATOMS and value.__sizeof__() < 1000
             wanted[name] = stamps.serial(name), [value] * small
-            if inspect.isfunction(value) and value.__globals__ is host.main_namespace:
-                waiting += code.reads_of(value.__code__).names
+            if inspect.isfunction(value):
+                waiting += scripts.reads_of(value).names
     return wanted
 
 

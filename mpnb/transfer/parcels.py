@@ -3,14 +3,23 @@
 from __future__ import annotations
 
 import itertools
-import sys
 from functools import cached_property
 from types import FunctionType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from mpnb.base.host import host, place
+from mpnb.base.host import place
 from mpnb.system import Handle
-from mpnb.transfer import cell_modules, code, edits, identity, inspection, memory, paths, stamps
+from mpnb.transfer import (
+    cell_modules,
+    code,
+    edits,
+    identity,
+    inspection,
+    memory,
+    paths,
+    scripts,
+    stamps,
+)
 from mpnb.transfer.code import Reads
 from mpnb.transfer.holdings import Label, Manifest, global_value, resolve
 from mpnb.transfer.lending import Call
@@ -20,7 +29,6 @@ if TYPE_CHECKING:
     from mpnb.transfer.ledger import Ledger
 
 _UNTRACKED = paths.ATOMS | {tuple, frozenset, type}
-_TRACK_EVERYTHING_UP_TO = 20_000
 _keys = itertools.count(1)
 
 
@@ -101,7 +109,7 @@ class Frame:
         return [
             name
             for name, binding in self.bindings.items()
-            if binding.serial and name.isidentifier() and not binding.candidate
+            if binding.serial and name[0] != "<" and not binding.candidate
             if stamps.serial(name) != binding.serial
         ]
 
@@ -114,6 +122,7 @@ class Reference(NamedTuple):
 
 class ParcelPacker(Packer):
     route, protocol = Route.STATE, 5
+    _looked_into: Any = None
 
     def __init__(self, root: Any, name: Any, ledger: Ledger, serial: int) -> None:
         super().__init__(root, name)
@@ -156,10 +165,18 @@ class ParcelPacker(Packer):
             return (self._stand_ins[key],)
         if kind is object and (name := self.ledger.inherited_name_of(value)):
             return (Call(global_value, name),)
-        # In a huge collection, an item that only its container holds cannot be met again.
-        if len(self.met) < _TRACK_EVERYTHING_UP_TO or sys.getrefcount(value) > 4:
-            self.met[key] = value
+        if kind is dict and self._last is not self._looked_into and self._is_attributes(value):
+            return None
+        self.met[key] = value
         return None
+
+    def _is_attributes(self, value: dict[Any, Any]) -> bool:
+        """Pickle copies an instance's `__dict__`, so to list that would keep both in a worker."""
+        self._looked_into = instance = self._last
+        try:
+            return object.__getattribute__(instance, "__dict__") is value
+        except AttributeError:
+            return False
 
     def _can_alias(self, parcel: Parcel) -> bool:
         """Not if the worker's copy may be older than the binding that is being packed."""
@@ -181,9 +198,8 @@ class ParcelPacker(Packer):
         return None
 
     def refer(self, definition: Any) -> Any:
-        named = identity.is_named(definition)
-        if named:
-            top = definition.__qualname__.partition(".")[0]
+        if named := identity.name_of(definition):
+            top = named.partition(".")[0]
             self.reads.names.add(top)  # Plain pickle in the worker looks for it there.
         elif not isinstance(definition, type):
             return None
@@ -193,7 +209,7 @@ class ParcelPacker(Packer):
         elif not (named and self.ledger.inherits(top)):
             self.definitions[token] = definition
             return None
-        return resolve, (token, definition.__qualname__ if named else "")
+        return resolve, (token, named)
 
     def copyable_parts(self, definition: Any, token: str | None, parts: Any) -> dict[str, Any]:
         if token in self.ledger.rehearsed:
@@ -215,8 +231,8 @@ def _at_home(resident: edits.Resident) -> edits.AtHome:
 
 def needed_by(name: str, functions: list[FunctionType]) -> str | None:
     for function in functions:
-        if function.__globals__ is host.main_namespace and (
-            line := code.line_reading(function.__code__, name)
+        if name in scripts.reads_of(function).names and (
+            line := code.line_reading(function.__code__, scripts.bare(name))
         ):
             return f"{function.__qualname__}, {place(function.__code__.co_filename, line)}"
     return None

@@ -75,9 +75,13 @@ class Run:
     inputs: dict[str, Any]  # Values from earlier cells that the cell reads and then overwrites.
     tokens: dict[str, str]
     own: dict[str, int]
+    began: int = 0  # When the cell did, by the clock of `stamps`.
     made: list[Any] = field(default_factory=list)
+    failure: Exception | None = None
 
     def __call__(self) -> None:
+        if self.failure:  # To run it again would repeat what it did before it failed.
+            raise self.failure.with_traceback(self._failed_at)
         runs[self.name] = self
         publish(self.name, self.file, self.names, self.pinned)
         if self.setup:
@@ -95,11 +99,15 @@ class Run:
             for statement in self.statements:
                 _execute(statement)
         except Exception as error:
-            if not identity.forked:
+            if self.began >= holdings.forked_at:
+                self.failure, self._failed_at = error, error.__traceback__
+                holdings.held.update(dict.fromkeys(self.names, stamps.UNBOUND))
                 raise
             # Some things can be done once in a process, and a forked one has done them.
             self._warn(error, "It keeps what it inherited.")
         self._adopt(host.main_namespace)
+        for name in self.names | self.inputs.keys():  # So that a later binding replaces them.
+            holdings.held.setdefault(name, stamps.UNBOUND)
 
     def _rehearse(self) -> None:
         """The definitions run for the sake of their effects on libraries. What they do to the
@@ -154,7 +162,7 @@ class Run:
 
     def step(self) -> tuple[Run, Reads]:
         reads = Reads(names=self.reads | self.tokens.keys())
-        return replace(self, own=self.own_bindings(), made=[]), reads
+        return replace(self, own=self.own_bindings(), began=0, made=[]), reads
 
 
 def rebuild(statement: CodeType, name: str, version: int, reads: set[str]) -> Any:

@@ -8,6 +8,8 @@ from collections.abc import Callable
 from typing import Any
 
 from mpnb.base.host import host
+from mpnb.transfer import scripts
+from mpnb.transfer.scripts import variables
 
 UNBOUND = 0
 MISSING: Any = object()
@@ -32,7 +34,7 @@ def is_witnessed(seen: Witness, value: Any) -> bool:
 
 
 def serial(name: str) -> int:
-    value = host.main_namespace.get(name, MISSING)
+    value = variables.get(name, MISSING)
     if value is MISSING:
         return UNBOUND
     stamp = _stamps.get(name)
@@ -49,16 +51,19 @@ def user_names() -> list[str]:
 
 
 def is_user_name(name: str) -> bool:
-    value = host.main_namespace.get(name, MISSING)
+    value = variables.get(name, MISSING)
     if value is MISSING or host.hidden.get(name, MISSING) is value:
         return False
     if name[:1] != "_":
         return True
-    return name.lstrip("_i0123456789") != "" and (name[:2] != "__" or name == "__file__")
+    return name.lstrip("_i0123456789") != "" and (
+        not scripts.is_special(name) or name == "__file__"
+    )
 
 
 def stamp_all() -> dict[str, int]:
-    return {name: serial(name) for name in list(host.main_namespace)}
+    scripts.discover()
+    return {name: serial(name) for name in variables.copy()}
 
 
 def now() -> int:
@@ -67,9 +72,8 @@ def now() -> int:
 
 def release(*, everything: bool = False) -> None:
     """Let go of values that their names no longer hold, so that they can be freed."""
-    namespace = host.main_namespace
     for name in list(_strongly_held):
         stamp = _stamps.get(name)
-        if everything or stamp is None or stamp[0]() is not namespace.get(name, MISSING):
+        if everything or stamp is None or stamp[0]() is not variables.get(name, MISSING):
             _strongly_held.discard(name)
             _stamps.pop(name, None)

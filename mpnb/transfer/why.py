@@ -8,9 +8,10 @@ from typing import Any
 
 from mpnb.base.errors import size_text
 from mpnb.base.host import host
-from mpnb.transfer import identity, paths
+from mpnb.transfer import identity, paths, scripts
 from mpnb.transfer.code import Reads
 from mpnb.transfer.ledger import Ledger
+from mpnb.transfer.scripts import variables
 
 _MAX_ROWS = 60
 
@@ -79,9 +80,9 @@ def why(obj: Any, name: str | None = None) -> Report:
     except paths.Refused as refused:
         problems.append(refused.failure.text())
     for key, binding in ledger.bindings.items():
-        if not binding.serial or key not in namespace or key[:2] == "__":
+        if not binding.serial or key not in variables or scripts.bare(key)[:2] == "__":
             continue
-        value = namespace[key]
+        value = variables[key]
         notes = {
             "cannot cross": binding.refusal,
             "made in each worker": binding.inherited or binding.rebuilt,
@@ -92,7 +93,7 @@ def why(obj: Any, name: str | None = None) -> Report:
         }
         note = next((text for text, applies in notes.items() if applies), "")
         size = binding.parcel.size if binding.parcel and note != "imported" else 0
-        rows.append(Row(key, paths.type_name(value), size, note))
+        rows.append(Row(scripts.bare(key), paths.type_name(value), size, note))
         if binding.refusal and not binding.candidate:
             problems.append(binding.refusal)
     rows.sort(key=lambda row: (row.note != "cannot cross", -row.bytes))

@@ -13,6 +13,7 @@ import os
 import pickle
 import signal
 import sys
+import tempfile
 import time
 import weakref
 from dataclasses import dataclass
@@ -47,6 +48,7 @@ class Brief:
     manifest: Manifest
     contents: Contents
     process: int | None  # The parcel that holds the `Process`, unless the worker was forked.
+    script: Any  # The heading of the one that `%run` is running.
 
 
 class Own:
@@ -93,6 +95,13 @@ def flush() -> None:
             stream.flush()
 
 
+def _enter_deleted_folder() -> None:
+    """As the notebook is in one, where a relative path finds nothing."""
+    with contextlib.suppress(OSError):
+        os.chdir(folder := tempfile.mkdtemp())
+        os.rmdir(folder)
+
+
 def _settle_in(channel: Channel, brief: Brief, inherited: dict[str, int] | None) -> None:
     channel.peer, own.kind = brief.parent, brief.kind
     own.uplink, own.slot = Uplink(channel), slots.attach(brief.slot)
@@ -105,12 +114,14 @@ def _settle_in(channel: Channel, brief: Brief, inherited: dict[str, int] | None)
     _open_streams(inherited is not None)
     catch_crashes()
     brief.surroundings.enter()
-    holdings_module.begin(brief.parent, inherited)
+    holdings_module.begin(brief.parent, inherited, brief.script)
     for package, handle in brief.trackers.items():
         tracker = importlib.import_module(f"{package}.resource_tracker")._resource_tracker
         tracker._fd, tracker._pid = handle.detach(), None
     if inherited is None:
         importlib.import_module(f"{brief.package}.spawn").prepare(brief.preparation)
+        if "dir" not in brief.preparation:
+            holdings.after_imports.append(_enter_deleted_folder)
         # Freezing spares the collector, and `_wind_up`, a walk through all that was imported.
         holdings.after_imports += [brief.surroundings.after_imports, gc.freeze]
     else:

@@ -12,7 +12,7 @@ from typing import Any
 
 from mpnb.base.errors import TransferError, transfer_error_like
 from mpnb.system import Handle
-from mpnb.transfer import code
+from mpnb.transfer import scripts
 from mpnb.transfer.holdings import holdings, protecting
 from mpnb.transfer.messages import ONCE, Message, PlainPacker, pack_result, perform, unpack
 from mpnb.transfer.packer import can_cross
@@ -54,7 +54,7 @@ def _or_text(value: Any) -> Any:
 
 def _initialize(initializer: Any, arguments: tuple[Any, ...]) -> None:
     is_plain = type(initializer) is FunctionType
-    with protecting(code.reads_of(initializer.__code__).stores if is_plain else set()):
+    with protecting(scripts.reads_of(initializer).stores if is_plain else set()):
         initializer(*arguments)
 
 
@@ -63,6 +63,7 @@ class _Runner:
         self.batch = 0
         self._running = False
         self._head: tuple[Any, ...] | None = None
+        self._undelivered: Any = None
         self._plain = PlainPacker()
         self._is_executor = is_executor
 
@@ -74,9 +75,11 @@ class _Runner:
 
     def run(self, manifest: Any, head: bytes | None, data: bytes, handles: list[Handle]) -> Message:
         try:
-            if manifest:
-                self._head = None
+            # The parent sends each manifest once, so one that fails is kept for the next task.
+            if manifest := manifest or self._undelivered:
+                self._head, self._undelivered = None, manifest
                 holdings.receive(manifest)
+                self._undelivered = None
             call = unpack(data, handles, "The task")
             handles.clear()
             if head:

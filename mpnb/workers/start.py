@@ -17,7 +17,7 @@ from mpnb.base.host import host
 from mpnb.base.options import options
 from mpnb.system import Channel, Child, Handle, output_pipe
 from mpnb.system.janitor import janitor
-from mpnb.transfer import identity, paths, stamps
+from mpnb.transfer import identity, imports, paths, scripts, stamps
 from mpnb.transfer.cells import record
 from mpnb.transfer.messages import call_roots, transfer_error
 from mpnb.transfer.parcels import Binding, Frame
@@ -55,16 +55,24 @@ def name_of(function: Any) -> str:
     return str(getattr(function, "__name__", None) or type(function).__name__)
 
 
+def _runs_manager(target: Any, package: str) -> bool:
+    owner, managers = getattr(target, "__self__", None), sys.modules.get(f"{package}.managers")
+    is_manager = managers and isinstance(owner, type) and issubclass(owner, managers.BaseManager)
+    return bool(is_manager) and name_of(target) == "_run_server"
+
+
 def popen(method: str, stock: Any, process: Any) -> Any:
     __tracebackhide__ = True
-    module = f"{getattr(target_of(process), '__module__', '')}."
-    if module.startswith(tuple(f"{engine}." for engine in LEFT_ALONE)):
+    target = target_of(process)
+    module = f"{getattr(target, '__module__', '')}."
+    engines = tuple(f"{engine}." for engine in LEFT_ALONE)
+    if module.startswith(engines) and not imports.is_users(module.partition(".")[0]):
         return stock(process)
     record.note_workers_started()
     for divert in diversion:
         if stand_in := divert(process):
             return stand_in
-    is_manager = name_of(target_of(process)) == "_run_server"
+    is_manager = _runs_manager(target, package_of(process))
     if is_manager and sys.platform != "win32":
         # Its socket then goes in a folder that we know of, and can have removed.
         process._config["tempdir"] = sys.modules[f"{package_of(process)}.util"].get_temp_dir()
@@ -107,13 +115,22 @@ def _frame_for(process: Any, group: Group) -> tuple[Frame, int | None]:
 
 
 def _preparation(package: str, process: Any) -> dict[str, Any]:
-    data: dict[str, Any] = importlib.import_module(f"{package}.spawn").get_preparation_data(
-        process._name
-    )
-    # Stock would run `__file__` again, which an editor may have set to the notebook itself.
-    data = {key: value for key, value in data.items() if not key.startswith("init_main")}
-    data["authkey"], data["sys_argv"] = bytes(data["authkey"]), list(map(str, sys.argv))
-    data["sys_path"] = [folder for folder in sys.path if isinstance(folder, str)]
+    """As stock's, which needs a working folder and `__main__.__spec__`, and runs `__file__`."""
+    spawn = importlib.import_module(f"{package}.spawn")
+    spawn._check_not_importing_main()
+    data = {
+        "name": process._name,
+        "authkey": bytes(spawn.process.current_process().authkey),
+        "log_to_stderr": spawn.util._log_to_stderr,
+        "sys_path": [folder for folder in sys.path if isinstance(folder, str)],
+        "sys_argv": list(map(str, sys.argv)),
+        "orig_dir": spawn.process.ORIGINAL_DIR,
+        "start_method": spawn.get_start_method(allow_none=True),
+    }
+    if spawn.util._logger is not None:
+        data["log_level"] = spawn.util._logger.getEffectiveLevel()
+    with contextlib.suppress(FileNotFoundError):
+        data["dir"] = os.getcwd()
     return data
 
 
@@ -152,7 +169,7 @@ class Popen:
         contents = {key: (parcel.data, parcel.handles) for key, parcel in frame.parcels.items()}
         if group.kind in ("process", "helper"):
             task = name_of(target_of(process))
-        worker = None
+        worker, script = None, scripts.running()
         try:
             with uninterrupted():
                 started = _fork(process) if group.forked else _start_interpreter(group, package)
@@ -166,6 +183,7 @@ class Popen:
                     child_side.Brief(
                         package, group.kind, os.getpid(), preparation, options, around, slot_handle,
                         their_faults, their_work, trackers, frame.manifest, contents, key,
+                        script and script.heading,
                     )
                 ]  # fmt: skip
                 del their_faults, their_work, contents
