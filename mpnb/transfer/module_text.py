@@ -7,6 +7,7 @@ import builtins
 import textwrap
 from typing import NamedTuple
 
+from mpnb.base.host import host
 from mpnb.transfer import code, syntax
 from mpnb.transfer.cells import Cell, record
 
@@ -95,11 +96,23 @@ def _awaits(node: ast.stmt) -> bool:
     return any(isinstance(part, kinds) for part in syntax.outside_definitions(node))
 
 
+def _defines(node: ast.stmt) -> bool:
+    """An assignment may make a class too, as with `namedtuple`, which is pickled by its name."""
+    if not isinstance(node, ast.Assign | ast.AnnAssign):
+        return syntax.declares(node)
+    made = ((name, host.main_namespace.get(name)) for name in syntax.names_bound(node))
+    return any(
+        isinstance(value, type) and (value.__module__, value.__qualname__) == ("__main__", name)
+        for name, value in made
+    )
+
+
 def module_text(cell: Cell) -> str:
     end = cell.order + 1, 0
     own = [s for s in _statements(cell) if not syntax.uses_shell(s.node)]
-    used = _with_all_they_need([s for s in own if syntax.declares(s.node)], end)
     everything = sorted(_with_all_they_need(list(own), end), key=lambda s: s.place)
+    # Also those that only guarded statements use: a script's workers find them by importing it.
+    used = _with_all_they_need([s for s in everything if _defines(s.node)], end)
     futures = [
         ast.unparse(s.node)
         for earlier in record.cells[: cell.order + 1]
