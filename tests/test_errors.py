@@ -4,6 +4,13 @@ import pytest
 
 from tests.kernel import needs_torch
 
+STARTED = """
+    def started():
+        generator = (n for n in "ab")
+        next(generator)
+        return generator
+"""
+
 
 def test_a_global_fails_only_the_task_that_reads_it(shared):
     shared.run("""
@@ -30,12 +37,13 @@ def test_a_global_fails_only_the_task_that_reads_it(shared):
         ("list(pool.imap(lambda row: row, [[(n for n in '')]]))", "row[0] (generator)"),
         ("pool.apply(lambda: {'log': open('log.txt', 'w')})", "result['log']"),
         ("executor.submit(lambda job: job, job=[sys._getframe()]).result()", "job[0] (frame)"),
-        ("mp.Process(target=lambda work: 0, args=([(n for n in '')],)).start()", "work[0]"),
-        ("mp.Pool(1, lambda state: 0, ([(n for n in '')],))", "state[0]"),
+        ("mp.Process(target=lambda work: 0, args=([started()],)).start()", "work[0]"),
+        ("mp.Pool(1, lambda state: 0, ([started()],))", "state[0]"),
         ("mp.Pipe()[0].send([(n for n in '')])", "item[0]"),
     ],
 )
 def test_arguments_and_results_are_named(shared, call, path):
+    shared.run(STARTED)
     shared.run("pool, executor = mp.Pool(1), Executor(1)")
     failed = shared.fail(call)
     assert failed.error.startswith("TransferError") and path in failed.error

@@ -187,7 +187,7 @@ def test_what_a_spawn_safe_cell_registers_is_registered_once(kernel):
 def test_an_entry_that_cannot_cross_is_reported_and_the_others_go(kernel):
     cell = prepare(kernel).run("""
         class Reader:
-            def __init__(self): self.rows = (n for n in range(3))
+            def __init__(self): self.rows = (n for n in range(3)); next(self.rows)
         plugins.handles("read")(Reader())
         plugins.handles("one")(lambda: 1)
         seen = in_worker(lambda: list(plugins.HANDLERS))

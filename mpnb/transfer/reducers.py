@@ -18,6 +18,7 @@ from pickle import PicklingError
 from types import MethodType
 from typing import TYPE_CHECKING, Any
 
+from mpnb.serialize import generators, sqlite
 from mpnb.transfer import (
     arrays,
     definitions,
@@ -149,6 +150,12 @@ def _fill_dictionary(value: Any, state: dict[str, Any]) -> None:
     vars(value).update(state)
 
 
+def _codec_stream(packer: Packer, stream: Any) -> Any:
+    if any(base.__module__ == "_multibytecodec" for base in type(stream).__mro__):
+        raise PicklingError("its codec keeps its state in C; use the built-in open()")
+    return whole_dictionary(packer, stream)
+
+
 def _global_generator(module: str, name: str) -> Reducer:
     """What `random.random` and `numpy.random.rand` are bound to. A worker has its own."""
 
@@ -171,6 +178,7 @@ REDUCERS: dict[str, Reducer] = {
     "builtins.code": definitions.reduce_code,
     "builtins.cell": definitions.reduce_cell,
     "builtins.builtin_function_or_method": edits.reduce_replaced,
+    "builtins.generator": generators.reduce_generator,
     "builtins.method": _method,
     "builtins.property": _property,
     "builtins.memoryview": arrays.reduce_memoryview,
@@ -202,10 +210,14 @@ REDUCERS: dict[str, Reducer] = {
     "mpnb.system.posix.Handle": _refuse("only its own process can use it"),
     "mpnb.system.windows.Handle": _refuse("only its own process can use it"),
     "_io._IOBase": reopening.reduce_stream,
+    "codecs.StreamReader": _codec_stream,
+    "codecs.StreamWriter": _codec_stream,
+    "codecs.StreamReaderWriter": _codec_stream,
+    "codecs.StreamRecoder": _codec_stream,
     "ctypes.CDLL": reopening.reduce_library,
     "logging.Handler": reopening.reduce_log_handler,
-    "sqlite3.Connection": reopening.reduce_sqlite,
-    "sqlite3.Cursor": reopening.reduce_sqlite_cursor,
+    "sqlite3.Connection": sqlite.reduce_connection,
+    "sqlite3.Cursor": sqlite.reduce_cursor,
     "h5py._hl.base.HLObject": reopening.reduce_hdf5,
     "h5py._hl.files.File": reopening.reduce_hdf5,
     "numpy.lib.npyio.NpzFile": reopening.reduce_npz,
@@ -220,6 +232,7 @@ REDUCERS: dict[str, Reducer] = {
 
 _SHARED_MODULES = ("synchronize", "queues", "connection", "managers", "heap", "shared_memory")
 _MACHINERY = ("_thread", "threading", "concurrent", "IPython", "ipykernel", "mpnb", "socket")
+_REOPENERS = (reopening.__name__, sqlite.__name__, "mpnb.integrations.")
 _PER_TYPE: dict[int, tuple[Reducer | None, bool, object]] = {}
 
 
@@ -233,7 +246,7 @@ def is_opaque(kind: type) -> bool:
     own, shared, _ = for_type(kind)
     if own is None or shared:
         return shared
-    return own.__module__ == reopening.__name__ or kind.__module__.startswith(_MACHINERY)
+    return own.__module__.startswith(_REOPENERS) or kind.__module__.startswith(_MACHINERY)
 
 
 def for_type(kind: type) -> tuple[Reducer | None, bool, object]:

@@ -1,44 +1,26 @@
-"""Files and databases, which a worker opens again so that it has a position of its own."""
+"""Files, which a worker opens again so that it has a position of its own."""
 
 from __future__ import annotations
 
-import contextlib
 import importlib
 import io
 import logging
 import os
 import sys
-from pathlib import Path
-from pickle import PicklingError
+from pickle import PicklingError, UnpicklingError
 from typing import TYPE_CHECKING, Any
 
+from mpnb.serialize import text_files
+from mpnb.serialize.locating import NOT_ON_DISK, path_of
+from mpnb.serialize.locating import WRITABLE as WRITABLE
 from mpnb.system import Handle, as_descriptor
+from mpnb.transfer.lending import Call
 
 if TYPE_CHECKING:
     from mpnb.transfer.packer import Packer
 
-WRITABLE = "it is open for writing"
 
-
-def _path_of(file: Any) -> str:
-    """Its name may be relative to a folder that we have left."""
-    status = os.fstat(file.fileno())
-
-    def candidates() -> Any:
-        if isinstance(name := getattr(file, "name", None), str | bytes | os.PathLike):
-            yield os.path.abspath(name)
-        import psutil
-
-        yield from (entry.path for entry in psutil.Process().open_files())
-
-    for path in candidates():
-        with contextlib.suppress(OSError):
-            if os.path.samestat(status, os.stat(path)) and os.path.isfile(path):
-                return os.fsdecode(path)
-    raise PicklingError("it is not a file on disk, or the file has been removed")
-
-
-def reduce_stream(_packer: Packer, stream: Any) -> Any:
+def reduce_stream(packer: Packer, stream: Any) -> Any:
     for name in ("stdout", "stderr"):
         if stream is getattr(sys, name) or stream is getattr(sys, f"__{name}__"):
             return getattr, (sys, name)
@@ -50,16 +32,48 @@ def reduce_stream(_packer: Packer, stream: Any) -> Any:
     if stream.closed:
         return _closed_file, (getattr(stream, "name", ""),)
     if stream.writable():
-        raise PicklingError(WRITABLE)
-    position = stream.tell()
+        return _reduce_appending(packer, stream)
     if kind is io.TextIOWrapper:
-        return _reopen_text, (stream.buffer, stream.encoding, stream.errors, position)
-    if kind.__module__ == "_io":
-        if not isinstance(getattr(stream, "raw", stream), io.FileIO):
-            return NotImplemented
-        return _reopen, (_path_of(stream), kind is not io.FileIO, position)
-    inner = stream.fileobj if kind.__module__ == "gzip" else stream._fp
-    return _reopen_compressed, (kind.__module__, _path_of(inner), position)
+        if not stream.seekable():
+            raise PicklingError(NOT_ON_DISK)
+        return _reduce_text(stream, stream.buffer, text_files.position_of(stream))
+    if kind is io.FileIO:
+        path, inode = path_of(stream.fileno(), stream.name), os.fstat(stream.fileno()).st_ino
+        name = path if isinstance(stream.name, int) else stream.name
+        return _reopen, (path, name, inode, stream.tell())
+    if kind is io.BufferedReader:
+        size = stream.__sizeof__() - kind.__basicsize__
+        return _buffer, (stream.raw, size, stream.tell())
+    return _reduce_compressed(stream)
+
+
+def _lend(packer: Packer, file: Any) -> Call:
+    """The same open file, as under fork: with a position each, lines would be overwritten."""
+    file.flush()
+    descriptor = file.fileno()
+    if sys.platform == "win32":
+        descriptor = importlib.import_module("msvcrt").get_osfhandle(descriptor)
+    return packer.lend(Handle.duplicate(descriptor))
+
+
+def _reduce_appending(packer: Packer, stream: Any) -> Any:
+    """Only a file that appends at once: no one overwrites another, and no ending loses a line."""
+    is_text = type(stream) is io.TextIOWrapper
+    raw = stream
+    if is_text and stream.line_buffering:
+        raw = getattr(stream.buffer, "raw", stream.buffer)
+    elif is_text and stream.write_through:
+        raw = stream.buffer
+    if type(raw) is not io.FileIO or raw.mode != "ab" or not packer.downward:
+        raise PicklingError(WRITABLE)
+    binary = Call(_append_to, _lend(packer, stream), raw.name, is_text and stream.buffer is not raw)
+    return _reduce_text(stream, binary, None) if is_text else binary.reduction
+
+
+def _append_to(handle: Handle, name: Any, buffered: bool) -> Any:
+    file = io.FileIO(as_descriptor(handle), "ab")
+    file.name = name
+    return io.BufferedWriter(file) if buffered else file
 
 
 def _closed_file(name: Any) -> Any:
@@ -73,18 +87,43 @@ def _at(file: Any, position: int) -> Any:
     return file
 
 
-def _reopen(path: str, buffered: bool, position: int) -> Any:
-    return _at(open(path, "rb", buffering=-1 if buffered else 0), position)
+def _reopen(path: str, name: Any, inode: int, position: int) -> Any:
+    file = io.FileIO(path)
+    file.name = name
+    if os.fstat(file.fileno()).st_ino != inode:
+        file.close()
+        raise UnpicklingError(f"{path} has been replaced since the notebook opened it")
+    return _at(file, position)
 
 
-def _reopen_text(buffer: Any, encoding: str, errors: str, position: int) -> Any:
-    text = io.TextIOWrapper(buffer, encoding, errors)
-    text.mode = "r"  # type: ignore[misc]
-    return _at(text, position)
+def _buffer(raw: Any, size: int, position: int) -> Any:
+    return _at(io.BufferedReader(raw, size), position)
 
 
-def _reopen_compressed(module: str, path: str, position: int) -> Any:
-    return _at(importlib.import_module(module).open(path, "rb"), position)
+def _reduce_text(text: Any, buffer: Any, position: text_files.Position | None) -> Any:
+    newline = text_files.newline_of(text)
+    options = text.encoding, text.errors, newline, text.line_buffering, text.write_through
+    return _reopen_text, (buffer, options, position), vars(text) or None
+
+
+def _reopen_text(buffer: Any, options: Any, position: text_files.Position | None) -> Any:
+    text = io.TextIOWrapper(buffer, *options)
+    if position:
+        text_files.resume(text, position)
+    return text
+
+
+def _reduce_compressed(stream: Any) -> Any:
+    module = type(stream).__module__
+    inner = stream.fileobj if module == "gzip" else stream._fp
+    if not isinstance(getattr(inner, "raw", inner), io.FileIO):
+        raise PicklingError(NOT_ON_DISK)
+    options = stream._buffer.raw._decomp_args if module == "lzma" else {}
+    return _reopen_compressed, (module, path_of(inner.fileno(), inner.name), options, stream.tell())
+
+
+def _reopen_compressed(module: str, path: str, options: dict[str, Any], position: int) -> Any:
+    return _at(importlib.import_module(module).open(path, "rb", **options), position)
 
 
 def reduce_npz(_packer: Packer, archive: Any) -> Any:
@@ -120,12 +159,7 @@ def reduce_log_handler(packer: Packer, handler: logging.Handler) -> Any:
     file = None
     if isinstance(handler, logging.FileHandler):
         if handler.stream and not packer.is_loose:
-            # The same open file, as under fork: with a position each, lines would be overwritten.
-            handler.flush()
-            descriptor = handler.stream.fileno()
-            if sys.platform == "win32":
-                descriptor = importlib.import_module("msvcrt").get_osfhandle(descriptor)
-            file = packer.lend(Handle.duplicate(descriptor))
+            file = _lend(packer, handler.stream)
         state.update(stream=None, mode="a")
     return _make_log_handler, (type(handler),), (state, file), None, None, _fill_log_handler
 
@@ -144,64 +178,18 @@ def _fill_log_handler(handler: Any, packed: tuple[dict[str, Any], Handle | None]
         handler.stream = open(as_descriptor(file), "a", **text)  # noqa: SIM115
 
 
-def _detected_types(connection: Any) -> int:
-    """`detect_types` cannot be read back, so see which converters get called."""
-    sqlite3 = sys.modules["sqlite3"]
-    converters = dict(sqlite3.converters)
-    sqlite3.converters.update(TEXT=lambda _: True, PROBE=lambda _: True)
-    try:
-        cursor = connection.cursor()
-        cursor.row_factory = None
-        by_name = cursor.execute('select 0 as "x [probe]"').fetchall() == [(True,)]
-        by_type = cursor.execute("select name from sqlite_master limit 1").fetchall() == [(True,)]
-    finally:
-        sqlite3.converters.clear()
-        sqlite3.converters.update(converters)
-    return int(by_name * sqlite3.PARSE_COLNAMES | by_type * sqlite3.PARSE_DECLTYPES)
-
-
-def reduce_sqlite(_packer: Packer, connection: Any) -> Any:
-    cursor = connection.cursor()
-    cursor.row_factory = None
-    query = "select cast(name as blob), cast(file as blob) from pragma_database_list"
-    files = {name.decode(): file.decode() for name, file in cursor.execute(query).fetchall()}
-    files.pop("temp", None)
-    if not all(files.values()):
-        raise PicklingError("its database is in memory")
-    if connection.in_transaction:
-        raise PicklingError("it has changes that are not committed")
-    names = "row_factory", "text_factory", "isolation_level"
-    attributes = {name: getattr(connection, name) for name in names}
-    return _connect, (type(connection), files, _detected_types(connection), attributes)
-
-
-def _connect(cls: Any, files: dict[str, str], detect_types: int, attributes: dict[str, Any]) -> Any:
-    sqlite3 = importlib.import_module("sqlite3")
-    connection = sqlite3.Connection.__new__(cls)
-    address = Path(files.pop("main")).as_uri() + "?mode=rw"  # Never create an empty one.
-    options = {"detect_types": detect_types, "uri": True, "check_same_thread": False}
-    sqlite3.Connection.__init__(connection, address, **options)
-    for name, file in files.items():
-        connection.execute("attach database ? as ?", (file, name))
-    for name, value in attributes.items():
-        setattr(connection, name, value)
-    return connection
-
-
-def reduce_sqlite_cursor(_packer: Packer, cursor: Any) -> Any:
-    return type(cursor), (cursor.connection,), (None, {"row_factory": cursor.row_factory})
-
-
 def reduce_hdf5(_packer: Packer, node: Any) -> Any:
     if type(node).__module__.partition(".")[0] != "h5py":
         return NotImplemented
     file = node.file
     if file.mode != "r":
         raise PicklingError(WRITABLE)
-    if not os.path.isfile(file.filename):
-        raise PicklingError("it is not a file on disk, or the file has been removed")
+    if file.driver == "sec2" and sys.platform != "win32":
+        path = path_of(file.id.get_vfd_handle(), file.filename)
+    elif not os.path.isfile(path := os.path.abspath(file.filename)):
+        raise PicklingError(NOT_ON_DISK)
     name = None if type(node).__name__ == "File" else node.name
-    return _reopen_hdf5, (os.path.abspath(file.filename), file.swmr_mode, name)
+    return _reopen_hdf5, (path, file.swmr_mode, name)
 
 
 def _reopen_hdf5(path: str, swmr: bool, name: str | None) -> Any:

@@ -1,0 +1,1 @@
+"""How values are pickled for another process."""

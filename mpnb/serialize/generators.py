@@ -1,0 +1,46 @@
+"""A generator that has not started is only a call that has not run, so it is called again."""
+
+from __future__ import annotations
+
+import gc
+import inspect
+from pickle import PicklingError
+from types import FunctionType
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from mpnb.transfer.packer import Packer
+
+
+def reduce_generator(packer: Packer, generator: Any) -> Any:
+    if not packer.is_state:  # As an argument, a result or an item, it fails under fork too.
+        return NotImplemented
+    if (state := inspect.getgeneratorstate(generator)) == inspect.GEN_CLOSED:
+        return _finished, ()
+    if state != inspect.GEN_CREATED:
+        raise PicklingError("it has already started, and a running generator cannot be copied")
+    # No attribute gives the function, whose closure we need. It comes before the arguments.
+    function = next((p for p in gc.get_referents(generator) if type(p) is FunctionType), None)
+    code = generator.gi_code
+    if function is None or function.__code__ is not code:
+        raise PicklingError("its function has been changed since it was called")
+    values, names = generator.gi_frame.f_locals, iter(code.co_varnames)
+    args = [values[next(names)] for _ in range(code.co_argcount)]
+    kwargs = {(name := next(names)): values[name] for _ in range(code.co_kwonlyargcount)}
+    if code.co_flags & inspect.CO_VARARGS:
+        args += values[next(names)]
+    if code.co_flags & inspect.CO_VARKEYWORDS:
+        kwargs |= values[next(names)]
+    return _call, (function, args, kwargs, generator.__name__, generator.__qualname__)
+
+
+def _call(function: Any, args: list[Any], kwargs: dict[str, Any], *names: str) -> Any:
+    generator = function(*args, **kwargs)
+    generator.__name__, generator.__qualname__ = names
+    return generator
+
+
+def _finished() -> Any:
+    generator = (item for item in "")
+    generator.close()
+    return generator

@@ -1,0 +1,52 @@
+"""Where an open file is now. Its name may be relative to a folder that we have left."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from pickle import PicklingError
+from typing import Any
+
+WRITABLE = "it is open for writing"
+NOT_ON_DISK = "it is not a file on disk, or the file has been removed"
+
+
+def _open_paths() -> list[str]:
+    import psutil
+
+    return [entry.path for entry in psutil.Process().open_files()]
+
+
+def path_of(descriptor: int, name: Any) -> str:
+    status = os.fstat(descriptor)
+
+    def candidates() -> Iterator[Any]:
+        if isinstance(name, str | bytes | os.PathLike):
+            with contextlib.suppress(OSError):  # The working folder may be gone.
+                yield os.path.abspath(name)
+        yield from _open_paths()
+
+    for path in candidates():
+        with contextlib.suppress(OSError):
+            if os.path.samestat(status, os.stat(path)) and os.path.isfile(path):
+                return os.fsdecode(path)
+    raise PicklingError(NOT_ON_DISK)
+
+
+def path_named(name: str) -> str:
+    """For a library that keeps its descriptor to itself: the one open file that has this name."""
+    if sys.platform == "win32" and os.path.isfile(name):
+        return os.path.abspath(name)  # There the list of open files is slow, and has gaps.
+    held = set(_open_paths())
+    found = {path for path in held if os.path.isfile(name) and os.path.samefile(path, name)}
+    if not os.path.isabs(name):
+        tail = tuple(part for part in Path(os.path.normpath(name)).parts if part != "..")
+        found |= {path for path in held if Path(path).parts[-len(tail) :] == tail}
+    if len(found) > 1:
+        raise PicklingError(f"several open files could be {name!r}; open it by its full path")
+    if not found:
+        raise PicklingError(NOT_ON_DISK)
+    return found.pop()

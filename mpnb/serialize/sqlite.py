@@ -1,0 +1,212 @@
+"""SQLite connections and cursors. Looking at one takes no lock for writing and consumes no row."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import gc
+import importlib
+import sys
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from pickle import PicklingError
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+if TYPE_CHECKING:
+    from mpnb.transfer.packer import Packer
+
+Query = Callable[[str], list[Any]]
+
+# What belongs to a connection, and is not kept in the file.
+_PRAGMAS_OF_A_DATABASE = (
+    "cache_size", "journal_mode", "journal_size_limit", "max_page_count", "mmap_size",
+    "secure_delete", "synchronous",
+)  # fmt: skip
+_PRAGMAS = (
+    "analysis_limit", "automatic_index", "busy_timeout", "cell_size_check", "count_changes",
+    "checkpoint_fullfsync", "foreign_keys", "full_column_names", "fullfsync",
+    "ignore_check_constraints", "legacy_alter_table", "read_uncommitted", "recursive_triggers",
+    "reverse_unordered_selects", "short_column_names", "temp_store", "threads", "trusted_schema",
+    "wal_autocheckpoint", "writable_schema", "query_only",
+)  # fmt: skip
+_ATTRIBUTES = "row_factory", "text_factory", "isolation_level", "autocommit"
+_LIMITS = range(12)
+_INNOCUOUS = 0x200000  # A flag of functions that Python cannot set.
+_NEW_CURSOR = {"description": None, "lastrowid": None, "rowcount": -1}
+
+
+class Options(NamedTuple):
+    addresses: dict[str, str]
+    detect_types: int
+    pragmas: dict[str, Any]
+    limits: list[int]
+    switches: dict[int, bool]
+
+
+@contextlib.contextmanager
+def _querying(connection: Any) -> Iterator[Query]:
+    """Without the user's factories."""
+    cursor = sys.modules["sqlite3"].Cursor(connection)
+    factory, connection.text_factory = connection.text_factory, str
+    try:
+        yield lambda statement: cursor.execute(statement).fetchall()
+    finally:
+        connection.text_factory = factory
+
+
+def _detected_types(query: Query) -> int:
+    """`detect_types` cannot be read back, so see which converters get called."""
+    sqlite3 = sys.modules["sqlite3"]
+    converters = dict(sqlite3.converters)
+    sqlite3.converters.update(TEXT=lambda _: True, PROBE=lambda _: True)
+    try:
+        by_name = query('select 0 as "x [probe]"') == [(True,)]
+        by_type = query("select name from sqlite_master limit 1") == [(True,)]
+    finally:
+        sqlite3.converters.clear()
+        sqlite3.converters.update(converters)
+    return int(by_name * sqlite3.PARSE_COLNAMES | by_type * sqlite3.PARSE_DECLTYPES)
+
+
+def _extensions(query: Query) -> set[tuple[Any, ...]]:
+    functions = query("pragma function_list")
+    added = {(row[0], row[4]) for row in functions if not (row[1] or row[-1] & _INNOCUOUS)}
+    return added | {(name,) for _, name in query("pragma collation_list")}
+
+
+@functools.cache
+def _stock_extensions() -> set[tuple[Any, ...]]:
+    with contextlib.closing(sys.modules["sqlite3"].connect(":memory:")) as connection:
+        return _extensions(lambda statement: connection.execute(statement).fetchall())
+
+
+def _has_callback(connection: Any) -> bool:
+    known = [type(connection), connection.row_factory, connection.text_factory]
+    known += getattr(connection, "__dict__", {}).values()
+    return any(
+        callable(part)
+        and all(part is not other for other in known)
+        and getattr(part, "__wrapped__", None) is not connection  # Its cache of statements.
+        for part in gc.get_referents(connection)
+    )
+
+
+def _addresses(query: Query) -> dict[str, str]:
+    # The plan of a transaction, which is not run, shows the databases that it could write to.
+    plan = query("explain begin immediate")
+    read_only = {row[2] for row in plan if row[1] == "Transaction" and not row[3]}
+    addresses = {}
+    for number, name, file in query("pragma database_list"):
+        if name == "temp":
+            if query("select 1 from temp.sqlite_master limit 1"):
+                raise PicklingError("it has temporary tables, views or triggers")
+        elif not file:
+            raise PicklingError("its database is in memory")
+        else:  # Never create an empty one.
+            addresses[name] = f"{Path(file).as_uri()}?mode={'ro' if number in read_only else 'rw'}"
+    return addresses
+
+
+def _pragmas(query: Query, databases: list[str]) -> dict[str, Any]:
+    schemas = ['"{}"'.format(name.replace('"', '""')) for name in databases]
+    if any(query(f"pragma {schema}.locking_mode") == [("exclusive",)] for schema in schemas):
+        raise PicklingError("it keeps its database locked (pragma locking_mode)")
+    names = [f"{schema}.{name}" for schema in schemas for name in _PRAGMAS_OF_A_DATABASE]
+    values = {name: row[0] for name in [*names, *_PRAGMAS] for row in query(f"pragma {name}")}
+    if query("select 'a' like 'A'") == [(0,)]:  # This one can only be set.
+        values["case_sensitive_like"] = 1
+    return values
+
+
+def reduce_connection(_packer: Packer, connection: Any) -> Any:
+    sqlite3 = sys.modules["sqlite3"]
+    if _has_callback(connection):
+        raise PicklingError("it has an authorizer, a progress handler or a trace callback")
+    with _querying(connection) as query:
+        addresses = _addresses(query)
+        if connection.in_transaction:
+            raise PicklingError("it has changes that are not committed")
+        if added := _extensions(query) - _stock_extensions():
+            raise PicklingError(f"the function or collation {min(added)[0]!r} was added to it")
+        switches = [v for name, v in vars(sqlite3).items() if name.startswith("SQLITE_DBCONFIG_")]
+        options = Options(
+            addresses,
+            _detected_types(query),
+            _pragmas(query, list(addresses)),
+            [connection.getlimit(category) for category in _LIMITS],
+            {switch: connection.getconfig(switch) for switch in switches},
+        )
+    state = {name: getattr(connection, name) for name in _ATTRIBUTES if hasattr(connection, name)}
+    return _connect, (type(connection), options), (getattr(connection, "__dict__", None), state)
+
+
+def _connect(cls: Any, options: Options) -> Any:
+    sqlite3 = importlib.import_module("sqlite3")
+    connection = sqlite3.Connection.__new__(cls)
+    named = {"detect_types": options.detect_types, "uri": True, "check_same_thread": False}
+    sqlite3.Connection.__init__(connection, options.addresses.pop("main"), **named)
+    for name, address in options.addresses.items():
+        sqlite3.Cursor(connection).execute("attach database ? as ?", (address, name))
+    with _querying(connection) as query:
+        for name, value in options.pragmas.items():
+            if query(f"pragma {name}") != [(value,)]:
+                query(f"pragma {name} = {value}")
+    for category, limit in zip(_LIMITS, options.limits, strict=True):
+        connection.setlimit(category, limit)
+    for switch, is_on in options.switches.items():
+        if connection.getconfig(switch) != is_on:
+            connection.setconfig(switch, is_on)
+    return connection
+
+
+def reduce_cursor(_packer: Packer, cursor: Any) -> Any:
+    sqlite3 = sys.modules["sqlite3"]
+    # A cursor steps one row ahead, and lets go of its statement when there is none.
+    is_active = any(type(part).__name__ == "Statement" for part in gc.get_referents(cursor))
+    if is_active and cursor.description:
+        raise PicklingError("the cursor has rows left, which only this process can fetch")
+    is_closed = False
+    try:
+        if not is_active:
+            sqlite3.Cursor.fetchone(cursor)
+    except sqlite3.ProgrammingError:
+        is_closed = True
+    last = {n: getattr(cursor, n) for n, new in _NEW_CURSOR.items() if getattr(cursor, n) != new}
+    own = {k: v for k, v in getattr(cursor, "__dict__", {}).items() if k != "_mpnb_last"}
+    state = own or None, {"row_factory": cursor.row_factory, "arraysize": cursor.arraysize}
+    cls = vars(type(cursor)).get("_mpnb_stands_for", type(cursor))
+    return _make_cursor, (cls, cursor.connection, last, is_closed), state
+
+
+def _make_cursor(cls: Any, connection: Any, last: dict[str, Any], is_closed: bool) -> Any:
+    stock = sys.modules["sqlite3"].Cursor
+    cursor = stock.__new__(_remembering(cls) if last else cls)
+    stock.__init__(cursor, connection)
+    if last:
+        cursor._mpnb_last = last
+    if is_closed:
+        stock.close(cursor)
+    return cursor
+
+
+@functools.cache
+def _remembering(cls: Any) -> Any:
+    """What the last statement left cannot be assigned, so a subclass gives it until the next."""
+
+    def attribute(name: str) -> property:
+        return property(lambda self: self._mpnb_last.get(name, getattr(super(made, self), name)))
+
+    def forgetting(method: str, *names: str) -> Any:
+        def run(self: Any, *args: Any, **kwargs: Any) -> Any:
+            for name in names:
+                self._mpnb_last.pop(name, None)
+            return getattr(cls, method)(self, *args, **kwargs)
+
+        return run
+
+    members: dict[str, Any] = {name: attribute(name) for name in _NEW_CURSOR}
+    members["execute"] = forgetting("execute", *_NEW_CURSOR)
+    members["executemany"] = forgetting("executemany", "description", "rowcount")
+    members.update(__module__=cls.__module__, _mpnb_stands_for=cls)
+    made: Any = type(cls.__name__, (cls,), members)
+    return made
