@@ -9,9 +9,11 @@ The package's map. Imports run from top to bottom only:
     monitor                 the snapshot, and the findings that come from watching
     libraries               all that is specific to one third-party library
     pytorch                 tensors, loaders and launch
+    integrations            one file for each library: its settings and its handles
     fallback                the single-process switch
     workers                 starting, feeding, hearing and ending workers; the worker's own side
     transfer                what crosses: definitions, values, handles, settings, cell modules
+    serialize               what files, databases and generators do not tell about themselves
     system                  one contract, and a file for each operating system
     base                    errors, options, the journal, and how a patch is made
 

@@ -12,7 +12,7 @@ import os
 import sys
 from typing import Any
 
-from mpnb import libraries
+from mpnb import integrations, libraries
 from mpnb.base.host import host
 from mpnb.base.patching import Patcher
 from mpnb.transfer import lending, memory
@@ -100,6 +100,7 @@ def _patch_torch(patcher: Patcher, _torch: Any) -> None:
 
 
 def _patch_libraries(patcher: Patcher) -> None:
+    integrations.extend_tables()
     libraries.extend_tables(patcher)
     patcher.wrap("accelerate.state", "AcceleratorState.__init__", libraries.join_ranks_on_the_cpu)
     patcher.wrap("fastai.data.load", "DataLoader.__init__", libraries.keep_fastai_workers)

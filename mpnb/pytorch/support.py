@@ -1,4 +1,4 @@
-"""What torch adds to the tables of reducers, settings and services."""
+"""What torch adds to the tables of reducers and services."""
 
 from __future__ import annotations
 
@@ -58,71 +58,15 @@ def _find_operator(path: str) -> Any:
     return operator.attrgetter(path)(torch.ops)
 
 
-def _read_settings(_: Any) -> dict[str, Any]:
-    device = getattr(torch._GLOBAL_DEVICE_CONTEXT, "device_context", None)
-    return {
-        "dtype": str(torch.get_default_dtype()).removeprefix("torch."),
-        "device": device and str(device.device),
-        "grad": torch.is_grad_enabled(),
-        "inference": torch.is_inference_mode_enabled(),
-        "deterministic": (
-            torch.are_deterministic_algorithms_enabled(),
-            torch.is_deterministic_algorithms_warn_only_enabled(),
-        ),
-        "anomaly": (torch.is_anomaly_enabled(), torch.is_anomaly_check_nan_enabled()),
-        "autocast": [
-            (kind, str(torch.get_autocast_dtype(kind)).removeprefix("torch."))
-            for kind in ("cpu", "cuda")
-            if torch.is_autocast_enabled(kind)
-        ],
-        "precision": _matmul_precision(),
-        "sharing": torch.multiprocessing.get_sharing_strategy(),
-        "printing": dict(vars(torch._tensor_str.PRINT_OPTS)),
-        "next_hook": torch.utils.hooks.RemovableHandle.next_id,
-    }
-
-
-def _matmul_precision() -> str | None:
-    try:
-        return str(torch.get_float32_matmul_precision())
-    except RuntimeError:  # It was set for one backend, by an assignment, which follows by itself.
-        return None
-
-
-_entered: list[Any] = []
-
-
-def _apply_settings(_: Any, values: dict[str, Any]) -> None:
-    torch.set_default_dtype(getattr(torch, values["dtype"]))
-    if values["device"]:
-        torch.set_default_device(values["device"])
-    if values["inference"]:
-        _entered.append(torch.inference_mode())
-        _entered[-1].__enter__()
-    torch.set_grad_enabled(values["grad"])
-    # The public setter would import the compiler, which takes seconds.
-    torch._C._set_deterministic_algorithms(
-        values["deterministic"][0], warn_only=values["deterministic"][1]
-    )
-    torch.set_anomaly_enabled(*values["anomaly"])
-    for kind, dtype in values["autocast"]:
-        torch.set_autocast_enabled(kind, True)
-        torch.set_autocast_dtype(kind, getattr(torch, dtype))
-    if values["precision"] not in (None, _matmul_precision()):
-        torch.set_float32_matmul_precision(values["precision"])
-    torch.multiprocessing.set_sharing_strategy(values["sharing"])
-    vars(torch._tensor_str.PRINT_OPTS).update(values["printing"])
-    handles = torch.utils.hooks.RemovableHandle
-    handles.next_id = max(
-        handles.next_id, values["next_hook"]
-    )  # Or a new hook replaces an old one.
+def _chosen_threads(_: Any) -> int | None:
+    return surroundings.chosen_torch_threads()
 
 
 @functools.cache
 def attach() -> None:
     surroundings.torch_default_threads[:] = [torch.get_num_threads()]
     services["share_by_ipc"] = storages.share_by_ipc
-    settings.SETTINGS["torch settings"] = settings.Setting("torch", _read_settings, _apply_settings)
+    settings.SETTINGS["torch threads"] = settings.threads("torch", _chosen_threads)
     reducers.extend(
         {
             "torch.Tensor": tensors.reduce_tensor,

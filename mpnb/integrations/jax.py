@@ -1,0 +1,34 @@
+"""jax's options, as this thread sees them."""
+
+from __future__ import annotations
+
+import enum
+from typing import Any
+
+from mpnb.transfer.settings import Entries, Setting
+
+_PLAIN = frozenset({bool, int, float, str, type(None)})
+
+
+def _plain(value: Any) -> Any:
+    """Without jax's own types, which would make a worker import it."""
+    if isinstance(value, enum.Enum):
+        return value.value
+    return (value.platform, value.id) if hasattr(value, "device_kind") else value
+
+
+def _read(jax: Any) -> dict[str, Any]:
+    return {n: v if type(v) in _PLAIN else _plain(v) for n, v in jax.config.values.items()}
+
+
+def _put(jax: Any, name: str, value: Any) -> None:
+    if name not in (values := jax.config.values):
+        return  # It belongs to a part of jax that no cell imported.
+    if isinstance(values[name], enum.Enum):
+        value = type(values[name])(value)
+    elif name == "jax_default_device" and isinstance(value, tuple):
+        value = next(device for device in jax.devices(value[0]) if device.id == value[1])
+    jax.config.update(name, value)
+
+
+SETTINGS: dict[str, Setting | Entries] = {"jax options": Entries("jax", _read, _put)}

@@ -1,0 +1,203 @@
+"""Read-only LMDB environments, their named databases, and transactions.
+
+A database or a transaction tells neither its environment nor its name, so both are worked out.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import hashlib
+import importlib
+import itertools
+import os
+import struct
+import sys
+import weakref
+from collections.abc import Callable, Iterator
+from pickle import PicklingError, UnpicklingError
+from typing import TYPE_CHECKING, Any
+
+from mpnb.base.host import host
+from mpnb.serialize.locating import WRITABLE, path_named
+from mpnb.transfer.lending import Call
+
+if TYPE_CHECKING:
+    from mpnb.transfer.packer import Packer
+
+_RECORD = struct.Struct("IHHNNNNN")  # How the main database describes a named one.
+_MOST_NAMES = 10_000
+_SAMPLE_BYTES = 1 << 20
+
+_known: weakref.WeakSet[Any] = weakref.WeakSet()
+_kept: set[Any] = set()  # A database does not keep its environment open.
+
+
+def _environments() -> Iterator[Any]:
+    """LMDB has no list of them, and the collector sees only what holds one."""
+    yield from list(_known)
+    kind = sys.modules["lmdb"].Environment
+    if host.in_worker:
+        gc.unfreeze()  # Or what its imports opened would be hidden.
+    parts = gc.get_referents(*gc.get_objects())
+    while parts:
+        parts = [part for part in parts if type(part) in (kind, dict, tuple)]
+        found = {part for part in parts if type(part) is kind}
+        _known.update(found)
+        yield from found
+        parts = gc.get_referents(*itertools.filterfalse(gc.is_tracked, parts))
+
+
+def _environment_where(holds: Callable[[Any], object]) -> Any:
+    for environment in _environments():
+        with contextlib.suppress(sys.modules["lmdb"].Error, PicklingError):
+            if holds(environment):
+                return environment
+    return None
+
+
+def _data_file(environment: Any) -> str:
+    path = environment.path()
+    return path_named(os.path.join(path, "data.mdb") if environment.flags()["subdir"] else path)
+
+
+def _records(environment: Any, most: int | None = None) -> dict[bytes, tuple[int, ...]]:
+    """The sizes of what may be named databases. Opening one here would use up a slot."""
+    with environment.begin(buffers=True) as transaction:
+        items = itertools.islice(transaction.cursor(), most)
+        return {bytes(k): _RECORD.unpack(v)[2:7] for k, v in items if len(v) == _RECORD.size}
+
+
+def _sample(transaction: Any, database: Any) -> tuple[bytes, bool]:
+    """A digest of its first items, and whether those are all."""
+    digest, size = hashlib.blake2b(), 0
+    for key, value in transaction.cursor(database):
+        digest.update(b"%d %d %b%b" % (len(key), len(value), key, value))
+        if (size := size + len(key) + len(value)) > _SAMPLE_BYTES:
+            return digest.digest(), False
+    return digest.digest(), True
+
+
+def _reduce_environment(environment: Any) -> Any:
+    flags, details = environment.flags(), environment.info()
+    if not flags["readonly"]:
+        raise PicklingError(WRITABLE)
+    _known.add(environment)
+    sizes = {name: details[name] for name in ("map_size", "max_readers")}
+    # `max_dbs` cannot be read back, so leave room for all that there are.
+    sizes["max_dbs"] = 16 + len(_records(environment, _MOST_NAMES))
+    return _open, (_data_file(environment), flags, sizes)
+
+
+def _open(file: str, flags: dict[str, bool], sizes: dict[str, int]) -> Any:
+    lmdb = importlib.import_module("lmdb")
+
+    def is_the_same(other: Any) -> bool:
+        return other.flags() == flags and _data_file(other) == file
+
+    path = os.path.dirname(file) if flags["subdir"] else file
+    try:
+        environment = lmdb.open(path, create=False, **flags, **sizes)
+    except lmdb.Error as error:
+        # A process may open it only once. It came with an earlier task, or through a fork.
+        if "already open" not in str(error) or not (environment := _environment_where(is_the_same)):
+            raise
+    _known.add(environment)
+    return environment
+
+
+def _database_in(environment: Any, transaction: Any, database: Any) -> Call | None:
+    """None for the main database. `database` is None for the transaction's own."""
+    sizes, sample = transaction.stat(database), _sample(transaction, database)
+    if sizes == environment.stat() and sample == _sample(transaction, environment.open_db()):
+        return None
+    wanted = tuple(
+        sizes[name] for name in ("depth", "branch_pages", "leaf_pages", "overflow_pages", "entries")
+    )
+    names = [name for name, record in _records(environment).items() if record == wanted]
+    if not names:
+        raise PicklingError("its name cannot be found; open it in the worker")
+    return Call(_open_database, environment, names, sample, database and database.flags())
+
+
+def _open_database(environment: Any, names: list[bytes], sample: Any, flags: Any) -> Any:
+    _kept.add(environment)
+    found = list(_open_all(environment, names))
+    if len(names) > 1:
+        with environment.begin() as transaction:
+            found = [d for d in found if _sample(transaction, d) == sample]
+        found = [d for d in found if flags in (None, d.flags())]
+    if len(found) == 1 or (found and sample[1]):  # Of those that are equal, any will do.
+        return found[0]
+    raise UnpicklingError(f"cannot tell which of the LMDB databases {names} this one is")
+
+
+def _open_all(environment: Any, names: Any) -> Iterator[Any]:
+    for name in names:
+        with contextlib.suppress(sys.modules["lmdb"].Error):  # A value of just that length.
+            yield environment.open_db(name, create=False)
+
+
+def _owner(holds: Callable[[Any], object]) -> Any:
+    if not (environment := _environment_where(holds)):
+        raise PicklingError("it has ended, or its environment is closed or in no variable")
+    if not environment.flags()["readonly"]:
+        raise PicklingError(WRITABLE)
+    return environment
+
+
+def _reduce_database(database: Any) -> Any:
+    environment = _owner(lambda candidate: candidate.begin().stat(database))
+    with environment.begin() as transaction:
+        call = _database_in(environment, transaction, database)
+    return call.reduction if call else (_main_database, (environment,))
+
+
+def _main_database(environment: Any) -> Any:
+    _kept.add(environment)
+    return environment.open_db()
+
+
+def _reduce_transaction(transaction: Any) -> Any:
+    environment = _owner(lambda candidate: transaction.stat(candidate.open_db()))
+    if transaction.id() != environment.info()["last_txnid"]:
+        raise PicklingError("the database has been written to since this transaction began")
+    buffers = type(transaction.cursor().key()) is not bytes
+    database = _database_in(environment, transaction, None)
+    return _begin, (environment, database, buffers, transaction.id())
+
+
+def _begin(environment: Any, database: Any, buffers: bool, number: int) -> Any:
+    _kept.add(environment)
+    # A transaction can use only the databases that were opened before it.
+    list(_open_all(environment, _records(environment, _MOST_NAMES)))
+    transaction = environment.begin(db=database, buffers=buffers)
+    if transaction.id() != number:
+        raise UnpicklingError(f"{environment.path()} has changed since the transaction began")
+    return transaction
+
+
+def _reduce_cursor(_cursor: Any) -> Any:
+    raise PicklingError("a cursor does not tell its transaction; make it in the worker")
+
+
+_BY_NAME = {
+    "Environment": _reduce_environment,
+    "_Database": _reduce_database,
+    "Transaction": _reduce_transaction,
+    "Cursor": _reduce_cursor,
+}
+
+
+def _reduce(_packer: Packer, value: Any) -> Any:
+    kind = type(value)
+    modules = (sys.modules.get(name) for name in ("lmdb.cpython", "lmdb.cffi"))
+    if all(getattr(module, kind.__name__, None) is not kind for module in modules):
+        return NotImplemented
+    return _BY_NAME[kind.__name__](value)
+
+
+# Its C types name no module.
+REDUCERS = {
+    f"{module}.{name}": _reduce for module in ("builtins", "lmdb.cffi") for name in _BY_NAME
+}

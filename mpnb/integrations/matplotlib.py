@@ -1,0 +1,93 @@
+"""matplotlib's rcParams and backend, and the colormaps and fonts that were added to it."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import pickle
+import sys
+from typing import Any
+
+from mpnb.transfer.settings import Entries, Setting, differs
+
+_FILE_BACKENDS = "agg", "cairo", "pdf", "pgf", "ps", "svg"  # Others need a window or a kernel.
+_NOT_FOR_WORKERS = "backend", "backend_fallback", "interactive"
+
+_pickled: dict[str, tuple[Any, Any]] = {}
+
+
+def _read_parameters(matplotlib: Any) -> dict[str, Any]:
+    # As plain dicts, since looking up "backend" would choose one and import it.
+    defaults = dict(dict.items(matplotlib.rcParamsDefault))
+    return {
+        name: value
+        for name, value in dict.items(matplotlib.rcParams)
+        if value is not defaults.get(name)
+        if name not in _NOT_FOR_WORKERS and differs(value, defaults.get(name))
+    }
+
+
+def _put_parameter(matplotlib: Any, name: str, value: Any) -> None:
+    dict.__setitem__(matplotlib.rcParams, name, value)
+
+
+def _drop_parameter(matplotlib: Any, name: str) -> None:
+    _put_parameter(matplotlib, name, dict.get(matplotlib.rcParamsDefault, name))
+
+
+def _read_backend(matplotlib: Any) -> str | None:
+    name = str(dict.get(matplotlib.rcParams, "backend"))
+    return name if name.lower() in _FILE_BACKENDS else None
+
+
+def _apply_backend(matplotlib: Any, name: str | None) -> None:
+    _put_parameter(matplotlib, "interactive", False)
+    if not (name or _read_backend(matplotlib)):
+        return
+    if getattr(sys.modules.get("matplotlib.pyplot"), "_backend_mod", None):
+        matplotlib.use(name or "agg")
+    else:  # `use` would import it now, for a worker that may never draw.
+        _put_parameter(matplotlib, "backend", name or "agg")
+
+
+def _read_colormaps(matplotlib: Any) -> dict[str, Any]:
+    """Libraries add hundreds. The registry keeps its own copies, so each is pickled only once."""
+    registry, found = matplotlib.colormaps, {}
+    for name, colormap in list(registry._cmaps.items())[len(registry._builtin_cmaps) :]:
+        if name not in _pickled or _pickled[name][0] is not colormap:
+            _pickled[name] = colormap, _as_bytes(colormap)
+        found[name] = _pickled[name][1]
+    return found
+
+
+def _as_bytes(colormap: Any) -> Any:
+    with contextlib.suppress(pickle.PicklingError, AttributeError, TypeError):
+        if b"__main__" not in (data := pickle.dumps(colormap)):
+            return data
+    return colormap  # It holds the notebook's code, which only mpnb's pickler can send.
+
+
+def _put_colormap(matplotlib: Any, name: str, colormap: Any) -> None:
+    colormap = pickle.loads(colormap) if isinstance(colormap, bytes) else colormap
+    matplotlib.colormaps.register(colormap, name=name, force=True)
+
+
+def _read_fonts(module: Any) -> list[str]:
+    return [os.fspath(font.fname) for font in module.fontManager.ttflist]
+
+
+def _apply_fonts(module: Any, files: list[str]) -> None:
+    known = set(_read_fonts(module))
+    for file in dict.fromkeys(files):
+        if file not in known and os.path.isfile(file):
+            module.fontManager.addfont(file)
+
+
+SETTINGS: dict[str, Setting | Entries] = {
+    "matplotlib rcParams": Entries("matplotlib", _read_parameters, _put_parameter, _drop_parameter),
+    "matplotlib backend": Setting("matplotlib", _read_backend, _apply_backend),
+    "matplotlib colormaps": Entries(
+        "matplotlib", _read_colormaps, _put_colormap, lambda m, name: m.colormaps.unregister(name)
+    ),
+    "matplotlib fonts": Setting("matplotlib.font_manager", _read_fonts, _apply_fonts),
+}

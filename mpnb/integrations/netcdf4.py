@@ -1,0 +1,94 @@
+"""Read-only netCDF datasets, and their groups, variables and dimensions."""
+
+from __future__ import annotations
+
+import importlib
+import sys
+from collections.abc import Iterator
+from pickle import PicklingError
+from typing import TYPE_CHECKING, Any
+
+from mpnb.serialize.locating import WRITABLE, path_named
+
+if TYPE_CHECKING:
+    from mpnb.transfer.packer import Packer
+
+_SETTERS = {
+    "mask": "set_auto_mask",
+    "scale": "set_auto_scale",
+    "always_mask": "set_always_mask",
+    "chartostring": "set_auto_chartostring",
+    "_use_get_vars": "use_nc_get_vars",
+}
+_ABSENT = "mpnb_no_such_attribute"
+
+
+def _is_read_only(dataset: Any) -> bool:
+    """The mode is not kept. This change cannot succeed, but permission is checked first."""
+    try:
+        dataset.renameAttribute(_ABSENT, f"{_ABSENT}_either")
+    except (AttributeError, OSError, RuntimeError) as error:
+        return "read only" in str(error)
+    return False
+
+
+def _variables(group: Any) -> Iterator[Any]:
+    yield from group.variables.values()
+    for inner in group.groups.values():
+        yield from _variables(inner)
+
+
+def _options(variable: Any) -> dict[str, Any]:
+    return {name: bool(getattr(variable, name)) for name in _SETTERS}
+
+
+def _configure(variable: Any, options: dict[str, Any]) -> None:
+    for name, value in options.items():
+        getattr(variable, _SETTERS[name])(value)
+
+
+def _reduce_dataset(_packer: Packer, dataset: Any) -> Any:
+    library = sys.modules["netCDF4"]
+    if type(dataset) is library.Group:
+        return _member, (dataset.parent, "groups", dataset.name)
+    if type(dataset) is not library.Dataset:
+        raise PicklingError("only a plain netCDF4.Dataset can be opened again")
+    if not dataset.isopen():
+        raise PicklingError("it has been closed")
+    if not _is_read_only(dataset):
+        raise PicklingError(WRITABLE)
+    named = {n: getattr(dataset, n) for n in ("keepweakref", "auto_complex") if hasattr(dataset, n)}
+    options = {(v.group().path, v.name): _options(v) for v in _variables(dataset)}
+    return _open, (path_named(dataset.filepath()), named, options)
+
+
+def _open(path: str, named: dict[str, Any], options: dict[tuple[str, str], Any]) -> Any:
+    dataset = importlib.import_module("netCDF4").Dataset(path, "r", **named)
+    for variable in _variables(dataset):
+        _configure(variable, options.get((variable.group().path, variable.name), {}))
+    return dataset
+
+
+def _member(group: Any, kind: str, name: str) -> Any:
+    return getattr(group, kind)[name]
+
+
+def _reduce_variable(_packer: Packer, variable: Any) -> Any:
+    # Its options again, since the worker may have had the dataset before they were changed.
+    return _find_variable, (variable.group(), variable._name, _options(variable))
+
+
+def _find_variable(group: Any, name: str, options: dict[str, Any]) -> Any:
+    _configure(group.variables[name], options)
+    return group.variables[name]
+
+
+def _reduce_dimension(_packer: Packer, dimension: Any) -> Any:
+    return _member, (dimension.group(), "dimensions", dimension._name)
+
+
+REDUCERS = {
+    "netCDF4._netCDF4.Dataset": _reduce_dataset,
+    "netCDF4._netCDF4.Variable": _reduce_variable,
+    "netCDF4._netCDF4.Dimension": _reduce_dimension,
+}

@@ -1,0 +1,26 @@
+"""pandas' options. All of them go, since some defaults depend on whether there is a kernel."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from mpnb.transfer.settings import Entries, Setting
+
+
+def _read(pandas: Any) -> dict[str, Any]:
+    config, values = pandas._config.config, {}
+    for name in config._registered_options:  # `get_option` is slow, and warns.
+        value = config._global_config
+        for part in name.split("."):
+            value = value[part]
+        values[name] = value
+    return values
+
+
+def _put(pandas: Any, name: str, value: Any) -> None:
+    config = pandas._config.config
+    if name in config._registered_options:
+        pandas.set_option(name, value)
+
+
+SETTINGS: dict[str, Setting | Entries] = {"pandas options": Entries("pandas", _read, _put)}

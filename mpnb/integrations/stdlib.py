@@ -1,0 +1,193 @@
+"""Settings of the interpreter, the operating system and the standard library."""
+
+from __future__ import annotations
+
+import importlib
+import operator
+import os
+import time
+from collections.abc import Callable
+from typing import Any
+
+from mpnb.transfer.imports import is_users_code
+from mpnb.transfer.settings import Entries, Setting, accessors, attribute
+
+_CATEGORIES = "LC_COLLATE", "LC_CTYPE", "LC_MESSAGES", "LC_MONETARY", "LC_NUMERIC", "LC_TIME"
+_DECIMAL = "prec", "rounding", "Emin", "Emax", "capitals", "clamp"
+_DIALECT = (
+    "delimiter", "doublequote", "escapechar", "lineterminator", "quotechar", "quoting",
+    "skipinitialspace", "strict",
+)  # fmt: skip
+_LIMITS = "AS", "CORE", "CPU", "DATA", "FSIZE", "MEMLOCK", "NOFILE", "NPROC", "STACK"
+
+
+def _registry(
+    module: str,
+    path: str,
+    wanted: Callable[[Any, Any], object],
+    register: Callable[[Any, Any, Any], object] | None = None,
+) -> Entries:
+    """The wanted items of a dict. One that is taken back leaves what it had replaced."""
+    table, replaced = operator.attrgetter(path), {}
+    last: list[dict[Any, Any]] = [{}, {}]  # All items and the wanted ones, since asking is slow.
+
+    def read(loaded: Any) -> dict[Any, Any]:
+        if (items := dict(table(loaded))) != last[0]:
+            last[:] = items, {key: value for key, value in items.items() if wanted(key, value)}
+        return dict(last[1])
+
+    def put(loaded: Any, key: Any, value: Any) -> None:
+        if key in table(loaded) and not wanted(key, table(loaded)[key]):
+            replaced[key] = table(loaded)[key]
+        if register:
+            register(loaded, key, value)
+        else:
+            table(loaded)[key] = value
+
+    def drop(loaded: Any, key: Any) -> None:
+        table(loaded).pop(key, None)
+        if key in replaced:
+            table(loaded)[key] = replaced.pop(key)
+
+    return Entries(module, read, put, drop)
+
+
+def _is_users_reducer(kind: Any, reducer: Any) -> bool:
+    is_users = is_users_code(reducer) or is_users_code(kind)
+    return is_users and getattr(reducer, "__name__", "") != "reduce_ctype"
+
+
+def _is_added_to_sqlite(_key: Any, function: Any) -> bool:
+    return getattr(function, "__module__", None) != "sqlite3.dbapi2"
+
+
+def _register_adapter(sqlite3: Any, key: tuple[type, type], adapter: Any) -> None:
+    sqlite3.register_adapter(key[0], adapter)  # Which also sets a flag in C for the basic types.
+
+
+def _read_signals(module: Any) -> dict[int, Any]:
+    handlers = {n: module.getsignal(n) for n in range(1, module.NSIG) if n != module.SIGINT}
+    return {n: h for n, h in handlers.items() if callable(h) and is_users_code(h)}
+
+
+def _read_umask(module: Any) -> int:
+    module.umask(mask := module.umask(0o077))
+    return int(mask)
+
+
+def _read_stack_size(module: Any) -> int:
+    if size := module.stack_size():  # Asking sets it to 0.
+        module.stack_size(size)
+    return int(size)
+
+
+def _read_time_zone(module: Any) -> Any:
+    return os.environ.get("TZ"), module.tzname, module.timezone, module.altzone
+
+
+def _apply_time_zone(module: Any, zone: Any) -> None:
+    if zone[1:] != _read_time_zone(module)[1:] and hasattr(time, "tzset"):
+        os.environ.pop("TZ", None)
+        os.environ.update({} if zone[0] is None else {"TZ": zone[0]})
+        module.tzset()
+
+
+def _read_limits(_: Any) -> dict[int, tuple[int, int]]:
+    if os.name != "posix":
+        return {}
+    resource = importlib.import_module("resource")
+    numbers = (getattr(resource, f"RLIMIT_{name}") for name in _LIMITS)
+    return {number: resource.getrlimit(number) for number in numbers}
+
+
+def _put_limit(_: Any, number: int, limits: tuple[int, int]) -> None:
+    resource = importlib.import_module("resource")
+    soft, hard = limits
+    if number == resource.RLIMIT_NOFILE:  # The worker may have raised it for shared memory.
+        soft = max(soft, min(resource.getrlimit(number)[0], hard % 2**63))
+    resource.setrlimit(number, (soft, hard))
+
+
+def _read_locale(_: Any) -> dict[int, str]:
+    locale = importlib.import_module("_locale")  # Built in. It rules `time.strftime` too.
+    numbers = (getattr(locale, name) for name in _CATEGORIES if hasattr(locale, name))
+    return {number: locale.setlocale(number) for number in numbers}
+
+
+def _put_locale(_: Any, category: int, name: str) -> None:
+    importlib.import_module("_locale").setlocale(category, name)
+
+
+def _decimal(context_of: Callable[[Any], Any], *, flags: bool = False) -> Entries:
+    """Flags have a line of their own, since ordinary arithmetic changes them."""
+    part = "flags" if flags else "traps"
+
+    def read(module: Any) -> dict[str, Any]:
+        context = context_of(module)
+        fields = {} if flags else {name: getattr(context, name) for name in _DECIMAL}
+        return fields | {kind.__name__: is_on for kind, is_on in getattr(context, part).items()}
+
+    def put(module: Any, name: str, value: Any) -> None:
+        if name in _DECIMAL:
+            setattr(context_of(module), name, value)
+        else:
+            getattr(context_of(module), part)[getattr(module, name)] = value
+
+    return Entries("decimal", read, put)
+
+
+def _read_dialects(csv: Any) -> dict[str, Any]:
+    dialects = {name: csv.get_dialect(name) for name in csv.list_dialects()}
+    return {name: {f: getattr(dialect, f) for f in _DIALECT} for name, dialect in dialects.items()}
+
+
+def _drop_dialect(csv: Any, name: str) -> None:
+    if name in csv.list_dialects():
+        csv.unregister_dialect(name)
+
+
+SETTINGS: dict[str, Setting | Entries] = {
+    "signal handlers": Entries(
+        "_signal",
+        _read_signals,
+        lambda m, n, h: m.signal(n, h),
+        lambda m, n: m.signal(n, m.SIG_DFL),
+    ),
+    "recursion limit": accessors("sys", "getrecursionlimit", "setrecursionlimit"),
+    "integer digits": accessors("sys", "get_int_max_str_digits", "set_int_max_str_digits"),
+    "switch interval": Setting(
+        "sys",
+        lambda m: round(m.getswitchinterval() * 1e6),
+        lambda m, microseconds: m.setswitchinterval((microseconds + 0.5) / 1e6),  # It rounds down.
+    ),
+    "dlopen flags": accessors("sys", "getdlopenflags", "setdlopenflags"),
+    "writing of bytecode": attribute("sys", "dont_write_bytecode"),
+    "folder for bytecode": attribute("sys", "pycache_prefix"),
+    "garbage collection": Setting(
+        "gc", lambda m: m.isenabled(), lambda m, is_on: m.enable() if is_on else m.disable()
+    ),
+    "collector's thresholds": accessors("gc", "get_threshold", "set_threshold", spread=True),
+    "collector's debug flags": accessors("gc", "get_debug", "set_debug"),
+    "threads' stack size": Setting("_thread", _read_stack_size, lambda m, n: m.stack_size(n)),
+    "umask": Setting("os", _read_umask, lambda m, mask: m.umask(mask)),
+    "resource limits": Entries("os", _read_limits, _put_limit),
+    "time zone": Setting("time", _read_time_zone, _apply_time_zone),
+    "locale": Entries("sys", _read_locale, _put_locale),
+    "socket timeout": accessors("_socket", "getdefaulttimeout", "setdefaulttimeout"),
+    "decimal context": _decimal(lambda m: m.getcontext()),
+    "decimal flags": _decimal(lambda m: m.getcontext(), flags=True),
+    "decimal default context": _decimal(lambda m: m.DefaultContext),
+    "csv field limit": accessors("csv", "field_size_limit", "field_size_limit"),
+    "csv dialects": Entries(
+        "csv",
+        _read_dialects,
+        lambda m, name, parts: m.register_dialect(name, **parts),
+        _drop_dialect,
+    ),
+    "copyreg reducers": _registry("copyreg", "dispatch_table", _is_users_reducer),
+    "ForkingPickler reducers": _registry(
+        "multiprocessing.reduction", "ForkingPickler._extra_reducers", _is_users_reducer
+    ),
+    "sqlite3 converters": _registry("sqlite3", "converters", _is_added_to_sqlite),
+    "sqlite3 adapters": _registry("sqlite3", "adapters", _is_added_to_sqlite, _register_adapter),
+}

@@ -1,0 +1,82 @@
+"""Read-only PyTables files, and their nodes."""
+
+from __future__ import annotations
+
+import importlib
+import os
+import sys
+from pickle import PicklingError
+from typing import TYPE_CHECKING, Any
+
+from mpnb.serialize.locating import NOT_ON_DISK, WRITABLE, path_named, path_of
+
+if TYPE_CHECKING:
+    from mpnb.transfer.packer import Packer
+
+# An array is its own iterator.
+_ITERATION = "_init", "_start", "_stop", "_step", "_nrowsread", "_startb", "_stopb", "_row", "nrow"
+_LEAF_STATE = *_ITERATION, "listarr", "nrowsinbuf", "_flavor"
+
+
+def _reduce_file(_packer: Packer, file: Any) -> Any:
+    if not file.isopen:
+        raise PicklingError("it has been closed")
+    if file.mode != "r":
+        raise PicklingError(WRITABLE)
+    driver = file.params["DRIVER"]
+    if driver in (None, "H5FD_SEC2") and sys.platform != "win32":
+        path = path_of(file.fileno(), file.filename)
+    elif driver == "H5FD_CORE" and not os.path.isabs(file.filename):
+        raise PicklingError(NOT_ON_DISK)
+    else:
+        path = file.filename if driver == "H5FD_CORE" else path_named(file.filename)
+    return _open, (path, file.root_uep, file.params)
+
+
+def _open(path: str, root: str, parameters: dict[str, Any]) -> Any:
+    return importlib.import_module("tables").open_file(path, "r", root_uep=root, **parameters)
+
+
+def _reduce_node(_packer: Packer, node: Any) -> Any:
+    own = vars(node)
+    if not own.get("_v_isopen"):
+        raise PicklingError("it has been closed")
+    if node._v_file.mode != "r":
+        raise PicklingError(WRITABLE)
+    is_leaf = isinstance(node, sys.modules["tables"].Leaf)
+    state = {name: own[name] for name in _LEAF_STATE if is_leaf and name in own}
+    return _find_node, (node._v_file, node._v_pathname, state)
+
+
+def _find_node(file: Any, path: str, state: dict[str, Any]) -> Any:
+    node = file.get_node(path)
+    vars(node).update(state)
+    return node
+
+
+def _reduce_columns(_packer: Packer, columns: Any) -> Any:
+    if hasattr(type(columns), "_f_col"):
+        return _find_columns, (columns._v_table, columns._v_desc._v_pathname)
+    return _find_columns, (columns.table, columns.pathname)
+
+
+def _find_columns(table: Any, path: str) -> Any:
+    return table.cols._f_col(path) if path.strip("/") else table.cols
+
+
+def _reduce_attributes(_packer: Packer, attributes: Any) -> Any:
+    return getattr, (attributes._v_node, "_v_attrs")
+
+
+def _reduce_row(_packer: Packer, _row: Any) -> Any:
+    raise PicklingError("a table's row iterator cannot be copied; make it in the worker")
+
+
+REDUCERS = {
+    "tables.file.File": _reduce_file,
+    "tables.node.Node": _reduce_node,
+    "tables.table.Cols": _reduce_columns,
+    "tables.table.Column": _reduce_columns,
+    "tables.attributeset.AttributeSet": _reduce_attributes,
+    "tables.tableextension.Row": _reduce_row,
+}

@@ -1,0 +1,163 @@
+"""torch's settings. Its tensors, loaders and models are in `mpnb.pytorch`."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from typing import Any
+
+from mpnb.transfer.settings import Entries, Setting, accessors
+
+# Each has a `_get_` and a `_set_` in `torch._C`. A version or a build may lack some.
+_SWITCHES = (
+    "cudnn_enabled", "cudnn_benchmark", "cudnn_deterministic", "mkldnn_enabled",
+    "mkldnn_deterministic", "nnpack_enabled", "miopen_immediate", "qengine", "warnAlways",
+    "deterministic_fill_uninitialized_memory", "graph_executor_optimize",
+    "math_sdp_allow_fp16_bf16_reduction", "cublas_allow_fp16_accumulation",
+    "cublas_allow_fp16_reduced_precision_reduction",
+    "cublas_allow_bf16_reduced_precision_reduction",
+)  # fmt: skip
+_ATTENTION = "flash", "mem_efficient", "math", "cudnn"
+_OLD_PRECISIONS = "float32_matmul_precision", "cudnn_allow_tf32"
+_PRECISIONS = [  # The general before the particular, which inherits from it.
+    ("generic", "all"),
+    *((b, op) for b in ("cuda", "mkldnn") for op in ("all", "matmul", "conv", "rnn")),
+]
+_AUTOCAST_DEVICES = "cpu", "cuda", "mps", "xpu"
+_PRINTING = "precision", "threshold", "edgeitems", "linewidth", "sci_mode"
+
+_entered: list[Any] = []  # A guard that is collected puts the old mode back.
+
+
+def _name(dtype: Any) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def _read_device(torch: Any) -> str | None:
+    """`get_default_device` can start CUDA, to learn the index."""
+    modes = torch.overrides._get_current_function_mode_stack()
+    devices = [str(mode.device) for mode in modes if type(mode).__name__ == "DeviceContext"]
+    return devices[-1] if devices else None
+
+
+def _apply_device(torch: Any, device: str | None) -> None:
+    if device != _read_device(torch):
+        torch.set_default_device(device)
+
+
+def _apply_grad_mode(torch: Any, modes: tuple[bool, bool]) -> None:
+    inference, grad = modes
+    if inference != torch.is_inference_mode_enabled():
+        _entered.append(torch.inference_mode(inference))
+        _entered[-1].__enter__()
+    torch.set_grad_enabled(grad)
+
+
+def _read_switches(torch: Any) -> dict[str, Any]:
+    getters = {name: getattr(torch._C, f"_get_{name}", None) for name in _SWITCHES}
+    return {name: getter() for name, getter in getters.items() if getter}
+
+
+def _put_switch(torch: Any, name: str, value: Any) -> None:
+    getattr(torch._C, f"_set_{name}")(*(value if isinstance(value, tuple) else [value]))
+
+
+def _precision(torch: Any, key: Any) -> Any:
+    # An old getter raises once the new way has been used, and an old version has no new way.
+    with contextlib.suppress(RuntimeError, AttributeError):
+        if isinstance(key, str):
+            return getattr(torch._C, f"_get_{key}")()
+        return torch._C._get_fp32_precision_getter(*key)
+
+
+def _read_precisions(torch: Any) -> dict[Any, Any]:
+    return {key: _precision(torch, key) for key in [*_OLD_PRECISIONS, *_PRECISIONS]}
+
+
+def _apply_precisions(torch: Any, values: dict[Any, Any]) -> None:
+    for key, value in values.items():
+        if value in (None, _precision(torch, key)):
+            continue
+        if isinstance(key, str):
+            _put_switch(torch, key, value)
+        else:
+            torch._C._set_fp32_precision_setter(*key, value)
+
+
+def _read_autocast(torch: Any) -> dict[str, Any]:
+    return {
+        kind: (torch.is_autocast_enabled(kind), _name(torch.get_autocast_dtype(kind)))
+        for kind in _AUTOCAST_DEVICES
+    }
+
+
+def _put_autocast(torch: Any, kind: str, value: tuple[bool, str]) -> None:
+    torch.set_autocast_enabled(kind, value[0])
+    torch.set_autocast_dtype(kind, getattr(torch, value[1]))
+
+
+def _flushes_denormals(_: Any) -> bool:
+    return sys.float_info.min / 2 == 0  # It is a flag of the processor, and has no getter.
+
+
+def _apply_next_hook(torch: Any, number: int) -> None:
+    handles = torch.utils.hooks.RemovableHandle
+    handles.next_id = max(handles.next_id, number)  # Or a new hook replaces an old one.
+
+
+SETTINGS: dict[str, Setting | Entries] = {
+    "torch default dtype": Setting(
+        "torch",
+        lambda m: _name(m.get_default_dtype()),
+        lambda m, name: m.set_default_dtype(getattr(m, name)),
+    ),
+    "torch default device": Setting("torch", _read_device, _apply_device),
+    "torch grad mode": Setting(
+        "torch", lambda m: (m.is_inference_mode_enabled(), m.is_grad_enabled()), _apply_grad_mode
+    ),
+    "torch determinism": Setting(
+        "torch",
+        lambda m: (
+            m._C._get_deterministic_algorithms(),
+            m._C._get_deterministic_algorithms_warn_only(),
+        ),
+        # The public setter would import the compiler, which takes seconds.
+        lambda m, modes: m._C._set_deterministic_algorithms(modes[0], warn_only=modes[1]),
+    ),
+    "torch anomaly detection": Setting(
+        "torch",
+        lambda m: (m.is_anomaly_enabled(), m.is_anomaly_check_nan_enabled()),
+        lambda m, modes: m.set_anomaly_enabled(*modes),
+    ),
+    "torch autocast": Entries("torch", _read_autocast, _put_autocast),
+    "torch autocast cache": accessors(
+        "torch", "is_autocast_cache_enabled", "set_autocast_cache_enabled"
+    ),
+    "torch float32 precision": Setting("torch", _read_precisions, _apply_precisions),
+    "torch backend switches": Entries("torch", _read_switches, _put_switch),
+    "torch attention kernels": Entries(
+        "torch",
+        lambda m: {name: getattr(m._C, f"_get_{name}_sdp_enabled")() for name in _ATTENTION},
+        lambda m, name, is_on: _put_switch(m, f"sdp_use_{name}", is_on),
+    ),
+    "torch denormals": Setting("torch", _flushes_denormals, lambda m, v: m.set_flush_denormal(v)),
+    "torch sparse checks": accessors(
+        "torch", "_C._check_sparse_tensor_invariants", "_C._set_check_sparse_tensor_invariants"
+    ),
+    "torch future flags": Entries(
+        "torch",
+        lambda m: {n: v for n, v in vars(m.__future__).items() if type(v) is bool},
+        lambda m, name, is_on: setattr(m.__future__, name, is_on),
+    ),
+    "torch sharing strategy": accessors(
+        "torch", "multiprocessing.get_sharing_strategy", "multiprocessing.set_sharing_strategy"
+    ),
+    "torch printing": Entries(
+        "torch",
+        lambda m: {n: getattr(m._tensor_str.PRINT_OPTS, n) for n in _PRINTING},
+        lambda m, name, value: setattr(m._tensor_str.PRINT_OPTS, name, value),
+    ),
+    "torch hook numbers": Setting(
+        "torch", lambda m: m.utils.hooks.RemovableHandle.next_id, _apply_next_hook
+    ),
+}
