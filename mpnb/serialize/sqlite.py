@@ -12,6 +12,8 @@ from pathlib import Path
 from pickle import PicklingError
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from mpnb.base.errors import TransferError, message
+
 if TYPE_CHECKING:
     from mpnb.transfer.packer import Packer
 
@@ -33,6 +35,7 @@ _ATTRIBUTES = "row_factory", "text_factory", "isolation_level", "autocommit"
 _LIMITS = range(12)
 _INNOCUOUS = 0x200000  # A flag of functions that Python cannot set.
 _NEW_CURSOR = {"description": None, "lastrowid": None, "rowcount": -1}
+_ROWS_LEFT = "rows left"
 
 
 class Options(NamedTuple):
@@ -163,8 +166,6 @@ def reduce_cursor(_packer: Packer, cursor: Any) -> Any:
     sqlite3 = sys.modules["sqlite3"]
     # A cursor steps one row ahead, and lets go of its statement when there is none.
     is_active = any(type(part).__name__ == "Statement" for part in gc.get_referents(cursor))
-    if is_active and cursor.description:
-        raise PicklingError("the cursor has rows left, which only this process can fetch")
     is_closed = False
     try:
         if not is_active:
@@ -172,6 +173,8 @@ def reduce_cursor(_packer: Packer, cursor: Any) -> Any:
     except sqlite3.ProgrammingError:
         is_closed = True
     last = {n: getattr(cursor, n) for n, new in _NEW_CURSOR.items() if getattr(cursor, n) != new}
+    if (is_active and cursor.description) or getattr(cursor, "_mpnb_last", {}).get(_ROWS_LEFT):
+        last[_ROWS_LEFT] = True
     own = {k: v for k, v in getattr(cursor, "__dict__", {}).items() if k != "_mpnb_last"}
     state = own or None, {"row_factory": cursor.row_factory, "arraysize": cursor.arraysize}
     cls = vars(type(cursor)).get("_mpnb_stands_for", type(cursor))
@@ -191,20 +194,34 @@ def _make_cursor(cls: Any, connection: Any, last: dict[str, Any], is_closed: boo
 
 @functools.cache
 def _remembering(cls: Any) -> Any:
-    """What the last statement left cannot be assigned, so a subclass gives it until the next."""
+    """What the last statement left cannot be assigned, so a subclass gives it until the next.
+
+    Rows that were left cannot cross. To ask for them is an error, but the cursor can be used again.
+    """
 
     def attribute(name: str) -> property:
         return property(lambda self: self._mpnb_last.get(name, getattr(super(made, self), name)))
 
     def forgetting(method: str, *names: str) -> Any:
         def run(self: Any, *args: Any, **kwargs: Any) -> Any:
-            for name in names:
+            for name in _ROWS_LEFT, *names:
                 self._mpnb_last.pop(name, None)
             return getattr(cls, method)(self, *args, **kwargs)
 
         return run
 
+    def fetching(method: str) -> Any:
+        def run(self: Any, *args: Any, **kwargs: Any) -> Any:
+            if _ROWS_LEFT in self._mpnb_last:
+                headline = "The rows left in an SQLite cursor cannot be sent to another process."
+                fix = "fetch them in the notebook, or execute the query in the worker"
+                raise TransferError(message(headline, to_fix_it=fix))
+            return getattr(cls, method)(self, *args, **kwargs)
+
+        return run
+
     members: dict[str, Any] = {name: attribute(name) for name in _NEW_CURSOR}
+    members |= {name: fetching(name) for name in ("fetchone", "fetchmany", "fetchall", "__next__")}
     members["execute"] = forgetting("execute", *_NEW_CURSOR)
     members["executemany"] = forgetting("executemany", "description", "rowcount")
     members.update(__module__=cls.__module__, _mpnb_stands_for=cls)

@@ -189,9 +189,11 @@ def reduce_hdf5(_packer: Packer, node: Any) -> Any:
     elif not os.path.isfile(path := os.path.abspath(file.filename)):
         raise PicklingError(NOT_ON_DISK)
     name = None if type(node).__name__ == "File" else node.name
-    return _reopen_hdf5, (path, file.swmr_mode, name)
+    cache = file.id.get_access_plist().get_cache()[1:]
+    options = dict(zip(("rdcc_nslots", "rdcc_nbytes", "rdcc_w0"), cache, strict=True))
+    return _reopen_hdf5, (path, options | {"swmr": file.swmr_mode}, name)
 
 
-def _reopen_hdf5(path: str, swmr: bool, name: str | None) -> Any:
-    file = importlib.import_module("h5py").File(path, "r", swmr=swmr)
+def _reopen_hdf5(path: str, options: dict[str, Any], name: str | None) -> Any:
+    file = importlib.import_module("h5py").File(path, "r", **options)
     return file if name is None else file[name]
