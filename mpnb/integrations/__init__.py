@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from mpnb.base.host import host
 from mpnb.integrations import (
+    abc,
     codecs,
     jax,
     lmdb,
@@ -17,12 +18,13 @@ from mpnb.integrations import (
     torch,
     warnings,
 )
-from mpnb.transfer import reducers, settings
+from mpnb.transfer import imports, reducers, settings
 
 
 def extend_tables() -> None:
-    for library in stdlib, codecs, warnings, logging, numeric, pandas, matplotlib, jax, torch:
+    for library in stdlib, abc, codecs, warnings, logging, numeric, pandas, matplotlib, jax, torch:
         settings.SETTINGS.update(library.SETTINGS)
     reducers.extend({**lmdb.REDUCERS, **netcdf4.REDUCERS, **tables.REDUCERS})
+    imports.is_users("logging")  # The first call is slow. Here a template makes it for all.
     if not host.in_worker:
         codecs.registries()  # The search is quick while the process is small.

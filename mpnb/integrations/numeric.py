@@ -33,6 +33,12 @@ def _numba_threads(numba: Any) -> int | None:
     return _unless(numba.get_num_threads(), numba.config.NUMBA_NUM_THREADS)
 
 
+def _read_gmpy2(gmpy2: Any) -> dict[str, Any]:
+    context = gmpy2.get_context()
+    parts = {name: getattr(context, name) for name in dir(context) if not name.startswith("_")}
+    return {name: part for name, part in parts.items() if isinstance(part, int)}
+
+
 def _read_hdf5(h5py: Any) -> dict[str, Any]:
     names = "track_order", "complex_names", "bool_names"
     return {name: getattr(h5py.get_config(), name) for name in names}
@@ -50,6 +56,8 @@ SETTINGS: dict[str, Setting | Entries] = {
     "SciPy error handling": keywords("scipy.special", "geterr", "seterr"),
     "SciPy FFT workers": Setting("scipy.fft", lambda m: m.get_workers(), _apply_fft_workers),
     "scikit-learn configuration": keywords("sklearn", "get_config", "set_config"),
+    "XGBoost configuration": keywords("xgboost", "get_config", "set_config"),
+    "gmpy2 context": Entries("gmpy2", _read_gmpy2, lambda m, *p: setattr(m.get_context(), *p)),
     "Numba threads": threads("numba", _numba_threads),
     "NumExpr threads": threads("numexpr", lambda m: _unless(m.get_num_threads(), m.nthreads)),
     "Arrow threads": threads(

@@ -49,7 +49,7 @@ def _registry(
         if key in replaced:
             table(loaded)[key] = replaced.pop(key)
 
-    return Entries(module, read, put, drop)
+    return Entries(module, read, put, drop, only_added=True)
 
 
 def _is_users_reducer(kind: Any, reducer: Any) -> bool:
@@ -58,7 +58,8 @@ def _is_users_reducer(kind: Any, reducer: Any) -> bool:
 
 
 def _is_added_to_sqlite(_key: Any, function: Any) -> bool:
-    return getattr(function, "__module__", None) != "sqlite3.dbapi2"
+    # IPython adds one for its history, and a worker would have to import IPython to have it.
+    return not str(getattr(function, "__module__", "")).startswith(("sqlite3.", "IPython."))
 
 
 def _register_adapter(sqlite3: Any, key: tuple[type, type], adapter: Any) -> None:
@@ -79,6 +80,17 @@ def _read_stack_size(module: Any) -> int:
     if size := module.stack_size():  # Asking sets it to 0.
         module.stack_size(size)
     return int(size)
+
+
+def _read_tracing(module: Any) -> int:
+    return int(module.is_tracing() and module.get_traceback_limit())
+
+
+def _apply_tracing(module: Any, frames: int) -> None:
+    if frames != _read_tracing(module):
+        module.stop()
+        if frames:
+            module.start(frames)
 
 
 def _read_time_zone(module: Any) -> Any:
@@ -152,6 +164,7 @@ SETTINGS: dict[str, Setting | Entries] = {
         _read_signals,
         lambda m, n, h: m.signal(n, h),
         lambda m, n: m.signal(n, m.SIG_DFL),
+        only_added=True,
     ),
     "recursion limit": accessors("sys", "getrecursionlimit", "setrecursionlimit"),
     "integer digits": accessors("sys", "get_int_max_str_digits", "set_int_max_str_digits"),
@@ -168,6 +181,7 @@ SETTINGS: dict[str, Setting | Entries] = {
     ),
     "collector's thresholds": accessors("gc", "get_threshold", "set_threshold", spread=True),
     "collector's debug flags": accessors("gc", "get_debug", "set_debug"),
+    "tracing of memory": Setting("_tracemalloc", _read_tracing, _apply_tracing),
     "threads' stack size": Setting("_thread", _read_stack_size, lambda m, n: m.stack_size(n)),
     "umask": Setting("os", _read_umask, lambda m, mask: m.umask(mask)),
     "resource limits": Entries("os", _read_limits, _put_limit),

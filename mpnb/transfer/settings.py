@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import operator
 import sys
 import warnings
@@ -16,6 +17,8 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any, NamedTuple
 
+from mpnb.base import journal
+from mpnb.base.errors import one_line
 from mpnb.base.options import options
 from mpnb.base.patching import Patcher
 
@@ -34,12 +37,16 @@ class Entries(NamedTuple):
     read: Callable[[Any], dict[Any, Any]]
     put: Callable[[Any, Any, Any], object]
     drop: Callable[[Any, Any], object] | None = None  # For a key that is no longer there.
+    only_added: bool = False  # A new worker is given every entry, without being read first.
 
 
 SETTINGS: dict[str, Setting | Entries] = {}
 
+_CHANGE_NOTHING = sys.stdlib_module_names | {"mpnb", "__mp_main__"}
+
 _waiting = Patcher()
 _applied: dict[str, Any] = {}
+_in_template: list[tuple[dict[str, Any], str]] = []  # Its values, and the last module it imported.
 
 
 def accessors(module: str, getter: str, setter: str, *, spread: bool = False) -> Setting:
@@ -95,12 +102,26 @@ def read() -> dict[str, Any]:
         kind = type(module)
         # Any attribute of a `LazyLoader`'s module would import it.
         if issubclass(kind, ModuleType) and kind.__name__ != "_LazyModule":
-            with contextlib.suppress(AttributeError):  # A version or a system without it.
+            try:
                 values[name] = setting.module, setting.read(module)
+            except AttributeError:  # A version or a system without it.
+                pass
+            except Exception as error:
+                text = f"The {name} of `{setting.module}` cannot be read ({one_line(error)})."
+                fix = (
+                    "if you have changed it, do so in a cell that starts with %%spawn_safe --setup"
+                )
+                journal.finding("state_not_sent", text, fix, about=name)
     return values
 
 
 def apply(values: dict[str, Any]) -> None:
+    if _in_template:
+        known, last = _in_template.pop()
+        new = itertools.takewhile(last.__ne__, reversed(sys.modules))
+        # Any other import may have changed a setting.
+        if all(name.partition(".")[0] in _CHANGE_NOTHING for name in new):
+            _applied.update(known)
     for name, (module_name, value) in values.items():
         when_imported(module_name, functools.partial(_apply, name, value))
 
@@ -110,12 +131,20 @@ def note_inherited() -> None:
     _applied.update({name: value for name, (_, value) in read().items()})
 
 
+def note_template() -> None:
+    """Read once for all its children. In each of them, that would copy hundreds of pages."""
+    values = {name: value for name, (_, value) in read().items()}
+    _in_template[:] = [(values, next(reversed(sys.modules)))]
+
+
 def last_applied(name: str) -> Any:
     return _applied.get(name)
 
 
 def _apply(name: str, value: Any, module: Any) -> None:
     setting = SETTINGS[name]  # Which for torch may be there only once torch is.
+    if name in _applied and not differs(_applied[name], value):
+        return  # The worker keeps what its initializer or a task has set since.
     with contextlib.ExitStack() as stack:
         # The notebook has already heard about deprecated ones. Leaving this block would undo
         # a change to the filters or to `showwarning`.
@@ -124,7 +153,8 @@ def _apply(name: str, value: Any, module: Any) -> None:
         if isinstance(setting, Setting):
             setting.apply(module, value)
         else:
-            before = _applied[name] if name in _applied else setting.read(module)
+            if (before := _applied.get(name)) is None:
+                before = {} if setting.only_added else setting.read(module)
             _apply_entries(setting, module, before, value)
     _applied[name] = value
 

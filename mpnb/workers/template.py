@@ -19,7 +19,7 @@ from typing import Any
 
 from mpnb.system import UNKNOWN_EXIT, Channel, Child, Handle, wait_readable
 from mpnb.system.quick_imports import quick_imports
-from mpnb.transfer import imports
+from mpnb.transfer import imports, settings
 from mpnb.workers import link, surroundings
 
 _STATUS = struct.Struct("<i")
@@ -50,6 +50,7 @@ def _preload(
             surroundings.native_thread_pools()
     if check:
         _disown_exit_handlers()
+        settings.note_template()
     return None
 
 
