@@ -5,11 +5,13 @@ from __future__ import annotations
 import inspect
 import multiprocessing
 import os
+import pickle
 import sys
 from typing import Any
 
 from mpnb.base.patching import Patcher
-from mpnb.transfer import reducers, registries, settings
+from mpnb.transfer import identity, reducers, registries, settings
+from mpnb.transfer.messages import pack_loose
 from mpnb.workers.child import own
 
 # fastai
@@ -69,7 +71,22 @@ def join_ranks_on_the_cpu(stock: Any, state: Any, *args: Any, **kwargs: Any) -> 
     stock(state, *args, **kwargs)
 
 
-# gymnasium
+# joblib
+
+
+def pickle_definitions(stock: Any, pickler: Any, *args: Any, **kwargs: Any) -> None:
+    """Its pool's queues use plain pickle, to which this adds the notebook's code."""
+    stock(pickler, *args, **kwargs)
+    pickler.reducer_override = _reduce_definition
+
+
+def _reduce_definition(value: Any) -> Any:
+    if not identity.is_definition(value) or identity.is_importable(value):
+        return NotImplemented
+    return pickle.loads, (pack_loose(value),)
+
+
+# stable-baselines3 and gymnasium
 
 _own_environments: dict[str, Any] = {}
 
@@ -84,8 +101,9 @@ def _added_environments(gymnasium: Any) -> dict[str, Any]:
 
 
 def extend_tables(patcher: Patcher) -> None:
-    # It hides an environment's factory in cloudpickle's bytes, where classes lose their identity.
-    reducers.extend({"gymnasium.vector.utils.misc.CloudpickleWrapper": reducers.whole_dictionary})
+    # They hide an environment's factory in cloudpickle's bytes, with a private copy of its globals.
+    for module in "gymnasium.vector.utils.misc", "stable_baselines3.common.vec_env.base_vec_env":
+        reducers.extend({f"{module}.CloudpickleWrapper": reducers.whole_dictionary})
     settings.SETTINGS["gymnasium environments"] = settings.Setting(
         "gymnasium", _added_environments, lambda gymnasium, specs: gymnasium.registry.update(specs)
     )

@@ -15,9 +15,9 @@ from typing import Any
 from mpnb import libraries
 from mpnb.base.host import host
 from mpnb.base.patching import Patcher
-from mpnb.transfer import lending, memory
+from mpnb.transfer import lending, memory, other_picklers
 from mpnb.transfer.packer import PACKAGES
-from mpnb.workers import executor, pool, queues, start, waiting
+from mpnb.workers import executor, pool, queues, seeds, start, thread_counts, waiting
 
 _installed: list[Patcher] = []
 
@@ -102,6 +102,7 @@ def _patch_torch(patcher: Patcher, _torch: Any) -> None:
 def _patch_libraries(patcher: Patcher) -> None:
     libraries.extend_tables(patcher)
     patcher.wrap("accelerate.state", "AcceleratorState.__init__", libraries.join_ranks_on_the_cpu)
+    patcher.wrap("joblib.pool", "CustomizablePickler.__init__", libraries.pickle_definitions)
     patcher.wrap("fastai.data.load", "DataLoader.__init__", libraries.keep_fastai_workers)
     patcher.wrap("fastai.data.core", "TfmdDL.__init__", libraries.note_fastai_default)
     patcher.when_imported("fastai.data.load", functools.partial(libraries.spawn_on_macos, patcher))
@@ -117,6 +118,9 @@ def install() -> None:
     _patch_futures(patcher)
     _patch_numpy(patcher)
     _patch_libraries(patcher)
+    other_picklers.patch(patcher)
+    seeds.watch(patcher)
+    thread_counts.watch(patcher)
     patcher.when_imported("torch", functools.partial(_patch_torch, patcher))
 
 

@@ -44,3 +44,28 @@ def test_large_globals_share_their_records(shared):
         with mp.Pool(1) as pool:
             assert pool.apply(lambda: all(records[i] is by_id[i] for i in by_id))
     """)
+
+
+def test_a_key_or_a_method_with_a_globals_name_does_not_send_it(shared):
+    shared.run("""
+        data, host = [1], list(range(100_000))
+        def work(model, row):
+            model.eval()
+            return row["data"], "me@host"
+        sent = {row.name for row in mpnb.why(work).rows if row.bytes}
+        assert sent == {"work"}, sent
+    """)
+
+
+def test_a_global_named_in_a_string_costs_little_and_changes_no_answer(shared):
+    shared.run("""
+        import numpy as np
+        weights, tables = [1], {"large": np.ones(1_000_000)}
+        def talk():
+            return "loading weights and tables"
+        assert mpnb.why(talk).bytes < 10_000
+        with mp.Pool(1) as pool:
+            pool.apply(talk)
+            weights.append(2)
+            assert pool.apply(lambda: weights) == [1, 2]
+    """)

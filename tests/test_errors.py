@@ -115,16 +115,9 @@ def test_a_failed_import_matters_only_if_it_is_used(kernel):
     assert "only once" in kernel.fail("pool.apply(lambda: picky.X)").error
 
 
-def test_a_failure_in_a_configured_library_names_the_cell(kernel):
-    (kernel.folder / "service.py").write_text(
-        "_key = None\ndef configure(key):\n    global _key\n    _key = key\ndef call():\n    return _key.upper()"
-    )
-    kernel.run("import service\nservice.configure('k')")
-    number = kernel.value("len(In) - 2")
-    failed = kernel.fail("mp.Pool(1).apply(lambda: service.call())")
-    assert f"service.configure() in cell {number}, line 2" in failed.traceback
-    kernel.run("%%spawn_safe --setup\nservice.configure('k')")
-    assert kernel.value("mp.Pool(1).apply(lambda: service.call())") == "K"
+def test_an_error_of_the_tasks_own_gives_no_advice_on_setup(shared):
+    shared.run("import json\njson.dumps(1)")
+    assert "--setup" not in shared.fail("mp.Pool(1).apply(json.loads, ['{'])").traceback
 
 
 def test_a_temporary_folder_that_cannot_be_written(kernel):

@@ -19,8 +19,9 @@ from torch.utils.data import _DatasetKind, _utils, dataloader
 from mpnb.base import journal
 from mpnb.base.host import host
 from mpnb.fallback import switch
-from mpnb.pytorch import batches, epochs, fetching
+from mpnb.pytorch import batches, epochs, fetching, persistence
 from mpnb.pytorch.kernel_loading import KernelLoading
+from mpnb.transfer import reducers, why
 from mpnb.transfer.cells import record
 from mpnb.transfer.code import Reads
 from mpnb.transfer.inspection import survey
@@ -33,6 +34,9 @@ from mpnb.workers.worker import Worker, end_all
 _SLICE = 0.05
 _SHARED = {"dataset": "dataset", "collate_fn": "collate_fn", "init_fn": "worker_init_fn"}
 _HOLDER = "dataset_holder"  # From torch 2.14, the dataset comes in a list of one.
+
+reducers.extend({"torch.utils.data.dataloader.DataLoader": persistence.reduce_loader})
+why.PARTS[dataloader.DataLoader] = persistence.parts_of
 
 
 class _Context:
@@ -119,6 +123,7 @@ class Watched:
     _context: _Context | None = None
     _loading: KernelLoading | None = None
     _broken: str | None = None
+    _held: persistence.Held | None = None
 
     def _begin(self: Any, stock: Any, loader: Any) -> None:
         __tracebackhide__ = True
@@ -148,6 +153,8 @@ class Watched:
             self._abort("its workers could not be started")
             raise
         context.finish_starting()
+        if loader.persistent_workers:
+            self._held = persistence.Held(loader, ledger, group.title)
         self._shares = None if group.forked else ledger.frame.shares
         epochs.note_device_tensors(ledger.device_paths)
         # torch's SIGCHLD handler would raise at any line of the notebook, and name only a pid.
@@ -166,6 +173,8 @@ class Watched:
             self._left = {}
             self._loading.new_epoch()
         else:
+            if self._held and not first_iter:
+                self._held.warn_if_stale(loader)
             self._context.sent.clear()
             self._began = time.perf_counter()
             try:

@@ -14,6 +14,8 @@ packer                    packed: the pickler, which hands each kind of object t
 imports, settings, edits  the state of the process, which follows the globals
 registries, nooks         the notebook's definitions that libraries hold
 cell_modules, ...         `%%spawn_safe`: its record, its file, and its run in a worker
+other_picklers, dilled    code that a library pickles itself, with dill or cloudpickle
 holdings                  unpacked: what a worker holds, and how it asks for more
+staleness, thread_objects warned of: a value changed in place; a thread's lock as an argument
 paths, tracebacks, why    reported: in the user's own names and cells
 """

@@ -81,7 +81,6 @@ class Record:
         self.cells: list[Cell] = []
         self.running: list[Cell] = []
         self.last_mention: dict[str, tuple[int, int]] = {}  # Outside definitions: order and line.
-        self.seed_calls: list[Path] = []
         self.sites: dict[Site, int] = {}  # With the last cell's order.
         self.defined = {"<lambda>"}  # The names of functions and classes.
         self.handed_over: set[str] = set()  # Those that were an argument at a site.
@@ -220,8 +219,6 @@ class Record:
     def _read_statement(self, node: ast.Expr | ast.Assign, cell: Cell) -> None:
         called = isinstance(node.value, ast.Call)
         path = self._resolve(node.value.func if isinstance(node.value, ast.Call) else node.value)
-        if path and called and "seed" in path[-1].lower():
-            self.seed_calls.append(path)
         if path is None or path[0] == "__main__":
             return
         if isinstance(node, ast.Assign) and not called:

@@ -47,10 +47,12 @@ class _Unpickler(pickle.Unpickler):
         return root if index is None else objects[index]
 
 
-def unpack_failure(what: str, error: BaseException) -> TransferError:
+def unpack_failure(what: str, error: BaseException, *, is_global: bool = False) -> TransferError:
     if isinstance(error, TransferError):
         return error
-    fix = "make it in the worker, with a cell that starts with %%spawn_safe --setup"
+    fix = "send plain data in its place, or give its class a `__reduce__` that works"
+    if is_global:
+        fix = "make it in the worker, with a cell that starts with %%spawn_safe --setup"
     headline = f"{what} could not be unpacked in the {'worker' if host.in_worker else 'notebook'}."
     return TransferError(message(headline, because=one_line(error), to_fix_it=fix))
 
@@ -188,7 +190,7 @@ class Holdings:
         except Exception as error:
             if isinstance(error, NameError) and not last_try:
                 return False
-            self._withhold(name, str(unpack_failure(scripts.bare(name), error)))
+            self._withhold(name, str(unpack_failure(scripts.bare(name), error, is_global=True)))
         else:
             variables[name], self.held[name], self._bound[name] = value, serial, key
             self.refused.pop(name, None)
@@ -389,9 +391,8 @@ def begin(parent: int, inherited: dict[str, int] | None, script: Any) -> None:
         main.__class__ = Main
         host.main_namespace, host.hidden = vars(main), {}
         if script:
-            main = sys.modules["__main__"] = sys.modules["__mp_main__"] = scripts.module_for(
-                *script
-            )
+            main = scripts.module_for(*script)
+            sys.modules["__main__"] = sys.modules["__mp_main__"] = main
             main.__class__, main.__spec__ = Main, None
         vars(builtins).setdefault(
             "display", lambda *values, **_: [print(v) for v in values] and None

@@ -51,22 +51,23 @@ def survey(value: Any) -> Survey:
     return Survey(reads, shares)
 
 
-class _Digest:
-    def __init__(self) -> None:
-        self.hash, self.size = hashlib.blake2b(digest_size=16), 0
+class Digest:
+    def __init__(self, limit: int | None = SMALL) -> None:
+        self.hash, self.size, self.limit = hashlib.blake2b(digest_size=16), 0, limit
 
     def write(self, data: Any) -> None:
-        self.size += len(data)
-        if self.size > SMALL:
+        self.size += memoryview(data).nbytes
+        if self.limit and self.size > self.limit:
             raise TooLarge
         self.hash.update(data)
 
 
-class _Fingerprinter(pickle.Pickler):
+class Fingerprinter(pickle.Pickler):
     """Takes the contents of data, and only the identity of everything else."""
 
-    def __init__(self, digest: _Digest) -> None:
-        super().__init__(digest, 4)
+    def __init__(self, digest: Digest, protocol: int = 4, **options: Any) -> None:
+        super().__init__(digest, protocol, **options)
+        self.protocol = protocol
         self.fast = True  # With a memo, the bytes would depend on which strings are one object.
         self.seen: dict[int, Any] = {}
 
@@ -83,7 +84,7 @@ class _Fingerprinter(pickle.Pickler):
             return list, ([item for item in vars(value).items() if item[0][:1] != "_"],)
         if hasattr(kind, "untyped_storage"):
             if value.device.type != "cpu" or value.layout.__str__() != "torch.strided":
-                raise TooLarge
+                return self.unreadable_tensor(value)
             return self._memory(value.untyped_storage(), value.data_ptr(), value.nbytes, value)
         if hasattr(kind, "__array_interface__") and not value.dtype.hasobject and value.ndim:
             return self._memory(None, value.__array_interface__["data"][0], value.nbytes, value)
@@ -95,25 +96,31 @@ class _Fingerprinter(pickle.Pickler):
         if kind.__module__ == "__main__" and hasattr(value, "__dict__") and kind.__base__ is object:
             return list, ((kind, list(vars(value).items())),)  # Without calling its `__getstate__`.
         try:
-            return value.__reduce_ex__(4)
-        except TypeError:  # It cannot be pickled, but what holds it can still be compared.
+            return value.__reduce_ex__(self.protocol)
+        except Exception:  # It cannot be pickled, but what holds it can still be compared.
             return str, (kind.__name__,)
 
     def _memory(self, storage: Any, address: int, size: int, value: Any) -> Any:
         if (storage is not None and storage.is_shared()) or memory.shared_span(address, address):
             return str, (address,)
         if size > SMALL or (storage is not None and storage.nbytes() > SMALL):
-            raise TooLarge
+            return self.large_memory(storage, address, value)
         if storage is None:
             return list, ((value.shape, value.tobytes()),)
         return list, ((bytes(memory.bytes_at(storage.data_ptr(), storage.nbytes())),),)
 
+    def large_memory(self, storage: Any, address: int, value: Any) -> Any:
+        raise TooLarge
+
+    def unreadable_tensor(self, tensor: Any) -> Any:
+        raise TooLarge
+
 
 def fingerprint(value: Any) -> bytes | None:
     """Changes when the value does. None if it is too large to compare at every submit."""
-    digest = _Digest()
+    digest = Digest()
     try:
-        _Fingerprinter(digest).dump(value)
+        Fingerprinter(digest).dump(value)
     except (Exception, TooLarge):
         return None
     return digest.hash.digest()

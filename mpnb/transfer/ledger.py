@@ -6,10 +6,9 @@ import collections
 import functools
 import itertools
 import threading
-import time
 import weakref
 from collections.abc import Iterable, Iterator
-from types import FunctionType
+from types import FunctionType, ModuleType
 from typing import Any
 
 from mpnb.base import journal
@@ -34,9 +33,11 @@ from mpnb.transfer.holdings import holdings
 from mpnb.transfer.packer import TooLarge
 from mpnb.transfer.parcels import Binding, Frame, Parcel, ParcelPacker, needed_by
 from mpnb.transfer.scripts import variables
+from mpnb.transfer.staleness import Snapshot, Watch
 
 _CANDIDATE_LIMIT = 4 << 20
-_COMPARING_BURST, _COMPARING_SHARE = 0.02, 0.05  # Seconds, and the share of time after that.
+_CANDIDATE_ITEMS = 50_000
+_UNCHANGING = paths.ATOMS | {FunctionType, ModuleType}
 _living: weakref.WeakSet[Ledger] = weakref.WeakSet()
 
 
@@ -68,8 +69,8 @@ class Ledger:
         self._cell_modules: set[int] = set()
         self._module_steps: dict[str, Parcel] = {}
         self._runs_cell_modules = False
-        self._fingerprints: dict[str, bytes] = {}
-        self._compare_after = 0.0
+        self._watch = Watch()
+        self._sent_in_round: dict[str, int] = {}
         self._unreached = collections.deque[tuple[Reads, Parcel | None, bool]]()
         self._sends_everything = False
         self._anonymous = itertools.count()
@@ -221,7 +222,8 @@ class Ledger:
                 yield from ((name, False) for name in self.names_in_queries(data))
         if code.INDEXES_GLOBALS in new or code.EVALUATES in new:
             yield from ((name, True) for name in stamps.user_names())
-        yield from ((name, True) for name in sorted(filter(stamps.is_user_name, reads.candidates)))
+        candidates = filter(stamps.is_user_name, reads.candidates | reads.queried)
+        yield from ((name, True) for name in sorted(candidates))
 
     @staticmethod
     def names_in_queries(data: bytes) -> set[str]:
@@ -240,8 +242,10 @@ class Ledger:
                 held = self.bindings.get(name)
                 if held and (candidate or not held.candidate):
                     continue
-                if held and (held.parcel or held.inherited):
+                if held and (held.inherited or (held.parcel and not self._forget_if_changed(name))):
                     binding = held._replace(candidate=False)
+                    if held.inherited and name in variables:
+                        self._take_snapshot(name, variables[name], [])
                 else:
                     binding = self._bind(name, candidate, parcel.functions if parcel else functions)
                 self.bindings[name], self._frame = binding, None
@@ -251,6 +255,17 @@ class Ledger:
             waiting.popleft()
         if code.LISTS_SUBCLASSES in self.habits:
             self._hold_subclasses()
+
+    def _forget_if_changed(self, name: str) -> bool:
+        """A value that was sent in case it was needed must not be older for that, once it is."""
+        snapshot = self._watch.snapshots.get(name)
+        if not snapshot or self._sent_in_round[name] == self.round or name not in variables:
+            return False
+        if not snapshot.differs(variables[name]):
+            return False
+        self._frame = None
+        self._drop([self.bindings.pop(name).parcel])
+        return True
 
     def _hold_subclasses(self) -> None:
         bases = [cls for parcel in self.frame.parcels.values() for cls in parcel.classes]
@@ -262,22 +277,21 @@ class Ledger:
     def _bind(self, name: str, candidate: bool, functions: list[FunctionType]) -> Binding:
         refusal = holdings.make_present(name) if host.in_worker and not candidate else None
         serial, value = stamps.serial(name), variables.get(name)
-        self._fingerprints.pop(name, None)
+        self._watch.snapshots.pop(name, None)
         if refusal:
             return Binding(-1, candidate, Reads(), refusal=refusal)
         if serial == stamps.UNBOUND or host.hidden.get(name, stamps.MISSING) is value:
             return Binding(stamps.UNBOUND, candidate, Reads())
         if scripts.bare(name) in ("__name__", "__builtins__"):
             return Binding(serial, True, Reads(), inherited=True)
-        fingerprint = inspection.fingerprint(value) if self.lasting else None
-        if fingerprint and type(value) not in paths.ATOMS and type(value) is not FunctionType:
-            self._fingerprints[name] = fingerprint
         if self.inherits(name):
             reads, shares = inspection.survey(value)
+            if not candidate:  # A forked worker has it anyway, so it is worth no time.
+                self._take_snapshot(name, value, [])
             return Binding(serial, candidate, reads, inherited=True, shares=shares)
         limited = candidate and not self._sends_everything
         try:
-            if limited and getattr(type(value), "nbytes", None) and value.nbytes > _CANDIDATE_LIMIT:
+            if limited and _is_plainly_large(value):
                 raise TooLarge
             parcel = self._pack(value, scripts.bare(name), serial, _CANDIDATE_LIMIT * limited)
         except TooLarge:
@@ -289,15 +303,21 @@ class Ledger:
                 return Binding(serial, candidate, Reads(), refusal=text)
             parcel = self._pack(recipe[0], name, serial)
             parcel.reads.add(recipe[1])
-            self._fingerprints.pop(name, None)
             return Binding(serial, candidate, parcel.reads, parcel, rebuilt=True)
         if type(value) is str:  # It may be a formula.
             parcel.reads.add_text(value)
-        parcel.fingerprint = fingerprint
-        if fingerprint is None and self.lasting and parcel.size > inspection.SMALL:
+        self._take_snapshot(name, value, [parcel, *parcel.needs])
+        parcel.fingerprint = inspection.fingerprint(value) if self.lasting else None
+        if parcel.fingerprint is None and self.lasting and parcel.size > inspection.SMALL:
             stamps.stamp_all()  # So that we can tell which bindings are older than this copy.
             parcel.clock = stamps.now()
         return Binding(serial, candidate, parcel.reads, parcel, shares=parcel.shares)
+
+    def _take_snapshot(self, name: str, value: Any, parcels: list[Parcel]) -> None:
+        if self.lasting and type(value) not in _UNCHANGING:
+            lent = (handle for parcel in parcels for handle in parcel.handles)
+            self._watch.snapshots[name] = Snapshot(value, lent)
+            self._sent_in_round[name] = self.round
 
     # Living workers.
 
@@ -349,28 +369,30 @@ class Ledger:
         parcel.root, parcel.objects, parcel.fingerprint = None, [], None
         parcel.spans = memory.Spans()
 
-    def stale(self, roots: Iterable[str]) -> list[str]:
-        """Of the names that these reach, those changed in place or deleted since they were sent."""
-        if (started := time.perf_counter()) < self._compare_after:
-            return []
-        found, waiting, seen = [], list(roots), set()
+    def reached(self, roots: Iterable[str]) -> dict[str, Binding]:
+        """The bindings of these names, and of those that their values' code reads."""
+        found: dict[str, Binding] = {}
+        waiting = list(roots)
         while waiting:
-            name = waiting.pop()
-            if name in seen or not (binding := self.bindings.get(name)):
-                continue
-            seen.add(name)
-            waiting += binding.reads.names
-            for parcel in binding.parcel.needs if binding.parcel else ():
-                waiting += parcel.reads.names
-            value = host.main_namespace.get(name, stamps.MISSING)
-            if value is stamps.MISSING:
-                found += [name] * bool(binding.parcel)
-            elif (known := self._fingerprints.get(name)) and known != inspection.fingerprint(value):
-                found.append(name)
-        spent = time.perf_counter() - started
-        earliest = started - _COMPARING_BURST / _COMPARING_SHARE
-        self._compare_after = max(self._compare_after, earliest) + spent / _COMPARING_SHARE
+            if (name := waiting.pop()) not in found and (binding := self.bindings.get(name)):
+                found[name] = binding
+                waiting += binding.reads.names
+                for parcel in binding.parcel.needs if binding.parcel else ():
+                    waiting += parcel.reads.names
         return found
+
+    def stale(self, roots: Iterable[str], *, idle: bool) -> list[str]:
+        """Of the names that these reach, those changed in place or deleted since they were sent.
+
+        `idle` is whether the workers had nothing left to do when this submit began.
+        """
+        if self._watch.is_resting:
+            return []
+        reached = self.reached(roots)
+        deleted = [name for name, b in reached.items() if b.parcel and name not in variables]
+        earlier = (name for name in reached if self._sent_in_round.get(name) != self.round)
+        values = {name: variables[name] for name in earlier if name in variables}
+        return deleted + self._watch.changed(values, idle=idle)
 
     def fetch(self, names: list[str], tokens: list[str], rebinding: bool) -> Frame:
         """For a worker that has found that it lacks something."""
@@ -388,10 +410,16 @@ class Ledger:
         return Ledger(self.inherited | sent)
 
     def _sweep(self) -> None:
-        self._compare_after = 0.0
+        self._watch.wake()
         for name, binding in self.bindings.items():
             if binding.parcel and name[0] != "<" and stamps.serial(name) != binding.serial:
                 self._disown(binding.parcel)
+
+
+def _is_plainly_large(value: Any) -> bool:
+    if type(value) in (list, tuple, dict, set, frozenset):
+        return len(value) > _CANDIDATE_ITEMS
+    return bool(getattr(type(value), "nbytes", None)) and value.nbytes > _CANDIDATE_LIMIT
 
 
 def after_cell() -> None:

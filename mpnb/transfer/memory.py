@@ -8,6 +8,7 @@ import ctypes
 import gc
 import sys
 import weakref
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from mpnb.system import Handle, create_memory, machine, map_memory
@@ -59,6 +60,32 @@ def _write_or_reuse(owner: Any, address: int, size: int) -> Handle:
     return earlier.handle
 
 
+class Copy(NamedTuple):
+    """Part of a block that was written for workers. No one writes to it again."""
+
+    address: int
+    size: int
+    mapping: Any
+
+    def equals(self, address: int) -> bool:
+        return not _libc.memcmp(address, self.address, self.size)
+
+
+class Copies:
+    """The written blocks that are behind some handles."""
+
+    def __init__(self, lent: Iterable[Handle]) -> None:
+        self._spans, handles = Spans(), set(map(id, lent))
+        for (address, size), written in _written.copy().items() if handles else ():
+            if id(written.handle) in handles:
+                self._spans.add(Span(address, address + size, written.contents))
+
+    def of(self, address: int, size: int) -> Copy | None:
+        if (span := self._spans.holding(address, address + size)) is None:
+            return None
+        return Copy(ctypes.addressof(span.holder) + address - span.start, size, span.holder)
+
+
 def reusable_bytes() -> int:
     return sum(size for _, size in list(_written))
 
@@ -69,6 +96,7 @@ def forget_written() -> None:
 
 def block(packer: Packer, owner: Any, address: int, size: int, large: int = LARGE) -> Any:
     """Something that arrives as a private, writable buffer with these bytes."""
+    packer.check_room(size)
     if packer.dry:
         packer.size += size
         return None

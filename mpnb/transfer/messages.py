@@ -12,7 +12,7 @@ from mpnb.base import journal
 from mpnb.base.errors import TransferError, transfer_error_like
 from mpnb.base.host import host
 from mpnb.system import Handle
-from mpnb.transfer import code, identity, inspection, paths, scripts, stamps
+from mpnb.transfer import code, identity, inspection, paths, scripts, stamps, thread_objects
 from mpnb.transfer.holdings import require, resolve, unpack_failure
 from mpnb.transfer.ledger import Ledger
 from mpnb.transfer.lending import Call, with_handles
@@ -79,6 +79,12 @@ def _task_roots(function: Any, way: int, payload: Any) -> paths.Roots:
     return [root for call in calls for root in call_roots(function, call, {})]
 
 
+def _arguments(way: int, payload: Any) -> Any:
+    if way == ONCE:
+        return [*payload[0], *payload[1].values()]
+    return payload[:8]  # The items of a map are alike.
+
+
 class _NotPlain(Exception):
     pass
 
@@ -139,6 +145,7 @@ def pack_task(call: TaskCall, ledger: Ledger, named: set[str]) -> Message:
         data = packer.pack()
     except paths.Refused as refused:
         raise transfer_error(refused) from None
+    thread_objects.warn_of_copies(call[0], _arguments(*call[1:]))
     if "reads" in packer.__dict__:
         named |= packer.reads.names
         ledger.reach(packer.reads, functions=packer.functions)

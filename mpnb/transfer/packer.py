@@ -16,7 +16,17 @@ from typing import Any, Generic, TypeVar
 
 from mpnb.base.host import host
 from mpnb.system import Handle
-from mpnb.transfer import arrays, classes, definitions, edits, identity, memory, paths, reducers
+from mpnb.transfer import (
+    arrays,
+    classes,
+    definitions,
+    dilled,
+    edits,
+    identity,
+    memory,
+    paths,
+    reducers,
+)
 from mpnb.transfer.code import Reads
 from mpnb.transfer.depth import DeepPickler
 from mpnb.transfer.lending import Call, Lender, lend_once
@@ -132,6 +142,11 @@ class Packer:
 
     def lend(self, handle: Handle) -> Call:
         return lend_once(handle) if self.is_loose and not self.dry else self.lender.lend(handle)
+
+    def check_room(self, size: int) -> None:
+        """Before something large is copied."""
+        if self.limit and self.size + size > self.limit:
+            raise TooLarge
 
     def note_function(self, function: FunctionType, reads: Reads) -> None:
         self.reads.add(reads)
@@ -260,6 +275,8 @@ class Packer:
         except Exception as error:
             failure = paths.explain(error, self._last, self.roots(), self.downward)
         else:
+            for reads in dilled.reads_in(data):
+                self.reads.add(reads)
             for action in made.get("on_packed", ()):
                 action()
             return data

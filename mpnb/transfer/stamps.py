@@ -56,9 +56,8 @@ def is_user_name(name: str) -> bool:
         return False
     if name[:1] != "_":
         return True
-    return name.lstrip("_i0123456789") != "" and (
-        not scripts.is_special(name) or name == "__file__"
-    )
+    is_history = name.lstrip("_i0123456789") == ""
+    return name == "__file__" or not (is_history or scripts.is_special(name))
 
 
 def stamp_all() -> dict[str, int]:

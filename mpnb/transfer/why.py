@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import html
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +15,8 @@ from mpnb.transfer.ledger import Ledger
 from mpnb.transfer.scripts import variables
 
 _MAX_ROWS = 60
+# For an object that stays in the notebook, and gives its workers only some of what it holds.
+PARTS: dict[type, Callable[[Any], dict[str, Any]]] = {}
 
 
 @dataclass(frozen=True)
@@ -72,7 +75,11 @@ def why(obj: Any, name: str | None = None) -> Report:
     ledger.consider_cell_modules()
     rows, problems = [], []
     try:
-        if bound:
+        if parts := next((f(obj) for kind, f in PARTS.items() if isinstance(obj, kind)), None):
+            roots = [(f"{subject}.{attribute}", part) for attribute, part in parts.items()]
+            size = ledger.add(list(parts.values()), lambda: roots).size
+            rows.append(Row(subject, paths.type_name(obj), size, ""))
+        elif bound:
             ledger.reach(Reads(names={bound}))
         else:
             size = ledger.add(obj, subject, for_all=False).size

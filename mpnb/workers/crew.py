@@ -19,6 +19,7 @@ from mpnb.base import journal
 from mpnb.base.errors import WorkerCrash
 from mpnb.transfer.cells import record
 from mpnb.transfer.messages import call_roots
+from mpnb.transfer.thread_objects import warn_of_copies
 from mpnb.workers import waiting
 from mpnb.workers.group import Group
 from mpnb.workers.intake import Intake, diversion
@@ -51,6 +52,7 @@ class Crew:
         self.in_kernel: collections.deque[Task] = collections.deque()
         self.jobs_in_kernel: list[Job] = []  # One entry for each task that is running there.
         self.handing_over = False
+        self.results_delivered = 0
         self.lanes: list[Lane] = []
         self.listeners = 0  # Threads that are waiting on `changed` for the queue to change.
         self.on_process: Callable[[int, Any], object] = lambda index, process: None
@@ -65,6 +67,7 @@ class Crew:
     def shared_setup(self) -> Any:
         if self._shared_setup is None:
             initializer, initargs = self.setup
+            warn_of_copies(initializer, initargs)
             self._shared_setup = self.group.share(
                 self.setup, lambda: call_roots(initializer, initargs, {})
             )

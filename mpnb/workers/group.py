@@ -29,6 +29,7 @@ class Group:
         self.origin = host.origin
         self.first_frame: Frame | None = None
         self.out_of_memory_kills = machine.out_of_memory_kills()
+        self.sharing_cores = size if kind in ("pool", "executor", "rank") else 1
         self.started = 0
         self._ledger: Ledger | None = None
         self._ready = 0

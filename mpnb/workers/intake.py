@@ -11,8 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from mpnb.base import journal
 from mpnb.base.errors import TransferError
-from mpnb.base.host import host
-from mpnb.transfer import code, messages
+from mpnb.transfer import code, dilled, messages, scripts
 from mpnb.transfer.messages import ONCE, Message, TaskCall, pack_task
 from mpnb.transfer.parcels import Frame
 from mpnb.workers.jobs import Job, Task
@@ -54,6 +53,7 @@ class Intake:
         self.feeds: collections.deque[tuple[Job, Iterator[Any]]] = collections.deque()
         self._refused: collections.deque[tuple[Job, int, TransferError]] = collections.deque()
         self._head: _Head | None = None
+        self._results_seen = 0
         self._plain = messages.PlainPacker()
 
     def submit(self, job: Job, function: Any, calls: Calls, *, lazy: bool = False) -> None:
@@ -76,13 +76,15 @@ class Intake:
     def _submit_to_workers(self, job: Job, function: Any, calls: Calls) -> None:
         ledger = self.crew.group.ledger
         named: set[str] = set()
+        idle = self.crew.results_delivered > self._results_seen and not self.crew.waiting
+        self._results_seen = self.crew.results_delivered
         with ledger.lock:
             ledger.refresh()
             if job.is_lazy or self.weight > _PACK_AHEAD:
                 with contextlib.suppress(TransferError):  # Each task will say so.
                     pack_task((function, ONCE, ((), {})), ledger, named)
             self._submit(job, calls, named)
-            for name in ledger.stale(named):
+            for name in ledger.stale(named, idle=idle):
                 self._warn_of_stale(name, ledger.bindings[name].serial)
 
     def _submit(self, job: Job, calls: Calls, named: set[str]) -> None:
@@ -130,6 +132,8 @@ class Intake:
             data = pack_task((function, way, ((), {})), ledger, names).data
             head = self._head = _Head(function, way, ledger.frame, data, names)
         if code.QUERIES in ledger.habits or (body := self._plain.pack(payload)) is None:
+            return None
+        if dilled.reads_in(body):
             return None
         named |= head.names
         return Message(body, [], None, False, head.data)
@@ -199,7 +203,8 @@ class Intake:
 
     def _warn_of_stale(self, name: str, serial: int) -> None:
         title = self.crew.group.title
-        what = "changed in place" if name in host.main_namespace else "deleted"
+        what = "changed in place" if name in scripts.variables else "deleted"
+        name = scripts.bare(name)
         text = f"`{name}` was {what} after {title} got it, so its workers still have the old value."
         fix = f"assign a new object to `{name}`, pass it as an argument, or start a new pool"
         journal.finding("stale_value", text, fix, about=(title, name, serial))

@@ -205,6 +205,7 @@ class Lane:
                 continue
             if len(batch) == 1:
                 worker.drain()  # What it printed comes before what the notebook prints next.
+            crew.results_delivered += 1
             self._deliver(batch[0], data, handles)
             batch.popleft()
             self._tasks_run += 1

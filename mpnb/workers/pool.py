@@ -14,7 +14,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from mpnb.transfer.messages import FOR_EACH, FOR_EACH_TUPLE, ONCE, TaskCall
-from mpnb.workers import start, waiting
+from mpnb.workers import start, stock_pool, waiting
 from mpnb.workers.crew import Crew, StandIn
 from mpnb.workers.group import Group
 from mpnb.workers.intake import diversion
@@ -141,6 +141,11 @@ def _make_process(factory: Any, context: Any, **arguments: Any) -> Any:
     return process
 
 
+def _fail_jobs(module: Any, pool: Any, error: BaseException) -> None:
+    for result in list(pool._cache.values()):
+        PoolJob(result, pool._cache, module).fail(error)
+
+
 def init(
     stock: Any,
     pool: Any,
@@ -170,6 +175,10 @@ def init(
         stock(pool, processes, initializer, initargs, maxtasksperchild, context)
         return
     size = processes or getattr(os, "process_cpu_count", os.cpu_count)() or 1
+    if stock_pool.has_own_queues(pool, module) and not diversion.is_on():
+        stock_pool.watch(pool, size, functools.partial(_fail_jobs, module))
+        stock(pool, processes, initializer, initargs, maxtasksperchild, context)
+        return
     group = Group("pool", len(range(size)), chosen.get_start_method())
     factory = functools.partial(_make_process, pool.Process, chosen)
     crew = Crew(group, factory, initializer, initargs, maxtasksperchild)
@@ -201,7 +210,7 @@ def repopulate(stock: Any, pool: Any) -> None:
         return
     crew = stand_in.crew
     pool._pool += [_Vacancy()] * (pool._processes - len(pool._pool))
-    crew.group.size = len(pool._pool)
+    crew.group.size = crew.group.sharing_cores = len(pool._pool)
     crew.staff(0 if diversion.is_on() else crew.group.size)
 
 

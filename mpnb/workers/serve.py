@@ -12,7 +12,7 @@ from typing import Any
 
 from mpnb.base.errors import TransferError, transfer_error_like
 from mpnb.system import Handle
-from mpnb.transfer import scripts
+from mpnb.transfer import other_picklers, scripts
 from mpnb.transfer.holdings import holdings, protecting
 from mpnb.transfer.messages import ONCE, Message, PlainPacker, pack_result, perform, unpack
 from mpnb.transfer.packer import can_cross
@@ -102,6 +102,8 @@ class _Runner:
             if isinstance(error, SystemExit) and not self._is_executor:
                 raise
             return pack_failure(error)
+        finally:
+            other_picklers.after_task()
 
 
 def serve(setup: list[Any], is_executor: bool) -> None:

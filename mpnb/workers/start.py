@@ -21,6 +21,7 @@ from mpnb.transfer import identity, imports, paths, scripts, stamps
 from mpnb.transfer.cells import record
 from mpnb.transfer.messages import call_roots, transfer_error
 from mpnb.transfer.parcels import Binding, Frame
+from mpnb.transfer.thread_objects import warn_of_copies
 from mpnb.workers import child as child_side
 from mpnb.workers import link, slot, surroundings
 from mpnb.workers.group import Group
@@ -72,6 +73,8 @@ def popen(method: str, stock: Any, process: Any) -> Any:
     for divert in diversion:
         if stand_in := divert(process):
             return stand_in
+    given = [*getattr(process, "_args", ()), *getattr(process, "_kwargs", {}).values()]
+    warn_of_copies(getattr(process, "_target", None), given)
     is_manager = _runs_manager(target, package_of(process))
     if is_manager and sys.platform != "win32":
         # Its socket then goes in a folder that we know of, and can have removed.

@@ -3,15 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import functools
-import hashlib
 import itertools
 import os
 import sys
 import tempfile
 import time
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,7 +16,7 @@ from mpnb.base import journal
 from mpnb.base.options import options
 from mpnb.system import machine
 from mpnb.transfer import settings
-from mpnb.transfer.cells import record
+from mpnb.workers import seeds, thread_counts
 from mpnb.workers.group import Group
 
 THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
@@ -28,75 +25,12 @@ _LIMITS = ("RLIMIT_NOFILE", "RLIMIT_AS", "RLIMIT_CORE", "RLIMIT_CPU", "RLIMIT_DA
 
 _own_seed = os.environ.get("PYTHONHASHSEED", "")
 hash_seed = [_own_seed if _own_seed.isdigit() else str(int.from_bytes(os.urandom(3)) + 1)]
-torch_default_threads: list[int] = []
+torch_default_threads = thread_counts.torch_default
 _devices_dealt = itertools.count()
 
 
 def interpreter_environment() -> dict[str, str]:
     return {**os.environ, "PYTHONHASHSEED": hash_seed[0]}
-
-
-_GENERATORS: dict[str, tuple[Callable[[Any], Any], Callable[[Any, int], object]]] = {
-    "random": (lambda m: repr(hash(m.getstate()[1])).encode(), lambda m, seed: m.seed(seed)),
-    "numpy.random": (
-        lambda m: repr(_plain(m.get_state(legacy=False)["state"])).encode(),
-        lambda m, seed: m.seed([seed % 2**32, seed >> 32]),
-    ),
-    "torch": (lambda m: _tensor_bytes(m.get_rng_state()), lambda m, seed: _seed_torch(m, seed)),
-}
-_seeded = dict.fromkeys(_GENERATORS, 0)
-
-
-def _seed(name: str, seed: int, module: Any) -> None:
-    _GENERATORS[name][1](module, seed)
-
-
-def _seed_torch(torch: Any, seed: int) -> None:
-    """`manual_seed` takes milliseconds to note the seed for devices, which a build may lack."""
-    has_devices = any(getattr(torch._C, f"_has_{name}", True) for name in ("cuda", "mps", "xpu"))
-    (torch if has_devices else torch.default_generator).manual_seed(seed)
-
-
-def _plain(state: dict[str, Any]) -> list[Any]:
-    return [value.tobytes() if hasattr(value, "tobytes") else value for value in state.values()]
-
-
-def _tensor_bytes(tensor: Any) -> bytes:
-    return ctypes.string_at(tensor.data_ptr(), tensor.numel())
-
-
-def _seeds() -> dict[str, int]:
-    """From each generator's state, which is not advanced, and a count of workers.
-
-    The count starts again when a cell seeds that generator, so that the cell repeats itself.
-    """
-    while record.seed_calls:
-        path = record.seed_calls.pop()
-        owner = next((name for name in _GENERATORS if name.partition(".")[0] == path[0]), None)
-        if owner or path[-1] != "seed":  # Such as `seed_everything`, but not `rng.seed`.
-            _seeded.update(dict.fromkeys([owner] if owner else _GENERATORS, 0))
-    seeds = {}
-    for name, (state_of, _) in _GENERATORS.items():
-        state = state_of(sys.modules[name]) if name in sys.modules else os.urandom(16)
-        _seeded[name] += 1
-        digest = hashlib.blake2b(b"%d " % _seeded[name] + state, digest_size=8).digest()
-        seeds[name] = int.from_bytes(digest) >> 1
-    return seeds
-
-
-def chosen_torch_threads() -> int | None:
-    if not (torch := sys.modules.get("torch")):
-        return None
-    count: int = torch.get_num_threads()
-    called = ("torch", "set_num_threads") in record.facts.calls
-    return count if called or [count] != torch_default_threads else None
-
-
-def _chosen_pool_threads() -> int | None:
-    if "threadpoolctl" not in record.facts.imports or "threadpoolctl" not in sys.modules:
-        return None
-    counts = [pool["num_threads"] for pool in sys.modules["threadpoolctl"].threadpool_info()]
-    return max(counts) if counts and max(counts) < machine.cores() else None
 
 
 def thread_limits(group: Group) -> tuple[int | None, int | None]:
@@ -105,11 +39,11 @@ def thread_limits(group: Group) -> tuple[int | None, int | None]:
         return options.threads_per_worker, options.threads_per_worker
     if group.forked:
         return None, None
-    pools = _chosen_pool_threads()
+    pools = thread_counts.chosen_for_native_pools()
     is_chosen = pools or any(name in os.environ for name in THREAD_VARIABLES)
-    if not is_chosen and group.kind in ("pool", "executor", "rank") and group.size > 1:
-        pools = max(1, machine.cores() // group.size)
-    return pools, chosen_torch_threads() or pools
+    if not is_chosen and group.sharing_cores > 1:
+        pools = max(1, machine.cores() // group.sharing_cores)
+    return pools, thread_counts.chosen_for_torch() or pools
 
 
 _found_pools: list[Any] = []  # A controller, and the last module that was loaded before it.
@@ -153,7 +87,7 @@ class Surroundings:
         if count := self.torch_threads:
             settings.when_imported("torch", lambda torch: torch.set_num_threads(count))
         for name, seed in self.seeds.items():
-            settings.when_imported(name, functools.partial(_seed, name, seed))
+            settings.when_imported(name, functools.partial(seeds.apply, name, seed))
 
 
 def _read_limits() -> dict[str, Any]:
@@ -198,6 +132,7 @@ def for_worker(group: Group, index: int, variables: dict[str, str]) -> Surroundi
     if (devices := options.worker_devices) and group.kind != "helper":
         turn = next(_devices_dealt) if group.kind == "process" else index
         variables["CUDA_VISIBLE_DEVICES"] = devices[turn % len(devices)]
+    threads = thread_limits(group)
     if group.forked:
-        return Surroundings(variables, {}, {}, *thread_limits(group), hash_seed[0])
-    return Surroundings(variables, _read_limits(), _seeds(), *thread_limits(group), hash_seed[0])
+        return Surroundings(variables, {}, {}, *threads, hash_seed[0])
+    return Surroundings(variables, _read_limits(), seeds.deal(), *threads, hash_seed[0])

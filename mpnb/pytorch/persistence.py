@@ -1,0 +1,68 @@
+"""A loader's persistent workers keep what they started with. This says when that is out of date."""
+
+from __future__ import annotations
+
+from types import FunctionType
+from typing import Any
+
+from mpnb.base import journal
+from mpnb.transfer import reducers, scripts, stamps
+from mpnb.transfer.inspection import survey
+from mpnb.transfer.ledger import Ledger
+from mpnb.transfer.packer import Packer
+from mpnb.transfer.scripts import variables
+from mpnb.transfer.staleness import Snapshot, Watch
+
+PARTS = ("dataset", "collate_fn", "worker_init_fn")  # All of a loader that its workers get.
+_FIX = "make a new DataLoader, set persistent_workers=False, or keep it in a multiprocessing.Value"
+
+
+def parts_of(loader: Any) -> dict[str, Any]:
+    return {name: getattr(loader, name) for name in PARTS}
+
+
+def _fetching_parts(loader: Any) -> dict[str, Any]:
+    """`worker_init_fn` runs once, so a later change to it would not matter anyway."""
+    return {f"loader.{name}": getattr(loader, name) for name in ("dataset", "collate_fn")}
+
+
+class Held:
+    """What one set of workers was given: the loader's parts, and the globals that those read."""
+
+    def __init__(self, loader: Any, ledger: Ledger, title: str) -> None:
+        self._title, self._watch = title, Watch()
+        values = _fetching_parts(loader)
+        with ledger.lock:
+            reads = survey(list(values.values())).reads
+            ledger.reach(reads)
+            bindings = ledger.reached(reads.names)
+            lent = [handle for parcel in ledger.frame.parcels.values() for handle in parcel.handles]
+        names = [n for n, b in bindings.items() if stamps.is_user_name(n) and not b.refusal]
+        self._bound = {name: _code_of(variables[name]) for name in names}
+        values |= {name: variables[name] for name in names if not bindings[name].rebuilt}
+        self._watch.snapshots = {name: Snapshot(value, lent) for name, value in values.items()}
+
+    def warn_if_stale(self, loader: Any) -> None:
+        values = {name: variables[name] for name in self._bound if name in variables}
+        changed = self._watch.changed(values | _fetching_parts(loader), idle=True)
+        changed += [name for name, value in values.items() if _code_of(value) != self._bound[name]]
+        for name in dict.fromkeys(changed):
+            text = (
+                f"`{scripts.bare(name)}` has changed since the persistent workers of "
+                f"{self._title} started, so they still have the old value."
+            )
+            journal.finding("stale_value", text, _FIX, about=(self._title, name))
+
+
+def _code_of(value: Any) -> Any:
+    """A snapshot leaves out a function's code, which a new definition changes."""
+    return value.__code__ if type(value) is FunctionType else None
+
+
+def reduce_loader(packer: Packer, loader: Any) -> Any:
+    """Without its running workers, which belong to this process."""
+    if vars(loader).get("_iterator") is None:
+        return NotImplemented
+    reduction = reducers.whole_dictionary(packer, loader)
+    reduction[2]["_iterator"] = None
+    return reduction

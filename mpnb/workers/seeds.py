@@ -1,0 +1,111 @@
+"""Seeds for a worker's global generators, from the kernel's state and a count of workers.
+
+A count starts again when its generator is seeded, so that a seeded cell repeats itself. The state
+cannot show that, as it may be just what it was, so each generator is watched. The seeding
+functions stay as they are: Numba and pickle know them by identity.
+"""
+
+from __future__ import annotations
+
+import _random
+import ctypes
+import functools
+import hashlib
+import os
+import random
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from mpnb.base.patching import Patcher
+
+_GENERATORS: dict[str, tuple[Callable[[Any], Any], Callable[[Any, int], object]]] = {
+    "random": (lambda m: repr(hash(m.getstate()[1])).encode(), lambda m, seed: m.seed(seed)),
+    "numpy.random": (
+        lambda m: repr(_plain(m.get_state(legacy=False)["state"])).encode(),
+        lambda m, seed: m.seed([seed % 2**32, seed >> 32]),
+    ),
+    "torch": (lambda m: _tensor_bytes(m.get_rng_state()), lambda m, seed: _seed_torch(m, seed)),
+}
+_dealt = dict.fromkeys(_GENERATORS, 0)
+
+
+def apply(name: str, seed: int, module: Any) -> None:
+    _GENERATORS[name][1](module, seed)
+
+
+def _seed_torch(torch: Any, seed: int) -> None:
+    """`manual_seed` takes milliseconds to note the seed for devices, which a build may lack."""
+    has_devices = any(getattr(torch._C, f"_has_{name}", True) for name in ("cuda", "mps", "xpu"))
+    (torch if has_devices else torch.default_generator).manual_seed(seed)
+
+
+def _plain(state: dict[str, Any]) -> list[Any]:
+    return [value.tobytes() if hasattr(value, "tobytes") else value for value in state.values()]
+
+
+def _tensor_bytes(tensor: Any) -> bytes:
+    return ctypes.string_at(tensor.data_ptr(), tensor.numel())
+
+
+def deal() -> dict[str, int]:
+    """The next worker's seeds. No generator is advanced."""
+    seeds = {}
+    for name, (state_of, _) in _GENERATORS.items():
+        state = state_of(sys.modules[name]) if name in sys.modules else os.urandom(16)
+        _dealt[name] += 1
+        digest = hashlib.blake2b(b"%d " % _dealt[name] + state, digest_size=8).digest()
+        seeds[name] = int.from_bytes(digest) >> 1
+    return seeds
+
+
+class _Seeding(_random.Random):
+    def seed(self, *args: Any) -> None:  # type: ignore[override,unused-ignore]
+        _dealt["random"] = 0
+        super().seed(*args)
+
+
+class Random(random.Random, _Seeding):
+    """The global generator's class. `random.Random.seed` ends by calling the next base's."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return random.Random, (), self.getstate()
+
+
+def _watch_numpy(patcher: Patcher, module: Any) -> None:
+    stock = module.MT19937
+    if not hasattr(module, "set_bit_generator") or type(module.get_bit_generator()) is not stock:
+        return
+
+    class MT19937(stock):  # type: ignore[misc,valid-type]
+        """The global generator's bits. `numpy.random.seed` ends by calling `_legacy_seeding`."""
+
+        def _legacy_seeding(self, seed: Any) -> None:
+            _dealt["numpy.random"] = 0
+            super()._legacy_seeding(seed)
+
+        def __reduce__(self) -> tuple[Any, ...]:
+            make, arguments, state = super().__reduce__()
+            return make, tuple(stock if a is MT19937 else a for a in arguments), state
+
+    def convert(old: type, new: type) -> None:
+        if type(bits := module.get_bit_generator()) is old:
+            state = module.get_state(legacy=False)
+            module.set_bit_generator(new(bits._seed_seq))
+            module.set_state(state)
+
+    convert(stock, MT19937)
+    patcher.on_undo(lambda: convert(MT19937, stock))
+
+
+def _torch_seeded(stock: Any, *args: Any, **kwargs: Any) -> Any:
+    _dealt["torch"] = 0
+    return stock(*args, **kwargs)
+
+
+def watch(patcher: Patcher) -> None:
+    if type(generator := random._inst) is random.Random:
+        generator.__class__ = Random
+        patcher.on_undo(functools.partial(setattr, generator, "__class__", random.Random))
+    patcher.when_imported("numpy.random", functools.partial(_watch_numpy, patcher))
+    patcher.wrap("torch.random", "_seed_custom_device", _torch_seeded)  # `manual_seed` calls it.

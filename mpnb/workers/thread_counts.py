@@ -1,0 +1,69 @@
+"""The numbers of threads that the notebook has chosen, as opposed to a library's own default."""
+
+from __future__ import annotations
+
+import os
+import sys
+from typing import Any
+
+from mpnb.base.patching import Patcher
+from mpnb.system import machine
+
+torch_default: list[int] = []
+_torch_was_set = False
+_pool_defaults: dict[str, tuple[Any, int | None]] = {}  # Each native library's, by its file.
+
+
+def chosen_for_torch() -> int | None:
+    if not (torch := sys.modules.get("torch")):
+        return None
+    count: int = torch.get_num_threads()
+    return count if _torch_was_set or [count] != torch_default else None
+
+
+def chosen_for_native_pools() -> int | None:
+    """By a threadpoolctl limit that is in force."""
+    torch_count = chosen_for_torch() if _pool_defaults else None
+    counts = [
+        count
+        for library, default in _pool_defaults.values()
+        if (count := library.num_threads) not in (default, None)
+        if library.user_api != "openmp" or count != torch_count  # Which torch sets itself.
+    ]
+    return max(counts, default=None)
+
+
+def _is_a_default(count: int | None) -> bool:
+    """For a library that was loaded before mpnb: each starts from some count of the cores."""
+    import psutil
+
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else None
+    cores = {psutil.cpu_count(logical=False), os.cpu_count(), allowed, machine.cores()}
+    # Apple's performance cores, and OpenBLAS's ceiling, are at least half of them.
+    is_most = count is not None and count > 2 and 2 * count >= machine.cores()
+    return count in cores or is_most
+
+
+def _set_torch(stock: Any, *args: Any) -> None:
+    global _torch_was_set
+    stock(*args)
+    _torch_was_set = True
+
+
+def _limit(stock: Any, limiter: Any, controller: Any, *args: Any, **kwargs: Any) -> None:
+    for library in getattr(controller, "lib_controllers", ()):
+        if library.filepath not in _pool_defaults:
+            _pool_defaults[library.filepath] = library, library.num_threads
+    stock(limiter, controller, *args, **kwargs)
+
+
+def watch(patcher: Patcher) -> None:
+    global _torch_was_set
+    if (torch := sys.modules.get("torch")) and not torch_default:
+        _torch_was_set = not _is_a_default(torch.get_num_threads())
+    if (threadpoolctl := sys.modules.get("threadpoolctl")) and not _pool_defaults:
+        for library in threadpoolctl.ThreadpoolController().lib_controllers:
+            count = library.num_threads
+            _pool_defaults[library.filepath] = library, count if _is_a_default(count) else None
+    patcher.wrap("torch", "set_num_threads", _set_torch)
+    patcher.wrap("threadpoolctl", "_ThreadpoolLimiter.__init__", _limit)
