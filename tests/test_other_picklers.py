@@ -47,6 +47,16 @@ def test_dill(any_kernel):
     """)
 
 
+def test_dill_in_a_script(kernel):
+    pytest.importorskip("dill")
+    (kernel.folder / "job.py").write_text(
+        f"import dill, multiprocessing\n{NOTES}\n"
+        "found = multiprocessing.Pool(1).apply(run, (dill.loads, dill.dumps(price), 'a'))"
+    )
+    kernel.run("PRICES = {'a': -1}\nassert mp.Pool(1).apply(abs, [1])\n%run job.py")
+    assert kernel.value("found") == 2
+
+
 def test_cloudpickle(any_kernel):
     any_kernel.run("import cloudpickle\n" + NOTES)
     any_kernel.run("""

@@ -91,7 +91,7 @@ def _is_shared(packer: Packer, script: scripts.Script) -> bool:
     return packer.downward or script.known_above or not host.in_worker
 
 
-def _notebook() -> Any:
+def notebook_module() -> Any:
     """Which is not `__main__` while a script runs."""
     main = sys.modules["__main__"]
     return main if vars(main) is host.main_namespace else scripts.View(host.main_namespace)
@@ -100,7 +100,7 @@ def _notebook() -> Any:
 def reduce_module(packer: Packer, module: ModuleType) -> tuple[Any, ...]:
     name, namespace = module.__name__, vars(module)
     if namespace is host.main_namespace:
-        return _notebook, ()
+        return notebook_module, ()
     listed = sys.modules.get(name) is module
     if listed and identity.is_importable_module(name):
         packer.reads.names.update(namespace.get("__notebook_names__", ()))

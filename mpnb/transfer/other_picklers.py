@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import os
 import re
+import sys
 import weakref
 from types import FunctionType
 from typing import Any
@@ -16,7 +17,7 @@ from typing import Any
 from mpnb.base.errors import TransferError
 from mpnb.base.host import host
 from mpnb.base.patching import Patcher
-from mpnb.transfer import code, identity, inspection, scripts, stamps
+from mpnb.transfer import code, definitions, identity, inspection, scripts, stamps
 from mpnb.transfer.classes import native
 from mpnb.transfer.dilled import note_dilled
 from mpnb.transfer.holdings import asking_builtins, holdings
@@ -82,6 +83,18 @@ def _set_class_state(stock: Any, cls: type, state: Any) -> Any:
 
 
 # dill refers to the namespace of `__main__`, and copies its classes.
+
+
+def dills_main() -> Any:
+    """For a new worker. dill keeps the `__main__` of its import, which may be a script's."""
+    if (main := getattr(sys.modules.get("dill._dill"), "_main_module", None)) is None:
+        return None
+    script = scripts.of_module(main)
+    return script.heading if script else ()
+
+
+def set_dills_main(heading: Any, dill: Any) -> None:
+    dill._main_module = scripts.module_for(*heading) if heading else definitions.notebook_module()
 
 
 def _locate(stock: Any, definition: Any, *args: Any, **kwargs: Any) -> Any:

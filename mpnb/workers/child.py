@@ -24,6 +24,7 @@ from mpnb.base.host import Origin, host
 from mpnb.base.options import Options, options
 from mpnb.system import Channel, Handle, answer_nudges, as_descriptor, flush_native_streams
 from mpnb.transfer import holdings as holdings_module
+from mpnb.transfer import other_picklers, settings
 from mpnb.transfer.holdings import Contents, Manifest, holdings, unpack_failure
 from mpnb.workers import crash
 from mpnb.workers import slot as slots
@@ -49,6 +50,7 @@ class Brief:
     contents: Contents
     process: int | None  # The parcel that holds the `Process`, unless the worker was forked.
     script: Any  # The heading of the one that `%run` is running.
+    dills_main: Any
 
 
 class Own:
@@ -120,6 +122,9 @@ def _settle_in(channel: Channel, brief: Brief, inherited: dict[str, int] | None)
         tracker._fd, tracker._pid = handle.detach(), None
     if inherited is None:
         importlib.import_module(f"{brief.package}.spawn").prepare(brief.preparation)
+        if brief.dills_main is not None:
+            set_main = functools.partial(other_picklers.set_dills_main, brief.dills_main)
+            settings.when_imported("dill._dill", set_main)
         if "dir" not in brief.preparation:
             holdings.after_imports.append(_enter_deleted_folder)
         # Freezing spares the collector, and `_wind_up`, a walk through all that was imported.

@@ -89,9 +89,9 @@ def _watch_numpy(patcher: Patcher, module: Any) -> None:
             return make, tuple(stock if a is MT19937 else a for a in arguments), state
 
     def convert(old: type, new: type) -> None:
-        if type(bits := module.get_bit_generator()) is old:
+        if type(module.get_bit_generator()) is old:
             state = module.get_state(legacy=False)
-            module.set_bit_generator(new(bits._seed_seq))
+            module.set_bit_generator(new(module.get_bit_generator()._seed_seq))
             module.set_state(state)
 
     convert(stock, MT19937)

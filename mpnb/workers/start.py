@@ -17,7 +17,7 @@ from mpnb.base.host import host
 from mpnb.base.options import options
 from mpnb.system import Channel, Child, Handle, output_pipe
 from mpnb.system.janitor import janitor
-from mpnb.transfer import identity, imports, paths, scripts, stamps
+from mpnb.transfer import identity, imports, other_picklers, paths, scripts, stamps
 from mpnb.transfer.cells import record
 from mpnb.transfer.messages import call_roots, transfer_error
 from mpnb.transfer.parcels import Binding, Frame
@@ -186,7 +186,7 @@ class Popen:
                     child_side.Brief(
                         package, group.kind, os.getpid(), preparation, options, around, slot_handle,
                         their_faults, their_work, trackers, frame.manifest, contents, key,
-                        script and script.heading,
+                        script and script.heading, other_picklers.dills_main(),
                     )
                 ]  # fmt: skip
                 del their_faults, their_work, contents
