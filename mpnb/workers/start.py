@@ -17,10 +17,11 @@ from mpnb.base.host import host
 from mpnb.base.options import options
 from mpnb.system import Channel, Child, Handle, output_pipe
 from mpnb.system.janitor import janitor
-from mpnb.transfer import identity, imports, paths, scripts, stamps
+from mpnb.transfer import identity, imports, other_picklers, paths, scripts, stamps
 from mpnb.transfer.cells import record
 from mpnb.transfer.messages import call_roots, transfer_error
 from mpnb.transfer.parcels import Binding, Frame
+from mpnb.transfer.thread_objects import warn_of_copies
 from mpnb.workers import child as child_side
 from mpnb.workers import link, slot, surroundings
 from mpnb.workers.group import Group
@@ -72,6 +73,8 @@ def popen(method: str, stock: Any, process: Any) -> Any:
     for divert in diversion:
         if stand_in := divert(process):
             return stand_in
+    given = [*getattr(process, "_args", ()), *getattr(process, "_kwargs", {}).values()]
+    warn_of_copies(getattr(process, "_target", None), given)
     is_manager = _runs_manager(target, package_of(process))
     if is_manager and sys.platform != "win32":
         # Its socket then goes in a folder that we know of, and can have removed.
@@ -183,7 +186,7 @@ class Popen:
                     child_side.Brief(
                         package, group.kind, os.getpid(), preparation, options, around, slot_handle,
                         their_faults, their_work, trackers, frame.manifest, contents, key,
-                        script and script.heading,
+                        script and script.heading, other_picklers.dills_main(),
                     )
                 ]  # fmt: skip
                 del their_faults, their_work, contents
