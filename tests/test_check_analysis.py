@@ -235,13 +235,15 @@ BROKEN = cases("""
     %load_ext mpnb
     log = open("log.txt", "a")
     ids = (n for n in range(9))
+    journal = open('journal.txt', 'a', buffering=1)
     database = sqlite3.connect(":memory:")
     digest = hashlib.sha256()
     def helper():
         digest.update(b"")  # <- cannot_cross
     def task(x):
         log.write("x")  # <- cannot_cross
-        next(ids)  # <- cannot_cross
+        next(ids)
+        journal.write('x')
         database.execute("select 1")  # <- cannot_cross
         helper()
     mp.Pool().map(task, [1])
@@ -249,7 +251,8 @@ BROKEN = cases("""
     %load_ext mpnb
     def numbers():
         yield 1
-    mp.Process(target=square, args=(numbers(),)).start()  # <- cannot_cross
+    mp.Process(target=list, args=(numbers(),)).start()
+    mp.Pool().apply(list, (numbers(),))  # <- cannot_cross
     == dataset that cannot cross
     %load_ext mpnb
     class Stored(Rows):

@@ -32,6 +32,7 @@ UNCROSSABLE = {
     r"multiprocessing(\.get_context)?\.Pool|concurrent\.futures\.ProcessPoolExecutor": "a pool",
 }
 OPENERS = {"open": 1, "gzip.open": 1, "codecs.open": 1, "pathlib.Path.open": 0}  # Where mode is.
+APPENDS_AT_ONCE = ("a", 1), ("at", 1), ("ab", 0)  # A mode, and its buffering.
 # Dispatchers and proxies that carry their function by value, or may.
 SHIPPING_DECORATORS = ("numba.", "ray.", "dask.", "joblib.", "?")
 
@@ -45,6 +46,7 @@ class Handover:
     method: str
     with_mpnb: bool
     calls: list[tuple[Value, Arguments]] = field(default_factory=list)  # Made in the worker.
+    task_parts: list[Value] = field(default_factory=list)  # A task's function and arguments.
     also_sent: list[Value] = field(default_factory=list)
     pickler: str = "pickle"  # Or "dill" or "cloudpickle", which send functions by value.
     failure: tuple[str, ...] = ()  # What the notebook would catch if it expected to fail here.
@@ -65,7 +67,8 @@ class Crossing(Portability):
             for value in handover.also_sent + sent:
                 if handover.pickler == "pickle":
                     self._require_importable(value, handover)
-                self._require_picklable(value, self._name_of(value), handover.place)
+                is_state = handover.with_mpnb and not any(value is p for p in handover.task_parts)
+                self._require_picklable(value, self._name_of(value), handover.place, is_state)
         with self._in_worker(handover):
             for function, arguments in handover.calls:
                 self.call(function, arguments, handover.place)
@@ -91,7 +94,7 @@ class Crossing(Portability):
         if handover.pickler == "dill" and is_global and self._kernel_globals.get(name) is value:
             self.needs_mpnb(handover, f"`{name}`, which is used at {place}")
         if self.doubt is Doubt.NONE:  # A global that cannot cross matters only if it is looked up.
-            self._require_picklable(value, name, place)
+            self._require_picklable(value, name, place, is_state=True)
 
     def needs_mpnb(self, handover: Handover, what: str) -> None:
         if handover.with_mpnb or self.handler_for(*handover.failure) is not None:
@@ -111,13 +114,15 @@ class Crossing(Portability):
             self.needs_mpnb(handover, f"{what} at {part.place}")
             return
 
-    def _require_picklable(self, value: Value, name: str, place: Place) -> None:
+    def _require_picklable(self, value: Value, name: str, place: Place, is_state: bool) -> None:
         expected = self.handler_for("TransferError", "PicklingError") is not None
         if expected or self.has_own_reducers or self.doubt is Doubt.MACHINE:
             return
         for path, part in pickled_with(value, name):
             if not isinstance(part, Made) or part.place in self._told:
                 continue
+            if is_state and part.name == "generator":
+                continue  # It crosses unless it has started, which reading cannot tell.
             if kind := _uncrossable(part):
                 self._told.add(part.place)
                 what = f"{kind} made at {part.place}"
@@ -135,6 +140,9 @@ def _uncrossable(made: Made) -> str | None:
     if made.name in OPENERS:
         mode = literal(made.arguments.get(OPENERS[made.name], "mode"))
         kind = WRITABLE_FILE if isinstance(mode, str) and set(mode) & set("wax+") else None
+        buffering = literal(made.arguments.get(OPENERS[made.name] + 1, "buffering"))
+        if made.name in ("open", "pathlib.Path.open") and (mode, buffering) in APPENDS_AT_ONCE:
+            kind = None
     elif made.name in ("csv.writer", "csv.DictWriter"):
         kind = WRITABLE_FILE
     elif made.name == "sqlite3.connect":

@@ -206,6 +206,7 @@ class Handovers(Crossing):
                 (initializer, self._spread(pool.arguments.get(index + 1, "initargs")))
             )
         handover.calls += tasks
+        handover.task_parts = [part for task, given in tasks for part in (task, *given.values())]
         self.hand_over(handover)
 
     def _start_process(self, name: str, process: Made | Instance, place: Place) -> None:
