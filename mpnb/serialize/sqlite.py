@@ -71,9 +71,23 @@ def _detected_types(query: Query) -> int:
     return int(by_name * sqlite3.PARSE_COLNAMES | by_type * sqlite3.PARSE_DECLTYPES)
 
 
+def _is_stock_like(query: Query, count: int) -> bool:
+    """`pragma case_sensitive_like` adds SQLite's own again. No Python function has its error."""
+    try:
+        query("select like(hex(zeroblob(50000))" + ", 'a'" * (count - 1) + ")")
+    except sys.modules["sqlite3"].Error as error:
+        return "too complex" in str(error)
+    return False
+
+
 def _extensions(query: Query) -> set[tuple[Any, ...]]:
     functions = query("pragma function_list")
     added = {(row[0], row[4]) for row in functions if not (row[1] or row[-1] & _INNOCUOUS)}
+    added -= {
+        ("like", count)
+        for count in (2, 3)
+        if ("like", count) in added and _is_stock_like(query, count)
+    }
     return added | {(name,) for _, name in query("pragma collation_list")}
 
 
