@@ -37,6 +37,24 @@ def test_the_file_imports_quietly_and_runs_as_a_script(shared):
     assert output(file.name) == ["5", "3", "201"]
 
 
+def test_the_file_runs_under_spawn_with_what_earlier_cells_defined(shared):
+    shared.run("""
+        import collections, multiprocessing
+        Point = collections.namedtuple("Point", "x y")
+        FACTOR = 2
+        def stretch(point):
+            return point.x * FACTOR + point.y
+        points = [Point(1, 2), Point(3, 4)]
+    """)
+    shared.run("""
+        %%spawn_safe job
+        with multiprocessing.get_context("spawn").Pool(1) as pool:
+            print(pool.map_async(stretch, points).get(100))
+    """)
+    file = shared.value("__import__('job').__file__")
+    assert subprocess.check_output([sys.executable, file], text=True).strip() == "[4, 10]"
+
+
 def test_registrations_in_notebook_variables_are_not_doubled(kernel):
     kernel.run("""
         %%spawn_safe
