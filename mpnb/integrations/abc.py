@@ -36,11 +36,14 @@ def _registered(base: Any) -> list[type]:
 
 
 def _abstract_classes() -> Iterator[type]:
-    classes: list[type] = [object]
+    classes: list[Any] = [object]
     for cls in classes:
         # By one base only, so that each is met once.
-        classes += [sub for sub in type.__subclasses__(cls) if sub.__base__ is cls]
-    return (cls for cls in classes if issubclass(type(cls), abc.ABCMeta))
+        below: list[type] = type.__subclasses__(cls)
+        classes += [sub for sub in below if sub.__base__ is cls]
+    return (
+        cls for cls in classes if issubclass(type(cls), abc.ABCMeta) and "_abc_impl" in vars(cls)
+    )
 
 
 @functools.lru_cache(maxsize=1)

@@ -15,6 +15,7 @@ from types import FunctionType
 from typing import Any, Generic, TypeVar
 
 from mpnb.base.host import host
+from mpnb.serialize import builtin_types
 from mpnb.system import Handle
 from mpnb.transfer import arrays, classes, definitions, edits, identity, memory, paths, reducers
 from mpnb.transfer.code import Reads
@@ -282,7 +283,9 @@ def _reduce_builtin_type(cls: type) -> Any:
     if cls is type(threading.Lock()):
         return type, (threading.Lock(),)
     reduced = cloudpickle.Pickler(io.BytesIO()).reducer_override(cls)
-    return reduced if reduced is not NotImplemented and len(reduced) == 2 else NotImplemented
+    if reduced is NotImplemented or len(reduced) != 2:
+        return builtin_types.reduce_unnamed(cls)
+    return reduced
 
 
 class Probe(Packer):

@@ -1,0 +1,20 @@
+"""Built-in types that no module names, and that people give to `copyreg` or `isinstance`."""
+
+from __future__ import annotations
+
+from collections import OrderedDict
+from typing import Any
+
+_VIEWS = {
+    view.__name__: view
+    for mapping in (dict[Any, Any](), OrderedDict[Any, Any]())
+    for view in map(type, (mapping.keys(), mapping.values(), mapping.items()))
+}
+
+
+def reduce_unnamed(cls: type) -> Any:
+    return (_view, (cls.__name__,)) if _VIEWS.get(cls.__name__) is cls else NotImplemented
+
+
+def _view(name: str) -> type:
+    return _VIEWS[name]
