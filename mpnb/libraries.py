@@ -10,7 +10,7 @@ import sys
 from typing import Any
 
 from mpnb.base.patching import Patcher
-from mpnb.transfer import identity, reducers, registries, settings
+from mpnb.transfer import identity, reducers
 from mpnb.transfer.messages import pack_loose
 from mpnb.workers.child import own
 
@@ -88,26 +88,9 @@ def _reduce_definition(value: Any) -> Any:
 
 # stable-baselines3 and gymnasium
 
-_own_environments: dict[str, Any] = {}
 
 
-def _added_environments(gymnasium: Any) -> dict[str, Any]:
-    """Those whose entry point is a string, and so holds no definition for `registries` to find."""
-    return {
-        name: spec
-        for name, spec in gymnasium.registry.items()
-        if _own_environments.get(name) is not spec and isinstance(spec.entry_point, str)
-    }
-
-
-def extend_tables(patcher: Patcher) -> None:
+def extend_tables() -> None:
     # They hide an environment's factory in cloudpickle's bytes, with a private copy of its globals.
     for module in "gymnasium.vector.utils.misc", "stable_baselines3.common.vec_env.base_vec_env":
         reducers.extend({f"{module}.CloudpickleWrapper": reducers.whole_dictionary})
-    settings.SETTINGS["gymnasium environments"] = settings.Setting(
-        "gymnasium", _added_environments, lambda gymnasium, specs: gymnasium.registry.update(specs)
-    )
-    if "gymnasium" not in sys.modules:
-        patcher.when_imported("gymnasium", lambda gym: _own_environments.update(gym.registry))
-    for name in "DataFrame", "Series", "Index":
-        registries.IMPLIED_SUBJECTS[f"register_{name.lower()}_accessor"] = "pandas", name

@@ -15,6 +15,7 @@ from typing import Any
 from mpnb import integrations, libraries
 from mpnb.base.host import host
 from mpnb.base.patching import Patcher
+from mpnb.state import watcher
 from mpnb.transfer import lending, memory, other_picklers
 from mpnb.transfer.packer import PACKAGES
 from mpnb.workers import executor, pool, queues, seeds, start, thread_counts, waiting
@@ -101,7 +102,7 @@ def _patch_torch(patcher: Patcher, _torch: Any) -> None:
 
 def _patch_libraries(patcher: Patcher) -> None:
     integrations.extend_tables()
-    libraries.extend_tables(patcher)
+    libraries.extend_tables()
     patcher.wrap("accelerate.state", "AcceleratorState.__init__", libraries.join_ranks_on_the_cpu)
     patcher.wrap("joblib.pool", "CustomizablePickler.__init__", libraries.pickle_definitions)
     patcher.wrap("fastai.data.load", "DataLoader.__init__", libraries.keep_fastai_workers)
@@ -123,6 +124,7 @@ def install() -> None:
     seeds.watch(patcher)
     thread_counts.watch(patcher)
     patcher.when_imported("torch", functools.partial(_patch_torch, patcher))
+    watcher.install(patcher)  # Last, so that the other patches are a part of the baseline.
 
 
 def uninstall() -> None:

@@ -17,6 +17,7 @@ from IPython.core.error import UsageError
 
 from mpnb.base import journal
 from mpnb.notebook.tracking import Running
+from mpnb.state import setups
 from mpnb.system.janitor import janitor
 from mpnb.transfer import cell_modules, rehearsal, syntax
 from mpnb.transfer.cell_modules import CellModule
@@ -94,8 +95,16 @@ def begin(line: str, running: Running) -> None:
     module = CellModule(name, str(draft.with_suffix(".py")), setup, running.cell, frame.f_code)
     cell_modules.unfinished.append(module)
     record.revision += 1
+    earlier = setups.effects.pop(name, None)
+    if setup:
+        setups.effects[name] = setups.Effects()
 
     def end(succeeded: bool) -> None:
+        if setup:
+            setups.effects[name].end()
+        if not succeeded:
+            setups.effects.pop(name, None)
+            setups.effects.update({name: earlier} if earlier else {})
         cell_modules.unfinished.remove(module)
         record.revision += 1
         try:
@@ -130,5 +139,6 @@ def remove_all() -> None:
     folders = {os.path.dirname(module.file) for module in cell_modules.modules.values()}
     for name in list(cell_modules.modules):
         cell_modules.remove(name)
+    setups.effects.clear()
     sys.path[:] = [folder for folder in sys.path if folder not in folders]
     janitor.remove_folder()

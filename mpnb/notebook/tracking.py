@@ -15,6 +15,7 @@ from mpnb.base.patching import Patcher
 from mpnb.monitor.snapshot import start_method
 from mpnb.notebook.numbering import cell_numbers
 from mpnb.notebook.origins import CellOrigin
+from mpnb.state import reference
 from mpnb.transfer import imports, ledger, memory
 from mpnb.transfer.cells import Cell, record
 from mpnb.workers.crew import crews
@@ -53,6 +54,7 @@ class Tracker:
             with contextlib.suppress(SyntaxError, ValueError, RecursionError):
                 record.read(ast.parse(source))
             record.end(cell)
+        reference.note_early_use()
         host.origin = CellOrigin(shell, len(history) - 1)
         shell.ast_transformers.append(self)
         shell.events.register("pre_run_cell", self._before_cell)

@@ -71,6 +71,7 @@ class Holdings:
         self.due: dict[str, tuple[int, int]] = {}
         self.after_imports: list[Callable[[], object]] = []
         self.after_delivery: list[Callable[[], object]] = []
+        self.after_unpacking: list[Callable[[], object]] = []
         self._bound: dict[str, int] = {}
         self._steps_run: set[int] = set()
         self._contents: Contents = {}
@@ -79,11 +80,13 @@ class Holdings:
         self._absent: set[str] = set()
 
     @contextlib.contextmanager
-    def _unpacking(self) -> Iterator[None]:
+    def unpacking(self) -> Iterator[None]:
         with self.lock:
             self._depth += 1
             try:
                 yield
+                for action in self.after_unpacking if self._depth == 1 else ():
+                    action()
             finally:
                 self._depth -= 1
                 if not self._depth:
@@ -95,7 +98,7 @@ class Holdings:
         self, manifest: Manifest, contents: Contents | None = None, then: int | None = None
     ) -> Any:
         """Bring the namespace up to a frame. Returns the object of parcel `then`."""
-        with self._unpacking():
+        with self.unpacking():
             self._contents |= contents or {}
             self._absent.clear()
             self._expect(manifest, rebinding=True)
@@ -153,6 +156,10 @@ class Holdings:
                 found.add(key)
                 waiting += self.labels[key].needs
         return found
+
+    def is_loading(self, key: int) -> bool:
+        """Whether it, or a parcel that it needs, is being unpacked now."""
+        return bool(self._loading) and not self._loading.isdisjoint(self._closure([key]))
 
     def _collect(self, keys: Iterable[int]) -> None:
         lacking = self._closure(keys) - self.loaded.keys() - self._contents.keys()
@@ -235,7 +242,7 @@ class Holdings:
         """Ask the parent for names and definitions, and for what they reach."""
         if not host.ask:
             return
-        with self._unpacking():
+        with self.unpacking():
             manifest: Manifest = host.ask("fetch", names, tokens, rebinding)
             already_due = set(self.due)
             self._expect(manifest, rebinding=rebinding)
@@ -260,7 +267,7 @@ class Holdings:
             return None if name in variables else self.refused.get(name)
 
     def definition(self, token: str) -> Any:
-        with self._unpacking():
+        with self.unpacking():
             for key, label in list(self.labels.items()):
                 if token in label.tokens and key not in self._loading:
                     self.load(key)

@@ -19,7 +19,8 @@ from mpnb.base.host import host
 from mpnb.base.patching import Patcher
 from mpnb.system.quick_imports import quick_imports
 from mpnb.transfer import identity
-from mpnb.transfer.cells import Facts, record
+from mpnb.transfer.cells import record
+from mpnb.transfer.words import Words
 
 _MAX_SOURCE = 1 << 20
 
@@ -114,6 +115,14 @@ def watch_modules() -> None:
                 _sight(name)
 
 
+def own_modules() -> list[str]:
+    return list(_users_modules.keys() | _finder.locations.keys())
+
+
+def own_sources() -> list[bytes]:
+    return [source for _, (_, _, source), _ in list(_users_modules.values()) if source]
+
+
 def _locations() -> dict[str, Location]:
     watch_modules()
     found = {}
@@ -125,7 +134,7 @@ def _locations() -> dict[str, Location]:
 
 def imported() -> list[str]:
     """In the cells' order. A module bound some other way, as by `importlib`, comes last."""
-    names = dict(record.facts.imports)
+    names = dict(record.imports)
     for name, value in list(host.main_namespace.items()):
         if type(value) is ModuleType and name not in host.hidden and name[:2] != "__":
             names[value.__name__] = None
@@ -149,7 +158,7 @@ class Plan(NamedTuple):
     path: list[str]
     locations: dict[str, Location]
     modules: list[str]
-    facts: Facts
+    words: Words
 
     def __call__(self) -> None:
         """In the worker."""
@@ -160,7 +169,7 @@ class Plan(NamedTuple):
             sys.meta_path.insert(sum(type(f) is Patcher for f in sys.meta_path), _finder)
         for folder in self.path:  # A warm worker may have listed it before a module was added.
             sys.path_importer_cache.pop(folder, None)
-        record.facts = self.facts
+        record.imports, record.words = dict.fromkeys(self.modules), self.words
         with quick_imports():
             for name in self.modules:
                 import_quietly(name)
@@ -180,10 +189,9 @@ def import_quietly(name: str) -> None:
 
 
 def plan() -> Plan:
-    facts = record.facts
-    edits = {key: order for key, order in facts.edits.items() if key[0][0] != "__main__"}
-    kept = Facts(dict(facts.imports), dict(facts.aliases), edits, dict(facts.calls))
-    return Plan([p for p in sys.path if isinstance(p, str)], _locations(), imported(), kept)
+    return Plan(
+        [p for p in sys.path if isinstance(p, str)], _locations(), imported(), record.words
+    )
 
 
 class _AsItWas(SourceFileLoader):

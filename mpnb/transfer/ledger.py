@@ -13,16 +13,17 @@ from typing import Any
 
 from mpnb.base import journal
 from mpnb.base.host import host
+from mpnb.state import delivery
+from mpnb.state.mirror import Mirror
+from mpnb.state.setups import Setups
 from mpnb.transfer import (
     cell_modules,
     code,
-    edits,
     identity,
     imports,
     inspection,
     memory,
     paths,
-    registries,
     scripts,
     settings,
     stamps,
@@ -65,7 +66,8 @@ class Ledger:
         self.by_key: weakref.WeakValueDictionary[int, Parcel] = weakref.WeakValueDictionary()
         self._frame: Frame | None = None
         self._revision: int | None = None  # Until `prepare`, workers are not kept up to date.
-        self._cell_order = -1
+        self._cell_count = 0
+        self._forked = False
         self._cell_modules: set[int] = set()
         self._module_steps: dict[str, Parcel] = {}
         self._runs_cell_modules = False
@@ -74,11 +76,8 @@ class Ledger:
         self._unreached = collections.deque[tuple[Reads, Parcel | None, bool]]()
         self._sends_everything = False
         self._anonymous = itertools.count()
+        self.mirror = Mirror(self)
         _living.add(self)
-
-    @functools.cached_property
-    def residents(self) -> dict[int, edits.Resident]:
-        return edits.residents()
 
     def inherits(self, name: str) -> bool:
         return self.inherited.get(name) == stamps.serial(name)
@@ -98,15 +97,19 @@ class Ledger:
 
     def prepare(self, *, forked: bool, runs_cell_modules: bool = True) -> None:
         """Take the imports, settings and cell modules that a new worker begins with."""
-        self._runs_cell_modules = runs_cell_modules
+        self._runs_cell_modules, self._forked = runs_cell_modules, forked
         if runs_cell_modules:
             self._cell_modules = {
                 m.version for m in cell_modules.current() if forked and not m.setup
             }
         if not forked:
             self._add_step(imports.plan(), "the imports")
-        self._follow_cell_modules(first=True, settings_due=not forked)
-        self._revision, self._cell_order = record.revision, len(record.cells) - 2
+            self._follow_process()
+        else:
+            if self.lasting:
+                self.mirror.inherit()
+            self._run_cell_modules(self.consider_cell_modules() if runs_cell_modules else [])
+        self._revision, self._cell_count = record.revision, len(record.cells)
 
     def consider_cell_modules(self) -> list[Any]:
         """Learn what workers will make for themselves. Returns the modules that are new."""
@@ -117,29 +120,49 @@ class Ledger:
             self.rehearsed |= module.rehearsed_tokens()
         return due
 
-    def _follow_cell_modules(self, *, first: bool, settings_due: bool) -> None:
+    def _follow_process(self) -> None:
+        """Modules are packed first, so that a global which is one of their objects stays one."""
         due = self.consider_cell_modules() if self._runs_cell_modules else []
-        if settings_due:
-            self._add_settings(first)
+        has_setup = any(module.setup for module in due)
+        notices = self.mirror.catch_up(Setups(due, before=has_setup), forked=self._forked)
+        if self._revision is None:
+            self._add_settings()
+        if has_setup:  # Such a cell may need what earlier ones configured.
+            self._announce(notices)
+        self._run_cell_modules(due)
+        if has_setup:
+            notices = self.mirror.catch_up(Setups(due, before=False), forked=self._forked)
+        self._announce(notices)
+        while self.mirror.problems:
+            self.mirror.problems.pop(0).report()
+
+    def _announce(self, notices: list[delivery.Notice]) -> None:
+        if notices:
+            self._add_step(functools.partial(delivery.expect, notices), None)
+
+    def add_update(self, update: Any, roots: Any, after: Parcel | None) -> Parcel:
+        """A package's changes, which a worker unpacks only if it imports the package."""
+        parcel = self._pack(update, roots, stamps.now())
+        parcel.needs.update(filter(None, [after]))
+        self.bindings[f"<{next(self._anonymous)}>"] = Binding(
+            1, False, parcel.reads, parcel, shares=parcel.shares
+        )
+        self._unreached.append((parcel.reads, parcel, False))
+        return parcel
+
+    def _run_cell_modules(self, due: list[Any]) -> None:
         for module in due:
             step, reads = module.step()
             if self._add_step(step, f"the cell of module {module.name}"):
                 self._remove_step(self._module_steps.get(module.name))
                 self._module_steps[module.name] = self.steps[-1]
             self.reach(reads)
-        if due and settings_due:
-            for where, filling in registries.held(late=True):
-                self._add_step(filling, where)
 
-    def _add_settings(self, first: bool) -> None:
-        values = settings.read() if first else {}
+    def _add_settings(self) -> None:
+        values = settings.read()
         if values and not self._add_step(functools.partial(settings.apply, values), None):
             for name, value in values.items():
                 self._add_step(functools.partial(settings.apply, {name: value}), f"the {name}")
-        repeated = {module.cell.order for module in cell_modules.current() if module.setup}
-        after = -1 if first else self._cell_order
-        for where, step in [*edits.edited(after, repeated), *registries.held(after)]:
-            self._add_step(step, str(where))
 
     def _add_step(self, step: Any, name: str | None) -> bool:
         parts = [(name or "", part) for part in getattr(step, "args", [step])[-1:]]
@@ -326,12 +349,13 @@ class Ledger:
         self.round += 1
         if self._unreached:
             self.reach(Reads())
-        if self._revision is not None and self._revision != record.revision:
-            self.__dict__.pop("residents", None)
-            self._add_step(imports.plan(), "the imports")
-            self._follow_cell_modules(first=False, settings_due=True)
+        now = record.revision, len(record.cells)
+        if self._revision is not None and (self._revision, self._cell_count) != now:
+            if self._revision != record.revision:
+                self._add_step(imports.plan(), "the imports")
+            self._follow_process()
             self._merge_imports()
-            self._revision, self._cell_order = record.revision, len(record.cells) - 2
+            self._revision, self._cell_count = now
         serial = stamps.serial
         rebound = [
             name

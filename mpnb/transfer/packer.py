@@ -22,7 +22,6 @@ from mpnb.transfer import (
     classes,
     definitions,
     dilled,
-    edits,
     identity,
     memory,
     paths,
@@ -205,7 +204,7 @@ class Packer:
         elif issubclass(kind, type):
             if identity.is_native(definition):
                 return _reduce_builtin_type(definition)
-            if (original := edits.reduce_replaced(self, definition)) is not NotImplemented:
+            if (original := reducers.reduce_replaced(self, definition)) is not NotImplemented:
                 return original
         return self.refer(definition) or self.by_value(definition, kind)
 

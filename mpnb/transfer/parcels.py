@@ -12,7 +12,6 @@ from mpnb.system import Handle
 from mpnb.transfer import (
     cell_modules,
     code,
-    edits,
     identity,
     inspection,
     memory,
@@ -23,7 +22,7 @@ from mpnb.transfer import (
 from mpnb.transfer.code import Reads
 from mpnb.transfer.holdings import Label, Manifest, global_value, resolve
 from mpnb.transfer.lending import Call
-from mpnb.transfer.packer import Packer, Route, can_cross
+from mpnb.transfer.packer import Packer, Route
 
 if TYPE_CHECKING:
     from mpnb.transfer.ledger import Ledger
@@ -127,7 +126,7 @@ class ParcelPacker(Packer):
     def __init__(self, root: Any, name: Any, ledger: Ledger, serial: int) -> None:
         super().__init__(root, name)
         self.ledger, self.serial = ledger, serial
-        self.dry = ledger.dry
+        self.dry, self._knows = ledger.dry, ledger.mirror.may_know
         self._start_again()
 
     def _start_again(self) -> None:
@@ -135,7 +134,7 @@ class ParcelPacker(Packer):
         self.met: dict[int, Any] = {}
         self.needs: set[Parcel] = set()
         self.definitions: dict[str, Any] = {}
-        self._stand_ins: dict[int, edits.AtHome] = {}
+        self._stand_ins: dict[int, Call] = {}
         self._may_alias: dict[Parcel, bool] = {}
 
     def _write(self, pickler: Any) -> None:
@@ -153,16 +152,18 @@ class ParcelPacker(Packer):
             self.needs.add(value.parcel)
             return value.parcel.key, None
         key = id(value)
+        if (
+            self._knows(key)
+            and not identity.is_definition(value)
+            and (call := self._stand_in(value))
+        ):
+            self.met[key] = value
+            return (call,)
         if owner := self.ledger.owners.get(key):
             parcel, index = owner
             if self._can_alias(parcel):
                 self.needs.add(parcel)
                 return parcel.key, index
-        if resident := self.ledger.residents.get(key):
-            self.met[key] = value
-            if key not in self._stand_ins:
-                self._stand_ins[key] = _at_home(resident)
-            return (self._stand_ins[key],)
         if kind is object and (name := self.ledger.inherited_name_of(value)):
             return (Call(global_value, name),)
         if kind is dict and self._last is not self._looked_into and self._is_attributes(value):
@@ -177,6 +178,22 @@ class ParcelPacker(Packer):
             return object.__getattribute__(instance, "__dict__") is value
         except AttributeError:
             return False
+
+    def _stand_in(self, value: Any) -> Call | None:
+        if id(value) not in self._stand_ins:
+            if not (call := self.ledger.mirror.stand_in(value, self.needs)):
+                return None
+            self._stand_ins[id(value)] = call
+        return self._stand_ins[id(value)]
+
+    def _reduce_definition(self, definition: Any, kind: type) -> Any:
+        mirror = self.ledger.mirror
+        if mirror.may_know(id(definition)):
+            if call := mirror.stand_in(definition, self.needs):
+                return call.reduction
+            if mirror.goes_by_value(definition):
+                return self.refer(definition) or self.by_value(definition, kind)
+        return super()._reduce_definition(definition, kind)
 
     def _can_alias(self, parcel: Parcel) -> bool:
         """Not if the worker's copy may be older than the binding that is being packed."""
@@ -215,18 +232,6 @@ class ParcelPacker(Packer):
         if token in self.ledger.rehearsed:
             return cell_modules.without_uncopyable(definition, parts)
         return parts  # type: ignore[no-any-return]
-
-
-def _at_home(resident: edits.Resident) -> edits.AtHome:
-    if not resident.may_differ or type(resident.value) is object:
-        return edits.AtHome(resident.address)
-    contents = resident.contents()
-    if can_cross(contents):
-        return edits.AtHome(resident.address, contents)
-    if isinstance(contents, dict):  # What cannot be copied was most likely put there by its import.
-        copyable = {key: item for key, item in contents.items() if can_cross(item)}
-        return edits.AtHome(resident.address, copyable, whole=False)
-    return edits.AtHome(resident.address, contents if resident.changed else None)
 
 
 def needed_by(name: str, functions: list[FunctionType]) -> str | None:

@@ -19,10 +19,10 @@ from types import MethodType
 from typing import TYPE_CHECKING, Any
 
 from mpnb.serialize import generators, sqlite
+from mpnb.state import baseline
 from mpnb.transfer import (
     arrays,
     definitions,
-    edits,
     identity,
     instances,
     lending,
@@ -166,6 +166,12 @@ def _global_generator(module: str, name: str) -> Reducer:
     return reduce
 
 
+def reduce_replaced(_packer: Packer, value: Any) -> Any:
+    """A built-in or a class that has been replaced in its module, and that a wrapper calls."""
+    address = baseline.address_of_replaced(value)
+    return (baseline.resolve, (address,)) if address else NotImplemented
+
+
 def _refuse(reason: str) -> Reducer:
     def refuse(_packer: Packer, _value: Any) -> Any:
         raise PicklingError(reason)
@@ -177,7 +183,7 @@ REDUCERS: dict[str, Reducer] = {
     "builtins.module": definitions.reduce_module,
     "builtins.code": definitions.reduce_code,
     "builtins.cell": definitions.reduce_cell,
-    "builtins.builtin_function_or_method": edits.reduce_replaced,
+    "builtins.builtin_function_or_method": reduce_replaced,
     "builtins.generator": generators.reduce_generator,
     "builtins.method": _method,
     "builtins.property": _property,

@@ -22,6 +22,7 @@ from typing import Any, NoReturn
 from mpnb.base.errors import TransferError
 from mpnb.base.host import Origin, host
 from mpnb.base.options import Options, options
+from mpnb.state import watcher
 from mpnb.system import Channel, Handle, answer_nudges, as_descriptor, flush_native_streams
 from mpnb.transfer import holdings as holdings_module
 from mpnb.transfer import other_picklers, settings
@@ -38,6 +39,7 @@ _FILE: Any = io.IOBase.__base__  # The real base class: checking against the abs
 class Brief:
     package: str
     kind: str
+    is_daemon: bool
     parent: int
     preparation: dict[str, Any]
     options: Options
@@ -113,6 +115,8 @@ def _settle_in(channel: Channel, brief: Brief, inherited: dict[str, int] | None)
         own.work.peer = brief.parent
     host.ask, host.origin = own.uplink.ask, Origin()
     vars(options).update(vars(brief.options))
+    if brief.is_daemon:
+        watcher.rest()
     _open_streams(inherited is not None)
     catch_crashes()
     brief.surroundings.enter()

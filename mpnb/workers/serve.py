@@ -11,6 +11,7 @@ from types import FunctionType
 from typing import Any
 
 from mpnb.base.errors import TransferError, transfer_error_like
+from mpnb.state import delivery
 from mpnb.system import Handle
 from mpnb.transfer import other_picklers, scripts
 from mpnb.transfer.holdings import holdings, protecting
@@ -54,7 +55,10 @@ def _or_text(value: Any) -> Any:
 
 def _initialize(initializer: Any, arguments: tuple[Any, ...]) -> None:
     is_plain = type(initializer) is FunctionType
-    with protecting(scripts.reads_of(initializer).stores if is_plain else set()):
+    with (
+        protecting(scripts.reads_of(initializer).stores if is_plain else set()),
+        delivery.protecting(),
+    ):
         initializer(*arguments)
 
 

@@ -184,8 +184,9 @@ class Popen:
                 worker.connect(started.output, faults, work, label)
                 brief = [
                     child_side.Brief(
-                        package, group.kind, os.getpid(), preparation, options, around, slot_handle,
-                        their_faults, their_work, trackers, frame.manifest, contents, key,
+                        package, group.kind, bool(process.daemon), os.getpid(), preparation,
+                        options, around, slot_handle, their_faults, their_work, trackers,
+                        frame.manifest, contents, key,
                         script and script.heading, other_picklers.dills_main(),
                     )
                 ]  # fmt: skip

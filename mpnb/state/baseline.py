@@ -1,0 +1,392 @@
+"""Each package as its import left it, and which of its objects have changed since."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import enum
+import gc
+import importlib
+import os
+import sys
+import threading
+from collections.abc import Iterable, Iterator
+from importlib.machinery import EXTENSION_SUFFIXES
+from types import BuiltinFunctionType, FunctionType, ModuleType
+from typing import Any, NamedTuple
+
+from mpnb.state import buffers, changes, facets, places
+from mpnb.state.changes import Change
+from mpnb.state.facets import CLASS_ATTRIBUTES, VARIABLES, Contents, Facet, module_dict
+from mpnb.transfer import identity, imports, paths
+
+_BATCH = 256
+# Past this many objects in a module, an installed package's tables are watched only at the top.
+_OBJECTS_PER_MODULE = 2000
+_OBJECTS_PER_OWN_MODULE = 50_000
+_UNPLACED = frozenset(map(id, [*paths.ATOMS, ModuleType, frozenset, range, type(...)]))
+_UNPLACED_IF_INSTALLED = _UNPLACED | set(
+    map(id, [BuiltinFunctionType, type(str.join), type(str.__add__), type(int.real), type(slice.start)])
+)  # fmt: skip
+_METHODS = _UNPLACED_IF_INSTALLED | set(
+    map(id, [FunctionType, property, staticmethod, classmethod])
+)
+
+
+class Address(NamedTuple):
+    """The way to an object in a fresh import."""
+
+    module: str
+    steps: tuple[tuple[Facet, Any], ...] = ()
+
+    def __str__(self) -> str:
+        return self.module + "".join(facet.text(key) for facet, key in self.steps)
+
+    def then(self, facet: Facet, key: Any) -> Address:
+        return Address(self.module, (*self.steps, (facet, key)))
+
+
+class _Batch:
+    """Objects that are checked together, at the speed of C."""
+
+    def __init__(self, facet: Facet, owners: list[Any]) -> None:
+        self.facet, self.owners = facet, owners
+        self.stores = facet.stores(owners)
+        self.mark = facet.mark(self.stores)
+
+
+class Package:
+    def __init__(self, name: str, *, is_own: bool) -> None:
+        self.name, self.is_own = name, is_own
+        self.is_native = False
+        self.is_late = False  # It may have changed between its import and its baseline.
+        self.modules: dict[str, tuple[ModuleType, object]] = {}  # With each one's spec.
+        self.lazy_imports: dict[str, None] = {}  # What its functions imported when they ran.
+        self.changed: dict[tuple[int, Facet], Any] = {}
+        self._batches: list[_Batch] = []
+        self._waiting: dict[Facet, list[Any]] = collections.defaultdict(list)
+
+    def watch(self, owner: Any, facet: Facet) -> None:
+        self._waiting[facet].append(owner)
+
+    def seal(self) -> None:
+        """Mark what is newly watched. It must be as its original is."""
+        while self._waiting:
+            facet, owners = self._waiting.popitem()
+            starts = range(0, len(owners), _BATCH)
+            self._batches += [_Batch(facet, owners[start : start + _BATCH]) for start in starts]
+
+    def poll(self) -> list[tuple[Any, Facet]]:
+        """Its objects that have been seen to change. They are read in full from then on."""
+        for index, batch in enumerate(self._batches):
+            facet = batch.facet
+            try:
+                if facet.mark(batch.stores) == batch.mark:
+                    continue
+            except RuntimeError:  # Another thread is changing one.
+                pass
+            # Marked before they are read, so that a change in between shows the next time.
+            fresh = _Batch(facet, batch.owners)
+            dirty = {(id(o), facet): o for o in batch.owners if differences(o, facet)}
+            if dirty:
+                self.changed |= dirty
+                fresh = _Batch(facet, [o for o in batch.owners if (id(o), facet) not in dirty])
+            self._batches[index] = fresh
+        return [(owner, facet) for (_, facet), owner in list(self.changed.items())]
+
+    def unwatch(self, ids: set[int]) -> None:
+        self.poll()
+        self.changed = {key: owner for key, owner in self.changed.items() if key[0] not in ids}
+        self._batches = [
+            _Batch(batch.facet, owners)
+            for batch in self._batches
+            if (owners := [owner for owner in batch.owners if id(owner) not in ids])
+        ]
+
+
+class Place(NamedTuple):
+    package: Package
+    owner: Any  # None for a module, whose key is its name.
+    facet: Facet
+    key: Any
+
+
+lock = threading.RLock()
+packages: dict[str, Package] = {}
+_places: dict[int, tuple[Package, Any, Facet, Any]] = {}
+_originals: dict[Facet, dict[int, Contents]] = collections.defaultdict(dict)
+_remembered: list[Any] = []
+
+
+def place_of(value: Any) -> Place | None:
+    found = _places.get(id(value))
+    return Place(*found) if found else None
+
+
+is_placed = _places.__contains__  # By id.
+
+
+def original(owner: Any, facet: Facet) -> Contents | None:
+    return _originals[facet].get(id(owner))
+
+
+def remember(owner: Any, facet: Facet) -> None:
+    """Before a worker overwrites it, so that addresses still lead where they did."""
+    if id(owner) not in _originals[facet]:
+        _originals[facet][id(owner)] = facet.read(owner)
+        _remembered.append(owner)
+
+
+def differences(owner: Any, facet: Facet) -> list[Change]:
+    return changes.between(owner, facet, _originals[facet][id(owner)], facet.read(owner))
+
+
+def lineage(value: Any) -> Iterator[Place]:
+    """Its place, its owner's, and so on up to its module's."""
+    while value is not None and (place := place_of(value)):
+        yield place
+        value = place.owner
+
+
+def is_portable(key: Any) -> bool:
+    """Whether another process can look it up in a dict that it made for itself."""
+    kind = type(key)
+    if kind is tuple:
+        return all(map(is_portable, key))
+    if issubclass(kind, enum.Enum):
+        return identity.is_importable(kind)
+    return kind in paths.ATOMS or (identity.is_definition(key) and identity.is_importable(key))
+
+
+def address_of(value: Any) -> Address | None:
+    line = list(lineage(value))
+    if not line or line[-1].owner is not None or not all(is_portable(p.key) for p in line):
+        return None
+    return Address(line[-1].key, tuple((place.facet, place.key) for place in line[-2::-1]))
+
+
+def resolve(address: Address, kind: str | None = None) -> Any:
+    """What this worker's import made there, whatever has been put there since."""
+    value: Any = importlib.import_module(address.module)
+    try:
+        for facet, key in address.steps:
+            before = original(value, facet)
+            value = facet.get(value, key) if before is None else before[key]
+    except (LookupError, TypeError, AttributeError, ValueError):
+        raise LookupError(f"a fresh import makes no {address}") from None
+    if kind is not None and type(value).__name__ != kind:
+        raise LookupError(f"a fresh import makes another kind of {address}")
+    return value
+
+
+def address_of_replaced(value: Any) -> Address | None:
+    """Where a built-in or a class was, if its module now has something else under its name."""
+    name, key = getattr(value, "__module__", None), value.__qualname__
+    module = sys.modules.get(name) if type(name) is str else None
+    if not issubclass(type(module), ModuleType) or module_dict(module).get(key) is value:
+        return None
+    before: Any = original(module, VARIABLES) or {}
+    if before.get(key) is value or (
+        before.get(key) is changes.UNKNOWN and type(value) is type(len)
+    ):
+        return Address(str(name)).then(VARIABLES, key)
+    return None
+
+
+def facets_of(value: Any) -> tuple[Facet, ...]:
+    kind = type(value)
+    if kind is FunctionType or issubclass(kind, type):
+        return facets.of_definition(value)
+    return (VARIABLES,) if issubclass(kind, ModuleType) else _facets_of_instances(kind)  # type: ignore[no-any-return]
+
+
+@facets.per_type
+def _facets_of_instances(kind: type) -> tuple[Facet, ...]:
+    if places.is_machinery(kind):
+        return ()
+    return (*facets.of_instances(kind), *buffers.of_instances(kind))
+
+
+def _belongs_elsewhere(definition: Any, package: Package) -> bool:
+    home = places.home_of(definition)
+    if home == package.name:
+        return False
+    if home == "__main__" or home in places.KERNEL_PACKAGES:
+        return True
+    if type(definition) is FunctionType:  # A library's decorator may have made it for this package.
+        return places.package_of(definition.__module__) != package.name
+    return home in sys.modules and not (package.is_own and not identity.is_importable(definition))
+
+
+def _place(package: Package, owner: Any, facet: Facet, slots: Iterable[Any]) -> list[Any]:
+    """Give a place to each value that has none yet, and return those."""
+    in_class, found, new = facet is CLASS_ATTRIBUTES, _places, []
+    skipped = _UNPLACED if package.is_own else _METHODS if in_class else _UNPLACED_IF_INSTALLED
+    for key, value in slots:
+        if id(kind := type(value)) in skipped or id(value) in found:
+            continue
+        if kind is FunctionType or issubclass(kind, type):
+            if _belongs_elsewhere(value, package):
+                continue
+        elif issubclass(kind, ModuleType) or value is changes.ABSENT or value is changes.UNKNOWN or (in_class and facets.describes_class(key, value)):
+            continue
+        found[id(value)] = package, owner, facet, key
+        new.append(value)
+    return new
+
+
+def record(package: Package, waiting: list[Any]) -> None:
+    """Keep a copy of what these placed objects hold, and of what that holds in turn."""
+    limit = _OBJECTS_PER_OWN_MODULE if package.is_own else _OBJECTS_PER_MODULE
+    for owner in waiting:
+        for facet in facets_of(owner):
+            try:
+                contents = facet.read(owner)
+            except Exception:  # A half-made object, or one that another thread is changing.
+                continue
+            if _originals[facet].setdefault(id(owner), contents) is not contents:
+                package.changed[id(owner), facet] = owner  # A worker has been given its changes.
+                contents = _originals[facet][id(owner)]
+            elif not facet.is_fixed:
+                package.watch(owner, facet)
+            if len(waiting) < limit:
+                waiting += _place(package, owner, facet, facets.slots_of(contents))
+
+
+def is_extension(value: Any) -> bool:
+    namespace = module_dict(value) if issubclass(type(value), ModuleType) else {}
+    file = namespace.get("__file__")
+    return type(file) is str and file.endswith(tuple(EXTENSION_SUFFIXES))
+
+
+def _has_native_code(module: ModuleType) -> bool:
+    """Itself, or as the Python face of another package's extension or of a shared library."""
+    return is_extension(module) or any(
+        kind.__name__ in ("CDLL", "WinDLL")
+        or (
+            kind is ModuleType
+            and is_extension(value)
+            and places.package_of(value.__name__) not in sys.stdlib_module_names
+        )
+        for value in list(module_dict(module).values())
+        if (kind := type(value)) is not FunctionType
+    )
+
+
+def _package_for(name: str) -> Package:
+    top = places.package_of(name)
+    if top not in packages:
+        packages[top] = Package(top, is_own=imports.is_users(name))
+    packages[top].is_own |= imports.is_users(name)  # A namespace package has no file of its own.
+    return packages[top]
+
+
+def _set_aside(package: Package, name: str, module: ModuleType) -> None:
+    namespace = module_dict(module)
+    for key in places.LEFT_ALONE.get(name, ()):
+        if key in namespace and type(namespace[key]) not in paths.ATOMS:
+            _places.setdefault(id(namespace[key]), (package, module, VARIABLES, key))
+
+
+def _is_watchable(name: str, module: object) -> bool:
+    return (
+        issubclass(type(module), ModuleType)
+        and places.package_of(name) not in places.KERNEL_PACKAGES
+        and id(module) not in _places
+        and "__notebook_names__" not in module_dict(module)
+        and identity.is_importable_module(name)
+    )
+
+
+@contextlib.contextmanager
+def _uncollected() -> Iterator[None]:
+    """This makes many objects and no garbage."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
+
+
+def add(names: Iterable[str], *, late: bool = False) -> None:
+    """Take the baseline of these modules. What two of them hold belongs to the first."""
+    with lock, _uncollected():
+        new = []
+        for name in names:
+            if _is_watchable(name, module := sys.modules.get(name)):
+                assert module
+                package = _package_for(name)
+                package.is_late |= late
+                package.modules[name] = module, module_dict(module).get("__spec__")
+                _places[id(module)] = package, None, VARIABLES, name
+                _set_aside(package, name, module)
+                new.append((package, module))
+        for package, module in sorted(new, key=lambda pair: pair[0].is_own):
+            if not (package.is_native or package.name in sys.stdlib_module_names):
+                package.is_native = _has_native_code(module)
+            record(package, [module])
+        for package in {package for package, _ in new}:
+            package.seal()
+
+
+def absorb(package: Package, some: list[Change]) -> None:
+    """Make these changes to one object a part of its baseline."""
+    owner, facet = some[0].owner, some[0].facet
+    before = _originals[facet][id(owner)]
+    if isinstance(before, list) and changes.between(owner, facet, before, some[0].old):
+        return  # It had been changed already, and a list goes whole.
+    after = _originals[facet][id(owner)] = changes.applied(before, some)
+    new = facets.slots_of(after) if isinstance(after, list) else [(c.key, c.new) for c in some]
+    record(package, _place(package, owner, facet, new))
+    if not differences(owner, facet):
+        del package.changed[id(owner), facet]
+        package.watch(owner, facet)
+    package.seal()
+
+
+def all_places() -> list[tuple[Package, Any, Facet, Any]]:
+    """An owner comes before what it holds."""
+    return list(_places.values())
+
+
+def _forget(gone: set[int]) -> None:
+    """These objects, and all that was placed under them, are not what a fresh import makes."""
+    for key, (_, owner, *_) in list(_places.items()):
+        if id(owner) in gone:
+            gone.add(key)
+    for package in {_places.pop(key)[0] for key in gone & _places.keys()}:
+        package.unwatch(gone)
+    for table in _originals.values():
+        for key in gone & table.keys():
+            del table[key]
+
+
+def correct(corrections: list[tuple[Any, Facet, Contents]]) -> list[Change]:
+    """Replace originals that were taken too late. Returns what they had missed."""
+    missed, gone = [], set()
+    for owner, facet, contents in corrections:
+        before = _originals[facet][id(owner)]
+        missed += changes.between(owner, facet, contents, before)
+        kept = dict(facets.slots_of(contents))
+        for key, value in facets.slots_of(before):
+            place = _places.get(id(value))
+            if place and place[1] is owner and place[3] is key and kept.get(key) is not value:
+                gone.add(id(value))
+        if facet.is_fixed:
+            continue
+        _originals[facet][id(owner)] = contents
+        _places[id(owner)][0].changed[id(owner), facet] = owner
+    if gone:
+        _forget(gone)
+    return missed
+
+
+def remove(package: Package, names: set[str]) -> None:
+    """Forget modules that have been run again, or taken out of `sys.modules`."""
+    _forget({id(package.modules.pop(name)[0]) for name in names})
+
+
+if sys.platform != "win32":
+    os.register_at_fork(after_in_child=lock._at_fork_reinit)  # type: ignore[attr-defined]

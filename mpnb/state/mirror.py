@@ -1,0 +1,380 @@
+"""What one group of workers has of the modules here, and the updates that bring it up to date."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
+
+from mpnb.base.host import host
+from mpnb.state import (
+    baseline,
+    changes,
+    delivery,
+    facets,
+    graph,
+    places,
+    policy,
+    reference,
+    watcher,
+)
+from mpnb.state.authorship import Evidence, new_values
+from mpnb.state.baseline import Address, Package
+from mpnb.state.changes import ABSENT, Change
+from mpnb.state.facets import Contents, Facet
+from mpnb.state.graph import Node, Walk
+from mpnb.state.policy import Problem
+from mpnb.state.setups import Setups
+from mpnb.transfer import identity, imports, paths
+from mpnb.transfer.lending import Call
+from mpnb.transfer.staleness import Snapshot
+
+if TYPE_CHECKING:
+    from mpnb.transfer.ledger import Ledger
+    from mpnb.transfer.parcels import Parcel
+
+
+@dataclass
+class Draft:
+    """A package's update, before it is packed."""
+
+    package: Package
+    walk: Walk
+    chosen: list[Change]  # To objects that the workers already have.
+    imports: list[str] = field(default_factory=list)
+    new: dict[int, Node] = field(default_factory=dict)
+    inner: list[Change] = field(default_factory=list)  # To nodes that were sent before.
+
+
+class Mirror:
+    def __init__(self, ledger: Ledger) -> None:
+        self._ledger, self._pid = ledger, os.getpid()
+        self._nodes: dict[int, Node] = {}
+        self._pending: dict[int, Node] = {}
+        # Of an installed package's objects, where the workers' differ from a fresh import's.
+        self._held: dict[tuple[int, Facet], Contents] = {}
+        self._sent: set[tuple[int, Facet, Any]] = set()
+        self._displaced: dict[int, Address] = {}
+        self._diverged: set[int] = set()
+        self._specs: dict[str, object] = {}
+        self._last: dict[str, Parcel] = {}
+        self._setups = Setups([], before=False)
+        self._is_packing = False
+        self.problems: list[Problem] = []
+        self.sizes: list[tuple[str, int]] = []
+
+    # What has changed.
+
+    def _changes_of(self, package: Package) -> list[Change]:
+        found = []
+        for owner, facet in package.poll():
+            held = self._held.get((id(owner), facet), baseline.original(owner, facet))
+            some = changes.between(owner, facet, held, self._setups.read(owner, facet))  # type: ignore[arg-type]
+            found += [change for change in some if not policy.is_kernels(change)]
+        return found
+
+    def _has_address(self, value: Any) -> bool:
+        """Not if its module has run again: workers may have imported the text before that."""
+        *_, (package, _, _, name) = baseline.lineage(value)
+        spec = package.modules.get(name, (None, None))[1]
+        return self._specs.setdefault(name, spec) is spec
+
+    def _draft(self, package: Package, chosen: list[Change], names: Iterable[str] = ()) -> Draft:
+        walk = Walk(package, self._nodes, self._pending, self._setups, self._has_address)
+        if package.is_own:
+            walk.visit(module for module, _ in package.modules.values())
+        known = [node.value for node in self._nodes.values() if node.package is package]
+        # `%autoreload` changes old definitions in place, for the sake of those who hold them.
+        walk.visit(filter(identity.is_definition, known) if package.is_own else known)
+        walk.visit(
+            value for change in chosen for value in new_values(change) if value is not ABSENT
+        )
+        draft = Draft(package, walk, chosen, list(names))
+        stale = self._stale(walk)
+        for key, node in walk.nodes.items():
+            if key not in self._nodes or key in stale:
+                draft.new[key] = node
+                continue
+            for facet, held in self._nodes[key].contents.items():
+                some = changes.between(
+                    node.value, facet, held, node.contents.get(facet, held), stale
+                )
+                draft.inner += [c for c in some if not places.is_running(type(c.new))]
+        if stale and not package.is_own:
+            for owner, facet in package.poll():
+                now = self._held.get((id(owner), facet), {})
+                draft.inner += changes.between(owner, facet, now, now, stale)
+        self._pending |= draft.new
+        return draft
+
+    def _stale(self, walk: Walk) -> set[int]:
+        """What went by value and has changed since, and the tuples and the like that hold it."""
+        stale = {
+            key
+            for key, node in walk.nodes.items()
+            if (known := self._nodes.get(key))
+            if known.is_kept != node.is_kept
+            or known.contents.keys() != node.contents.keys()
+            or (known.snapshot and known.snapshot.differs(node.value))
+        }
+        for holder, parts in reversed(walk.holders if stale else ()):
+            if any(id(part) in stale for part in parts):
+                stale.add(id(holder))
+        return stale
+
+    # Sending.
+
+    def inherit(self) -> None:
+        """For workers that are about to be forked, and so to have it all."""
+        delivery.mirrors.add(self)
+        watcher.catch_up()
+        with baseline.lock:
+            for package in list(baseline.packages.values()):
+                if package.is_own:
+                    self._commit(self._draft(package, []), None)
+                    continue
+                found = self._changes_of(package)
+                self._hold(found)
+                if found and not (package.is_native or package.name in places.PROCESS_PACKAGES):
+                    self._commit(self._draft(package, found), None)
+
+    def inherited(self, token: delivery.Token) -> Any:
+        node = self._nodes.get(token[1]) if token[0] == self._pid else None
+        return node.value if node else None
+
+    def catch_up(self, setups: Setups, *, forked: bool) -> list[delivery.Notice]:
+        """Pack what the workers lack. The result tells them of it."""
+        if host.in_worker:
+            delivery.deliver_all()
+        watcher.catch_up()
+        if not forked:
+            self.problems += reference.verify()
+        self._setups, self._diverged, evidence = setups, set(), Evidence()
+        for some in setups.done_in_workers():
+            self._hold(some)
+        drafts, notices = [], []
+        try:
+            with baseline.lock:
+                for package in list(baseline.packages.values()):
+                    found = [] if package.is_own else self._changes_of(package)
+                    drafts.append((self._first_draft(package, found, evidence), found))
+            for draft, found in drafts:
+                if draft and not setups.must_wait(draft.walk.notebooks):
+                    notices += self._send(draft, found, evidence)
+        finally:
+            self._pending = {}
+        return notices
+
+    def _first_draft(
+        self, package: Package, found: list[Change], evidence: Evidence
+    ) -> Draft | None:
+        if package.is_own:
+            return self._draft(package, [])
+        found[:] = [change for change in found if not policy.is_environments(change)]
+        if all(map(policy.is_lazy_import, found)):
+            return self._draft(package, []) if package.name in self._last else None
+        if package.is_native or package.name in places.PROCESS_PACKAGES:
+            return self._cautious_draft(package, found, evidence)
+        if any(map(policy.is_process_bound, found)):
+            return self._draft_without(
+                package,
+                found,
+                evidence,
+                list(filter(policy.is_process_bound, found)),
+                "it holds a thread or a process.",
+            )
+        # A flag may stand for what one of these imports did.
+        return self._draft(package, found, [*package.modules, *package.lazy_imports])
+
+    def _verdict(self, package: Package, found: list[Change], evidence: Evidence) -> policy.Verdict:
+        again = [change for change in found if policy.slot_of(*change[:3]) in self._sent]
+        rest = [change for change in found if policy.slot_of(*change[:3]) not in self._sent]
+        verdict = policy.judge(package, rest, evidence)
+        verdict.required.extend(again)
+        return verdict
+
+    def _cautious_draft(self, package: Package, found: list[Change], evidence: Evidence) -> Draft:
+        verdict = self._verdict(package, found, evidence)
+        if verdict.configured:
+            why = f"{package.name}'s own code made it, and it may stand for what only this process has."
+            self._warn(package, verdict.configured, evidence, why)
+        optional = verdict.optional if all(map(graph.can_send, verdict.optional)) else []
+        wanted = set(map(id, verdict.required + optional))
+        self._note_withheld([change for change in found if id(change) not in wanted])
+        return self._draft(package, [change for change in found if id(change) in wanted])
+
+    def _draft_without(
+        self,
+        package: Package,
+        found: list[Change],
+        evidence: Evidence,
+        culprits: list[Change],
+        why: str,
+    ) -> Draft | None:
+        """For a package in Python, some of whose changes cannot be sent."""
+        verdict = self._verdict(package, culprits, evidence)
+        if not (meant := verdict.required + verdict.configured):
+            # The library made them on first use, as it will in a worker.
+            return self._cautious_draft(package, found, evidence)
+        self._warn(package, meant, evidence, f"{why} They keep their own import of {package.name}.")
+        self._note_withheld(found)
+        return None
+
+    def _warn(self, package: Package, some: list[Change], evidence: Evidence, why: str) -> None:
+        cell = next(filter(None, map(evidence.cell_of, some[:10])), None)
+        self.problems.append(Problem(package.name, policy.listing(some), cell, why))
+
+    def _note_withheld(self, some: list[Change]) -> None:
+        for owner in {id(change.owner): change.owner for change in some}.values():
+            self._diverged |= {id(owner), *(id(place.owner) for place in baseline.lineage(owner))}
+
+    def _send(self, draft: Draft, found: list[Change], evidence: Evidence) -> list[delivery.Notice]:
+        package = draft.package
+        try:
+            parcel = self._pack(draft)
+        except paths.Refused as refused:
+            self._pending = {k: node for k, node in self._pending.items() if k not in draft.new}
+            why = refused.failure.headline
+            if package.is_own:
+                culprits = [c for o, f in package.poll() for c in baseline.differences(o, f)]
+            else:
+                culprits = draft.chosen + draft.inner
+            culprits = [change for change in culprits if not graph.can_send(change)]
+            if draft.imports and culprits:
+                again = self._draft_without(package, found, evidence, culprits, why)
+                return self._send(again, found, evidence) if again else []
+            why += f" They keep their own import of {package.name}."
+            if culprits:
+                self._warn(package, culprits, evidence, why)
+            else:
+                self.problems.append(Problem(package.name, package.name, None, why))
+            self._note_withheld(found)
+            return []
+        self._commit(draft, parcel)
+        if parcel is None:
+            return []
+        what = policy.listing(draft.chosen) or package.name
+        self.sizes.append((what, parcel.size))
+        return [delivery.Notice(package.name, parcel.key, what)]
+
+    def _pack(self, draft: Draft) -> Parcel | None:
+        package, edits = draft.package, []
+        for node in draft.new.values():
+            if node.is_matched:
+                edits += filter(
+                    None, (graph.first_edit(node, f, self._setups) for f in node.contents)
+                )
+        for some in changes.by_object(draft.chosen + draft.inner):
+            self._note_displaced(some)
+            edits.append(graph.edit_for(some))
+        if not edits:
+            return None
+        self._hold_definitions(draft)
+        by_value = [(self._token(n.value), n.value) for n in draft.new.values() if not n.address]
+        update = delivery.Update(draft.imports, edits, Call(delivery.register, by_value))
+        self._is_packing = True
+        try:
+            parcel = self._ledger.add_update(
+                update, lambda: graph.roots_of(edits), self._last.get(package.name)
+            )
+        finally:
+            self._is_packing = False
+        self._last[package.name] = parcel
+        return parcel
+
+    def _hold_definitions(self, draft: Draft) -> None:
+        """In parcels of their own, so that no global depends on a package's update."""
+        wanted = draft.walk.notebooks
+        if draft.package.is_own and any(b"__subclasses__" in s for s in imports.own_sources()):
+            classes = (
+                n.value for n in draft.walk.nodes.values() if issubclass(type(n.value), type)
+            )
+            wanted = wanted + [cls for base in classes for cls in graph.descendants(base)]
+        for definition in filter(identity.name_of, wanted):
+            with contextlib.suppress(paths.Refused):
+                self._ledger.hold(definition)
+
+    def _note_displaced(self, some: list[Change]) -> None:
+        """What these slots first held may be put back, or be called by what replaced it."""
+        owner, facet = some[0].owner, some[0].facet
+        before, address = baseline.original(owner, facet), baseline.address_of(owner)
+        if before is None or address is None or id(owner) in self._nodes:
+            return
+        keys = {change.key for change in some} if isinstance(before, dict) else range(len(before))
+        for key, value in facets.slots_of(before):
+            if key in keys and type(value) not in paths.ATOMS and baseline.is_portable(key):
+                self._displaced.setdefault(id(value), address.then(facet, key))
+
+    def _commit(self, draft: Draft, parcel: Parcel | None) -> None:
+        for key, node in draft.walk.nodes.items():
+            if key in draft.new:
+                node.parcel, self._nodes[key] = parcel, self._pending.pop(key, node)
+                is_whole = not (node.contents or node.address or identity.is_definition(node.value))
+                if is_whole and self._ledger.lasting:
+                    node.snapshot = Snapshot(node.value, parcel.handles if parcel else ())
+            else:
+                self._nodes[key].contents = node.contents
+        self._hold(draft.chosen)
+        self._sent.update(policy.slot_of(*change[:3]) for change in draft.chosen)
+
+    def _hold(self, done: list[Change]) -> None:
+        for some in changes.by_object(done):
+            owner, facet = some[0].owner, some[0].facet
+            if node := self._nodes.get(id(owner)):
+                if facet in node.contents:
+                    node.contents[facet] = changes.applied(node.contents[facet], some)
+            elif (
+                held := self._held.get((id(owner), facet), baseline.original(owner, facet))
+            ) is not None:
+                self._held[id(owner), facet] = changes.applied(held, some)
+
+    # References from what is being packed.
+
+    def _token(self, value: Any) -> delivery.Token:
+        return self._pid, id(value)
+
+    def may_know(self, key: int) -> bool:
+        return (
+            baseline.is_placed(key)
+            or key in self._nodes
+            or key in self._pending
+            or key in self._displaced
+        )
+
+    def goes_by_value(self, definition: Any) -> bool:
+        """Whether it is one that its name will find only once this update has been applied."""
+        node = self._pending.get(id(definition))
+        return self._is_packing and node is not None and node.address is None
+
+    def stand_in(self, value: Any, needs: set[Parcel]) -> Call | None:
+        """What finds the worker's own version of this object, if it will have one."""
+        key, token = id(value), self._token(value)
+        if issubclass(type(value), ModuleType):
+            return None
+        if not self._is_packing and identity.is_definition(value) and identity.is_importable(value):
+            return None
+        if node := self._pending.get(key):
+            if node.address is None:
+                return None
+            return (
+                node.stand_in(token)
+                if self._is_packing
+                else Call(delivery.find, token, node.address)
+            )
+        if node := self._nodes.get(key):
+            if node.address is None and node.parcel:
+                needs.add(node.parcel)
+            return Call(delivery.find, token, node.address)
+        if self._is_packing and key in self._displaced:
+            return Call(baseline.resolve, self._displaced[key], type(value).__name__)
+        place = baseline.place_of(value)
+        if place is None or place.package.is_own or not (address := baseline.address_of(value)):
+            return None
+        if not graph.is_dependable(address):
+            return None
+        if self._is_packing or (key not in self._diverged and graph.is_resident(value, address)):
+            return Call(baseline.resolve, address, type(value).__name__)
+        return None

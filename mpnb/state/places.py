@@ -1,0 +1,102 @@
+"""What is not compared, because it describes the process or follows to workers some other way."""
+
+from __future__ import annotations
+
+from types import FunctionType, MethodType
+from typing import Any
+
+from mpnb.base.host import host
+from mpnb.state.facets import bases_of, per_type
+
+# They serve the kernel and not the user's computation.
+KERNEL_PACKAGES = frozenset({
+    "IPython", "ipykernel", "ipywidgets", "anywidget", "comm", "jupyter_client", "jupyter_core",
+    "traitlets", "zmq", "tornado", "jedi", "parso", "prompt_toolkit", "debugpy", "pydevd",
+    "_pydevd_bundle", "_pydev_bundle", "matplotlib_inline", "stack_data", "executing", "asttokens",
+    "pure_eval", "mpnb", "__main__", "__mp_main__",
+})  # fmt: skip
+
+# Their own code keeps the process's threads, handles and caches here, or ships code by itself.
+# Only what the user's code assigns in them is sent.
+PROCESS_PACKAGES = frozenset({
+    "sys", "os", "builtins", "threading", "multiprocessing", "multiprocess", "concurrent",
+    "asyncio", "signal", "selectors", "subprocess", "importlib", "zipimport", "site", "encodings",
+    "linecache", "inspect", "warnings", "logging", "re", "typing", "typing_extensions", "copyreg",
+    "ctypes", "weakref", "sysconfig", "platform", "_strptime", "uuid", "pdb", "bdb", "unittest",
+    "psutil", "pygments", "cloudpickle", "threadpoolctl", "setuptools", "pkg_resources",
+    "_distutils_hack", "loky", "dask", "distributed", "ray",
+})  # fmt: skip
+
+# By module. They follow by the settings table, differ in each worker on purpose, or are the shell's.
+LEFT_ALONE: dict[str, set[str]] = {
+    "sys": {
+        "path", "modules", "argv", "meta_path", "path_hooks", "path_importer_cache", "stdin",
+        "stdout", "stderr", "__stdin__", "__stdout__", "__stderr__", "displayhook", "last_value",
+        "last_type", "last_traceback", "last_exc",
+    },
+    "builtins": {"_", "__", "___"},
+    "os": {"environ", "environb"},
+    "posix": {"environ"},
+    "nt": {"environ"},
+    "warnings": {"filters"},
+    "_warnings": {"filters", "_onceregistry"},
+    "_py_warnings": {"filters"},
+    "random": {"_inst"},
+    "tempfile": {"_name_sequence"},
+    "numpy.random.mtrand": {"_rand"},
+    "matplotlib": {"rcParams", "rcParamsOrig"},
+    "matplotlib._pylab_helpers": {"Gcf"},
+}  # fmt: skip
+
+_MACHINERY = KERNEL_PACKAGES - {"__main__", "__mp_main__", "traitlets"} | {
+    "threading", "multiprocessing", "multiprocess", "concurrent", "asyncio", "selectors", "socket",
+    "subprocess", "weakref", "_weakrefset", "logging", "importlib", "_frozen_importlib",
+    "_frozen_importlib_external", "_io", "typing", "typing_extensions", "dataclasses", "inspect",
+    "enum", "pathlib", "queue", "__future__", "_ctypes", "ctypes", "ast", "_pytest",
+}  # fmt: skip
+_RUNNING = {
+    "threading.Thread",
+    "multiprocessing.process.BaseProcess",
+    "multiprocessing.pool.Pool",
+    "multiprocess.pool.Pool",
+    "concurrent.futures.process.ProcessPoolExecutor",
+    "subprocess.Popen",
+}
+
+
+def package_of(module: object) -> str:
+    return module.partition(".")[0] if type(module) is str else ""
+
+
+def home_of(value: Any) -> str:
+    """The package whose code it is, or whose class it has. `functools.wraps` cannot disguise it."""
+    if type(value) is MethodType:
+        value = value.__func__
+    if type(value) is FunctionType:
+        namespace = value.__globals__
+        return (
+            "__main__"
+            if namespace is host.main_namespace
+            else package_of(namespace.get("__name__"))
+        )
+    return home_of_class(value if issubclass(type(value), type) else type(value))
+
+
+def home_of_class(cls: type) -> str:
+    try:
+        return package_of(vars(type)["__module__"].__get__(cls))
+    except AttributeError:
+        return ""
+
+
+@per_type
+def is_machinery(kind: type) -> bool:
+    """Whether its instances are not looked into."""
+    bases = [base for base in bases_of(kind) if base.__name__ not in ("Generic", "Protocol")]
+    return any(home_of_class(base) in _MACHINERY for base in bases)
+
+
+@per_type
+def is_running(kind: type) -> bool:
+    """Whether its instances are threads or processes, which even a fork leaves behind."""
+    return any(f"{base.__module__}.{base.__name__}" in _RUNNING for base in bases_of(kind))

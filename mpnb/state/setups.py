@@ -1,0 +1,74 @@
+"""What `%%spawn_safe --setup` cells did to modules. Workers run those, so it is not sent."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from mpnb.state import baseline, changes, watcher
+from mpnb.state.authorship import new_values
+from mpnb.state.buffers import Buffer
+from mpnb.state.changes import Change
+from mpnb.state.facets import Contents, Facet
+from mpnb.transfer import identity, paths
+
+
+class Effects:
+    """Of one cell, from its start to its end."""
+
+    def __init__(self) -> None:
+        watcher.catch_up()
+        self._recording: watcher.Recording | None = watcher.Recording(None)
+        self._changes: list[list[Change]] = []
+
+    def changes(self) -> list[list[Change]]:
+        if self._recording:
+            self._changes = [some for _, some in self._recording.changes()]
+        return self._changes
+
+    def end(self) -> None:
+        self.changes()
+        self._recording = None
+
+
+effects: dict[str, Effects] = {}  # By the name of the cell's module.
+
+
+class Setups:
+    """Modules as workers should have them just `before` they run these cells, or just after."""
+
+    def __init__(self, modules: Iterable[Any], *, before: bool) -> None:
+        modules = list(modules)
+        self._names: set[str] = set().union(*(m.names for m in modules)) if before else set()
+        due = [effects[m.name] for m in modules if m.setup and m.name in effects]
+        done = [some for cell in due for some in cell.changes()]
+        self._done = [] if before else done
+        self._undone: dict[tuple[int, Facet], list[Change]] = {}
+        for some in done if before else ():
+            if not isinstance(some[0].facet, Buffer):
+                undoing = [c._replace(old=c.new, new=c.old, moved=False) for c in some]
+                self._undone.setdefault((id(some[0].owner), some[0].facet), [])[:0] = undoing
+        self.made_by_workers = {
+            id(value)
+            for cell in effects.values()
+            for some in cell.changes()
+            for change in some
+            if not isinstance(change.new, list) or change.key is not None
+            for value in new_values(change)[1:]
+            if type(value) not in paths.ATOMS and not baseline.is_placed(id(value))
+        }
+
+    def read(self, owner: Any, facet: Facet) -> Contents:
+        contents = facet.read(owner)
+        undone = self._undone.get((id(owner), facet))
+        return changes.applied(contents, undone) if undone else contents
+
+    def done_in_workers(self) -> Iterator[list[Change]]:
+        for some in self._done:
+            # An array had been sent as the cell left it, and the cell has now changed it again.
+            yield [some[0]._replace(new=b"")] if isinstance(some[0].facet, Buffer) else some
+
+    def must_wait(self, definitions: Iterable[Any]) -> bool:
+        """Whether any of them is one that the workers are still to make."""
+        names = (identity.name_of(definition) for definition in definitions)
+        return bool(self._names) and any(not n or n.partition(".")[0] in self._names for n in names)
