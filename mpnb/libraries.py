@@ -89,7 +89,6 @@ def _reduce_definition(value: Any) -> Any:
 # stable-baselines3 and gymnasium
 
 
-
 def extend_tables() -> None:
     # They hide an environment's factory in cloudpickle's bytes, with a private copy of its globals.
     for module in "gymnasium.vector.utils.misc", "stable_baselines3.common.vec_env.base_vec_env":

@@ -146,7 +146,8 @@ def test_waiting_for_a_terminated_pool_is_an_error_and_no_hang(shared):
 def test_why_lists_what_crosses_and_shows_text_as_text(shared):
     shared.run("""
         table = list(range(10_000))
-        odd = {"<b>": (n for n in "")}
+        odd = {"<b>": (n for n in "ab")}
+        next(odd["<b>"])
         def helper(): return table
         def work(): return helper(), odd
     """)
@@ -168,7 +169,8 @@ def test_loaders_raise_and_do_not_hang(kernel):
                 super().__init__(f"{a} and {b}")
         def refuse(batch):
             raise Picky(1, 2)
-        data = [{"stream": (n for n in "")}]
+        data = [{"stream": (n for n in "ab")}]
+        next(data[0]["stream"])
         def epoch(dataset, **options):
             return list(DataLoader(dataset, num_workers=1, **options))
     """)

@@ -228,7 +228,12 @@ def _place(package: Package, owner: Any, facet: Facet, slots: Iterable[Any]) -> 
         if kind is FunctionType or issubclass(kind, type):
             if _belongs_elsewhere(value, package):
                 continue
-        elif issubclass(kind, ModuleType) or value is changes.ABSENT or value is changes.UNKNOWN or (in_class and facets.describes_class(key, value)):
+        elif (
+            issubclass(kind, ModuleType)
+            or value is changes.ABSENT
+            or value is changes.UNKNOWN
+            or (in_class and facets.describes_class(key, value))
+        ):
             continue
         found[id(value)] = package, owner, facet, key
         new.append(value)

@@ -189,9 +189,7 @@ def import_quietly(name: str) -> None:
 
 
 def plan() -> Plan:
-    return Plan(
-        [p for p in sys.path if isinstance(p, str)], _locations(), imported(), record.words
-    )
+    return Plan([p for p in sys.path if isinstance(p, str)], _locations(), imported(), record.words)
 
 
 class _AsItWas(SourceFileLoader):

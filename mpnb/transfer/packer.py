@@ -159,7 +159,7 @@ class Packer:
         return parts  # type: ignore[no-any-return]
 
     def can_cross(self, value: Any, taken_for_granted: Any) -> bool:
-        return can_cross(value, taken_for_granted)
+        return can_cross(value, taken_for_granted, route=self.route)
 
     def has_packed(self, value: Any) -> bool:
         return False
@@ -316,12 +316,12 @@ class Probe(Packer):
         return super()._reduce(value)
 
     def can_cross(self, value: Any, taken_for_granted: Any) -> bool:
-        return can_cross(value, *self.taken_for_granted, taken_for_granted)
+        return can_cross(value, *self.taken_for_granted, taken_for_granted, route=self.route)
 
 
-def can_cross(value: Any, *taken_for_granted: Any) -> bool:
+def can_cross(value: Any, *taken_for_granted: Any, route: Route = Route.STATE) -> bool:
     probe = Probe(value, "value")
-    probe.taken_for_granted = taken_for_granted
+    probe.taken_for_granted, probe.route = taken_for_granted, route
     try:
         probe.pack()
     except paths.Refused:

@@ -16,7 +16,7 @@ from mpnb.system import Handle
 from mpnb.transfer import other_picklers, scripts
 from mpnb.transfer.holdings import holdings, protecting
 from mpnb.transfer.messages import ONCE, Message, PlainPacker, pack_result, perform, unpack
-from mpnb.transfer.packer import can_cross
+from mpnb.transfer.packer import Route, can_cross
 from mpnb.workers import crash
 from mpnb.workers.child import flush, own
 from mpnb.workers.slot import BUSY, IDLE
@@ -50,7 +50,7 @@ def _as_pools_refuse(refusal: TransferError, value: Any) -> TransferError:
 
 
 def _or_text(value: Any) -> Any:
-    return value if can_cross(value) else repr(value)
+    return value if can_cross(value, route=Route.RESULT) else repr(value)
 
 
 def _initialize(initializer: Any, arguments: tuple[Any, ...]) -> None:

@@ -118,7 +118,9 @@ KINDS = {
         "class Box:\n    __slots__ = ('rate',)\nx = Box()\nx.rate = 0", "M.x.rate = V", "M.x.rate"
     ),
     "class attribute": Kind("class Box:\n    rate = 0", "M.Box.rate = V", "M.Box().rate"),
-    "dict in a class": Kind("class Box:\n    known = {'a': 0}", "M.Box.known['a'] = V", "M.Box.known"),
+    "dict in a class": Kind(
+        "class Box:\n    known = {'a': 0}", "M.Box.known['a'] = V", "M.Box.known"
+    ),
     "enum member": Kind(
         "import enum\nclass Box(enum.Enum):\n    A = 1\n    B = 2\nx = Box.A",
         "M.x = M.Box.B",
@@ -127,8 +129,12 @@ KINDS = {
     ),
     "closure cell": Kind(CLOSURE, "M.x(V)", "M.y()"),
     "function attribute": Kind(FUNCTION + "\nx.rate = 0", "M.x.rate = V", "M.x.rate"),
-    "mutable default": Kind("def x(*new, seen=[0]):\n    seen[:] = new or seen\n    return seen", "M.x(V)", "M.x()"),
-    "replaced defaults": Kind("def x(rate=0):\n    return rate", "M.x.__defaults__ = (V,)", "M.x()"),
+    "mutable default": Kind(
+        "def x(*new, seen=[0]):\n    seen[:] = new or seen\n    return seen", "M.x(V)", "M.x()"
+    ),
+    "replaced defaults": Kind(
+        "def x(rate=0):\n    return rate", "M.x.__defaults__ = (V,)", "M.x()"
+    ),
     "partial": Kind(
         "import functools\nx = functools.partial(dict, rate=0)", "M.x.keywords['rate'] = V", "M.x()"
     ),
@@ -171,16 +177,54 @@ def _standard(module, change, observe, undo):
 
 # One row for each module, so that a warning that names the module belongs to one case.
 STANDARD_KINDS = {
-    "variable": _standard("colorsys", "M.ONE_THIRD = V / 30", "M.hls_to_rgb(0.25, 0.5, 1)", "M.ONE_THIRD = 1 / 3"),
-    "private variable": _standard("imaplib", "M._MAXLINE = V", "M._MAXLINE", "M._MAXLINE = 1_000_000"),
+    "variable": _standard(
+        "colorsys", "M.ONE_THIRD = V / 30", "M.hls_to_rgb(0.25, 0.5, 1)", "M.ONE_THIRD = 1 / 3"
+    ),
+    "private variable": _standard(
+        "imaplib", "M._MAXLINE = V", "M._MAXLINE", "M._MAXLINE = 1_000_000"
+    ),
     "new variable": _standard("getopt", "M.extra = V", "M.extra", "del M.extra"),
     "setter": _standard("calendar", "M.setfirstweekday(V)", "M.firstweekday()", ""),
-    "new key": _standard("html.entities", "M.name2codepoint['mine'] = V", "M.name2codepoint.get('mine')", "del M.name2codepoint['mine']"),
-    "deleted key": _standard("token", "del M.EXACT_TOKEN_TYPES['~']", "'~' in M.EXACT_TOKEN_TYPES", "M.EXACT_TOKEN_TYPES['~'] = M.TILDE"),
-    "list": _standard("filecmp", "M.DEFAULT_IGNORES.append(str(V))", "M.DEFAULT_IGNORES", "M.DEFAULT_IGNORES.pop()"),
-    "attribute": _standard("reprlib", "M.aRepr.maxdeque = V", "M.aRepr.maxdeque", "M.aRepr.maxdeque = 6"),
-    "class attribute": _standard("ftplib", "M.FTP.maxline = V", "M.FTP.maxline", "M.FTP.maxline = 8192"),
-    "dict in a class": _standard("configparser", "M.RawConfigParser.BOOLEAN_STATES['ja'] = V", "M.ConfigParser.BOOLEAN_STATES.get('ja')", "del M.RawConfigParser.BOOLEAN_STATES['ja']"),
-    "new method": _standard("fractions", "M.Fraction.mine = lambda self: V", "M.Fraction(1).mine()", "del M.Fraction.mine"),
-    "replaced defaults": _standard("difflib", "M.get_close_matches.__defaults__ = (V, 0.0)", "M.get_close_matches('a', 'abcdefg')", "M.get_close_matches.__defaults__ = (3, 0.6)"),
+    "new key": _standard(
+        "html.entities",
+        "M.name2codepoint['mine'] = V",
+        "M.name2codepoint.get('mine')",
+        "del M.name2codepoint['mine']",
+    ),
+    "deleted key": _standard(
+        "token",
+        "del M.EXACT_TOKEN_TYPES['~']",
+        "'~' in M.EXACT_TOKEN_TYPES",
+        "M.EXACT_TOKEN_TYPES['~'] = M.TILDE",
+    ),
+    "list": _standard(
+        "filecmp",
+        "M.DEFAULT_IGNORES.append(str(V))",
+        "M.DEFAULT_IGNORES",
+        "M.DEFAULT_IGNORES.pop()",
+    ),
+    "attribute": _standard(
+        "reprlib", "M.aRepr.maxdeque = V", "M.aRepr.maxdeque", "M.aRepr.maxdeque = 6"
+    ),
+    "class attribute": _standard(
+        "ftplib", "M.FTP.maxline = V", "M.FTP.maxline", "M.FTP.maxline = 8192"
+    ),
+    "dict in a class": _standard(
+        "configparser",
+        "M.RawConfigParser.BOOLEAN_STATES['ja'] = V",
+        "M.ConfigParser.BOOLEAN_STATES.get('ja')",
+        "del M.RawConfigParser.BOOLEAN_STATES['ja']",
+    ),
+    "new method": _standard(
+        "fractions",
+        "M.Fraction.mine = lambda self: V",
+        "M.Fraction(1).mine()",
+        "del M.Fraction.mine",
+    ),
+    "replaced defaults": _standard(
+        "difflib",
+        "M.get_close_matches.__defaults__ = (V, 0.0)",
+        "M.get_close_matches('a', 'abcdefg')",
+        "M.get_close_matches.__defaults__ = (3, 0.6)",
+    ),
 }

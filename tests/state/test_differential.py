@@ -100,7 +100,9 @@ def run(cases, *, plain_fork=PLAIN_FORK):
                 error.add_note(case.describe())
                 raise
     # Without mpnb a living pool keeps the old state, so there fork itself is no reference.
-    return [o for o in outcomes if not (plain_fork and o.case.has_living_pool and o.verdict == WRONG)]
+    return [
+        o for o in outcomes if not (plain_fork and o.case.has_living_pool and o.verdict == WRONG)
+    ]
 
 
 @functools.cache
@@ -110,14 +112,18 @@ def run_batch(seed, batch):
 
 def outcomes_of(config, part=slice(None)):
     batches = range((2000 if config.getoption("--full") else 150) // BATCH_SIZE)[part]
-    return [outcome for batch in batches for outcome in run_batch(config.getoption("--seed"), batch)]
+    return [
+        outcome for batch in batches for outcome in run_batch(config.getoption("--seed"), batch)
+    ]
 
 
 def table_of(outcomes):
     counts = Counter((o.case.place, o.verdict) for o in outcomes)
     counts.update(("all", o.verdict) for o in outcomes)
     rows = [["", *VERDICTS]]
-    rows += [[place, *(counts[place, verdict] for verdict in VERDICTS)] for place in [*PLACES, "all"]]
+    rows += [
+        [place, *(counts[place, verdict] for verdict in VERDICTS)] for place in [*PLACES, "all"]
+    ]
     return "\n".join(f"{name:<17}" + "".join(f"{n:>15}" for n in row) for name, *row in rows)
 
 

@@ -129,11 +129,19 @@ def seen():
         kernel.load()
         kernel.run(PRELUDE)
         for n, (name, (imports, _, expression)) in enumerate(rows.items()):
-            kernel.run(f"import {imports}\ndef look_{n}(): return {expression}\nlooks[{name!r}] = look_{n}")
+            kernel.run(
+                f"import {imports}\ndef look_{n}(): return {expression}\nlooks[{name!r}] = look_{n}"
+            )
         before = kernel.value("{name: attempt(look) for name, look in looks.items()}")
         errors = {name: kernel.attempt(setting).error for name, (_, setting, _) in rows.items()}
         kernel.run(COMPARE)
-        return errors, before, kernel.value("in_kernel"), kernel.value("in_worker"), kernel.not_sent()
+        return (
+            errors,
+            before,
+            kernel.value("in_kernel"),
+            kernel.value("in_worker"),
+            kernel.not_sent(),
+        )
 
 
 @pytest.mark.timeout(600)
