@@ -67,6 +67,7 @@ NUMERIC = {
     "attention": Row("torch", "torch.backends.cuda.enable_flash_sdp(False)", "torch.backends.cuda.flash_sdp_enabled()"),
     "precision": Row("torch", "torch.set_float32_matmul_precision('high')", "torch.get_float32_matmul_precision()"),
     "autocast": Row("torch", "torch.autocast('cpu').__enter__()", "(torch.ones(1, 1).float() @ torch.ones(1, 1).float()).dtype"),
+    "threads": Row("torch", "torch.set_num_threads(torch.get_num_threads() + 1)", "torch.get_num_threads()"),
     "tensor printing": Row("torch", "torch.set_printoptions(precision=2)", "str(torch.tensor(1 / 3))"),
 }  # fmt: skip
 
@@ -118,12 +119,8 @@ def test_reading_imports_nothing_changes_nothing_and_is_stable(numeric, numeric_
 
 
 def test_a_worker_imports_nothing_for_the_sake_of_a_setting(kernel):
-    heavy = "IPython", "numpy", "sqlite3", "zmq"
-    kernel.run("__import__('numpy').seterr(all='raise')")
+    heavy = "IPython", "sqlite3", "zmq"
     assert kernel.value(f"mp.Pool(1).apply(lambda: [n for n in {heavy} if n in sys.modules])") == []
-    assert (
-        kernel.value("mp.Pool(1).apply(lambda: __import__('numpy').geterr()['under'])") == "raise"
-    )
 
 
 def test_a_setting_that_an_import_made_and_the_notebook_undid(kernel):

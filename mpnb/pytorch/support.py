@@ -12,7 +12,7 @@ import torch
 from mpnb.pytorch import storages, tensors
 from mpnb.transfer import reducers, settings
 from mpnb.transfer.packer import Packer
-from mpnb.workers import surroundings
+from mpnb.workers import thread_counts
 from mpnb.workers.worker import services
 
 
@@ -58,15 +58,13 @@ def _find_operator(path: str) -> Any:
     return operator.attrgetter(path)(torch.ops)
 
 
-def _chosen_threads(_: Any) -> int | None:
-    return surroundings.chosen_torch_threads()
-
-
 @functools.cache
 def attach() -> None:
-    surroundings.torch_default_threads[:] = [torch.get_num_threads()]
+    thread_counts.torch_default[:] = [torch.get_num_threads()]
     services["share_by_ipc"] = storages.share_by_ipc
-    settings.SETTINGS["torch threads"] = settings.threads("torch", _chosen_threads)
+    settings.SETTINGS["torch threads"] = settings.threads(
+        "torch", lambda _: thread_counts.chosen_for_torch()
+    )
     reducers.extend(
         {
             "torch.Tensor": tensors.reduce_tensor,

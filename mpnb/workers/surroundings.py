@@ -25,7 +25,6 @@ _LIMITS = ("RLIMIT_NOFILE", "RLIMIT_AS", "RLIMIT_CORE", "RLIMIT_CPU", "RLIMIT_DA
 
 _own_seed = os.environ.get("PYTHONHASHSEED", "")
 hash_seed = [_own_seed if _own_seed.isdigit() else str(int.from_bytes(os.urandom(3)) + 1)]
-torch_default_threads = thread_counts.torch_default
 _devices_dealt = itertools.count()
 
 
