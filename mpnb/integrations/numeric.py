@@ -52,6 +52,9 @@ SETTINGS: dict[str, Setting | Entries] = {
     "NumPy masked text": accessors(
         "numpy.ma", "masked_print_option.display", "masked_print_option.set_display"
     ),
+    "NumPy masked display": accessors(
+        "numpy.ma", "masked_print_option.enabled", "masked_print_option.enable"
+    ),
     "NumPy polynomial style": attribute("numpy.polynomial", "_polybase.ABCPolyBase._use_unicode"),
     "SciPy error handling": keywords("scipy.special", "geterr", "seterr"),
     "SciPy FFT workers": Setting("scipy.fft", lambda m: m.get_workers(), _apply_fft_workers),

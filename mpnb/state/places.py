@@ -44,7 +44,22 @@ LEFT_ALONE: dict[str, set[str]] = {
     "random": {"_inst"},
     "tempfile": {"_name_sequence"},
     "numpy.random.mtrand": {"_rand"},
-    "matplotlib": {"rcParams", "rcParamsOrig"},
+    "numpy._core.printoptions": {"format_options"},
+    "numpy._core.arrayprint": {"_format_options"},
+    "numpy.core.arrayprint": {"_format_options"},
+    "numpy.ma.core": {"masked_print_option"},
+    "scipy.fft._pocketfft.helper": {"_config"},
+    "sklearn._config": {"_threadlocal"},
+    "pandas._config.config": {"_global_config"},
+    "torch": {"_GLOBAL_DEVICE_CONTEXT"},
+    "torch._tensor_str": {"PRINT_OPTS"},
+    "torch.multiprocessing": {"_sharing_strategy"},
+    "torch.__future__": {
+        "_overwrite_module_params_on_conversion", "_swap_module_params_on_conversion",
+    },
+    "matplotlib.cm": {"_colormaps"},
+    "matplotlib.font_manager": {"fontManager"},
+    "matplotlib": {"rcParams", "rcParamsOrig", "colormaps"},
     "matplotlib._pylab_helpers": {"Gcf"},
 }  # fmt: skip
 
