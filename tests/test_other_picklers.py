@@ -1,7 +1,5 @@
 """Code that a library pickles itself, and pools with queues of their own."""
 
-import pytest
-
 NOTES = """
 import dataclasses, enum
 PRICES, seen = {"a": 2}, []
@@ -27,7 +25,6 @@ def run(loads, packed, *args):
 
 
 def test_dill(any_kernel):
-    pytest.importorskip("dill")
     any_kernel.run("import dill\n" + NOTES)
     any_kernel.run("""
         import zlib
@@ -48,7 +45,6 @@ def test_dill(any_kernel):
 
 
 def test_dill_in_a_script(kernel):
-    pytest.importorskip("dill")
     (kernel.folder / "job.py").write_text(
         f"import dill, multiprocessing\n{NOTES}\n"
         "found = multiprocessing.Pool(1).apply(run, (dill.loads, dill.dumps(price), 'a'))"

@@ -31,29 +31,32 @@ class _Block(NamedTuple):
         return zlib.crc32(self.owner.raw() if is_buffer else self.owner.tobytes())
 
 
+class _Blocks(dict[Any, tuple[int, _Block]]):
+    def number(self, block: _Block) -> int:
+        key = (block.address, block.size) if block.address else id(block.owner)
+        return self.setdefault(key, (len(self), block))[0]
+
+    def keeps_in_band(self, buffer: pickle.PickleBuffer) -> bool:
+        if (size := buffer.raw().nbytes) > inspection.SMALL:
+            self.number(_Block(buffer, None, size))
+        return size <= inspection.SMALL
+
+
 class _Outliner(inspection.Fingerprinter):
     """Lists large blocks of memory, and digests the rest."""
 
     def __init__(self, limit: int | None) -> None:
-        self.digest, self.blocks = inspection.Digest(limit), dict[Any, tuple[int, _Block]]()
-        super().__init__(self.digest, 5, buffer_callback=self._buffer)
+        self.digest, self.blocks = inspection.Digest(limit), _Blocks()
+        # No method of this pickler's, as that cycle would keep the value alive.
+        super().__init__(self.digest, 5, buffer_callback=self.blocks.keeps_in_band)
         self.fast = limit is not None  # With no limit, only a memo ends a cycle.
-
-    def _list(self, block: _Block) -> int:
-        key = (block.address, block.size) if block.address else id(block.owner)
-        return self.blocks.setdefault(key, (len(self.blocks), block))[0]
-
-    def _buffer(self, buffer: pickle.PickleBuffer) -> bool:
-        if (size := buffer.raw().nbytes) > inspection.SMALL:
-            self._list(_Block(buffer, None, size))
-        return size <= inspection.SMALL
 
     def large_memory(self, storage: Any, address: int, value: Any) -> Any:
         if storage is not None:
             block = _Block(storage, storage.data_ptr(), storage.nbytes())
         else:
             block = _Block(value, address if value.flags.forc else None, value.nbytes)
-        return list, ((tuple(value.shape), str(value.dtype), self._list(block)),)
+        return list, ((tuple(value.shape), str(value.dtype), self.blocks.number(block)),)
 
     def unreadable_tensor(self, tensor: Any) -> Any:
         """torch counts the operations that change it in place."""
