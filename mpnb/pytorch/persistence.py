@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from types import FunctionType
 from typing import Any
 
@@ -43,8 +44,9 @@ class Held:
         self._watch.snapshots = {name: Snapshot(value, lent) for name, value in values.items()}
 
     def warn_if_stale(self, loader: Any) -> None:
+        since = time.perf_counter()
         values = {name: variables[name] for name in self._bound if name in variables}
-        changed = self._watch.changed(values | _fetching_parts(loader), idle=True)
+        changed = self._watch.changed(values | _fetching_parts(loader), idle=True, since=since)
         changed += [name for name, value in values.items() if _code_of(value) != self._bound[name]]
         for name in dict.fromkeys(changed):
             text = (

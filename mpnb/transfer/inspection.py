@@ -70,6 +70,8 @@ class Fingerprinter(pickle.Pickler):
         self.protocol = protocol
         self.fast = True  # With a memo, the bytes would depend on which strings are one object.
         self.seen: dict[int, Any] = {}
+        self._plain: set[int] = set()  # Types already found to need no special care, by id.
+        self._reduced: set[int] = set()
 
     def reducer_override(self, value: Any) -> Any:
         kind = type(value)
@@ -78,6 +80,10 @@ class Fingerprinter(pickle.Pickler):
         if id(value) in self.seen:
             return str, (0,)
         self.seen[id(value)] = value
+        if id(kind) in self._plain:
+            return list, (), (kind, vars(value))  # Without calling its `__getstate__`.
+        if id(kind) in self._reduced:
+            return self._reduce(value)
         if issubclass(kind, type):
             if value.__module__ != "__main__":
                 return str, (value.__qualname__,)
@@ -94,11 +100,17 @@ class Fingerprinter(pickle.Pickler):
         if hasattr(kind, "_type_") and hasattr(value, "_wrapper"):  # A `RawArray` is shared.
             return str, (kind.__name__,)
         if kind.__module__ == "__main__" and hasattr(value, "__dict__") and kind.__base__ is object:
-            return list, ((kind, list(vars(value).items())),)  # Without calling its `__getstate__`.
+            self._plain.add(id(kind))
+            return list, (), (kind, vars(value))
+        if not (hasattr(kind, "__array_interface__") or hasattr(kind, "_type_")):
+            self._reduced.add(id(kind))
+        return self._reduce(value)
+
+    def _reduce(self, value: Any) -> Any:
         try:
             return value.__reduce_ex__(self.protocol)
         except Exception:  # It cannot be pickled, but what holds it can still be compared.
-            return str, (kind.__name__,)
+            return str, (type(value).__name__,)
 
     def _memory(self, storage: Any, address: int, size: int, value: Any) -> Any:
         if (storage is not None and storage.is_shared()) or memory.shared_span(address, address):

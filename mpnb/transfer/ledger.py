@@ -6,6 +6,7 @@ import collections
 import functools
 import itertools
 import threading
+import time
 import weakref
 from collections.abc import Iterable, Iterator
 from types import FunctionType, ModuleType
@@ -57,7 +58,7 @@ class Ledger:
         self.steps: list[Parcel] = []
         self.bindings: dict[str, Binding] = {}
         self.habits: set[str] = set()
-        self.owners: dict[int, tuple[Parcel, int]] = {}
+        self.owners: dict[int, Parcel] = {}  # Of the objects that have been packed, by id.
         self.definers: dict[str, Parcel] = {}
         self.with_memory: list[Parcel] = []
         self.device_paths: list[str] = []  # Of the tensors in it that are not on the CPU.
@@ -178,7 +179,7 @@ class Ledger:
             raise TooLarge
         self._frame = None
         self.by_key[parcel.key] = parcel
-        self.owners.update((id(v), (parcel, index)) for index, v in enumerate(parcel.objects))
+        self.owners.update(dict.fromkeys(packer.met, parcel))
         self.definers.update(dict.fromkeys(parcel.definitions, parcel))
         if parcel.spans:
             self.with_memory.append(parcel)
@@ -362,12 +363,13 @@ class Ledger:
     def _disown(self, parcel: Parcel) -> None:
         """Let go of the notebook's own objects. The packed bytes stay."""
         for value in parcel.objects:
-            if self.owners.get(id(value), (None,))[0] is parcel:
+            if self.owners.get(id(value)) is parcel:
                 del self.owners[id(value)]
         if parcel in self.with_memory:
             self.with_memory.remove(parcel)
         parcel.root, parcel.objects, parcel.fingerprint = None, [], None
         parcel.spans = memory.Spans()
+        vars(parcel).pop("places", None)
 
     def reached(self, roots: Iterable[str]) -> dict[str, Binding]:
         """The bindings of these names, and of those that their values' code reads."""
@@ -388,11 +390,11 @@ class Ledger:
         """
         if self._watch.is_resting:
             return []
-        reached = self.reached(roots)
+        since, reached = time.perf_counter(), self.reached(roots)
         deleted = [name for name, b in reached.items() if b.parcel and name not in variables]
         earlier = (name for name in reached if self._sent_in_round.get(name) != self.round)
         values = {name: variables[name] for name in earlier if name in variables}
-        return deleted + self._watch.changed(values, idle=idle)
+        return deleted + self._watch.changed(values, idle=idle, since=since)
 
     def fetch(self, names: list[str], tokens: list[str], rebinding: bool) -> Frame:
         """For a worker that has found that it lacks something."""

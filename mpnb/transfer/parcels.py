@@ -48,6 +48,11 @@ class Parcel:
         self.fingerprint: bytes | None = None
         self.clock = 0
 
+    @cached_property
+    def places(self) -> dict[int, int]:
+        """Where each of its objects is in the receiver's list of them, by id."""
+        return dict(zip(map(id, self.objects), itertools.count(), strict=False))
+
     def label(self) -> Label:
         needs = tuple(parcel.key for parcel in self.needs)
         return Label(needs, tuple(self.definitions), tuple(self.reads.names))
@@ -143,7 +148,7 @@ class ParcelPacker(Packer):
         pickler.dump(self.root)
         # Each is in the memo by now, so this costs the receiver only a list of references.
         self._listing = True
-        pickler.dump([self._stand_ins.get(key, value) for key, value in self.met.items()])
+        pickler.dump(list((self.met | self._stand_ins).values()))
 
     def persistent_id(self, value: Any) -> Any:
         kind = type(value)
@@ -153,11 +158,9 @@ class ParcelPacker(Packer):
             self.needs.add(value.parcel)
             return value.parcel.key, None
         key = id(value)
-        if owner := self.ledger.owners.get(key):
-            parcel, index = owner
-            if self._can_alias(parcel):
-                self.needs.add(parcel)
-                return parcel.key, index
+        if (parcel := self.ledger.owners.get(key)) and self._can_alias(parcel):
+            self.needs.add(parcel)
+            return parcel.key, parcel.places[key]
         if resident := self.ledger.residents.get(key):
             self.met[key] = value
             if key not in self._stand_ins:

@@ -127,15 +127,17 @@ class Watch:
         self.snapshots: dict[str, Snapshot] = {}
         self._rest_until = 0.0
 
-    def changed(self, values: dict[str, Any], *, idle: bool) -> list[str]:
-        started, found, spent = time.perf_counter(), [], 0.0
+    def changed(self, values: dict[str, Any], *, idle: bool, since: float) -> list[str]:
+        """`since` is when the caller began to gather the values, which counts as comparing."""
+        found, excused = [], 0.0
         for name, value in values.items():
             if snapshot := self.snapshots.get(name):
                 thorough, began = snapshot.take_turn(idle=idle), time.perf_counter()
-                if thorough or started >= self._rest_until:
+                if thorough or since >= self._rest_until:
                     found += [name] * snapshot.differs(value, thorough=thorough)
-                    spent += 0 if thorough else time.perf_counter() - began
-        self._rest_until = max(self._rest_until, started - _BURST / _SHARE) + spent / _SHARE
+                    excused += thorough * (time.perf_counter() - began)
+        spent = time.perf_counter() - since - excused
+        self._rest_until = max(self._rest_until, since - _BURST / _SHARE) + spent / _SHARE
         return found
 
     @property
