@@ -23,7 +23,7 @@ from mpnb.transfer.lending import Call
 if TYPE_CHECKING:
     from mpnb.transfer.packer import Packer
 
-_MADE_WITH_THE_CLASS = {
+MADE_WITH_THE_CLASS = {
     "__dict__", "__weakref__", "__slots__", "__slotnames__", "_abc_impl",
     "__annotate_func__", "__annotate__", "__annotations_cache__", "__classdictcell__",
 }  # fmt: skip
@@ -50,7 +50,7 @@ def reduce_class(packer: Packer, cls: type, token: str) -> tuple[Any, ...]:
     attributes = {
         name: value
         for name, value in own.items()
-        if name not in _MADE_WITH_THE_CLASS and name not in body and not _is_layout(cls, value)
+        if name not in MADE_WITH_THE_CLASS and name not in body and not _is_layout(cls, value)
     }
     if "get_ipython" in (own.get("__pydantic_parent_namespace__") or ()):
         attributes["__pydantic_parent_namespace__"] = None  # On IPython 7, it is every global.

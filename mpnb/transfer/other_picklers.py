@@ -18,12 +18,11 @@ from mpnb.base.errors import TransferError
 from mpnb.base.host import host
 from mpnb.base.patching import Patcher
 from mpnb.transfer import code, definitions, identity, inspection, scripts, stamps
-from mpnb.transfer.classes import native
+from mpnb.transfer.classes import MADE_WITH_THE_CLASS, native
 from mpnb.transfer.dilled import note_dilled
 from mpnb.transfer.holdings import asking_builtins, holdings
 
 _TRACKER_ID = re.compile(r"([0-9a-f]{10}\.\d+)/(\d+)")  # A token, and the process that pickled it.
-_MACHINERY = ("__dict__", "__weakref__", "__slots__", "_abc_impl")
 
 _recognised: weakref.WeakValueDictionary[int, type] = weakref.WeakValueDictionary()
 _overlaid: list[tuple[type, str, Any]] = []
@@ -34,7 +33,7 @@ def _overlay(cls: type, attributes: dict[str, Any]) -> None:
     for name, value in attributes.items():
         old = vars(cls).get(name, stamps.MISSING)
         is_layout = getattr(old, "__objclass__", None) is cls or name == "_fields_"
-        if name not in _MACHINERY and not is_layout:
+        if name not in MADE_WITH_THE_CLASS and not is_layout:
             if not any(c is cls and n == name for c, n, _ in _overlaid):
                 _overlaid.append((cls, name, old))
             native(type(cls), "__setattr__")(cls, name, value)
@@ -124,10 +123,12 @@ def _essence(attributes: Any) -> dict[str, Any]:
     """The code and the data of a class. A copy has the same."""
     found: dict[str, Any] = {}
     for name, value in attributes.items():
+        if name in MADE_WITH_THE_CLASS:
+            continue
         function = value.__func__ if isinstance(value, classmethod | staticmethod) else value
         if type(function) is FunctionType:
             found[name] = function.__code__
-        elif not (scripts.is_special(name) or name in _MACHINERY or hasattr(value, "__get__")):
+        elif not (scripts.is_special(name) or hasattr(value, "__get__")):
             found[name] = inspection.fingerprint(value) or object()
     return found
 
