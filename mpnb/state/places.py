@@ -49,6 +49,11 @@ LEFT_ALONE: dict[str, set[str]] = {
     "numpy.core.arrayprint": {"_format_options"},
     "numpy.ma.core": {"masked_print_option"},
     "scipy.fft._pocketfft.helper": {"_config"},
+    "numba.np.ufunc.parallel": {
+        "_backend_init_process_lock", "_get_num_threads", "_get_parallel_chunksize",
+        "_get_sched_size", "_get_thread_id", "_is_initialized", "_set_num_threads",
+        "_set_parallel_chunksize", "_threading_layer",
+    },
     "sklearn._config": {"_threadlocal"},
     "pandas._config.config": {"_global_config"},
     "torch": {"_GLOBAL_DEVICE_CONTEXT"},
