@@ -8,7 +8,7 @@ whose changes cannot all be sent.
 from __future__ import annotations
 
 import sys
-from types import ModuleType
+from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 from mpnb.base import journal
@@ -45,6 +45,8 @@ def is_lazy_import(change: Change) -> bool:
         return False
     if issubclass(type(new), ModuleType):
         return sys.modules.get(f"{change.owner.__name__}.{change.key}") is new
+    if "__getattr__" not in facets.module_dict(change.owner):
+        return False
     place = baseline.place_of(new)  # As a module's `__getattr__` leaves it.
     return (
         place is not None
@@ -80,7 +82,7 @@ def judge(package: Package, changes: list[Change], evidence: Evidence) -> Verdic
     verdict = Verdict([], [], [])
     is_process = package.name in places.PROCESS_PACKAGES
     for change in changes:
-        if slot_of(*change[:3]) in received or evidence.made_by_user(change, directly=is_process):
+        if slot_of(*change[:3]) in received or _is_from_outside(change, package) or evidence.made_by_user(change, directly=is_process):
             verdict.required.append(change)
         elif not is_process and not is_lazy_import(change):
             setters = list(evidence.setters(change))
@@ -90,6 +92,12 @@ def judge(package: Package, changes: list[Change], evidence: Evidence) -> Verdic
             elif is_for_effect or not (is_like_first_use(change) or _is_found_late(change)):
                 verdict.configured.append(change)
     return verdict
+
+
+def _is_from_outside(change: Change, package: Package) -> bool:
+    """A method that another library has added to its class, as `tqdm.pandas()` does."""
+    is_method = change.facet is facets.CLASS_ATTRIBUTES and type(change.new) is FunctionType
+    return is_method and places.home_of(change.new) not in (package.name, "", *sys.stdlib_module_names)
 
 
 def _is_found_late(change: Change) -> bool:

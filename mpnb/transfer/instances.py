@@ -41,11 +41,11 @@ def _builtin_base(cls: type) -> Any:
 
 
 def reducer_for(cls: type) -> Any:
-    """For a class of the user's, if plain pickle needs help with it."""
-    if not (cls.__module__ == "__main__" or imports.is_users(str(cls.__module__))):
-        return None
+    """For a class of the user's, or one made at run time, if plain pickle needs help with it."""
     if (base := _builtin_base(cls)) is None:
         return None
+    if not (cls.__module__ == "__main__" or imports.is_users(str(cls.__module__))):
+        return None if identity.is_native(cls) or identity.is_importable(cls) else _reduce_with_its_class
     if _defines(cls, *_PROTOCOL):
         is_users = getattr(cls.__getstate__, "__module__", None) == cls.__module__
         simple = base is object and not _defines(cls, "__reduce__", "__reduce_ex__", "__new__")
@@ -97,6 +97,16 @@ def _reduce_as_it_is(packer: Packer, value: Any) -> Any:
     hashed = _defines(cls, "__hash__") and own is not value
     early = {n: v for n, v in {**(own or {}), **slots}.items() if _is_atom(v)} if hashed else {}
     return _make, (cls, base, seed, early), (base, own, slots, items), None, None, _fill
+
+
+def _reduce_with_its_class(packer: Packer, value: Any) -> Any:
+    """A class that a library makes for one object, as pint does for a registry, cannot be
+    imported. So its own pickling gives an instance of some other class."""
+    if packer.is_state and (
+        not _defines(type(value), *_PROTOCOL) or packer.can_cross(_attributes(value), value)
+    ):
+        return _reduce_as_it_is(packer, value)
+    return NotImplemented
 
 
 def _make(cls: type, base: Any, seed: tuple[Any, ...], early: dict[str, Any]) -> Any:

@@ -69,6 +69,7 @@ class Ledger:
         self._revision: int | None = None  # Until `prepare`, workers are not kept up to date.
         self._cell_count = 0
         self._forked = False
+        self._settings: dict[str, Any] = {}
         self._cell_modules: set[int] = set()
         self._module_steps: dict[str, Parcel] = {}
         self._runs_cell_modules = False
@@ -109,6 +110,7 @@ class Ledger:
         else:
             if self.lasting:
                 self.mirror.inherit()
+                self._settings = settings.read()
             self._run_cell_modules(self.consider_cell_modules() if runs_cell_modules else [])
         self._revision, self._cell_count = record.revision, len(record.cells)
 
@@ -126,8 +128,7 @@ class Ledger:
         due = self.consider_cell_modules() if self._runs_cell_modules else []
         has_setup = any(module.setup for module in due)
         notices = self.mirror.catch_up(Setups(due, before=has_setup), forked=self._forked)
-        if self._revision is None:
-            self._add_settings()
+        self._add_settings()
         if has_setup:  # Such a cell may need what earlier ones configured.
             self._announce(notices)
         self._run_cell_modules(due)
@@ -160,7 +161,13 @@ class Ledger:
             self.reach(reads)
 
     def _add_settings(self) -> None:
-        values = settings.read()
+        """Those that differ from what the workers have."""
+        had, self._settings = self._settings, settings.read()
+        values = {
+            name: line
+            for name, line in self._settings.items()
+            if name not in had or settings.differs(had[name][1], line[1])
+        }
         if values and not self._add_step(functools.partial(settings.apply, values), None):
             for name, value in values.items():
                 self._add_step(functools.partial(settings.apply, {name: value}), f"the {name}")

@@ -26,6 +26,7 @@ from mpnb.state import watcher
 from mpnb.system import Channel, Handle, answer_nudges, as_descriptor, flush_native_streams
 from mpnb.transfer import holdings as holdings_module
 from mpnb.transfer import other_picklers, settings
+from mpnb.transfer import settings
 from mpnb.transfer.holdings import Contents, Manifest, holdings, unpack_failure
 from mpnb.workers import crash
 from mpnb.workers import slot as slots
@@ -135,6 +136,8 @@ def _settle_in(channel: Channel, brief: Brief, inherited: dict[str, int] | None)
         holdings.after_imports += [brief.surroundings.after_imports, gc.freeze]
     else:
         brief.surroundings.after_imports()
+        if brief.kind in ("pool", "executor"):  # Which later cells bring up to date.
+            settings.note_inherited()
 
 
 def report_start_failure(error: BaseException, text: str) -> None:
