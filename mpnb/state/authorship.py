@@ -151,6 +151,11 @@ class Setter(NamedTuple):
     is_for_effect: bool
 
 
+# By slot. The search is slow, and its result stands until the user runs more code.
+_setters: dict[tuple[int, facets.Facet, Any], list[Setter]] = {}
+_setters_for: list[int] = []
+
+
 class Evidence:
     """For one comparison. Nothing is worked out until it is asked for."""
 
@@ -223,7 +228,16 @@ class Evidence:
             value = place.owner
         return None
 
-    def setters(self, change: Change) -> Iterator[Setter]:
+    def setters(self, change: Change) -> list[Setter]:
+        if _setters_for[:] != (now := [len(record.cells), record.revision]):
+            _setters_for[:] = now
+            _setters.clear()
+        key = id(change.owner), change.facet, change.key if change.facet.is_named else None
+        if key not in _setters:
+            _setters[key] = list(self._find_setters(change))
+        return _setters[key]
+
+    def _find_setters(self, change: Change) -> Iterator[Setter]:
         line = list(baseline.lineage(change.owner))
         owners = [change.owner, *(place.owner for place in line[:-1])]
         holders = [

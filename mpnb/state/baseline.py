@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import ctypes
 import enum
 import gc
 import importlib
@@ -12,25 +13,27 @@ import sys
 import threading
 from collections.abc import Iterable, Iterator
 from importlib.machinery import EXTENSION_SUFFIXES
-from types import BuiltinFunctionType, FunctionType, ModuleType
+from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 from mpnb.state import buffers, changes, facets, places
 from mpnb.state.changes import Change
-from mpnb.state.facets import CLASS_ATTRIBUTES, VARIABLES, Contents, Facet, module_dict
+from mpnb.state.facets import CLASS_ATTRIBUTES, FUNCTION, VARIABLES, Contents, Facet, module_dict
 from mpnb.transfer import identity, imports, paths
 
-_BATCH = 256
+_BATCH, _MODULES_IN_A_BATCH = 128, 16
 # Past this many objects in a module, an installed package's tables are watched only at the top.
-_OBJECTS_PER_MODULE = 2000
+_OBJECTS_PER_MODULE = 1000
 _OBJECTS_PER_OWN_MODULE = 50_000
-_UNPLACED = frozenset(map(id, [*paths.ATOMS, ModuleType, frozenset, range, type(...)]))
-_UNPLACED_IF_INSTALLED = _UNPLACED | set(
-    map(id, [BuiltinFunctionType, type(str.join), type(str.__add__), type(int.real), type(slice.start)])
-)  # fmt: skip
-_METHODS = _UNPLACED_IF_INSTALLED | set(
-    map(id, [FunctionType, property, staticmethod, classmethod])
-)
+_TABLE = 64  # Of a longer collection in a native package, the entries are not looked into.
+_SHARED_LIBRARIES = {id(getattr(ctypes, name, None)) for name in ("CDLL", "PyDLL", "WinDLL")}
+_UNPLACED = paths.ATOMS | {ModuleType, frozenset, range, type(...)}
+_UNPLACED_IF_INSTALLED = _UNPLACED | {
+    BuiltinFunctionType,
+    CodeType,
+    *map(type, [str.join, str.__add__, int.real, slice.start]),
+}
+_METHODS = _UNPLACED_IF_INSTALLED | {FunctionType, property, staticmethod, classmethod}
 
 
 class Address(NamedTuple):
@@ -51,8 +54,8 @@ class _Batch:
 
     def __init__(self, facet: Facet, owners: list[Any]) -> None:
         self.facet, self.owners = facet, owners
-        self.stores = facet.stores(owners)
-        self.mark = facet.mark(self.stores)
+        self.marker = facet.marker(owners)
+        self.mark = self.marker()
 
 
 class Package:
@@ -64,33 +67,30 @@ class Package:
         self.lazy_imports: dict[str, None] = {}  # What its functions imported when they ran.
         self.changed: dict[tuple[int, Facet], Any] = {}
         self._batches: list[_Batch] = []
-        self._waiting: dict[Facet, list[Any]] = collections.defaultdict(list)
-
-    def watch(self, owner: Any, facet: Facet) -> None:
-        self._waiting[facet].append(owner)
+        self.unmarked: dict[Facet, list[Any]] = collections.defaultdict(list)
 
     def seal(self) -> None:
         """Mark what is newly watched. It must be as its original is."""
-        while self._waiting:
-            facet, owners = self._waiting.popitem()
-            starts = range(0, len(owners), _BATCH)
-            self._batches += [_Batch(facet, owners[start : start + _BATCH]) for start in starts]
+        while self.unmarked:
+            facet, owners = self.unmarked.popitem()
+            size = _MODULES_IN_A_BATCH if facet is VARIABLES else _BATCH
+            starts = range(0, len(owners), size)
+            self._batches += [_Batch(facet, owners[start : start + size]) for start in starts]
 
     def poll(self) -> list[tuple[Any, Facet]]:
         """Its objects that have been seen to change. They are read in full from then on."""
         for index, batch in enumerate(self._batches):
             facet = batch.facet
             try:
-                if facet.mark(batch.stores) == batch.mark:
+                if batch.marker() == batch.mark:
                     continue
             except RuntimeError:  # Another thread is changing one.
                 pass
             # Marked before they are read, so that a change in between shows the next time.
             fresh = _Batch(facet, batch.owners)
-            dirty = {(id(o), facet): o for o in batch.owners if differences(o, facet)}
-            if dirty:
-                self.changed |= dirty
-                fresh = _Batch(facet, [o for o in batch.owners if (id(o), facet) not in dirty])
+            unchanged = (o for o in batch.owners if (id(o), facet) not in self.changed)
+            dirty = {(id(o), facet): o for o in unchanged if differences(o, facet)}
+            self.changed |= dirty
             self._batches[index] = fresh
         return [(owner, facet) for (_, facet), owner in list(self.changed.items())]
 
@@ -208,6 +208,8 @@ def _facets_of_instances(kind: type) -> tuple[Facet, ...]:
 
 
 def _belongs_elsewhere(definition: Any, package: Package) -> bool:
+    if type(definition) is FunctionType and definition.__globals__.get("__name__") in package.modules:
+        return False
     home = places.home_of(definition)
     if home == package.name:
         return False
@@ -223,26 +225,26 @@ def _place(package: Package, owner: Any, facet: Facet, slots: Iterable[Any]) -> 
     in_class, found, new = facet is CLASS_ATTRIBUTES, _places, []
     skipped = _UNPLACED if package.is_own else _METHODS if in_class else _UNPLACED_IF_INSTALLED
     for key, value in slots:
-        if id(kind := type(value)) in skipped or id(value) in found:
+        if (kind := type(value)) in skipped or id(value) in found:
             continue
-        if kind is FunctionType or issubclass(kind, type):
+        if kind is tuple:
+            if paths.ATOMS.issuperset(map(type, value)):
+                continue
+        elif kind is FunctionType or issubclass(kind, type):
             if _belongs_elsewhere(value, package):
                 continue
-        elif (
-            issubclass(kind, ModuleType)
-            or value is changes.ABSENT
-            or value is changes.UNKNOWN
-            or (in_class and facets.describes_class(key, value))
-        ):
+        elif issubclass(kind, ModuleType) or value is changes.UNKNOWN:
             continue
-        found[id(value)] = package, owner, facet, key
-        new.append(value)
+        if not (in_class and facets.describes_class(key, value)):
+            found[id(value)] = package, owner, facet, key
+            new.append(value)
     return new
 
 
 def record(package: Package, waiting: list[Any]) -> None:
     """Keep a copy of what these placed objects hold, and of what that holds in turn."""
     limit = _OBJECTS_PER_OWN_MODULE if package.is_own else _OBJECTS_PER_MODULE
+    is_thorough = package.is_own or not (package.is_native or package.name in places.PROCESS_PACKAGES)
     for owner in waiting:
         for facet in facets_of(owner):
             try:
@@ -252,10 +254,13 @@ def record(package: Package, waiting: list[Any]) -> None:
             if _originals[facet].setdefault(id(owner), contents) is not contents:
                 package.changed[id(owner), facet] = owner  # A worker has been given its changes.
                 contents = _originals[facet][id(owner)]
-            elif not facet.is_fixed:
-                package.watch(owner, facet)
-            if len(waiting) < limit:
-                waiting += _place(package, owner, facet, facets.slots_of(contents))
+            if not facet.is_fixed:
+                package.unmarked[facet].append(owner)
+            if not is_thorough and facet is FUNCTION and "__wrapped__" in contents:
+                break  # Most of a large library's objects are inside its decorators.
+            if len(waiting) < limit and (is_thorough or facet.is_named or len(contents) < _TABLE):
+                slots = contents.items() if type(contents) is dict else enumerate(contents)
+                waiting += _place(package, owner, facet, slots)
 
 
 def is_extension(value: Any) -> bool:
@@ -266,15 +271,13 @@ def is_extension(value: Any) -> bool:
 
 def _has_native_code(module: ModuleType) -> bool:
     """Itself, or as the Python face of another package's extension or of a shared library."""
-    return is_extension(module) or any(
-        kind.__name__ in ("CDLL", "WinDLL")
-        or (
-            kind is ModuleType
-            and is_extension(value)
-            and places.package_of(value.__name__) not in sys.stdlib_module_names
-        )
-        for value in list(module_dict(module).values())
-        if (kind := type(value)) is not FunctionType
+    values = list(module_dict(module).values())
+    if is_extension(module) or not _SHARED_LIBRARIES.isdisjoint(map(id, map(type, values))):
+        return True
+    return any(
+        is_extension(value) and places.package_of(value.__name__) not in sys.stdlib_module_names
+        for value in values
+        if type(value) is ModuleType
     )
 
 
@@ -328,9 +331,10 @@ def add(names: Iterable[str], *, late: bool = False) -> None:
                 _places[id(module)] = package, None, VARIABLES, name
                 _set_aside(package, name, module)
                 new.append((package, module))
-        for package, module in sorted(new, key=lambda pair: pair[0].is_own):
+        for package, module in new:
             if not (package.is_native or package.name in sys.stdlib_module_names):
                 package.is_native = _has_native_code(module)
+        for package, module in sorted(new, key=lambda pair: pair[0].is_own):
             record(package, [module])
         for package in {package for package, _ in new}:
             package.seal()
@@ -343,11 +347,10 @@ def absorb(package: Package, some: list[Change]) -> None:
     if isinstance(before, list) and changes.between(owner, facet, before, some[0].old):
         return  # It had been changed already, and a list goes whole.
     after = _originals[facet][id(owner)] = changes.applied(before, some)
-    new = facets.slots_of(after) if isinstance(after, list) else [(c.key, c.new) for c in some]
+    new = facets.slots_of(after) if isinstance(after, list) else [(c.key, c.new) for c in some if c.new is not changes.ABSENT]
     record(package, _place(package, owner, facet, new))
     if not differences(owner, facet):
         del package.changed[id(owner), facet]
-        package.watch(owner, facet)
     package.seal()
 
 

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from mpnb.state.facets import Facet, bases_of, class_dict, per_type
+from mpnb.state.marks import Marker
 from mpnb.transfer import memory
 
 
@@ -35,8 +36,8 @@ class Buffer(Facet):
         assert self._restore
         self._restore(owner, value)
 
-    def mark(self, stores: list[Any]) -> object:
-        return list(map(self.read, stores))
+    def marker(self, owners: list[Any]) -> Marker:
+        return lambda: list(map(self.read, owners))
 
 
 class _Uncopyable:

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Container
 from typing import Any, NamedTuple
 
-from mpnb.state.facets import Contents, Facet, pointers
+from mpnb.state.facets import Contents, Facet
+from mpnb.state.marks import pointers
 
 ABSENT: Any = object()
 UNKNOWN: Any = object()  # In a baseline: what a fresh import has, and this process no longer does.

@@ -16,6 +16,7 @@ from mpnb.state import baseline, changes, facets, policy, watcher
 from mpnb.state.baseline import Address, resolve
 from mpnb.state.buffers import Buffer
 from mpnb.state.facets import Facet
+from mpnb.state.marks import pointers
 from mpnb.transfer import imports, stamps
 from mpnb.transfer.holdings import holdings
 
@@ -110,7 +111,7 @@ def match_function(token: Token, address: Address, code: CodeType, home: str, ce
             type(found) is FunctionType
             and found.__globals__ is namespace
             and found.__code__.co_qualname == code.co_qualname
-            and facets.pointers(found.__closure__ or ()) == facets.pointers(cells or ())
+            and pointers(found.__closure__ or ()) == pointers(cells or ())
         )
 
     return _match(token, address, suits, lambda: FunctionType(code, namespace, None, None, cells))

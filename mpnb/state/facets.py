@@ -9,10 +9,8 @@ from __future__ import annotations
 import collections
 import contextlib
 import contextvars
-import ctypes
 import functools
 import gc
-import itertools
 import threading
 import weakref
 from collections.abc import Iterable
@@ -29,6 +27,8 @@ from types import (
 )
 from typing import Any
 
+from mpnb.state import marks
+from mpnb.state.marks import Marker
 from mpnb.transfer import classes, identity
 
 Contents = dict[Any, Any] | list[Any]
@@ -36,12 +36,6 @@ Contents = dict[Any, Any] | list[Any]
 _by_name: dict[str, Facet] = {}
 class_dict = vars(type)["__dict__"].__get__
 module_dict = vars(ModuleType)["__dict__"].__get__
-
-
-def pointers(objects: Iterable[Any]) -> bytes:
-    """Equal for the very same objects. To compare lists would call their `__eq__`."""
-    held = tuple(objects)
-    return ctypes.string_at(id(held) + tuple.__basicsize__, len(held) * tuple.__itemsize__)
 
 
 def slots_of(contents: Contents) -> Iterable[tuple[Any, Any]]:
@@ -83,13 +77,9 @@ class Facet:
         """What `put` must be given, for a slot that reads as `value`."""
         return value
 
-    def stores(self, owners: list[Any]) -> list[Any]:
-        """What `mark` is given. It is worked out once for many calls."""
-        return owners
-
-    def mark(self, stores: list[Any]) -> object:
-        """Differs whenever the contents of any of them do, and is far quicker than reading."""
-        return pointers(gc.get_referents(*stores))
+    def marker(self, owners: list[Any]) -> Marker:
+        """Its result differs whenever the contents of any of them do."""
+        return marks.of_referents(owners)
 
     def text(self, key: Any) -> str:
         if self.is_named:
@@ -99,12 +89,6 @@ class Facet:
 
 def named(name: str) -> Facet:
     return _by_name[name]
-
-
-def _mark_with_keys(dicts: list[Any]) -> object:
-    # The collector skips a dict's keys if they are all strings.
-    keys = itertools.chain.from_iterable(map(dict.keys, dicts))
-    return pointers(gc.get_referents(*dicts)), pointers(keys), list(map(dict.__len__, dicts))
 
 
 class _Namespace(Facet):
@@ -129,13 +113,8 @@ class _Namespace(Facet):
     def drop(self, owner: Any, key: Any) -> None:
         self.namespace(owner).pop(key, None)
 
-    def stores(self, owners: list[Any]) -> list[Any]:
-        return list(map(self.namespace, owners))
-
-    def mark(self, stores: list[Any]) -> object:
-        # A name that replaces another comes last.
-        last = [next(reversed(store), None) for store in stores]
-        return pointers(gc.get_referents(*stores)), pointers(last)
+    def marker(self, owners: list[Any]) -> Marker:
+        return marks.of_namespaces(list(map(self.namespace, owners)))
 
 
 class _Variables(_Namespace):
@@ -174,27 +153,21 @@ class _Attributes(_Namespace):
     def read(self, owner: Any) -> dict[Any, Any]:
         return dict.copy(self.namespace(owner))
 
-    def stores(self, owners: list[Any]) -> list[Any]:
-        return [owners, super().stores(owners)]
-
-    def mark(self, stores: list[Any]) -> object:
-        owners, dicts = stores  # The owners too, since `__dict__` itself can be assigned.
-        return pointers(gc.get_referents(*owners)), _mark_with_keys(dicts)
+    def marker(self, owners: list[Any]) -> Marker:
+        # The owners too, since `__dict__` itself can be assigned.
+        dicts = list(map(self.namespace, owners))
+        return marks.both(marks.of_referents(owners), marks.of_dicts(dicts))
 
 
 class _ByReading(Facet):
-    def mark(self, stores: list[Any]) -> object:
-        read: list[Any] = list(map(self.read, stores))
-        return _mark_with_keys(read)
+    def marker(self, owners: list[Any]) -> Marker:
+        return lambda: marks.of_contents(list(map(self.read, owners)))
 
 
 class _ThreadLocal(_ByReading, _Namespace):
     def namespace(self, owner: Any) -> Any:
         # A subclass's `__init__` runs for a thread that has not used it yet.
         return threading.local.__getattribute__(owner, "__dict__")
-
-    def stores(self, owners: list[Any]) -> list[Any]:
-        return owners
 
 
 class _Items(Facet):
@@ -215,16 +188,16 @@ class _Items(Facet):
         if dict.__contains__(owner, key):
             classes.native(type(owner), "__delitem__")(owner, key)
 
-    def mark(self, stores: list[Any]) -> object:
-        return _mark_with_keys(stores)
+    def marker(self, owners: list[Any]) -> Marker:
+        return marks.of_dicts(owners)
 
 
 class _OrderedItems(_Items):
     def read(self, owner: Any) -> dict[Any, Any]:
         return dict(collections.OrderedDict.items(owner))
 
-    def mark(self, stores: list[Any]) -> object:
-        return pointers(gc.get_referents(*stores)), list(map(dict.__len__, stores))
+    def marker(self, owners: list[Any]) -> Marker:
+        return marks.of_containers(owners, dict.__len__)
 
 
 class _Sequence(Facet):
@@ -239,8 +212,8 @@ class _Sequence(Facet):
         self._base.clear(owner)
         self._base.extend(owner, value)
 
-    def mark(self, stores: list[Any]) -> object:
-        return pointers(gc.get_referents(*stores)), list(map(self._base.__len__, stores))
+    def marker(self, owners: list[Any]) -> Marker:
+        return marks.of_containers(owners, self._base.__len__)
 
 
 class _Members(Facet):
@@ -253,8 +226,8 @@ class _Members(Facet):
     def drop(self, owner: Any, key: Any) -> None:
         set.discard(owner, key)
 
-    def mark(self, stores: list[Any]) -> object:
-        return pointers(gc.get_referents(*stores)), list(map(set.__len__, stores))
+    def marker(self, owners: list[Any]) -> Marker:
+        return marks.of_containers(owners, set.__len__)
 
     def text(self, key: Any) -> str:
         return ""
@@ -288,7 +261,7 @@ class _FunctionParts(Facet):
             "__code__": owner.__code__,
             "__defaults__": owner.__defaults__,
             "__kwdefaults__": owner.__kwdefaults__,
-            **vars(owner),
+            **(vars(owner) if marks.has_attributes(owner) else {}),
         }
 
     def put(self, owner: Any, key: Any, value: Any) -> None:
@@ -297,8 +270,8 @@ class _FunctionParts(Facet):
     def drop(self, owner: Any, key: Any) -> None:
         vars(owner).pop(key, None)
 
-    def stores(self, owners: list[Any]) -> list[Any]:
-        return [*owners, *map(vars, owners)]
+    def marker(self, owners: list[Any]) -> Marker:
+        return marks.of_functions(owners)
 
 
 class _Cell(Facet):

@@ -24,7 +24,7 @@ PROCESS_PACKAGES = frozenset({
     "linecache", "inspect", "warnings", "logging", "re", "typing", "typing_extensions", "copyreg",
     "ctypes", "weakref", "sysconfig", "platform", "_strptime", "uuid", "pdb", "bdb", "unittest",
     "psutil", "pygments", "cloudpickle", "threadpoolctl", "setuptools", "pkg_resources",
-    "_distutils_hack", "loky", "dask", "distributed", "ray",
+    "_distutils_hack", "_ssl", "posix", "nt", "posixpath", "ntpath", "loky", "dask", "distributed", "ray",
 })  # fmt: skip
 
 # By module. They follow by the settings table, differ in each worker on purpose, or are the shell's.

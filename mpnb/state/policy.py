@@ -78,20 +78,30 @@ class Verdict(NamedTuple):
     configured: list[Change]  # Not safe to send, and so to be warned of.
 
 
+REQUIRED, OPTIONAL, CONFIGURED, IGNORED = range(4)
+
+
 def judge(package: Package, changes: list[Change], evidence: Evidence) -> Verdict:
-    verdict = Verdict([], [], [])
-    is_process = package.name in places.PROCESS_PACKAGES
+    sorted_out: tuple[list[Change], ...] = [], [], [], []
     for change in changes:
-        if slot_of(*change[:3]) in received or _is_from_outside(change, package) or evidence.made_by_user(change, directly=is_process):
-            verdict.required.append(change)
-        elif not is_process and not is_lazy_import(change):
-            setters = list(evidence.setters(change))
-            is_for_effect = any(setter.is_for_effect for setter in setters)
-            if setters and all(setter.is_pure for setter in setters):
-                (verdict.required if is_for_effect else verdict.optional).append(change)
-            elif is_for_effect or not (is_like_first_use(change) or _is_found_late(change)):
-                verdict.configured.append(change)
-    return verdict
+        sorted_out[_judge(package, change, evidence)].append(change)
+    return Verdict(*sorted_out[:IGNORED])
+
+
+def _judge(package: Package, change: Change, evidence: Evidence) -> int:
+    is_process = package.name in places.PROCESS_PACKAGES
+    if slot_of(*change[:3]) in received or _is_from_outside(change, package):
+        return REQUIRED
+    if evidence.made_by_user(change, directly=is_process):
+        return REQUIRED
+    if is_process or is_lazy_import(change):
+        return IGNORED
+    setters = evidence.setters(change)
+    is_for_effect = any(setter.is_for_effect for setter in setters)
+    if setters and all(setter.is_pure for setter in setters):
+        return REQUIRED if is_for_effect else OPTIONAL
+    is_routine = is_like_first_use(change) or _is_found_late(change)
+    return CONFIGURED if is_for_effect or not is_routine else IGNORED
 
 
 def _is_from_outside(change: Change, package: Package) -> bool:

@@ -68,6 +68,12 @@ class Record:
         cell = self.running[-1] if self.running else Cell(len(self.cells), None, str)
         self._read(tree, cell, top=True)
 
+    def read_imports(self, tree: ast.AST) -> None:
+        """Of code that is not a cell's."""
+        for node in ast.walk(tree):
+            if isinstance(node, syntax.Import):
+                self._read_import(node, Cell(0, None, str), top=False)
+
     def _read(self, node: ast.AST, cell: Cell, top: bool) -> None:
         if type(node) is ast.Name:
             if top:

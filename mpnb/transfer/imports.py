@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 import contextlib
 import functools
 import importlib
@@ -18,7 +19,7 @@ from typing import Any, NamedTuple
 from mpnb.base.host import host
 from mpnb.base.patching import Patcher
 from mpnb.system.quick_imports import quick_imports
-from mpnb.transfer import identity
+from mpnb.transfer import identity, scripts
 from mpnb.transfer.cells import record
 from mpnb.transfer.words import Words
 
@@ -72,6 +73,7 @@ class _Sighting(NamedTuple):
 
 
 _seen: set[str] = set()
+_script_sources: dict[str, bytes] = {}
 _users_modules: dict[str, _Sighting] = {}
 
 
@@ -120,7 +122,19 @@ def own_modules() -> list[str]:
 
 
 def own_sources() -> list[bytes]:
-    return [source for _, (_, _, source), _ in list(_users_modules.values()) if source]
+    sources = [source for _, (_, _, source), _ in list(_users_modules.values()) if source]
+    return sources + list(_script_sources.values())
+
+
+def _read_scripts() -> None:
+    """A script's imports count as the cells' do."""
+    for script in scripts.known():
+        file = script.namespace.get("__file__")
+        if script.prefix not in _script_sources and isinstance(file, str):
+            _script_sources[script.prefix] = b""
+            with contextlib.suppress(OSError, SyntaxError, ValueError), open(file, "rb") as text:
+                source = _script_sources[script.prefix] = text.read(_MAX_SOURCE)
+                record.read_imports(ast.parse(source))
 
 
 def _locations() -> dict[str, Location]:
@@ -134,6 +148,7 @@ def _locations() -> dict[str, Location]:
 
 def imported() -> list[str]:
     """In the cells' order. A module bound some other way, as by `importlib`, comes last."""
+    _read_scripts()
     names = dict(record.imports)
     for name, value in list(host.main_namespace.items()):
         if type(value) is ModuleType and name not in host.hidden and name[:2] != "__":
@@ -173,6 +188,10 @@ class Plan(NamedTuple):
         with quick_imports():
             for name in self.modules:
                 import_quietly(name)
+
+
+def put(name: str, module: Any) -> None:
+    sys.modules[name] = module
 
 
 def import_quietly(name: str) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import functools
 import itertools
+import sys
 import threading
 import time
 import weakref
@@ -14,7 +15,7 @@ from typing import Any
 
 from mpnb.base import journal
 from mpnb.base.host import host
-from mpnb.state import delivery
+from mpnb.state import delivery, watcher
 from mpnb.state.mirror import Mirror
 from mpnb.state.setups import Setups
 from mpnb.transfer import (
@@ -69,6 +70,7 @@ class Ledger:
         self._revision: int | None = None  # Until `prepare`, workers are not kept up to date.
         self._cell_count = 0
         self._forked = False
+        self._strays: dict[str, Any] = {}
         self._settings: dict[str, Any] = {}
         self._cell_modules: set[int] = set()
         self._module_steps: dict[str, Parcel] = {}
@@ -111,6 +113,7 @@ class Ledger:
             if self.lasting:
                 self.mirror.inherit()
                 self._settings = settings.read()
+                self._strays = {name: sys.modules.get(name) for name in watcher.strays}
             self._run_cell_modules(self.consider_cell_modules() if runs_cell_modules else [])
         self._revision, self._cell_count = record.revision, len(record.cells)
 
@@ -129,6 +132,7 @@ class Ledger:
         has_setup = any(module.setup for module in due)
         notices = self.mirror.catch_up(Setups(due, before=has_setup), forked=self._forked)
         self._add_settings()
+        self._add_strays()
         if has_setup:  # Such a cell may need what earlier ones configured.
             self._announce(notices)
         self._run_cell_modules(due)
@@ -137,6 +141,14 @@ class Ledger:
         self._announce(notices)
         while self.mirror.problems:
             self.mirror.problems.pop(0).report()
+
+    def _add_strays(self) -> None:
+        """What the user's code has put in `sys.modules` itself, such as a mock."""
+        for name in sorted(watcher.strays if "modules" in record.words.edited else ()):
+            module = sys.modules.get(name)
+            if module is not None and self._strays.get(name) is not module:
+                self._strays[name] = module
+                self._add_step(functools.partial(imports.put, name, module), f"sys.modules[{name!r}]")
 
     def _announce(self, notices: list[delivery.Notice]) -> None:
         if notices:

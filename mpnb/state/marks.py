@@ -1,0 +1,100 @@
+"""Marks: values that differ whenever any of many objects does, taken at the speed of C.
+
+To visit each value that a library's dicts hold takes tens of milliseconds. Where this CPython keeps
+a count of changes in each dict, that is read in its place. Only the fixed part of an object that
+is alive is ever read, at offsets that are found by trial.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import gc
+import itertools
+import operator
+import sys
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+Marker = Callable[[], object]
+
+_WORD = ctypes.sizeof(ctypes.c_void_p)
+_memory: Any = memoryview((ctypes.c_char * (sys.maxsize // _WORD * _WORD)).from_address(0))
+_memory = _memory.cast("B").cast("P")
+
+
+def pointers(objects: Iterable[Any]) -> bytes:
+    """Equal for the very same objects. To compare lists would call their `__eq__`."""
+    held = tuple(objects)
+    return ctypes.string_at(id(held) + tuple.__basicsize__, len(held) * _WORD)
+
+
+def _words(value: Any) -> list[int]:
+    start = id(value) // _WORD
+    return list(_memory[start : start + type(value).__basicsize__ // _WORD])
+
+
+def _version_offsets() -> list[int]:
+    """Python 3.14 no longer counts."""
+    probe = {"a": 0}
+    before = _words(probe)
+    probe["a"] = 1
+    found = [n for n, word in enumerate(_words(probe)) if word != before[n]]
+    return found if len(found) == 1 and _WORD == 8 and sys.version_info < (3, 14) else []
+
+
+def _function_offsets() -> list[int]:
+    def probe(a: int = 0, *, b: int = 0) -> None: ...
+
+    parts = probe.__code__, probe.__defaults__, probe.__kwdefaults__, vars(probe)
+    return [_words(probe).index(id(part)) for part in parts]
+
+
+_VERSION, _FUNCTION = _version_offsets(), _function_offsets()
+
+
+def _of_fields(objects: Sequence[Any], offsets: list[int]) -> Marker:
+    starts = [address // _WORD for address in map(id, objects)]
+    read = operator.itemgetter(*[start + offset for offset in offsets for start in starts])
+    return lambda: objects and read(_memory)  # Which also keeps them alive.
+
+
+def of_referents(objects: Sequence[Any]) -> Marker:
+    return lambda: pointers(gc.get_referents(*objects))
+
+
+def of_containers(containers: Sequence[Any], length: Callable[[Any], int]) -> Marker:
+    return lambda: (pointers(gc.get_referents(*containers)), list(map(length, containers)))
+
+
+def of_contents(dicts: Sequence[Any]) -> object:
+    # The collector skips a dict's keys if they are all strings.
+    keys = itertools.chain.from_iterable(map(dict.keys, dicts))
+    return pointers(gc.get_referents(*dicts)), pointers(keys), list(map(dict.__len__, dicts))
+
+
+def of_dicts(dicts: Sequence[Any]) -> Marker:
+    return _of_fields(dicts, _VERSION) if _VERSION and dicts else lambda: of_contents(dicts)
+
+
+def of_namespaces(dicts: Sequence[Any]) -> Marker:
+    if _VERSION:
+        return of_dicts(dicts)
+    # A name that replaces another comes last.
+    return lambda: (
+        pointers(gc.get_referents(*dicts)),
+        pointers([next(reversed(names), None) for names in dicts]),
+    )
+
+
+def of_functions(functions: Sequence[Any]) -> Marker:
+    attributes = [vars(function) for function in functions if has_attributes(function)]
+    return both(_of_fields(functions, _FUNCTION), of_dicts(attributes))
+
+
+def has_attributes(function: Any) -> bool:
+    """To ask for its `__dict__` would give it one."""
+    return bool(_memory[id(function) // _WORD + _FUNCTION[-1]])
+
+
+def both(one: Marker, other: Marker) -> Marker:
+    return lambda: (one(), other())
