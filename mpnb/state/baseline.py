@@ -141,6 +141,11 @@ def differences(owner: Any, facet: Facet) -> list[Change]:
     return changes.between(owner, facet, _originals[facet][id(owner)], facet.read(owner))
 
 
+def changes_in(package: Package) -> list[Change]:
+    with lock:
+        return [change for owner, facet in package.poll() for change in differences(owner, facet)]
+
+
 def lineage(value: Any) -> Iterator[Place]:
     """Its place, its owner's, and so on up to its module's."""
     while value is not None and (place := place_of(value)):

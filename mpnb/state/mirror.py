@@ -239,7 +239,7 @@ class Mirror:
             self._pending = {k: node for k, node in self._pending.items() if k not in draft.new}
             why = refused.failure.headline
             if package.is_own:
-                culprits = [c for o, f in package.poll() for c in baseline.differences(o, f)]
+                culprits = baseline.changes_in(package)
             else:
                 culprits = draft.chosen + draft.inner
             culprits = [change for change in culprits if not graph.can_send(change)]
@@ -256,7 +256,8 @@ class Mirror:
         self._commit(draft, parcel)
         if parcel is None:
             return []
-        what = policy.listing(draft.chosen) or package.name
+        changed = baseline.changes_in(package) if package.is_own else draft.chosen
+        what = policy.listing([c for c in changed if not policy.is_lazy_import(c)]) or package.name
         self.sizes.append((what, parcel.size))
         return [delivery.Notice(package.name, parcel.key, what)]
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -32,6 +33,18 @@ class Effects:
 
 
 effects: dict[str, Effects] = {}  # By the name of the cell's module.
+
+
+@contextlib.contextmanager
+def recorded(name: str) -> Iterator[None]:
+    """In a worker, for the sake of workers of its own."""
+    if watcher.is_on():
+        effects[name] = Effects()
+    try:
+        yield
+    finally:
+        if name in effects:
+            effects[name].end()
 
 
 class Setups:

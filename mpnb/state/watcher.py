@@ -219,6 +219,10 @@ def install(patcher: Patcher) -> None:
     baseline.add(new, late=True)
 
 
+def is_on() -> bool:
+    return _switch.is_on
+
+
 def rest() -> None:
     """Stop taking baselines. A process that can start no workers has no use for them."""
     _switch.is_on = False

@@ -45,7 +45,11 @@ def reducer_for(cls: type) -> Any:
     if (base := _builtin_base(cls)) is None:
         return None
     if not (cls.__module__ == "__main__" or imports.is_users(str(cls.__module__))):
-        return None if identity.is_native(cls) or identity.is_importable(cls) else _reduce_with_its_class
+        if identity.is_native(cls):
+            return None
+        # Pickle would ask its `__getattr__` for `__setstate__`, before it has any attributes.
+        is_proxy = _defines(cls, "__getattr__") and not _defines(cls, *_PROTOCOL)
+        return _reduce_with_its_class if is_proxy or not identity.is_importable(cls) else None
     if _defines(cls, *_PROTOCOL):
         is_users = getattr(cls.__getstate__, "__module__", None) == cls.__module__
         simple = base is object and not _defines(cls, "__reduce__", "__reduce_ex__", "__new__")

@@ -13,6 +13,7 @@ from typing import Any
 from mpnb.base import journal
 from mpnb.base.errors import TransferError, one_line
 from mpnb.base.host import host
+from mpnb.state import setups
 from mpnb.transfer import identity, stamps
 from mpnb.transfer.code import Reads
 from mpnb.transfer.holdings import global_value, holdings
@@ -96,8 +97,9 @@ class Run:
         holdings.bind_with_all_they_read(self.reads)
         host.main_namespace.update(self.inputs)
         try:
-            for statement in self.statements:
-                _execute(statement)
+            with setups.recorded(self.name):
+                for statement in self.statements:
+                    _execute(statement)
         except Exception as error:
             if self.began >= holdings.forked_at:
                 self.failure, self._failed_at = error, error.__traceback__

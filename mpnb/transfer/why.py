@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import html
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from mpnb.base.errors import size_text
 from mpnb.base.host import host
+from mpnb.state.setups import Setups
 from mpnb.transfer import identity, paths, scripts
 from mpnb.transfer.code import Reads
 from mpnb.transfer.ledger import Ledger
@@ -32,6 +33,8 @@ class Report:
     subject: str
     rows: list[Row]
     problems: list[str]
+    modules: list[Row] = field(default_factory=list)
+    not_sent: list[str] = field(default_factory=list)
 
     @property
     def bytes(self) -> int:
@@ -43,16 +46,20 @@ class Report:
         return f"{self.subject} can cross to a worker, with {size_text(self.bytes)} in all."
 
     def _table(self) -> list[list[str]]:
-        table = [[r.name, r.type, size_text(r.bytes) if r.bytes else "", r.note] for r in self.rows]
+        def texts(row: Row) -> list[str]:
+            return [row.name, row.type, size_text(row.bytes) if row.bytes else "", row.note]
+
+        table = list(map(texts, self.rows))
         if len(table) > _MAX_ROWS:
             table[_MAX_ROWS:] = [[f"and {len(table) - _MAX_ROWS} smaller", "", "", ""]]
-        return table
+        return table + list(map(texts, self.modules))
 
     def __repr__(self) -> str:
         table = self._table()
         widths = [max(map(len, column)) for column in zip(*table, strict=True)]
         lines = [("  " + "  ".join(map(str.ljust, row, widths))).rstrip() for row in table]
-        return "\n\n".join(filter(None, [self._headline(), "\n".join(lines), *self.problems]))
+        parts = [self._headline(), "\n".join(lines), *self.problems, *self.not_sent]
+        return "\n\n".join(filter(None, parts))
 
     def _repr_html_(self) -> str:
         def cells(tag: str, texts: list[str]) -> str:
@@ -62,7 +69,7 @@ class Report:
             )
 
         rows = [cells("th", ["Name", "Type", "Size", ""]), *(cells("td", r) for r in self._table())]
-        problems = "".join(f"<pre>{html.escape(problem)}</pre>" for problem in self.problems)
+        problems = "".join(f"<pre>{html.escape(problem)}</pre>" for problem in self.problems + self.not_sent)
         return f"<p>{html.escape(self._headline())}</p><table>{''.join(rows)}</table>{problems}"
 
 
@@ -104,4 +111,12 @@ def why(obj: Any, name: str | None = None) -> Report:
         if binding.refusal and not binding.candidate:
             problems.append(binding.refusal)
     rows.sort(key=lambda row: (row.note != "cannot cross", -row.bytes))
-    return Report(subject, rows, problems)
+    return Report(subject, rows, problems, *_modules())
+
+
+def _modules() -> tuple[list[Row], list[str]]:
+    """What workers are given of modules, whatever their task, and what they cannot be."""
+    ledger = Ledger(dry=True)
+    ledger.mirror.catch_up(Setups(ledger.consider_cell_modules(), before=False), forked=False)
+    rows = [Row(what, "module state", size, "") for what, size in ledger.mirror.sizes]
+    return rows, [f"state_not_sent: {problem}" for problem in ledger.mirror.problems]
