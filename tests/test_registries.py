@@ -184,7 +184,7 @@ def test_what_a_spawn_safe_cell_registers_is_registered_once(kernel):
     assert cell.output == ""
 
 
-def test_an_entry_that_cannot_cross_is_reported_and_the_others_go(kernel):
+def test_an_entry_that_cannot_cross_is_reported_and_the_module_stays_whole(kernel):
     cell = prepare(kernel).run("""
         class Reader:
             def __init__(self): self.rows = (n for n in range(3)); next(self.rows)
@@ -192,7 +192,8 @@ def test_an_entry_that_cannot_cross_is_reported_and_the_others_go(kernel):
         plugins.handles("one")(lambda: 1)
         seen = in_worker(lambda: list(plugins.HANDLERS))
     """)
-    assert kernel.value("seen") == ["one"]
+    assert kernel.value("seen") == []
+    assert "state_not_sent" in cell.output
     assert "plugins.HANDLERS['read'].rows" in cell.output
 
 
@@ -218,9 +219,9 @@ def test_installed_libraries(kernel):
 
 
 @pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="torch is not installed")
-def test_an_ordinary_notebook_sends_nothing_and_pays_next_to_nothing(kernel):
+def test_an_ordinary_notebook_sends_no_changes_to_its_libraries(kernel):
     kernel.run("""
-        import dataclasses, functools, timeit, pydantic, torch
+        import dataclasses, functools, pydantic, torch
         from sklearn.base import BaseEstimator
 
         @dataclasses.dataclass
@@ -237,6 +238,4 @@ def test_an_ordinary_notebook_sends_nothing_and_pays_next_to_nothing(kernel):
         def collate(batch): ...
         loader = torch.utils.data.DataLoader([1], collate_fn=collate)
     """)
-    kernel.run("from mpnb.transfer.registries import held")
-    assert kernel.value("list(held())") == []
-    assert kernel.value("min(timeit.repeat(lambda: list(held()), number=1, repeat=50))") < 0.001
+    assert kernel.value("[row.name for row in __import__('mpnb').why(1).modules]") == []

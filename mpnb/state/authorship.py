@@ -57,6 +57,10 @@ def new_values(change: Change) -> list[Any]:
     return [change.key, change.new]
 
 
+def holds_users_code(change: Change) -> bool:
+    return any(map(is_users_code, parts_of(*new_values(change))))
+
+
 class _Code(NamedTuple):
     names: frozenset[str]
     stores: frozenset[str]
@@ -79,6 +83,10 @@ def _study(code: CodeType) -> _Code:
         frozenset(step.argval for step in steps if step.opname == "LOAD_GLOBAL"),
         all("CONST" in step.opname and step.argval is None for step in returned),
     )
+
+
+def stores_of(function: FunctionType) -> frozenset[str]:
+    return _study(function.__code__).stores
 
 
 def _function_of(value: Any) -> FunctionType | None:
@@ -207,10 +215,8 @@ class Evidence:
 
         return type(name) is str and any(map(may_be_librarys, self._words.roots.get(name, ())))
 
-    def made_by_user(self, change: Change, *, directly: bool) -> bool:
-        """Unless `directly`, it is enough to hold a definition of the user's somewhere inside."""
-        values = new_values(change)
-        if any(map(is_users_code, values if directly else parts_of(*values))):
+    def made_by_user(self, change: Change) -> bool:
+        if any(map(is_users_code, new_values(change))):
             return True
         if change.facet.is_named:
             return self._assigns(change.key)
@@ -240,11 +246,11 @@ class Evidence:
     def _find_setters(self, change: Change) -> Iterator[Setter]:
         line = list(baseline.lineage(change.owner))
         owners = [change.owner, *(place.owner for place in line[:-1])]
-        holders = [
-            o
-            for o in owners
-            if type(o).__module__ != "builtins" or isinstance(o, type | ModuleType)
-        ]
+        # A method counts only if the user's code names the object, as many share its name.
+        is_named = self._edit_of(change) is not None or any(
+            id(o) in self._edited for o in owners[:-1]
+        )
+        holders = [o for o in owners if is_named or issubclass(type(o), ModuleType)]
         namespaces = list(map(_namespace_of, holders))
         meanings = list(self._meanings(self._words.called, namespaces))
         for value, cell in self._meanings(self._words.assigned, namespaces):

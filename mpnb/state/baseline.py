@@ -41,12 +41,13 @@ class Address(NamedTuple):
 
     module: str
     steps: tuple[tuple[Facet, Any], ...] = ()
+    after: tuple[str, ...] = ()  # Other imports that it takes.
 
     def __str__(self) -> str:
         return self.module + "".join(facet.text(key) for facet, key in self.steps)
 
     def then(self, facet: Facet, key: Any) -> Address:
-        return Address(self.module, (*self.steps, (facet, key)))
+        return self._replace(steps=(*self.steps, (facet, key)))
 
 
 class _Batch:
@@ -64,7 +65,8 @@ class Package:
         self.is_native = False
         self.is_late = False  # It may have changed between its import and its baseline.
         self.modules: dict[str, tuple[ModuleType, object]] = {}  # With each one's spec.
-        self.lazy_imports: dict[str, None] = {}  # What its functions imported when they ran.
+        # What its functions imported when they ran, with the names that those functions use.
+        self.lazy_imports: dict[str, set[str]] = {}
         self.changed: dict[tuple[int, Facet], Any] = {}
         self._batches: list[_Batch] = []
         self.unmarked: dict[Facet, list[Any]] = collections.defaultdict(list)
@@ -115,6 +117,7 @@ lock = threading.RLock()
 packages: dict[str, Package] = {}
 _places: dict[int, tuple[Package, Any, Facet, Any]] = {}
 _originals: dict[Facet, dict[int, Contents]] = collections.defaultdict(dict)
+_made_by_imports: dict[int, list[str]] = {}  # Other than their own modules'.
 _remembered: list[Any] = []
 
 
@@ -167,16 +170,24 @@ def address_of(value: Any) -> Address | None:
     line = list(lineage(value))
     if not line or line[-1].owner is not None or not all(is_portable(p.key) for p in line):
         return None
-    return Address(line[-1].key, tuple((place.facet, place.key) for place in line[-2::-1]))
+    steps = tuple((place.facet, place.key) for place in line[-2::-1])
+    on_the_way = [value, *(place.owner for place in line)]
+    after = (name for part in on_the_way for name in _made_by_imports.get(id(part), ()))
+    return Address(line[-1].key, steps, tuple(dict.fromkeys(after)))
 
 
 def resolve(address: Address, kind: str | None = None) -> Any:
     """What this worker's import made there, whatever has been put there since."""
     value: Any = importlib.import_module(address.module)
+    for name in address.after:
+        imports.import_quietly(name)
     try:
         for facet, key in address.steps:
             before = original(value, facet)
-            value = facet.get(value, key) if before is None else before[key]
+            is_new = before is None or (
+                address.after and type(before) is dict and key not in before
+            )
+            value = facet.get(value, key) if is_new else before[key]  # type: ignore[index]
     except (LookupError, TypeError, AttributeError, ValueError):
         raise LookupError(f"a fresh import makes no {address}") from None
     if kind is not None and type(value).__name__ != kind:
@@ -202,7 +213,7 @@ def facets_of(value: Any) -> tuple[Facet, ...]:
     kind = type(value)
     if kind is FunctionType or issubclass(kind, type):
         return facets.of_definition(value)
-    return (VARIABLES,) if issubclass(kind, ModuleType) else _facets_of_instances(kind)  # type: ignore[no-any-return]
+    return (VARIABLES,) if issubclass(kind, ModuleType) else _facets_of_instances(kind)
 
 
 @facets.per_type
@@ -213,7 +224,10 @@ def _facets_of_instances(kind: type) -> tuple[Facet, ...]:
 
 
 def _belongs_elsewhere(definition: Any, package: Package) -> bool:
-    if type(definition) is FunctionType and definition.__globals__.get("__name__") in package.modules:
+    if (
+        type(definition) is FunctionType
+        and definition.__globals__.get("__name__") in package.modules
+    ):
         return False
     home = places.home_of(definition)
     if home == package.name:
@@ -249,7 +263,9 @@ def _place(package: Package, owner: Any, facet: Facet, slots: Iterable[Any]) -> 
 def record(package: Package, waiting: list[Any]) -> None:
     """Keep a copy of what these placed objects hold, and of what that holds in turn."""
     limit = _OBJECTS_PER_OWN_MODULE if package.is_own else _OBJECTS_PER_MODULE
-    is_thorough = package.is_own or not (package.is_native or package.name in places.PROCESS_PACKAGES)
+    is_thorough = package.is_own or not (
+        package.is_native or package.name in places.PROCESS_PACKAGES
+    )
     for owner in waiting:
         for facet in facets_of(owner):
             try:
@@ -345,15 +361,22 @@ def add(names: Iterable[str], *, late: bool = False) -> None:
             package.seal()
 
 
-def absorb(package: Package, some: list[Change]) -> None:
-    """Make these changes to one object a part of its baseline."""
+def absorb(package: Package, some: list[Change], name: str) -> None:
+    """Make what importing `name` did to one object a part of its baseline."""
     owner, facet = some[0].owner, some[0].facet
     before = _originals[facet][id(owner)]
     if isinstance(before, list) and changes.between(owner, facet, before, some[0].old):
         return  # It had been changed already, and a list goes whole.
     after = _originals[facet][id(owner)] = changes.applied(before, some)
-    new = facets.slots_of(after) if isinstance(after, list) else [(c.key, c.new) for c in some if c.new is not changes.ABSENT]
-    record(package, _place(package, owner, facet, new))
+    new = (
+        facets.slots_of(after)
+        if isinstance(after, list)
+        else [(c.key, c.new) for c in some if c.new is not changes.ABSENT]
+    )
+    placed = _place(package, owner, facet, new)
+    for value in [*placed, *[owner] * isinstance(after, list)]:
+        _made_by_imports.setdefault(id(value), []).append(name)
+    record(package, placed)
     if not differences(owner, facet):
         del package.changed[id(owner), facet]
     package.seal()

@@ -88,10 +88,10 @@ def _match(token: Token, address: Address, suits: Any, make: Any) -> Any:
 
 def match_object(token: Token, address: Address, cls: type, maxlen: int | None = None) -> Any:
     def suits(found: Any) -> bool:
-        return type(found) is cls and (maxlen is None or found.maxlen == maxlen)
+        return (maxlen is None or getattr(found, "maxlen", None) == maxlen) and type(found) is cls
 
     def make() -> Any:
-        made = facets.native_base(cls).__new__(cls)  # type: ignore[call-overload]
+        made = facets.native_base(cls).__new__(cls)
         if maxlen is not None:
             collections.deque.__init__(made, (), maxlen)
         return made

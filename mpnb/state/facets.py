@@ -174,7 +174,7 @@ class _Items(Facet):
     is_ordered = True
 
     def read(self, owner: Any) -> dict[Any, Any]:
-        return owner.copy() if type(owner) is dict else dict(dict.items(owner))  # type: ignore[no-any-return]
+        return owner.copy() if type(owner) is dict else dict(dict.items(owner))
 
     def get(self, owner: Any, key: Any) -> Any:
         if not dict.__contains__(owner, key):  # Or a `defaultdict` would make it.
@@ -394,7 +394,7 @@ _OF_BASE: dict[type, Facet | None] = {
     staticmethod: _Parts("staticmethod", staticmethod, "__func__"),
     classmethod: _Parts("classmethod", classmethod, "__func__"),
 }
-_DISPATCHER = functools.singledispatch(len).__code__
+_DISPATCHER = functools.singledispatch(len).__code__  # type: ignore[attr-defined]
 
 
 def per_type(work_out: Any) -> Any:

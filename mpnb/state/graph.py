@@ -254,6 +254,8 @@ def first_edit(node: Node, facet: Facet, setups: Setups) -> delivery.Edit | None
         kind = type(value)
         if id(value) in made or places.is_running(kind):
             return True
+        if facet.is_named and key in policy.hashed_names(type(node.value)):
+            return True
         if before.get(key, changes.ABSENT) is not value:
             return False
         if in_class and facets.describes_class(key, value):

@@ -45,6 +45,7 @@ class Draft:
     walk: Walk
     chosen: list[Change]  # To objects that the workers already have.
     imports: list[str] = field(default_factory=list)
+    is_whole: bool = False  # It has all the changes to an installed package.
     new: dict[int, Node] = field(default_factory=dict)
     inner: list[Change] = field(default_factory=list)  # To nodes that were sent before.
 
@@ -102,7 +103,9 @@ class Mirror:
                 some = changes.between(
                     node.value, facet, held, node.contents.get(facet, held), stale
                 )
-                draft.inner += [c for c in some if not places.is_running(type(c.new))]
+                draft.inner += [
+                    c for c in some if not (places.is_running(type(c.new)) or policy.is_hash(c))
+                ]
         if stale and not package.is_own:
             for owner, facet in package.poll():
                 now = self._held.get((id(owner), facet), {})
@@ -173,21 +176,23 @@ class Mirror:
     ) -> Draft | None:
         if package.is_own:
             return self._draft(package, [])
-        found[:] = [change for change in found if not policy.is_environments(change)]
-        if all(map(policy.is_lazy_import, found)):
+        found[:] = [c for c in found if not (policy.is_environments(c) or policy.is_derived(c))]
+        if not found:
             return self._draft(package, []) if package.name in self._last else None
         if package.is_native or package.name in places.PROCESS_PACKAGES:
             return self._cautious_draft(package, found, evidence)
-        if any(map(policy.is_process_bound, found)):
-            return self._draft_without(
-                package,
-                found,
-                evidence,
-                list(filter(policy.is_process_bound, found)),
-                "it holds a thread or a process.",
-            )
-        # A flag may stand for what one of these imports did.
-        return self._draft(package, found, [*package.modules, *package.lazy_imports])
+        found[:] = [
+            change
+            for change in found
+            if not places.describes_process(policy.module_of(change))
+            or self._verdict(package, [change], evidence).required
+        ]
+        if culprits := list(filter(policy.is_process_bound, found)):
+            why = "it holds a thread or a process."
+            return self._draft_without(package, found, evidence, culprits, why)
+        draft = self._draft(package, found, policy.imports_behind(package, found))
+        draft.is_whole = True
+        return draft
 
     def _verdict(self, package: Package, found: list[Change], evidence: Evidence) -> policy.Verdict:
         again = [change for change in found if policy.slot_of(*change[:3]) in self._sent]
@@ -199,12 +204,14 @@ class Mirror:
     def _cautious_draft(self, package: Package, found: list[Change], evidence: Evidence) -> Draft:
         verdict = self._verdict(package, found, evidence)
         if verdict.configured:
-            why = f"{package.name}'s own code made it, and it may stand for what only this process has."
+            why = "the library's own code made it, and it may stand for state in this process."
             self._warn(package, verdict.configured, evidence, why)
-        optional = verdict.optional if all(map(graph.can_send, verdict.optional)) else []
+        failed = {policy.module_of(c) for c in verdict.optional if not graph.can_send(c)}
+        optional = [c for c in verdict.optional if policy.module_of(c) not in failed]
         wanted = set(map(id, verdict.required + optional))
         self._note_withheld([change for change in found if id(change) not in wanted])
-        return self._draft(package, [change for change in found if id(change) in wanted])
+        chosen = [change for change in found if id(change) in wanted]
+        return self._draft(package, chosen, policy.imports_behind(package, chosen))
 
     def _draft_without(
         self,
@@ -243,7 +250,7 @@ class Mirror:
             else:
                 culprits = draft.chosen + draft.inner
             culprits = [change for change in culprits if not graph.can_send(change)]
-            if draft.imports and culprits:
+            if draft.is_whole and culprits:
                 again = self._draft_without(package, found, evidence, culprits, why)
                 return self._send(again, found, evidence) if again else []
             why += f" They keep their own import of {package.name}."
@@ -257,12 +264,13 @@ class Mirror:
         if parcel is None:
             return []
         changed = baseline.changes_in(package) if package.is_own else draft.chosen
-        what = policy.listing([c for c in changed if not policy.is_lazy_import(c)]) or package.name
+        what = policy.listing([c for c in changed if not policy.is_derived(c)]) or package.name
         self.sizes.append((what, parcel.size))
         return [delivery.Notice(package.name, parcel.key, what)]
 
     def _pack(self, draft: Draft) -> Parcel | None:
-        package, edits = draft.package, []
+        package = draft.package
+        edits: list[delivery.Edit] = []
         for node in draft.new.values():
             if node.is_matched:
                 edits += filter(
@@ -354,6 +362,8 @@ class Mirror:
         """What finds the worker's own version of this object, if it will have one."""
         key, token = id(value), self._token(value)
         if issubclass(type(value), ModuleType):
+            if self._is_packing and not self._ledger.dry:
+                imports.note_needed(value.__name__)
             return None
         if not self._is_packing and identity.is_definition(value) and identity.is_importable(value):
             return None
@@ -376,6 +386,8 @@ class Mirror:
             return None
         if not graph.is_dependable(address):
             return None
+        if self._is_packing and not self._ledger.dry:
+            imports.note_needed(address.module)
         if self._is_packing or (key not in self._diverged and graph.is_resident(value, address)):
             return Call(baseline.resolve, address, type(value).__name__)
         return None

@@ -24,10 +24,12 @@ PROCESS_PACKAGES = frozenset({
     "linecache", "inspect", "warnings", "logging", "re", "typing", "typing_extensions", "copyreg",
     "ctypes", "weakref", "sysconfig", "platform", "_strptime", "uuid", "pdb", "bdb", "unittest",
     "psutil", "pygments", "cloudpickle", "threadpoolctl", "setuptools", "pkg_resources",
-    "_distutils_hack", "_ssl", "posix", "nt", "posixpath", "ntpath", "loky", "dask", "distributed", "ray",
+    "_distutils_hack", "_ssl", "posix", "nt", "posixpath", "ntpath", "loky", "dask", "distributed",
+    "ray", "filelock", "numba", "llvmlite", "torch._dynamo", "torch._inductor", "torch._subclasses",
+    "torch.fx", "joblib.externals", "joblib.executor", "accelerate.state",
 })  # fmt: skip
 
-# By module. They follow by the settings table, differ in each worker on purpose, or are the shell's.
+# By module. They follow by the settings table, differ in each worker, or are caches.
 LEFT_ALONE: dict[str, set[str]] = {
     "sys": {
         "path", "modules", "argv", "meta_path", "path_hooks", "path_importer_cache", "stdin",
@@ -45,7 +47,9 @@ LEFT_ALONE: dict[str, set[str]] = {
     "tempfile": {"_name_sequence"},
     "linecache": {"cache", "_interactive_cache"},
     "re": {"_cache", "_cache2"},
-    "base64": {"_b32tab2", "_b32rev", "_b85chars", "_b85chars2", "_b85dec", "_a85chars", "_a85chars2"},
+    "base64": {
+        "_b32tab2", "_b32rev", "_b85chars", "_b85chars2", "_b85dec", "_a85chars", "_a85chars2",
+    },
     "filecmp": {"_cache"},
     "_ctypes": {"_pointer_type_cache"},
     "sqlite3.dbapi2": {"adapters", "converters"},
@@ -58,14 +62,10 @@ LEFT_ALONE: dict[str, set[str]] = {
     "numpy.core.arrayprint": {"_format_options"},
     "numpy.ma.core": {"masked_print_option"},
     "scipy.fft._pocketfft.helper": {"_config"},
-    "numba.np.ufunc.parallel": {
-        "_backend_init_process_lock", "_get_num_threads", "_get_parallel_chunksize",
-        "_get_sched_size", "_get_thread_id", "_is_initialized", "_set_num_threads",
-        "_set_parallel_chunksize", "_threading_layer",
-    },
     "sklearn._config": {"_threadlocal"},
     "pandas._config.config": {"_global_config"},
     "torch": {"_GLOBAL_DEVICE_CONTEXT"},
+    **{f"torch.{d}": {"_lazy_seed_tracker", "_queued_calls"} for d in ("cuda", "mtia", "xpu")},
     "torch._tensor_str": {"PRINT_OPTS"},
     "torch.multiprocessing": {"_sharing_strategy"},
     "torch.__future__": {
@@ -97,6 +97,13 @@ _RUNNING = {
 
 def package_of(module: object) -> str:
     return module.partition(".")[0] if type(module) is str else ""
+
+
+def describes_process(module: str) -> bool:
+    return (
+        package_of(module) in PROCESS_PACKAGES
+        or ".".join(module.split(".")[:2]) in PROCESS_PACKAGES
+    )
 
 
 def home_of(value: Any) -> str:

@@ -16,7 +16,9 @@ from mpnb.state import authorship, baseline, facets, places
 from mpnb.state.authorship import Evidence
 from mpnb.state.baseline import Package
 from mpnb.state.changes import ABSENT, Change
+from mpnb.state.marks import pointers
 from mpnb.transfer import identity, paths
+from mpnb.transfer.cells import record
 
 _NAMED_AT_MOST = 3
 
@@ -39,20 +41,52 @@ def is_kernels(change: Change) -> bool:
     return bool(homes) and homes <= places.KERNEL_PACKAGES - {"__main__", "__mp_main__"}
 
 
-def is_lazy_import(change: Change) -> bool:
-    new = change.new
-    if change.facet is not facets.VARIABLES or change.old is not ABSENT:
+def is_derived(change: Change) -> bool:
+    """What a worker works out for itself: a lazy import, or a hash, which differs there."""
+    owner, new = change.owner, change.new
+    if change.facet is not facets.VARIABLES:
+        return is_hash(change)
+    if change.old is not ABSENT:
         return False
     if issubclass(type(new), ModuleType):
-        return sys.modules.get(f"{change.owner.__name__}.{change.key}") is new
-    if "__getattr__" not in facets.module_dict(change.owner):
-        return False
-    place = baseline.place_of(new)  # As a module's `__getattr__` leaves it.
+        return sys.modules.get(f"{owner.__name__}.{change.key}") is new
+    is_lazy = "__getattr__" in facets.module_dict(owner) or "__getattr__" in vars(type(owner))
+    place = baseline.place_of(new)
+    is_own_name = place is not None and change.key in (
+        place.key,
+        getattr(new, "__name__", None) if identity.is_definition(new) else None,
+    )
+    return is_lazy and is_own_name and place.package.name == places.package_of(owner.__name__)  # type: ignore[union-attr]
+
+
+def is_hash(change: Change) -> bool:
+    return change.facet.is_named and change.key in hashed_names(type(change.owner))
+
+
+@facets.per_type
+def hashed_names(kind: type) -> frozenset[str]:
+    """The attributes in which its `__hash__` keeps its result."""
+    methods = (facets.class_dict(base).get("__hash__") for base in facets.bases_of(kind))
+    stores = (authorship.stores_of(method) for method in methods if type(method) is FunctionType)
+    return frozenset().union(*stores)
+
+
+def module_of(change: Change) -> str:
     return (
-        place is not None
-        and place.key == change.key
-        and place.package is baseline.place_of(change.owner).package
-    )  # type: ignore[union-attr]
+        str([*baseline.lineage(change.owner)][-1].key)
+        if baseline.is_placed(id(change.owner))
+        else ""
+    )
+
+
+def imports_behind(package: Package, some: list[Change]) -> list[str]:
+    """Lazy imports made by code that uses what has changed: a flag may stand for one of them."""
+    if not package.lazy_imports:
+        return []
+    names = {change.key for change in some if change.facet.is_named}
+    for owner in {id(c.owner): c.owner for c in some if not c.facet.is_named}.values():
+        names.update(place.key for place in baseline.lineage(owner) if place.facet.is_named)
+    return [name for name, used in list(package.lazy_imports.items()) if used & names]
 
 
 def is_like_first_use(change: Change) -> bool:
@@ -81,25 +115,39 @@ class Verdict(NamedTuple):
 REQUIRED, OPTIONAL, CONFIGURED, IGNORED = range(4)
 
 
+# Judging is slow, so a verdict stands until the user runs more code.
+_judged: dict[tuple[Any, ...], int] = {}
+
+
 def judge(package: Package, changes: list[Change], evidence: Evidence) -> Verdict:
+    if _judged.get(()) != (now := len(record.cells) + record.revision):
+        _judged.clear()
+        _judged[()] = now
     sorted_out: tuple[list[Change], ...] = [], [], [], []
     for change in changes:
-        sorted_out[_judge(package, change, evidence)].append(change)
+        owner, facet, key, old, new, _ = change
+        values = pointers(new) if type(old) is list and key is None else id(new)
+        if (slot := (id(owner), facet, id(key), values, type(new))) not in _judged:
+            _judged[slot] = _judge(package, change, evidence)
+        sorted_out[_judged[slot]].append(change)
     return Verdict(*sorted_out[:IGNORED])
 
 
 def _judge(package: Package, change: Change, evidence: Evidence) -> int:
-    is_process = package.name in places.PROCESS_PACKAGES
     if slot_of(*change[:3]) in received or _is_from_outside(change, package):
         return REQUIRED
-    if evidence.made_by_user(change, directly=is_process):
+    if evidence.made_by_user(change):
         return REQUIRED
-    if is_process or is_lazy_import(change):
+    if places.describes_process(module_of(change)) or is_derived(change):
         return IGNORED
     setters = evidence.setters(change)
+    if authorship.holds_users_code(change):
+        return REQUIRED if setters else OPTIONAL
     is_for_effect = any(setter.is_for_effect for setter in setters)
     if setters and all(setter.is_pure for setter in setters):
         return REQUIRED if is_for_effect else OPTIONAL
+    if change.old is ABSENT and identity.is_definition(change.new) and change.facet.is_named:
+        return IGNORED  # Its own function, wrapped or bound on first use.
     is_routine = is_like_first_use(change) or _is_found_late(change)
     return CONFIGURED if is_for_effect or not is_routine else IGNORED
 
@@ -107,7 +155,11 @@ def _judge(package: Package, change: Change, evidence: Evidence) -> int:
 def _is_from_outside(change: Change, package: Package) -> bool:
     """A method that another library has added to its class, as `tqdm.pandas()` does."""
     is_method = change.facet is facets.CLASS_ATTRIBUTES and type(change.new) is FunctionType
-    return is_method and places.home_of(change.new) not in (package.name, "", *sys.stdlib_module_names)
+    return is_method and places.home_of(change.new) not in (
+        package.name,
+        "",
+        *sys.stdlib_module_names,
+    )
 
 
 def _is_found_late(change: Change) -> bool:

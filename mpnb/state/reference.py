@@ -6,6 +6,7 @@ import os
 import pickle
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from multiprocessing import spawn
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
@@ -30,13 +31,18 @@ _unverified: dict[str, None] = {}
 
 
 def note_early_use() -> None:
-    """As mpnb is loaded: which libraries the cells so far could have changed."""
-    names = imports.libraries()
-    for name, value in list(host.main_namespace.items()):
-        if name not in host.hidden and type(value) not in paths.ATOMS:
-            is_module = issubclass(type(value), ModuleType)
-            names.append(value.__name__ if is_module else places.home_of(value))
-    for name in map(places.package_of, names):
+    """As mpnb is loaded: which libraries the cells so far have used, and not only imported."""
+    words, names = record.words, []
+    for name in host.main_namespace.keys() & {*words.edited, *words.called} - host.hidden.keys():
+        value = host.main_namespace[name]
+        place = baseline.place_of(value)
+        is_module = issubclass(type(value), ModuleType)
+        names.append(places.package_of(value.__name__) if is_module else places.home_of(value))
+        names += [place.package.name] if place else []
+    if any(name == "__main__" or imports.is_users(name) for name in names) or words.roots:
+        # Their code may use a library that the cells name nowhere else.
+        names += map(places.package_of, imports.libraries())
+    for name in names:
         package = baseline.packages.get(name)
         if package and package.is_late and not package.is_own and _is_of_interest(package):
             _unverified[name] = None
@@ -78,6 +84,7 @@ def _entries(packages: set[Package]) -> tuple[list[Entry], list[Any]]:
     entries: list[Entry] = []
     objects: list[Any] = []
     numbers: dict[int, int] = {}
+    value: Any
     for package, owner, facet, key in baseline.all_places():
         if package not in packages or type(key) not in paths.ATOMS:
             continue
@@ -124,13 +131,36 @@ def main() -> None:
     os._exit(0)
 
 
-def _ask(names: list[str], entries: list[Entry]) -> list[dict[Facet, Outline]]:
+def _ask(names: list[str], entries: list[Entry]) -> list[list[dict[Facet, Outline]]]:
+    """Of two processes, since what they disagree on, such as a set's order, tells nothing."""
     command = python_command(__name__, os.fsdecode(spawn.get_executable()))
     request = pickle.dumps(([p for p in sys.path if isinstance(p, str)], names, entries))
-    done = subprocess.run(
-        command, input=request, capture_output=True, timeout=_PATIENCE, check=True
-    )
-    return pickle.loads(done.stdout)  # type: ignore[no-any-return]
+
+    def ask(_: int) -> Any:
+        done = subprocess.run(
+            command, input=request, capture_output=True, timeout=_PATIENCE, check=True
+        )
+        return pickle.loads(done.stdout)
+
+    with ThreadPoolExecutor(2) as threads:
+        return list(threads.map(ask, range(2)))
+
+
+def _agreed(ours: Outline, one: Outline, other: Outline, *, is_list: bool) -> Outline:
+    """Ours stands in for whatever differs from one import to the next."""
+    if one == other:
+        return one
+    if is_list:
+        return one if len(one) == len(other) != len(ours) else ours
+    first, second = dict(one), dict(other)
+    is_stable = first.keys() == second.keys()
+    kept = [
+        (key, first[key] if key in first and first[key] == second.get(key) else value)
+        for key, value in ours
+        if key in first or not is_stable
+    ]
+    known = dict(ours)
+    return kept + [slot for slot in one if is_stable and slot[0] not in known]
 
 
 def _as_imported(here: Contents, ours: Outline, theirs: Outline) -> Contents:
@@ -166,10 +196,13 @@ def verify() -> list[policy.Problem]:
     numbers = {id(value): number for number, value in enumerate(objects)}
     with baseline.lock:
         corrected = []
-        for value, answer in zip(objects, answers, strict=True):
-            for facet, theirs in answer.items():
-                here = baseline.original(value, facet)
-                if here is not None and (ours := _outline(here, numbers)) != theirs:
+        for value, one, other in zip(objects, *answers, strict=True):
+            for facet in one.keys() & other.keys():
+                if (here := baseline.original(value, facet)) is None:
+                    continue
+                ours = _outline(here, numbers)
+                theirs = _agreed(ours, one[facet], other[facet], is_list=isinstance(here, list))
+                if theirs != ours and not (facet is facets.MEMBERS and dict(theirs) == dict(ours)):
                     corrected.append((value, facet, _as_imported(here, ours, theirs)))
         for change in baseline.correct(corrected):
             policy.found_late.add(policy.slot_of(*change[:3]))

@@ -9,6 +9,7 @@ from __future__ import annotations
 import importlib
 import sys
 import threading
+import traceback
 from collections.abc import Callable, Iterable, Iterator
 from types import FrameType, ModuleType
 from typing import Any
@@ -20,7 +21,7 @@ from mpnb.state.changes import Change
 from mpnb.state.facets import VARIABLES, Facet, module_dict
 from mpnb.transfer.cells import record
 
-_bootstrap: Any = importlib._bootstrap  # type: ignore[attr-defined]
+_bootstrap: Any = importlib._bootstrap
 
 after_import: list[Callable[[], object]] = []
 strays: set[str] = set()  # In `sys.modules`, but not put there by an import.
@@ -74,6 +75,13 @@ def _importer(frame: FrameType | None) -> str:
     return places.package_of(frame.f_globals.get("__name__")) if frame else ""
 
 
+def _names_in_use(package: str) -> set[str]:
+    """By the functions of this package that are running."""
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    own = (f for f in frames if places.package_of(f.f_globals.get("__name__")) == package)
+    return {name for frame in own for name in frame.f_code.co_names}
+
+
 def _begin(name: str) -> None:
     """To check every package would slow a library's lazy imports, which seldom reach further."""
     importer = _import.importer = _importer(sys._getframe())
@@ -93,12 +101,12 @@ def _end(name: str, recording: Recording) -> None:
         _known.update(new)
         baseline.add(new)
         for package, some in effects:
-            baseline.absorb(package, some)
+            baseline.absorb(package, some, name)
     if name not in sys.modules:
         return
     importer = baseline.packages.get(_import.importer)
     if importer and not importer.is_own:
-        importer.lazy_imports[name] = None
+        importer.lazy_imports[name] = _names_in_use(importer.name)
     elif _import.importer == "__main__" or (importer and effects):
         record.note_import(name)
 
@@ -139,7 +147,7 @@ def catch_up() -> None:
     """With modules that came, went or ran again without an import statement."""
     with baseline.lock:
         _note_strays()
-        again = []
+        again: list[str] = []
         for package in list(baseline.packages.values()):
             if package.is_own and (names := _replaced(package)):
                 baseline.remove(package, names)

@@ -73,6 +73,7 @@ class _Sighting(NamedTuple):
 
 
 _seen: set[str] = set()
+_needed: dict[str, None] = {}
 _script_sources: dict[str, bytes] = {}
 _users_modules: dict[str, _Sighting] = {}
 
@@ -156,6 +157,11 @@ def imported() -> list[str]:
     return [name for name in names if identity.is_importable_module(name)]
 
 
+def note_needed(name: str) -> None:
+    """A module that workers must import to be given its package's changes."""
+    _needed[name] = None
+
+
 def libraries() -> list[str]:
     """The installed modules that the cells import, directly or through the user's own."""
     names = dict.fromkeys(imported())
@@ -165,6 +171,8 @@ def libraries() -> list[str]:
                 names[value.__name__] = None
             elif identity.is_definition(value) and identity.is_importable(value):
                 names[value.__module__] = None
+    packages = {name.partition(".")[0] for name in names}
+    names |= {name: None for name in list(_needed) if name.partition(".")[0] in packages}
     installed = (name for name in names if _file_of(sys.modules.get(name)))
     return [name for name in installed if not is_users(name) and not name.startswith("mpnb")]
 

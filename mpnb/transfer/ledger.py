@@ -148,7 +148,9 @@ class Ledger:
             module = sys.modules.get(name)
             if module is not None and self._strays.get(name) is not module:
                 self._strays[name] = module
-                self._add_step(functools.partial(imports.put, name, module), f"sys.modules[{name!r}]")
+                self._add_step(
+                    functools.partial(imports.put, name, module), f"sys.modules[{name!r}]"
+                )
 
     def _announce(self, notices: list[delivery.Notice]) -> None:
         if notices:
@@ -369,13 +371,13 @@ class Ledger:
         self.round += 1
         if self._unreached:
             self.reach(Reads())
-        now = record.revision, len(record.cells)
-        if self._revision is not None and (self._revision, self._cell_count) != now:
+        moment = record.revision, len(record.cells)
+        if self._revision is not None and (self._revision, self._cell_count) != moment:
             if self._revision != record.revision:
                 self._add_step(imports.plan(), "the imports")
             self._follow_process()
             self._merge_imports()
-            self._revision, self._cell_count = now
+            self._revision, self._cell_count = moment
         serial = stamps.serial
         rebound = [
             name

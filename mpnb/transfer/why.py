@@ -69,7 +69,9 @@ class Report:
             )
 
         rows = [cells("th", ["Name", "Type", "Size", ""]), *(cells("td", r) for r in self._table())]
-        problems = "".join(f"<pre>{html.escape(problem)}</pre>" for problem in self.problems + self.not_sent)
+        problems = "".join(
+            f"<pre>{html.escape(problem)}</pre>" for problem in self.problems + self.not_sent
+        )
         return f"<p>{html.escape(self._headline())}</p><table>{''.join(rows)}</table>{problems}"
 
 

@@ -26,7 +26,6 @@ from mpnb.state import watcher
 from mpnb.system import Channel, Handle, answer_nudges, as_descriptor, flush_native_streams
 from mpnb.transfer import holdings as holdings_module
 from mpnb.transfer import other_picklers, settings
-from mpnb.transfer import settings
 from mpnb.transfer.holdings import Contents, Manifest, holdings, unpack_failure
 from mpnb.workers import crash
 from mpnb.workers import slot as slots
