@@ -54,6 +54,27 @@ def _load_seconds():
         return kernel.value("spent")
 
 
+def _import_seconds(load):
+    with Kernel(load=load) as kernel:
+        kernel.run("%config Mpnb.warm_start = False" if load else "pass")
+        kernel.run("""
+            import time
+            began = time.perf_counter()
+            import torch, pandas, sklearn.linear_model, matplotlib.pyplot
+            spent = time.perf_counter() - began
+        """)
+        return kernel.value("spent")
+
+
+def _imports():
+    """The best of several, taken in turns, since noise only ever adds."""
+    stock, loaded = zip(
+        *([_import_seconds(load) for load in (False, True)] for _ in range(7)), strict=True
+    )
+    label = "Importing torch, pandas, scikit-learn and matplotlib"
+    return {f"{label}, without mpnb": min(stock), f"{label}, with it": min(loaded)}
+
+
 _DEATHS = """
 import multiprocessing, os, time
 from pathlib import Path
@@ -113,4 +134,4 @@ def measure():
             if size == "a new notebook":
                 for kernel in stock, loaded:
                     kernel.run("fill_the_notebook()")
-    return figures | _reactions()
+    return figures | _imports() | _reactions()

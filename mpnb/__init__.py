@@ -13,6 +13,7 @@ The package's map. Imports run from top to bottom only:
     fallback                the single-process switch
     workers                 starting, feeding, hearing and ending workers; the worker's own side
     transfer                what crosses: definitions, values, handles, settings, cell modules
+    state                   modules as the notebook has them, found by comparing with their imports
     serialize               what files, databases and generators do not tell about themselves
     system                  one contract, and a file for each operating system
     base                    errors, options, the journal, and how a patch is made

@@ -4,8 +4,10 @@ from tests.kernel import METHODS, PRELUDE, Kernel
 
 
 def pytest_addoption(parser):
-    parser.addoption("--full", action="store_true", help="run tests/stress at full length")
-    parser.addoption("--seed", type=int, default=0, help="for the random faults of tests/stress")
+    parser.addoption(
+        "--full", action="store_true", help="run tests/stress and tests/state at full length"
+    )
+    parser.addoption("--seed", type=int, default=0, help="for tests/stress and tests/state")
 
 
 @pytest.fixture

@@ -42,7 +42,12 @@ def applies(path, method):
 
 
 CASES = [
-    pytest.param(path, method, id=f"{path.parent.name}/{path.stem}-{method}")
+    pytest.param(
+        path,
+        method,
+        id=f"{path.parent.name}/{path.stem}-{method}",
+        marks=[pytest.mark.libraries] * (path.parent.name == "libraries"),
+    )
     for path in sorted(ROOT.rglob("*.py"))
     for method in CHOSEN
     if applies(path, method)
@@ -68,7 +73,7 @@ def test_notebook(path, method):
         pytest.skip("Wine cannot run Gloo")
     text = path.read_text(encoding="utf-8")
     for package in re.findall(
-        r"^(?:import|from) (torch|h5py|multiprocess)\b", text, flags=re.MULTILINE
+        r"^(?:import|from) (torch|h5py|multiprocess|dill|joblib|mpmath)\b", text, flags=re.MULTILINE
     ):
         if not importlib.util.find_spec(package):
             pytest.skip(f"{package} is not installed")

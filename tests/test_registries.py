@@ -219,7 +219,7 @@ def test_installed_libraries(kernel):
 
 
 @pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="torch is not installed")
-def test_an_ordinary_notebook_sends_no_changes_to_its_libraries(kernel):
+def test_an_ordinary_notebook_sends_no_changes_to_native_libraries(kernel):
     kernel.run("""
         import dataclasses, functools, pydantic, torch
         from sklearn.base import BaseEstimator
@@ -238,4 +238,6 @@ def test_an_ordinary_notebook_sends_no_changes_to_its_libraries(kernel):
         def collate(batch): ...
         loader = torch.utils.data.DataLoader([1], collate_fn=collate)
     """)
-    assert kernel.value("[row.name for row in __import__('mpnb').why(1).modules]") == []
+    changed = kernel.value("[row.name for row in __import__('mpnb').why(1).modules]")
+    assert [name for name in changed if name.startswith(("torch", "sklearn"))] == []
+    assert kernel.value("__import__('mpnb').why(1).not_sent") == []

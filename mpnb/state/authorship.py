@@ -98,6 +98,15 @@ def _function_of(value: Any) -> FunctionType | None:
     return value if type(value) is FunctionType else None
 
 
+def _returned_by(value: Any) -> Any:
+    """What a plain getter gives, as in `library.table()["key"] = 1`. Anything else is itself."""
+    if type(value) is FunctionType and len(names := value.__code__.co_names) == 1:
+        code = _study(value.__code__)
+        if not (code.stores or code.returns_nothing or value.__code__.co_argcount):
+            return value.__globals__.get(names[0], value)
+    return value
+
+
 def _namespace_of(value: Any) -> Any:
     kind = type(value)
     if issubclass(kind, ModuleType):
@@ -199,7 +208,7 @@ class Evidence:
     @functools.cached_property
     def _edited(self) -> dict[int, int | None]:
         meanings = self._meanings(self._words.edited, self._namespaces)
-        return {id(value): cell for value, cell in meanings}
+        return {id(_returned_by(value)): cell for value, cell in meanings}
 
     @functools.cached_property
     def _called(self) -> list[tuple[FunctionType, int | None]]:

@@ -184,10 +184,10 @@ def resolve(address: Address, kind: str | None = None) -> Any:
     try:
         for facet, key in address.steps:
             before = original(value, facet)
-            is_new = before is None or (
-                address.after and type(before) is dict and key not in before
-            )
-            value = facet.get(value, key) if is_new else before[key]  # type: ignore[index]
+            if before is None or (address.after and key not in dict(facets.slots_of(before))):
+                value = facet.get(value, key)
+            else:
+                value = before[key]
     except (LookupError, TypeError, AttributeError, ValueError):
         raise LookupError(f"a fresh import makes no {address}") from None
     if kind is not None and type(value).__name__ != kind:

@@ -22,7 +22,6 @@ from types import (
     MappingProxyType,
     MemberDescriptorType,
     MethodType,
-    ModuleType,
     SimpleNamespace,
 )
 from typing import Any
@@ -35,7 +34,7 @@ Contents = dict[Any, Any] | list[Any]
 
 _by_name: dict[str, Facet] = {}
 class_dict = vars(type)["__dict__"].__get__
-module_dict = vars(ModuleType)["__dict__"].__get__
+module_dict = identity.module_dict
 
 
 def slots_of(contents: Contents) -> Iterable[tuple[Any, Any]]:

@@ -87,6 +87,7 @@ class Node:
         self.contents: dict[Facet, Contents] = {}
         self.is_kept = False  # The worker's import makes it, and it is not copied.
         self.snapshot: Snapshot | None = None  # Of one that goes by value and is not looked into.
+        self.is_holder = False  # Like a tuple, it changes only if what it holds does.
         self.parcel: Any = None
 
     @property
@@ -206,12 +207,12 @@ class Walk:
             node.contents = {}
             self.holders.append((value, held))
             # A descriptor or a sentinel that its import made stays the one that it is.
-            if not (
-                node.address
-                and (kind is object or (facets.is_descriptor(kind) and not self.package.is_late))
-            ):
-                return held
-            node.is_kept = True
+            is_code = facets.is_descriptor(kind) and not self.package.is_late
+            node.is_holder, node.is_kept = True, bool(node.address) and (kind is object or is_code)
+            if not node.is_kept:
+                node.address = None
+            if kind is tuple and not held:
+                return []
         self.nodes[id(value)] = node
         return held
 
@@ -299,8 +300,6 @@ def is_resident(value: Any, address: Address) -> bool:
         1
     ] in places.LEFT_ALONE.get(address.module, ()):
         return not reducers.is_opaque(kind)
-    if issubclass(kind, tuple):
-        return False
     if found and facets.shows_all_its_state(kind):
         return True
     return (

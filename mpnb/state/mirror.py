@@ -133,6 +133,7 @@ class Mirror:
     def inherit(self) -> None:
         """For workers that are about to be forked, and so to have it all."""
         delivery.mirrors.add(self)
+        imports.watch_modules()
         watcher.catch_up()
         with baseline.lock:
             for package in list(baseline.packages.values()):
@@ -322,7 +323,7 @@ class Mirror:
             if key in draft.new:
                 node.parcel, self._nodes[key] = parcel, self._pending.pop(key, node)
                 is_whole = not (node.contents or node.address or identity.is_definition(node.value))
-                if is_whole and self._ledger.lasting:
+                if is_whole and not node.is_holder and self._ledger.lasting:
                     node.snapshot = Snapshot(node.value, parcel.handles if parcel else ())
             else:
                 self._nodes[key].contents = node.contents
@@ -352,6 +353,12 @@ class Mirror:
             or key in self._pending
             or key in self._displaced
         )
+
+    def may_be_shared(self, value: Any) -> bool:
+        """Whether a global may refer to this part of an update, and so depend on all of it."""
+        kind = type(value)
+        is_code = identity.is_definition(value) or issubclass(kind, ModuleType)
+        return not (is_code or self.may_know(id(value))) and bool(baseline.facets_of(value))
 
     def goes_by_value(self, definition: Any) -> bool:
         """Whether it is one that its name will find only once this update has been applied."""

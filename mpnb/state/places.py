@@ -71,6 +71,7 @@ LEFT_ALONE: dict[str, set[str]] = {
     "torch.__future__": {
         "_overwrite_module_params_on_conversion", "_swap_module_params_on_conversion",
     },
+    "matplotlib.backends": {"backend"},
     "matplotlib.backends.registry": {"backend_registry"},
     "matplotlib.pyplot": {"_backend_mod", "_REPL_DISPLAYHOOK"},
     "matplotlib.cm": {"_colormaps"},

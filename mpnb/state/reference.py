@@ -26,6 +26,7 @@ _PATIENCE = 300  # Seconds.
 # An object: the number of its owner or None for a module, the step to it, and what to read.
 Entry = tuple[int | None, Facet, Any, tuple[Facet, ...]]
 Outline = list[tuple[Any, Any]]
+Answer = tuple[list[bool], list[dict[Facet, Outline]]]  # Which are there, and what they hold.
 
 _unverified: dict[str, None] = {}
 
@@ -119,6 +120,7 @@ def main() -> None:
             except Exception:
                 objects.append(ABSENT)
         numbers = {id(value): number for number, value in reversed(list(enumerate(objects)))}
+        found = [value is not ABSENT for value in objects]
         outlines = [
             {
                 f: _outline(f.read(value), numbers)
@@ -127,11 +129,11 @@ def main() -> None:
             }
             for entry, value in zip(entries, objects, strict=True)
         ]
-        pickle.dump(outlines, answer)
+        pickle.dump((found, outlines), answer)
     os._exit(0)
 
 
-def _ask(names: list[str], entries: list[Entry]) -> list[list[dict[Facet, Outline]]]:
+def _ask(names: list[str], entries: list[Entry]) -> list[Answer]:
     """Of two processes, since what they disagree on, such as a set's order, tells nothing."""
     command = python_command(__name__, os.fsdecode(spawn.get_executable()))
     request = pickle.dumps(([p for p in sys.path if isinstance(p, str)], names, entries))
@@ -193,10 +195,11 @@ def verify() -> list[policy.Problem]:
         why = f"if one was made before mpnb was loaded, it could not be found ({one_line(error)})."
         return [policy.Problem(p.name, p.name, None, why) for p in packages]
     _unverified.clear()
-    numbers = {id(value): number for number, value in enumerate(objects)}
+    (found, first), (_, second) = answers
+    numbers = {id(value): number for number, value in enumerate(objects) if found[number]}
     with baseline.lock:
         corrected = []
-        for value, one, other in zip(objects, *answers, strict=True):
+        for value, one, other in zip(objects, first, second, strict=True):
             for facet in one.keys() & other.keys():
                 if (here := baseline.original(value, facet)) is None:
                     continue

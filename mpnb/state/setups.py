@@ -12,6 +12,7 @@ from mpnb.state.buffers import Buffer
 from mpnb.state.changes import Change
 from mpnb.state.facets import Contents, Facet
 from mpnb.transfer import identity, paths
+from mpnb.transfer.packer import can_cross
 
 
 class Effects:
@@ -47,6 +48,15 @@ def recorded(name: str) -> Iterator[None]:
             effects[name].end()
 
 
+def _undoing(change: Change) -> Change:
+    """If what the cell replaced cannot cross, as when it is run again, it finds the import's."""
+    value = change.old
+    before = baseline.original(change.owner, change.facet)
+    if isinstance(before, dict) and value is not changes.ABSENT and not can_cross(value):
+        value = before.get(change.key, changes.ABSENT)
+    return change._replace(old=change.new, new=value, moved=False)
+
+
 class Setups:
     """Modules as workers should have them just `before` they run these cells, or just after."""
 
@@ -59,7 +69,7 @@ class Setups:
         self._undone: dict[tuple[int, Facet], list[Change]] = {}
         for some in done if before else ():
             if not isinstance(some[0].facet, Buffer):
-                undoing = [c._replace(old=c.new, new=c.old, moved=False) for c in some]
+                undoing = [_undoing(change) for change in some]
                 self._undone.setdefault((id(some[0].owner), some[0].facet), [])[:0] = undoing
         self.made_by_workers = {
             id(value)

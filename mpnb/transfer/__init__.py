@@ -1,6 +1,6 @@
 """What crosses between processes, and how. One task's walk:
 
-cells, code, stamps       found: what the cells did, what code reads, what has been rebound
+cells, words, code, stamps found: the names in cells, what code reads, what has been rebound
 scripts                   the namespaces that `%run` leaves, whose globals cross like the notebook's
 ledger, parcels           the globals that a group of workers is given, each packed once
 messages                  tasks, results and queue items
@@ -11,8 +11,7 @@ packer                    packed: the pickler, which hands each kind of object t
   reducers, reopening       the table of other kinds; files and databases
   depth                     what is nested past the recursion limit
   lending                   locks, pipes and other handles of the operating system
-imports, settings, edits  the state of the process, which follows the globals
-registries, nooks         the notebook's definitions that libraries hold
+imports, settings         the state of the process; that of modules is in `mpnb.state`
 cell_modules, ...         `%%spawn_safe`: its record, its file, and its run in a worker
 other_picklers, dilled    code that a library pickles itself, with dill or cloudpickle
 holdings                  unpacked: what a worker holds, and how it asks for more

@@ -7,6 +7,7 @@ import itertools
 import os
 import sys
 import weakref
+from collections.abc import Callable
 from types import FunctionType, ModuleType
 from typing import Any
 
@@ -15,6 +16,9 @@ from mpnb.transfer import scripts
 from mpnb.transfer.scripts import variables
 
 CachedFunction: type = type(functools.cache(len))
+
+# `vars` would make a `LazyLoader`'s module import itself.
+module_dict: Callable[[Any], dict[str, Any]] = vars(ModuleType)["__dict__"].__get__
 
 _by_token: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
 _tokens: dict[int, tuple[str, object]] = {}  # By id: a metaclass may redefine equality.
@@ -109,10 +113,10 @@ def is_importable_module(name: object) -> bool:
     if not isinstance(name, str) or name in ("__main__", "__mp_main__") or name not in sys.modules:
         return False
     top = sys.modules.get(name.partition(".")[0])
-    if not isinstance(top, ModuleType):
+    if not issubclass(type(top), ModuleType):
         return top is not None
-    spec = vars(top).get("__spec__")
-    return bool(vars(top).get("__file__") or (spec and (spec.origin or spec.loader)))
+    spec = module_dict(top).get("__spec__")
+    return bool(module_dict(top).get("__file__") or (spec and (spec.origin or spec.loader)))
 
 
 def is_importable(definition: Any) -> bool:

@@ -36,7 +36,8 @@ def _installed_folders() -> tuple[str, ...]:
 
 
 def _file_of(module: object) -> str | None:
-    file = vars(module).get("__file__") if isinstance(module, ModuleType) else None
+    is_module = issubclass(type(module), ModuleType)
+    file = identity.module_dict(module).get("__file__") if is_module else None
     return file if isinstance(file, str) else None
 
 
@@ -88,8 +89,9 @@ def _version(file: str) -> tuple[int, int] | None:
 
 def _sight(name: str) -> None:
     module = sys.modules[name]
-    spec, file = vars(module).get("__spec__"), os.path.abspath(_file_of(module) or "")
-    if "__notebook_names__" in vars(module) or not (spec and spec.name == name):
+    namespace = identity.module_dict(module)
+    spec, file = namespace.get("__spec__"), os.path.abspath(_file_of(module) or "")
+    if "__notebook_names__" in namespace or not (spec and spec.name == name):
         return
     source, version = None, _version(file)
     if type(spec.loader) is SourceFileLoader and version and version[1] < _MAX_SOURCE:
@@ -112,7 +114,10 @@ def watch_modules() -> None:
         for name in filter(is_users, new):
             _sight(name)
     for name, sighting in list(_users_modules.items()):
-        if getattr(sys.modules.get(name), "__spec__", None) is not sighting.spec:
+        if (
+            not is_users(name)
+            or identity.module_dict(sys.modules[name]).get("__spec__") is not sighting.spec
+        ):
             del _users_modules[name]
             if is_users(name):
                 _sight(name)

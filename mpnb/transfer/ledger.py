@@ -160,6 +160,9 @@ class Ledger:
         """A package's changes, which a worker unpacks only if it imports the package."""
         parcel = self._pack(update, roots, stamps.now())
         parcel.needs.update(filter(None, [after]))
+        for value in parcel.objects:
+            if self.owners.get(id(value)) is parcel and not self.mirror.may_be_shared(value):
+                del self.owners[id(value)]
         self.bindings[f"<{next(self._anonymous)}>"] = Binding(
             1, False, parcel.reads, parcel, shares=parcel.shares
         )

@@ -151,7 +151,7 @@ class ParcelPacker(Packer):
 
     def persistent_id(self, value: Any) -> Any:
         kind = type(value)
-        if kind in _UNTRACKED or self._listing:
+        if self._listing or (kind in _UNTRACKED and not (kind is tuple and self._knows(id(value)))):
             return None
         if kind is Reference:
             self.needs.add(value.parcel)
@@ -164,6 +164,8 @@ class ParcelPacker(Packer):
         ):
             self.met[key] = value
             return (call,)
+        if kind is tuple:
+            return None
         if (parcel := self.ledger.owners.get(key)) and self._can_alias(parcel):
             self.needs.add(parcel)
             return parcel.key, parcel.places[key]

@@ -45,32 +45,37 @@ class Words:
             for decorator in node.decorator_list:
                 self._note_call(ast.Call(decorator, [], []), cell)
         elif isinstance(node, ast.AugAssign):
-            self.edited.update(dict.fromkeys(_chain(node.target)[:1], cell))
+            self._put(self.edited, _chain(node.target)[:1], cell)
         elif isinstance(node, ast.Attribute | ast.Subscript) and not isinstance(node.ctx, ast.Load):
             names = _chain(node.value)
             if names[-1:] not in (["self"], ["cls"]):
-                self.edited.update(dict.fromkeys(names, cell))
+                self._put(self.edited, names, cell)
                 key = node.attr if isinstance(node, ast.Attribute) else _text(node.slice)
                 self._assign(key, names[-1] if names else "", cell)
 
+    @staticmethod
+    def _put(table: dict[str, int | None], names: list[str], cell: int | None) -> None:
+        for name in names:
+            table[name] = cell or table.get(name)
+
     def _assign(self, name: str, root: str, cell: int | None) -> None:
-        self.assigned[name] = cell
+        self._put(self.assigned, [name], cell)
         self.roots.setdefault(name, set()).add(root)
 
     def _note_call(self, node: ast.Call, cell: int | None) -> None:
         callee, *receiver = _chain(node.func) or [""]
-        self.called[callee] = cell
-        self.edited.update(dict.fromkeys(receiver, cell))
+        self._put(self.called, [callee], cell)
+        self._put(self.edited, receiver, cell)
         if callee == "exec" and node.args:
             with contextlib.suppress(SyntaxError, ValueError):
                 self.read(ast.parse(_text(node.args[0])), cell, in_module=True)
         if not receiver and callee in vars(builtins) and callee not in ("setattr", "delattr"):
             return
         for argument in node.args[:2]:  # As in `setattr(owner, "name", …)` or `patch("a.name")`.
-            self.edited.update(dict.fromkeys(_chain(argument)[:1], cell))
+            self._put(self.edited, _chain(argument)[:1], cell)
             if (name := _text(argument).rpartition(".")[2]).isidentifier():
                 self._assign(name, "", cell)
-                self.edited[name] = cell
+                self._put(self.edited, [name], cell)
         if callee in ("update", "multiple"):
             for keyword in node.keywords:
                 self._assign(keyword.arg or "", "", cell)

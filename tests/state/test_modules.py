@@ -1,0 +1,222 @@
+"""Modules in workers, in the cases that the generated notebooks do not write."""
+
+import textwrap
+
+import pytest
+
+from tests.kernel import posix_only
+
+INSTALLED = "../site-packages"
+
+
+def write(kernel, path, text):
+    file = (kernel.folder / path).resolve()
+    file.parent.mkdir(parents=True, exist_ok=True)
+    file.write_text(textwrap.dedent(text))
+    kernel.run(f"""
+        import importlib, sys
+        sys.path.append({str((kernel.folder / INSTALLED).resolve())!r})
+        importlib.invalidate_caches()
+        def in_worker(function):
+            with mp.Pool(1) as pool:
+                return pool.apply(function)
+    """)
+
+
+def not_sent(kernel):
+    findings = kernel.value("__import__('mpnb').status()['findings']")
+    return [found["message"] for found in findings if found["code"] == "state_not_sent"]
+
+
+def test_data_that_an_import_does_not_repeat(kernel):
+    write(kernel, "shop.py", """
+        import dataclasses, enum, functools, logging, random, sqlite3, threading, typing
+        SEED = random.random()
+        ROWS = [[random.random()] for _ in range(random.randrange(1, 9))]
+        DB, LOCK, LOG = sqlite3.connect(":memory:"), threading.Lock(), logging.getLogger("shop")
+        class Size(enum.Enum):
+            S = 1
+        class Point(typing.NamedTuple):
+            x: float
+        @dataclasses.dataclass(frozen=True, slots=True)
+        class Key:
+            n: float
+        TABLE = {Key(random.random()): Point(SEED), Size.S: Size.S}
+        @functools.cache
+        def draw(seed=random.random()):
+            return seed
+        def look():
+            found = [TABLE[key] for key in TABLE]
+            return repr([SEED, ROWS, found, draw(), DB.execute("select 1").fetchall()])
+    """)  # fmt: skip
+    kernel.run("import shop")
+    assert kernel.value("in_worker(shop.look)") == kernel.value("shop.look()")
+    assert not_sent(kernel) == []
+
+
+def test_a_living_pool_keeps_what_its_initializer_set_and_gets_the_rest(any_kernel):
+    kernel = any_kernel
+    write(kernel, "shop.py", """
+        import numpy
+        NAME, RATE, CALLS, WEIGHTS = "kernel", 1, 0, (numpy.zeros(2),)
+        def begin():
+            global NAME
+            NAME = "worker"
+        def look():
+            global CALLS
+            CALLS += 1
+            return [NAME, RATE, CALLS, WEIGHTS[0].tolist()]
+    """)  # fmt: skip
+    kernel.run("import csv, shop; pool = mp.Pool(1, shop.begin); first = pool.apply(shop.look)")
+    kernel.run("shop.NAME, shop.RATE = 'later', 2; shop.WEIGHTS[0][1] = 3; csv.field_size_limit(9)")
+    assert kernel.value("first") == ["worker", 1, 1, [0, 0]]
+    assert kernel.value("pool.apply(shop.look)") == ["worker", 2, 2, [0, 3]]
+    assert kernel.value("pool.apply(csv.field_size_limit)") == 9
+
+
+@pytest.mark.parametrize("how", ["%autoreload 2", "%autoreload 2 --full", "reload"])
+def test_a_living_pool_runs_reloaded_code(kernel, how):
+    text = "class Cart:\n    def total(self): return {0}\ndef price(): return {0}\n{1}"
+    write(kernel, "shop.py", text.format(1, "class Gone: ..."))
+    if how != "reload" and kernel.finish(kernel.start(f"%load_ext autoreload\n{how}")).error:
+        pytest.skip(f"this IPython has no {how}")
+    kernel.run("import os, shop; pool = mp.Pool(1); assert pool.apply(shop.price) == 1")
+    write(kernel, "shop.py", text.format(22, "def new(): return 3"))
+    kernel.run("os.utime('shop.py', (os.path.getmtime('shop.py') + 9,) * 2)")
+    kernel.run("importlib.reload(shop)" if how == "reload" else "pass")
+    kernel.run("look = lambda: [shop.price(), shop.Cart().total(), shop.new(), shop.Gone.__name__]")
+    if how != "reload":  # Only that keeps what the new text lacks.
+        kernel.run("look = lambda: [shop.price(), shop.Cart().total(), shop.new(), 'Gone']")
+    assert kernel.value("look()") == [22, 22, 3, "Gone"]
+    assert kernel.value("[pool.apply(look), in_worker(look)]") == [[22, 22, 3, "Gone"]] * 2
+    assert not_sent(kernel) == []
+
+
+DATABASE = """
+    import sqlite3
+    NAME, OPENED, CONNECTION = "none", [], None
+    def connect(path):
+        global CONNECTION
+        CONNECTION = sqlite3.connect(path)
+        OPENED.append(NAME)
+    def look():
+        return [NAME, OPENED, CONNECTION is not None]
+"""
+
+
+@pytest.mark.parametrize("folder", [".", INSTALLED])
+def test_a_warning_names_the_cell_and_its_fix_works(kernel, folder):
+    write(kernel, f"{folder}/store.py", DATABASE)
+    kernel.run("import store; store.NAME = 'mine'")
+    kernel.run("store.connect(':memory:')")
+    number = kernel.value("len(In) - 2")
+    assert kernel.value("in_worker(store.look)") == ["none", [], False]
+    [warning] = not_sent(kernel)
+    assert "store.CONNECTION" in warning and f"cell {number}" in warning
+    assert "store.CONNECTION" in kernel.value("repr(__import__('mpnb').why(store.look))")
+
+    kernel.run("store.OPENED.clear()")
+    kernel.run("%%spawn_safe --setup\nstore.connect(':memory:')")
+    assert kernel.value("in_worker(store.look)") == ["mine", ["mine"], True]
+    assert kernel.value("__import__('mpnb').why(store.look).not_sent") == []
+
+
+@posix_only
+def test_a_native_packages_flag_is_not_copied(kernel):
+    write(kernel, f"{INSTALLED}/engine/__init__.py", """
+        import ctypes
+        _library = ctypes.CDLL(None)
+        _initialized, _warm, LIMIT = False, False, 1
+        def start():
+            global _initialized
+            _library.getpid()
+            _initialized = True
+        def compute():
+            global _warm
+            _warm = True
+            return _library.getpid()
+    """)  # fmt: skip
+    kernel.run("import engine; engine.compute(); engine.LIMIT = 2")
+    kernel.run("look = lambda: [engine._initialized, engine._warm, engine.LIMIT]")
+    assert kernel.value("in_worker(look)") == [False, False, 2]
+    assert not_sent(kernel) == []
+    kernel.run("engine.start()")
+    assert kernel.value("in_worker(look)") == [False, False, 2]
+    assert ["engine._initialized" in warning for warning in not_sent(kernel)] == [True]
+
+
+def test_a_flag_goes_with_the_import_that_it_stands_for(kernel):
+    write(kernel, f"{INSTALLED}/formats/png.py", "import formats\nformats.KNOWN.append(['png'])")
+    write(kernel, f"{INSTALLED}/formats/__init__.py", """
+        KNOWN, _loaded = [], False
+        def known():
+            global _loaded
+            if not _loaded:
+                from formats import png
+                _loaded = True
+            return KNOWN
+    """)  # fmt: skip
+    kernel.run("import formats; formats.known()")
+    assert kernel.value("in_worker(formats.known)") == [["png"]]
+    kernel.run("formats.KNOWN.append(['mine'])")
+    assert kernel.value("in_worker(formats.known)") == [["png"], ["mine"]]
+
+
+def test_a_cached_hash_is_worked_out_again(kernel):
+    write(kernel, f"{INSTALLED}/words.py", """
+        class Word:
+            def __init__(self, text): self.text, self._hash = text, None
+            def __eq__(self, other): return self.text == other.text
+            def __hash__(self):
+                if self._hash is None:
+                    self._hash = hash(self.text)
+                return self._hash
+        THE = Word("the")
+    """)  # fmt: skip
+    kernel.run("import words; hash(words.THE)")
+    assert kernel.value("in_worker(lambda: words.Word('the') in {words.THE})")
+
+
+def test_looking_runs_none_of_a_librarys_code(kernel):
+    write(
+        kernel,
+        f"{INSTALLED}/heavy.py",
+        "__import__('traceback').print_stack(file=open('touched', 'a'))",
+    )
+    write(kernel, f"{INSTALLED}/wary.py", """
+        import importlib.util, sys
+        def touch(*_): __import__("traceback").print_stack(file=open("touched", "a"))
+        class Proxy:
+            __getattribute__ = __eq__ = __bool__ = __len__ = __repr__ = touch
+        class Table(dict):
+            items = keys = values = __iter__ = __getitem__ = copy = touch
+        PROXY, TABLE, RATE = Proxy(), Table(a=[1]), 1
+        HELD = [Proxy()]
+        spec = importlib.util.find_spec("heavy")
+        spec.loader = importlib.util.LazyLoader(spec.loader)
+        heavy = sys.modules["heavy"] = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(heavy)
+        __getattr__ = lambda name: touch() if name[0] != "_" else object.__getattribute__(0, name)
+    """)  # fmt: skip
+    kernel.run("import wary; wary.RATE = 2")
+    assert kernel.value("in_worker(lambda: wary.RATE)") == 2
+    touched = kernel.folder / "touched"
+    assert not touched.exists(), touched.read_text()
+
+
+def test_a_second_submit_in_a_cell_compares_no_module(kernel):
+    kernel.run("pool = mp.Pool(1)")
+    kernel.run("""
+        from unittest import mock
+        from mpnb.state.mirror import Mirror
+        with mock.patch.object(Mirror, "catch_up", autospec=True, return_value=[]) as catch_up:
+            pool.apply(abs, [1]), pool.apply(abs, [2]), pool.map(abs, range(3))
+    """)
+    assert kernel.value("catch_up.call_count") == 1
+
+
+def test_an_import_that_fails_or_warns_shows_no_frame_of_the_watcher(kernel):
+    write(kernel, "old.py", "import warnings\nwarnings.warn('old', stacklevel=2)\n1 / 0")
+    cell = kernel.fail("import old")
+    assert "watcher" not in cell.traceback + cell.output
+    assert "import old" in cell.output
