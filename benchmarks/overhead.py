@@ -58,9 +58,10 @@ def _import_seconds(load):
     with Kernel(load=load) as kernel:
         kernel.run("%config Mpnb.warm_start = False" if load else "pass")
         kernel.run("""
-            import time
+            import gc, time
             began = time.perf_counter()
             import torch, pandas, sklearn.linear_model, matplotlib.pyplot
+            gc.collect()  # Or one that mpnb has put off would not be counted.
             spent = time.perf_counter() - began
         """)
         return kernel.value("spent")

@@ -33,7 +33,7 @@ _UNPLACED_IF_INSTALLED = _UNPLACED | {
     CodeType,
     *map(type, [str.join, str.__add__, int.real, slice.start]),
 }
-_METHODS = _UNPLACED_IF_INSTALLED | {FunctionType, property, staticmethod, classmethod}
+_FUNCTIONS = _UNPLACED_IF_INSTALLED | {FunctionType, property, staticmethod, classmethod}
 
 
 class Address(NamedTuple):
@@ -242,7 +242,10 @@ def _belongs_elsewhere(definition: Any, package: Package) -> bool:
 def _place(package: Package, owner: Any, facet: Facet, slots: Iterable[Any]) -> list[Any]:
     """Give a place to each value that has none yet, and return those."""
     in_class, found, new = facet is CLASS_ATTRIBUTES, _places, []
-    skipped = _UNPLACED if package.is_own else _METHODS if in_class else _UNPLACED_IF_INSTALLED
+    skipped = _UNPLACED
+    if not package.is_own:
+        is_shallow = in_class or package.name in places.PROCESS_PACKAGES
+        skipped = _FUNCTIONS if is_shallow else _UNPLACED_IF_INSTALLED
     for key, value in slots:
         if (kind := type(value)) in skipped or id(value) in found:
             continue

@@ -122,7 +122,9 @@ class _Variables(_Namespace):
         "__name__", "__package__", "__warningregistry__", "__annotations__", "__annotate__",
         "__conditional_annotations__", "__doc__",
     })  # fmt: skip
-    namespace = staticmethod(module_dict)
+
+    def namespace(self, owner: Any) -> Any:
+        return module_dict(owner)
 
 
 class _ClassAttributes(_Namespace):

@@ -6,6 +6,8 @@ same. An import statement that finds its module in `sys.modules` never gets here
 
 from __future__ import annotations
 
+import contextlib
+import gc
 import importlib
 import sys
 import threading
@@ -19,9 +21,12 @@ from mpnb.state import baseline, changes, places
 from mpnb.state.baseline import Package
 from mpnb.state.changes import Change
 from mpnb.state.facets import VARIABLES, Facet, module_dict
+from mpnb.transfer import imports
 from mpnb.transfer.cells import record
 
 _bootstrap: Any = importlib._bootstrap
+
+_SELDOM = 1 << 20
 
 after_import: list[Callable[[], object]] = []
 strays: set[str] = set()  # In `sys.modules`, but not put there by an import.
@@ -60,6 +65,7 @@ class _Import(threading.local):
     importer = ""
     recording: Recording | None = None
     loaded: list[str]
+    at_end: contextlib.ExitStack
 
 
 class _Switch:
@@ -82,8 +88,24 @@ def _names_in_use(package: str) -> set[str]:
     return {name for frame in own for name in frame.f_code.co_names}
 
 
+@contextlib.contextmanager
+def _fewer_collections() -> Iterator[None]:
+    """A library's import makes little garbage, and each full collection would walk the baseline."""
+    young, middle, old = gc.get_threshold()
+    if old >= _SELDOM:  # Another thread's import has seen to it.
+        yield
+        return
+    gc.set_threshold(young, middle, _SELDOM)
+    try:
+        yield
+    finally:
+        young, middle, now = gc.get_threshold()
+        gc.set_threshold(young, middle, old if now >= _SELDOM else now)
+
+
 def _begin(name: str) -> None:
     """To check every package would slow a library's lazy imports, which seldom reach further."""
+    _import.at_end = contextlib.ExitStack()
     importer = _import.importer = _importer(sys._getframe())
     package = baseline.packages.get(importer)
     affected: Iterable[Package | None] = baseline.packages.values()
@@ -119,7 +141,8 @@ def _find_and_load(stock: Any, name: str, *rest: Any) -> Any:
         try:
             if _import.depth == 1 and (recording := _import.recording):
                 _import.recording = None
-                _end(name, recording)
+                with _import.at_end:
+                    _end(name, recording)
         finally:
             _import.depth -= 1
         if not _import.depth:
@@ -131,6 +154,8 @@ def _load_unlocked(stock: Any, spec: Any) -> Any:
     if _switch.is_on and _import.depth and not _import.recording:
         _note_strays()
         _begin(spec.name)
+        if not imports.is_users_file(spec.name, spec.origin):
+            _import.at_end.enter_context(_fewer_collections())
     module = stock(spec)
     if _import.recording:
         _import.loaded.append(spec.name)

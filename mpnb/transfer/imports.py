@@ -43,7 +43,7 @@ def _file_of(module: object) -> str | None:
 
 def is_users(name: str) -> bool:
     """Whether a module is the user's own file, as opposed to something installed."""
-    return _is_users_file(name, _file_of(sys.modules.get(name)))
+    return is_users_file(name, _file_of(sys.modules.get(name)))
 
 
 def is_users_code(value: Any) -> bool:
@@ -53,7 +53,7 @@ def is_users_code(value: Any) -> bool:
 
 
 @functools.cache
-def _is_users_file(name: str, file: str | None) -> bool:
+def is_users_file(name: str, file: str | None) -> bool:
     if file is None or name.partition(".")[0] in ("mpnb", "__main__", "__mp_main__"):
         return False
     if "site-packages" in file or "dist-packages" in file:  # Even another environment's.
