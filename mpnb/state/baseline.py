@@ -247,12 +247,14 @@ def _place(package: Package, owner: Any, facet: Facet, slots: Iterable[Any]) -> 
         is_shallow = in_class or package.name in places.PROCESS_PACKAGES
         skipped = _FUNCTIONS if is_shallow else _UNPLACED_IF_INSTALLED
     for key, value in slots:
-        if (kind := type(value)) in skipped or id(value) in found:
-            continue
-        if kind is tuple:
-            if paths.ATOMS.issuperset(map(type, value)):
+        try:
+            if (kind := type(value)) in skipped or id(value) in found:
                 continue
-        elif kind is FunctionType or issubclass(kind, type):
+            if kind is tuple and paths.ATOMS.issuperset(map(type, value)):
+                continue
+        except TypeError:  # Its metaclass has no hash, so pickle refuses it too.
+            continue
+        if kind is FunctionType or issubclass(kind, type):
             if _belongs_elsewhere(value, package):
                 continue
         elif issubclass(kind, ModuleType) or value is changes.UNKNOWN:
@@ -343,25 +345,34 @@ def _uncollected() -> Iterator[None]:
 
 
 def add(names: Iterable[str], *, late: bool = False) -> None:
-    """Take the baseline of these modules. What two of them hold belongs to the first."""
+    """Take the baseline of these modules, or of none. What two hold belongs to the first."""
+    new: dict[str, Package] = {}
     with lock, _uncollected():
-        new = []
-        for name in names:
-            if _is_watchable(name, module := sys.modules.get(name)):
-                assert module
-                package = _package_for(name)
-                package.is_late |= late
-                package.modules[name] = module, module_dict(module).get("__spec__")
-                _places[id(module)] = package, None, VARIABLES, name
-                _set_aside(package, name, module)
-                new.append((package, module))
-        for package, module in new:
-            if not (package.is_native or package.name in sys.stdlib_module_names):
-                package.is_native = _has_native_code(module)
-        for package, module in sorted(new, key=lambda pair: pair[0].is_own):
-            record(package, [module])
-        for package in {package for package, _ in new}:
-            package.seal()
+        try:
+            _add(names, new, late=late)
+        except BaseException:
+            for package in set(new.values()):
+                package.unmarked.clear()
+                remove(package, new.keys() & package.modules.keys())
+            raise
+
+
+def _add(names: Iterable[str], new: dict[str, Package], *, late: bool) -> None:
+    for name in names:
+        if _is_watchable(name, module := sys.modules.get(name)):
+            assert module
+            package = new[name] = _package_for(name)
+            package.is_late |= late
+            package.modules[name] = module, module_dict(module).get("__spec__")
+            _places[id(module)] = package, None, VARIABLES, name
+            _set_aside(package, name, module)
+    for name, package in new.items():
+        if not (package.is_native or package.name in sys.stdlib_module_names):
+            package.is_native = _has_native_code(package.modules[name][0])
+    for name, package in sorted(new.items(), key=lambda pair: pair[1].is_own):
+        record(package, [package.modules[name][0]])
+    for package in set(new.values()):
+        package.seal()
 
 
 def absorb(package: Package, some: list[Change], name: str) -> None:

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
+from mpnb.base.errors import one_line
 from mpnb.base.host import host
 from mpnb.state import (
     baseline,
@@ -137,13 +138,18 @@ class Mirror:
         watcher.catch_up()
         with baseline.lock:
             for package in list(baseline.packages.values()):
-                if package.is_own:
-                    self._commit(self._draft(package, []), None)
-                    continue
-                found = self._changes_of(package)
-                self._hold(found)
-                if found and not (package.is_native or package.name in places.PROCESS_PACKAGES):
-                    self._commit(self._draft(package, found), None)
+                # The fork is exact regardless. `catch_up` reports what cannot be compared.
+                with contextlib.suppress(Exception):
+                    self._inherit(package)
+
+    def _inherit(self, package: Package) -> None:
+        if package.is_own:
+            self._commit(self._draft(package, []), None)
+            return
+        found = self._changes_of(package)
+        self._hold(found)
+        if found and not (package.is_native or package.name in places.PROCESS_PACKAGES):
+            self._commit(self._draft(package, found), None)
 
     def inherited(self, token: delivery.Token) -> Any:
         node = self._nodes.get(token[1]) if token[0] == self._pid else None
@@ -163,10 +169,15 @@ class Mirror:
         try:
             with baseline.lock:
                 for package in list(baseline.packages.values()):
-                    found = [] if package.is_own else self._changes_of(package)
-                    drafts.append((self._first_draft(package, found, evidence), found))
+                    try:
+                        found = [] if package.is_own else self._changes_of(package)
+                        if draft := self._first_draft(package, found, evidence):
+                            drafts.append((draft, found))
+                    except Exception as error:  # One odd object must not stop every pool.
+                        why = f"it could not be compared with its import ({one_line(error)})."
+                        self.problems.append(Problem(package.name, package.name, None, why))
             for draft, found in drafts:
-                if draft and not setups.must_wait(draft.walk.notebooks):
+                if not setups.must_wait(draft.walk.notebooks):
                     notices += self._send(draft, found, evidence)
         finally:
             self._pending = {}

@@ -16,6 +16,8 @@ from collections.abc import Callable, Iterable, Iterator
 from types import FrameType, ModuleType
 from typing import Any
 
+from mpnb.base import journal
+from mpnb.base.errors import one_line
 from mpnb.base.patching import Patcher
 from mpnb.state import baseline, changes, places
 from mpnb.state.baseline import Package
@@ -27,6 +29,7 @@ from mpnb.transfer.cells import record
 _bootstrap: Any = importlib._bootstrap
 
 _SELDOM = 1 << 20
+_PATIENCE = 5  # Seconds. The thread that has the lock may be waiting for this import.
 
 after_import: list[Callable[[], object]] = []
 strays: set[str] = set()  # In `sys.modules`, but not put there by an import.
@@ -65,7 +68,7 @@ class _Import(threading.local):
     importer = ""
     recording: Recording | None = None
     loaded: list[str]
-    at_end: contextlib.ExitStack
+    at_end: contextlib.ExitStack | None = None
 
 
 class _Switch:
@@ -103,9 +106,30 @@ def _fewer_collections() -> Iterator[None]:
         gc.set_threshold(young, middle, old if now >= _SELDOM else now)
 
 
+def _never_failing(action: Callable[..., None], name: str, *rest: Any) -> None:
+    """An import must neither hang nor fail for mpnb's sake. What is missed is found as a stray."""
+    try:
+        with contextlib.ExitStack() as held:
+            if not baseline.lock.acquire(timeout=_PATIENCE):
+                raise TimeoutError("another thread was comparing modules")
+            held.callback(baseline.lock.release)
+            try:
+                action(name, *rest)
+            except KeyboardInterrupt:  # The module stays imported, so it still needs its baseline.
+                action(name, *rest)
+                raise
+    except Exception as error:
+        why = f"it could not be read as it was imported ({one_line(error)})."
+        journal.finding(
+            "state_not_sent",
+            f"Workers may not get changes to {name}: {why}",
+            "make them in a cell that starts with %%spawn_safe --setup",
+        )
+
+
 def _begin(name: str) -> None:
     """To check every package would slow a library's lazy imports, which seldom reach further."""
-    _import.at_end = contextlib.ExitStack()
+    _note_strays()
     importer = _import.importer = _importer(sys._getframe())
     package = baseline.packages.get(importer)
     affected: Iterable[Package | None] = baseline.packages.values()
@@ -117,13 +141,12 @@ def _begin(name: str) -> None:
 
 
 def _end(name: str, recording: Recording) -> None:
-    with baseline.lock:
-        effects = recording.changes()
-        new = dict.fromkeys(_import.loaded) | dict.fromkeys(sys.modules.keys() - _known)
-        _known.update(new)
-        baseline.add(new)
-        for package, some in effects:
-            baseline.absorb(package, some, name)
+    effects = recording.changes()
+    new = dict.fromkeys(_import.loaded) | dict.fromkeys(sys.modules.keys() - _known)
+    baseline.add(new)
+    _known.update(new)
+    for package, some in effects:
+        baseline.absorb(package, some, name)
     if name not in sys.modules:
         return
     importer = baseline.packages.get(_import.importer)
@@ -139,10 +162,11 @@ def _find_and_load(stock: Any, name: str, *rest: Any) -> Any:
         return stock(name, *rest)
     finally:
         try:
-            if _import.depth == 1 and (recording := _import.recording):
-                _import.recording = None
-                with _import.at_end:
-                    _end(name, recording)
+            if _import.depth == 1 and (at_end := _import.at_end):
+                recording, _import.recording, _import.at_end = _import.recording, None, None
+                with at_end:
+                    if recording:
+                        _never_failing(_end, name, recording)
         finally:
             _import.depth -= 1
         if not _import.depth:
@@ -151,9 +175,9 @@ def _find_and_load(stock: Any, name: str, *rest: Any) -> Any:
 
 
 def _load_unlocked(stock: Any, spec: Any) -> Any:
-    if _switch.is_on and _import.depth and not _import.recording:
-        _note_strays()
-        _begin(spec.name)
+    if _switch.is_on and _import.depth and not _import.at_end:
+        _import.at_end = contextlib.ExitStack()
+        _never_failing(_begin, spec.name)
         if not imports.is_users_file(spec.name, spec.origin):
             _import.at_end.enter_context(_fewer_collections())
     module = stock(spec)

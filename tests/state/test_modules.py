@@ -220,3 +220,35 @@ def test_an_import_that_fails_or_warns_shows_no_frame_of_the_watcher(kernel):
     cell = kernel.fail("import old")
     assert "watcher" not in cell.traceback + cell.output
     assert "import old" in cell.output
+
+
+def test_an_object_that_cannot_be_looked_at_breaks_no_import_and_no_pool(any_kernel):
+    kernel = any_kernel
+    write(kernel, "shop.py", """
+        class Odd(type):
+            def __eq__(cls, other):
+                return cls is other
+        class Thing(metaclass=Odd): ...
+        THING, RATE = Thing(), 1
+    """)  # fmt: skip
+    kernel.run("import shop\nshop.RATE = 5")
+    rate = kernel.value("in_worker(lambda: shop.RATE)")
+    assert rate == 5 or any("shop" in message for message in not_sent(kernel))
+
+
+def test_an_interrupt_as_an_import_ends_loses_no_later_change(kernel):
+    write(kernel, f"{INSTALLED}/shop.py", "RATE = 1")
+    kernel.run("""
+        import contextlib
+        from unittest import mock
+        from mpnb.state import baseline
+        stock, interrupts = baseline.record, [KeyboardInterrupt]
+        def record(*arguments):
+            stock(*arguments)
+            if interrupts:
+                raise interrupts.pop()
+        with contextlib.suppress(KeyboardInterrupt), mock.patch.object(baseline, "record", record):
+            import shop
+    """)
+    kernel.run("import shop\nshop.RATE = 5")
+    assert kernel.value("interrupts, in_worker(lambda: shop.RATE)") == ([], 5)
