@@ -185,3 +185,14 @@ def test_loaders_raise_and_do_not_hang(kernel):
         "graph behind it"
         in kernel.fail("mp.Pool(1).apply(lambda: computed.sum().backward())").error
     )
+
+
+def test_a_builtin_never_stands_in_for_a_global_that_failed_to_unpack(kernel):
+    kernel.run("""
+        class Broken:
+            def __reduce__(self):
+                return int, ("x",)
+        max = Broken()
+    """)
+    failed = kernel.fail("def top(): return max(1, 2)\nmp.Pool(1).apply(top)")
+    assert "max could not be unpacked" in failed.error

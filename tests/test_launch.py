@@ -248,7 +248,7 @@ def test_restarts(node):
 
 
 def test_what_cannot_cross_is_named(node):
-    cell = node.fail("mpnb.launch(lambda rows: 1, (n for n in [1]), nprocs=2)")
+    cell = node.fail("mpnb.launch(lambda rows: 1, sys._getframe(), nprocs=2)")
     assert cell.error.startswith("TransferError: rows")
     cell = node.fail("mpnb.launch(lambda: (n for n in [1]), nprocs=1)")
     assert cell.error.startswith("TransferError: result")

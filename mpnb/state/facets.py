@@ -15,7 +15,6 @@ import threading
 import weakref
 from collections.abc import Iterable
 from types import (
-    BuiltinFunctionType,
     CellType,
     FunctionType,
     GetSetDescriptorType,
@@ -33,8 +32,7 @@ from mpnb.transfer import classes, identity
 Contents = dict[Any, Any] | list[Any]
 
 _by_name: dict[str, Facet] = {}
-class_dict = vars(type)["__dict__"].__get__
-module_dict = identity.module_dict
+class_dict, module_dict = identity.class_dict, identity.module_dict
 
 
 def slots_of(contents: Contents) -> Iterable[tuple[Any, Any]]:
@@ -421,14 +419,7 @@ def bases_of(kind: type) -> tuple[type, ...]:
 @per_type
 def native_base(kind: type) -> type:
     """The nearest base that is written in C, and so says how an instance keeps its state."""
-
-    def is_native(base: type) -> bool:
-        own = class_dict(base)
-        if own.get("__module__") == "typing":  # `Generic` keeps none.
-            return False
-        return identity.is_native(base) or type(own.get("__new__")) is BuiltinFunctionType
-
-    return next(filter(is_native, bases_of(kind)))
+    return next(filter(identity.keeps_state_in_c, bases_of(kind)))
 
 
 @per_type

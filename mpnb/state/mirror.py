@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import weakref
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from types import ModuleType
@@ -53,7 +54,9 @@ class Draft:
 
 class Mirror:
     def __init__(self, ledger: Ledger) -> None:
-        self._ledger, self._pid = ledger, os.getpid()
+        # A cycle would keep the pool's shared memory until the next collection.
+        self._ledger: Ledger = weakref.proxy(ledger)
+        self._pid = os.getpid()
         self._nodes: dict[int, Node] = {}
         self._pending: dict[int, Node] = {}
         # Of an installed package's objects, where the workers' differ from a fresh import's.
@@ -265,14 +268,19 @@ class Mirror:
             if draft.is_whole and culprits:
                 again = self._draft_without(package, found, evidence, culprits, why)
                 return self._send(again, found, evidence) if again else []
+            self._note_withheld(found)
+            if not package.is_own:
+                verdict = self._verdict(package, draft.chosen + draft.inner, evidence)
+                if culprits and not (verdict.required or verdict.configured):
+                    return []  # The library's own doing, in an object that a fork inherited.
             why += f" They keep their own import of {package.name}."
             if culprits:
                 self._warn(package, culprits, evidence, why)
             else:
                 self.problems.append(Problem(package.name, package.name, None, why))
-            self._note_withheld(found)
             return []
         self._commit(draft, parcel)
+        self._sent.update(policy.slot_of(*change[:3]) for change in draft.chosen)
         if parcel is None:
             return []
         changed = baseline.changes_in(package) if package.is_own else draft.chosen
@@ -339,7 +347,6 @@ class Mirror:
             else:
                 self._nodes[key].contents = node.contents
         self._hold(draft.chosen)
-        self._sent.update(policy.slot_of(*change[:3]) for change in draft.chosen)
 
     def _hold(self, done: list[Change]) -> None:
         for some in changes.by_object(done):

@@ -20,13 +20,14 @@ KERNEL_PACKAGES = frozenset({
 # Only what the user's code assigns in them is sent.
 PROCESS_PACKAGES = frozenset({
     "sys", "os", "builtins", "threading", "multiprocessing", "multiprocess", "concurrent",
-    "asyncio", "signal", "selectors", "subprocess", "importlib", "zipimport", "site", "encodings",
-    "linecache", "inspect", "warnings", "logging", "re", "typing", "typing_extensions", "copyreg",
-    "ctypes", "weakref", "sysconfig", "platform", "_strptime", "uuid", "pdb", "bdb", "unittest",
-    "psutil", "pygments", "cloudpickle", "threadpoolctl", "setuptools", "pkg_resources",
+    "asyncio", "_asyncio", "signal", "selectors", "subprocess", "importlib", "zipimport", "site",
+    "encodings", "linecache", "inspect", "warnings", "logging", "re", "typing", "typing_extensions",
+    "copyreg", "ctypes", "weakref", "sysconfig", "platform", "_strptime", "uuid", "pdb", "bdb",
+    "unittest", "psutil", "pygments", "cloudpickle", "threadpoolctl", "setuptools", "pkg_resources",
     "_distutils_hack", "_ssl", "posix", "nt", "posixpath", "ntpath", "loky", "dask", "distributed",
     "ray", "filelock", "numba", "llvmlite", "torch._dynamo", "torch._inductor", "torch._subclasses",
     "torch.fx", "joblib.externals", "joblib.executor", "accelerate.state",
+    "_frozen_importlib", "_frozen_importlib_external",
 })  # fmt: skip
 
 # By module. They follow by the settings table, differ in each worker, or are caches.

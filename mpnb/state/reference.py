@@ -180,6 +180,19 @@ def _as_imported(here: Contents, ours: Outline, theirs: Outline) -> Contents:
     return list(result.values()) if isinstance(here, list) else result
 
 
+def _shuffled(entries: list[Entry], first: list[Any], second: list[Any]) -> set[int]:
+    """What lies under a list whose order differs between imports, as one made from a set does."""
+    is_element = [type(key) is int and facet is not facets.ITEMS for _, facet, key, _ in entries]
+    lists, found = set(), set()
+    for number, (owner, *_) in enumerate(entries):
+        if is_element[number] and first[number] != second[number]:
+            lists.add(owner)
+    for number, (owner, *_) in enumerate(entries):
+        if owner in found or (is_element[number] and owner in lists):
+            found.add(number)
+    return found
+
+
 def verify() -> list[policy.Problem]:
     """Correct the baseline of those libraries, once."""
     if not _unverified:
@@ -197,10 +210,11 @@ def verify() -> list[policy.Problem]:
     _unverified.clear()
     (found, first), (_, second) = answers
     numbers = {id(value): number for number, value in enumerate(objects) if found[number]}
+    shuffled = _shuffled(entries, first, second)
     with baseline.lock:
         corrected = []
-        for value, one, other in zip(objects, first, second, strict=True):
-            for facet in one.keys() & other.keys():
+        for number, (value, one, other) in enumerate(zip(objects, first, second, strict=True)):
+            for facet in () if number in shuffled else one.keys() & other.keys():
                 if (here := baseline.original(value, facet)) is None:
                     continue
                 ours = _outline(here, numbers)

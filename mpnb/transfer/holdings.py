@@ -360,9 +360,11 @@ def _mentions(code: CodeType, names: set[str]) -> bool:
 
 
 def _builtins_for(code: CodeType, prefix: str) -> Any:
-    if not (holdings.withheld or _asking):
+    # If a global that is still to come fails to unpack, a built-in must not take its place.
+    lacking = holdings.withheld | (holdings.due.keys() & vars(builtins).keys())
+    if not (lacking or _asking):
         return None
-    doubtful = {name for home, name in map(scripts.split, holdings.withheld) if home == prefix}
+    doubtful = {name for home, name in map(scripts.split, lacking) if home == prefix}
     doubtful |= {"eval", "exec"} if _asking else set()
     return asking_builtins(prefix) if _mentions(code, doubtful) else vars(builtins)
 

@@ -8,7 +8,7 @@ import os
 import sys
 import weakref
 from collections.abc import Callable
-from types import FunctionType, ModuleType
+from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import Any
 
 from mpnb.base.host import host
@@ -19,6 +19,10 @@ CachedFunction: type = type(functools.cache(len))
 
 # `vars` would make a `LazyLoader`'s module import itself.
 module_dict: Callable[[Any], dict[str, Any]] = vars(ModuleType)["__dict__"].__get__
+class_dict: Callable[[type], Any] = vars(type)["__dict__"].__get__
+
+_IMMUTABLE, _FROM_A_STATEMENT = 1 << 8, 1 << 9 | 1 << 10  # On the heap, and fit to be a base.
+_C_METHODS = type(str.join), type(str.__add__)
 
 _by_token: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
 _tokens: dict[int, tuple[str, object]] = {}  # By id: a metaclass may redefine equality.
@@ -73,8 +77,19 @@ def token_of(definition: object) -> str:
 
 def is_native(cls: type) -> bool:
     """Whether it was made by C code, and not by a `class` statement."""
-    heap, immutable = 1 << 9, 1 << 8
-    return cls.__flags__ & (heap | immutable) != heap
+    return cls.__flags__ & (_FROM_A_STATEMENT | _IMMUTABLE) != _FROM_A_STATEMENT
+
+
+def keeps_state_in_c(cls: type) -> bool:
+    """Itself, and not through a base. C code can also make a class that has a statement's flags."""
+    own = class_dict(cls)
+    if own.get("__module__") == "typing":  # `Generic` keeps none.
+        return False
+    return (
+        is_native(cls)
+        or type(own.get("__new__")) is BuiltinFunctionType
+        or any(type(v) in _C_METHODS and v.__objclass__ is cls for v in list(own.values()))
+    )
 
 
 def is_definition(value: object) -> bool:

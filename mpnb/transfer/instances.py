@@ -32,11 +32,7 @@ def _defines(cls: type, *names: str) -> bool:
 
 
 def _builtin_base(cls: type) -> Any:
-    def is_python(base: type) -> bool:
-        new = vars(base).get("__new__")
-        return not identity.is_native(base) and (new is None or isinstance(new, staticmethod))
-
-    base = next(base for base in cls.__mro__ if not is_python(base))
+    base = next(filter(identity.keeps_state_in_c, cls.__mro__))
     return base if base in _BASES else None
 
 
@@ -45,6 +41,9 @@ def reducer_for(cls: type) -> Any:
     if (base := _builtin_base(cls)) is None:
         return None
     if not (cls.__module__ == "__main__" or imports.is_users(str(cls.__module__))):
+        # A manager's proxies and `Value`s have such classes too, and their pickling shares them.
+        if any(str(part.__module__).startswith("multiprocess") for part in cls.__mro__):
+            return None
         if identity.is_native(cls):
             return None
         # Pickle would ask its `__getattr__` for `__setstate__`, before it has any attributes.
