@@ -15,7 +15,7 @@ from mpnb.base.patching import Patcher
 from mpnb.monitor.snapshot import start_method
 from mpnb.notebook.numbering import cell_numbers
 from mpnb.notebook.origins import CellOrigin
-from mpnb.state import reference
+from mpnb.state import reference, watcher
 from mpnb.transfer import imports, ledger, memory
 from mpnb.transfer.cells import Cell, record
 from mpnb.workers.crew import crews
@@ -101,6 +101,7 @@ class Tracker:
             pump.before_cell_ends()
         imports.watch_modules()
         ledger.after_cell()
+        watcher.collect_if_due()
         self._warm_up()
         if not warm.is_on:  # Nothing else would ever release them.
             memory.forget_written()

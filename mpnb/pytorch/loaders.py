@@ -146,9 +146,10 @@ class Watched:
         self._is_one_off = not self._history.epochs or (
             mode() == "template" and not warm.settled.is_set()
         )
-        ledger = group.ledger
         try:
-            stock(self, _WithContext(loader, context))
+            with start.starting_soon(group, group.size):
+                ledger = group.ledger
+                stock(self, _WithContext(loader, context))
         except BaseException:
             self._abort("its workers could not be started")
             raise

@@ -73,6 +73,7 @@ class _Import(threading.local):
 
 class _Switch:
     is_on = False
+    has_put_off = False
 
 
 _import, _switch = _Import(), _Switch()
@@ -102,8 +103,16 @@ def _fewer_collections() -> Iterator[None]:
     try:
         yield
     finally:
+        _switch.has_put_off = True
         young, middle, now = gc.get_threshold()
         gc.set_threshold(young, middle, old if now >= _SELDOM else now)
+
+
+def collect_if_due() -> None:
+    """As a cell ends, so that what its imports put off does not fall on the first pool."""
+    if _switch.has_put_off:
+        _switch.has_put_off = False
+        [[] for _ in range(min(gc.get_threshold()[0], 10_000) + 100)]  # Python decides.
 
 
 def _never_failing(action: Callable[..., None], name: str, *rest: Any) -> None:

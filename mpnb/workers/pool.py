@@ -195,7 +195,9 @@ def init(
     pool._worker_handler = pool._task_handler = pool._result_handler = stand_in
     pool._terminate = module.util.Finalize(pool, crew.terminate, exitpriority=15)
     try:
-        crew.staff(0 if diversion.is_on() else size)
+        if not diversion.is_on():
+            with start.starting_soon(group, size):
+                crew.staff(size)
     except BaseException:
         pool._terminate()
         raise

@@ -79,7 +79,14 @@ def popen(method: str, stock: Any, process: Any) -> Any:
     if is_manager and sys.platform != "win32":
         # Its socket then goes in a folder that we know of, and can have removed.
         process._config["tempdir"] = sys.modules[f"{package_of(process)}.util"].get_temp_dir()
-    return Popen(process, Group("helper" if is_manager else "process", 1, method))
+    group = Group("helper" if is_manager else "process", 1, method)
+    with starting_soon(group, 1):
+        return Popen(process, group)
+
+
+def starting_soon(group: Group, count: int) -> contextlib.AbstractContextManager[None]:
+    """Around the packing for this many workers, and their start."""
+    return contextlib.nullcontext() if group.forked else warm.forking_ahead(count)
 
 
 def enlist(process: Any, group: Group, index: int = 0, **details: Any) -> None:

@@ -145,7 +145,7 @@ def serve(channel: Channel) -> tuple[Channel, int]:
                 answer_preload(channel, arguments)
             elif pid := _fork_worker(*arguments):
                 children[pid] = arguments[1]
-                link.send(channel, pid)
+                _write_number(arguments[1], pid)
             else:
                 return Channel(arguments[0]), arguments[1].detach()
             del arguments
@@ -174,9 +174,22 @@ def _report_exits(children: dict[int, Handle]) -> None:
         reaped, status = os.waitpid(pid, os.WNOHANG)
         if reaped:
             sentinel = children.pop(pid)
-            with contextlib.suppress(OSError):
-                os.write(sentinel.value, _STATUS.pack(os.waitstatus_to_exitcode(status)))
+            _write_number(sentinel, os.waitstatus_to_exitcode(status))
             sentinel.close()
+
+
+def _write_number(sentinel: Handle, number: int) -> None:
+    """A child's pid, and later its exit code."""
+    with contextlib.suppress(ConnectionError):  # The kernel no longer wants it.
+        os.write(sentinel.value, _STATUS.pack(number))
+
+
+def read_pid(sentinel: Handle, patience: float) -> int:
+    if not wait_readable([sentinel], patience):
+        raise TimeoutError
+    if not (data := os.read(sentinel.value, _STATUS.size)):
+        raise EOFError
+    return int(_STATUS.unpack(data)[0])
 
 
 class Forked(Child):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import os
 import re
@@ -10,6 +11,7 @@ import sys
 import threading
 import time
 import warnings
+from collections.abc import Iterator
 from multiprocessing import spawn
 from typing import Any, NamedTuple
 
@@ -25,6 +27,7 @@ IDLE_SECONDS = 600.0
 MAX_SPARES = 8
 _REPLACE_AFTER = 0.3  # So that new spares do not compete with workers that are just starting.
 _NEARLY_READY = 0.25
+_AHEAD = 4  # More forks than this take longer than the packing does.
 _PATIENCE = 5.0  # For a template that has stopped answering.
 # What the interpreter or a native library reads once, as it loads.
 _READ_AT_START = re.compile(r"PYTHON|LD_|DYLD_|LANG|LC_|MALLOC_|.*_NUM_THREADS$")
@@ -119,7 +122,7 @@ class Ready:
             time.sleep(0.02)
         return answer[2][0] if answer else None
 
-    def fork(self) -> Started:
+    def request_fork(self) -> _Forking:
         assert sys.platform != "win32"
         from mpnb.system.posix import socket_pair
 
@@ -129,11 +132,7 @@ class Ready:
             link.send(self.started.channel, ("fork", (theirs, their_sentinel, writers)))
             for handle in theirs, their_sentinel, *writers:
                 handle.close()
-        if not self.started.channel.is_readable(_PATIENCE):
-            raise TimeoutError
-        return Started(
-            template.Forked(link.receive(self.started.channel), sentinel), channel, readers
-        )
+        return _Forking(self, channel, sentinel, readers)
 
     def dismiss(self) -> None:
         """A template stays until its last child has ended."""
@@ -154,6 +153,19 @@ class Ready:
             reap()
 
 
+class _Forking(NamedTuple):
+    """A process that the template has been asked for. It ends if this is dropped."""
+
+    template: Ready
+    channel: Channel
+    sentinel: Handle
+    output: list[Handle]
+
+    def result(self) -> Started:
+        pid = template.read_pid(self.sentinel, _PATIENCE)
+        return Started(template.Forked(pid, self.sentinel), self.channel, self.output)
+
+
 def mode() -> str | None:
     if not options.warm_start:
         return None
@@ -170,6 +182,7 @@ class Warm:
         self._unsafe: set[str] = set()
         self._thread: threading.Thread | None = None
         self._spares = 2
+        self._ahead: collections.deque[_Forking] = collections.deque()
         self._used = time.monotonic()
         self.settled = threading.Event()
 
@@ -263,23 +276,54 @@ class Warm:
         if self._remove(ready):
             ready.dismiss()
 
+    def _request_forks(self, count: int, patience: float) -> list[_Forking]:
+        for ready in self.ready:
+            is_fit = ready.role == mode() == "template" and ready.is_usable()
+            if is_fit and ready.busy.acquire(timeout=patience):
+                try:
+                    if ready in self.ready and not ready.is_spent:
+                        return [ready.request_fork() for _ in range(count)]
+                except OSError:
+                    self._dismiss(ready)
+                finally:
+                    ready.busy.release()
+        return []
+
+    @contextlib.contextmanager
+    def forking_ahead(self, count: int) -> Iterator[None]:
+        """The template forks while the kernel is comparing modules and packing."""
+        self._ahead += self._request_forks(min(count, _AHEAD), 0)
+        try:
+            yield
+        finally:
+            self._ahead.clear()
+
+    def _take_fork(self) -> Started | None:
+        try:
+            requested = [self._ahead.popleft()]
+        except IndexError:
+            requested = self._request_forks(1, _NEARLY_READY)
+        for forking in requested:
+            try:
+                return forking.result()
+            except (OSError, EOFError):
+                self._ahead.clear()
+                self._dismiss(forking.template)
+        return None
+
     def take(self, group_size: int) -> Started | None:
         self._spares = min(max(2, group_size), MAX_SPARES)
+        if mode() == "template":
+            return self._take_fork()
         for ready in self.ready:
-            if ready.role != mode() or not ready.is_usable():
-                continue
-            if not ready.busy.acquire(timeout=_NEARLY_READY):
-                continue
-            try:
-                if ready.role == "template" and ready in self.ready and not ready.is_spent:
-                    return ready.fork()
-                if ready.role == "spare" and self._remove(ready):
-                    ready.is_spent = True
-                    return ready.started
-            except (OSError, EOFError):
-                self._dismiss(ready)
-            finally:
-                ready.busy.release()
+            is_fit = ready.role == mode() and ready.is_usable()
+            if is_fit and ready.busy.acquire(timeout=_NEARLY_READY):
+                try:
+                    if self._remove(ready):
+                        ready.is_spent = True
+                        return ready.started
+                finally:
+                    ready.busy.release()
         return None
 
     def after_start(self) -> None:
