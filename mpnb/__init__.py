@@ -30,22 +30,22 @@ from mpnb.base.errors import TransferError, WorkerCrash
 
 if TYPE_CHECKING:
     from mpnb.fallback import single_process
+    from mpnb.ipython.extension import dashboard
     from mpnb.monitor import status
-    from mpnb.notebook.extension import dashboard
     from mpnb.pytorch.launcher import launch
-    from mpnb.transfer.why import why
+    from mpnb.workers.why import why
 
 __version__ = "0.1.0"
 __all__ = ["TransferError", "WorkerCrash", "dashboard", "launch", "single_process", "status", "why"]
 
 _HOMES = {
-    "dashboard": "mpnb.notebook.extension",
+    "dashboard": "mpnb.ipython.extension",
     "launch": "mpnb.pytorch.launcher",
-    "load_ipython_extension": "mpnb.notebook.extension",
+    "load_ipython_extension": "mpnb.ipython.extension",
     "single_process": "mpnb.fallback",
     "status": "mpnb.monitor",
-    "unload_ipython_extension": "mpnb.notebook.extension",
-    "why": "mpnb.transfer.why",
+    "unload_ipython_extension": "mpnb.ipython.extension",
+    "why": "mpnb.workers.why",
 }
 
 

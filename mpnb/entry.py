@@ -7,18 +7,18 @@ import sys
 
 from mpnb import patches
 from mpnb.system import Channel, Handle, parent_sentinel
-from mpnb.workers import child, link, template
+from mpnb.workers import bootstrap, messaging, template
 
 
 def main() -> None:
-    child.ignore_interrupts()
+    bootstrap.ignore_interrupts()
     if sys.platform != "win32":
         os.set_inheritable(int(sys.argv[1]), False)
     channel, sentinel = Channel(Handle(int(sys.argv[1]))), parent_sentinel(sys.argv[2])
     patches.install()
     while True:
         try:
-            request, details = link.receive(channel)
+            request, details = messaging.receive(channel)
             if request == "preload":
                 template.answer_preload(channel, details)
         except (EOFError, OSError):
@@ -27,4 +27,4 @@ def main() -> None:
             os.close(sentinel)
             channel, sentinel = template.serve(channel)
         elif request == "brief":
-            child.run_process(channel, details, sentinel)
+            bootstrap.run_process(channel, details, sentinel)

@@ -10,9 +10,10 @@ import sys
 from typing import Any
 
 from mpnb.base.patching import Patcher
-from mpnb.transfer import identity, reducers
-from mpnb.transfer.messages import pack_loose
-from mpnb.workers.child import own
+from mpnb.namespace import identity
+from mpnb.serialize import reducers
+from mpnb.state.payloads import pack_loose
+from mpnb.workers.bootstrap import own
 
 # fastai
 

@@ -15,10 +15,12 @@ from typing import Any
 from mpnb import integrations, libraries
 from mpnb.base.host import host
 from mpnb.base.patching import Patcher
-from mpnb.state import watcher
-from mpnb.transfer import lending, memory, other_picklers
-from mpnb.transfer.packer import PACKAGES
-from mpnb.workers import executor, pool, queues, seeds, start, thread_counts, waiting
+from mpnb.pools import executor, pool
+from mpnb.serialize import memory, os_handles
+from mpnb.serialize.pickler import PACKAGES
+from mpnb.state import other_picklers
+from mpnb.state.modules import import_hook
+from mpnb.workers import queues, seeds, start, thread_counts, waiting
 
 _installed: list[Patcher] = []
 
@@ -44,7 +46,7 @@ def _patch_multiprocessing(patcher: Patcher, package: str) -> None:
     wrap("connection", "Listener.accept", queues.marking(lambda listener: listener.address))
     for client in ["SocketClient", *["PipeClient"] * (sys.platform == "win32")]:
         wrap("connection", client, queues.marking(lambda address: address))
-    wrap("synchronize", "SemLock.__init__", lending.make_lock)
+    wrap("synchronize", "SemLock.__init__", os_handles.make_lock)
     wrap("shared_memory", "SharedMemory.__init__", memory.note_shared_block)
     wrap("shared_memory", "SharedMemory.unlink", memory.note_unlinked)
     if shared := sys.modules.get(f"{package}.shared_memory"):
@@ -124,7 +126,7 @@ def install() -> None:
     seeds.watch(patcher)
     thread_counts.watch(patcher)
     patcher.when_imported("torch", functools.partial(_patch_torch, patcher))
-    watcher.install(patcher)  # Last, so that the other patches are a part of the baseline.
+    import_hook.install(patcher)  # Last, so that the other patches are a part of the baseline.
 
 
 def uninstall() -> None:

@@ -8,11 +8,11 @@ from pathlib import Path
 
 import pytest
 
-from mpnb.check import platforms
-from mpnb.check.analysis import analyse
-from mpnb.check.command import check
-from mpnb.check.findings import Report
-from mpnb.check.reading import Cell
+from mpnb.cli.check import platforms
+from mpnb.cli.check.analysis import analyse
+from mpnb.cli.check.command import check
+from mpnb.cli.check.findings import Report
+from mpnb.cli.check.reading import Cell
 
 ROOT = Path(__file__).parent.parent
 WINDOWS, MACOS, LINUX = EVERYWHERE = "Windows", "macOS", "Linux with Python 3.14"

@@ -10,8 +10,8 @@ from pathlib import Path
 import psutil
 import pytest
 
-import mpnb.check
-from mpnb.check.reading import MAX_MEGABYTES
+import mpnb.cli.check
+from mpnb.cli.check.reading import MAX_MEGABYTES
 from tests.kernel import running, wait_until
 
 DEFINE = "import multiprocessing as mp\n\ndef carré(x):\n    return x * x"
@@ -55,8 +55,8 @@ def check(capsys):
 
     def run(*words):
         parser = argparse.ArgumentParser()
-        mpnb.check.add_arguments(parser)
-        return mpnb.check.run(parser.parse_args(map(str, words))), *capsys.readouterr()
+        mpnb.cli.check.add_arguments(parser)
+        return mpnb.cli.check.run(parser.parse_args(map(str, words))), *capsys.readouterr()
 
     return run
 

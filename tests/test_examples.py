@@ -9,8 +9,9 @@ import sys
 
 import pytest
 
-from mpnb import cli, demo
-from mpnb.demo import examples
+from mpnb import cli
+from mpnb.cli import demo
+from mpnb.cli.demo import examples
 from tests.kernel import (
     TIMEOUT,
     Kernel,

@@ -43,7 +43,7 @@ def test_a_pool_reports_a_death_wherever_it_happens(shared, call, doing):
 def test_a_death_in_the_middle_of_a_large_result(shared):
     shared.run("""
         def half_sent():
-            from mpnb.workers.child import own
+            from mpnb.workers.bootstrap import own
             if sys.platform == "win32":
                 own.work._pipe.send_bytes((10**6).to_bytes(8, "little") + bytes(5))
             else:

@@ -102,7 +102,8 @@ def test_a_setting_of_a_numeric_library_follows(numeric, name):
 
 def test_reading_imports_nothing_changes_nothing_and_is_stable(numeric, numeric_kernel):
     numeric_kernel.run("""
-        from mpnb.transfer import packer, settings
+        from mpnb.serialize import pickler
+        from mpnb.state import settings
         lazy = __import__("importlib.util").util
         Path("numba.py").write_text("raise SystemExit('imported')")
         spec = lazy.spec_from_file_location("numba", "numba.py")
@@ -110,7 +111,7 @@ def test_reading_imports_nothing_changes_nothing_and_is_stable(numeric, numeric_
         sys.modules["numba"] = lazy.module_from_spec(spec)
         spec.loader.exec_module(sys.modules["numba"])
         modules = set(sys.modules)
-        first, second = (packer.Probe(settings.read(), "").pack() for _ in range(2))
+        first, second = (pickler.Probe(settings.read(), "").pack() for _ in range(2))
         assert first == second and modules == set(sys.modules)
         del sys.modules["numba"]
     """)
@@ -134,7 +135,7 @@ def test_a_setting_that_an_import_made_and_the_notebook_undid(kernel):
 def test_later_values_change_only_what_the_notebook_changed(any_kernel):
     any_kernel.run("""
         import csv, decimal
-        from mpnb.transfer import settings
+        from mpnb.state import settings
         def prepare():
             if mp.get_start_method() == "fork":
                 settings.note_inherited()
@@ -156,7 +157,7 @@ def test_later_values_change_only_what_the_notebook_changed(any_kernel):
 def test_a_getter_that_fails_is_reported_once(kernel):
     cell = kernel.run("""
         import csv
-        from mpnb.transfer import settings
+        from mpnb.state import settings
         settings.SETTINGS["odd option"] = settings.Setting("csv", lambda _: 1 / 0, print)
         assert mp.Pool(1).apply(abs, [-1]) == mp.Pool(1).apply(abs, [-1]) == 1
     """)

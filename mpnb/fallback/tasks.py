@@ -16,12 +16,13 @@ from types import ModuleType
 from typing import Any
 
 from mpnb.fallback import switch
-from mpnb.transfer import identity, inspection, stamps
-from mpnb.transfer.scripts import variables
+from mpnb.namespace import identity, serials
+from mpnb.namespace.scripts import variables
+from mpnb.pools.jobs import Job, Task
+from mpnb.pools.scheduler import Crew, crews
+from mpnb.pools.submitter import diversion
+from mpnb.serialize import inspection
 from mpnb.workers import crash, waiting
-from mpnb.workers.crew import Crew, crews
-from mpnb.workers.intake import diversion
-from mpnb.workers.jobs import Job, Task
 from mpnb.workers.worker import end_all
 
 _GRACE = 0.1  # For the submitter to come and wait.
@@ -33,7 +34,7 @@ def _look_into(job: Job, function: Any) -> None:
     seen = set()
     while waiting_names:
         name = waiting_names.pop()
-        if name in seen or (name is not None and not stamps.is_user_name(name)):
+        if name in seen or (name is not None and not serials.is_user_name(name)):
             continue
         seen.add(name)
         value = function if name is None else variables.get(name)

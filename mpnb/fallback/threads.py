@@ -13,10 +13,10 @@ from multiprocessing.connection import _ConnectionBase
 from typing import Any
 
 from mpnb.fallback import switch
+from mpnb.state import imports
+from mpnb.state.payloads import pack_copy, unpack
 from mpnb.system import Handle
-from mpnb.transfer import imports, tracebacks
-from mpnb.transfer.messages import pack_copy, unpack
-from mpnb.workers import start, waiting
+from mpnb.workers import start, tracebacks, waiting
 
 
 def stand_in_for(process: Any) -> ThreadPopen | None:

@@ -18,7 +18,8 @@ from mpnb.integrations import (
     torch,
     warnings,
 )
-from mpnb.transfer import imports, reducers, settings
+from mpnb.serialize import reducers
+from mpnb.state import imports, settings
 
 
 def extend_tables() -> None:

@@ -12,8 +12,8 @@ import weakref
 from collections.abc import Iterator
 from typing import Any
 
-from mpnb.transfer.imports import is_users_code
-from mpnb.transfer.settings import Entries, Setting, when_imported
+from mpnb.state.imports import is_users_code
+from mpnb.state.settings import Entries, Setting, when_imported
 
 Name = tuple[str, str]  # A class by name, so that the worker imports nothing for its sake.
 

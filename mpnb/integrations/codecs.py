@@ -8,8 +8,8 @@ import functools
 import gc
 from typing import Any
 
-from mpnb.transfer.imports import is_users_code
-from mpnb.transfer.settings import Entries, Setting, last_applied
+from mpnb.state.imports import is_users_code
+from mpnb.state.settings import Entries, Setting, last_applied
 
 _HANDLERS, _CODECS = "codec error handlers", "codec search functions"
 

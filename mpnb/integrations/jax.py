@@ -5,7 +5,7 @@ from __future__ import annotations
 import enum
 from typing import Any
 
-from mpnb.transfer.settings import Entries, Setting
+from mpnb.state.settings import Entries, Setting
 
 _PLAIN = frozenset({bool, int, float, str, type(None)})
 

@@ -20,10 +20,10 @@ from typing import TYPE_CHECKING, Any
 
 from mpnb.base.host import host
 from mpnb.serialize.locating import WRITABLE, path_named
-from mpnb.transfer.lending import Call
+from mpnb.serialize.os_handles import Call
 
 if TYPE_CHECKING:
-    from mpnb.transfer.packer import Packer
+    from mpnb.serialize.pickler import Packer
 
 _RECORD = struct.Struct("IHHNNNNN")  # How the main database describes a named one.
 _MOST_NAMES = 10_000

@@ -7,8 +7,9 @@ import sys
 from dataclasses import dataclass, field
 from typing import Any
 
-from mpnb.transfer import imports, paths
-from mpnb.transfer.settings import Entries, Setting, accessors, when_imported
+from mpnb.serialize import paths
+from mpnb.state import imports
+from mpnb.state.settings import Entries, Setting, accessors, when_imported
 
 Key = tuple[str | None, str]  # A logger's name, and one of its attributes.
 

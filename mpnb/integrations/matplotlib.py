@@ -8,7 +8,7 @@ import pickle
 import sys
 from typing import Any
 
-from mpnb.transfer.settings import Entries, Setting, differs
+from mpnb.state.settings import Entries, Setting, differs
 
 _FILE_BACKENDS = "agg", "cairo", "pdf", "pgf", "ps", "svg"  # Others need a window or a kernel.
 _NOT_FOR_WORKERS = "backend", "backend_fallback", "interactive"

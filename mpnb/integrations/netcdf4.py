@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from mpnb.serialize.locating import WRITABLE, path_named
 
 if TYPE_CHECKING:
-    from mpnb.transfer.packer import Packer
+    from mpnb.serialize.pickler import Packer
 
 _SETTERS = {
     "mask": "set_auto_mask",

@@ -6,8 +6,8 @@ import os
 import sys
 from typing import Any
 
+from mpnb.state.settings import Entries, Setting, accessors, attribute, keywords, threads
 from mpnb.system import machine
-from mpnb.transfer.settings import Entries, Setting, accessors, attribute, keywords, threads
 
 _entered: list[Any] = []  # A context manager that is collected puts the old value back.
 

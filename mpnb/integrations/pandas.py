@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from mpnb.transfer.settings import Entries, Setting
+from mpnb.state.settings import Entries, Setting
 
 
 def _read(pandas: Any) -> dict[str, Any]:

@@ -9,8 +9,8 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from mpnb.transfer.imports import is_users_code
-from mpnb.transfer.settings import Entries, Setting, accessors, attribute
+from mpnb.state.imports import is_users_code
+from mpnb.state.settings import Entries, Setting, accessors, attribute
 
 _CATEGORIES = "LC_COLLATE", "LC_CTYPE", "LC_MESSAGES", "LC_MONETARY", "LC_NUMERIC", "LC_TIME"
 _DECIMAL = "prec", "rounding", "Emin", "Emax", "capitals", "clamp"

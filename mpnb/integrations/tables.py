@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from mpnb.serialize.locating import NOT_ON_DISK, WRITABLE, path_named, path_of
 
 if TYPE_CHECKING:
-    from mpnb.transfer.packer import Packer
+    from mpnb.serialize.pickler import Packer
 
 # An array is its own iterator.
 _ITERATION = "_init", "_start", "_stop", "_step", "_nrowsread", "_startb", "_stopb", "_row", "nrow"

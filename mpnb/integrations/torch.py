@@ -6,7 +6,7 @@ import contextlib
 import sys
 from typing import Any
 
-from mpnb.transfer.settings import Entries, Setting, accessors
+from mpnb.state.settings import Entries, Setting, accessors
 
 # Each has a `_get_` and a `_set_` in `torch._C`. A version or a build may lack some.
 _SWITCHES = (

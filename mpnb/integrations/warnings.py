@@ -5,8 +5,8 @@ from __future__ import annotations
 import sys
 from typing import Any
 
-from mpnb.transfer import identity
-from mpnb.transfer.settings import Entries, Setting, last_applied, when_imported
+from mpnb.namespace import identity
+from mpnb.state.settings import Entries, Setting, last_applied, when_imported
 
 _NAME = "warning filters"
 _awaited: set[str] = set()

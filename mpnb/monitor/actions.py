@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 
-from mpnb.workers.crew import crews
+from mpnb.pools.scheduler import crews
 from mpnb.workers.slot import IDLE
 from mpnb.workers.worker import Worker, end_all, living
 

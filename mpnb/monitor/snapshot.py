@@ -10,9 +10,9 @@ import mpnb
 from mpnb.base import journal
 from mpnb.fallback import switch
 from mpnb.monitor import gauges
+from mpnb.serialize import memory
 from mpnb.system import machine
 from mpnb.system.janitor import janitor
-from mpnb.transfer import memory
 from mpnb.workers.slot import BUSY
 from mpnb.workers.warm import warm
 from mpnb.workers.worker import Worker, history, living

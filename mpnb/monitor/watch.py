@@ -14,8 +14,8 @@ from mpnb.base.errors import size_text
 from mpnb.base.options import options
 from mpnb.monitor.gauges import gauge
 from mpnb.system import machine
+from mpnb.workers.environment import THREADS_FIX
 from mpnb.workers.slot import BUSY, STARTING
-from mpnb.workers.surroundings import THREADS_FIX
 from mpnb.workers.worker import Worker, living
 
 _INTERVAL = 0.5

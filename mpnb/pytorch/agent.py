@@ -25,7 +25,7 @@ from mpnb.base.errors import one_line
 from mpnb.pytorch import stores
 from mpnb.pytorch.nodes import Cluster, Trouble
 from mpnb.system import Channel
-from mpnb.workers import link
+from mpnb.workers import messaging
 
 SILENCE = 30.0  # A node that has not been heard for this long is lost.
 _BEAT, _TICK = 1.0, 0.1
@@ -104,8 +104,8 @@ class _Agent(elastic.SimpleElasticAgent):  # type: ignore[misc]
                     self.board.beat()
 
     def _ask(self, *request: Any) -> Any:
-        link.send(self.kernel, request)
-        answer = link.receive(self.kernel)
+        messaging.send(self.kernel, request)
+        answer = messaging.receive(self.kernel)
         if isinstance(answer, SystemExit):
             if self.board:
                 self.board.post(Trouble(str(answer), is_final=True))
@@ -243,4 +243,4 @@ def run(cluster: Cluster, kernel: Channel) -> None:
         trouble += f"\n{one_line(error)}"
     if agent:
         agent.part(is_host=store is not None)
-    link.send(kernel, ("end", trouble))
+    messaging.send(kernel, ("end", trouble))

@@ -11,10 +11,10 @@ from typing import Any
 from mpnb.base.errors import TransferError
 from mpnb.base.host import host
 from mpnb.pytorch import fetching
+from mpnb.state.payloads import Message, pack_result, unpack
 from mpnb.system import Channel
-from mpnb.transfer.messages import Message, pack_result, unpack
-from mpnb.workers import child
-from mpnb.workers.child import own
+from mpnb.workers import bootstrap
+from mpnb.workers.bootstrap import own
 from mpnb.workers.slot import BUSY, IDLE
 from mpnb.workers.worker import Worker
 
@@ -136,7 +136,7 @@ class WorkerEnd(_Queue):
             message = pack_result(reply, lambda: [("batch", reply[1])])
         except TransferError:
             message = pack_result((reply[0], fetching.without_what_cannot_cross(reply[1])), "error")
-        child.flush()
+        bootstrap.flush()
         self._outbox.put(message)
 
     def is_set(self) -> bool:
@@ -149,7 +149,7 @@ def run_worker(loop: Any, arguments: list[Any], ends: list[int], init_at: int) -
 
     def initialize(worker_id: int) -> None:
         # By now torch has put in its own signal handlers and thread count.
-        child.catch_crashes()
+        bootstrap.catch_crashes()
         fetching.apply_thread_setting()
         if init is not None:
             init(worker_id)

@@ -13,9 +13,8 @@ from mpnb.base import journal
 from mpnb.base.errors import TransferError, one_line
 from mpnb.base.options import options
 from mpnb.pytorch import storages
-from mpnb.transfer import tracebacks
-from mpnb.workers import crash
-from mpnb.workers.child import own
+from mpnb.workers import crash, tracebacks
+from mpnb.workers.bootstrap import own
 
 
 class NothingLeft:

@@ -13,10 +13,10 @@ from typing import Any, TypeVar
 from mpnb.base import journal
 from mpnb.base.errors import WorkerCrash
 from mpnb.fallback import switch
+from mpnb.namespace.cells import record
 from mpnb.pytorch import nodes, stores
 from mpnb.pytorch.ranks import Call, Failure, Ranks
-from mpnb.transfer.cells import record
-from mpnb.transfer.messages import pack_copy, unpack
+from mpnb.state.payloads import pack_copy, unpack
 from mpnb.workers import crash, start
 
 T = TypeVar("T")

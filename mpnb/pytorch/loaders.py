@@ -19,13 +19,13 @@ from torch.utils.data import _DatasetKind, _utils, dataloader
 from mpnb.base import journal
 from mpnb.base.host import host
 from mpnb.fallback import switch
+from mpnb.namespace.bytecode import Reads
+from mpnb.namespace.cells import record
 from mpnb.pytorch import batches, epochs, fetching, persistence
 from mpnb.pytorch.kernel_loading import KernelLoading
-from mpnb.transfer import reducers, why
-from mpnb.transfer.cells import record
-from mpnb.transfer.code import Reads
-from mpnb.transfer.inspection import survey
-from mpnb.workers import crash, start
+from mpnb.serialize import reducers
+from mpnb.serialize.inspection import survey
+from mpnb.workers import crash, start, why
 from mpnb.workers.group import Group
 from mpnb.workers.slot import STARTING
 from mpnb.workers.warm import mode, warm

@@ -19,7 +19,7 @@ from mpnb.base.errors import WorkerCrash, one_line
 from mpnb.pytorch.ranks import Call, Failure, Ranks
 from mpnb.pytorch.stores import World
 from mpnb.system import Channel
-from mpnb.workers import child, link, start
+from mpnb.workers import bootstrap, messaging, start
 from mpnb.workers.group import Group
 from mpnb.workers.worker import Worker, end_all
 
@@ -64,7 +64,7 @@ def restart_notice(summary: str, restarts: int, max_restarts: int) -> str:
 
 
 def _be_agent(cluster: Cluster) -> None:
-    importlib.import_module("mpnb.pytorch.agent").run(cluster, child.own.work)
+    importlib.import_module("mpnb.pytorch.agent").run(cluster, bootstrap.own.work)
 
 
 class _Node:
@@ -90,7 +90,7 @@ class _Node:
     def _listen(self) -> None:
         with contextlib.suppress(EOFError, OSError):
             while True:
-                self.requests.put(link.receive(self.channel))
+                self.requests.put(messaging.receive(self.channel))
         self.agent.wait()
         reason = self.agent.report or self.agent.start_error or "it was ended"
         self.requests.put(("end", f"The launch lost its agent: {reason}"))
@@ -106,7 +106,7 @@ class _Node:
                 return self._outcome(*details)
             answer = getattr(self, f"on_{request}")(*details)
             with contextlib.suppress(OSError):  # The listener reports a lost agent.
-                link.send(self.channel, answer)
+                messaging.send(self.channel, answer)
 
     def on_start(self, world: World, cause: str) -> None:
         __tracebackhide__ = True
@@ -141,7 +141,7 @@ class _Node:
                 interrupted = isinstance(error, KeyboardInterrupt)
                 reason = "the launch was interrupted." if interrupted else one_line(error)
                 with contextlib.suppress(OSError):
-                    link.send(self.channel, SystemExit(reason))
+                    messaging.send(self.channel, SystemExit(reason))
                 self.agent.wait(_LAST_WORDS)
         finally:
             if hasattr(self, "agent"):

@@ -7,12 +7,13 @@ from types import FunctionType
 from typing import Any
 
 from mpnb.base import journal
-from mpnb.transfer import reducers, scripts, stamps
-from mpnb.transfer.inspection import survey
-from mpnb.transfer.ledger import Ledger
-from mpnb.transfer.packer import Packer
-from mpnb.transfer.scripts import variables
-from mpnb.transfer.staleness import Snapshot, Watch
+from mpnb.namespace import scripts, serials
+from mpnb.namespace.scripts import variables
+from mpnb.serialize import reducers
+from mpnb.serialize.inspection import survey
+from mpnb.serialize.pickler import Packer
+from mpnb.state.sender import Ledger
+from mpnb.state.staleness import Snapshot, Watch
 
 PARTS = ("dataset", "collate_fn", "worker_init_fn")  # All of a loader that its workers get.
 _FIX = "make a new DataLoader, set persistent_workers=False, or keep it in a multiprocessing.Value"
@@ -38,7 +39,7 @@ class Held:
             ledger.reach(reads)
             bindings = ledger.reached(reads.names)
             lent = [handle for parcel in ledger.frame.parcels.values() for handle in parcel.handles]
-        names = [n for n, b in bindings.items() if stamps.is_user_name(n) and not b.refusal]
+        names = [n for n, b in bindings.items() if serials.is_user_name(n) and not b.refusal]
         self._bound = {name: _code_of(variables[name]) for name in names}
         values |= {name: variables[name] for name in names if not bindings[name].rebuilt}
         self._watch.snapshots = {name: Snapshot(value, lent) for name, value in values.items()}

@@ -11,13 +11,12 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from mpnb.base.errors import TransferError, WorkerCrash, one_line
+from mpnb.pools.worker_loop import pack_failure
 from mpnb.pytorch import stores
+from mpnb.state.payloads import call_roots, pack_result, unpack
 from mpnb.system import Channel
-from mpnb.transfer import tracebacks
-from mpnb.transfer.messages import call_roots, pack_result, unpack
-from mpnb.workers import child, start
+from mpnb.workers import bootstrap, start, tracebacks
 from mpnb.workers.group import Group
-from mpnb.workers.serve import pack_failure
 from mpnb.workers.worker import Worker, end_all
 
 # What a rank raises when another has gone. The other's own report may be just behind it.
@@ -54,14 +53,14 @@ def _run_rank(call: Call) -> None:
                 raise WorkerCrash(f"The rank called sys.exit({request.code!r}).") from request
             value = None
         finally:
-            child.ignore_interrupts()
+            bootstrap.ignore_interrupts()
         reply = pack_result((value,), lambda: [("result", value)])
     except BaseException as error:
         reply = pack_failure(error)
-    child.flush()
+    bootstrap.flush()
     with contextlib.suppress(EOFError, OSError):
-        child.own.work.send(reply.data, reply.handles)
-        child.own.work.receive()  # Other ranks must not see this one go before its reply is in.
+        bootstrap.own.work.send(reply.data, reply.handles)
+        bootstrap.own.work.receive()  # Other ranks must not see this one go before its reply is in.
 
 
 class Ranks:

@@ -17,10 +17,10 @@ from mpnb.base.errors import TransferError, message, one_line
 from mpnb.base.host import host
 from mpnb.base.options import options
 from mpnb.pytorch import devices
+from mpnb.serialize import arrays, memory
+from mpnb.serialize.os_handles import Call
+from mpnb.serialize.pickler import Packer, Route
 from mpnb.system import Handle, create_memory, machine, map_memory
-from mpnb.transfer import arrays, memory
-from mpnb.transfer.lending import Call
-from mpnb.transfer.packer import Packer, Route
 from mpnb.workers import crash
 
 COPY, SHARED = "copy", "shared_memory"

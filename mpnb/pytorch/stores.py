@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import psutil
 
-from mpnb.transfer import settings
+from mpnb.state import settings
 
 LOOPBACK = "127.0.0.1"
 _HAS_LIBUV = sys.platform != "win32"

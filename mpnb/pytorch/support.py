@@ -10,8 +10,9 @@ from typing import Any
 import torch
 
 from mpnb.pytorch import storages, tensors
-from mpnb.transfer import reducers, settings
-from mpnb.transfer.packer import Packer
+from mpnb.serialize import reducers
+from mpnb.serialize.pickler import Packer
+from mpnb.state import settings
 from mpnb.workers import thread_counts
 from mpnb.workers.worker import services
 

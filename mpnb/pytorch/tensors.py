@@ -12,9 +12,9 @@ from mpnb.base.errors import TransferError
 from mpnb.base.host import host
 from mpnb.base.options import options
 from mpnb.pytorch import devices, storages
-from mpnb.transfer import memory, paths
-from mpnb.transfer.lending import Call
-from mpnb.transfer.packer import Packer
+from mpnb.serialize import memory, paths
+from mpnb.serialize.os_handles import Call
+from mpnb.serialize.pickler import Packer
 
 _WITHOUT_STORAGE = ("lazy", "xla")
 _STOCK = (torch.Tensor.__reduce_ex__, torch.nn.Parameter.__reduce_ex__)

@@ -9,7 +9,7 @@ from types import FunctionType
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from mpnb.transfer.packer import Packer
+    from mpnb.serialize.pickler import Packer
 
 
 def reduce_generator(packer: Packer, generator: Any) -> Any:

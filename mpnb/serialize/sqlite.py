@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from mpnb.base.errors import TransferError, message
 
 if TYPE_CHECKING:
-    from mpnb.transfer.packer import Packer
+    from mpnb.serialize.pickler import Packer
 
 Query = Callable[[str], list[Any]]
 

@@ -1,15 +1,20 @@
-"""Modules as the notebook has them: a worker imports each afresh, and is given what differs.
+"""What crosses between processes, and how. One task's walk:
 
-facets, buffers   how to read and write the parts of an object without running its code
-marks, changes    whether any of many objects has changed, and how one has
-baseline          each package as its import left it, and what has changed since
-watcher           takes the baseline as each import ends
-reference         corrects the baseline of what was imported before mpnb was loaded
-places            what is not watched, since it describes the process or follows some other way
-policy            which changes to an installed package are sent, and which are warned of
-authorship        whether it was the user's code that made a change
-setups            what `--setup` cells did, which workers repeat
-mirror            what a group of workers has, and the update that it lacks
-graph             the objects that an update holds
-delivery          in a worker: applies updates, as their packages are imported
+cells, words, code, stamps found: the names in cells, what code reads, what has been rebound
+scripts                   the namespaces that `%run` leaves, whose globals cross like the notebook's
+ledger, parcels           the globals that a group of workers is given, each packed once
+messages                  tasks, results and queue items
+packer                    packed: the pickler, which hands each kind of object to
+  definitions, classes      functions, classes and modules, by value, keeping `identity`
+  instances                 objects whose own methods would mislead pickle
+  arrays, memory            NumPy arrays; large, overlapping and shared memory
+  reducers, reopening       the table of other kinds; files and databases
+  depth                     what is nested past the recursion limit
+  lending                   locks, pipes and other handles of the operating system
+imports, settings         the state of the process; that of modules is in `mpnb.state`
+cell_modules, ...         `%%spawn_safe`: its record, its file, and its run in a worker
+other_picklers, dilled    code that a library pickles itself, with dill or cloudpickle
+holdings                  unpacked: what a worker holds, and how it asks for more
+staleness, thread_objects warned of: a value changed in place; a thread's lock as an argument
+paths, tracebacks, why    reported: in the user's own names and cells
 """

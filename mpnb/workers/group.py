@@ -7,11 +7,12 @@ import itertools
 from typing import Any
 
 from mpnb.base.host import host
+from mpnb.namespace import serials
+from mpnb.serialize import paths
+from mpnb.state.payloads import transfer_error
+from mpnb.state.pickled_globals import Frame, Reference
+from mpnb.state.sender import Ledger
 from mpnb.system import machine
-from mpnb.transfer import paths, stamps
-from mpnb.transfer.ledger import Ledger
-from mpnb.transfer.messages import transfer_error
-from mpnb.transfer.parcels import Frame, Reference
 
 TITLES = {
     "process": "Process", "pool": "Pool", "executor": "Executor", "loader": "DataLoader",
@@ -37,7 +38,7 @@ class Group:
     @property
     def ledger(self) -> Ledger:
         if self._ledger is None:
-            ledger = Ledger(stamps.stamp_all() if self.forked else None, lasting=self.lasting)
+            ledger = Ledger(serials.stamp_all() if self.forked else None, lasting=self.lasting)
             ledger.prepare(forked=self.forked, runs_cell_modules=self.kind != "helper")
             self._ledger = ledger
         return self._ledger

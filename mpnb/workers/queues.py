@@ -11,9 +11,9 @@ from typing import Any
 
 from mpnb.base.errors import WorkerCrash
 from mpnb.base.host import Origin, host
+from mpnb.state.payloads import pack_loose
 from mpnb.system import connection_ready
-from mpnb.transfer.messages import pack_loose
-from mpnb.workers.child import own
+from mpnb.workers.bootstrap import own
 from mpnb.workers.slot import BUSY, IDLE
 from mpnb.workers.worker import history, living
 

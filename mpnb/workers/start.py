@@ -15,15 +15,17 @@ from typing import Any
 
 from mpnb.base.host import host
 from mpnb.base.options import options
+from mpnb.namespace import identity, scripts, serials
+from mpnb.namespace.cells import record
+from mpnb.serialize import paths
+from mpnb.serialize.thread_objects import warn_of_copies
+from mpnb.state import imports, other_picklers
+from mpnb.state.payloads import call_roots, transfer_error
+from mpnb.state.pickled_globals import Binding, Frame
 from mpnb.system import Channel, Child, Handle, output_pipe
 from mpnb.system.janitor import janitor
-from mpnb.transfer import identity, imports, other_picklers, paths, scripts, stamps
-from mpnb.transfer.cells import record
-from mpnb.transfer.messages import call_roots, transfer_error
-from mpnb.transfer.parcels import Binding, Frame
-from mpnb.transfer.thread_objects import warn_of_copies
-from mpnb.workers import child as child_side
-from mpnb.workers import link, slot, surroundings
+from mpnb.workers import bootstrap as child_side
+from mpnb.workers import environment, messaging, slot
 from mpnb.workers.group import Group
 from mpnb.workers.waiting import uninterrupted
 from mpnb.workers.warm import Started, pipes, start_cold, starting, warm
@@ -172,9 +174,9 @@ class Popen:
         self.method, package = group.method, package_of(process)
         preparation = {} if group.forked else _preparation(package, process)
         frame, key = _frame_for(process, group)
-        around = surroundings.for_worker(group, index, variables or {})
+        around = environment.for_worker(group, index, variables or {})
         if not index:
-            surroundings.warn_of_crowding(group, around)
+            environment.warn_of_crowding(group, around)
         trackers = {} if group.forked else _trackers(package)
         contents = {key: (parcel.data, parcel.handles) for key, parcel in frame.parcels.items()}
         if group.kind in ("process", "helper"):
@@ -264,7 +266,7 @@ def _fork(process: Any) -> Started:
     assert sys.platform != "win32"
     from mpnb.system.posix import socket_pair
 
-    inherited = stamps.stamp_all()
+    inherited = serials.stamp_all()
     identity.before_fork()
     child_side.flush()
     with starting:
@@ -297,7 +299,7 @@ def _be_forked(
         ours.keep_through_fork(False)
         diversion.clear()
         channel = Channel(ours)
-        brief = link.receive(channel)[1]
+        brief = messaging.receive(channel)[1]
         child_side.run_process(channel, brief, sentinel.detach(), process, inherited)
     finally:
         os._exit(1)

@@ -17,10 +17,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from mpnb.state import imports, settings
 from mpnb.system import UNKNOWN_EXIT, Channel, Child, Handle, wait_readable
 from mpnb.system.quick_imports import quick_imports
-from mpnb.transfer import imports, settings
-from mpnb.workers import link, surroundings
+from mpnb.workers import environment, messaging
 
 _STATUS = struct.Struct("<i")
 _FORK_SAFE_THREADS = ("jemalloc",)
@@ -29,7 +29,7 @@ _FORK_SAFE_THREADS = ("jemalloc",)
 def answer_preload(channel: Channel, arguments: tuple[Any, ...]) -> None:
     """The last argument holds patterns, which unpickling has compiled for the workers to come."""
     # In the form of a worker's message, as a spare may be a worker by the time that it is read.
-    link.send(channel, (0, "preloaded", (_preload(*arguments[:-1]),)))
+    messaging.send(channel, (0, "preloaded", (_preload(*arguments[:-1]),)))
 
 
 def _preload(
@@ -47,7 +47,7 @@ def _preload(
                     return name
         if "numpy" in sys.modules or "torch" in sys.modules:
             imports.import_quietly("numpy.random")  # It loads on first use, in every worker.
-            surroundings.native_thread_pools()
+            environment.native_thread_pools()
     if check:
         _disown_exit_handlers()
         settings.note_template()
@@ -140,7 +140,7 @@ def serve(channel: Channel) -> tuple[Channel, int]:
         if not has_request:
             continue
         try:
-            request, arguments = link.receive(channel)
+            request, arguments = messaging.receive(channel)
             if request == "preload":
                 answer_preload(channel, arguments)
             elif pid := _fork_worker(*arguments):

@@ -16,10 +16,11 @@ from multiprocessing import spawn
 from typing import Any, NamedTuple
 
 from mpnb.base.options import options
+from mpnb.serialize import memory
+from mpnb.state import imports
 from mpnb.system import Channel, Child, Handle, machine, output_pipe, quick_imports, start_python
 from mpnb.system.janitor import janitor, python_command
-from mpnb.transfer import imports, memory
-from mpnb.workers import link, surroundings, template
+from mpnb.workers import environment, messaging, template
 from mpnb.workers.slot import STARTING
 from mpnb.workers.worker import living
 
@@ -55,7 +56,7 @@ def start_cold(*, own_output: bool = True) -> Started:
         channel, theirs = Channel.pair()
         readers, writers = pipes(2 if own_output else 0)
         try:
-            child = start_python(command, surroundings.interpreter_environment(), theirs, writers)
+            child = start_python(command, environment.interpreter_environment(), theirs, writers)
         finally:
             for handle in theirs, *writers:
                 handle.close()
@@ -85,7 +86,7 @@ class Ready:
         self.is_spent = False
         janitor.watch(self.started.child.pid)
         if role == "template":
-            link.send(self.started.channel, ("template", ()))
+            messaging.send(self.started.channel, ("template", ()))
 
     def is_usable(self) -> bool:
         current = all(
@@ -110,15 +111,15 @@ class Ready:
         channel, answer = self.started.channel, None
         with self.busy:
             if not self.is_spent:
-                link.send(channel, request)
+                messaging.send(channel, request)
             if self.role == "template":
-                answer = link.receive(channel)
+                answer = messaging.receive(channel)
                 self.is_spent = answer[2] != (None,)
         # A spare can be taken while it imports, as that still beats starting from nothing.
         while answer is None and not self.is_spent:
             with self.busy:
                 if not self.is_spent and channel.is_readable(0):
-                    answer = link.receive(channel)
+                    answer = messaging.receive(channel)
             time.sleep(0.02)
         return answer[2][0] if answer else None
 
@@ -129,7 +130,7 @@ class Ready:
         with starting:
             (channel, theirs), (sentinel, their_sentinel) = Channel.pair(), socket_pair()
             readers, writers = pipes(2)
-            link.send(self.started.channel, ("fork", (theirs, their_sentinel, writers)))
+            messaging.send(self.started.channel, ("fork", (theirs, their_sentinel, writers)))
             for handle in theirs, their_sentinel, *writers:
                 handle.close()
         return _Forking(self, channel, sentinel, readers)

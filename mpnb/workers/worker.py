@@ -15,13 +15,14 @@ from mpnb.base import journal
 from mpnb.base.errors import TransferError, one_line
 from mpnb.base.host import Origin, host
 from mpnb.base.options import options
+from mpnb.namespace import bytecode, identity
+from mpnb.serialize import os_handles, paths
+from mpnb.state.payloads import transfer_error
+from mpnb.state.pickled_globals import Frame
+from mpnb.state.receiver import holdings
 from mpnb.system import UNKNOWN_EXIT, Channel, Child, Handle, nudge
 from mpnb.system.janitor import janitor
-from mpnb.transfer import code, identity, lending, paths, tracebacks
-from mpnb.transfer.holdings import holdings
-from mpnb.transfer.messages import transfer_error
-from mpnb.transfer.parcels import Frame
-from mpnb.workers import crash, link
+from mpnb.workers import crash, messaging, tracebacks
 from mpnb.workers.group import Group
 from mpnb.workers.output import Stream, pump
 from mpnb.workers.slot import STARTING, Slot
@@ -90,10 +91,10 @@ class Worker:
         self._thread, child = threading.get_ident(), self.child
         assert child
         with contextlib.suppress(EOFError, OSError):
-            link.send(self._channel, ("brief", brief.pop()))
+            messaging.send(self._channel, ("brief", brief.pop()))
             sent.set()
             while True:
-                self._answer(*link.receive(self._channel))
+                self._answer(*messaging.receive(self._channel))
         sent.set()
         self._channel.close()
         self._settle(child.wait() or 0)
@@ -110,7 +111,7 @@ class Worker:
                 TransferError(f"The notebook could not serve a worker: {one_line(error)}"),
             )
         if number:
-            link.send(self._channel, (number, *answer))
+            messaging.send(self._channel, (number, *answer))
 
     def _on_preloaded(self, _unsafe: None) -> None:
         """It was a spare, and was taken before it had finished its imports."""
@@ -266,11 +267,11 @@ def end_all(workers: Iterable[Worker], reason: str, patience: float = 1.0) -> No
         worker.wait(5)
 
 
-def _source(filename: str) -> code.Source | None:
-    return code.source_of(filename) or (host.ask and host.ask("source", filename))
+def _source(filename: str) -> bytecode.Source | None:
+    return bytecode.source_of(filename) or (host.ask and host.ask("source", filename))
 
 
-services.update(source=_source, hold=lending.hold, watch=janitor.watch, forget=janitor.forget)
+services.update(source=_source, hold=os_handles.hold, watch=janitor.watch, forget=janitor.forget)
 
 
 def _forget_all() -> None:

@@ -7,7 +7,7 @@ import sys
 import psutil
 import pytest
 
-from mpnb.demo import examples
+from mpnb.cli.demo import examples
 from tests.browser.lab import Lab, expect
 from tests.kernel import TIMEOUT, end_leftovers, posix_only, running, wait_until
 

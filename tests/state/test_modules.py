@@ -208,7 +208,7 @@ def test_a_second_submit_in_a_cell_compares_no_module(kernel):
     kernel.run("pool = mp.Pool(1)")
     kernel.run("""
         from unittest import mock
-        from mpnb.state.mirror import Mirror
+        from mpnb.state.modules.sender import Mirror
         with mock.patch.object(Mirror, "catch_up", autospec=True, return_value=[]) as catch_up:
             pool.apply(abs, [1]), pool.apply(abs, [2]), pool.map(abs, range(3))
     """)
@@ -241,7 +241,7 @@ def test_an_interrupt_as_an_import_ends_loses_no_later_change(kernel):
     kernel.run("""
         import contextlib
         from unittest import mock
-        from mpnb.state import baseline
+        from mpnb.state.modules import baseline
         stock, interrupts = baseline.record, [KeyboardInterrupt]
         def record(*arguments):
             stock(*arguments)

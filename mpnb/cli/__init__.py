@@ -1,0 +1,42 @@
+"""The `mpnb` command."""
+
+from __future__ import annotations
+
+import argparse
+import io
+import sys
+
+import mpnb
+from mpnb.cli import check, demo
+
+
+def _doctor(_arguments: argparse.Namespace) -> int:
+    from mpnb import patches
+    from mpnb.monitor import doctor
+
+    patches.install()
+    works, text = doctor.report()
+    print(text)
+    return int(not works)
+
+
+def main(arguments: list[str] | None = None) -> int:
+    for stream in sys.stdout, sys.stderr:
+        if isinstance(stream, io.TextIOWrapper):  # A Windows pipe cannot show every character.
+            stream.reconfigure(errors="backslashreplace")
+    parser = argparse.ArgumentParser(prog="mpnb", description="Multiprocessing for notebooks.")
+    parser.add_argument("--version", action="version", version=f"mpnb {mpnb.__version__}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for name, module, text in [
+        ("demo", demo, "run an example notebook in a real kernel, and show its output"),
+        ("check", check, "say what in a notebook will break on Windows, macOS or Python 3.14"),
+    ]:
+        command = commands.add_parser(name, help=text, description=text)
+        module.add_arguments(command)
+        command.set_defaults(action=module.run)
+    commands.add_parser("doctor", help="report on this environment").set_defaults(action=_doctor)
+    parsed = parser.parse_args(arguments)
+    try:
+        return int(parsed.action(parsed))
+    except KeyboardInterrupt:
+        return 130

@@ -1,0 +1,66 @@
+"""Follows a notebook from top to bottom once for each platform, and merges what is found."""
+
+import dataclasses
+import re
+import sys
+
+from mpnb.cli.check.expressions import Doubt
+from mpnb.cli.check.findings import Finding, Place, Report
+from mpnb.cli.check.handovers import Handovers
+from mpnb.cli.check.parsing import ParsedCell, parse
+from mpnb.cli.check.platforms import PLATFORMS, Platform
+from mpnb.cli.check.reading import Cell
+from mpnb.cli.check.values import Scope
+
+IGNORE = re.compile(r"#\s*mpnb:\s*ignore\b")
+LOADS_MPNB = re.compile(r"(?m)^\s*%(re)?load_ext +mpnb\b")
+
+
+def analyse(cells: list[Cell], report: Report) -> None:
+    parsed = {cell: _parse(cell, report) for cell in cells}
+    by_number = {cell.number: cell for cell in cells}
+    # One finding for a line and a code, however many of its values or platforms fail.
+    merged: dict[tuple[int, int, str], Finding] = {}
+    for platform in PLATFORMS:
+        for finding in _follow(parsed, platform, report):
+            key = finding.cell, finding.line or 1, finding.code
+            known = merged.get(key, finding)
+            line = by_number[finding.cell].source.split("\n")[key[1] - 1 : key[1]]
+            if platform.name not in known.platforms and not IGNORE.search("".join(line)):
+                platforms = (*known.platforms, platform.name)
+                merged[key] = dataclasses.replace(known, platforms=platforms)
+    report.findings += [merged[key] for key in sorted(merged)]
+
+
+def _parse(cell: Cell, report: Report) -> ParsedCell:
+    try:
+        return parse(cell.source)
+    except SyntaxError as error:
+        # Not a finding: it is no matter of platform, and a newer Python may accept the cell.
+        where = f" on line {error.lineno}" if error.lineno else ""
+        python = f"Python {sys.version_info.major}.{sys.version_info.minor}"
+        report.notes.append(
+            f"cell {cell.number} was not checked: {python} cannot parse it{where} ({error.msg})"
+        )
+        return parse("%load_ext mpnb" if LOADS_MPNB.search(cell.source) else "")
+
+
+def _follow(cells: dict[Cell, ParsedCell], platform: Platform, report: Report) -> list[Finding]:
+    notebook = Handovers(platform)
+    for cell, parsed in cells.items():
+        magics, was_single = parsed.magics, notebook.single_process
+        notebook.steps, notebook.made_by = 0, "kernel"
+        notebook.doubt = Doubt.MACHINE if cell.may_fail else Doubt.NONE
+        for name in magics.keys() & {"spawn_safe", "single_process"}:
+            notebook.require_loaded(f"%%{name}", Place(cell.number, magics[name][0]))
+        if "spawn_safe" in magics:
+            notebook.made_by = "worker" if "--setup" in magics["spawn_safe"][1] else "spawn_safe"
+        notebook.single_process |= "single_process" in magics
+        try:
+            notebook.block(parsed.body, Scope(cell.number, notebook.globals))
+        except RecursionError:
+            note = f"cell {cell.number} was checked only in part: its code is too deeply nested"
+            report.notes += [] if note in report.notes else [note]
+        if "single_process" in magics:
+            notebook.single_process = was_single
+    return notebook.findings

@@ -1,0 +1,157 @@
+"""`--run`: runs the cells under spawn, and makes findings of errors, hangs and mpnb's own."""
+
+import ast
+import contextlib
+import re
+import signal
+import sys
+import threading
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from mpnb.cli import kernel as kernels
+from mpnb.cli.check.findings import LOAD_FIX, Finding, Report
+from mpnb.cli.check.reading import Cell
+from mpnb.cli.kernel import Kernel, Reply
+
+PROBE_SECONDS = 30
+INTERRUPT_SECONDS = 3
+
+# Changes the default, as Windows has it. After `set_start_method`, the notebook's own would raise.
+DEFAULT_TO_SPAWN = """
+import importlib, importlib.util
+for package in filter(importlib.util.find_spec, packages):
+    context = importlib.import_module(package + ".context")._default_context
+    context._default_context = context.get_context("spawn")
+"""
+# Tracebacks name a cell by its count and mpnb by the history. Both are made to match its position.
+RENUMBER = """
+import sys
+shell = get_ipython()
+shell.execution_count = number
+for history in shell.history_manager.input_hist_parsed, shell.history_manager.input_hist_raw:
+    history += [""] * (number - len(history))
+sys.last_traceback = None
+"""
+# Not read from the printed traceback, which an exception may replace with text of its own.
+FAILED_LINE = """
+next(line for frame, line in __import__("traceback").walk_tb(__import__("sys").last_traceback)
+     if frame.f_globals is globals())
+"""
+MPNB_FINDINGS = """
+[[each["code"], each["message"], each["fix"]] for each in __import__("mpnb").status()["findings"]]
+if "mpnb" in get_ipython().extension_manager.loaded else []
+"""
+# A stock Pool replaces such a worker and waits for its task for ever.
+LOST_TASK = re.compile(
+    r"(?s)SpawnPoolWorker-\d+:.*?AttributeError: "
+    r"(?:Can't get attribute '([^']+)' on <module '__main__'"
+    r"|module '__main__' has no attribute '([^']+)')"
+)
+
+
+def run_cells(cells: list[Cell], folder: Path, timeout: float, report: Report) -> None:
+    # Importing multiprocess brings in dill, so a notebook that has no use for it is spared that.
+    uses_dill = any(re.search(r"\b(multiprocess|datasets|pathos)\b", cell.source) for cell in cells)
+    packages = ["multiprocessing", *(["multiprocess"] if uses_dill else [])]
+    told: set[tuple[str, str]] = set()
+    with _exit_on_terminate(), kernels.started(folder) as kernel:
+        _send_privately(kernel, DEFAULT_TO_SPAWN, packages=packages)
+        for cell in cells:
+            failure, responsive = _run_cell(kernel, cell, timeout)
+            report.findings += [failure] if failure else []
+            measured = _ask(kernel, MPNB_FINDINGS) if responsive else None
+            for code, message, fix in measured or []:
+                if (code, message) not in told and not cell.may_fail:
+                    report.findings.append(Finding(cell.number, None, code, message, fix))
+                told.add((code, message))
+            if failure:
+                if cell is not cells[-1]:
+                    report.notes.append(f"the cells after cell {cell.number} were not run")
+                return
+
+
+def _run_cell(kernel: Kernel, cell: Cell, timeout: float) -> tuple[Finding | None, bool]:
+    """How the cell failed, if it did, and whether the kernel still answers."""
+    kernel.wait(_send_privately(kernel, RENUMBER, number=cell.number), PROBE_SECONDS)
+    stderr = ""
+
+    def lost_task() -> re.Match[str] | None:
+        nonlocal stderr
+        stderr = (stderr + kernel.new_stderr())[-20_000:]
+        return LOST_TASK.search(stderr)
+
+    kernel.new_stderr()
+    request = kernel.send(cell.source)
+    # A cell that shows the hang on purpose, or sets its own limit, is left to end by itself.
+    patient = cell.may_fail or "timeout" in cell.source.lower()
+    reply = kernel.wait(request, timeout, bool if patient else lost_task)
+    if reply is not None:
+        passed = reply["status"] == "ok" or cell.may_fail
+        return (None if passed else _error(cell, reply, _failed_line(kernel, cell))), True
+    if not kernel.is_alive():
+        fix = "run this cell by hand: native code crashed, memory ran out, or it ends the process"
+        return Finding(cell.number, None, "kernel_died", "the kernel died under spawn", fix), False
+
+    kernel.interrupt()
+    reply = kernel.wait(request, INTERRUPT_SECONDS)
+    if match := lost_task():
+        message = f"hangs under spawn: a Pool worker could not find `{match[1] or match[2]}`"
+        fix = LOAD_FIX
+    else:
+        message = f"was still running after {timeout:g} s under spawn"
+        fix = "if it is only slow, raise --timeout; `%mpnb stacks` shows where workers are stuck"
+    line = _failed_line(kernel, cell) if reply else None
+    return Finding(cell.number, line, "hang", message, fix), reply is not None
+
+
+def _error(cell: Cell, reply: Reply, line: int | None) -> Finding:
+    name, text = reply.get("ename", "error"), str(reply.get("evalue", ""))
+    lines = [each.strip() for each in text.splitlines() if each.strip()] or [""]
+    fix = "if the cell works under fork, " + LOAD_FIX + "; otherwise mend the error"
+    if advice := re.search(r"(?s)^\s*to fix it\s+(.*)", text, re.MULTILINE):  # mpnb's own.
+        fix = " ".join(advice[1].split())
+    elif name == "StdinNotImplementedError":
+        fix = "it asks for typed input: tag the cell `skip-execution`, or check without --run"
+    elif name == "ModuleNotFoundError":
+        fix = f"install the package for {sys.executable}"
+    # A loader's error holds the worker's whole traceback, which ends with the cause.
+    summary = lines[-1] if "Original Traceback" in text else lines[0]
+    message = f"fails under spawn: {name}: {summary[:300]}".removesuffix(": ")
+    return Finding(cell.number, line, "cell_failed", message, fix)
+
+
+def _failed_line(kernel: Kernel, cell: Cell) -> int | None:
+    line = _ask(kernel, FAILED_LINE)
+    if line is None or cell.source.lstrip().startswith("%%"):  # A magic counts lines its own way.
+        return None
+    dropped = cell.source[: -len(cell.source.lstrip())].count("\n")  # IPython skips blank lines.
+    return int(line) + dropped
+
+
+def _send_privately(kernel: Kernel, code: str, **names: object) -> str:
+    """Run code that leaves no trace in the notebook's namespace or history."""
+    return kernel.send(f"exec({code!r}, {names!r})", silent=True)
+
+
+def _ask(kernel: Kernel, expression: str) -> Any:
+    """The value of an expression that gives plain data; None if it fails."""
+    # As a string, so that IPython does not shorten or wrap it.
+    request = kernel.send("", silent=True, user_expressions={"it": f"ascii({expression})"})
+    reply = kernel.wait(request, PROBE_SECONDS) or {}
+    text = reply.get("user_expressions", {}).get("it", {}).get("data", {}).get("text/plain")
+    return ast.literal_eval(ast.literal_eval(text)) if text else None
+
+
+@contextlib.contextmanager
+def _exit_on_terminate() -> Iterator[None]:
+    """A CI job's time limit must not skip the clean-up."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    before = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, before)

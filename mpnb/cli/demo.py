@@ -1,0 +1,147 @@
+"""`mpnb demo`."""
+
+from __future__ import annotations
+
+import argparse
+import importlib.util
+import json
+import queue
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+import textwrap
+from pathlib import Path
+from typing import Any
+
+_PACKAGES = {"torch": "torch", "sklearn": "scikit-learn", "matplotlib": "matplotlib"}
+_DEFAULT = "digits"
+
+
+def examples() -> dict[str, Path]:
+    """By name, without the number that orders them. A wheel has them inside the package."""
+    package = Path(__file__).parent.parent
+    folder = (
+        package / "examples" if (package / "examples").is_dir() else package.parent / "examples"
+    )
+    return {re.sub(r"^\d+_", "", path.stem): path for path in sorted(folder.glob("*.ipynb"))}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "name", nargs="?", choices=examples(), help=f"default: {_DEFAULT}, or the first with --lab"
+    )
+    parser.add_argument(
+        "--lab", action="store_true", help="open copies of all the examples in JupyterLab"
+    )
+
+
+def _cells(path: Path) -> list[tuple[str, str]]:
+    cells = json.loads(path.read_bytes())["cells"]
+    return [(cell["cell_type"], "".join(cell["source"])) for cell in cells]
+
+
+def _needs(path: Path) -> dict[str, str]:
+    code = "\n".join(source for kind, source in _cells(path) if kind == "code")
+    imported = re.findall(r"^(?:import|from) (\w+)", code, flags=re.MULTILINE)
+    return {module: package for module, package in _PACKAGES.items() if module in imported}
+
+
+def _lacking(modules: dict[str, str]) -> bool:
+    missing = [
+        package for module, package in modules.items() if not importlib.util.find_spec(module)
+    ]
+    if missing:
+        print(f"mpnb demo needs more packages: pip install {' '.join(missing)}", file=sys.stderr)
+    return bool(missing)
+
+
+def _prose(markdown: str) -> str:
+    """For a terminal, where a link to a notebook is the command that runs it."""
+    text = re.sub(r"\[(.+?)\]\(\d+_(\w+)\.ipynb\)", r"\1 (mpnb demo \2)", markdown)
+    width = min(shutil.get_terminal_size().columns, 100)
+    return "\n".join(textwrap.fill(line, width) for line in text.replace("*", "").splitlines())
+
+
+def _show(kind: str, content: dict[str, Any]) -> None:
+    if kind == "stream":
+        print(content["text"], end="", flush=True)
+    elif kind in ("execute_result", "display_data"):
+        data = content["data"]
+        text = "(a plot: see it with --lab)" if "image/png" in data else data.get("text/plain", "")
+        print(text, flush=True)
+    elif kind == "error":
+        print(re.sub(r"\x1b\[[\d;]*m", "", "\n".join(content["traceback"])), file=sys.stderr)
+
+
+def _run_cell(manager: Any, client: Any, source: str) -> bool:
+    """Whether it succeeded. `execute_interactive` would go on waiting for a kernel that died."""
+    request = client.execute(source, allow_stdin=False)
+    while True:
+        try:
+            message = client.get_iopub_msg(timeout=1)
+        except queue.Empty:
+            if manager.is_alive():
+                continue
+            print("The kernel died.", file=sys.stderr)
+            return False
+        _show(message["msg_type"], message["content"])
+        idle = message["content"].get("execution_state") == "idle"
+        if idle and message["parent_header"].get("msg_id") == request:
+            break
+    while (reply := client.get_shell_msg())["parent_header"].get("msg_id") != request:
+        pass
+    return bool(reply["content"]["status"] == "ok")
+
+
+def _execute(path: Path, folder: str) -> int:
+    from jupyter_client.kernelspec import KernelSpec
+    from jupyter_client.manager import KernelManager
+
+    manager = KernelManager()
+    # This interpreter, whatever a kernel called python3 may point at.
+    manager._kernel_spec = KernelSpec(
+        argv=[sys.executable, "-m", "ipykernel_launcher", "-f", "{connection_file}"]
+    )
+    manager.start_kernel(cwd=folder, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+    client = manager.client()
+    try:
+        client.start_channels()
+        client.wait_for_ready(timeout=120)
+        for kind, source in _cells(path):
+            if kind != "code":
+                print(f"\n{_prose(source)}", flush=True)
+                continue
+            print("\n" + textwrap.indent(source, "  | ", lambda _: True), flush=True)
+            if not _run_cell(manager, client, source):
+                return 1
+        return 0
+    finally:
+        client.stop_channels()
+        manager.shutdown_kernel(now=True)
+
+
+def _open_in_lab(first: Path) -> int:
+    folder = Path("mpnb-examples").resolve()
+    folder.mkdir(exist_ok=True)
+    for path in examples().values():
+        if not (folder / path.name).exists():  # The user may have edited it.
+            shutil.copy(path, folder)
+    # In this process: a parent would take Ctrl-C as its own, and kill Lab while it asks to confirm.
+    lab = importlib.import_module("jupyterlab.labapp").LabApp
+    lab.launch_instance([str(folder / first.name), f"--ServerApp.root_dir={folder}"])
+    return 0
+
+
+def run(arguments: argparse.Namespace) -> int:
+    paths = examples()
+    if arguments.lab:
+        if _lacking(_PACKAGES | {"jupyterlab": "jupyterlab"}):
+            return 2
+        return _open_in_lab(paths[arguments.name or next(iter(paths))])
+    path = paths[arguments.name or _DEFAULT]
+    if _lacking(_needs(path)):
+        return 2
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        return _execute(path, folder)

@@ -1,0 +1,145 @@
+"""`%%spawn_safe`: its arguments, and the life of its module."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import importlib.util
+import keyword
+import os
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from IPython.core.error import UsageError
+
+from mpnb.base import journal
+from mpnb.ipython.tracking import Running
+from mpnb.namespace import syntax
+from mpnb.namespace.cells import record, running_cell_frame
+from mpnb.spawn_safe import cell_modules, replay
+from mpnb.spawn_safe.cell_modules import CellModule
+from mpnb.spawn_safe.module_text import module_text
+from mpnb.state.modules import setups
+from mpnb.system.janitor import janitor
+
+_USAGE = "%%spawn_safe [NAME] [--setup]"
+_made_up: dict[str, tuple[Any, str]] = {}  # For each name that we made up: its cell's id and text.
+
+
+def _parse(line: str) -> tuple[str | None, bool]:
+    words = line.partition("#")[0].split()
+    names = [word for word in words if word != "--setup"]
+    if unknown := [word for word in names if word.startswith("-")]:
+        raise UsageError(f"{unknown[0]} is not an option of {_USAGE}")
+    if len(names) > 1:
+        raise UsageError(f"A cell makes one module, so it takes one name: {_USAGE}")
+    if names and (not names[0].isidentifier() or keyword.iskeyword(names[0])):
+        raise UsageError(f"{names[0]!r} cannot be a module's name. Use letters, digits and _.")
+    return (names[0] if names else None), "--setup" in words
+
+
+def _hides_a_module(name: str) -> bool:
+    if name in cell_modules.modules:
+        return False
+    importlib.invalidate_caches()
+    spec = None if name in sys.modules else importlib.util.find_spec(name)
+    return name in sys.modules or name in sys.stdlib_module_names or bool(spec and spec.origin)
+
+
+def _name_for(running: Running) -> str:
+    """An unnamed cell that is run again, edited or not, replaces its own module."""
+    defined = _defined_in(running.cell.statements())
+    for name, (cell_id, text) in _made_up.items():
+        if module := cell_modules.modules.get(name):
+            same_cell = text == running.text or (cell_id and cell_id == running.cell_id)
+            earlier = _defined_in(module.cell.statements())
+            if same_cell or (earlier and earlier <= defined and not (cell_id and running.cell_id)):
+                return name
+    name = f"cell_{running.cell.number}"
+    while name in _made_up or _hides_a_module(name):
+        name += "_"
+    return name
+
+
+def _defined_in(statements: list[Any]) -> set[str]:
+    return set().union(
+        *(syntax.names_bound(n) for n in statements if not isinstance(n, syntax.Import))
+    )
+
+
+def _write_draft(running: Running, name: str) -> Path:
+    """Before the cell runs too, so that a full disk stops it before it has done anything."""
+    try:
+        draft = Path(janitor.folder(), f"{name}.draft")
+        draft.write_text(module_text(running.cell), encoding="utf-8")
+    except OSError as error:
+        folder = tempfile.tempdir or "a temporary folder"
+        raise UsageError(
+            f"%%spawn_safe cannot write to {folder}: {error.strerror or error}. "
+            "Free some space there, or set tempfile.tempdir to another folder."
+        ) from None
+    return draft
+
+
+def begin(line: str, running: Running) -> None:
+    given, setup = _parse(line)
+    if given and _hides_a_module(given):
+        raise UsageError(
+            f"%%spawn_safe {given} would hide the real module `{given}`. Choose another name."
+        )
+    name, frame = given or _name_for(running), running_cell_frame()
+    assert frame
+    draft = _write_draft(running, name)
+    module = CellModule(name, str(draft.with_suffix(".py")), setup, running.cell, frame.f_code)
+    cell_modules.unfinished.append(module)
+    record.revision += 1
+    earlier = setups.effects.pop(name, None)
+    if setup:
+        setups.effects[name] = setups.Effects()
+
+    def end(succeeded: bool) -> None:
+        if setup:
+            setups.effects[name].end()
+        if not succeeded:
+            setups.effects.pop(name, None)
+            setups.effects.update({name: earlier} if earlier else {})
+        cell_modules.unfinished.remove(module)
+        record.revision += 1
+        try:
+            if succeeded:
+                _install(module, _write_draft(running, name))
+                if not given:
+                    _made_up[name] = running.cell_id, running.text
+            elif old := cell_modules.modules.get(name):
+                old.pinned = module.replaced(old.names) | old.pinned
+                replay.publish(name, old.file, old.names, old.pinned)
+        except (UsageError, OSError) as error:
+            journal.say(f"{error} The cell ran, but its module was not written.")
+        finally:
+            with contextlib.suppress(OSError):
+                draft.unlink()
+
+    running.at_end.append(end)
+
+
+def _install(module: CellModule, draft: Path) -> None:
+    os.replace(draft, module.file)
+    shutil.rmtree(draft.parent / "__pycache__", ignore_errors=True)
+    module.finish()
+    cell_modules.modules.pop(module.name, None)
+    cell_modules.modules[module.name] = module
+    replay.publish(module.name, module.file, module.names, {})
+    if str(draft.parent) not in sys.path:
+        sys.path.append(str(draft.parent))
+
+
+def remove_all() -> None:
+    folders = {os.path.dirname(module.file) for module in cell_modules.modules.values()}
+    for name in list(cell_modules.modules):
+        cell_modules.remove(name)
+    setups.effects.clear()
+    sys.path[:] = [folder for folder in sys.path if folder not in folders]
+    janitor.remove_folder()

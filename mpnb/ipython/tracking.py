@@ -1,0 +1,130 @@
+"""Follows the shell from cell to cell."""
+
+from __future__ import annotations
+
+import ast
+import contextlib
+import functools
+import traceback
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from mpnb.base.host import Origin, host
+from mpnb.base.patching import Patcher
+from mpnb.ipython.numbering import cell_numbers
+from mpnb.ipython.origins import CellOrigin
+from mpnb.monitor.snapshot import start_method
+from mpnb.namespace.cells import Cell, record
+from mpnb.pools.scheduler import crews
+from mpnb.serialize import memory
+from mpnb.state import imports, sender
+from mpnb.state.modules import import_hook, reference
+from mpnb.workers.output import pump
+from mpnb.workers.warm import warm
+
+
+@dataclass
+class Running:
+    text: str
+    cell_id: str | None
+    cell: Cell
+    outer_origin: Origin
+    # Each is told whether the cell succeeded.
+    at_end: list[Callable[[bool], object]] = field(default_factory=list)
+
+
+class Tracker:
+    """It is also an AST transformer, one that changes nothing: that way no cell is parsed twice."""
+
+    _history_read = 1  # Kept across unloading.
+
+    def __init__(self, shell: Any) -> None:
+        self.shell = shell
+        self.running: list[Running] = []
+        self._warmed_at = -1
+        self._patcher = Patcher()
+
+    def start(self) -> None:
+        shell = self.shell
+        host.main_namespace, host.hidden = shell.user_global_ns, shell.user_ns_hidden
+        host.cell_numbers = cell_numbers(shell, self._patcher)
+        history = shell.history_manager.input_hist_parsed
+        for number, source in list(enumerate(history))[Tracker._history_read :]:
+            cell = record.begin(number, functools.partial(str, source))
+            with contextlib.suppress(SyntaxError, ValueError, RecursionError):
+                record.read(ast.parse(source))
+            record.end(cell)
+        reference.note_early_use()
+        host.origin = CellOrigin(shell, len(history) - 1)
+        shell.ast_transformers.append(self)
+        shell.events.register("pre_run_cell", self._before_cell)
+        shell.events.register("post_run_cell", self._after_cell)
+
+    def stop(self) -> None:
+        shell = self.shell
+        Tracker._history_read = len(shell.history_manager.input_hist_parsed)
+        self._patcher.undo()
+        shell.ast_transformers.remove(self)
+        shell.events.unregister("pre_run_cell", self._before_cell)
+        shell.events.unregister("post_run_cell", self._after_cell)
+        while self.running:
+            self._end(self.running.pop(), succeeded=False)
+
+    def visit(self, tree: ast.AST) -> ast.AST:
+        with contextlib.suppress(RecursionError):
+            record.read(tree)
+        return tree
+
+    def _before_cell(self, info: Any) -> None:
+        shell, text = self.shell, info.raw_cell
+        # From the history, as IPython's versions advance `execution_count` at different moments.
+        number = len(shell.history_manager.input_hist_parsed) - (not info.store_history)
+        cell = record.begin(number, functools.cache(lambda: shell.transform_cell(text)))
+        self.running.append(Running(text, getattr(info, "cell_id", None), cell, host.origin))
+        host.origin = CellOrigin(shell, number)
+
+    def _after_cell(self, result: Any) -> None:
+        text = getattr(getattr(result, "info", None), "raw_cell", None)
+        if self.running and (result is None or self.running[-1].text == text):
+            running = self.running.pop()
+            error = result and result.error_in_exec
+            if error or (result and result.error_before_exec):
+                running.cell.failed_at = _line_in_cell(error)
+            if isinstance(error, KeyboardInterrupt):
+                for crew in list(crews):
+                    crew.interrupt(lambda job: job.origin is host.origin)
+            pump.before_cell_ends()
+            self._end(running, succeeded=bool(result and result.success))
+            if self.running:
+                host.origin = running.outer_origin
+        else:
+            pump.before_cell_ends()
+        imports.watch_modules()
+        sender.after_cell()
+        import_hook.collect_if_due()
+        self._warm_up()
+        if not warm.is_on:  # Nothing else would ever release them.
+            memory.forget_written()
+
+    def _end(self, running: Running, *, succeeded: bool) -> None:
+        record.end(running.cell)
+        for action in reversed(running.at_end):
+            action(succeeded)
+
+    def _warm_up(self) -> None:
+        if self._warmed_at == record.revision:
+            return
+        if warm.is_on or (record.looks_parallel and start_method() != "fork"):
+            self._warmed_at = record.revision
+            warm.prepare()
+
+    def method_changed(self) -> None:
+        self._warmed_at = -1
+
+
+def _line_in_cell(error: BaseException | None) -> int:
+    frames = traceback.walk_tb(error.__traceback__ if error else None)
+    return next(
+        (line for frame, line in frames if frame.f_code.co_filename in host.cell_numbers), 1
+    )

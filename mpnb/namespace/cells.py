@@ -1,0 +1,138 @@
+"""The cells that have run, and the names in them, read from each one's syntax tree."""
+
+from __future__ import annotations
+
+import ast
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from types import FrameType
+
+from mpnb.base.host import host
+from mpnb.namespace import syntax
+from mpnb.namespace.used_names import Words
+
+_SIGNS_OF_WORKERS = {
+    "multiprocessing", "multiprocess", "ProcessPoolExecutor", "DataLoader", "process_map",
+    "num_workers", "num_proc", "dataloader_num_workers", "AsyncVectorEnv", "nprocs",
+}  # fmt: skip
+
+
+@dataclass(eq=False)
+class Cell:
+    order: int
+    number: int | None
+    source: Callable[[], str]  # As Python. Working that out is slow, and seldom needed.
+    binds: set[str] = field(default_factory=set)
+    lines_that_started_workers: set[int] = field(default_factory=set)
+    failed_at: int | None = None
+    parsed: list[ast.stmt] | None = None
+
+    def statements(self) -> list[ast.stmt]:
+        """Those that ran."""
+        if self.parsed is None:
+            try:
+                self.parsed = ast.parse(self.source()).body
+            except SyntaxError:
+                self.parsed = []
+        stop = self.failed_at or sys.maxsize
+        return [node for node in self.parsed if (node.end_lineno or 0) < stop]
+
+    def started_workers(self, node: ast.stmt) -> bool:
+        first = min([node.lineno, *(d.lineno for d in getattr(node, "decorator_list", ()))])
+        last = node.end_lineno or first
+        return any(first <= line <= last for line in self.lines_that_started_workers)
+
+
+class Record:
+    def __init__(self) -> None:
+        self.imports: dict[str, None] = {}
+        self.cells: list[Cell] = []
+        self.running: list[Cell] = []
+        self.last_mention: dict[str, tuple[int, int]] = {}  # Outside definitions: order and line.
+        self.words = Words()
+        self.revision = 0  # Goes up when a living worker has something to catch up on.
+        self.looks_parallel = False
+
+    def begin(self, number: int | None, source: Callable[[], str]) -> Cell:
+        cell = Cell(len(self.cells), number, source)
+        self.cells.append(cell)
+        self.running.append(cell)
+        return cell
+
+    def end(self, cell: Cell) -> None:
+        if cell in self.running:
+            del self.running[self.running.index(cell) :]
+
+    def read(self, tree: ast.AST) -> None:
+        cell = self.running[-1] if self.running else Cell(len(self.cells), None, str)
+        self._read(tree, cell, top=True)
+
+    def read_imports(self, tree: ast.AST) -> None:
+        """Of code that is not a cell's."""
+        for node in ast.walk(tree):
+            if isinstance(node, syntax.Import):
+                self._read_import(node, Cell(0, None, str), top=False)
+
+    def _read(self, node: ast.AST, cell: Cell, top: bool) -> None:
+        if type(node) is ast.Name:
+            if top:
+                self.last_mention[node.id] = cell.order, node.lineno
+                if type(node.ctx) is ast.Store:
+                    cell.binds.add(node.id)
+            return
+        if type(node) is ast.Constant:
+            return
+        self.words.note(node, cell.number)
+        if isinstance(node, syntax.Import):
+            self._read_import(node, cell, top)
+        elif isinstance(node, syntax.Definition | ast.Lambda):
+            if top and not isinstance(node, ast.Lambda):
+                cell.binds.add(node.name)
+            top = False
+        elif isinstance(node, ast.Attribute | ast.Subscript):
+            self._read_target(node, cell, top)
+        elif isinstance(node, ast.Call):
+            self.looks_parallel |= any(word.arg in _SIGNS_OF_WORKERS for word in node.keywords)
+        for child in ast.iter_child_nodes(node):
+            self._read(child, cell, top)
+
+    def _read_import(self, node: syntax.Import, cell: Cell, top: bool) -> None:
+        base = (node.module or "") if isinstance(node, ast.ImportFrom) else ""
+        for alias in node.names:
+            full = f"{base}.{alias.name}".strip(".")
+            self.looks_parallel |= not _SIGNS_OF_WORKERS.isdisjoint(full.split("."))
+            # An import inside a function counts too, if it turns out to have run.
+            self.imports.update(dict.fromkeys(filter(None, (base, full))))
+            if top:
+                cell.binds.update(syntax.names_bound(alias))
+        self.revision += 1
+
+    def _read_target(self, node: ast.Attribute | ast.Subscript, cell: Cell, top: bool) -> None:
+        if top and isinstance(node, ast.Attribute) and isinstance(node.value, ast.Name):
+            self.last_mention[f"{node.value.id}.{node.attr}"] = cell.order, node.lineno
+        if top and not isinstance(node.ctx, ast.Load):
+            cell.binds.update((syntax.dotted(syntax.container(node)) or ())[:1])
+
+    def note_import(self, name: str) -> None:
+        """One that ran, whether or not a cell's text shows it."""
+        if name not in self.imports:
+            self.imports[name] = None
+            self.revision += 1
+
+    def note_workers_started(self) -> None:
+        if self.running and (frame := running_cell_frame()):
+            self.running[-1].lines_that_started_workers.add(frame.f_lineno)
+
+
+def running_cell_frame() -> FrameType | None:
+    frame: FrameType | None = sys._getframe()
+    while frame:
+        is_top = frame.f_code.co_name.startswith(("<module>", "<cell line"))  # IPython 7's name.
+        if is_top and frame.f_code.co_filename in host.cell_numbers:
+            return frame
+        frame = frame.f_back
+    return None
+
+
+record = Record()

@@ -1,0 +1,78 @@
+"""Serial numbers for the notebook's bindings: a name gets a new one each time it is rebound."""
+
+from __future__ import annotations
+
+import itertools
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from mpnb.base.host import host
+from mpnb.namespace import scripts
+from mpnb.namespace.scripts import variables
+
+UNBOUND = 0
+MISSING: Any = object()
+_LIGHT = frozenset({int, float, bool, complex, type(None)})
+
+Witness = Callable[[], Any]
+
+_clock = itertools.count(1)
+_stamps: dict[str, tuple[Witness, int]] = {}
+_strongly_held: set[str] = set()
+
+
+def witness(value: Any) -> Witness:
+    """Something to ask later for the same object. An id will not do, as ids are used again."""
+    if type(value).__weakrefoffset__:
+        return weakref.ref(value)
+    return itertools.repeat(value).__next__
+
+
+def is_witnessed(seen: Witness, value: Any) -> bool:
+    return seen() is value and (value is not None or type(seen) is not weakref.ref)
+
+
+def serial(name: str) -> int:
+    value = variables.get(name, MISSING)
+    if value is MISSING:
+        return UNBOUND
+    stamp = _stamps.get(name)
+    if stamp is None or not is_witnessed(stamp[0], value):
+        stamp = _stamps[name] = witness(value), next(_clock)
+        if type(stamp[0]) is not weakref.ref and type(value) not in _LIGHT:
+            _strongly_held.add(name)
+    return stamp[1]
+
+
+def user_names() -> list[str]:
+    """The user's own variables, without the shell's and without the input and output history."""
+    return [name for name in list(host.main_namespace) if is_user_name(name)]
+
+
+def is_user_name(name: str) -> bool:
+    value = variables.get(name, MISSING)
+    if value is MISSING or host.hidden.get(name, MISSING) is value:
+        return False
+    if name[:1] != "_":
+        return True
+    is_history = name.lstrip("_i0123456789") == ""
+    return name == "__file__" or not (is_history or scripts.is_special(name))
+
+
+def stamp_all() -> dict[str, int]:
+    scripts.discover()
+    return {name: serial(name) for name in variables.copy()}
+
+
+def now() -> int:
+    return next(_clock)
+
+
+def release(*, everything: bool = False) -> None:
+    """Let go of values that their names no longer hold, so that they can be freed."""
+    for name in list(_strongly_held):
+        stamp = _stamps.get(name)
+        if everything or stamp is None or stamp[0]() is not variables.get(name, MISSING):
+            _strongly_held.discard(name)
+            _stamps.pop(name, None)

@@ -1,0 +1,131 @@
+"""`ProcessPoolExecutor` on a crew. As with `Pool`, its own methods run against stand-ins."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+import weakref
+from concurrent.futures import InvalidStateError, process
+from typing import Any
+
+from mpnb.base.errors import one_line
+from mpnb.pools.jobs import Job
+from mpnb.pools.scheduler import TERMINATED, Crew, StandIn
+from mpnb.state.payloads import FOR_EACH_TUPLE, ONCE
+from mpnb.workers import start, waiting
+from mpnb.workers.group import Group
+
+_private: Any = process
+
+
+class FutureJob(Job):
+    def __init__(self, pending: dict[int, Any], work_id: int) -> None:
+        super().__init__()
+        self.future = pending[work_id].future
+        self._pending, self._id = pending, work_id  # People throttle their submits by its length.
+        self._claimed = False
+
+    def claim(self) -> bool:
+        if self._claimed:
+            return not self.future.cancelled()
+        self._claimed = True
+        if not (is_wanted := bool(self.future.set_running_or_notify_cancel())):
+            self._pending.pop(self._id, None)
+        return is_wanted
+
+    def finish(self, index: int, succeeded: bool, value: Any) -> None:
+        self._pending.pop(self._id, None)
+        with contextlib.suppress(InvalidStateError):
+            (self.future.set_result if succeeded else self.future.set_exception)(value)
+
+    def fail(self, error: BaseException) -> None:
+        if self.claim():
+            self.finish(0, False, error)
+
+    def remote_cause(self, text: str) -> BaseException:
+        cause: BaseException = _private._RemoteTraceback(text)
+        return cause
+
+
+class _StandIn(StandIn):
+    """The executor's queues of work, its manager thread, and the means of waking that thread."""
+
+    def __init__(self, executor: Any, crew: Crew) -> None:
+        self._executor, self._pending = weakref.ref(executor), executor._pending_work_items
+        self._processes, self.crew = executor._processes, crew
+        self._seats: dict[int, int] = {}
+        crew.on_process, crew.on_break = self._seat, self._break
+
+    def _seat(self, index: int, started: Any) -> None:
+        self._processes.pop(self._seats.get(index), None)
+        self._seats[index] = started.pid
+        self._processes[started.pid] = started
+
+    def put(self, work_id: int) -> None:
+        __tracebackhide__ = True
+        item = self._pending[work_id]
+        job, call = FutureJob(self._pending, work_id), (item.fn, ONCE, (item.args, item.kwargs))
+        if getattr(item.fn, "func", None) is _private._process_chunk:
+            call = item.fn.args[0], FOR_EACH_TUPLE, item.args[0]
+        job.name = start.name_of(call[0])
+        waiting.make_attentive(item.future._condition)
+        self.crew.intake.submit(job, call[0], iter([(0, call)]))
+
+    def _break(self, cause: BaseException) -> None:
+        is_report = type(cause).__name__ == "WorkerCrash"
+        text = str(cause) if is_report else f"A worker could not start: {one_line(cause)}"
+        error = process.BrokenProcessPool(
+            f"A process in the process pool was terminated abruptly, so the pool is not usable "
+            f"any more.\n{text}"
+        )
+        error.__cause__ = None if is_report else cause
+        if executor := self._executor():
+            executor._broken, executor._shutdown_thread = executor._broken or str(error), True
+        jobs = self.crew.jobs()
+        with self.crew.changed:
+            jobs += self.crew.jobs()
+            self.crew.state = TERMINATED
+        self.crew.abandon(jobs, error)
+        self.crew.terminate()
+
+    def wakeup(self) -> None:
+        executor = self._executor()
+        if executor is None or executor._shutdown_thread or _private._global_shutdown:
+            if executor and executor._cancel_pending_futures:
+                for job in self.crew.jobs():
+                    if isinstance(job, FutureJob):
+                        job.future.cancel()
+            self.crew.close()
+
+    def join_thread(self) -> None: ...
+    def close(self) -> None: ...
+
+
+def init(stock: Any, executor: Any, *args: Any, **kwargs: Any) -> None:
+    stock(executor, *args, **kwargs)
+    context = executor._mp_context
+    if (method := context.get_start_method()) not in start.METHODS:
+        return
+    group = Group("executor", executor._max_workers, method)
+    limit = executor._max_tasks_per_child
+    crew = Crew(group, context.Process, executor._initializer, executor._initargs, limit)
+    stand_in = _StandIn(executor, crew)
+    for unused in executor._executor_manager_thread_wakeup, executor._result_queue:
+        unused.close()
+    executor._result_queue = None
+    executor._work_ids = executor._call_queue = executor._executor_manager_thread = stand_in
+    executor._executor_manager_thread_wakeup = stand_in
+    executor._safe_to_dynamically_spawn_children = False
+    executor._shutdown_lock = threading.RLock()  # In a single process, a task runs inside `submit`.
+    _private._threads_wakeups[stand_in] = weakref.proxy(stand_in)  # Exit waits for its work.
+    weakref.finalize(executor, crew.close).atexit = False
+
+
+def leave(stock: Any, executor: Any, kind: Any, *details: Any) -> Any:
+    """Stock `__exit__` would go on to wait for every task that the user just interrupted."""
+    __tracebackhide__ = True
+    stand_in = getattr(executor, "_work_ids", None)
+    if kind is KeyboardInterrupt and isinstance(stand_in, _StandIn):
+        stand_in.crew.interrupt(lambda job: True)
+        stand_in.crew.terminate()
+    return stock(executor, kind, *details)

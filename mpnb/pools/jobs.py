@@ -1,0 +1,92 @@
+"""A job is one call of `map` or `submit`; a task is the part of it that one worker runs."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+from mpnb.base.host import host
+from mpnb.state.payloads import Message, TaskCall, perform, unpack
+from mpnb.state.pickled_globals import Frame
+
+_HANDLE_WEIGHT = 1 << 18  # So that descriptors, like bytes, limit what is packed ahead.
+_sequence = itertools.count()
+
+
+class Job:
+    """Pools and executors each subclass this to deliver results in their own way."""
+
+    name = ""
+    frame: Frame | None = None
+    in_kernel = False
+    concurrent = False  # In the kernel, its tasks may wait for each other, so each needs a thread.
+    reads_variables = False
+    is_lazy = False
+    is_over = False
+
+    def __init__(self) -> None:
+        self.origin = host.origin
+
+    def claim(self) -> bool:
+        """Called before a task first starts. False if it has been cancelled."""
+        return True
+
+    def finish(self, index: int, succeeded: bool, value: Any) -> None:
+        raise NotImplementedError
+
+    def fail(self, error: BaseException) -> None:
+        """End the whole job now."""
+        raise NotImplementedError
+
+    def crashed(self, index: int, error: BaseException) -> None:
+        self.fail(error)
+
+    def all_submitted(self, count: int) -> None:
+        """Called once the last of a lazy job's tasks is known."""
+
+    def remote_cause(self, text: str) -> BaseException:
+        raise NotImplementedError
+
+
+class Task:
+    __slots__ = (
+        "attempts",
+        "call",
+        "frame",
+        "index",
+        "job",
+        "message",
+        "number",
+        "sequence",
+        "weight",
+    )
+
+    def __init__(
+        self,
+        job: Job,
+        index: int,
+        message: Message | None,
+        frame: Frame | None,
+        call: TaskCall | None,
+    ) -> None:
+        """`call` is for a task in the kernel whose arguments could not be copied."""
+        self.job, self.index, self.message, self.frame, self.call = job, index, message, frame, call
+        self.sequence = next(_sequence)
+        self.weight = len(message.data) + _HANDLE_WEIGHT * len(message.handles) if message else 0
+        self.number = self.attempts = 0
+
+    @property
+    def run_here(self) -> Callable[[], Any]:
+        """It holds neither the job nor the frame, so keeping it for `%mpnb debug` costs little."""
+        return functools.partial(_run, self.message, self.call)
+
+
+def _run(message: Message | None, call: Any) -> Any:
+    __tracebackhide__ = True
+    if message:
+        call = unpack(message.data, message.handles, "The task")
+        if message.head:
+            call = *unpack(message.head, [], "The task")[:2], call
+    return perform(*call)

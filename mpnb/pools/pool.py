@@ -1,0 +1,231 @@
+"""`multiprocessing.Pool` on a crew.
+
+Only the constructor is replaced. It gives the pool stand-ins for the queue and the threads that
+the stock methods use, so those methods, subclasses and the result classes all stay as they are.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import os
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+from mpnb.pools import stock_pool
+from mpnb.pools.jobs import Job
+from mpnb.pools.scheduler import Crew, StandIn
+from mpnb.pools.submitter import diversion
+from mpnb.state.payloads import FOR_EACH, FOR_EACH_TUPLE, ONCE, TaskCall
+from mpnb.workers import start, waiting
+from mpnb.workers.group import Group
+
+
+class PoolJob(Job):
+    def __init__(self, result: Any, cache: dict[int, Any], module: Any) -> None:
+        super().__init__()
+        self._result, self._cache, self._id, self._module = result, cache, result._job, module
+
+    @property
+    def is_iterator(self) -> bool:
+        return hasattr(self._result, "_set_length")
+
+    def finish(self, index: int, succeeded: bool, value: Any) -> None:
+        if self._id not in self._cache:
+            return
+        result = self._result
+        try:
+            result._set(index, (succeeded, value))
+        except Exception:  # From a callback, which comes just before the result is marked ready.
+            self._cache.pop(self._id, None)
+            result._event.set()
+            raise
+
+    def fail(self, error: BaseException) -> None:
+        self.is_over, result = True, self._result
+        if not self.is_iterator:
+            result._number_left = 1
+            self.finish(0, False, error)
+        elif self._cache.pop(self._id, None):
+            with result._cond:
+                result._items.append((False, error))
+                result._length = result._index
+                result._cond.notify_all()
+
+    def crashed(self, index: int, error: BaseException) -> None:
+        if self.is_iterator:  # Like any error, it takes the place of one item.
+            self.finish(index, False, error)
+        else:
+            self.fail(error)
+
+    def all_submitted(self, count: int) -> None:
+        if self._id in self._cache:
+            self._result._set_length(count)
+
+    def remote_cause(self, text: str) -> BaseException:
+        cause: BaseException = self._module.RemoteTraceback(text)
+        return cause
+
+
+def _function_of_generator(tasks: Any) -> Any:
+    """`imap` has not called its generator yet, and to call it could block."""
+    function = None
+    while (frame := getattr(tasks, "gi_frame", None)) and "func" in frame.f_locals:
+        function, tasks = frame.f_locals["func"], frame.f_locals.get("iterable")
+        if start.name_of(function) not in ("mapstar", "starmapstar"):
+            break
+    return function
+
+
+def _as_calls(tasks: Any, module: Any) -> Iterator[tuple[int, TaskCall]]:
+    for _, index, function, args, kwargs in tasks:
+        if function is module.mapstar:
+            yield index, (args[0][0], FOR_EACH, args[0][1])
+        elif function is module.starmapstar:
+            yield index, (args[0][0], FOR_EACH_TUPLE, args[0][1])
+        else:
+            yield index, (function, ONCE, (args, kwargs))
+
+
+class _StandIn(StandIn):
+    """The pool's task queue, its change notifier, and its three threads."""
+
+    _state = "RUN"
+
+    def __init__(self, crew: Crew, cache: dict[int, Any], module: Any) -> None:
+        self.crew, self._cache, self._module = crew, cache, module
+
+    def put(self, item: Any) -> None:
+        __tracebackhide__ = True
+        if item is None:
+            if self._state != "RUN":
+                self.crew.close()
+            return
+        tasks, set_length = item
+        if set_length:
+            result, function = set_length.__self__, _function_of_generator(tasks)
+        else:
+            tasks = iter(tasks)
+            if (first := next(tasks, None)) is None:
+                return
+            result, function, tasks = (
+                self._cache[first[0]],
+                first[2],
+                itertools.chain([first], tasks),
+            )
+            if function in (self._module.mapstar, self._module.starmapstar):
+                function = first[3][0][0]
+        job = PoolJob(result, self._cache, self._module)
+        job.name = start.name_of(function)
+        condition = result._cond if job.is_iterator else result._event._cond
+        waiting.make_attentive(condition, self.crew.raise_if_terminated)
+        calls = _as_calls(tasks, self._module)
+        self.crew.intake.submit(job, function, calls, lazy=bool(set_length))
+
+
+class _Vacancy:
+    """In `pool._pool` until a worker is: stock `map` sizes its chunks by that list's length."""
+
+    pid = exitcode = None
+
+    def join(self, timeout: float | None = None) -> None: ...
+    def terminate(self) -> None: ...
+    def is_alive(self) -> bool:
+        return False
+
+
+def _make_process(factory: Any, context: Any, **arguments: Any) -> Any:
+    process = factory(context, **arguments)
+    process.name = process.name.replace("Process", "PoolWorker")
+    process.daemon = True
+    return process
+
+
+def _fail_jobs(module: Any, pool: Any, error: BaseException) -> None:
+    for result in list(pool._cache.values()):
+        PoolJob(result, pool._cache, module).fail(error)
+
+
+def init(
+    stock: Any,
+    pool: Any,
+    processes: int | None = None,
+    initializer: Any = None,
+    initargs: Any = (),
+    maxtasksperchild: int | None = None,
+    context: Any = None,
+) -> None:
+    __tracebackhide__ = True
+    package = start.package_of(pool)
+    module = sys.modules[f"{package}.pool"]
+    pool._state = module.INIT  # `__del__` reads it, however this ends.
+    valid = (
+        (processes is None or processes >= 1)
+        and (
+            maxtasksperchild is None or (isinstance(maxtasksperchild, int) and maxtasksperchild > 0)
+        )
+        and (initializer is None or callable(initializer))
+    )
+    chosen = (
+        None
+        if isinstance(pool, module.ThreadPool)
+        else context or sys.modules[package].get_context()
+    )
+    if not (valid and chosen and chosen.get_start_method() in start.METHODS):
+        stock(pool, processes, initializer, initargs, maxtasksperchild, context)
+        return
+    size = processes or getattr(os, "process_cpu_count", os.cpu_count)() or 1
+    if stock_pool.has_own_queues(pool, module) and not diversion.is_on():
+        stock_pool.watch(pool, size, functools.partial(_fail_jobs, module))
+        stock(pool, processes, initializer, initargs, maxtasksperchild, context)
+        return
+    group = Group("pool", len(range(size)), chosen.get_start_method())
+    factory = functools.partial(_make_process, pool.Process, chosen)
+    crew = Crew(group, factory, initializer, initargs, maxtasksperchild)
+    pool._ctx, pool._processes, pool._cache = chosen, size, {}
+    pool._initializer, pool._initargs, pool._maxtasksperchild = (
+        initializer,
+        initargs,
+        maxtasksperchild,
+    )
+    pool._pool = [_Vacancy()] * size
+    crew.on_process = pool._pool.__setitem__
+    stand_in = _StandIn(crew, pool._cache, module)
+    pool._taskqueue = pool._change_notifier = stand_in
+    pool._worker_handler = pool._task_handler = pool._result_handler = stand_in
+    pool._terminate = module.util.Finalize(pool, crew.terminate, exitpriority=15)
+    try:
+        if not diversion.is_on():
+            with start.starting_soon(group, size):
+                crew.staff(size)
+    except BaseException:
+        pool._terminate()
+        raise
+    pool._state = module.RUN
+
+
+def repopulate(stock: Any, pool: Any) -> None:
+    """A well-known recipe grows a pool by raising `_processes` and calling this."""
+    stand_in = getattr(pool, "_taskqueue", None)
+    if not isinstance(stand_in, _StandIn):
+        stock(pool)
+        return
+    crew = stand_in.crew
+    pool._pool += [_Vacancy()] * (pool._processes - len(pool._pool))
+    crew.group.size = crew.group.sharing_cores = len(pool._pool)
+    crew.staff(0 if diversion.is_on() else crew.group.size)
+
+
+def wait_for_call(stock: Any, pool: Any, *args: Any, **kwargs: Any) -> Any:
+    """`map`, `starmap` and `apply`. Once they are interrupted, no one can get their results."""
+    __tracebackhide__ = True
+    stand_in = getattr(pool, "_taskqueue", None)
+    if not isinstance(stand_in, _StandIn):
+        return stock(pool, *args, **kwargs)
+    earlier = next(stand_in._module.job_counter)
+    try:
+        return stock(pool, *args, **kwargs)
+    except KeyboardInterrupt:
+        stand_in.crew.interrupt(lambda job: isinstance(job, PoolJob) and job._id > earlier)
+        raise

@@ -1,0 +1,225 @@
+"""NumPy arrays. Views stay views, what is shared stays shared, and large ones are mapped."""
+
+from __future__ import annotations
+
+import ctypes
+import mmap
+import os
+import pickle
+import sys
+from typing import TYPE_CHECKING, Any
+
+from mpnb.serialize import memory
+from mpnb.serialize.os_handles import Call
+
+if TYPE_CHECKING:
+    from mpnb.serialize.pickler import Packer
+
+_WHOLE_BASE = 64 * memory.LARGE  # A global view takes a base of up to this size along.
+
+
+def _bounds(array: Any) -> tuple[int, int, int]:
+    """The address of the first item, and the range of addresses that the array touches."""
+    first = start = end = array.__array_interface__["data"][0]
+    for length, stride in zip(array.shape, array.strides, strict=True):
+        if stride < 0:
+            start += (length - 1) * stride
+        else:
+            end += (length - 1) * stride
+    return first, start, end + array.itemsize
+
+
+def _bases(array: Any) -> tuple[Any, Any]:
+    """The last array in the chain of bases, and the foreign object under it, if any."""
+    ndarray = sys.modules["numpy"].ndarray
+    root, base = array, array.base
+    while base is not None:
+        if isinstance(base, ndarray):
+            root, base = base, base.base
+        elif isinstance(base, memoryview):
+            base = base.obj
+        elif type(base).__name__ == "DummyArray":  # What `as_strided` puts in between.
+            base = base.base
+        else:
+            break
+    return root, base
+
+
+def reduce_array(packer: Packer, array: Any) -> Any:
+    numpy = sys.modules["numpy"]
+    plain = type(array) is numpy.ndarray or (packer.is_state and type(array) is numpy.memmap)
+    if not plain or array.dtype.hasobject or array.nbytes == 0:
+        return NotImplemented
+    return _reduce_state(packer, array) if packer.is_state else _reduce_message(packer, array)
+
+
+def _view(array: Any, buffer: Any, offset: int) -> tuple[Any, ...]:
+    layout = array.shape, array.dtype, offset, array.strides, array.flags.writeable
+    return _make_view, (buffer, *layout)
+
+
+def _make_view(
+    buffer: Any, shape: Any, dtype: Any, offset: int, strides: Any, writeable: bool
+) -> Any:
+    import numpy
+
+    array = numpy.ndarray(shape, dtype, as_buffer(buffer), offset, strides)
+    if not writeable:
+        array.flags.writeable = False
+    return array
+
+
+def _reduce_message(packer: Packer, array: Any) -> Any:
+    """A copy, as under fork, except that views which overlap still do when they arrive."""
+    root, foreign = _bases(array)
+    root = root if foreign is None else foreign
+    planned = packer.plan.get(id(root))
+    if planned is None:
+        packer.arrays.append((root, array))
+        return NotImplemented
+    start, end = planned
+    whole = packer.once(root, lambda: Call(_make_bytes, bytes(memory.bytes_at(start, end - start))))
+    layout = array.shape, array.dtype, _bounds(array)[0] - start, array.strides, True
+    return _make_view, (whole, *layout)
+
+
+def _make_bytes(data: bytes) -> Any:
+    import numpy
+
+    return numpy.frombuffer(data, "uint8").copy()
+
+
+def views_in(arrays: list[tuple[Any, Any]]) -> dict[int, list[tuple[int, int, int]]]:
+    by_root: dict[int, list[Any]] = {}
+    for root, array in arrays:
+        by_root.setdefault(id(root), []).append(array)
+    return {
+        root: [(*_bounds(array)[1:], array.nbytes) for array in views]
+        for root, views in by_root.items()
+        if len(views) > 1
+    }
+
+
+def _reduce_state(packer: Packer, array: Any) -> Any:
+    first, start, end = _bounds(array)
+    root, foreign = _bases(array)
+    if foreign is not None and (span := _foreign_span(packer, foreign, start, end)):
+        reduced = _view(array, span.holder, first - span.start)
+        return reduced if type(array).__name__ != "memmap" else _as_memmap(array, reduced)
+    contiguous = root.flags.forc and not root.dtype.hasobject
+    if root is not array and contiguous and type(root) is type(array):
+        wanted = root.nbytes <= max(_WHOLE_BASE, 16 * array.nbytes) or packer.has_packed(root)
+        if wanted and (root.flags.writeable or not array.flags.writeable):
+            return _view(array, root, first - _bounds(root)[1])
+    if not array.flags.forc:
+        copy = array.copy()
+        copy.flags.writeable = array.flags.writeable
+        return _view(copy, copy, 0)
+    if (span := packer.span_holding(start, end)) and span.holder is not array:
+        return _view(array, span.holder, first - span.start)
+    packer.spans.add(memory.Span(start, end, array))
+    block = memory.block(packer, root, start, end - start)
+    if isinstance(block, bytearray):
+        return _make_owner, _view(array, block, 0)[1]
+    return _view(array, block, 0)
+
+
+def _make_owner(buffer: bytearray, *layout: Any) -> Any:
+    array = _make_view(buffer, *layout).copy(order="K")
+    array.flags.writeable = layout[-1]
+    return array
+
+
+def _foreign_span(packer: Packer, foreign: Any, start: int, end: int) -> memory.Span | None:
+    if hasattr(foreign, "untyped_storage"):  # From `tensor.numpy()`.
+        storage = foreign.untyped_storage()
+        return memory.Span(storage.data_ptr(), storage.data_ptr() + storage.nbytes(), storage)
+    if hasattr(foreign, "_wrapper"):  # A `RawArray`, which must stay allocated.
+        first = ctypes.addressof(foreign)
+        return memory.Span(first, first + ctypes.sizeof(foreign), foreign)
+    if not isinstance(foreign, mmap.mmap):
+        return None
+    span = shared_holder(packer, start, end)
+    if span is None and not memoryview(foreign).readonly and not _is_private_memmap(start, end):
+        raise pickle.PicklingError("it is a view of an mmap whose file or name is not known")
+    return span
+
+
+def _is_private_memmap(start: int, end: int) -> bool:
+    span = memory.shared_span(start, end)
+    return span is not None and getattr(span.holder, "mode", "") == "c"
+
+
+def shared_holder(packer: Packer, start: int, end: int) -> memory.Span | None:
+    """Where these addresses are shared, with a holder that arrives as the same memory."""
+    span = memory.shared_span(start, end)
+    if span is None or not hasattr(span.holder, "filename"):
+        return span
+    array = span.holder
+    if array.mode == "c" or array.filename is None or not os.path.exists(array.filename):
+        return None  # Its contents are this process's own, or the file has no name any more.
+    offset = array.offset - array.offset % mmap.ALLOCATIONGRANULARITY
+    arguments = os.fspath(array.filename), array.mode, offset, span.end - span.start
+    return span._replace(holder=packer.once(array._mmap, lambda: Call(_map_file, *arguments)))
+
+
+def _map_file(path: str, mode: str, offset: int, size: int) -> Any:
+    import numpy
+
+    return numpy.memmap(path, "uint8", "r" if mode == "r" else "r+", offset, (size,))
+
+
+def _as_memmap(array: Any, reduced: tuple[Any, ...]) -> tuple[Any, ...]:
+    return _make_memmap, (reduced[1], array.filename, array.offset, array.mode)
+
+
+def _make_memmap(view: tuple[Any, ...], filename: Any, offset: int, mode: str) -> Any:
+    array = _make_view(*view).view(sys.modules["numpy"].memmap)
+    array._mmap, array.filename = getattr(view[0], "_mmap", None), filename
+    array.offset, array.mode = offset, mode
+    return array
+
+
+def as_buffer(holder: Any) -> Any:
+    """The bytes of anything that can hold a span."""
+    if hasattr(holder, "data_ptr"):
+        torch = sys.modules["torch"]
+        return torch.empty(0, dtype=torch.uint8, device="cpu").set_(holder).numpy()
+    if hasattr(holder, "__array_interface__"):
+        return holder.ravel(order="K").view("uint8")
+    if hasattr(holder, "buffer"):  # An arena.
+        memory.note_mapping(holder, holder.buffer)
+        return _kept_by(holder, holder.buffer)
+    return _kept_by(holder, holder.buf) if hasattr(holder, "buf") else holder
+
+
+_in_use: list[Any] = []
+
+
+def _kept_by(holder: Any, buffer: Any) -> Any:
+    """A `SharedMemory` that is collected unmaps its block, whatever arrays still point into it."""
+    if not any(kept is holder for kept in _in_use):
+        _in_use.append(holder)
+    return buffer
+
+
+def reduce_buffer(packer: Packer, buffer: Any) -> Any:
+    """Arrow's memory, which pandas keeps its strings in."""
+    if not packer.is_state or buffer.size < memory.LARGE:
+        return NotImplemented
+    block = memory.block(packer, buffer, buffer.address, buffer.size)
+    return sys.modules["pyarrow"].py_buffer, (block,)
+
+
+def reduce_memoryview(packer: Packer, view: memoryview) -> Any:
+    if packer.is_state and view.nbytes and view.c_contiguous and "numpy" in sys.modules:
+        array = sys.modules["numpy"].frombuffer(view.cast("B"), "uint8")
+        return _make_memoryview, (array, view.format, view.shape)
+    if packer.is_state and isinstance(view.obj, mmap.mmap) and not view.readonly:
+        raise pickle.PicklingError("it is a view of shared memory: send the block itself")
+    return _make_memoryview, (bytearray(view), view.format, view.shape)
+
+
+def _make_memoryview(buffer: Any, format: Any, shape: Any) -> memoryview:
+    view = memoryview(buffer).cast("B")
+    return view.cast(format, shape) if view else view

@@ -1,0 +1,255 @@
+"""Functions and modules by value. In the receiver they are bound to its own `__main__`."""
+
+from __future__ import annotations
+
+import builtins
+import contextlib
+import functools
+import importlib
+import linecache
+import marshal
+import sys
+import weakref
+from collections.abc import Callable
+from types import CellType, CodeType, FunctionType, ModuleType
+from typing import TYPE_CHECKING, Any
+
+from mpnb.base.host import host
+from mpnb.namespace import bytecode, identity, scripts
+from mpnb.namespace.scripts import variables
+
+if TYPE_CHECKING:
+    from mpnb.serialize.pickler import Packer
+
+_FUNCTION_ATTRIBUTES = (
+    "__name__", "__qualname__", "__module__", "__doc__", "__defaults__", "__kwdefaults__",
+    "__type_params__",
+)  # fmt: skip
+
+expected_names: set[str] = set()  # Names that the delivery now being unpacked will bind.
+# In a worker, `holdings` puts its choice here. It is given a function's code and script's prefix.
+builtins_for: list[Callable[[CodeType, str], Any]] = []
+
+
+def register(definition: Any, token: str | None, name: str, from_above: bool) -> None:
+    if token is None:
+        return
+    identity.adopt(definition, token)
+    identity.unfilled.add(token)
+    if host.in_worker and not from_above:
+        identity.unknown_above.add(token)
+    # An instance's `__setstate__` may need the name before we are done.
+    if name in expected_names and name not in variables:
+        variables[name] = definition
+
+
+def wants_filling(token: str | None) -> bool:
+    """A definition that this process already had is never overwritten by a copy of it."""
+    if token is not None and token not in identity.unfilled:
+        return False
+    identity.unfilled.discard(token or "")
+    return True
+
+
+def heading(packer: Packer, definition: Any, token: str | None) -> tuple[str | None, str, bool]:
+    """The arguments of `register` that follow the definition itself."""
+    name = identity.name_of(definition) if token else ""
+    return token, name, packer.downward
+
+
+def annotations_of(owner: Any) -> dict[str, Any]:
+    try:
+        return dict(owner.__annotations__)
+    except Exception:  # From Python 3.14 they are evaluated late, and may name what is not there.
+        annotationlib = importlib.import_module("annotationlib")
+        return dict(annotationlib.get_annotations(owner, format=annotationlib.Format.STRING))
+
+
+class OtherNamespace:
+    """The globals of code that is neither the notebook's nor in a module that can be imported."""
+
+    def __init__(self, namespace: dict[str, Any]) -> None:
+        self.namespace = namespace
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        basics = {k: self.namespace[k] for k in ("__name__", "__file__") if k in self.namespace}
+        return _make_module, (basics,)
+
+
+def _make_module(basics: dict[str, Any]) -> ModuleType:
+    module = ModuleType("")
+    vars(module).update(basics, __builtins__=builtins.__dict__)
+    return module
+
+
+def _other_namespace(packer: Packer, namespace: dict[str, Any]) -> Any:
+    return packer.once(namespace, lambda: OtherNamespace(namespace))
+
+
+def _is_shared(packer: Packer, script: scripts.Script) -> bool:
+    """Whether the receiver has its globals, or can get them. No one can ask a worker for any."""
+    return packer.downward or script.known_above or not host.in_worker
+
+
+def notebook_module() -> Any:
+    """Which is not `__main__` while a script runs."""
+    main = sys.modules["__main__"]
+    return main if vars(main) is host.main_namespace else scripts.View(host.main_namespace)
+
+
+def reduce_module(packer: Packer, module: ModuleType) -> tuple[Any, ...]:
+    name, namespace = module.__name__, vars(module)
+    if namespace is host.main_namespace:
+        return notebook_module, ()
+    listed = sys.modules.get(name) is module
+    if listed and identity.is_importable_module(name):
+        packer.reads.names.update(namespace.get("__notebook_names__", ()))
+        return importlib.import_module, (name,)
+    for alias, other in list(sys.modules.items()):
+        if other is module and identity.is_importable_module(alias):
+            return importlib.import_module, (alias,)
+    if (script := scripts.of_module(module)) and _is_shared(packer, script):
+        packer.reads.names |= script.names()
+        return scripts.module_for, script.heading
+    left_out = ("__builtins__", "__loader__", "__spec__")
+    state = {key: value for key, value in namespace.items() if key not in left_out}
+    shell = _other_namespace(packer, namespace)
+    return _same, (shell,), (state, listed), None, None, _fill_module
+
+
+def _same(value: Any) -> Any:
+    return value
+
+
+def _fill_module(module: ModuleType, packed: tuple[dict[str, Any], bool]) -> None:
+    state, listed = packed
+    vars(module).update(state)
+    if listed:
+        sys.modules.setdefault(module.__name__, module)
+
+
+_marshalled: weakref.WeakKeyDictionary[CodeType, tuple[str, bytes]] = weakref.WeakKeyDictionary()
+
+
+def reduce_code(packer: Packer, compiled: CodeType) -> tuple[Any, ...]:
+    filename, data = _marshalled.get(compiled, ("", b""))
+    if filename != compiled.co_filename:  # Code from two cells can be equal.
+        filename, data = _marshalled[compiled] = compiled.co_filename, marshal.dumps(compiled)
+    source = packer.once(filename, lambda: bytecode.source_of(filename))
+    # A message does not repeat the cell's text for each task: the worker asks for it once.
+    enclosed = packer.is_state or (host.in_worker and not packer.downward)
+    return _make_code, (data, source if enclosed else None, source is not None)
+
+
+_load_code = functools.lru_cache(maxsize=256)(marshal.loads)
+
+
+def _make_code(data: bytes, source: bytecode.Source | None, has_source: bool) -> CodeType:
+    compiled: CodeType = _load_code(data)
+    if has_source and compiled.co_filename not in linecache.cache:
+        bytecode.adopt_source(source or (host.ask and host.ask("source", compiled.co_filename)))
+    return compiled
+
+
+def reduce_cell(_packer: Packer, cell: CellType) -> tuple[Any, ...]:
+    try:
+        return _make_cell, (), (cell.cell_contents,), None, None, _fill_cell
+    except ValueError:
+        return _make_cell, ()
+
+
+def _make_cell() -> CellType:
+    return CellType()
+
+
+def _fill_cell(cell: CellType, contents: tuple[Any]) -> None:
+    cell.cell_contents = contents[0]
+
+
+def reduce_function(packer: Packer, function: FunctionType, token: str | None) -> tuple[Any, ...]:
+    namespace, reads = function.__globals__, bytecode.reads_of(function.__code__)
+    module_name = namespace.get("__name__")
+    attributes = {n: getattr(function, n) for n in _FUNCTION_ATTRIBUTES if hasattr(function, n)}
+    attributes["__annotations__"] = annotations_of(function)
+    own_globals: dict[str, Any] = {}
+    home: Any = None
+    if namespace is host.main_namespace:
+        packer.note_function(function, reads)
+        packer.reads.add_text(tuple(a for a in attributes["__annotations__"].values()))
+    elif identity.is_importable_module(module_name) and (
+        getattr(sys.modules[namespace["__name__"]], "__dict__", None) is namespace
+    ):
+        home = module_name
+    elif (script := scripts.of_function(function)) and _is_shared(packer, script):
+        home = script
+        reads = bytecode.Reads()
+        reads.add(bytecode.reads_of(function.__code__))
+        reads.add_text(tuple(attributes["__annotations__"].values()))
+        packer.note_function(function, script.qualify(reads))
+    else:
+        home = _other_namespace(packer, namespace)
+        own_globals = {name: namespace[name] for name in reads.names if name in namespace}
+    attributes = packer.copyable_parts(function, token, attributes)
+    closure = function.__closure__
+    arguments = heading(packer, function, token), function.__code__, home, closure
+    state = token, attributes, function.__dict__, own_globals, closure
+    return _make_function, arguments, state, None, None, _fill_function
+
+
+def _make_function(head: Any, compiled: CodeType, home: Any, closure: Any) -> Any:
+    if (known := identity.find(head[0])) is not None:
+        return known
+    if isinstance(home, str):
+        home = importlib.import_module(home)
+    namespace = host.main_namespace if home is None else vars(home)
+    # A function takes its built-ins from its globals, once, when it is made.
+    usual = namespace.get("__builtins__", builtins)
+    script = None if home is None else scripts.of_namespace(namespace)
+    prefix = script.prefix if script else ""
+    chosen = [choose(compiled, prefix) for choose in builtins_for if home is None or script]
+    namespace["__builtins__"] = chosen[0] if chosen and chosen[0] else usual
+    function = FunctionType(compiled, namespace, None, None, closure)
+    namespace["__builtins__"] = usual
+    register(function, *head)
+    return function
+
+
+class Kept:
+    """In place of a default argument that cannot be copied: keep the one that the worker made."""
+
+
+def _fill_function(function: FunctionType, state: tuple[Any, ...]) -> None:
+    token, attributes, own_attributes, own_globals, closure = state
+    if not wants_filling(token):
+        return
+    if made := function.__defaults__:
+        sent = zip(attributes["__defaults__"] or (), made, strict=False)
+        attributes["__defaults__"] = tuple(old if new is Kept else new for new, old in sent) or None
+    for name, old in (function.__kwdefaults__ or {}).items():
+        if (attributes["__kwdefaults__"] or {}).get(name) is Kept:
+            attributes["__kwdefaults__"][name] = old
+    for name, value in attributes.items():
+        setattr(function, name, value)
+    vars(function).update(own_attributes)
+    function.__globals__.update(own_globals)
+    for cell, sent_cell in zip(function.__closure__ or (), closure or (), strict=False):
+        with contextlib.suppress(ValueError):
+            cell.cell_contents = sent_cell.cell_contents
+
+
+def reduce_cached_function(packer: Packer, cached: Any, token: str | None) -> tuple[Any, ...]:
+    arguments = heading(packer, cached, token), cached.__wrapped__, cached.cache_parameters()
+    return _make_cached, arguments, (token, vars(cached)), None, None, _fill_cached
+
+
+def _make_cached(head: Any, function: Any, parameters: dict[str, Any]) -> Any:
+    if (known := identity.find(head[0])) is not None:
+        return known
+    cached = functools.lru_cache(**parameters)(function)
+    register(cached, *head)
+    return cached
+
+
+def _fill_cached(cached: Any, state: tuple[str | None, dict[str, Any]]) -> None:
+    if wants_filling(state[0]):
+        vars(cached).update(state[1])

@@ -1,0 +1,199 @@
+"""Files, which a worker opens again so that it has a position of its own."""
+
+from __future__ import annotations
+
+import importlib
+import io
+import logging
+import os
+import sys
+from pickle import PicklingError, UnpicklingError
+from typing import TYPE_CHECKING, Any
+
+from mpnb.serialize import text_files
+from mpnb.serialize.locating import NOT_ON_DISK, path_of
+from mpnb.serialize.locating import WRITABLE as WRITABLE
+from mpnb.serialize.os_handles import Call
+from mpnb.system import Handle, as_descriptor
+
+if TYPE_CHECKING:
+    from mpnb.serialize.pickler import Packer
+
+
+def reduce_stream(packer: Packer, stream: Any) -> Any:
+    for name in ("stdout", "stderr"):
+        if stream is getattr(sys, name) or stream is getattr(sys, f"__{name}__"):
+            return getattr, (sys, name)
+    kind = type(stream)
+    if kind.__name__ == "OutStream":
+        return getattr, (sys, stream.name)
+    if kind.__module__ not in ("_io", "gzip", "bz2", "lzma") or hasattr(stream, "getvalue"):
+        return NotImplemented
+    if stream.closed:
+        return _closed_file, (getattr(stream, "name", ""),)
+    if stream.writable():
+        return _reduce_appending(packer, stream)
+    if kind is io.TextIOWrapper:
+        if not stream.seekable():
+            raise PicklingError(NOT_ON_DISK)
+        return _reduce_text(stream, stream.buffer, text_files.position_of(stream))
+    if kind is io.FileIO:
+        path, inode = path_of(stream.fileno(), stream.name), os.fstat(stream.fileno()).st_ino
+        name = path if isinstance(stream.name, int) else stream.name
+        return _reopen, (path, name, inode, stream.tell())
+    if kind is io.BufferedReader:
+        size = stream.__sizeof__() - kind.__basicsize__
+        return _buffer, (stream.raw, size, stream.tell())
+    return _reduce_compressed(stream)
+
+
+def _lend(packer: Packer, file: Any) -> Call:
+    """The same open file, as under fork: with a position each, lines would be overwritten."""
+    file.flush()
+    descriptor = file.fileno()
+    if sys.platform == "win32":
+        descriptor = importlib.import_module("msvcrt").get_osfhandle(descriptor)
+    return packer.lend(Handle.duplicate(descriptor))
+
+
+def _reduce_appending(packer: Packer, stream: Any) -> Any:
+    """Only a file that appends at once: no one overwrites another, and no ending loses a line."""
+    is_text = type(stream) is io.TextIOWrapper
+    raw = stream
+    if is_text and stream.line_buffering:
+        raw = getattr(stream.buffer, "raw", stream.buffer)
+    elif is_text and stream.write_through:
+        raw = stream.buffer
+    if type(raw) is not io.FileIO or raw.mode != "ab" or not packer.downward:
+        raise PicklingError(WRITABLE)
+    binary = Call(_append_to, _lend(packer, stream), raw.name, is_text and stream.buffer is not raw)
+    return _reduce_text(stream, binary, None) if is_text else binary.reduction
+
+
+def _append_to(handle: Handle, name: Any, buffered: bool) -> Any:
+    file = io.FileIO(as_descriptor(handle), "ab")
+    file.name = name
+    return io.BufferedWriter(file) if buffered else file
+
+
+def _closed_file(name: Any) -> Any:
+    with open(os.devnull, "rb", buffering=0) as file:
+        file.name = name
+    return file
+
+
+def _at(file: Any, position: int) -> Any:
+    file.seek(position)
+    return file
+
+
+def _reopen(path: str, name: Any, inode: int, position: int) -> Any:
+    file = io.FileIO(path)
+    file.name = name
+    if os.fstat(file.fileno()).st_ino != inode:
+        file.close()
+        raise UnpicklingError(f"{path} has been replaced since the notebook opened it")
+    return _at(file, position)
+
+
+def _buffer(raw: Any, size: int, position: int) -> Any:
+    return _at(io.BufferedReader(raw, size), position)
+
+
+def _reduce_text(text: Any, buffer: Any, position: text_files.Position | None) -> Any:
+    newline = text_files.newline_of(text)
+    options = text.encoding, text.errors, newline, text.line_buffering, text.write_through
+    return _reopen_text, (buffer, options, position), vars(text) or None
+
+
+def _reopen_text(buffer: Any, options: Any, position: text_files.Position | None) -> Any:
+    text = io.TextIOWrapper(buffer, *options)
+    if position:
+        text_files.resume(text, position)
+    return text
+
+
+def _reduce_compressed(stream: Any) -> Any:
+    module = type(stream).__module__
+    inner = stream.fileobj if module == "gzip" else stream._fp
+    if not isinstance(getattr(inner, "raw", inner), io.FileIO):
+        raise PicklingError(NOT_ON_DISK)
+    options = stream._buffer.raw._decomp_args if module == "lzma" else {}
+    return _reopen_compressed, (module, path_of(inner.fileno(), inner.name), options, stream.tell())
+
+
+def _reopen_compressed(module: str, path: str, options: dict[str, Any], position: int) -> Any:
+    return _at(importlib.import_module(module).open(path, "rb", **options), position)
+
+
+def reduce_npz(_packer: Packer, archive: Any) -> Any:
+    if archive.zip is None:
+        raise PicklingError("it has been closed")
+    return type(archive), (archive.zip.fp, True, archive.allow_pickle, archive.pickle_kwargs)
+
+
+def reduce_library(_packer: Packer, library: Any) -> Any:
+    """Its handle is only a number, which would cross without complaint and then mean nothing."""
+    signatures = {
+        name: {part: getattr(function, part) for part in ("argtypes", "restype", "errcheck")}
+        for name, function in vars(library).items()
+        if isinstance(function, library._FuncPtr)
+    }
+    is_file = library._name and os.path.isfile(library._name)
+    name = os.path.abspath(library._name) if is_file else library._name
+    uses_errno = bool(library._FuncPtr._flags_ & 8)
+    return _load_library, (type(library), name, uses_errno, signatures)
+
+
+def _load_library(cls: Any, name: str, uses_errno: bool, signatures: dict[str, Any]) -> Any:
+    library = cls(name, use_errno=uses_errno)
+    for function, signature in signatures.items():
+        for part, value in signature.items():
+            if value is not None or part == "restype":
+                setattr(getattr(library, function), part, value)
+    return library
+
+
+def reduce_log_handler(packer: Packer, handler: logging.Handler) -> Any:
+    state = {name: value for name, value in vars(handler).items() if name != "lock"}
+    file = None
+    if isinstance(handler, logging.FileHandler):
+        if handler.stream and not packer.is_loose:
+            file = _lend(packer, handler.stream)
+        state.update(stream=None, mode="a")
+    return _make_log_handler, (type(handler),), (state, file), None, None, _fill_log_handler
+
+
+def _make_log_handler(cls: Any) -> Any:
+    handler = cls.__new__(cls)
+    logging.Handler.__init__(handler)
+    return handler
+
+
+def _fill_log_handler(handler: Any, packed: tuple[dict[str, Any], Handle | None]) -> None:
+    state, file = packed
+    vars(handler).update(state)
+    if file:
+        text = {"encoding": handler.encoding, "errors": handler.errors}
+        handler.stream = open(as_descriptor(file), "a", **text)  # noqa: SIM115
+
+
+def reduce_hdf5(_packer: Packer, node: Any) -> Any:
+    if type(node).__module__.partition(".")[0] != "h5py":
+        return NotImplemented
+    file = node.file
+    if file.mode != "r":
+        raise PicklingError(WRITABLE)
+    if file.driver == "sec2" and sys.platform != "win32":
+        path = path_of(file.id.get_vfd_handle(), file.filename)
+    elif not os.path.isfile(path := os.path.abspath(file.filename)):
+        raise PicklingError(NOT_ON_DISK)
+    name = None if type(node).__name__ == "File" else node.name
+    cache = file.id.get_access_plist().get_cache()[1:]
+    options = dict(zip(("rdcc_nslots", "rdcc_nbytes", "rdcc_w0"), cache, strict=True))
+    return _reopen_hdf5, (path, options | {"swmr": file.swmr_mode}, name)
+
+
+def _reopen_hdf5(path: str, options: dict[str, Any], name: str | None) -> Any:
+    file = importlib.import_module("h5py").File(path, "r", **options)
+    return file if name is None else file[name]

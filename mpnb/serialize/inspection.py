@@ -1,0 +1,139 @@
+"""Two ways of looking at a value without sending it."""
+
+from __future__ import annotations
+
+import gc
+import hashlib
+import itertools
+import pickle
+from types import FunctionType, ModuleType
+from typing import Any, NamedTuple
+
+from mpnb.base.host import host
+from mpnb.namespace import bytecode, identity, scripts
+from mpnb.serialize import memory, reducers
+from mpnb.serialize.pickler import TooLarge
+
+SMALL = 128 << 10
+_SURVEY_LIMIT = 20_000
+_SAMPLE = 2000
+
+
+class Survey(NamedTuple):
+    reads: bytecode.Reads
+    shares: bool
+
+
+def survey(value: Any) -> Survey:
+    """The globals that a value's code reads. For what a worker already has, and is not packed."""
+    reads, shares = bytecode.Reads(), False
+    waiting, seen = [value], {id(host.main_namespace)}
+    while waiting and len(seen) < _SURVEY_LIMIT:
+        value = waiting.pop()
+        kind = type(value)
+        if id(value) in seen or issubclass(kind, ModuleType):
+            continue
+        seen.add(id(value))
+        if identity.is_definition(value) and identity.is_importable(value):
+            continue
+        shares |= reducers.for_type(kind)[1] or (
+            hasattr(kind, "_type_") and hasattr(value, "_wrapper")
+        )
+        if kind is FunctionType:
+            reads.add(scripts.reads_of(value))
+            parts = [value.__closure__, value.__defaults__, value.__kwdefaults__, vars(value)]
+        elif reducers.is_opaque(kind):
+            continue
+        elif kind in (list, tuple, set, dict):
+            parts = list(itertools.islice(value.values() if kind is dict else value, _SAMPLE))
+        else:
+            parts = [kind, *gc.get_referents(value)[:_SAMPLE]]
+        waiting += filter(gc.is_tracked, parts)
+    return Survey(reads, shares)
+
+
+class Digest:
+    def __init__(self, limit: int | None = SMALL) -> None:
+        self.hash, self.size, self.limit = hashlib.blake2b(digest_size=16), 0, limit
+
+    def write(self, data: Any) -> None:
+        self.size += memoryview(data).nbytes
+        if self.limit and self.size > self.limit:
+            raise TooLarge
+        self.hash.update(data)
+
+
+class Fingerprinter(pickle.Pickler):
+    """Takes the contents of data, and only the identity of everything else."""
+
+    def __init__(self, digest: Digest, protocol: int = 4, **options: Any) -> None:
+        super().__init__(digest, protocol, **options)
+        self.protocol = protocol
+        self.fast = True  # With a memo, the bytes would depend on which strings are one object.
+        self.seen: dict[int, Any] = {}
+        self._plain: set[int] = set()  # Types already found to need no special care, by id.
+        self._reduced: set[int] = set()
+
+    def reducer_override(self, value: Any) -> Any:
+        kind = type(value)
+        if value is str or value is list:
+            return NotImplemented
+        if id(value) in self.seen:
+            return str, (0,)
+        self.seen[id(value)] = value
+        if id(kind) in self._plain:
+            return list, (), (kind, vars(value))  # Without calling its `__getstate__`.
+        if id(kind) in self._reduced:
+            return self._reduce(value)
+        if issubclass(kind, type):
+            if value.__module__ != "__main__":
+                return str, (value.__qualname__,)
+            return list, ([item for item in vars(value).items() if item[0][:1] != "_"],)
+        if hasattr(kind, "untyped_storage"):
+            if value.device.type != "cpu" or value.layout.__str__() != "torch.strided":
+                return self.unreadable_tensor(value)
+            return self._memory(value.untyped_storage(), value.data_ptr(), value.nbytes, value)
+        if hasattr(kind, "__array_interface__") and not value.dtype.hasobject and value.ndim:
+            return self._memory(None, value.__array_interface__["data"][0], value.nbytes, value)
+        is_code = identity.is_definition(value) or issubclass(kind, ModuleType)
+        if is_code or reducers.is_opaque(kind) or kind.__module__ == "logging":
+            return str, (kind.__name__,)
+        if hasattr(kind, "_type_") and hasattr(value, "_wrapper"):  # A `RawArray` is shared.
+            return str, (kind.__name__,)
+        if kind.__module__ == "__main__" and hasattr(value, "__dict__") and kind.__base__ is object:
+            self._plain.add(id(kind))
+            return list, (), (kind, vars(value))
+        if not (hasattr(kind, "__array_interface__") or hasattr(kind, "_type_")):
+            self._reduced.add(id(kind))
+        return self._reduce(value)
+
+    def _reduce(self, value: Any) -> Any:
+        try:
+            return value.__reduce_ex__(self.protocol)
+        except Exception:  # It cannot be pickled, but what holds it can still be compared.
+            return str, (type(value).__name__,)
+
+    def _memory(self, storage: Any, address: int, size: int, value: Any) -> Any:
+        if (storage is not None and storage.is_shared()) or memory.shared_span(address, address):
+            return str, (address,)
+        if size > SMALL or (storage is not None and storage.nbytes() > SMALL):
+            return self.large_memory(storage, address, value)
+        if storage is None:
+            return list, ((value.shape, value.tobytes()),)
+        return list, ((bytes(memory.bytes_at(storage.data_ptr(), storage.nbytes())),),)
+
+    def large_memory(self, storage: Any, address: int, value: Any) -> Any:
+        raise TooLarge
+
+    def unreadable_tensor(self, tensor: Any) -> Any:
+        raise TooLarge
+
+
+def fingerprint(value: Any) -> bytes | None:
+    """Changes when the value does. None if it is too large to compare at every submit."""
+    digest = Digest()
+    try:
+        Fingerprinter(digest).dump(value)
+    except (Exception, TooLarge):
+        return None
+    return digest.hash.digest()

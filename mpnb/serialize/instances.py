@@ -1,0 +1,225 @@
+"""Instances that plain pickle would rebuild wrongly, because it runs their class's own code."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import enum
+from types import FunctionType
+from typing import TYPE_CHECKING, Any
+
+from mpnb.namespace import identity
+from mpnb.serialize import paths
+from mpnb.serialize.classes import native
+from mpnb.state import imports
+
+if TYPE_CHECKING:
+    from mpnb.serialize.pickler import Packer
+
+_IMMUTABLE: tuple[Any, ...] = (tuple, frozenset, str, bytes, int, float)
+_MAPPINGS: tuple[Any, ...] = (collections.OrderedDict, collections.defaultdict, dict)
+_BASES = (*_IMMUTABLE, *_MAPPINGS, list, set, collections.deque, object)
+_PROTOCOL = [
+    "__reduce__",
+    "__reduce_ex__",
+    "__getstate__",
+    "__setstate__",
+    "__getnewargs__",
+    "__getnewargs_ex__",
+]
+
+
+def _defines(cls: type, *names: str) -> bool:
+    return any(name in vars(base) for base in cls.__mro__ if base not in _BASES for name in names)
+
+
+def _builtin_base(cls: type) -> Any:
+    base = next(filter(identity.keeps_state_in_c, cls.__mro__))
+    return base if base in _BASES else None
+
+
+def reducer_for(cls: type) -> Any:
+    """For a class of the user's, or one made at run time, if plain pickle needs help with it."""
+    if (base := _builtin_base(cls)) is None:
+        return None
+    if not (cls.__module__ == "__main__" or imports.is_users(str(cls.__module__))):
+        # A manager's proxies and `Value`s have such classes too, and their pickling shares them.
+        if any(str(part.__module__).startswith("multiprocess") for part in cls.__mro__):
+            return None
+        if identity.is_native(cls):
+            return None
+        # Pickle would ask its `__getattr__` for `__setstate__`, before it has any attributes.
+        is_proxy = _defines(cls, "__getattr__") and not _defines(cls, *_PROTOCOL)
+        return _reduce_with_its_class if is_proxy or not identity.is_importable(cls) else None
+    if _defines(cls, *_PROTOCOL):
+        is_users = getattr(cls.__getstate__, "__module__", None) == cls.__module__
+        simple = base is object and not _defines(cls, "__reduce__", "__reduce_ex__", "__new__")
+        return _reduce_with_what_was_dropped if is_users and simple else None
+    hazards = "__new__", "__getattr__", "__getattribute__", "__setattr__", "__hash__"
+    return _reduce_as_it_is if base is not object or _defines(cls, *hazards) else None
+
+
+def _attributes(value: Any) -> tuple[Any, dict[str, Any]]:
+    """Its `__dict__` itself, or None, and its slots."""
+    slots = {}
+    for base in type(value).__mro__:
+        for name, slot in vars(base).items() if "__slots__" in vars(base) else ():
+            with contextlib.suppress(AttributeError):
+                if type(slot).__name__ == "member_descriptor":
+                    slots[name] = slot.__get__(value)
+    try:
+        return object.__getattribute__(value, "__dict__"), slots
+    except AttributeError:
+        return None, slots
+
+
+def _is_atom(value: Any) -> bool:
+    return type(value) in paths.ATOMS or (type(value) is tuple and all(map(_is_atom, value)))
+
+
+def _reduce_as_it_is(packer: Packer, value: Any) -> Any:
+    """Copy its memory, as fork does, and call no `__new__`, `__getattr__` or `__setitem__`."""
+    cls = type(value)
+    base = _builtin_base(cls)
+    new = getattr(cls.__new__, "__code__", None)
+    if base is object and new and new.co_argcount == 1 and not packer.is_state:
+        return NotImplemented  # Such as a singleton, which as an argument becomes the worker's own.
+    own, slots = _attributes(value)
+    seed: tuple[Any, ...] = ()
+    items: Any = None
+    if base in _IMMUTABLE:
+        seed = (
+            base.__getnewargs__(value) if base is not frozenset else (list(base.__iter__(value)),)
+        )
+    elif base in _MAPPINGS:
+        items = (
+            list(base.items(value)),
+            getattr(value, "default_factory", None) if base is _MAPPINGS[1] else None,
+        )
+    elif base is not object:
+        items = list(base.__iter__(value)), value.maxlen if base is collections.deque else None
+    # In a cycle it may be put in a set before it is whole, and its hash may need these.
+    hashed = _defines(cls, "__hash__") and own is not value
+    early = {n: v for n, v in {**(own or {}), **slots}.items() if _is_atom(v)} if hashed else {}
+    return _make, (cls, base, seed, early), (base, own, slots, items), None, None, _fill
+
+
+def _reduce_with_its_class(packer: Packer, value: Any) -> Any:
+    """A class that a library makes for one object, as pint does for a registry, cannot be
+    imported. So its own pickling gives an instance of some other class."""
+    if packer.is_state and (
+        not _defines(type(value), *_PROTOCOL) or packer.can_cross(_attributes(value), value)
+    ):
+        return _reduce_as_it_is(packer, value)
+    return NotImplemented
+
+
+def _make(cls: type, base: Any, seed: tuple[Any, ...], early: dict[str, Any]) -> Any:
+    value = base.__new__(cls, *seed)
+    for name, item in early.items():
+        with contextlib.suppress(AttributeError):
+            object.__setattr__(value, name, item)
+    return value
+
+
+def _fill(value: Any, state: tuple[Any, ...]) -> None:
+    base, own, slots, items = state
+    if own is value:  # A dict whose keys are its attributes.
+        object.__setattr__(value, "__dict__", value)
+    elif own:
+        object.__getattribute__(value, "__dict__").update(own)
+    for name, item in slots.items():
+        object.__setattr__(value, name, item)
+    if base in _MAPPINGS:
+        base.__init__(value, *[items[1]] * (base is collections.defaultdict))
+        for key, item in items[0]:
+            base.__setitem__(value, key, item)
+    elif items:
+        base.__init__(value, *items[: 1 + (base is collections.deque)])
+
+
+def _reduce_with_what_was_dropped(packer: Packer, value: Any) -> Any:
+    """A forked child has the attributes that `__getstate__` leaves out of saved files."""
+    if not packer.is_state:
+        return NotImplemented
+    state, (own, _) = value.__getstate__(), _attributes(value)
+    if not isinstance(state, dict):
+        return object.__new__, (type(value),), state
+    dropped = {
+        name: item
+        for name, item in (own or {}).items()
+        if item is not None and state.get(name) is None and packer.can_cross(item, value)
+    }
+    return object.__new__, (type(value),), (state, dropped), None, None, _fill_dropped
+
+
+def _fill_dropped(value: Any, packed: tuple[dict[str, Any], dict[str, Any]]) -> None:
+    state, dropped = packed
+    own = _attributes(value)[0]
+    if hasattr(type(value), "__setstate__"):
+        value.__setstate__(state)
+    else:
+        own.update(state)
+    for name, item in dropped.items():
+        if own.get(name) is None:
+            own[name] = item
+
+
+def reduce_enum_member(_packer: Packer, member: enum.Enum) -> Any:
+    """An enum's members are among its attributes, so they must be made before it is whole."""
+    cls: Any = type(member)
+    if identity.is_importable(cls):
+        return NotImplemented
+    base = cls._member_type_
+    if base is object:
+        arguments: tuple[Any, ...] = ()
+    elif hasattr(base, "__getnewargs__"):
+        arguments = base.__getnewargs__(member)
+    else:
+        arguments = member._value_ if isinstance(member._value_, tuple) else (member._value_,)
+    key = cls, member._name_, member._value_, arguments
+    return _make_member, key, vars(member), None, None, _fill_member
+
+
+def _make_member(cls: Any, name: str | None, value: Any, arguments: tuple[Any, ...]) -> Any:
+    if "_member_map_" in vars(cls):
+        return cls._member_map_[name] if name in cls._member_map_ else cls(value)
+    base = next(b for b in cls.__mro__ if not issubclass(b, enum.Enum) and "__new__" in vars(b))
+    member = native(base, "__new__")(cls, *arguments)
+    vars(member).update(_name_=name, _value_=value)
+    return member
+
+
+def _fill_member(member: enum.Enum, attributes: dict[str, Any]) -> None:
+    for name, value in attributes.items():
+        vars(member).setdefault(name, value)
+
+
+def reduce_exception(packer: Packer, error: BaseException) -> Any:
+    """Plain pickle calls the class with `args`, which is wrong if it has its own `__init__`."""
+    cls = type(error)
+    if cls.__module__ == "builtins" or any(
+        isinstance(getattr(cls, name), FunctionType) for name in ("__reduce__", "__reduce_ex__")
+    ):
+        return NotImplemented
+    reduction: Any = error.__reduce__()
+    _, arguments, *state = reduction
+    slots = object.__getstate__(error)
+    slots = slots[1] if isinstance(slots, tuple) else {}
+    attributes = {**(state[0] if state else {}), **slots}
+    return _make_exception, (cls, arguments), attributes, None, None, _fill_exception
+
+
+def _make_exception(cls: type, arguments: tuple[Any, ...]) -> Any:
+    error = native(cls, "__new__")(cls, *arguments)
+    with contextlib.suppress(TypeError):
+        native(cls, "__init__")(error, *arguments)
+    return error
+
+
+def _fill_exception(error: BaseException, attributes: dict[str, Any]) -> None:
+    if isinstance(type(error).__setstate__, FunctionType):
+        error.__setstate__(attributes)
+        return
+    for name, value in attributes.items():
+        object.__setattr__(error, name, value)  # It may be a frozen dataclass.

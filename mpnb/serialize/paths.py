@@ -1,0 +1,175 @@
+"""The way from the user's own name to an object inside it, and the error that gives it."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import errno
+import functools
+import itertools
+from collections.abc import Callable, Iterator
+from types import FunctionType, MemberDescriptorType, MethodType, ModuleType
+from typing import Any
+
+from mpnb.base.errors import message, one_line
+from mpnb.base.host import host
+from mpnb.namespace import identity, serials
+
+Roots = list[tuple[str, Any]]
+Trail = tuple[str, Any, "Trail | None"]  # A step, the object that it reaches, and the steps before.
+
+ATOMS = frozenset({str, int, float, bool, complex, bytes, type(None)})
+# What objects raise when they will not be pickled, besides what `TransferError` always is.
+_REFUSALS = NotImplementedError, RecursionError, RuntimeError, AttributeError, ValueError
+_TRANSPARENT = ("_parameters", "_buffers", "_modules")  # torch shows their items as attributes.
+
+
+def _key_text(key: Any) -> str:
+    return repr(key)[:60] if type(key) in ATOMS or type(key) is tuple else "…"
+
+
+def _children(value: Any) -> Iterator[tuple[str, Any]]:
+    kind = type(value)
+    if issubclass(kind, ModuleType) or (
+        identity.is_definition(value) and identity.is_importable(value)
+    ):
+        return
+    if issubclass(kind, dict):
+        yield from ((f"[{_key_text(key)}]", item) for key, item in dict.items(value))
+    elif issubclass(kind, tuple) and hasattr(kind, "_fields"):
+        yield from ((f".{name}", item) for name, item in zip(kind._fields, value, strict=False))
+    elif issubclass(kind, list | tuple | collections.deque):
+        yield from ((f"[{index}]", item) for index, item in enumerate(value))
+    elif issubclass(kind, set | frozenset):
+        yield from (("{…}", item) for item in value)
+    elif kind is MethodType:
+        yield ".__self__", value.__self__
+    elif issubclass(kind, functools.partial):
+        yield from ((f".{name}", getattr(value, name)) for name in ("func", "args", "keywords"))
+    elif kind is FunctionType:
+        code = value.__code__
+        names = reversed(code.co_varnames[: code.co_argcount])
+        defaults = dict(zip(names, reversed(value.__defaults__ or ()), strict=False))
+        for name, default in (defaults | (value.__kwdefaults__ or {})).items():
+            yield f"({name}=…)", default
+        for name, cell in zip(code.co_freevars, value.__closure__ or (), strict=True):
+            with contextlib.suppress(ValueError):
+                yield f".<locals>.{name}", cell.cell_contents
+    with contextlib.suppress(AttributeError, TypeError):
+        own = vars(value) if issubclass(kind, type) else object.__getattribute__(value, "__dict__")
+        for name, item in list(own.items()):
+            if name in _TRANSPARENT and isinstance(item, dict):
+                yield from ((f"[{k}]" if k.isdigit() else f".{k}", v) for k, v in item.items())
+            else:
+                yield f".{name}", item
+    for base in kind.__mro__:
+        for name, slot in list(vars(base).items()) if "__slots__" in vars(base) else ():
+            with contextlib.suppress(AttributeError):
+                if type(slot) is MemberDescriptorType:
+                    yield f".{name}", slot.__get__(value)
+    if issubclass(kind, type):
+        yield from (("", base) for base in value.__bases__)
+    elif kind.__module__ == "__main__":
+        yield "", kind
+
+
+def walk(roots: Roots, limit: int, stop_at: Callable[[Any], bool] | None = None) -> Iterator[Trail]:
+    """Breadth first, so that each object is met by its shortest path."""
+    waiting: collections.deque[Trail] = collections.deque((n, v, None) for n, v in roots)
+    seen: set[int] = set()
+    while waiting and len(seen) < limit:
+        trail = waiting.popleft()
+        if id(value := trail[1]) in seen:
+            continue
+        seen.add(id(value))
+        yield trail
+        if not (stop_at and stop_at(value)):
+            children = itertools.islice(_children(value), limit)
+            waiting.extend((s, child, trail) for s, child in children if type(child) not in ATOMS)
+
+
+def _steps(trail: Trail | None) -> list[tuple[str, Any]]:
+    steps = []
+    while trail:
+        steps.append(trail[:2])
+        trail = trail[2]
+    return steps[::-1]
+
+
+def text_of(trail: Trail) -> str:
+    return "".join(step for step, _ in _steps(trail))
+
+
+def _in_users_names(trail: Trail) -> tuple[str, str | None]:
+    """The path from the first object on it that the notebook has a name for, and that name."""
+    namespace = host.main_namespace
+    names = {id(namespace.get(name)): name for name in reversed(serials.user_names())}
+    steps = _steps(trail)
+    if namespace.get(steps[0][0]) is steps[0][1]:
+        names[id(steps[0][1])] = steps[0][0]
+    for index, (_, value) in enumerate(steps):
+        if id(value) in names:
+            rest = [step for step, _ in steps[index + 1 :]]
+            name = names[id(value)]
+            return name + "".join(rest if len(rest) < 20 else [*rest[:9], "…"]), name
+    return text_of(trail), None
+
+
+def type_name(value: Any) -> str:
+    kind = type(value)
+    module = str(kind.__module__).lstrip("_")
+    return kind.__name__ if module in ("builtins", "main__") else f"{module}.{kind.__name__}"
+
+
+class Failure:
+    """What could not cross and why. The advice depends on who wanted it, so it is worded late."""
+
+    def __init__(
+        self, headline: str, cause: str | None, fix: str, culprit: Any, error: Exception
+    ) -> None:
+        self.headline, self.cause, self.fix, self.culprit = headline, cause, fix, culprit
+        self.kind = next((kind for kind in _REFUSALS if isinstance(error, kind)), None)
+
+    def text(self, needed_by: str | None = None) -> str:
+        return message(self.headline, because=self.cause, needed_by=needed_by, to_fix_it=self.fix)
+
+
+class Refused(Exception):
+    """Inside mpnb, a `TransferError` that still has its parts."""
+
+    def __init__(self, failure: Failure) -> None:
+        self.failure = failure
+
+
+WITHOUT_WORKERS = "or run without workers: %mpnb single on"
+
+
+def explain(error: Exception, culprit: Any, roots: Roots, downward: bool) -> Refused:
+    """`culprit` is the last object that the pickler was given."""
+    if isinstance(error, Refused):
+        return Refused(error.failure)
+    if isinstance(error, RecursionError | MemoryError):
+        culprit = roots[0][1]
+    trail = next((t for t in walk(roots, 300_000) if t[1] is culprit), None)
+    path, name = _in_users_names(trail or (*roots[0], None))
+    if trail is None:
+        path = f"A part of {path}"
+    cause: str | None = str(error) if type(error).__name__ == "PicklingError" else one_line(error)
+    if isinstance(error, TypeError) and str(error).startswith("cannot pickle"):
+        cause = None
+    if isinstance(error, MemoryError) or getattr(error, "errno", 0) in (errno.ENOSPC, errno.ENOMEM):
+        fix = f"free some memory or temporary disk space,\n{WITHOUT_WORKERS}"
+    elif "through inheritance" in str(error):
+        fix = "make it a global or an argument of the process, or use a Manager's"
+    elif not downward and host.in_worker:
+        fix = f"send back plain data in its place, or give it a copyreg reducer,\n{WITHOUT_WORKERS}"
+    else:
+        made = f"makes `{name}`" if name else "makes it"
+        fix = f"start the cell that {made} with %%spawn_safe, so each worker makes its own,\n"
+        if not (name and trail and roots[0][0] == name):
+            fix = "make it in the worker, or make it a global of a %%spawn_safe cell,\n"
+        fix += WITHOUT_WORKERS
+    where = "sent to a worker" if downward or not host.in_worker else "sent from a worker"
+    headline = f"{path} ({type_name(culprit)}) cannot be {where}."
+    failure = Failure(headline, cause, fix, culprit, error)
+    return Refused(failure)

@@ -1,0 +1,270 @@
+"""The table of objects that plain pickle refuses or gets wrong. `copyreg` takes priority over it.
+
+It is keyed by the name of a class, so that no library is imported for the sake of the table.
+A reducer may return `NotImplemented` to leave the object to pickle.
+"""
+
+from __future__ import annotations
+
+import contextvars
+import copyreg
+import itertools
+import re
+import sys
+import threading
+import weakref
+from collections.abc import Callable
+from pickle import PicklingError
+from types import MethodType
+from typing import TYPE_CHECKING, Any
+
+from mpnb.namespace import identity
+from mpnb.serialize import arrays, definitions, files, generators, instances, os_handles, sqlite
+from mpnb.state.modules import baseline
+
+if TYPE_CHECKING:
+    from mpnb.serialize.pickler import Packer
+
+Reducer = Callable[["Packer", Any], Any]
+
+
+def _method(_packer: Packer, method: Any) -> Any:
+    owner, name = method.__self__, getattr(method.__func__, "__name__", "")
+    # A library's own method goes by name. In a cycle, a cell's class may not be whole yet.
+    cls = owner if isinstance(owner, type) else type(owner)
+    found = getattr(cls, name, None)
+    if getattr(found, "__func__", found) is method.__func__ and identity.is_importable(cls):
+        return _bind_by_name, (cls, name, owner)
+    return _bind, (method.__func__, owner)
+
+
+def _bind_by_name(cls: type, name: str, owner: Any) -> Any:
+    found = getattr(cls, name)
+    return MethodType(getattr(found, "__func__", found), owner)
+
+
+def _bind(function: Any, owner: Any) -> Any:
+    return MethodType(function, owner)
+
+
+def _thread_local(_packer: Packer, local: Any) -> Any:
+    return _make_thread_local, (type(local),), dict(vars(local))
+
+
+def _make_thread_local(cls: type[threading.local]) -> Any:
+    return cls.__new__(cls)
+
+
+def _new_lock() -> Any:
+    return threading.Lock()
+
+
+def _thread_pool(_packer: Packer, pool: Any) -> Any:
+    setup = getattr(pool, "_initializer", None), getattr(pool, "_initargs", ())
+    return type(pool), (pool._max_workers, pool._thread_name_prefix, *setup)
+
+
+def _weak_reference(_packer: Packer, reference: Any) -> Any:
+    if type(reference) is not weakref.ref:
+        return NotImplemented
+    return _make_weak_reference, (reference(),)
+
+
+def _make_weak_reference(target: Any) -> Any:
+    return weakref.ref(set() if target is None else target)
+
+
+def _weak_proxy(_packer: Packer, proxy: Any) -> Any:
+    return weakref.proxy, (proxy.__repr__.__self__,)
+
+
+def _weak_mapping(_packer: Packer, mapping: Any) -> Any:
+    return type(mapping), (), None, None, iter(list(mapping.items()))
+
+
+def _context_variable(_packer: Packer, variable: Any) -> Any:
+    def value_in(context: contextvars.Context) -> list[Any]:
+        try:
+            return [context.run(variable.get)]
+        except LookupError:
+            return []
+
+    default, current = value_in(contextvars.Context()), value_in(contextvars.copy_context())
+    return _make_context_variable, (variable.name, default, current)
+
+
+def _make_context_variable(name: str, default: list[Any], current: list[Any]) -> Any:
+    variable: Any = contextvars.ContextVar(name, **dict(zip(["default"], default, strict=False)))
+    for value in current:
+        variable.set(value)
+    return variable
+
+
+def _counter(_packer: Packer, counter: Any) -> Any:
+    if sys.version_info < (3, 12):
+        return NotImplemented
+    numbers = re.findall(r"[^(, )]+", repr(counter))[1:]  # Python 3.14 no longer pickles it.
+    return itertools.count, tuple(float(n) if "." in n else int(n) for n in numbers)
+
+
+def _type_name(*parts: str) -> Reducer:
+    """For typing's named objects, which pickle would look for in `__main__`."""
+
+    def reduce(_packer: Packer, value: Any) -> Any:
+        if value.__module__ != "__main__":
+            return NotImplemented
+        return type(value), (value.__name__, *(getattr(value, part) for part in parts))
+
+    return reduce
+
+
+def _cached_property(_packer: Packer, cached: Any) -> Any:
+    return type(cached), (cached.func,), {"attrname": cached.attrname}
+
+
+def _property(_packer: Packer, descriptor: Any) -> Any:
+    parts = descriptor.fget, descriptor.fset, descriptor.fdel, descriptor.__doc__
+    return _make_property, (type(descriptor), parts), getattr(descriptor, "__dict__", None)
+
+
+def _make_property(cls: type[property], parts: tuple[Any, ...]) -> property:
+    descriptor = property.__new__(cls)
+    property.__init__(descriptor, *parts)
+    return descriptor
+
+
+def whole_dictionary(packer: Packer, value: Any) -> Any:
+    """Ignore a `__getstate__` that refuses, or that leaves out what a forked child would have."""
+    new = copyreg.__newobj__  # type: ignore[attr-defined]
+    return new, (type(value),), dict(vars(value)), None, None, _fill_dictionary
+
+
+def _fill_dictionary(value: Any, state: dict[str, Any]) -> None:
+    vars(value).update(state)
+
+
+def _codec_stream(packer: Packer, stream: Any) -> Any:
+    if any(base.__module__ == "_multibytecodec" for base in type(stream).__mro__):
+        raise PicklingError("its codec keeps its state in C; use the built-in open()")
+    return whole_dictionary(packer, stream)
+
+
+def _global_generator(module: str, name: str) -> Reducer:
+    """What `random.random` and `numpy.random.rand` are bound to. A worker has its own."""
+
+    def reduce(_packer: Packer, generator: Any) -> Any:
+        is_global = generator is getattr(sys.modules.get(module), name, None)
+        return (getattr, (sys.modules[module], name)) if is_global else NotImplemented
+
+    return reduce
+
+
+def reduce_replaced(_packer: Packer, value: Any) -> Any:
+    """A built-in or a class that has been replaced in its module, and that a wrapper calls."""
+    address = baseline.address_of_replaced(value)
+    return (baseline.resolve, (address,)) if address else NotImplemented
+
+
+def _refuse(reason: str) -> Reducer:
+    def refuse(_packer: Packer, _value: Any) -> Any:
+        raise PicklingError(reason)
+
+    return refuse
+
+
+REDUCERS: dict[str, Reducer] = {
+    "builtins.module": definitions.reduce_module,
+    "builtins.code": definitions.reduce_code,
+    "builtins.cell": definitions.reduce_cell,
+    "builtins.builtin_function_or_method": reduce_replaced,
+    "builtins.generator": generators.reduce_generator,
+    "builtins.method": _method,
+    "builtins.property": _property,
+    "builtins.memoryview": arrays.reduce_memoryview,
+    "builtins.BaseException": instances.reduce_exception,
+    "enum.Enum": instances.reduce_enum_member,
+    "functools.partial": lambda _, partial: partial.__reduce__(),  # With its attributes.
+    "functools.cached_property": _cached_property,
+    "typing.NewType": _type_name("__supertype__"),
+    "typing.TypeAliasType": _type_name("__value__"),
+    "typing.ForwardRef": lambda _, name: (type(name), (name.__forward_arg__,)),
+    "_struct.Struct": lambda _, layout: (type(layout), (layout.format,)),
+    "random.Random": _global_generator("random", "_inst"),
+    "numpy.random.mtrand.RandomState": _global_generator("numpy.random.mtrand", "_rand"),
+    "itertools.count": _counter,
+    "_contextvars.ContextVar": _context_variable,
+    "weakref.ReferenceType": _weak_reference,
+    "weakref.ProxyType": _weak_proxy,
+    "weakref.CallableProxyType": _weak_proxy,
+    "weakref.WeakKeyDictionary": _weak_mapping,
+    "weakref.WeakValueDictionary": _weak_mapping,
+    # Threads do not cross, so no one holds their locks on the other side.
+    "_thread.lock": lambda _, lock: (_new_lock, ()),
+    "_thread.RLock": lambda _, lock: (threading.RLock, ()),
+    "_thread._local": _thread_local,
+    "threading.Thread": _refuse("a thread runs in one process only"),
+    "concurrent.futures.thread.ThreadPoolExecutor": _thread_pool,
+    "concurrent.futures.process.ProcessPoolExecutor": _refuse("only its own process can use it"),
+    "IPython.core.interactiveshell.InteractiveShell": _refuse("only the kernel has a shell"),
+    "mpnb.system.posix.Handle": _refuse("only its own process can use it"),
+    "mpnb.system.windows.Handle": _refuse("only its own process can use it"),
+    "_io._IOBase": files.reduce_stream,
+    "codecs.StreamReader": _codec_stream,
+    "codecs.StreamWriter": _codec_stream,
+    "codecs.StreamReaderWriter": _codec_stream,
+    "codecs.StreamRecoder": _codec_stream,
+    "ctypes.CDLL": files.reduce_library,
+    "logging.Handler": files.reduce_log_handler,
+    "sqlite3.Connection": sqlite.reduce_connection,
+    "sqlite3.Cursor": sqlite.reduce_cursor,
+    "h5py._hl.base.HLObject": files.reduce_hdf5,
+    "h5py._hl.files.File": files.reduce_hdf5,
+    "numpy.lib.npyio.NpzFile": files.reduce_npz,
+    "numpy.lib._npyio_impl.NpzFile": files.reduce_npz,
+    "numpy.ndarray": arrays.reduce_array,
+    "pyarrow.lib.Buffer": arrays.reduce_buffer,
+    "socket.socket": os_handles.reduce_socket,
+    "multiprocessing.connection._ConnectionBase": os_handles.reduce_connection,
+    "multiprocessing.synchronize.SemLock": os_handles.reduce_lock,
+    "_multiprocessing.SemLock": os_handles.reduce_semaphore,
+}
+
+_SHARED_MODULES = ("synchronize", "queues", "connection", "managers", "heap", "shared_memory")
+_MACHINERY = ("_thread", "threading", "concurrent", "IPython", "ipykernel", "mpnb", "socket")
+_REOPENERS = (files.__name__, sqlite.__name__, "mpnb.integrations.")
+_PER_TYPE: dict[int, tuple[Reducer | None, bool, object]] = {}
+
+
+def _names(kind: type) -> list[str]:
+    names = (f"{base.__module__}.{base.__name__}" for base in kind.__mro__)
+    return [name.replace("multiprocess.", "multiprocessing.", 1) for name in names]
+
+
+def is_opaque(kind: type) -> bool:
+    """Whether its instances are handles or machinery, and not data to look into or compare."""
+    own, shared, _ = for_type(kind)
+    if own is None or shared:
+        return shared
+    return own.__module__.startswith(_REOPENERS) or kind.__module__.startswith(_MACHINERY)
+
+
+def for_type(kind: type) -> tuple[Reducer | None, bool, object]:
+    """A type's reducer, and whether its instances are shared between processes."""
+    key = id(kind)
+    if (found := _PER_TYPE.get(key)) is None:
+        names = _names(kind)
+        shared = tuple(f"multiprocessing.{module}." for module in _SHARED_MODULES)
+        if "enum.Enum" in names:  # Whatever else it derives from.
+            names = ["enum.Enum"]
+        found = _PER_TYPE[key] = (
+            next((REDUCERS[n] for n in names if n in REDUCERS), None)
+            or instances.reducer_for(kind),
+            any(name.startswith(shared) for name in names),
+            weakref.ref(kind, lambda _, table=_PER_TYPE: table.pop(key, None)),  # type: ignore[misc]
+        )
+    return found
+
+
+def extend(more: dict[str, Reducer]) -> None:
+    REDUCERS.update(more)
+    _PER_TYPE.clear()

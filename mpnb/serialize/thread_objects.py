@@ -1,0 +1,49 @@
+"""A thread's queue or lock crosses as a copy, which is not what its use as an argument means."""
+
+from __future__ import annotations
+
+import functools
+import queue
+import threading
+from collections.abc import Iterable
+from typing import Any
+
+from mpnb.base import journal
+from mpnb.serialize import paths
+
+# With the class of a `Manager` that takes its place.
+_SHARED_FORM: dict[type, str] = {
+    queue.Queue: "Queue",
+    type(threading.Lock()): "Lock",
+    type(threading.RLock()): "RLock",
+    threading.Event: "Event",
+    threading.Condition: "Condition",
+    threading.BoundedSemaphore: "BoundedSemaphore",
+    threading.Semaphore: "Semaphore",
+    threading.Barrier: "Barrier",
+}
+_KINDS = tuple(_SHARED_FORM)
+_MAX_BUNDLE = 16
+
+
+def warn_of_copies(function: Any, arguments: Iterable[Any]) -> None:
+    """A short tuple, list or dict counts as several arguments, since `map` passes only one."""
+    if type(function) is functools.partial:
+        arguments = [*function.args, *function.keywords.values(), *arguments]
+        function = function.func
+    for argument in arguments:
+        kind, parts = type(argument), (argument,)
+        if (kind is tuple or kind is list or kind is dict) and len(argument) <= _MAX_BUNDLE:
+            parts = argument.values() if kind is dict else argument
+        for part in parts:
+            if issubclass(type(part), _KINDS):
+                _warn(getattr(function, "__name__", "a task"), part)
+
+
+def _warn(function: str, value: Any) -> None:
+    form = next(name for kind, name in _SHARED_FORM.items() if isinstance(value, kind))
+    text = (
+        f"A {paths.type_name(value)} given to {function} works between threads only. "
+        "Each worker gets a copy, and no other process sees what is done to it."
+    )
+    journal.finding("copied_not_shared", text, f"use multiprocessing.Manager().{form}() instead")

@@ -1,0 +1,451 @@
+"""Each package as its import left it, and which of its objects have changed since."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import ctypes
+import enum
+import gc
+import importlib
+import os
+import sys
+import threading
+from collections.abc import Iterable, Iterator
+from importlib.machinery import EXTENSION_SUFFIXES
+from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
+from typing import Any, NamedTuple
+
+from mpnb.namespace import identity
+from mpnb.serialize import paths
+from mpnb.state import imports
+from mpnb.state.modules import buffers, changes, exclusions, facets
+from mpnb.state.modules.changes import Change
+from mpnb.state.modules.facets import (
+    CLASS_ATTRIBUTES,
+    FUNCTION,
+    VARIABLES,
+    Contents,
+    Facet,
+    module_dict,
+)
+
+_BATCH, _MODULES_IN_A_BATCH = 128, 16
+# Past this many objects in a module, an installed package's tables are watched only at the top.
+_OBJECTS_PER_MODULE = 1000
+_OBJECTS_PER_OWN_MODULE = 50_000
+_TABLE = 64  # Of a longer collection in a native package, the entries are not looked into.
+_SHARED_LIBRARIES = {id(getattr(ctypes, name, None)) for name in ("CDLL", "PyDLL", "WinDLL")}
+_UNPLACED = paths.ATOMS | {ModuleType, frozenset, range, type(...)}
+_UNPLACED_IF_INSTALLED = _UNPLACED | {
+    BuiltinFunctionType,
+    CodeType,
+    *map(type, [str.join, str.__add__, int.real, slice.start]),
+}
+_FUNCTIONS = _UNPLACED_IF_INSTALLED | {FunctionType, property, staticmethod, classmethod}
+
+
+class Address(NamedTuple):
+    """The way to an object in a fresh import."""
+
+    module: str
+    steps: tuple[tuple[Facet, Any], ...] = ()
+    after: tuple[str, ...] = ()  # Other imports that it takes.
+
+    def __str__(self) -> str:
+        return self.module + "".join(facet.text(key) for facet, key in self.steps)
+
+    def then(self, facet: Facet, key: Any) -> Address:
+        return self._replace(steps=(*self.steps, (facet, key)))
+
+
+class _Batch:
+    """Objects that are checked together, at the speed of C."""
+
+    def __init__(self, facet: Facet, owners: list[Any]) -> None:
+        self.facet, self.owners = facet, owners
+        self.marker = facet.marker(owners)
+        self.mark = self.marker()
+
+
+class Package:
+    def __init__(self, name: str, *, is_own: bool) -> None:
+        self.name, self.is_own = name, is_own
+        self.is_native = False
+        self.is_late = False  # It may have changed between its import and its baseline.
+        self.modules: dict[str, tuple[ModuleType, object]] = {}  # With each one's spec.
+        # What its functions imported when they ran, with the names that those functions use.
+        self.lazy_imports: dict[str, set[str]] = {}
+        self.changed: dict[tuple[int, Facet], Any] = {}
+        self._batches: list[_Batch] = []
+        self.unmarked: dict[Facet, list[Any]] = collections.defaultdict(list)
+
+    def seal(self) -> None:
+        """Mark what is newly watched. It must be as its original is."""
+        while self.unmarked:
+            facet, owners = self.unmarked.popitem()
+            size = _MODULES_IN_A_BATCH if facet is VARIABLES else _BATCH
+            starts = range(0, len(owners), size)
+            self._batches += [_Batch(facet, owners[start : start + size]) for start in starts]
+
+    def poll(self) -> list[tuple[Any, Facet]]:
+        """Its objects that have been seen to change. They are read in full from then on."""
+        for index, batch in enumerate(self._batches):
+            facet = batch.facet
+            try:
+                if batch.marker() == batch.mark:
+                    continue
+            except RuntimeError:  # Another thread is changing one.
+                pass
+            # Marked before they are read, so that a change in between shows the next time.
+            fresh = _Batch(facet, batch.owners)
+            unchanged = (o for o in batch.owners if (id(o), facet) not in self.changed)
+            dirty = {(id(o), facet): o for o in unchanged if differences(o, facet)}
+            self.changed |= dirty
+            self._batches[index] = fresh
+        return [(owner, facet) for (_, facet), owner in list(self.changed.items())]
+
+    def unwatch(self, ids: set[int]) -> None:
+        self.poll()
+        self.changed = {key: owner for key, owner in self.changed.items() if key[0] not in ids}
+        self._batches = [
+            _Batch(batch.facet, owners)
+            for batch in self._batches
+            if (owners := [owner for owner in batch.owners if id(owner) not in ids])
+        ]
+
+
+class Place(NamedTuple):
+    package: Package
+    owner: Any  # None for a module, whose key is its name.
+    facet: Facet
+    key: Any
+
+
+lock = threading.RLock()
+packages: dict[str, Package] = {}
+_places: dict[int, tuple[Package, Any, Facet, Any]] = {}
+_originals: dict[Facet, dict[int, Contents]] = collections.defaultdict(dict)
+_made_by_imports: dict[int, list[str]] = {}  # Other than their own modules'.
+_remembered: list[Any] = []
+
+
+def place_of(value: Any) -> Place | None:
+    found = _places.get(id(value))
+    return Place(*found) if found else None
+
+
+is_placed = _places.__contains__  # By id.
+
+
+def original(owner: Any, facet: Facet) -> Contents | None:
+    return _originals[facet].get(id(owner))
+
+
+def remember(owner: Any, facet: Facet) -> None:
+    """Before a worker overwrites it, so that addresses still lead where they did."""
+    if id(owner) not in _originals[facet]:
+        _originals[facet][id(owner)] = facet.read(owner)
+        _remembered.append(owner)
+
+
+def differences(owner: Any, facet: Facet) -> list[Change]:
+    return changes.between(owner, facet, _originals[facet][id(owner)], facet.read(owner))
+
+
+def changes_in(package: Package) -> list[Change]:
+    with lock:
+        return [change for owner, facet in package.poll() for change in differences(owner, facet)]
+
+
+def lineage(value: Any) -> Iterator[Place]:
+    """Its place, its owner's, and so on up to its module's."""
+    while value is not None and (place := place_of(value)):
+        yield place
+        value = place.owner
+
+
+def is_portable(key: Any) -> bool:
+    """Whether another process can look it up in a dict that it made for itself."""
+    kind = type(key)
+    if kind is tuple:
+        return all(map(is_portable, key))
+    if issubclass(kind, enum.Enum):
+        return identity.is_importable(kind)
+    return kind in paths.ATOMS or (identity.is_definition(key) and identity.is_importable(key))
+
+
+def address_of(value: Any) -> Address | None:
+    line = list(lineage(value))
+    if not line or line[-1].owner is not None or not all(is_portable(p.key) for p in line):
+        return None
+    steps = tuple((place.facet, place.key) for place in line[-2::-1])
+    on_the_way = [value, *(place.owner for place in line)]
+    after = (name for part in on_the_way for name in _made_by_imports.get(id(part), ()))
+    return Address(line[-1].key, steps, tuple(dict.fromkeys(after)))
+
+
+def resolve(address: Address, kind: str | None = None) -> Any:
+    """What this worker's import made there, whatever has been put there since."""
+    value: Any = importlib.import_module(address.module)
+    for name in address.after:
+        imports.import_quietly(name)
+    try:
+        for facet, key in address.steps:
+            before = original(value, facet)
+            if before is None or (address.after and key not in dict(facets.slots_of(before))):
+                value = facet.get(value, key)
+            else:
+                value = before[key]
+    except (LookupError, TypeError, AttributeError, ValueError):
+        raise LookupError(f"a fresh import makes no {address}") from None
+    if kind is not None and type(value).__name__ != kind:
+        raise LookupError(f"a fresh import makes another kind of {address}")
+    return value
+
+
+def address_of_replaced(value: Any) -> Address | None:
+    """Where a built-in or a class was, if its module now has something else under its name."""
+    name, key = getattr(value, "__module__", None), value.__qualname__
+    module = sys.modules.get(name) if type(name) is str else None
+    if not issubclass(type(module), ModuleType) or module_dict(module).get(key) is value:
+        return None
+    before: Any = original(module, VARIABLES) or {}
+    if before.get(key) is value or (
+        before.get(key) is changes.UNKNOWN and type(value) is type(len)
+    ):
+        return Address(str(name)).then(VARIABLES, key)
+    return None
+
+
+def facets_of(value: Any) -> tuple[Facet, ...]:
+    kind = type(value)
+    if kind is FunctionType or issubclass(kind, type):
+        return facets.of_definition(value)
+    return (VARIABLES,) if issubclass(kind, ModuleType) else _facets_of_instances(kind)
+
+
+@facets.per_type
+def _facets_of_instances(kind: type) -> tuple[Facet, ...]:
+    if exclusions.is_machinery(kind):
+        return ()
+    return (*facets.of_instances(kind), *buffers.of_instances(kind))
+
+
+def _belongs_elsewhere(definition: Any, package: Package) -> bool:
+    if (
+        type(definition) is FunctionType
+        and definition.__globals__.get("__name__") in package.modules
+    ):
+        return False
+    home = exclusions.home_of(definition)
+    if home == package.name:
+        return False
+    if home == "__main__" or home in exclusions.KERNEL_PACKAGES:
+        return True
+    if type(definition) is FunctionType:  # A library's decorator may have made it for this package.
+        return exclusions.package_of(definition.__module__) != package.name
+    return home in sys.modules and not (package.is_own and not identity.is_importable(definition))
+
+
+def _place(package: Package, owner: Any, facet: Facet, slots: Iterable[Any]) -> list[Any]:
+    """Give a place to each value that has none yet, and return those."""
+    in_class, found, new = facet is CLASS_ATTRIBUTES, _places, []
+    skipped = _UNPLACED
+    if not package.is_own:
+        is_shallow = in_class or package.name in exclusions.PROCESS_PACKAGES
+        skipped = _FUNCTIONS if is_shallow else _UNPLACED_IF_INSTALLED
+    for key, value in slots:
+        try:
+            if (kind := type(value)) in skipped or id(value) in found:
+                continue
+            if kind is tuple and paths.ATOMS.issuperset(map(type, value)):
+                continue
+        except TypeError:  # Its metaclass has no hash, so pickle refuses it too.
+            continue
+        if kind is FunctionType or issubclass(kind, type):
+            if _belongs_elsewhere(value, package):
+                continue
+        elif issubclass(kind, ModuleType) or value is changes.UNKNOWN:
+            continue
+        if not (in_class and facets.describes_class(key, value)):
+            found[id(value)] = package, owner, facet, key
+            new.append(value)
+    return new
+
+
+def record(package: Package, waiting: list[Any]) -> None:
+    """Keep a copy of what these placed objects hold, and of what that holds in turn."""
+    limit = _OBJECTS_PER_OWN_MODULE if package.is_own else _OBJECTS_PER_MODULE
+    is_thorough = package.is_own or not (
+        package.is_native or package.name in exclusions.PROCESS_PACKAGES
+    )
+    for owner in waiting:
+        for facet in facets_of(owner):
+            try:
+                contents = facet.read(owner)
+            except Exception:  # A half-made object, or one that another thread is changing.
+                continue
+            if _originals[facet].setdefault(id(owner), contents) is not contents:
+                package.changed[id(owner), facet] = owner  # A worker has been given its changes.
+                contents = _originals[facet][id(owner)]
+            if not facet.is_fixed:
+                package.unmarked[facet].append(owner)
+            if not is_thorough and facet is FUNCTION and "__wrapped__" in contents:
+                break  # Most of a large library's objects are inside its decorators.
+            if len(waiting) < limit and (is_thorough or facet.is_named or len(contents) < _TABLE):
+                slots = contents.items() if type(contents) is dict else enumerate(contents)
+                waiting += _place(package, owner, facet, slots)
+
+
+def is_extension(value: Any) -> bool:
+    namespace = module_dict(value) if issubclass(type(value), ModuleType) else {}
+    file = namespace.get("__file__")
+    return type(file) is str and file.endswith(tuple(EXTENSION_SUFFIXES))
+
+
+def _has_native_code(module: ModuleType) -> bool:
+    """Itself, or as the Python face of another package's extension or of a shared library."""
+    values = list(module_dict(module).values())
+    if is_extension(module) or not _SHARED_LIBRARIES.isdisjoint(map(id, map(type, values))):
+        return True
+    return any(
+        is_extension(value) and exclusions.package_of(value.__name__) not in sys.stdlib_module_names
+        for value in values
+        if type(value) is ModuleType
+    )
+
+
+def _package_for(name: str) -> Package:
+    top = exclusions.package_of(name)
+    if top not in packages:
+        packages[top] = Package(top, is_own=imports.is_users(name))
+    packages[top].is_own |= imports.is_users(name)  # A namespace package has no file of its own.
+    return packages[top]
+
+
+def _set_aside(package: Package, name: str, module: ModuleType) -> None:
+    namespace = module_dict(module)
+    for key in exclusions.LEFT_ALONE.get(name, ()):
+        if key in namespace and type(namespace[key]) not in paths.ATOMS:
+            _places.setdefault(id(namespace[key]), (package, module, VARIABLES, key))
+
+
+def _is_watchable(name: str, module: object) -> bool:
+    return (
+        issubclass(type(module), ModuleType)
+        and exclusions.package_of(name) not in exclusions.KERNEL_PACKAGES
+        and id(module) not in _places
+        and "__notebook_names__" not in module_dict(module)
+        and identity.is_importable_module(name)
+    )
+
+
+@contextlib.contextmanager
+def _uncollected() -> Iterator[None]:
+    """This makes many objects and no garbage."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
+
+
+def add(names: Iterable[str], *, late: bool = False) -> None:
+    """Take the baseline of these modules, or of none. What two hold belongs to the first."""
+    new: dict[str, Package] = {}
+    with lock, _uncollected():
+        try:
+            _add(names, new, late=late)
+        except BaseException:
+            for package in set(new.values()):
+                package.unmarked.clear()
+                remove(package, new.keys() & package.modules.keys())
+            raise
+
+
+def _add(names: Iterable[str], new: dict[str, Package], *, late: bool) -> None:
+    for name in names:
+        if _is_watchable(name, module := sys.modules.get(name)):
+            assert module
+            package = new[name] = _package_for(name)
+            package.is_late |= late
+            package.modules[name] = module, module_dict(module).get("__spec__")
+            _places[id(module)] = package, None, VARIABLES, name
+            _set_aside(package, name, module)
+    for name, package in new.items():
+        if not (package.is_native or package.name in sys.stdlib_module_names):
+            package.is_native = _has_native_code(package.modules[name][0])
+    for name, package in sorted(new.items(), key=lambda pair: pair[1].is_own):
+        record(package, [package.modules[name][0]])
+    for package in set(new.values()):
+        package.seal()
+
+
+def absorb(package: Package, some: list[Change], name: str) -> None:
+    """Make what importing `name` did to one object a part of its baseline."""
+    owner, facet = some[0].owner, some[0].facet
+    before = _originals[facet][id(owner)]
+    if isinstance(before, list) and changes.between(owner, facet, before, some[0].old):
+        return  # It had been changed already, and a list goes whole.
+    after = _originals[facet][id(owner)] = changes.applied(before, some)
+    new = (
+        facets.slots_of(after)
+        if isinstance(after, list)
+        else [(c.key, c.new) for c in some if c.new is not changes.ABSENT]
+    )
+    placed = _place(package, owner, facet, new)
+    for value in [*placed, *[owner] * isinstance(after, list)]:
+        _made_by_imports.setdefault(id(value), []).append(name)
+    record(package, placed)
+    if not differences(owner, facet):
+        del package.changed[id(owner), facet]
+    package.seal()
+
+
+def all_places() -> list[tuple[Package, Any, Facet, Any]]:
+    """An owner comes before what it holds."""
+    return list(_places.values())
+
+
+def _forget(gone: set[int]) -> None:
+    """These objects, and all that was placed under them, are not what a fresh import makes."""
+    for key, (_, owner, *_) in list(_places.items()):
+        if id(owner) in gone:
+            gone.add(key)
+    for package in {_places.pop(key)[0] for key in gone & _places.keys()}:
+        package.unwatch(gone)
+    for table in _originals.values():
+        for key in gone & table.keys():
+            del table[key]
+
+
+def correct(corrections: list[tuple[Any, Facet, Contents]]) -> list[Change]:
+    """Replace originals that were taken too late. Returns what they had missed."""
+    missed, gone = [], set()
+    for owner, facet, contents in corrections:
+        before = _originals[facet][id(owner)]
+        missed += changes.between(owner, facet, contents, before)
+        kept = dict(facets.slots_of(contents))
+        for key, value in facets.slots_of(before):
+            place = _places.get(id(value))
+            if place and place[1] is owner and place[3] is key and kept.get(key) is not value:
+                gone.add(id(value))
+        if facet.is_fixed:
+            continue
+        _originals[facet][id(owner)] = contents
+        _places[id(owner)][0].changed[id(owner), facet] = owner
+    if gone:
+        _forget(gone)
+    return missed
+
+
+def remove(package: Package, names: set[str]) -> None:
+    """Forget modules that have been run again, or taken out of `sys.modules`."""
+    _forget({id(package.modules.pop(name)[0]) for name in names})
+
+
+if sys.platform != "win32":
+    os.register_at_fork(after_in_child=lock._at_fork_reinit)  # type: ignore[attr-defined]

@@ -1,0 +1,142 @@
+"""What is not compared, because it describes the process or follows to workers some other way."""
+
+from __future__ import annotations
+
+from types import FunctionType, MethodType
+from typing import Any
+
+from mpnb.base.host import host
+from mpnb.state.modules.facets import bases_of, per_type
+
+# They serve the kernel and not the user's computation.
+KERNEL_PACKAGES = frozenset({
+    "IPython", "ipykernel", "ipywidgets", "anywidget", "comm", "jupyter_client", "jupyter_core",
+    "traitlets", "zmq", "tornado", "jedi", "parso", "prompt_toolkit", "debugpy", "pydevd",
+    "_pydevd_bundle", "_pydev_bundle", "matplotlib_inline", "stack_data", "executing", "asttokens",
+    "pure_eval", "mpnb", "__main__", "__mp_main__",
+})  # fmt: skip
+
+# Their own code keeps the process's threads, handles and caches here, or ships code by itself.
+# Only what the user's code assigns in them is sent.
+PROCESS_PACKAGES = frozenset({
+    "sys", "os", "builtins", "threading", "multiprocessing", "multiprocess", "concurrent",
+    "asyncio", "_asyncio", "signal", "selectors", "subprocess", "importlib", "zipimport", "site",
+    "encodings", "linecache", "inspect", "warnings", "logging", "re", "typing", "typing_extensions",
+    "copyreg", "ctypes", "weakref", "sysconfig", "platform", "_strptime", "uuid", "pdb", "bdb",
+    "unittest", "psutil", "pygments", "cloudpickle", "threadpoolctl", "setuptools", "pkg_resources",
+    "_distutils_hack", "_ssl", "posix", "nt", "posixpath", "ntpath", "loky", "dask", "distributed",
+    "ray", "filelock", "numba", "llvmlite", "torch._dynamo", "torch._inductor", "torch._subclasses",
+    "torch.fx", "joblib.externals", "joblib.executor", "accelerate.state",
+    "_frozen_importlib", "_frozen_importlib_external",
+})  # fmt: skip
+
+# By module. They follow by the settings table, differ in each worker, or are caches.
+LEFT_ALONE: dict[str, set[str]] = {
+    "sys": {
+        "path", "modules", "argv", "meta_path", "path_hooks", "path_importer_cache", "stdin",
+        "stdout", "stderr", "__stdin__", "__stdout__", "__stderr__", "displayhook", "last_value",
+        "last_type", "last_traceback", "last_exc",
+    },
+    "builtins": {"_", "__", "___"},
+    "os": {"environ", "environb"},
+    "posix": {"environ"},
+    "nt": {"environ"},
+    "warnings": {"filters"},
+    "_warnings": {"filters", "_onceregistry"},
+    "_py_warnings": {"filters"},
+    "random": {"_inst"},
+    "tempfile": {"_name_sequence"},
+    "linecache": {"cache", "_interactive_cache"},
+    "re": {"_cache", "_cache2"},
+    "base64": {
+        "_b32tab2", "_b32rev", "_b85chars", "_b85chars2", "_b85dec", "_a85chars", "_a85chars2",
+    },
+    "filecmp": {"_cache"},
+    "_ctypes": {"_pointer_type_cache"},
+    "sqlite3.dbapi2": {"adapters", "converters"},
+    "_sqlite3": {"adapters", "converters"},
+    "time": {"tzname", "timezone", "altzone", "daylight"},
+    "dill._dill": {"_main_module"},
+    "numpy.random.mtrand": {"_rand"},
+    "numpy._core.printoptions": {"format_options"},
+    "numpy._core.arrayprint": {"_format_options"},
+    "numpy.core.arrayprint": {"_format_options"},
+    "numpy.ma.core": {"masked_print_option"},
+    "scipy.fft._pocketfft.helper": {"_config"},
+    "sklearn._config": {"_threadlocal"},
+    "pandas._config.config": {"_global_config"},
+    "torch": {"_GLOBAL_DEVICE_CONTEXT"},
+    **{f"torch.{d}": {"_lazy_seed_tracker", "_queued_calls"} for d in ("cuda", "mtia", "xpu")},
+    "torch._tensor_str": {"PRINT_OPTS"},
+    "torch.multiprocessing": {"_sharing_strategy"},
+    "torch.__future__": {
+        "_overwrite_module_params_on_conversion", "_swap_module_params_on_conversion",
+    },
+    "matplotlib.backends": {"backend"},
+    "matplotlib.backends.registry": {"backend_registry"},
+    "matplotlib.pyplot": {"_backend_mod", "_REPL_DISPLAYHOOK"},
+    "matplotlib.cm": {"_colormaps"},
+    "matplotlib.font_manager": {"fontManager"},
+    "matplotlib": {"rcParams", "rcParamsOrig", "rcParamsDefault", "colormaps"},
+    "matplotlib._pylab_helpers": {"Gcf"},
+}  # fmt: skip
+
+_MACHINERY = KERNEL_PACKAGES - {"__main__", "__mp_main__", "traitlets"} | {
+    "threading", "multiprocessing", "multiprocess", "concurrent", "asyncio", "selectors", "socket",
+    "subprocess", "weakref", "_weakrefset", "logging", "importlib", "_frozen_importlib",
+    "_frozen_importlib_external", "_io", "typing", "typing_extensions", "dataclasses", "inspect",
+    "enum", "pathlib", "queue", "__future__", "_ctypes", "ctypes", "ast", "_pytest",
+}  # fmt: skip
+_RUNNING = {
+    "threading.Thread",
+    "multiprocessing.process.BaseProcess",
+    "multiprocessing.pool.Pool",
+    "multiprocess.pool.Pool",
+    "concurrent.futures.process.ProcessPoolExecutor",
+    "subprocess.Popen",
+}
+
+
+def package_of(module: object) -> str:
+    return module.partition(".")[0] if type(module) is str else ""
+
+
+def describes_process(module: str) -> bool:
+    return (
+        package_of(module) in PROCESS_PACKAGES
+        or ".".join(module.split(".")[:2]) in PROCESS_PACKAGES
+    )
+
+
+def home_of(value: Any) -> str:
+    """The package whose code it is, or whose class it has. `functools.wraps` cannot disguise it."""
+    if type(value) is MethodType:
+        value = value.__func__
+    if type(value) is FunctionType:
+        namespace = value.__globals__
+        return (
+            "__main__"
+            if namespace is host.main_namespace
+            else package_of(namespace.get("__name__"))
+        )
+    return home_of_class(value if issubclass(type(value), type) else type(value))
+
+
+def home_of_class(cls: type) -> str:
+    try:
+        return package_of(vars(type)["__module__"].__get__(cls))
+    except AttributeError:
+        return ""
+
+
+@per_type
+def is_machinery(kind: type) -> bool:
+    """Whether its instances are not looked into."""
+    bases = [base for base in bases_of(kind) if base.__name__ not in ("Generic", "Protocol")]
+    return any(home_of_class(base) in _MACHINERY for base in bases)
+
+
+@per_type
+def is_running(kind: type) -> bool:
+    """Whether its instances are threads or processes, which even a fork leaves behind."""
+    return any(f"{base.__module__}.{base.__name__}" in _RUNNING for base in bases_of(kind))

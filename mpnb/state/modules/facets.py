@@ -1,0 +1,470 @@
+"""The parts of an object that can change, read and written without running its class's code.
+
+An object has a facet for each way in which it holds others: a subclass of `dict` has items and
+attributes. A facet reads as a dict of slots, or as a list.
+"""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import contextvars
+import functools
+import gc
+import threading
+import weakref
+from collections.abc import Iterable
+from types import (
+    CellType,
+    FunctionType,
+    GetSetDescriptorType,
+    MappingProxyType,
+    MemberDescriptorType,
+    MethodType,
+    SimpleNamespace,
+)
+from typing import Any
+
+from mpnb.namespace import identity
+from mpnb.serialize import classes
+from mpnb.state.modules import marks
+from mpnb.state.modules.marks import Marker
+
+Contents = dict[Any, Any] | list[Any]
+
+_by_name: dict[str, Facet] = {}
+class_dict, module_dict = identity.class_dict, identity.module_dict
+
+
+def slots_of(contents: Contents) -> Iterable[tuple[Any, Any]]:
+    return contents.items() if isinstance(contents, dict) else enumerate(contents)
+
+
+def describes_class(name: object, value: object) -> bool:
+    """Like `__dataclass_fields__` or `_fields_`: made with the class, and not its data."""
+    is_special = type(name) is str and len(name) > 2 and name[0] == name[-1] == "_"
+    return is_special and not is_descriptor(type(value))
+
+
+class Facet:
+    is_named = False  # Its keys are names in code.
+    is_ordered = False
+    is_fixed = False  # It cannot change, but what it holds can.
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        _by_name[name] = self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return named, (self.name,)
+
+    def read(self, owner: Any) -> Contents:
+        raise NotImplementedError
+
+    def get(self, owner: Any, key: Any) -> Any:
+        return self.read(owner)[key]
+
+    def put(self, owner: Any, key: Any, value: Any) -> None:
+        """A list has no keys to put, so it is given its whole contents with the key None."""
+        raise NotImplementedError
+
+    def drop(self, owner: Any, key: Any) -> None:
+        raise NotImplementedError
+
+    def export(self, owner: Any, value: Any) -> Any:
+        """What `put` must be given, for a slot that reads as `value`."""
+        return value
+
+    def marker(self, owners: list[Any]) -> Marker:
+        """Its result differs whenever the contents of any of them do."""
+        return marks.of_referents(owners)
+
+    def text(self, key: Any) -> str:
+        if self.is_named:
+            return f".{key}"
+        return f"[{key!r:.60}]" if type(key) in (str, int) else ""
+
+
+def named(name: str) -> Facet:
+    return _by_name[name]
+
+
+class _Namespace(Facet):
+    is_named = True
+    machinery: frozenset[str] = frozenset()
+
+    def namespace(self, owner: Any) -> Any:
+        raise NotImplementedError
+
+    def read(self, owner: Any) -> dict[Any, Any]:
+        contents = dict.copy(self.namespace(owner))
+        for name in contents.keys() & self.machinery:
+            del contents[name]
+        return contents
+
+    def get(self, owner: Any, key: Any) -> Any:
+        return self.namespace(owner)[key]
+
+    def put(self, owner: Any, key: Any, value: Any) -> None:
+        self.namespace(owner)[key] = value
+
+    def drop(self, owner: Any, key: Any) -> None:
+        self.namespace(owner).pop(key, None)
+
+    def marker(self, owners: list[Any]) -> Marker:
+        return marks.of_namespaces(list(map(self.namespace, owners)))
+
+
+class _Variables(_Namespace):
+    machinery = frozenset({
+        "__builtins__", "__spec__", "__loader__", "__path__", "__file__", "__cached__",
+        "__name__", "__package__", "__warningregistry__", "__annotations__", "__annotate__",
+        "__conditional_annotations__", "__doc__",
+    })  # fmt: skip
+
+    def namespace(self, owner: Any) -> Any:
+        return module_dict(owner)
+
+
+class _ClassAttributes(_Namespace):
+    machinery = frozenset({
+        "__dict__", "__weakref__", "__slots__", "__slotnames__", "_abc_impl", "__module__",
+        "__annotations__", "__annotate_func__", "__annotate__", "__annotations_cache__",
+        "__classdictcell__", "__doc__", "__firstlineno__", "__static_attributes__",
+    })  # fmt: skip
+
+    def namespace(self, owner: Any) -> Any:
+        return gc.get_referents(class_dict(owner))[0]
+
+    def put(self, owner: Any, key: Any, value: Any) -> None:
+        classes.native(type(owner), "__setattr__")(owner, key, value)
+
+    def drop(self, owner: Any, key: Any) -> None:
+        if key in class_dict(owner):
+            classes.native(type(owner), "__delattr__")(owner, key)
+
+
+class _Attributes(_Namespace):
+    is_ordered = True
+
+    def namespace(self, owner: Any) -> Any:
+        return _dict_getter(type(owner))(owner)
+
+    def read(self, owner: Any) -> dict[Any, Any]:
+        return dict.copy(self.namespace(owner))
+
+    def marker(self, owners: list[Any]) -> Marker:
+        # The owners too, since `__dict__` itself can be assigned.
+        dicts = list(map(self.namespace, owners))
+        return marks.both(marks.of_referents(owners), marks.of_dicts(dicts))
+
+
+class _ByReading(Facet):
+    def marker(self, owners: list[Any]) -> Marker:
+        return lambda: marks.of_contents(list(map(self.read, owners)))
+
+
+class _ThreadLocal(_ByReading, _Namespace):
+    def namespace(self, owner: Any) -> Any:
+        # A subclass's `__init__` runs for a thread that has not used it yet.
+        return threading.local.__getattribute__(owner, "__dict__")
+
+
+class _Items(Facet):
+    is_ordered = True
+
+    def read(self, owner: Any) -> dict[Any, Any]:
+        return owner.copy() if type(owner) is dict else dict(dict.items(owner))
+
+    def get(self, owner: Any, key: Any) -> Any:
+        if not dict.__contains__(owner, key):  # Or a `defaultdict` would make it.
+            raise KeyError(key)
+        return dict.__getitem__(owner, key)
+
+    def put(self, owner: Any, key: Any, value: Any) -> None:
+        classes.native(type(owner), "__setitem__")(owner, key, value)
+
+    def drop(self, owner: Any, key: Any) -> None:
+        if dict.__contains__(owner, key):
+            classes.native(type(owner), "__delitem__")(owner, key)
+
+    def marker(self, owners: list[Any]) -> Marker:
+        return marks.of_dicts(owners)
+
+
+class _OrderedItems(_Items):
+    def read(self, owner: Any) -> dict[Any, Any]:
+        return dict(collections.OrderedDict.items(owner))
+
+    def marker(self, owners: list[Any]) -> Marker:
+        return marks.of_containers(owners, dict.__len__)
+
+
+class _Sequence(Facet):
+    def __init__(self, name: str, base: Any) -> None:
+        super().__init__(name)
+        self._base = base
+
+    def read(self, owner: Any) -> list[Any]:
+        return list(self._base.__iter__(owner))
+
+    def put(self, owner: Any, key: Any, value: Any) -> None:
+        self._base.clear(owner)
+        self._base.extend(owner, value)
+
+    def marker(self, owners: list[Any]) -> Marker:
+        return marks.of_containers(owners, self._base.__len__)
+
+
+class _Members(Facet):
+    def read(self, owner: Any) -> dict[Any, Any]:
+        return dict.fromkeys(set.copy(owner))
+
+    def put(self, owner: Any, key: Any, value: Any) -> None:
+        set.add(owner, key)
+
+    def drop(self, owner: Any, key: Any) -> None:
+        set.discard(owner, key)
+
+    def marker(self, owners: list[Any]) -> Marker:
+        return marks.of_containers(owners, set.__len__)
+
+    def text(self, key: Any) -> str:
+        return ""
+
+
+class _Slots(Facet):
+    is_named = True
+
+    def read(self, owner: Any) -> dict[Any, Any]:
+        contents = {}
+        for name, slot in _slot_descriptors(type(owner)).items():
+            try:  # noqa: SIM105 - this loop is hot.
+                contents[name] = slot.__get__(owner)
+            except AttributeError:
+                pass
+        return contents
+
+    def put(self, owner: Any, key: Any, value: Any) -> None:
+        _slot_descriptors(type(owner))[key].__set__(owner, value)
+
+    def drop(self, owner: Any, key: Any) -> None:
+        with contextlib.suppress(AttributeError):
+            _slot_descriptors(type(owner))[key].__delete__(owner)
+
+
+class _FunctionParts(Facet):
+    is_named = True
+
+    def read(self, owner: Any) -> dict[Any, Any]:
+        return {
+            "__code__": owner.__code__,
+            "__defaults__": owner.__defaults__,
+            "__kwdefaults__": owner.__kwdefaults__,
+            **(vars(owner) if marks.has_attributes(owner) else {}),
+        }
+
+    def put(self, owner: Any, key: Any, value: Any) -> None:
+        setattr(owner, key, value)
+
+    def drop(self, owner: Any, key: Any) -> None:
+        vars(owner).pop(key, None)
+
+    def marker(self, owners: list[Any]) -> Marker:
+        return marks.of_functions(owners)
+
+
+class _Cell(Facet):
+    def read(self, owner: Any) -> dict[Any, Any]:
+        try:
+            return {None: owner.cell_contents}
+        except ValueError:
+            return {}
+
+    def put(self, owner: Any, key: Any, value: Any) -> None:
+        owner.cell_contents = value
+
+    def drop(self, owner: Any, key: Any) -> None:
+        del owner.cell_contents
+
+
+_first_tokens: dict[Any, contextvars.Token[Any]] = {}
+
+
+class _ContextValue(_ByReading):
+    def read(self, owner: Any) -> dict[Any, Any]:
+        context = contextvars.copy_context()
+        return {None: context[owner]} if owner in context else {}
+
+    def put(self, owner: Any, key: Any, value: Any) -> None:
+        _first_tokens.setdefault(owner, owner.set(value))
+
+    def drop(self, owner: Any, key: Any) -> None:
+        if owner in _first_tokens:
+            owner.reset(_first_tokens.pop(owner))
+        elif self.read(owner):  # Inherited by fork. Only its token could unset it.
+            owner.set(contextvars.Context().run(owner.get))
+
+
+class _Dispatch(_ByReading):
+    """What is registered with a `singledispatch` function, which also has a cache to clear."""
+
+    def read(self, owner: Any) -> dict[Any, Any]:
+        return dict(owner.registry)
+
+    def put(self, owner: Any, key: Any, value: Any) -> None:
+        owner.register(key, value)
+
+    def drop(self, owner: Any, key: Any) -> None:
+        """It has no way to unregister."""
+
+
+class _Class(Facet):
+    """`%autoreload` assigns this."""
+
+    def read(self, owner: Any) -> dict[Any, Any]:
+        return {None: type(owner)}
+
+    def put(self, owner: Any, key: Any, value: Any) -> None:
+        vars(object)["__class__"].__set__(owner, value)
+
+
+class _Parts(Facet):
+    is_fixed = True
+
+    def __init__(self, name: str, base: type, *parts: str) -> None:
+        super().__init__(name)
+        self._parts = {part: vars(base)[part].__get__ for part in parts}
+
+    def read(self, owner: Any) -> Contents:
+        return {part: get(owner) for part, get in self._parts.items()}
+
+    def text(self, key: Any) -> str:
+        return f".{key}"
+
+
+class _Elements(Facet):
+    is_fixed = True
+
+    def read(self, owner: Any) -> list[Any]:
+        return list(tuple.__iter__(owner))
+
+
+class _Closure(Facet):
+    is_fixed = True
+
+    def read(self, owner: Any) -> dict[Any, Any]:
+        return dict(zip(owner.__code__.co_freevars, owner.__closure__ or (), strict=False))
+
+    def text(self, key: Any) -> str:
+        return f".<locals>.{key}"
+
+
+class _Proxied(Facet):
+    is_fixed = True
+
+    def read(self, owner: Any) -> dict[Any, Any]:
+        return {None: gc.get_referents(owner)[0]}
+
+
+VARIABLES, CLASS_ATTRIBUTES = _Variables("variables"), _ClassAttributes("class attributes")
+ATTRIBUTES, SLOTS = _Attributes("attributes"), _Slots("slots")
+FUNCTION, CLOSURE = _FunctionParts("function"), _Closure("closure")
+DISPATCH = _Dispatch("dispatch")
+CLASS, MEMBERS, THREAD_LOCAL = _Class("class"), _Members("members"), _ThreadLocal("thread-local")
+ITEMS = _Items("items")
+
+_OF_BASE: dict[type, Facet | None] = {
+    object: None,
+    SimpleNamespace: None,
+    collections.OrderedDict: _OrderedItems("ordered items"),
+    collections.defaultdict: ITEMS,
+    dict: ITEMS,
+    list: _Sequence("list", list),
+    collections.deque: _Sequence("deque", collections.deque),
+    set: MEMBERS,
+    CellType: _Cell("cell"),
+    threading.local: THREAD_LOCAL,
+    contextvars.ContextVar: _ContextValue("context"),
+    tuple: _Elements("tuple"),
+    MappingProxyType: _Proxied("proxied"),
+    functools.partial: _Parts("partial", functools.partial, "func", "args", "keywords"),
+    MethodType: _Parts("method", MethodType, "__func__", "__self__"),
+    property: _Parts("property", property, "fget", "fset", "fdel"),
+    staticmethod: _Parts("staticmethod", staticmethod, "__func__"),
+    classmethod: _Parts("classmethod", classmethod, "__func__"),
+}
+_DISPATCHER = functools.singledispatch(len).__code__  # type: ignore[attr-defined]
+
+
+def per_type(work_out: Any) -> Any:
+    """A cache that lets classes be freed, and calls no metaclass's `__hash__`."""
+    found: dict[int, tuple[Any, object]] = {}
+
+    @functools.wraps(work_out)
+    def cached(kind: type) -> Any:
+        try:
+            return found[id(kind)][0]
+        except KeyError:
+            key = id(kind)
+            found[key] = work_out(kind), weakref.ref(kind, lambda _: found.pop(key, None))
+            return found[key][0]
+
+    return cached
+
+
+def bases_of(kind: type) -> tuple[type, ...]:
+    return vars(type)["__mro__"].__get__(kind)  # type: ignore[no-any-return]
+
+
+@per_type
+def native_base(kind: type) -> type:
+    """The nearest base that is written in C, and so says how an instance keeps its state."""
+    return next(filter(identity.keeps_state_in_c, bases_of(kind)))
+
+
+@per_type
+def is_descriptor(kind: type) -> bool:
+    return any("__get__" in class_dict(base) for base in bases_of(kind))
+
+
+def shows_all_its_state(kind: type) -> bool:
+    return native_base(kind) in _OF_BASE
+
+
+@per_type
+def _dict_getter(kind: type) -> Any:
+    found = (class_dict(base).get("__dict__") for base in bases_of(kind))
+    native = (d for d in found if type(d) in (GetSetDescriptorType, MemberDescriptorType))
+    return next((descriptor.__get__ for descriptor in native), None)
+
+
+@per_type
+def _slot_descriptors(kind: type) -> dict[str, Any]:
+    return {
+        name: slot
+        for base in reversed(bases_of(kind))
+        if "__slots__" in class_dict(base) or base is collections.defaultdict
+        for name, slot in class_dict(base).items()
+        if type(slot) is MemberDescriptorType and slot.__objclass__ is base
+    }
+
+
+@per_type
+def of_instances(kind: type) -> tuple[Facet, ...]:
+    own = _OF_BASE.get(native_base(kind))
+    has_dict = _dict_getter(kind) and kind not in _OF_BASE and own is not THREAD_LOCAL
+    found = (
+        own,
+        ATTRIBUTES if has_dict or kind is SimpleNamespace else None,
+        SLOTS if _slot_descriptors(kind) else None,
+    )
+    return tuple(filter(None, found))
+
+
+def of_definition(definition: Any) -> tuple[Facet, ...]:
+    if type(definition) is not FunctionType:
+        return () if identity.is_native(definition) else (CLASS_ATTRIBUTES,)
+    if definition.__code__ is _DISPATCHER:
+        return (DISPATCH,)
+    return (FUNCTION, CLOSURE) if definition.__closure__ else (FUNCTION,)

@@ -1,0 +1,238 @@
+"""Tasks, results and queue items. Each carries its current state, and names its definitions."""
+
+from __future__ import annotations
+
+import inspect
+import os
+import pickle
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+from mpnb.base import journal
+from mpnb.base.errors import TransferError, transfer_error_like
+from mpnb.base.host import host
+from mpnb.namespace import bytecode, identity, scripts, serials
+from mpnb.namespace.scripts import variables
+from mpnb.serialize import inspection, paths, thread_objects
+from mpnb.serialize.os_handles import Call, with_handles
+from mpnb.serialize.pickler import Packer, Route
+from mpnb.state.receiver import require, resolve, unpack_failure
+from mpnb.state.sender import Ledger
+from mpnb.system import Handle
+
+
+class Message(NamedTuple):
+    data: bytes
+    handles: list[Handle]
+    kept: Any = None  # Must stay alive until the message has been unpacked.
+    shares: bool = False
+    head: bytes | None = None  # If so, `data` is only a payload, for the task that this holds.
+
+
+def _message(packer: Packer, data: bytes) -> Message:
+    return Message(data, packer.handles, packer.__dict__.get("kept"), packer.shares)
+
+
+def transfer_error(refused: paths.Refused) -> TransferError:
+    failure = refused.failure
+    journal.finding("cannot_cross", failure.headline, failure.fix.replace("\n", " "), show=False)
+    return transfer_error_like(failure.kind, failure.text())
+
+
+def unpack(data: bytes, handles: list[Handle], what: str) -> Any:
+    try:
+        return with_handles(handles, pickle.loads, data) if handles else pickle.loads(data)
+    except (Exception, SystemExit) as error:
+        failure = unpack_failure(what, error)
+    raise failure
+
+
+def call_roots(function: Any, args: Any, kwargs: dict[str, Any]) -> paths.Roots:
+    """A call's arguments, under the names of the function's parameters."""
+    names = []
+    if inspect.isfunction(function):
+        names = list(function.__code__.co_varnames[: function.__code__.co_argcount])
+    positional = [(names[i] if i < len(names) else f"args[{i}]", a) for i, a in enumerate(args)]
+    return [*positional, *kwargs.items(), ("the function", function)]
+
+
+# A task is a function, one of these ways of calling it, and what to call it with.
+ONCE, FOR_EACH, FOR_EACH_TUPLE = range(3)
+TaskCall = tuple[Any, int, Any]
+
+
+def perform(function: Any, way: int, payload: Any) -> Any:
+    __tracebackhide__ = True
+    if way == ONCE:
+        return function(*payload[0], **payload[1])
+    if way == FOR_EACH:
+        return [function(item) for item in payload]
+    return [function(*item) for item in payload]
+
+
+def _task_roots(function: Any, way: int, payload: Any) -> paths.Roots:
+    if way == ONCE:
+        return call_roots(function, *payload)
+    calls = [
+        item if way == FOR_EACH_TUPLE and isinstance(item, tuple | list) else (item,)
+        for item in payload[:1000]
+    ]
+    return [root for call in calls for root in call_roots(function, call, {})]
+
+
+def _arguments(way: int, payload: Any) -> Any:
+    if way == ONCE:
+        return [*payload[0], *payload[1].values()]
+    return payload[:8]  # The items of a map are alike.
+
+
+class _NotPlain(Exception):
+    pass
+
+
+class PlainPacker(pickle.Pickler):
+    """Numbers, text and containers of them need none of a `Packer`'s care, nor its cost."""
+
+    def __init__(self) -> None:
+        self._pieces: list[bytes] = []
+        super().__init__(SimpleNamespace(write=self._pieces.append))
+
+    def reducer_override(self, value: Any) -> Any:
+        raise _NotPlain
+
+    def pack(self, value: Any) -> bytes | None:
+        try:
+            self.dump(value)
+            return b"".join(self._pieces)
+        except (_NotPlain, RecursionError):
+            return None
+        finally:
+            self._pieces.clear()
+            self.clear_memo()
+
+
+def is_stateless(function: Any) -> bool:
+    """Whether one unpacked copy can serve many tasks."""
+    if identity.is_definition(function):
+        if identity.is_named(function) or identity.is_importable(function):
+            return True
+        parts = ("__closure__", "__defaults__", "__kwdefaults__", "__dict__")
+        return inspect.isfunction(function) and not any(getattr(function, p) for p in parts)
+    return inspect.isbuiltin(function) and inspect.ismodule(function.__self__)
+
+
+class TaskPacker(Packer):
+    route = Route.TASK
+
+    def __init__(self, call: TaskCall, ledger: Ledger, named: set[str]) -> None:
+        self.root, self.ledger, self.named = call, ledger, named
+
+    def roots(self) -> paths.Roots:
+        return _task_roots(*self.root)
+
+    def refer(self, definition: Any) -> Any:
+        name = identity.name_of(definition)
+        if not name and not isinstance(definition, type):
+            return None
+        self.ledger.hold(definition)
+        self.named.add(name.partition(".")[0])
+        return resolve, (identity.token_of(definition), name)
+
+
+def pack_task(call: TaskCall, ledger: Ledger, named: set[str]) -> Message:
+    """Also puts what the task reaches in the ledger, and adds the first such names to `named`."""
+    packer = TaskPacker(call, ledger, named)
+    try:
+        data = packer.pack()
+    except paths.Refused as refused:
+        raise transfer_error(refused) from None
+    thread_objects.warn_of_copies(call[0], _arguments(*call[1:]))
+    if "reads" in packer.__dict__:
+        named |= packer.reads.names
+        ledger.reach(packer.reads, functions=packer.functions)
+    if bytecode.QUERIES in ledger.habits and b"@" in data[: inspection.SMALL]:
+        ledger.reach(bytecode.Reads(names=ledger.names_in_queries(data[: inspection.SMALL])))
+    return _message(packer, data)
+
+
+class ResultPacker(Packer):
+    route = Route.RESULT
+
+    def refer(self, definition: Any) -> Any:
+        name, token = identity.name_of(definition), identity.known_token(definition)
+        named = bool(name)
+        if not host.in_worker:
+            known, token = named, named and identity.token_of(definition) or None  # noqa: RUF021
+        elif token:
+            known = token not in identity.unknown_above and (named or not self.is_loose)
+        else:
+            known = named and identity.forked
+        if not known:
+            return None
+        if not isinstance(definition, type):
+            self.reads.names.add(name.partition(".")[0])
+        return resolve, (token, name)
+
+
+def pack_result(value: Any, name: Any) -> Message:
+    packer = ResultPacker(value, name)
+    try:
+        return _message(packer, packer.pack())
+    except paths.Refused as refused:
+        raise transfer_error(refused) from None
+
+
+class LoosePacker(ResultPacker):
+    route = Route.LOOSE
+
+
+def _globals_behind(names: set[str]) -> dict[str, tuple[int, list[Any]]]:
+    """Their serial numbers, and the values themselves where those are as small as a number."""
+    wanted: dict[str, tuple[int, list[Any]]] = {}
+    waiting = list(names)
+    while waiting:
+        if (name := waiting.pop()) not in wanted and serials.is_user_name(name):
+            value = variables.get(name)
+            small = type(value) in paths.ATOMS and value.__sizeof__() < 1000
+            wanted[name] = serials.serial(name), [value] * small
+            if inspect.isfunction(value):
+                waiting += scripts.reads_of(value).names
+    return wanted
+
+
+def _unpack_loose(sender: int, wanted: dict[str, tuple[int, list[Any]]], data: bytes) -> Any:
+    require(sender, wanted)
+    return pickle.loads(data)
+
+
+def pack_loose(value: Any, protocol: int | None = None) -> bytes:
+    """Plain data comes out as plain pickle, which a process without mpnb can read."""
+    packer = LoosePacker(value, "item")
+    packer.protocol = protocol
+    try:
+        data = packer.pack()
+    except paths.Refused as refused:
+        raise transfer_error(refused) from None
+    if "reads" in packer.__dict__ and (wanted := _globals_behind(packer.reads.names)):
+        return pickle.dumps(Call(_unpack_loose, os.getpid(), wanted, data))
+    return data
+
+
+class CopyPacker(Packer):
+    """A task that is to run in this same process, on copies of its arguments."""
+
+    route, local = Route.TASK, True
+
+    def refer(self, definition: Any) -> Any:
+        if not (isinstance(definition, type) or identity.is_named(definition)):
+            return None
+        self.kept.append(definition)
+        return resolve, (identity.token_of(definition), "")
+
+
+def pack_copy(call: Any) -> Message | None:
+    packer = CopyPacker(call, "task")
+    try:
+        return _message(packer, packer.pack())
+    except paths.Refused:
+        return None

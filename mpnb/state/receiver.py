@@ -1,0 +1,452 @@
+"""The worker's side: the globals that it holds, and how it asks for those that it lacks."""
+
+from __future__ import annotations
+
+import builtins
+import contextlib
+import io
+import os
+import pickle
+import sys
+import threading
+import traceback
+from collections.abc import Callable, Iterable, Iterator
+from types import CodeType, ModuleType
+from typing import Any, NamedTuple
+
+from mpnb.base.errors import TransferError, message, one_line
+from mpnb.base.host import host
+from mpnb.namespace import identity, scripts, serials
+from mpnb.namespace.scripts import variables
+from mpnb.serialize import definitions
+from mpnb.serialize.os_handles import with_handles
+from mpnb.system import Handle
+
+Contents = dict[int, tuple[bytes, list[Handle]]]
+
+
+class Label(NamedTuple):
+    needs: tuple[int, ...]
+    tokens: tuple[str, ...]
+    names: tuple[str, ...]
+
+
+class Manifest(NamedTuple):
+    steps: list[int]
+    bindings: dict[str, tuple[int, int]]  # The serial number and the parcel.
+    labels: dict[int, Label]
+    withheld: dict[str, tuple[int, str | None]]  # With the reason, if it cannot cross at all.
+    asks: bool
+
+
+class _Unpickler(pickle.Unpickler):
+    def persistent_load(self, reference: Any) -> Any:
+        if len(reference) == 1:  # A stand-in, which has already turned into the real thing.
+            return reference[0]
+        key, index = reference
+        root, objects = holdings.loaded[key]
+        return root if index is None else objects[index]
+
+
+def unpack_failure(what: str, error: BaseException, *, is_global: bool = False) -> TransferError:
+    if isinstance(error, TransferError):
+        return error
+    fix = "send plain data in its place, or give its class a `__reduce__` that works"
+    if is_global:
+        fix = "make it in the worker, with a cell that starts with %%spawn_safe --setup"
+    headline = f"{what} could not be unpacked in the {'worker' if host.in_worker else 'notebook'}."
+    return TransferError(message(headline, because=one_line(error), to_fix_it=fix))
+
+
+class Holdings:
+    def __init__(self) -> None:
+        self.lock = threading.RLock()
+        self.held: dict[str, int] = {}  # Serial numbers, as the parent counts them.
+        self.at_start: dict[str, int] = {}
+        self.forked_at = 0  # By the parent's clock, which a fork inherits.
+        self.protected: set[str] = set()  # What the initializer set.
+        self.refused: dict[str, str] = {}
+        self.withheld: set[str] = set()
+        self.loaded: dict[int, tuple[Any, list[Any]]] = {}
+        self.labels: dict[int, Label] = {}
+        self.due: dict[str, tuple[int, int]] = {}
+        self.after_imports: list[Callable[[], object]] = []
+        self.after_delivery: list[Callable[[], object]] = []
+        self.after_unpacking: list[Callable[[], object]] = []
+        self._bound: dict[str, int] = {}
+        self._steps_run: set[int] = set()
+        self._contents: Contents = {}
+        self._loading: set[int] = set()
+        self._depth = 0
+        self._absent: set[str] = set()
+
+    @contextlib.contextmanager
+    def unpacking(self) -> Iterator[None]:
+        with self.lock:
+            self._depth += 1
+            try:
+                yield
+                for action in self.after_unpacking if self._depth == 1 else ():
+                    action()
+            finally:
+                self._depth -= 1
+                if not self._depth:
+                    self._contents = {}  # Which closes our spare copies of their handles.
+                    self.due.clear()  # What a failure left over: the next delivery names it again.
+                    definitions.expected_names.clear()
+
+    def receive(
+        self, manifest: Manifest, contents: Contents | None = None, then: int | None = None
+    ) -> Any:
+        """Bring the namespace up to a frame. Returns the object of parcel `then`."""
+        with self.unpacking():
+            self._contents |= contents or {}
+            self._absent.clear()
+            self._expect(manifest, rebinding=True)
+            steps = [key for key in manifest.steps if key not in self._steps_run]
+            self._collect([*steps, *(key for _, key in self.due.values())])
+            for key in steps:
+                self.load(key)()
+                self._steps_run.add(key)
+                while self.after_imports:  # Which are always the first step.
+                    self.after_imports.pop(0)()
+            self.bind(reversed(list(self.due)))
+            last = None if then is None else self.load(then)
+            self._forget_unused(manifest)
+            while self.after_delivery:
+                self.after_delivery.pop()()
+            return last
+
+    def _expect(self, manifest: Manifest, *, rebinding: bool) -> None:
+        self.labels |= manifest.labels
+
+        def is_due(name: str, serial: int, key: int | None = None) -> bool:
+            is_same = key is None or self._bound.get(name, key) == key
+            if name in self.protected or (self.held.get(name) == serial and is_same):
+                return False
+            # A name that the worker has but was never given is one that it set itself.
+            return name not in variables or (rebinding and name in self.held)
+
+        for name, (serial, key) in manifest.bindings.items():
+            if name[0] == "<":
+                self._bound[name] = key
+            elif is_due(name, serial, key):
+                self.due[name] = serial, key
+        definitions.expected_names.update(self.due)
+        for name, (serial, reason) in manifest.withheld.items():
+            if is_due(name, serial):
+                self._withhold(name, reason)
+        if manifest.asks:
+            host.main_namespace["__builtins__"] = asking_builtins()
+
+    def _withhold(self, name: str, reason: str | None) -> None:
+        variables.discard(name)
+        self.held.pop(name, None)
+        self.withheld.add(name)
+        if reason:
+            self.refused[name] = reason
+        prefix, name = scripts.split(name)
+        if name in vars(builtins):
+            asking_builtins(prefix).pop(name, None)
+
+    def _closure(self, keys: Iterable[int]) -> set[int]:
+        found: set[int] = set()
+        waiting = list(keys)
+        while waiting:
+            if (key := waiting.pop()) not in found:
+                found.add(key)
+                waiting += self.labels[key].needs
+        return found
+
+    def is_loading(self, key: int) -> bool:
+        """Whether it, or a parcel that it needs, is being unpacked now."""
+        return bool(self._loading) and not self._loading.isdisjoint(self._closure([key]))
+
+    def _collect(self, keys: Iterable[int]) -> None:
+        lacking = self._closure(keys) - self.loaded.keys() - self._contents.keys()
+        if lacking and host.ask:
+            self._contents |= host.ask("parcels", sorted(lacking))
+
+    def load(self, key: int) -> Any:
+        if key not in self.loaded:
+            if key in self._loading:
+                raise NameError("it is needed in order to unpack itself")
+            self._collect([key])
+            self._loading.add(key)
+            try:
+                for need in sorted(self.labels[key].needs):
+                    self.load(need)
+                data, handles = self._contents[key]
+                load = _Unpickler(io.BytesIO(data)).load
+                self.loaded[key] = with_handles(handles, lambda: (load(), load()))
+            finally:
+                self._loading.discard(key)
+        return self.loaded[key][0]
+
+    def bind(self, names: Iterable[str]) -> None:
+        """A value's own `__setstate__` may read a global that is still to come, so try twice."""
+        later = [name for name in list(names) if not self._bind(name, last_try=False)]
+        for name in later:
+            self._bind(name, last_try=True)
+
+    def _bind(self, name: str, *, last_try: bool) -> bool:
+        if name not in self.due:
+            return True
+        serial, key = self.due[name]
+        try:
+            value = self.load(key)
+        except Exception as error:
+            if isinstance(error, NameError) and not last_try:
+                return False
+            self._withhold(name, str(unpack_failure(scripts.bare(name), error, is_global=True)))
+        else:
+            variables[name], self.held[name], self._bound[name] = value, serial, key
+            self.refused.pop(name, None)
+            self.withheld.discard(name)
+        self.due.pop(name, None)
+        return True
+
+    def bind_with_all_they_read(self, names: Iterable[str]) -> None:
+        found: dict[str, None] = {}
+        waiting = list(names)
+        while waiting:
+            if (name := waiting.pop()) in self.due and name not in found:
+                found[name] = None
+                waiting += (
+                    n for k in self._closure([self.due[name][1]]) for n in self.labels[k].names
+                )
+        self.bind(reversed(found))
+
+    @contextlib.contextmanager
+    def scratch(self) -> Iterator[None]:
+        """Whatever is bound inside is bound afresh afterwards, as the notebook has it."""
+        due, loaded = dict(self.due), set(self.loaded)
+        yield
+        for key in self.loaded.keys() - loaded:
+            self._collect([key])
+            identity.unfilled.update(self.labels[key].tokens)
+            _scraps.append(self.loaded.pop(key))
+        self.due |= due
+
+    def _forget_unused(self, manifest: Manifest) -> None:
+        _scraps.clear()
+        self._bound = {
+            name: key
+            for name, key in self._bound.items()
+            if name[0] != "<" or name in manifest.bindings
+        }
+        used = self._closure([*self._bound.values(), *manifest.labels])
+        self.labels = {key: label for key, label in self.labels.items() if key in used}
+        self.loaded = {key: parcel for key, parcel in self.loaded.items() if key in used}
+
+    def fetch(self, names: list[str], tokens: list[str], *, rebinding: bool = False) -> None:
+        """Ask the parent for names and definitions, and for what they reach."""
+        if not host.ask:
+            return
+        with self.unpacking():
+            manifest: Manifest = host.ask("fetch", names, tokens, rebinding)
+            already_due = set(self.due)
+            self._expect(manifest, rebinding=rebinding)
+            self.bind([name for name in reversed(self.due) if name not in already_due])
+            for key, label in manifest.labels.items():
+                if not set(tokens).isdisjoint(label.tokens):
+                    self.load(key)
+
+    def make_present(self, name: str) -> str | None:
+        """Get a name if the notebook has it. Returns why not, if it cannot cross."""
+        with self.lock:
+            if name not in variables and name not in self.refused:
+                if name in self.due:
+                    self.bind_with_all_they_read([name])
+                elif name in self.withheld or not (
+                    name in self.held
+                    or name in self._absent
+                    or scripts.bare(name) in vars(builtins)
+                ):
+                    self.fetch([name], [])
+                    self._absent.add(name)
+            return None if name in variables else self.refused.get(name)
+
+    def definition(self, token: str) -> Any:
+        with self.unpacking():
+            for key, label in list(self.labels.items()):
+                if token in label.tokens and key not in self._loading:
+                    self.load(key)
+            if identity.find(token) is None:
+                self.fetch([], [token])
+            return identity.find(token)
+
+
+holdings = Holdings()
+_scraps: list[Any] = []  # Keeps scratch definitions alive until they have been filled again.
+
+
+def global_value(name: str) -> Any:
+    if refusal := holdings.make_present(name):
+        raise TransferError(refusal)
+    return variables[name]
+
+
+def resolve(token: str | None, qualname: str) -> Any:
+    """The receiver's own version of a class or a function."""
+    found = identity.find(token)
+    if found is not None and token not in identity.unfilled:
+        return found
+    if token and host.in_worker:
+        found = holdings.definition(token)
+    if found is None and qualname:  # Inherited by fork, made by a setup cell, or since redefined.
+        with contextlib.suppress(KeyError):
+            global_value(qualname.partition(".")[0])
+        found = identity.look_up(variables, qualname)
+        if token and host.in_worker and identity.is_definition(found):
+            identity.adopt(found, token)
+    if found is None:
+        raise TransferError(
+            f"{scripts.bare(qualname) or 'A class'} is no longer defined in the notebook."
+        )
+    return found
+
+
+def require(sender: int, wanted: dict[str, tuple[int, list[Any]]]) -> None:
+    """Before a function from a queue runs: hold its globals, as they were when it was put."""
+    if not host.in_worker:
+        return
+    with holdings.lock:
+        held, namespace = holdings.held, variables
+        from_parent = sender == parent_pid[0]
+        newer = {
+            name: entry
+            for name, entry in wanted.items()
+            if name not in holdings.protected and held.get(name) != entry[0]
+            if (name not in namespace and name not in holdings.refused)
+            or (from_parent and name in held and entry[0] > holdings.at_start.get(name, 0))
+        }
+        lacking = [
+            n for n, (serial, small) in newer.items() if not small and serial > held.get(n, 0)
+        ]
+        if lacking or (newer and not from_parent):
+            holdings.fetch(list(newer), [], rebinding=from_parent)
+        for name, (serial, small) in newer.items():
+            if small and from_parent:
+                namespace[name], held[name] = small[0], serial
+
+
+parent_pid = [0]
+
+
+class _AskingBuiltins(dict[str, Any]):
+    """Python looks here for a name that the namespace lacks. It is slower, so few functions do."""
+
+    prefix = ""  # Of the script whose functions use it.
+
+    def __missing__(self, name: str) -> Any:
+        if name in vars(builtins) and self.prefix + name not in holdings.withheld:
+            return vars(builtins)[name]
+        return global_value(self.prefix + name)
+
+
+_asking: dict[str, _AskingBuiltins] = {}
+
+
+def asking_builtins(prefix: str = "") -> _AskingBuiltins:
+    if prefix not in _asking:
+        _asking[prefix] = _AskingBuiltins(vars(builtins))
+        _asking[prefix].prefix = prefix
+    return _asking[prefix]
+
+
+def _mentions(code: CodeType, names: set[str]) -> bool:
+    inner = (_mentions(c, names) for c in code.co_consts if isinstance(c, CodeType))
+    return not names.isdisjoint(code.co_names) or any(inner)
+
+
+def _builtins_for(code: CodeType, prefix: str) -> Any:
+    # If a global that is still to come fails to unpack, a built-in must not take its place.
+    lacking = holdings.withheld | (holdings.due.keys() & vars(builtins).keys())
+    if not (lacking or _asking):
+        return None
+    doubtful = {name for home, name in map(scripts.split, lacking) if home == prefix}
+    doubtful |= {"eval", "exec"} if _asking else set()
+    return asking_builtins(prefix) if _mentions(code, doubtful) else vars(builtins)
+
+
+class Main(ModuleType):
+    """A worker's `__main__`. Plain pickle finds the notebook's classes through it."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name[:2] != "__":
+            with contextlib.suppress(KeyError):
+                return global_value(_prefix_of(vars(self)) + name)
+        raise AttributeError(f"module '__main__' has no attribute {name!r}")
+
+
+def _prefix_of(namespace: dict[str, Any]) -> str:
+    script = scripts.of_namespace(namespace)
+    return script.prefix if script else ""
+
+
+def begin(parent: int, inherited: dict[str, int] | None, script: Any) -> None:
+    """Make this process a worker. `inherited` is for a forked one, which keeps its namespace.
+
+    `script` is the heading of the one that is running as `__main__` in the parent, if any.
+    """
+    parent_pid[0] = parent
+    definitions.builtins_for[:] = [_builtins_for]
+    Holdings.__init__(holdings)
+    if inherited is None:
+        # The same module, emptied: libraries that were imported ahead of time hold on to it.
+        main = sys.modules["__mp_main__"] = sys.modules["__main__"]
+        vars(main).clear()
+        vars(main).update(vars(ModuleType("__main__")), __builtins__=builtins)
+        main.__class__ = Main
+        host.main_namespace, host.hidden = vars(main), {}
+        if script:
+            main = scripts.module_for(*script)
+            sys.modules["__main__"] = sys.modules["__mp_main__"] = main
+            main.__class__, main.__spec__ = Main, None
+        vars(builtins).setdefault(
+            "display", lambda *values, **_: [print(v) for v in values] and None
+        )
+    else:
+        identity.after_fork()
+        holdings.held, holdings.forked_at = dict(inherited), serials.now()
+        if type(main := sys.modules["__main__"]) is ModuleType:
+            main.__class__ = Main
+
+
+def explain_missing(error: BaseException) -> BaseException:
+    """Never a bare `NameError` for something that the notebook has."""
+    name = getattr(error, "name", None) if type(error) is NameError else None
+    if not name or not host.in_worker:
+        return error
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    qualified = (_prefix_of(frames[-1].f_globals) if frames else "") + name
+    if qualified in variables or qualified in holdings.held:
+        return error
+    with contextlib.suppress(OSError, EOFError):
+        reason = holdings.make_present(qualified)
+        if reason is None and qualified in variables:
+            fix = f"name `{name}` in the task's own code, or pass it as an argument"
+            reason = message(
+                f"{name} was not sent, as nothing showed that it is used.", to_fix_it=fix
+            )
+        if reason:
+            return TransferError(reason).with_traceback(error.__traceback__)
+    return error
+
+
+@contextlib.contextmanager
+def protecting(stores: set[str]) -> Iterator[None]:
+    """What is set inside, by an initializer, is never overwritten from the notebook."""
+    before = variables.copy()
+    yield
+    now = variables.copy()
+    changed = {
+        name for name, value in now.items() if before.get(name, serials.MISSING) is not value
+    }
+    fetched = {name for name in changed - before.keys() if name in holdings.held}
+    holdings.protected |= (changed - fetched) | (stores & now.keys())
+
+
+if sys.platform != "win32":
+    os.register_at_fork(after_in_child=lambda: setattr(holdings, "lock", threading.RLock()))

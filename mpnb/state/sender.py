@@ -1,0 +1,476 @@
+"""What one group of workers has been given: each global packed once, and again when rebound."""
+
+from __future__ import annotations
+
+import collections
+import functools
+import itertools
+import sys
+import threading
+import time
+import weakref
+from collections.abc import Iterable, Iterator
+from types import FunctionType, ModuleType
+from typing import Any
+
+from mpnb.base import journal
+from mpnb.base.host import host
+from mpnb.namespace import bytecode, identity, scripts, serials
+from mpnb.namespace.bytecode import Reads
+from mpnb.namespace.cells import record
+from mpnb.namespace.scripts import variables
+from mpnb.serialize import inspection, memory, paths
+from mpnb.serialize.pickler import TooLarge
+from mpnb.spawn_safe import cell_modules
+from mpnb.state import imports, settings
+from mpnb.state.modules import import_hook, updates
+from mpnb.state.modules.sender import Mirror
+from mpnb.state.modules.setups import Setups
+from mpnb.state.pickled_globals import Binding, Frame, Parcel, ParcelPacker, needed_by
+from mpnb.state.receiver import holdings
+from mpnb.state.staleness import Snapshot, Watch
+
+_CANDIDATE_LIMIT = 4 << 20
+_CANDIDATE_ITEMS = 50_000
+_UNCHANGING = paths.ATOMS | {FunctionType, ModuleType}
+_living: weakref.WeakSet[Ledger] = weakref.WeakSet()
+
+
+class Ledger:
+    """`inherited` gives the bindings that the workers already have, as forked ones do.
+
+    A `lasting` one is a pool's: it is refreshed at each submit, and notices changes in place.
+    """
+
+    def __init__(
+        self, inherited: dict[str, int] | None = None, *, lasting: bool = False, dry: bool = False
+    ) -> None:
+        self.lock = threading.RLock()
+        self.lasting, self.dry = lasting, dry
+        self.inherited = inherited or {}
+        self.round = 0
+        self.steps: list[Parcel] = []
+        self.bindings: dict[str, Binding] = {}
+        self.habits: set[str] = set()
+        self.owners: dict[int, Parcel] = {}  # Of the objects that have been packed, by id.
+        self.definers: dict[str, Parcel] = {}
+        self.with_memory: list[Parcel] = []
+        self.device_paths: list[str] = []  # Of the tensors in it that are not on the CPU.
+        self.rehearsed: set[str] = set()
+        self.by_key: weakref.WeakValueDictionary[int, Parcel] = weakref.WeakValueDictionary()
+        self._frame: Frame | None = None
+        self._revision: int | None = None  # Until `prepare`, workers are not kept up to date.
+        self._cell_count = 0
+        self._forked = False
+        self._strays: dict[str, Any] = {}
+        self._settings: dict[str, Any] = {}
+        self._cell_modules: set[int] = set()
+        self._module_steps: dict[str, Parcel] = {}
+        self._runs_cell_modules = False
+        self._watch = Watch()
+        self._sent_in_round: dict[str, int] = {}
+        self._unreached = collections.deque[tuple[Reads, Parcel | None, bool]]()
+        self._sends_everything = False
+        self._anonymous = itertools.count()
+        self.mirror = Mirror(self)
+        _living.add(self)
+
+    def inherits(self, name: str) -> bool:
+        return self.inherited.get(name) == serials.serial(name)
+
+    def inherited_name_of(self, value: object) -> str | None:
+        names = (name for name in self.inherited if variables.get(name) is value)
+        return next(filter(self.inherits, names), None)
+
+    @property
+    def frame(self) -> Frame:
+        if self._frame is None:
+            asks = bytecode.EVALUATES in self.habits
+            self._frame = Frame(tuple(self.steps), dict(self.bindings), asks)
+        return self._frame
+
+    # The state of the process.
+
+    def prepare(self, *, forked: bool, runs_cell_modules: bool = True) -> None:
+        """Take the imports, settings and cell modules that a new worker begins with."""
+        self._runs_cell_modules, self._forked = runs_cell_modules, forked
+        if runs_cell_modules:
+            self._cell_modules = {
+                m.version for m in cell_modules.current() if forked and not m.setup
+            }
+        if not forked:
+            self._add_step(imports.plan(), "the imports")
+            self._follow_process()
+        else:
+            if self.lasting:
+                self.mirror.inherit()
+                self._settings = settings.read()
+                self._strays = {name: sys.modules.get(name) for name in import_hook.strays}
+            self._run_cell_modules(self.consider_cell_modules() if runs_cell_modules else [])
+        self._revision, self._cell_count = record.revision, len(record.cells)
+
+    def consider_cell_modules(self) -> list[Any]:
+        """Learn what workers will make for themselves. Returns the modules that are new."""
+        due = [m for m in cell_modules.current() if m.version not in self._cell_modules]
+        for module in due:
+            self._cell_modules.add(module.version)
+            self.inherited |= module.own_bindings()
+            self.rehearsed |= module.rehearsed_tokens()
+        return due
+
+    def _follow_process(self) -> None:
+        """Modules are packed first, so that a global which is one of their objects stays one."""
+        due = self.consider_cell_modules() if self._runs_cell_modules else []
+        has_setup = any(module.setup for module in due)
+        notices = self.mirror.catch_up(Setups(due, before=has_setup), forked=self._forked)
+        self._add_settings()
+        self._add_strays()
+        if has_setup:  # Such a cell may need what earlier ones configured.
+            self._announce(notices)
+        self._run_cell_modules(due)
+        if has_setup:
+            notices = self.mirror.catch_up(Setups(due, before=False), forked=self._forked)
+        self._announce(notices)
+        while self.mirror.problems:
+            self.mirror.problems.pop(0).report()
+
+    def _add_strays(self) -> None:
+        """What the user's code has put in `sys.modules` itself, such as a mock."""
+        for name in sorted(import_hook.strays if "modules" in record.words.edited else ()):
+            module = sys.modules.get(name)
+            if module is not None and self._strays.get(name) is not module:
+                self._strays[name] = module
+                self._add_step(
+                    functools.partial(imports.put, name, module), f"sys.modules[{name!r}]"
+                )
+
+    def _announce(self, notices: list[updates.Notice]) -> None:
+        if notices:
+            self._add_step(functools.partial(updates.expect, notices), None)
+
+    def add_update(self, update: Any, roots: Any, after: Parcel | None) -> Parcel:
+        """A package's changes, which a worker unpacks only if it imports the package."""
+        parcel = self._pack(update, roots, serials.now())
+        parcel.needs.update(filter(None, [after]))
+        for value in parcel.objects:
+            if self.owners.get(id(value)) is parcel and not self.mirror.may_be_shared(value):
+                del self.owners[id(value)]
+        self.bindings[f"<{next(self._anonymous)}>"] = Binding(
+            1, False, parcel.reads, parcel, shares=parcel.shares
+        )
+        self._unreached.append((parcel.reads, parcel, False))
+        return parcel
+
+    def _run_cell_modules(self, due: list[Any]) -> None:
+        for module in due:
+            step, reads = module.step()
+            if self._add_step(step, f"the cell of module {module.name}"):
+                self._remove_step(self._module_steps.get(module.name))
+                self._module_steps[module.name] = self.steps[-1]
+            self.reach(reads)
+
+    def _add_settings(self) -> None:
+        """Those that differ from what the workers have."""
+        had, self._settings = self._settings, settings.read()
+        values = {
+            name: line
+            for name, line in self._settings.items()
+            if name not in had or settings.differs(had[name][1], line[1])
+        }
+        if values and not self._add_step(functools.partial(settings.apply, values), None):
+            for name, value in values.items():
+                self._add_step(functools.partial(settings.apply, {name: value}), f"the {name}")
+
+    def _add_step(self, step: Any, name: str | None) -> bool:
+        parts = [(name or "", part) for part in getattr(step, "args", [step])[-1:]]
+        try:
+            parcel = self._pack(step, lambda: parts, serials.now())
+        except paths.Refused as refused:
+            if name:
+                failure = refused.failure
+                text = f"{failure.headline} Workers do without it."
+                fix = "set it in a cell that starts with %%spawn_safe --setup"
+                journal.finding("cannot_cross", text, fix)
+            return False
+        self.steps.append(parcel)
+        self.reach(parcel.reads, parcel)
+        return True
+
+    def _remove_step(self, step: Parcel | None) -> None:
+        """One that a later step makes needless, or a cell that is run often would pile them up."""
+        if step:
+            self.steps.remove(step)
+            self._frame = None
+            self._drop([step])
+
+    def _merge_imports(self) -> None:
+        for earlier, later in list(itertools.pairwise(self.steps)):
+            if type(earlier.root) is type(later.root) is imports.Plan:
+                self._remove_step(earlier)
+
+    # Globals.
+
+    def _pack(self, root: Any, name: Any, serial: int, limit: int = 0) -> Parcel:
+        packer = ParcelPacker(root, name, self, serial)
+        packer.limit = limit
+        parcel = Parcel(packer, packer.pack())
+        if limit and parcel.size > limit:
+            raise TooLarge
+        self._frame = None
+        self.by_key[parcel.key] = parcel
+        self.owners.update(dict.fromkeys(packer.met, parcel))
+        self.definers.update(dict.fromkeys(parcel.definitions, parcel))
+        if parcel.spans:
+            self.with_memory.append(parcel)
+        return parcel
+
+    def add(self, root: Any, name: Any, *, for_all: bool = True) -> Parcel:
+        """Pack something that is not a global, with all that it reaches. Raises `Refused`."""
+        with self.lock:
+            parcel = self._pack(root, name, serials.now())
+            if for_all:
+                binding = Binding(1, False, parcel.reads, parcel, shares=parcel.shares)
+                self.bindings[f"<{next(self._anonymous)}>"] = binding
+            self.reach(parcel.reads, parcel)
+            if not for_all and self.lasting:
+                self._disown(parcel)
+            return parcel
+
+    def hold(self, definition: Any) -> None:
+        """See to it that workers have a class or a named function."""
+        token = identity.token_of(definition)
+        if token in self.definers:
+            return
+        if name := identity.name_of(definition):
+            top = name.partition(".")[0]
+            if top not in self.bindings or self.bindings[top].candidate:
+                self.reach(Reads(names={top}))
+            if token in self.definers or self.bindings[top].inherited:
+                return
+        self.add(definition, definition.__qualname__)
+
+    def _wanted(self, reads: Reads, parcel: Parcel | None) -> Iterator[tuple[str, bool]]:
+        yield from ((name, False) for name in sorted(reads.names))
+        new = reads.habits - self.habits
+        if bytecode.QUERIES in self.habits | new:
+            searched = list(
+                self.frame.parcels.values() if bytecode.QUERIES in new else filter(None, [parcel])
+            )
+            queried = reads.queried.union(*(p.reads.queried for p in searched))
+            yield from ((name, False) for name in sorted(filter(serials.is_user_name, queried)))
+            for data in [p.data for p in searched if len(p.data) < inspection.SMALL]:
+                yield from ((name, False) for name in self.names_in_queries(data))
+        if bytecode.INDEXES_GLOBALS in new or bytecode.EVALUATES in new:
+            yield from ((name, True) for name in serials.user_names())
+        candidates = filter(serials.is_user_name, reads.candidates | reads.queried)
+        yield from ((name, True) for name in sorted(candidates))
+
+    @staticmethod
+    def names_in_queries(data: bytes) -> set[str]:
+        names = scripts.everywhere(bytecode.query_names(data.decode(errors="replace")))
+        return set(filter(serials.is_user_name, names))
+
+    def reach(self, reads: Reads, parcel: Parcel | None = None, functions: Any = ()) -> None:
+        """Bind every name that this code reads, and every name that their values' code reads."""
+        waiting = self._unreached  # Kept, so that what an interrupt cuts short is done next time.
+        waiting.append((reads, parcel, False))
+        while waiting:
+            reads, parcel, doubtful = waiting[0]
+            self._sends_everything |= bytecode.INDEXES_GLOBALS in reads.habits
+            for name, candidate in list(self._wanted(reads, parcel)):
+                candidate |= doubtful
+                held = self.bindings.get(name)
+                if held and (candidate or not held.candidate):
+                    continue
+                if held and (held.inherited or (held.parcel and not self._forget_if_changed(name))):
+                    binding = held._replace(candidate=False)
+                    if held.inherited and name in variables:
+                        self._take_snapshot(name, variables[name], [])
+                else:
+                    binding = self._bind(name, candidate, parcel.functions if parcel else functions)
+                self.bindings[name], self._frame = binding, None
+                waiting.append((binding.reads, binding.parcel, candidate))
+            if not reads.habits <= self.habits:
+                self.habits, self._frame = self.habits | reads.habits, None
+            waiting.popleft()
+        if bytecode.LISTS_SUBCLASSES in self.habits:
+            self._hold_subclasses()
+
+    def _forget_if_changed(self, name: str) -> bool:
+        """A value that was sent in case it was needed must not be older for that, once it is."""
+        snapshot = self._watch.snapshots.get(name)
+        if not snapshot or self._sent_in_round[name] == self.round or name not in variables:
+            return False
+        if not snapshot.differs(variables[name]):
+            return False
+        self._frame = None
+        self._drop([self.bindings.pop(name).parcel])
+        return True
+
+    def _hold_subclasses(self) -> None:
+        bases = [cls for parcel in self.frame.parcels.values() for cls in parcel.classes]
+        subclasses: list[type] = [*itertools.chain(*map(type.__subclasses__, bases))]
+        for subclass in subclasses:
+            if (name := identity.name_of(subclass)) and name not in self.bindings:
+                self.hold(subclass)
+
+    def _bind(self, name: str, candidate: bool, functions: list[FunctionType]) -> Binding:
+        refusal = holdings.make_present(name) if host.in_worker and not candidate else None
+        serial, value = serials.serial(name), variables.get(name)
+        self._watch.snapshots.pop(name, None)
+        if refusal:
+            return Binding(-1, candidate, Reads(), refusal=refusal)
+        if serial == serials.UNBOUND or host.hidden.get(name, serials.MISSING) is value:
+            return Binding(serials.UNBOUND, candidate, Reads())
+        if scripts.bare(name) in ("__name__", "__builtins__"):
+            return Binding(serial, True, Reads(), inherited=True)
+        if self.inherits(name):
+            reads, shares = inspection.survey(value)
+            if not candidate:  # A forked worker has it anyway, so it is worth no time.
+                self._take_snapshot(name, value, [])
+            return Binding(serial, candidate, reads, inherited=True, shares=shares)
+        limited = candidate and not self._sends_everything
+        try:
+            if limited and _is_plainly_large(value):
+                raise TooLarge
+            parcel = self._pack(value, scripts.bare(name), serial, _CANDIDATE_LIMIT * limited)
+        except TooLarge:
+            return Binding(serial, True, Reads())
+        except paths.Refused as refused:
+            recipe = cell_modules.recipe(name, refused.failure)
+            if recipe is None:
+                text = refused.failure.text(needed_by(name, functions))
+                return Binding(serial, candidate, Reads(), refusal=text)
+            parcel = self._pack(recipe[0], name, serial)
+            parcel.reads.add(recipe[1])
+            return Binding(serial, candidate, parcel.reads, parcel, rebuilt=True)
+        if type(value) is str:  # It may be a formula.
+            parcel.reads.add_text(value)
+        self._take_snapshot(name, value, [parcel, *parcel.needs])
+        parcel.fingerprint = inspection.fingerprint(value) if self.lasting else None
+        if parcel.fingerprint is None and self.lasting and parcel.size > inspection.SMALL:
+            serials.stamp_all()  # So that we can tell which bindings are older than this copy.
+            parcel.clock = serials.now()
+        return Binding(serial, candidate, parcel.reads, parcel, shares=parcel.shares)
+
+    def _take_snapshot(self, name: str, value: Any, parcels: list[Parcel]) -> None:
+        if self.lasting and type(value) not in _UNCHANGING:
+            lent = (handle for parcel in parcels for handle in parcel.handles)
+            self._watch.snapshots[name] = Snapshot(value, lent)
+            self._sent_in_round[name] = self.round
+
+    # Living workers.
+
+    def refresh(self) -> None:
+        """At each submit: catch up with what the notebook has imported and rebound."""
+        self.round += 1
+        if self._unreached:
+            self.reach(Reads())
+        moment = record.revision, len(record.cells)
+        if self._revision is not None and (self._revision, self._cell_count) != moment:
+            if self._revision != record.revision:
+                self._add_step(imports.plan(), "the imports")
+            self._follow_process()
+            self._merge_imports()
+            self._revision, self._cell_count = moment
+        serial = serials.serial
+        rebound = [
+            name
+            for name, binding in self.bindings.items()
+            if (now := serial(name)) != binding.serial and now
+            if host.hidden.get(name, serials.MISSING) is not variables.get(name)
+        ]
+        if rebound:
+            self._rebind(rebound)
+
+    def _rebind(self, names: list[str]) -> None:
+        old = {name: self.bindings.pop(name) for name in names}
+        self._frame = None
+        self._drop(binding.parcel for binding in old.values())
+        certain = {name for name, binding in old.items() if not binding.candidate}
+        self.reach(Reads(names=certain, candidates=set(old) - certain))
+
+    def _drop(self, parcels: Iterable[Parcel | None]) -> None:
+        """Forget those of them that no current binding rests on."""
+        for parcel in filter(None, list(parcels)):
+            if parcel.key not in self.frame.parcels:
+                self._disown(parcel)
+                for token in parcel.definitions:
+                    if self.definers.get(token) is parcel:
+                        del self.definers[token]
+                self._drop(parcel.needs)
+
+    def _disown(self, parcel: Parcel) -> None:
+        """Let go of the notebook's own objects. The packed bytes stay."""
+        for value in parcel.objects:
+            if self.owners.get(id(value)) is parcel:
+                del self.owners[id(value)]
+        if parcel in self.with_memory:
+            self.with_memory.remove(parcel)
+        parcel.root, parcel.objects, parcel.fingerprint = None, [], None
+        parcel.spans = memory.Spans()
+        vars(parcel).pop("places", None)
+
+    def reached(self, roots: Iterable[str]) -> dict[str, Binding]:
+        """The bindings of these names, and of those that their values' code reads."""
+        found: dict[str, Binding] = {}
+        waiting = list(roots)
+        while waiting:
+            if (name := waiting.pop()) not in found and (binding := self.bindings.get(name)):
+                found[name] = binding
+                waiting += binding.reads.names
+                for parcel in binding.parcel.needs if binding.parcel else ():
+                    waiting += parcel.reads.names
+        return found
+
+    def stale(self, roots: Iterable[str], *, idle: bool) -> list[str]:
+        """Of the names that these reach, those changed in place or deleted since they were sent.
+
+        `idle` is whether the workers had nothing left to do when this submit began.
+        """
+        if self._watch.is_resting:
+            return []
+        since, reached = time.perf_counter(), self.reached(roots)
+        deleted = [name for name, b in reached.items() if b.parcel and name not in variables]
+        earlier = (name for name in reached if self._sent_in_round.get(name) != self.round)
+        values = {name: variables[name] for name in earlier if name in variables}
+        return deleted + self._watch.changed(values, idle=idle, since=since)
+
+    def fetch(self, names: list[str], tokens: list[str], rebinding: bool) -> Frame:
+        """For a worker that has found that it lacks something."""
+        with self.lock:
+            if rebinding:
+                self.refresh()
+            for definition in filter(None, map(identity.find, tokens)):
+                self.hold(definition)
+            self.reach(Reads(names=set(names)))
+            return self.frame
+
+    def successor(self) -> Ledger:
+        """A ledger for the same workers that keeps nothing alive, once they have it all."""
+        sent = {name: b.serial for name, b in self.bindings.items() if b.parcel}
+        return Ledger(self.inherited | sent)
+
+    def _sweep(self) -> None:
+        self._watch.wake()
+        for name, binding in self.bindings.items():
+            if binding.parcel and name[0] != "<" and serials.serial(name) != binding.serial:
+                self._disown(binding.parcel)
+
+
+def _is_plainly_large(value: Any) -> bool:
+    if type(value) in (list, tuple, dict, set, frozenset):
+        return len(value) > _CANDIDATE_ITEMS
+    return bool(getattr(type(value), "nbytes", None)) and value.nbytes > _CANDIDATE_LIMIT
+
+
+def after_cell() -> None:
+    """Let deleted and rebound values be freed."""
+    ledgers = list(_living)
+    for ledger in ledgers:
+        if ledger.lock.acquire(blocking=False):
+            try:
+                ledger._sweep()
+            finally:
+                ledger.lock.release()
+    serials.release(everything=not ledgers)

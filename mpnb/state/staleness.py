@@ -1,0 +1,149 @@
+"""Notices that a value has been changed in place since living workers got their copy of it."""
+
+from __future__ import annotations
+
+import contextlib
+import pickle
+import time
+import zlib
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+from mpnb.base.host import Origin, host
+from mpnb.serialize import inspection, memory
+from mpnb.serialize.pickler import TooLarge
+from mpnb.system import Handle
+
+_BURST, _SHARE = 0.02, 0.05  # Seconds that comparing may take at once, and its share of the time.
+
+
+class _Block(NamedTuple):
+    """The bytes of a large array, tensor or buffer."""
+
+    owner: Any
+    address: int | None  # None if they are not in one piece.
+    size: int
+
+    def checksum(self) -> int:
+        if self.address is not None:
+            return zlib.crc32(memory.bytes_at(self.address, self.size))
+        is_buffer = type(self.owner) is pickle.PickleBuffer
+        return zlib.crc32(self.owner.raw() if is_buffer else self.owner.tobytes())
+
+
+class _Blocks(dict[Any, tuple[int, _Block]]):
+    def number(self, block: _Block) -> int:
+        key = (block.address, block.size) if block.address else id(block.owner)
+        return self.setdefault(key, (len(self), block))[0]
+
+    def keeps_in_band(self, buffer: pickle.PickleBuffer) -> bool:
+        if (size := buffer.raw().nbytes) > inspection.SMALL:
+            self.number(_Block(buffer, None, size))
+        return size <= inspection.SMALL
+
+
+class _Outliner(inspection.Fingerprinter):
+    """Lists large blocks of memory, and digests the rest."""
+
+    def __init__(self, limit: int | None) -> None:
+        self.digest, self.blocks = inspection.Digest(limit), _Blocks()
+        # No method of this pickler's, as that cycle would keep the value alive.
+        super().__init__(self.digest, 5, buffer_callback=self.blocks.keeps_in_band)
+        self.fast = limit is not None  # With no limit, only a memo ends a cycle.
+
+    def large_memory(self, storage: Any, address: int, value: Any) -> Any:
+        if storage is not None:
+            block = _Block(storage, storage.data_ptr(), storage.nbytes())
+        else:
+            block = _Block(value, address if value.flags.forc else None, value.nbytes)
+        return list, ((tuple(value.shape), str(value.dtype), self.blocks.number(block)),)
+
+    def unreadable_tensor(self, tensor: Any) -> Any:
+        """torch counts the operations that change it in place."""
+        return str, (0 if tensor.is_inference() else tensor._version,)
+
+
+def _outline(value: Any, limit: int | None) -> tuple[bytes, list[_Block]] | None:
+    outliner = _Outliner(limit)
+    with contextlib.suppress(Exception, TooLarge):
+        outliner.dump(value)
+        return outliner.digest.hash.digest(), [block for _, block in outliner.blocks.values()]
+    return None
+
+
+class Snapshot:
+    """What a value held, in a form that keeps none of it alive.
+
+    `lent` are the handles that it was packed with. A block that was written for the workers is
+    compared with that copy, which makes taking the snapshot almost free.
+    """
+
+    def __init__(self, value: Any, lent: Iterable[Handle] = ()) -> None:
+        self._limit: int | None = inspection.SMALL
+        if (outline := _outline(value, self._limit)) is None:
+            self._limit, outline = None, _outline(value, None)
+        self._digest = outline[0] if outline else None
+        blocks = outline[1] if outline else []
+        copies = memory.Copies(lent if blocks else ())
+        self._blocks = [
+            (block.address and copies.of(block.address, block.size)) or block.checksum()
+            for block in blocks
+        ]
+        self._compared_in: Origin | None = None
+        self._taken_in: Origin | None = host.origin
+
+    def differs(self, value: Any, *, thorough: bool = True) -> bool:
+        """Unless it is `thorough`, this looks only at what is quick to compare."""
+        if self._digest is None or not (thorough or self._limit):
+            return False
+        if (outline := _outline(value, self._limit)) is None or outline[0] != self._digest:
+            return True
+        return thorough and not all(map(_is_same, self._blocks, outline[1]))
+
+    def take_turn(self, *, idle: bool) -> bool:
+        """Whether to be thorough now, which is once in a cell.
+
+        In the cell that sent the value, that waits until the workers have finished some work:
+        a loop updates a value between rounds, and not between the submits of one round.
+        """
+        if self._compared_in is host.origin or (self._taken_in is host.origin and not idle):
+            return False
+        self._compared_in, self._taken_in = host.origin, None
+        return True
+
+
+def _is_same(old: memory.Copy | int, block: _Block) -> bool:
+    if isinstance(old, int):
+        return old == block.checksum()
+    if block.address is None:
+        return zlib.crc32(memory.bytes_at(old.address, old.size)) == block.checksum()
+    return old.size == block.size and old.equals(block.address)
+
+
+class Watch:
+    """The snapshots of one group of workers, by name."""
+
+    def __init__(self) -> None:
+        self.snapshots: dict[str, Snapshot] = {}
+        self._rest_until = 0.0
+
+    def changed(self, values: dict[str, Any], *, idle: bool, since: float) -> list[str]:
+        """`since` is when the caller began to gather the values, which counts as comparing."""
+        found, excused = [], 0.0
+        for name, value in values.items():
+            if snapshot := self.snapshots.get(name):
+                thorough, began = snapshot.take_turn(idle=idle), time.perf_counter()
+                if thorough or since >= self._rest_until:
+                    found += [name] * snapshot.differs(value, thorough=thorough)
+                    excused += thorough * (time.perf_counter() - began)
+        spent = time.perf_counter() - since - excused
+        self._rest_until = max(self._rest_until, since - _BURST / _SHARE) + spent / _SHARE
+        return found
+
+    @property
+    def is_resting(self) -> bool:
+        """So that a flood of submits is not slowed by comparing."""
+        return time.perf_counter() < self._rest_until
+
+    def wake(self) -> None:
+        self._rest_until = 0.0

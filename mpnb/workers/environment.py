@@ -1,0 +1,137 @@
+"""What a worker is told before any code of the user's runs: environment, threads and seeds."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import itertools
+import os
+import sys
+import tempfile
+import time
+from dataclasses import dataclass
+from typing import Any
+
+from mpnb.base import journal
+from mpnb.base.options import options
+from mpnb.state import settings
+from mpnb.system import machine
+from mpnb.workers import seeds, thread_counts
+from mpnb.workers.group import Group
+
+THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
+THREADS_FIX = "use fewer workers, or fewer threads in each: %config Mpnb.threads_per_worker = 1"
+_LIMITS = ("RLIMIT_NOFILE", "RLIMIT_AS", "RLIMIT_CORE", "RLIMIT_CPU", "RLIMIT_DATA", "RLIMIT_FSIZE")
+
+_own_seed = os.environ.get("PYTHONHASHSEED", "")
+hash_seed = [_own_seed if _own_seed.isdigit() else str(int.from_bytes(os.urandom(3)) + 1)]
+_devices_dealt = itertools.count()
+
+
+def interpreter_environment() -> dict[str, str]:
+    return {**os.environ, "PYTHONHASHSEED": hash_seed[0]}
+
+
+def thread_limits(group: Group) -> tuple[int | None, int | None]:
+    """For BLAS and OpenMP, and for torch. None leaves a library to its own default."""
+    if options.threads_per_worker:
+        return options.threads_per_worker, options.threads_per_worker
+    if group.forked:
+        return None, None
+    pools = thread_counts.chosen_for_native_pools()
+    is_chosen = pools or any(name in os.environ for name in THREAD_VARIABLES)
+    if not is_chosen and group.sharing_cores > 1:
+        pools = max(1, machine.cores() // group.sharing_cores)
+    return pools, thread_counts.chosen_for_torch() or pools
+
+
+_found_pools: list[Any] = []  # A controller, and the last module that was loaded before it.
+
+
+def native_thread_pools() -> Any:
+    """Finding the libraries is slow, so a template does it once for all its children."""
+    import threadpoolctl
+
+    # From the end: after a fork, to touch every module's name is to copy hundreds of pages.
+    last = _found_pools[1] if _found_pools else ""
+    new = list(itertools.takewhile(last.__ne__, reversed(sys.modules)))
+    files = (getattr(sys.modules[name], "__file__", None) or "" for name in new)
+    if not _found_pools or any(file.endswith((".so", ".pyd")) for file in files):
+        _found_pools[:] = threadpoolctl.ThreadpoolController(), next(reversed(sys.modules))
+    return _found_pools[0]
+
+
+@dataclass
+class Surroundings:
+    variables: dict[str, str]
+    limits: dict[str, Any]  # What a process that was started ahead of time may have missed.
+    seeds: dict[str, int]
+    pool_threads: int | None
+    torch_threads: int | None
+    hash_seed: str
+
+    def enter(self) -> None:
+        for name in os.environ.keys() - self.variables.keys():
+            del os.environ[name]
+        os.environ.update({k: v for k, v in self.variables.items() if os.environ.get(k) != v})
+        hash_seed[0] = self.hash_seed
+        for name in THREAD_VARIABLES if self.pool_threads else ():
+            os.putenv(name, str(self.pool_threads))  # Seen by libraries that load later.
+        if self.limits:
+            _apply_limits(self.limits)
+
+    def after_imports(self) -> None:
+        if self.pool_threads and ("numpy" in sys.modules or "torch" in sys.modules):
+            native_thread_pools().limit(limits=self.pool_threads)
+        if count := self.torch_threads:
+            settings.when_imported("torch", lambda torch: torch.set_num_threads(count))
+        for name, seed in self.seeds.items():
+            settings.when_imported(name, functools.partial(seeds.apply, name, seed))
+
+
+def _read_limits() -> dict[str, Any]:
+    limits: dict[str, Any] = {"temporary": tempfile.tempdir}
+    if sys.platform != "win32":
+        import resource
+
+        limits["resources"] = {n: resource.getrlimit(getattr(resource, n)) for n in _LIMITS}
+        limits["priority"] = os.getpriority(os.PRIO_PROCESS, 0)
+        limits["umask"] = os.umask(0o077)
+        os.umask(limits["umask"])
+    if hasattr(os, "sched_getaffinity"):
+        limits["cores"] = os.sched_getaffinity(0)
+    return limits
+
+
+def _apply_limits(limits: dict[str, Any]) -> None:
+    tempfile.tempdir = limits["temporary"]
+    if sys.platform != "win32":
+        import resource
+
+        time.tzset()
+        os.umask(limits["umask"])
+        with contextlib.suppress(OSError, ValueError):
+            for name, pair in limits["resources"].items():
+                resource.setrlimit(getattr(resource, name), pair)
+            if "cores" in limits:
+                os.sched_setaffinity(0, limits["cores"])  # type: ignore[attr-defined,unused-ignore]
+            os.setpriority(os.PRIO_PROCESS, 0, limits["priority"])
+
+
+def warn_of_crowding(group: Group, around: Surroundings) -> None:
+    threads, cores = around.torch_threads or 1, machine.cores()
+    is_overridden = group.kind == "loader" and not options.threads_per_worker  # torch sets 1.
+    if threads > 1 and group.size > 1 and threads * group.size > 2 * cores and not is_overridden:
+        text = f"{group.size} workers with {threads} threads each must share {cores} cores."
+        journal.finding("oversubscribed", text, THREADS_FIX)
+
+
+def for_worker(group: Group, index: int, variables: dict[str, str]) -> Surroundings:
+    variables = {**os.environ, **variables}
+    if (devices := options.worker_devices) and group.kind != "helper":
+        turn = next(_devices_dealt) if group.kind == "process" else index
+        variables["CUDA_VISIBLE_DEVICES"] = devices[turn % len(devices)]
+    threads = thread_limits(group)
+    if group.forked:
+        return Surroundings(variables, {}, {}, *threads, hash_seed[0])
+    return Surroundings(variables, _read_limits(), seeds.deal(), *threads, hash_seed[0])

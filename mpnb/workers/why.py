@@ -1,0 +1,125 @@
+"""`mpnb.why`: what would cross with an object, how large it is, and what cannot cross."""
+
+from __future__ import annotations
+
+import html
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from mpnb.base.errors import size_text
+from mpnb.base.host import host
+from mpnb.namespace import identity, scripts
+from mpnb.namespace.bytecode import Reads
+from mpnb.namespace.scripts import variables
+from mpnb.serialize import paths
+from mpnb.state.modules.setups import Setups
+from mpnb.state.sender import Ledger
+
+_MAX_ROWS = 60
+# For an object that stays in the notebook, and gives its workers only some of what it holds.
+PARTS: dict[type, Callable[[Any], dict[str, Any]]] = {}
+
+
+@dataclass(frozen=True)
+class Row:
+    name: str
+    type: str
+    bytes: int
+    note: str
+
+
+@dataclass(frozen=True, repr=False)
+class Report:
+    subject: str
+    rows: list[Row]
+    problems: list[str]
+    modules: list[Row] = field(default_factory=list)
+    not_sent: list[str] = field(default_factory=list)
+
+    @property
+    def bytes(self) -> int:
+        return sum(row.bytes for row in self.rows)
+
+    def _headline(self) -> str:
+        if self.problems:
+            return f"{self.subject} reaches something that cannot cross to a worker."
+        return f"{self.subject} can cross to a worker, with {size_text(self.bytes)} in all."
+
+    def _table(self) -> list[list[str]]:
+        def texts(row: Row) -> list[str]:
+            return [row.name, row.type, size_text(row.bytes) if row.bytes else "", row.note]
+
+        table = list(map(texts, self.rows))
+        if len(table) > _MAX_ROWS:
+            table[_MAX_ROWS:] = [[f"and {len(table) - _MAX_ROWS} smaller", "", "", ""]]
+        return table + list(map(texts, self.modules))
+
+    def __repr__(self) -> str:
+        table = self._table()
+        widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+        lines = [("  " + "  ".join(map(str.ljust, row, widths))).rstrip() for row in table]
+        parts = [self._headline(), "\n".join(lines), *self.problems, *self.not_sent]
+        return "\n\n".join(filter(None, parts))
+
+    def _repr_html_(self) -> str:
+        def cells(tag: str, texts: list[str]) -> str:
+            style = ' style="text-align:left"'
+            return (
+                "<tr>" + "".join(f"<{tag}{style}>{html.escape(t)}</{tag}>" for t in texts) + "</tr>"
+            )
+
+        rows = [cells("th", ["Name", "Type", "Size", ""]), *(cells("td", r) for r in self._table())]
+        problems = "".join(
+            f"<pre>{html.escape(problem)}</pre>" for problem in self.problems + self.not_sent
+        )
+        return f"<p>{html.escape(self._headline())}</p><table>{''.join(rows)}</table>{problems}"
+
+
+def why(obj: Any, name: str | None = None) -> Report:
+    """Report what a worker would be sent along with `obj`. Nothing is sent or changed."""
+    namespace = host.main_namespace
+    bound = next((n for n, value in list(namespace.items()) if value is obj and n[:1] != "_"), None)
+    subject = name or bound or getattr(obj, "__qualname__", None) or "This object"
+    ledger = Ledger(dry=True)
+    ledger.consider_cell_modules()
+    rows, problems = [], []
+    try:
+        if parts := next((f(obj) for kind, f in PARTS.items() if isinstance(obj, kind)), None):
+            roots = [(f"{subject}.{attribute}", part) for attribute, part in parts.items()]
+            size = ledger.add(list(parts.values()), lambda: roots).size
+            rows.append(Row(subject, paths.type_name(obj), size, ""))
+        elif bound:
+            ledger.reach(Reads(names={bound}))
+        else:
+            size = ledger.add(obj, subject, for_all=False).size
+            rows.append(Row(subject, paths.type_name(obj), size, ""))
+    except paths.Refused as refused:
+        problems.append(refused.failure.text())
+    for key, binding in ledger.bindings.items():
+        if not binding.serial or key not in variables or scripts.bare(key)[:2] == "__":
+            continue
+        value = variables[key]
+        notes = {
+            "cannot cross": binding.refusal,
+            "made in each worker": binding.inherited or binding.rebuilt,
+            "stays shared": binding.shares,
+            "imported": type(value).__name__ == "module"
+            or (identity.is_definition(value) and identity.is_importable(value)),
+            "named only in a string": binding.candidate,
+        }
+        note = next((text for text, applies in notes.items() if applies), "")
+        size = binding.parcel.size if binding.parcel and note != "imported" else 0
+        rows.append(Row(scripts.bare(key), paths.type_name(value), size, note))
+        if binding.refusal and not binding.candidate:
+            problems.append(binding.refusal)
+    rows.sort(key=lambda row: (row.note != "cannot cross", -row.bytes))
+    return Report(subject, rows, problems, *_modules())
+
+
+def _modules() -> tuple[list[Row], list[str]]:
+    """What workers are given of modules, whatever their task, and what they cannot be."""
+    ledger = Ledger(dry=True)
+    ledger.mirror.catch_up(Setups(ledger.consider_cell_modules(), before=False), forked=False)
+    rows = [Row(what, "module state", size, "") for what, size in ledger.mirror.sizes]
+    return rows, [f"state_not_sent: {problem}" for problem in ledger.mirror.problems]
