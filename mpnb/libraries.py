@@ -12,8 +12,8 @@ from typing import Any
 from mpnb.base.patching import Patcher
 from mpnb.namespace import identity
 from mpnb.serialize import reducers
-from mpnb.state.payloads import pack_loose
-from mpnb.workers.bootstrap import own
+from mpnb.state.payloads import pack_queue_item
+from mpnb.workers.bootstrap import this_worker
 
 # fastai
 
@@ -65,7 +65,7 @@ def spawn_on_macos(patcher: Patcher, module: Any) -> None:
 
 def join_ranks_on_the_cpu(stock: Any, state: Any, *args: Any, **kwargs: Any) -> None:
     """With no GPU, ranks that were not told `cpu=True` would each train alone, and not say so."""
-    if own.kind == "rank" and os.environ.get("WORLD_SIZE", "1") != "1":
+    if this_worker.kind == "rank" and os.environ.get("WORLD_SIZE", "1") != "1":
         has_device = sys.modules["torch"].accelerator.is_available() or "torch_xla" in sys.modules
         if not has_device:
             os.environ.setdefault("ACCELERATE_USE_CPU", "true")
@@ -84,7 +84,7 @@ def pickle_definitions(stock: Any, pickler: Any, *args: Any, **kwargs: Any) -> N
 def _reduce_definition(value: Any) -> Any:
     if not identity.is_definition(value) or identity.is_importable(value):
         return NotImplemented
-    return pickle.loads, (pack_loose(value),)
+    return pickle.loads, (pack_queue_item(value),)
 
 
 # stable-baselines3 and gymnasium

@@ -43,11 +43,11 @@ def test_a_pool_reports_a_death_wherever_it_happens(shared, call, doing):
 def test_a_death_in_the_middle_of_a_large_result(shared):
     shared.run("""
         def half_sent():
-            from mpnb.workers.bootstrap import own
+            from mpnb.workers.bootstrap import this_worker
             if sys.platform == "win32":
-                own.work._pipe.send_bytes((10**6).to_bytes(8, "little") + bytes(5))
+                this_worker.work._pipe.send_bytes((10**6).to_bytes(8, "little") + bytes(5))
             else:
-                os.write(own.work.handle.value, (10**6).to_bytes(8, "little") + bytes(5))
+                os.write(this_worker.work.handle.value, (10**6).to_bytes(8, "little") + bytes(5))
             os._exit(9)
         pool = mp.Pool(2)
         assert "exit code 9" in str(error_of(pool.apply, half_sent))

@@ -9,7 +9,7 @@ import traceback
 from mpnb.base.host import host, place
 
 
-class _Brief(Exception):
+class _ShortTraceback(Exception):
     def _render_traceback_(self) -> list[str]:
         """IPython shows this: the user's own lines, and none of the machinery between them."""
         lines = []
@@ -22,7 +22,7 @@ class _Brief(Exception):
         ]
 
 
-class TransferError(_Brief, pickle.PicklingError, TypeError):
+class TransferError(_ShortTraceback, pickle.PicklingError, TypeError):
     """Something cannot cross between processes."""
 
     __module__ = "mpnb"
@@ -44,7 +44,7 @@ def transfer_error_like(kind: type | None, text: str) -> TransferError:
     return (_transfer_error_class(kind) if kind else TransferError)(text)
 
 
-class WorkerCrash(_Brief, RuntimeError):
+class WorkerCrash(_ShortTraceback, RuntimeError):
     """A `Pool` worker or a rank died."""
 
     __module__ = "mpnb"

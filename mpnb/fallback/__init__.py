@@ -12,7 +12,7 @@ __all__ = ["single_process"]
 def _throw(on: bool) -> None:
     if not switch.set_on(on) or not on:
         return
-    start.diversion[:] = [threads.stand_in_for]
+    start.fallback_hooks[:] = [threads.stand_in_for]
     tasks.take_over()
     for worker in list(living.values()):
         if worker.kind in ("process", "rank"):

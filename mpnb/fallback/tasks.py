@@ -19,8 +19,8 @@ from mpnb.fallback import switch
 from mpnb.namespace import identity, serials
 from mpnb.namespace.scripts import variables
 from mpnb.pools.jobs import Job, Task
-from mpnb.pools.scheduler import Crew, crews
-from mpnb.pools.submitter import diversion
+from mpnb.pools.scheduler import Scheduler, schedulers
+from mpnb.pools.submitter import fallback_hooks
 from mpnb.serialize import inspection
 from mpnb.workers import crash, waiting
 from mpnb.workers.worker import end_all
@@ -58,153 +58,168 @@ def _keeping_interrupt() -> Iterator[None]:
 
 
 class _Runner:
-    def __init__(self, crew: Crew) -> None:
-        self._crew = weakref.ref(crew)
+    def __init__(self, scheduler: Scheduler) -> None:
+        self._scheduler = weakref.ref(scheduler)
         self._initialized = False
         self._initializing = threading.RLock()
         self._in_turn: list[int] = []  # The thread that is running a task which must run alone.
         self._in_background = False
-        self._shares = inspection.survey(crew.setup).shares
+        self._shares = inspection.survey(scheduler.setup).shares
 
     def _needs_a_thread(self, task: Task) -> bool:
-        return self._shares or task.job.concurrent or bool(task.message and task.message.shares)
+        return self._shares or task.job.concurrent or bool(task.payload and task.payload.shares)
 
     def run_next(self) -> bool:
         """Run a task here, or start one in a thread. Returns whether there was one."""
         __tracebackhide__ = True
-        if (crew := self._crew()) is None or not crew.in_kernel:
+        if (scheduler := self._scheduler()) is None or not scheduler.in_kernel:
             return False
-        with crew.changed:
+        with scheduler.changed:
             nested = threading.get_ident() in self._in_turn
-            full = len(crew.jobs_in_kernel) >= crew.group.size and not nested
-            if full or (self._in_turn and not nested) or not (task := crew.take(crew.in_kernel)):
+            full = len(scheduler.jobs_in_kernel) >= scheduler.group.size and not nested
+            if (
+                full
+                or (self._in_turn and not nested)
+                or not (task := scheduler.take(scheduler.in_kernel))
+            ):
                 return False
-            crew.jobs_in_kernel.append(task.job)
+            scheduler.jobs_in_kernel.append(task.job)
             if self._needs_a_thread(task):  # It may wait for the notebook, or for another task.
                 threading.Thread(
-                    target=self._run, args=(crew, task), name="mpnb task", daemon=True
+                    target=self._run, args=(scheduler, task), name="mpnb task", daemon=True
                 ).start()
                 return True
             self._in_turn.append(threading.get_ident())
         try:
-            self._run(crew, task)
+            self._run(scheduler, task)
         finally:
             self._in_turn.pop()
         return True
 
-    def _initialize(self, crew: Crew) -> None:
+    def _initialize(self, scheduler: Scheduler) -> None:
         with self._initializing:
-            if not self._initialized and crew.setup[0] is not None:
+            if not self._initialized and scheduler.setup[0] is not None:
                 with _keeping_interrupt():
-                    crew.setup[0](*crew.setup[1])
+                    scheduler.setup[0](*scheduler.setup[1])
             self._initialized = True
 
-    def _run(self, crew: Crew, task: Task) -> None:
+    def _run(self, scheduler: Scheduler, task: Task) -> None:
         __tracebackhide__ = True
         try:
-            self._initialize(crew)
+            self._initialize(scheduler)
             outcome = True, task.run_here()
         except KeyboardInterrupt:
-            crew.abandon([task.job], RuntimeError("This task was interrupted."))
+            scheduler.abandon([task.job], RuntimeError("This task was interrupted."))
             raise
         except BaseException as error:
             crash.last_failure[:] = [crash.Failure(task.job.name, task.run_here, crashed=False)]
-            fatal = not isinstance(error, Exception) and crew.group.kind == "pool"
+            fatal = not isinstance(error, Exception) and scheduler.group.kind == "pool"
             failure = RuntimeError(f"The task ended with {error!r}.") if fatal else error
-            crew.deliver(task.job.finish, task.index, False, failure)
+            scheduler.deliver(task.job.finish, task.index, False, failure)
         else:
-            crew.deliver(task.job.finish, task.index, *outcome)
+            scheduler.deliver(task.job.finish, task.index, *outcome)
         finally:
-            with crew.changed:
-                crew.jobs_in_kernel.remove(task.job)
-                crew.changed.notify_all()
+            with scheduler.changed:
+                scheduler.jobs_in_kernel.remove(task.job)
+                scheduler.changed.notify_all()
 
-    def wake(self, crew: Crew) -> None:
-        with crew.changed:
+    def wake(self, scheduler: Scheduler) -> None:
+        with scheduler.changed:
             if not self._in_background:
                 self._in_background = True
                 threading.Thread(
-                    target=self._background, args=(crew,), name="mpnb task", daemon=True
+                    target=self._background, args=(scheduler,), name="mpnb task", daemon=True
                 ).start()
 
-    def _background(self, crew: Crew) -> None:
+    def _background(self, scheduler: Scheduler) -> None:
         time.sleep(_GRACE)
         while True:
-            with crew.changed:
-                if not crew.in_kernel:
+            with scheduler.changed:
+                if not scheduler.in_kernel:
                     self._in_background = False
                     return
             if waiting.attendants or not self.run_next():
                 time.sleep(_GRACE)
 
 
-_runners: weakref.WeakKeyDictionary[Crew, _Runner] = weakref.WeakKeyDictionary()
+_runners: weakref.WeakKeyDictionary[Scheduler, _Runner] = weakref.WeakKeyDictionary()
 
 
-def _runner(crew: Crew) -> _Runner:
-    with crew.changed:
-        if crew not in _runners:
-            _runners[crew] = _Runner(crew)
-        return _runners[crew]
+def _runner(scheduler: Scheduler) -> _Runner:
+    with scheduler.changed:
+        if scheduler not in _runners:
+            _runners[scheduler] = _Runner(scheduler)
+        return _runners[scheduler]
 
 
 def _help() -> bool:
     __tracebackhide__ = True
-    return any(_runner(crew).run_next() for crew in list(crews) if crew.in_kernel)
+    return any(
+        _runner(scheduler).run_next() for scheduler in list(schedulers) if scheduler.in_kernel
+    )
 
 
-def _after_submit(crew: Crew, job: Job) -> None:
+def _after_submit(scheduler: Scheduler, job: Job) -> None:
     """A task must see variables as they are at its submit, and here it has no copy of them."""
     __tracebackhide__ = True
     if job.reads_variables or job.concurrent:
         waiting.attendants.append(None)
         try:
-            while not job.is_lazy and _runner(crew).run_next():
+            while not job.is_lazy and _runner(scheduler).run_next():
                 pass
         finally:
             waiting.attendants.pop()
 
 
 def _obstacle(tasks: list[Task]) -> str | None:
-    frames = {task.frame for task in tasks if task.frame}
-    if any(frame.shares for frame in frames) or any(t.message and t.message.shares for t in tasks):
+    snapshots = {task.snapshot for task in tasks if task.snapshot}
+    if any(snapshot.shares for snapshot in snapshots) or any(
+        t.payload and t.payload.shares for t in tasks
+    ):
         return switch.SHARES
-    if rebound := [name for frame in frames for name in frame.rebound()]:
+    if rebound := [name for snapshot in snapshots for name in snapshot.rebound()]:
         return f"its tasks need `{rebound[0]}` as it was when they were submitted"
     return None
 
 
-def _hand_over(crew: Crew) -> None:
-    with crew.changed:
-        jobs = [job for job in crew.jobs() if not job.in_kernel]
+def _hand_over(scheduler: Scheduler) -> None:
+    with scheduler.changed:
+        jobs = [job for job in scheduler.jobs() if not job.in_kernel]
         if not jobs:
             return
-        forked_shares = crew.group.forked and _runner(crew)._shares
-        if obstacle := switch.SHARES if forked_shares else _obstacle(crew.unfinished()):
-            switch.leave_running(crew.group.title, obstacle)
+        forked_shares = scheduler.group.forked and _runner(scheduler)._shares
+        if obstacle := switch.SHARES if forked_shares else _obstacle(scheduler.unfinished()):
+            switch.leave_running(scheduler.group.title, obstacle)
             return
-        crew.handing_over = True
+        scheduler.handing_over = True
     try:
         # A lane first delivers the results that had arrived, and then gives back the rest.
-        end_all(crew.workers, "hand-over", patience=0)
-        with crew.changed:
-            crew.changed.wait_for(lambda: not any(lane.batch for lane in crew.lanes), 10)
-            for job in crew.jobs():
+        end_all(scheduler.workers, "hand-over", patience=0)
+        with scheduler.changed:
+            scheduler.changed.wait_for(
+                lambda: not any(dispatcher.batch for dispatcher in scheduler.dispatchers), 10
+            )
+            for job in scheduler.jobs():
                 job.in_kernel = True
-            crew.in_kernel.extend(crew.waiting)
-            crew.waiting.clear()
+            scheduler.in_kernel.extend(scheduler.waiting)
+            scheduler.waiting.clear()
     finally:
-        with crew.changed:
-            crew.handing_over = False
-            crew.changed.notify_all()
-    _runner(crew).wake(crew)
+        with scheduler.changed:
+            scheduler.handing_over = False
+            scheduler.changed.notify_all()
+    _runner(scheduler).wake(scheduler)
 
 
 def take_over() -> None:
-    diversion.is_on, diversion.before_submit = switch.is_on, _look_into
-    diversion.wake, diversion.after_submit = lambda crew: _runner(crew).wake(crew), _after_submit
+    fallback_hooks.is_on, fallback_hooks.before_submit = switch.is_on, _look_into
+    fallback_hooks.wake, fallback_hooks.after_submit = (
+        lambda scheduler: _runner(scheduler).wake(scheduler),
+        _after_submit,
+    )
     waiting.helpers[:] = [_help]
-    for crew in list(crews):
-        with crew.intake.lock:  # A submit that began before the switch must get its tasks in first.
+    for scheduler in list(schedulers):
+        with (
+            scheduler.submitter.lock
+        ):  # A submit that began before the switch must get its tasks in first.
             pass
-        _hand_over(crew)
+        _hand_over(scheduler)

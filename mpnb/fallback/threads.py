@@ -36,8 +36,8 @@ def _with_own_pipes(value: Any) -> Any:
 
 def _copy_of(process: Any) -> Any:
     """Both sides close their ends of a pipe, so the thread must not have the notebook's."""
-    if message := pack_copy(process):
-        return unpack(message.data, message.handles, "The process")
+    if payload := pack_copy(process):
+        return unpack(payload.data, payload.handles, "The process")
     copy = object.__new__(type(process))
     vars(copy).update(_with_own_pipes(vars(process)))
     return copy

@@ -23,7 +23,7 @@ from mpnb.serialize.locating import WRITABLE, path_named
 from mpnb.serialize.os_handles import Call
 
 if TYPE_CHECKING:
-    from mpnb.serialize.pickler import Packer
+    from mpnb.serialize.pickler import Pickler
 
 _RECORD = struct.Struct("IHHNNNNN")  # How the main database describes a named one.
 _MOST_NAMES = 10_000
@@ -189,7 +189,7 @@ _BY_NAME = {
 }
 
 
-def _reduce(_packer: Packer, value: Any) -> Any:
+def _reduce(_pickler: Pickler, value: Any) -> Any:
     kind = type(value)
     modules = (sys.modules.get(name) for name in ("lmdb.cpython", "lmdb.cffi"))
     if all(getattr(module, kind.__name__, None) is not kind for module in modules):

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from mpnb.serialize.locating import WRITABLE, path_named
 
 if TYPE_CHECKING:
-    from mpnb.serialize.pickler import Packer
+    from mpnb.serialize.pickler import Pickler
 
 _SETTERS = {
     "mask": "set_auto_mask",
@@ -47,7 +47,7 @@ def _configure(variable: Any, options: dict[str, Any]) -> None:
         getattr(variable, _SETTERS[name])(value)
 
 
-def _reduce_dataset(_packer: Packer, dataset: Any) -> Any:
+def _reduce_dataset(_pickler: Pickler, dataset: Any) -> Any:
     library = sys.modules["netCDF4"]
     if type(dataset) is library.Group:
         return _member, (dataset.parent, "groups", dataset.name)
@@ -73,7 +73,7 @@ def _member(group: Any, kind: str, name: str) -> Any:
     return getattr(group, kind)[name]
 
 
-def _reduce_variable(_packer: Packer, variable: Any) -> Any:
+def _reduce_variable(_pickler: Pickler, variable: Any) -> Any:
     # Its options again, since the worker may have had the dataset before they were changed.
     return _find_variable, (variable.group(), variable._name, _options(variable))
 
@@ -83,7 +83,7 @@ def _find_variable(group: Any, name: str, options: dict[str, Any]) -> Any:
     return group.variables[name]
 
 
-def _reduce_dimension(_packer: Packer, dimension: Any) -> Any:
+def _reduce_dimension(_pickler: Pickler, dimension: Any) -> Any:
     return _member, (dimension.group(), "dimensions", dimension._name)
 
 

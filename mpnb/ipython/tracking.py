@@ -16,7 +16,7 @@ from mpnb.ipython.numbering import cell_numbers
 from mpnb.ipython.origins import CellOrigin
 from mpnb.monitor.snapshot import start_method
 from mpnb.namespace.cells import Cell, record
-from mpnb.pools.scheduler import crews
+from mpnb.pools.scheduler import schedulers
 from mpnb.serialize import memory
 from mpnb.state import imports, sender
 from mpnb.state.modules import import_hook, reference
@@ -92,8 +92,8 @@ class Tracker:
             if error or (result and result.error_before_exec):
                 running.cell.failed_at = _line_in_cell(error)
             if isinstance(error, KeyboardInterrupt):
-                for crew in list(crews):
-                    crew.interrupt(lambda job: job.origin is host.origin)
+                for scheduler in list(schedulers):
+                    scheduler.interrupt(lambda job: job.origin is host.origin)
             pump.before_cell_ends()
             self._end(running, succeeded=bool(result and result.success))
             if self.running:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 
-from mpnb.pools.scheduler import crews
+from mpnb.pools.scheduler import schedulers
 from mpnb.workers.slot import IDLE
 from mpnb.workers.worker import Worker, end_all, living
 
@@ -38,7 +38,7 @@ def stop() -> int:
     workers = _workers()
     for worker in workers:
         worker.ended_by = worker.ended_by or "stop"
-    for crew in list(crews):
-        crew.stop()
+    for scheduler in list(schedulers):
+        scheduler.stop()
     end_all(workers, "stop", patience=0.5)
     return len(workers)

@@ -18,8 +18,8 @@ _LOADS = {"LOAD_GLOBAL", "LOAD_NAME", "DELETE_GLOBAL", "LOAD_FROM_DICT_OR_GLOBAL
 
 # Ways of reading a global that bytecode does not spell out.
 EVALUATES, INDEXES_GLOBALS, QUERIES, LISTS_SUBCLASSES = "eval", "globals", "query", "subclasses"
-_HABIT_OF_NAME = {"eval": EVALUATES, "exec": EVALUATES, "globals": INDEXES_GLOBALS}
-_HABIT_OF_ATTRIBUTE = {
+_LOOKUP_BY_NAME = {"eval": EVALUATES, "exec": EVALUATES, "globals": INDEXES_GLOBALS}
+_LOOKUP_BY_ATTRIBUTE = {
     "f_globals": INDEXES_GLOBALS,
     "__globals__": INDEXES_GLOBALS,
     "query": QUERIES,
@@ -33,14 +33,14 @@ class Reads:
     names: set[str] = field(default_factory=set)
     candidates: set[str] = field(default_factory=set)  # Words in strings, which may be names.
     stores: set[str] = field(default_factory=set)
-    habits: set[str] = field(default_factory=set)
+    lookups: set[str] = field(default_factory=set)
     queried: set[str] = field(default_factory=set)  # Words after an `@`, as in a pandas query.
 
     def add(self, other: Reads) -> None:
         self.names |= other.names
         self.candidates |= other.candidates
         self.stores |= other.stores
-        self.habits |= other.habits
+        self.lookups |= other.lookups
         self.queried |= other.queried
 
     def add_text(self, constant: object, *, words: bool = True) -> None:
@@ -72,19 +72,19 @@ def reads_of(code: CodeType) -> Reads:
         operation, argument = instruction.opname, instruction.argval
         if operation in _LOADS:
             reads.names.add(argument)
-            if argument in _HABIT_OF_NAME:
-                reads.habits.add(_HABIT_OF_NAME[argument])
+            if argument in _LOOKUP_BY_NAME:
+                reads.lookups.add(_LOOKUP_BY_NAME[argument])
         elif operation == "STORE_GLOBAL":
             reads.stores.add(argument)
-        elif operation in ("LOAD_ATTR", "LOAD_METHOD") and argument in _HABIT_OF_ATTRIBUTE:
-            habit = _HABIT_OF_ATTRIBUTE[argument]
+        elif operation in ("LOAD_ATTR", "LOAD_METHOD") and argument in _LOOKUP_BY_ATTRIBUTE:
+            lookup = _LOOKUP_BY_ATTRIBUTE[argument]
             # A call with no argument, as `model.eval()` is, has no expression to evaluate.
-            if habit != QUERIES or following.opname not in ("PRECALL", "CALL") or following.arg:
-                reads.habits.add(habit)
+            if lookup != QUERIES or following.opname not in ("PRECALL", "CALL") or following.arg:
+                reads.lookups.add(lookup)
         elif operation == "LOAD_CONST":  # Which a docstring never is.
             reads.add_text(argument, words=indexes)
     if "__name__" in reads.names and "modules" in code.co_names:  # `sys.modules[__name__]`
-        reads.habits.add(INDEXES_GLOBALS)
+        reads.lookups.add(INDEXES_GLOBALS)
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
             reads.add(reads_of(constant))

@@ -10,7 +10,7 @@ from types import FrameType
 
 from mpnb.base.host import host
 from mpnb.namespace import syntax
-from mpnb.namespace.used_names import Words
+from mpnb.namespace.used_names import UsedNames
 
 _SIGNS_OF_WORKERS = {
     "multiprocessing", "multiprocess", "ProcessPoolExecutor", "DataLoader", "process_map",
@@ -50,7 +50,7 @@ class Record:
         self.cells: list[Cell] = []
         self.running: list[Cell] = []
         self.last_mention: dict[str, tuple[int, int]] = {}  # Outside definitions: order and line.
-        self.words = Words()
+        self.used_names = UsedNames()
         self.revision = 0  # Goes up when a living worker has something to catch up on.
         self.looks_parallel = False
 
@@ -83,7 +83,7 @@ class Record:
             return
         if type(node) is ast.Constant:
             return
-        self.words.note(node, cell.number)
+        self.used_names.note(node, cell.number)
         if isinstance(node, syntax.Import):
             self._read_import(node, cell, top)
         elif isinstance(node, syntax.Definition | ast.Lambda):

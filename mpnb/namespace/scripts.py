@@ -72,12 +72,12 @@ class Script:
         def qualified(names: Iterable[str]) -> set[str]:
             return {self.prefix + name for name in names}
 
-        blind = reads.habits & {bytecode.EVALUATES, bytecode.INDEXES_GLOBALS}
+        blind = reads.lookups & {bytecode.EVALUATES, bytecode.INDEXES_GLOBALS}
         return Reads(
             names=qualified(reads.names) | (self.names() if blind else set()),
             candidates=qualified(reads.candidates),
             stores=qualified(reads.stores),
-            habits=reads.habits - blind,
+            lookups=reads.lookups - blind,
             queried=qualified(reads.queried),
         )
 

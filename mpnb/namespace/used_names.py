@@ -23,7 +23,7 @@ def _text(node: ast.AST) -> str:
 
 
 @dataclass
-class Words:
+class UsedNames:
     """Each with the number of the last cell that used it so, if that is known."""
 
     assigned: dict[str, int | None] = field(default_factory=dict)

@@ -10,7 +10,7 @@ from typing import Any
 
 from mpnb.base.errors import one_line
 from mpnb.pools.jobs import Job
-from mpnb.pools.scheduler import TERMINATED, Crew, StandIn
+from mpnb.pools.scheduler import TERMINATED, Scheduler, StandIn
 from mpnb.state.payloads import FOR_EACH_TUPLE, ONCE
 from mpnb.workers import start, waiting
 from mpnb.workers.group import Group
@@ -50,15 +50,15 @@ class FutureJob(Job):
 class _StandIn(StandIn):
     """The executor's queues of work, its manager thread, and the means of waking that thread."""
 
-    def __init__(self, executor: Any, crew: Crew) -> None:
+    def __init__(self, executor: Any, scheduler: Scheduler) -> None:
         self._executor, self._pending = weakref.ref(executor), executor._pending_work_items
-        self._processes, self.crew = executor._processes, crew
-        self._seats: dict[int, int] = {}
-        crew.on_process, crew.on_break = self._seat, self._break
+        self._processes, self.scheduler = executor._processes, scheduler
+        self._pids: dict[int, int] = {}
+        scheduler.on_process, scheduler.on_break = self._note_process, self._break
 
-    def _seat(self, index: int, started: Any) -> None:
-        self._processes.pop(self._seats.get(index), None)
-        self._seats[index] = started.pid
+    def _note_process(self, index: int, started: Any) -> None:
+        self._processes.pop(self._pids.get(index), None)
+        self._pids[index] = started.pid
         self._processes[started.pid] = started
 
     def put(self, work_id: int) -> None:
@@ -69,7 +69,7 @@ class _StandIn(StandIn):
             call = item.fn.args[0], FOR_EACH_TUPLE, item.args[0]
         job.name = start.name_of(call[0])
         waiting.make_attentive(item.future._condition)
-        self.crew.intake.submit(job, call[0], iter([(0, call)]))
+        self.scheduler.submitter.submit(job, call[0], iter([(0, call)]))
 
     def _break(self, cause: BaseException) -> None:
         is_report = type(cause).__name__ == "WorkerCrash"
@@ -81,21 +81,21 @@ class _StandIn(StandIn):
         error.__cause__ = None if is_report else cause
         if executor := self._executor():
             executor._broken, executor._shutdown_thread = executor._broken or str(error), True
-        jobs = self.crew.jobs()
-        with self.crew.changed:
-            jobs += self.crew.jobs()
-            self.crew.state = TERMINATED
-        self.crew.abandon(jobs, error)
-        self.crew.terminate()
+        jobs = self.scheduler.jobs()
+        with self.scheduler.changed:
+            jobs += self.scheduler.jobs()
+            self.scheduler.state = TERMINATED
+        self.scheduler.abandon(jobs, error)
+        self.scheduler.terminate()
 
     def wakeup(self) -> None:
         executor = self._executor()
         if executor is None or executor._shutdown_thread or _private._global_shutdown:
             if executor and executor._cancel_pending_futures:
-                for job in self.crew.jobs():
+                for job in self.scheduler.jobs():
                     if isinstance(job, FutureJob):
                         job.future.cancel()
-            self.crew.close()
+            self.scheduler.close()
 
     def join_thread(self) -> None: ...
     def close(self) -> None: ...
@@ -108,8 +108,8 @@ def init(stock: Any, executor: Any, *args: Any, **kwargs: Any) -> None:
         return
     group = Group("executor", executor._max_workers, method)
     limit = executor._max_tasks_per_child
-    crew = Crew(group, context.Process, executor._initializer, executor._initargs, limit)
-    stand_in = _StandIn(executor, crew)
+    scheduler = Scheduler(group, context.Process, executor._initializer, executor._initargs, limit)
+    stand_in = _StandIn(executor, scheduler)
     for unused in executor._executor_manager_thread_wakeup, executor._result_queue:
         unused.close()
     executor._result_queue = None
@@ -118,7 +118,7 @@ def init(stock: Any, executor: Any, *args: Any, **kwargs: Any) -> None:
     executor._safe_to_dynamically_spawn_children = False
     executor._shutdown_lock = threading.RLock()  # In a single process, a task runs inside `submit`.
     _private._threads_wakeups[stand_in] = weakref.proxy(stand_in)  # Exit waits for its work.
-    weakref.finalize(executor, crew.close).atexit = False
+    weakref.finalize(executor, scheduler.close).atexit = False
 
 
 def leave(stock: Any, executor: Any, kind: Any, *details: Any) -> Any:
@@ -126,6 +126,6 @@ def leave(stock: Any, executor: Any, kind: Any, *details: Any) -> Any:
     __tracebackhide__ = True
     stand_in = getattr(executor, "_work_ids", None)
     if kind is KeyboardInterrupt and isinstance(stand_in, _StandIn):
-        stand_in.crew.interrupt(lambda job: True)
-        stand_in.crew.terminate()
+        stand_in.scheduler.interrupt(lambda job: True)
+        stand_in.scheduler.terminate()
     return stock(executor, kind, *details)

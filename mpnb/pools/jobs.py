@@ -8,8 +8,8 @@ from collections.abc import Callable
 from typing import Any
 
 from mpnb.base.host import host
-from mpnb.state.payloads import Message, TaskCall, perform, unpack
-from mpnb.state.pickled_globals import Frame
+from mpnb.state.payloads import Payload, TaskCall, perform, unpack
+from mpnb.state.pickled_globals import GlobalsSnapshot
 
 _HANDLE_WEIGHT = 1 << 18  # So that descriptors, like bytes, limit what is packed ahead.
 _sequence = itertools.count()
@@ -19,7 +19,7 @@ class Job:
     """Pools and executors each subclass this to deliver results in their own way."""
 
     name = ""
-    frame: Frame | None = None
+    snapshot: GlobalsSnapshot | None = None
     in_kernel = False
     concurrent = False  # In the kernel, its tasks may wait for each other, so each needs a thread.
     reads_variables = False
@@ -54,12 +54,12 @@ class Task:
     __slots__ = (
         "attempts",
         "call",
-        "frame",
         "index",
         "job",
-        "message",
         "number",
+        "payload",
         "sequence",
+        "snapshot",
         "weight",
     )
 
@@ -67,26 +67,32 @@ class Task:
         self,
         job: Job,
         index: int,
-        message: Message | None,
-        frame: Frame | None,
+        payload: Payload | None,
+        snapshot: GlobalsSnapshot | None,
         call: TaskCall | None,
     ) -> None:
         """`call` is for a task in the kernel whose arguments could not be copied."""
-        self.job, self.index, self.message, self.frame, self.call = job, index, message, frame, call
+        self.job, self.index, self.payload, self.snapshot, self.call = (
+            job,
+            index,
+            payload,
+            snapshot,
+            call,
+        )
         self.sequence = next(_sequence)
-        self.weight = len(message.data) + _HANDLE_WEIGHT * len(message.handles) if message else 0
+        self.weight = len(payload.data) + _HANDLE_WEIGHT * len(payload.handles) if payload else 0
         self.number = self.attempts = 0
 
     @property
     def run_here(self) -> Callable[[], Any]:
         """It holds neither the job nor the frame, so keeping it for `%mpnb debug` costs little."""
-        return functools.partial(_run, self.message, self.call)
+        return functools.partial(_run, self.payload, self.call)
 
 
-def _run(message: Message | None, call: Any) -> Any:
+def _run(payload: Payload | None, call: Any) -> Any:
     __tracebackhide__ = True
-    if message:
-        call = unpack(message.data, message.handles, "The task")
-        if message.head:
-            call = *unpack(message.head, [], "The task")[:2], call
+    if payload:
+        call = unpack(payload.data, payload.handles, "The task")
+        if payload.head:
+            call = *unpack(payload.head, [], "The task")[:2], call
     return perform(*call)

@@ -15,8 +15,8 @@ from typing import Any
 
 from mpnb.pools import stock_pool
 from mpnb.pools.jobs import Job
-from mpnb.pools.scheduler import Crew, StandIn
-from mpnb.pools.submitter import diversion
+from mpnb.pools.scheduler import Scheduler, StandIn
+from mpnb.pools.submitter import fallback_hooks
 from mpnb.state.payloads import FOR_EACH, FOR_EACH_TUPLE, ONCE, TaskCall
 from mpnb.workers import start, waiting
 from mpnb.workers.group import Group
@@ -93,14 +93,14 @@ class _StandIn(StandIn):
 
     _state = "RUN"
 
-    def __init__(self, crew: Crew, cache: dict[int, Any], module: Any) -> None:
-        self.crew, self._cache, self._module = crew, cache, module
+    def __init__(self, scheduler: Scheduler, cache: dict[int, Any], module: Any) -> None:
+        self.scheduler, self._cache, self._module = scheduler, cache, module
 
     def put(self, item: Any) -> None:
         __tracebackhide__ = True
         if item is None:
             if self._state != "RUN":
-                self.crew.close()
+                self.scheduler.close()
             return
         tasks, set_length = item
         if set_length:
@@ -119,12 +119,12 @@ class _StandIn(StandIn):
         job = PoolJob(result, self._cache, self._module)
         job.name = start.name_of(function)
         condition = result._cond if job.is_iterator else result._event._cond
-        waiting.make_attentive(condition, self.crew.raise_if_terminated)
+        waiting.make_attentive(condition, self.scheduler.raise_if_terminated)
         calls = _as_calls(tasks, self._module)
-        self.crew.intake.submit(job, function, calls, lazy=bool(set_length))
+        self.scheduler.submitter.submit(job, function, calls, lazy=bool(set_length))
 
 
-class _Vacancy:
+class _NoProcessYet:
     """In `pool._pool` until a worker is: stock `map` sizes its chunks by that list's length."""
 
     pid = exitcode = None
@@ -176,29 +176,29 @@ def init(
         stock(pool, processes, initializer, initargs, maxtasksperchild, context)
         return
     size = processes or getattr(os, "process_cpu_count", os.cpu_count)() or 1
-    if stock_pool.has_own_queues(pool, module) and not diversion.is_on():
+    if stock_pool.has_own_queues(pool, module) and not fallback_hooks.is_on():
         stock_pool.watch(pool, size, functools.partial(_fail_jobs, module))
         stock(pool, processes, initializer, initargs, maxtasksperchild, context)
         return
     group = Group("pool", len(range(size)), chosen.get_start_method())
     factory = functools.partial(_make_process, pool.Process, chosen)
-    crew = Crew(group, factory, initializer, initargs, maxtasksperchild)
+    scheduler = Scheduler(group, factory, initializer, initargs, maxtasksperchild)
     pool._ctx, pool._processes, pool._cache = chosen, size, {}
     pool._initializer, pool._initargs, pool._maxtasksperchild = (
         initializer,
         initargs,
         maxtasksperchild,
     )
-    pool._pool = [_Vacancy()] * size
-    crew.on_process = pool._pool.__setitem__
-    stand_in = _StandIn(crew, pool._cache, module)
+    pool._pool = [_NoProcessYet()] * size
+    scheduler.on_process = pool._pool.__setitem__
+    stand_in = _StandIn(scheduler, pool._cache, module)
     pool._taskqueue = pool._change_notifier = stand_in
     pool._worker_handler = pool._task_handler = pool._result_handler = stand_in
-    pool._terminate = module.util.Finalize(pool, crew.terminate, exitpriority=15)
+    pool._terminate = module.util.Finalize(pool, scheduler.terminate, exitpriority=15)
     try:
-        if not diversion.is_on():
+        if not fallback_hooks.is_on():
             with start.starting_soon(group, size):
-                crew.staff(size)
+                scheduler.start_workers(size)
     except BaseException:
         pool._terminate()
         raise
@@ -211,10 +211,10 @@ def repopulate(stock: Any, pool: Any) -> None:
     if not isinstance(stand_in, _StandIn):
         stock(pool)
         return
-    crew = stand_in.crew
-    pool._pool += [_Vacancy()] * (pool._processes - len(pool._pool))
-    crew.group.size = crew.group.sharing_cores = len(pool._pool)
-    crew.staff(0 if diversion.is_on() else crew.group.size)
+    scheduler = stand_in.scheduler
+    pool._pool += [_NoProcessYet()] * (pool._processes - len(pool._pool))
+    scheduler.group.size = scheduler.group.sharing_cores = len(pool._pool)
+    scheduler.start_workers(0 if fallback_hooks.is_on() else scheduler.group.size)
 
 
 def wait_for_call(stock: Any, pool: Any, *args: Any, **kwargs: Any) -> Any:
@@ -227,5 +227,5 @@ def wait_for_call(stock: Any, pool: Any, *args: Any, **kwargs: Any) -> Any:
     try:
         return stock(pool, *args, **kwargs)
     except KeyboardInterrupt:
-        stand_in.crew.interrupt(lambda job: isinstance(job, PoolJob) and job._id > earlier)
+        stand_in.scheduler.interrupt(lambda job: isinstance(job, PoolJob) and job._id > earlier)
         raise

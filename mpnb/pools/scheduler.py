@@ -18,9 +18,9 @@ from typing import Any
 from mpnb.base import journal
 from mpnb.base.errors import WorkerCrash
 from mpnb.namespace.cells import record
-from mpnb.pools.dispatcher import Lane
+from mpnb.pools.dispatcher import Dispatcher
 from mpnb.pools.jobs import Job, Task
-from mpnb.pools.submitter import Intake, diversion
+from mpnb.pools.submitter import Submitter, fallback_hooks
 from mpnb.serialize.thread_objects import warn_of_copies
 from mpnb.state.payloads import call_roots
 from mpnb.workers import waiting
@@ -30,12 +30,12 @@ from mpnb.workers.worker import end_all
 
 OPEN, CLOSED, TERMINATED = "open", "closed", "terminated"
 
-crews: weakref.WeakSet[Crew] = weakref.WeakSet()
+schedulers: weakref.WeakSet[Scheduler] = weakref.WeakSet()
 if sys.platform != "win32":
-    os.register_at_fork(after_in_child=crews.clear)
+    os.register_at_fork(after_in_child=schedulers.clear)
 
 
-class Crew:
+class Scheduler:
     def __init__(
         self,
         group: Group,
@@ -53,16 +53,16 @@ class Crew:
         self.jobs_in_kernel: list[Job] = []  # One entry for each task that is running there.
         self.handing_over = False
         self.results_delivered = 0
-        self.lanes: list[Lane] = []
+        self.dispatchers: list[Dispatcher] = []
         self.listeners = 0  # Threads that are waiting on `changed` for the queue to change.
         self.on_process: Callable[[int, Any], object] = lambda index, process: None
         self.on_break: Callable[[BaseException], object] | None = None  # Executors do not recover.
         self.delivering = threading.RLock()  # Callbacks run one at a time, as stock's do.
-        self.intake = Intake(self)
-        self._staffing = threading.RLock()
+        self.submitter = Submitter(self)
+        self._starting = threading.RLock()
         self._shared_setup: Any = None
         self._pid = os.getpid()
-        crews.add(self)
+        schedulers.add(self)
 
     def shared_setup(self) -> Any:
         if self._shared_setup is None:
@@ -73,27 +73,27 @@ class Crew:
             )
         return self._shared_setup
 
-    def staff(self, count: int) -> None:
+    def start_workers(self, count: int) -> None:
         """Start workers until there are that many."""
         __tracebackhide__ = True
-        while len(self.lanes) < min(count, self.group.size):
+        while len(self.dispatchers) < min(count, self.group.size):
             record.note_workers_started()
             self.shared_setup()
-            with self._staffing, uninterrupted():
-                if len(self.lanes) < self.group.size:
-                    self.lanes.append(lane := Lane(self, len(self.lanes)))
+            with self._starting, uninterrupted():
+                if len(self.dispatchers) < self.group.size:
+                    self.dispatchers.append(dispatcher := Dispatcher(self, len(self.dispatchers)))
                     try:
-                        lane.start_worker()
+                        dispatcher.start_worker()
                     finally:
-                        lane.thread.start()
+                        dispatcher.thread.start()
 
-    def staff_for_the_queue(self) -> None:
+    def start_workers_for_queue(self) -> None:
         """An executor starts its workers as they are needed, but forks them all at once."""
-        if len(self.lanes) >= self.group.size or not self.waiting or self.handing_over:
+        if len(self.dispatchers) >= self.group.size or not self.waiting or self.handing_over:
             return
-        wanted = len(self.waiting) + sum(bool(lane.batch) for lane in self.lanes)
+        wanted = len(self.waiting) + sum(bool(dispatcher.batch) for dispatcher in self.dispatchers)
         try:
-            self.staff(
+            self.start_workers(
                 self.group.size if self.group.forked or self.group.kind == "pool" else wanted
             )
         except Exception as error:
@@ -105,24 +105,27 @@ class Crew:
 
     @property
     def workers(self) -> list[Any]:
-        return [worker for lane in self.lanes if (worker := lane.worker)]
+        return [worker for dispatcher in self.dispatchers if (worker := dispatcher.worker)]
 
     @property
     def is_busy(self) -> bool:
-        queued = self.waiting or self.intake.feeds or self.in_kernel or self.jobs_in_kernel
-        return bool(queued) or any(lane.batch for lane in self.lanes)
+        queued = self.waiting or self.submitter.feeds or self.in_kernel or self.jobs_in_kernel
+        return bool(queued) or any(dispatcher.batch for dispatcher in self.dispatchers)
 
     @property
     def queued(self) -> int:
         return len(self.waiting) + len(self.in_kernel)
 
     @property
-    def lanes_finished(self) -> bool:
-        return all(lane.finished.is_set() for lane in self.lanes)
+    def dispatchers_finished(self) -> bool:
+        return all(dispatcher.finished.is_set() for dispatcher in self.dispatchers)
 
     def unfinished(self) -> list[Task]:
         with self.changed:
-            return [*(task for lane in self.lanes for task in lane.batch.copy()), *self.waiting]
+            return [
+                *(task for dispatcher in self.dispatchers for task in dispatcher.batch.copy()),
+                *self.waiting,
+            ]
 
     def jobs(self) -> list[Job]:
         with self.changed:
@@ -132,7 +135,7 @@ class Crew:
                     [
                         *self.jobs_in_kernel,
                         *(t.job for t in tasks),
-                        *(feed[0] for feed in self.intake.feeds),
+                        *(feed[0] for feed in self.submitter.feeds),
                     ]
                 )
             )
@@ -146,13 +149,13 @@ class Crew:
             if self.listeners:
                 self.changed.notify_all()
         if in_kernel:
-            diversion.wake(self)
+            fallback_hooks.wake(self)
 
     def take_first(self, queue: collections.deque[Task]) -> Task | None:
         """The task at the front, if it is still wanted. Call with `changed` held."""
         task = queue.popleft()
-        self.intake.weight = (
-            max(0, self.intake.weight - task.weight) if queue or self.intake.feeds else 0
+        self.submitter.weight = (
+            max(0, self.submitter.weight - task.weight) if queue or self.submitter.feeds else 0
         )
         task.weight = 0
         is_claimed = task.number != 0  # It was given to a worker before, and came back.
@@ -186,7 +189,7 @@ class Crew:
                 kept = [task for task in queue if not task.job.is_over]
                 queue.clear()
                 queue.extend(kept)
-            self.intake.weight = sum(task.weight for task in (*self.waiting, *self.in_kernel))
+            self.submitter.weight = sum(task.weight for task in (*self.waiting, *self.in_kernel))
             self.changed.notify_all()
         for job in jobs:
             self.deliver(job.fail, error)
@@ -194,8 +197,8 @@ class Crew:
     def interrupt(self, which: Callable[[Job], bool]) -> None:
         error = RuntimeError("The cell that gave this task was interrupted.")
         self.abandon(filter(which, self.jobs()), error)
-        for lane in self.lanes:
-            lane.interrupt_if_abandoned()
+        for dispatcher in self.dispatchers:
+            dispatcher.interrupt_if_abandoned()
 
     def could_not_start(self, error: BaseException) -> None:
         if self.on_break:
@@ -227,8 +230,8 @@ class Crew:
             self.changed.notify_all()
         end_all(self.workers, "terminate")
         if threading.current_thread().name[:4] != "mpnb":
-            for lane in self.lanes:
-                lane.finished.wait(2)
+            for dispatcher in self.dispatchers:
+                dispatcher.finished.wait(2)
 
     def join(self) -> None:
         __tracebackhide__ = True
@@ -236,9 +239,10 @@ class Crew:
             return
 
         def is_done(seconds: float) -> bool:
-            for lane in self.lanes:
-                if lane.thread is not threading.current_thread() and not lane.finished.wait(
-                    seconds
+            for dispatcher in self.dispatchers:
+                if (
+                    dispatcher.thread is not threading.current_thread()
+                    and not dispatcher.finished.wait(seconds)
                 ):
                     return False
             with self.changed:
@@ -248,14 +252,14 @@ class Crew:
 
         waiting.attend(is_done, None)
 
-    def lane_finished(self) -> None:
-        if self.lanes_finished and not self.intake.feeds:
+    def dispatcher_finished(self) -> None:
+        if self.dispatchers_finished and not self.submitter.feeds:
             self.group.release()
-            self.intake.release()
+            self.submitter.release()
             self._shared_setup = None
 
     def raise_if_terminated(self) -> None:
-        if self.state == TERMINATED and self.lanes_finished:
+        if self.state == TERMINATED and self.dispatchers_finished:
             raise WorkerCrash(
                 f"{self.group.title} was terminated, so this result will never come. "
                 "Wait for results inside the pool's `with` block."
@@ -265,17 +269,17 @@ class Crew:
 class StandIn:
     """What stock code, and users' code, asks of a pool's or an executor's threads and queues."""
 
-    crew: Crew
+    scheduler: Scheduler
 
     def join(self, timeout: float | None = None) -> None:
         __tracebackhide__ = True
-        self.crew.join()
+        self.scheduler.join()
 
     def is_alive(self) -> bool:
-        return not self.crew.lanes_finished
+        return not self.scheduler.dispatchers_finished
 
     def qsize(self) -> int:
-        return self.crew.queued
+        return self.scheduler.queued
 
     def empty(self) -> bool:
         return not self.qsize()

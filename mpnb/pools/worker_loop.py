@@ -15,11 +15,11 @@ from mpnb.namespace import scripts
 from mpnb.serialize.pickler import Route, can_cross
 from mpnb.state import other_picklers
 from mpnb.state.modules import updates
-from mpnb.state.payloads import ONCE, Message, PlainPacker, pack_result, perform, unpack
-from mpnb.state.receiver import holdings, protecting
+from mpnb.state.payloads import ONCE, Payload, PlainPickler, pack_result, perform, unpack
+from mpnb.state.receiver import protecting, receiver
 from mpnb.system import Handle
 from mpnb.workers import crash
-from mpnb.workers.bootstrap import flush, own
+from mpnb.workers.bootstrap import flush, this_worker
 from mpnb.workers.slot import BUSY, IDLE
 
 # A reply is a pickled `(value,)` or `(error, traceback)`, or this and the number of a task that
@@ -27,7 +27,7 @@ from mpnb.workers.slot import BUSY, IDLE
 SKIPPED = b"-"
 
 
-def pack_failure(error: BaseException) -> Message:
+def pack_failure(error: BaseException) -> Payload:
     error, text = crash.describe(error)
     try:
         return pack_result((error, text), lambda: [("the exception", error)])
@@ -69,21 +69,21 @@ class _Runner:
         self._running = False
         self._head: tuple[Any, ...] | None = None
         self._undelivered: Any = None
-        self._plain = PlainPacker()
+        self._plain = PlainPickler()
         self._is_executor = is_executor
 
     def on_interrupt(self, *_: object) -> None:
         """An interrupt that was meant for another cell leaves the task alone."""
-        if self._running and own.slot.interrupted == self.batch:
+        if self._running and this_worker.slot.interrupted == self.batch:
             self._running = False
             raise KeyboardInterrupt
 
-    def run(self, manifest: Any, head: bytes | None, data: bytes, handles: list[Handle]) -> Message:
+    def run(self, manifest: Any, head: bytes | None, data: bytes, handles: list[Handle]) -> Payload:
         try:
             # The parent sends each manifest once, so one that fails is kept for the next task.
             if manifest := manifest or self._undelivered:
                 self._head, self._undelivered = None, manifest
-                holdings.receive(manifest)
+                receiver.receive(manifest)
                 self._undelivered = None
             call = unpack(data, handles, "The task")
             handles.clear()
@@ -97,7 +97,7 @@ class _Runner:
             finally:
                 self._running = False
             if plain := self._plain.pack((value,)):
-                return Message(plain, [])
+                return Payload(plain, [])
             results = [value] if call[1] == ONCE else value[:1000]
             try:
                 return pack_result((value,), lambda: [("result", result) for result in results])
@@ -112,7 +112,7 @@ class _Runner:
 
 
 def serve(setup: list[Any], is_executor: bool) -> None:
-    channel, slot, runner = own.work, own.slot, _Runner(is_executor)
+    channel, slot, runner = this_worker.work, this_worker.slot, _Runner(is_executor)
     signal.signal(signal.SIGINT, runner.on_interrupt)
     try:
         if setup[0] is not None:

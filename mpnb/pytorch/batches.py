@@ -11,10 +11,10 @@ from typing import Any
 from mpnb.base.errors import TransferError
 from mpnb.base.host import host
 from mpnb.pytorch import fetching
-from mpnb.state.payloads import Message, pack_result, unpack
+from mpnb.state.payloads import Payload, pack_result, unpack
 from mpnb.system import Channel
 from mpnb.workers import bootstrap
-from mpnb.workers.bootstrap import own
+from mpnb.workers.bootstrap import this_worker
 from mpnb.workers.slot import BUSY, IDLE
 from mpnb.workers.worker import Worker
 
@@ -28,7 +28,7 @@ class Outbox:
     """Sends in a thread, so that neither side waits for the other to read."""
 
     def __init__(self, channel: Channel) -> None:
-        self._messages: queue.SimpleQueue[Message | None] = queue.SimpleQueue()
+        self._messages: queue.SimpleQueue[Payload | None] = queue.SimpleQueue()
         self.put = self._messages.put
         self.thread = threading.Thread(
             target=self._send, args=(channel,), name="mpnb outbox", daemon=True
@@ -37,9 +37,9 @@ class Outbox:
 
     def _send(self, channel: Channel) -> None:
         with contextlib.suppress(OSError):
-            while message := self._messages.get():
-                channel.send(message.data, message.handles)
-                del message
+            while payload := self._messages.get():
+                channel.send(payload.data, payload.handles)
+                del payload
 
 
 class Inbox(_Queue):
@@ -115,32 +115,32 @@ class WorkerEnd(_Queue):
     """In a worker: all three at once."""
 
     def __init__(self) -> None:
-        self._outbox = Outbox(own.work)
+        self._outbox = Outbox(this_worker.work)
 
     def get(self, timeout: float | None = None) -> Any:
-        slot = own.slot
+        slot = this_worker.slot
         slot.state, slot.since = IDLE, 0
         try:
-            request = unpack(*own.work.receive(), "The sampler's index")
+            request = unpack(*this_worker.work.receive(), "The sampler's index")
         except EOFError:
             slot.closing, request = 1, None
         slot.state, slot.since = BUSY, time.time()
         return request
 
     def put(self, reply: tuple[Any, Any]) -> None:
-        slot = own.slot
+        slot = this_worker.slot
         slot.busy_seconds += time.time() - slot.since
         slot.done += type(reply[0]) is int
         slot.sample = b""
         try:
-            message = pack_result(reply, lambda: [("batch", reply[1])])
+            payload = pack_result(reply, lambda: [("batch", reply[1])])
         except TransferError:
-            message = pack_result((reply[0], fetching.without_what_cannot_cross(reply[1])), "error")
+            payload = pack_result((reply[0], fetching.without_what_cannot_cross(reply[1])), "error")
         bootstrap.flush()
-        self._outbox.put(message)
+        self._outbox.put(payload)
 
     def is_set(self) -> bool:
-        return bool(own.slot.closing)
+        return bool(this_worker.slot.closing)
 
 
 def run_worker(loop: Any, arguments: list[Any], ends: list[int], init_at: int) -> None:

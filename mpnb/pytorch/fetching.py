@@ -14,7 +14,7 @@ from mpnb.base.errors import TransferError, one_line
 from mpnb.base.options import options
 from mpnb.pytorch import storages
 from mpnb.workers import crash, tracebacks
-from mpnb.workers.bootstrap import own
+from mpnb.workers.bootstrap import this_worker
 
 
 class NothingLeft:
@@ -59,7 +59,7 @@ def _read_patiently(dataset: Any, key: Any, failures: list[Any]) -> list[Any]:
 
 def fetch_samples(stock: Any, fetcher: Any, index: Any) -> Any:
     __tracebackhide__ = True
-    slot = own.slot if own.kind == "loader" else None
+    slot = this_worker.slot if this_worker.kind == "loader" else None
     patient = options.sample_retries or options.skip_bad_samples
     dataset = fetcher.dataset
     if slot is None and not patient:
@@ -86,7 +86,7 @@ def fetch_samples(stock: Any, fetcher: Any, index: Any) -> Any:
 
 def allocate_batch(stock: Any, like: Any, count: int, *, device: Any = None) -> Any:
     """`default_collate` would put every batch in /dev/shm, with a descriptor each."""
-    if own.kind != "loader" or str(device or "cpu") != "cpu":
+    if this_worker.kind != "loader" or str(device or "cpu") != "cpu":
         return stock(like, count, device=device)
     size = count * like._element_size()
     storage = (
@@ -101,7 +101,7 @@ def wrap_error(stock: Any, wrapper: Any, exc_info: Any = None, *args: Any, **kwa
     """Give torch's report the cells' names, and keep the exception itself."""
     stock(wrapper, exc_info, *args, **kwargs)
     error = (exc_info or sys.exc_info())[1]
-    if own.kind == "loader" and error is not None:
+    if this_worker.kind == "loader" and error is not None:
         error, wrapper.exc_msg = crash.describe(error)
         wrapper.exc_type, wrapper.error = type(error), error
 

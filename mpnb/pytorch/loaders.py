@@ -117,7 +117,7 @@ class _HandOver(Exception):
     pass
 
 
-class Watched:
+class MonitoredIterator:
     """Mixed in before torch's iterator class."""
 
     _context: _Context | None = None
@@ -148,16 +148,16 @@ class Watched:
         )
         try:
             with start.starting_soon(group, group.size):
-                ledger = group.ledger
+                sender = group.sender
                 stock(self, _WithContext(loader, context))
         except BaseException:
             self._abort("its workers could not be started")
             raise
         context.finish_starting()
         if loader.persistent_workers:
-            self._held = persistence.Held(loader, ledger, group.title)
-        self._shares = None if group.forked else ledger.frame.shares
-        epochs.note_device_tensors(ledger.device_paths)
+            self._held = persistence.Held(loader, sender, group.title)
+        self._shares = None if group.forked else sender.snapshot.shares
+        epochs.note_device_tensors(sender.device_paths)
         # torch's SIGCHLD handler would raise at any line of the notebook, and name only a pid.
         _utils.signal_handling._remove_worker_pids(id(self))
         self._worker_pids_set = False
@@ -303,11 +303,11 @@ class Watched:
         switch.leave_running(self._context.group.title, reason)
 
     def _reaches_shared_things(self: Any) -> bool:
-        ledger = self._context.group.ledger
+        sender = self._context.group.sender
         reads, shares = survey([self._dataset, self._collate_fn, self._init])
-        with ledger.lock:
-            ledger.reach(Reads(names=reads.names))
-            return shares or bool(ledger.frame.shares)
+        with sender.lock:
+            sender.reach(Reads(names=reads.names))
+            return shares or bool(sender.snapshot.shares)
 
     def _hand_over(self: Any) -> None:
         context = self._context
@@ -338,8 +338,8 @@ class Watched:
 
 
 @functools.cache
-def _watched(kind: Any) -> type:
-    return type(kind.__name__, (Watched, kind), {"__module__": kind.__module__})
+def _monitored(kind: Any) -> type:
+    return type(kind.__name__, (MonitoredIterator, kind), {"__module__": kind.__module__})
 
 
 @functools.cache
@@ -359,6 +359,6 @@ def init(stock: Any, iterator: Any, loader: Any) -> None:
     if not _is_known(_utils.worker._worker_loop) or context.get_start_method() not in start.METHODS:
         stock(iterator, loader)
         return
-    if not isinstance(iterator, Watched):
-        iterator.__class__ = _watched(iterator.__class__)
+    if not isinstance(iterator, MonitoredIterator):
+        iterator.__class__ = _monitored(iterator.__class__)
     iterator._begin(stock, loader)

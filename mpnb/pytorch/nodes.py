@@ -64,7 +64,7 @@ def restart_notice(summary: str, restarts: int, max_restarts: int) -> str:
 
 
 def _be_agent(cluster: Cluster) -> None:
-    importlib.import_module("mpnb.pytorch.agent").run(cluster, bootstrap.own.work)
+    importlib.import_module("mpnb.pytorch.agent").run(cluster, bootstrap.this_worker.work)
 
 
 class _Node:

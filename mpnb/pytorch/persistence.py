@@ -11,9 +11,9 @@ from mpnb.namespace import scripts, serials
 from mpnb.namespace.scripts import variables
 from mpnb.serialize import reducers
 from mpnb.serialize.inspection import survey
-from mpnb.serialize.pickler import Packer
-from mpnb.state.sender import Ledger
-from mpnb.state.staleness import Snapshot, Watch
+from mpnb.serialize.pickler import Pickler
+from mpnb.state.sender import GlobalsSender
+from mpnb.state.staleness import SentValue, StalenessCheck
 
 PARTS = ("dataset", "collate_fn", "worker_init_fn")  # All of a loader that its workers get.
 _FIX = "make a new DataLoader, set persistent_workers=False, or keep it in a multiprocessing.Value"
@@ -31,23 +31,27 @@ def _fetching_parts(loader: Any) -> dict[str, Any]:
 class Held:
     """What one set of workers was given: the loader's parts, and the globals that those read."""
 
-    def __init__(self, loader: Any, ledger: Ledger, title: str) -> None:
-        self._title, self._watch = title, Watch()
+    def __init__(self, loader: Any, sender: GlobalsSender, title: str) -> None:
+        self._title, self._staleness = title, StalenessCheck()
         values = _fetching_parts(loader)
-        with ledger.lock:
+        with sender.lock:
             reads = survey(list(values.values())).reads
-            ledger.reach(reads)
-            bindings = ledger.reached(reads.names)
-            lent = [handle for parcel in ledger.frame.parcels.values() for handle in parcel.handles]
+            sender.reach(reads)
+            bindings = sender.reached(reads.names)
+            lent = [
+                handle for pickled in sender.snapshot.pickles.values() for handle in pickled.handles
+            ]
         names = [n for n, b in bindings.items() if serials.is_user_name(n) and not b.refusal]
         self._bound = {name: _code_of(variables[name]) for name in names}
         values |= {name: variables[name] for name in names if not bindings[name].rebuilt}
-        self._watch.snapshots = {name: Snapshot(value, lent) for name, value in values.items()}
+        self._staleness.sent_values = {
+            name: SentValue(value, lent) for name, value in values.items()
+        }
 
     def warn_if_stale(self, loader: Any) -> None:
         since = time.perf_counter()
         values = {name: variables[name] for name in self._bound if name in variables}
-        changed = self._watch.changed(values | _fetching_parts(loader), idle=True, since=since)
+        changed = self._staleness.changed(values | _fetching_parts(loader), idle=True, since=since)
         changed += [name for name, value in values.items() if _code_of(value) != self._bound[name]]
         for name in dict.fromkeys(changed):
             text = (
@@ -62,10 +66,10 @@ def _code_of(value: Any) -> Any:
     return value.__code__ if type(value) is FunctionType else None
 
 
-def reduce_loader(packer: Packer, loader: Any) -> Any:
+def reduce_loader(pickler: Pickler, loader: Any) -> Any:
     """Without its running workers, which belong to this process."""
     if vars(loader).get("_iterator") is None:
         return NotImplemented
-    reduction = reducers.whole_dictionary(packer, loader)
+    reduction = reducers.whole_dictionary(pickler, loader)
     reduction[2]["_iterator"] = None
     return reduction

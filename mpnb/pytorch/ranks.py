@@ -59,8 +59,9 @@ def _run_rank(call: Call) -> None:
         reply = pack_failure(error)
     bootstrap.flush()
     with contextlib.suppress(EOFError, OSError):
-        bootstrap.own.work.send(reply.data, reply.handles)
-        bootstrap.own.work.receive()  # Other ranks must not see this one go before its reply is in.
+        bootstrap.this_worker.work.send(reply.data, reply.handles)
+        # Other ranks must not see this one go before its reply is in.
+        bootstrap.this_worker.work.receive()
 
 
 class Ranks:

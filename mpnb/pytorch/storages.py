@@ -19,7 +19,7 @@ from mpnb.base.options import options
 from mpnb.pytorch import devices
 from mpnb.serialize import arrays, memory
 from mpnb.serialize.os_handles import Call
-from mpnb.serialize.pickler import Packer, Route
+from mpnb.serialize.pickler import Pickler, Route
 from mpnb.system import Handle, create_memory, machine, map_memory
 from mpnb.workers import crash
 
@@ -36,19 +36,19 @@ def as_bytes(storage: Any) -> Any:
     return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
 
 
-def transport(packer: Packer, storage: Any) -> str:
+def transport(pickler: Pickler, storage: Any) -> str:
     """`copy` here covers the large copies from a worker that travel in shared memory."""
     if storage.device.type != "cpu":
-        return device_transport(storage.device.type, packer)
+        return device_transport(storage.device.type, pickler)
     if not storage.nbytes():
         return COPY
     if storage.is_shared() and _can_be_shared_again(storage):
         return SHARED
-    is_argument = packer.route is Route.TASK or (packer.is_loose and not host.in_worker)
-    return SHARED if is_argument and not packer.is_marked(storage) else COPY
+    is_argument = pickler.route is Route.TASK or (pickler.is_queue_item and not host.in_worker)
+    return SHARED if is_argument and not pickler.is_marked(storage) else COPY
 
 
-def device_transport(device_type: str, packer: Packer) -> str:
+def device_transport(device_type: str, pickler: Pickler) -> str:
     return devices.transport(
         platform=machine.platform_kind(),
         device_type=device_type,
@@ -72,30 +72,30 @@ def _can_be_shared_again(storage: Any) -> bool:
         return True
 
 
-def reduce_storage(packer: Packer, storage: Any) -> Any:
+def reduce_storage(pickler: Pickler, storage: Any) -> Any:
     if storage.device.type == "meta":
         return _make_meta, (storage.nbytes(),)
-    how = transport(packer, storage)
-    if packer.dry:
-        packer.size += storage.nbytes() * (how != SHARED)
+    how = transport(pickler, storage)
+    if pickler.dry:
+        pickler.size += storage.nbytes() * (how != SHARED)
         return tuple, ()
-    if packer.local and how in (SHARED, devices.CUDA_IPC):
-        return _borrow, (_lend(packer, storage),)
+    if pickler.local and how in (SHARED, devices.CUDA_IPC):
+        return _borrow, (_lend(pickler, storage),)
     if how == SHARED:
-        return _share(packer, storage)
+        return _share(pickler, storage)
     if how == devices.CUDA_IPC and storage.nbytes():
-        if packer.is_loose:
-            return _open_ipc, (share_by_ipc(_lend(packer, storage)),)
-        return _borrow, (_lend(packer, storage),)
-    return Window(storage, 0, storage.nbytes()).reduce(packer)
+        if pickler.is_queue_item:
+            return _open_ipc, (share_by_ipc(_lend(pickler, storage)),)
+        return _borrow, (_lend(pickler, storage),)
+    return Window(storage, 0, storage.nbytes()).reduce(pickler)
 
 
 def _make_meta(size: int) -> Any:
     return torch.UntypedStorage(size, device="meta")
 
 
-def _lend(packer: Packer, storage: Any) -> int:
-    packer.kept.append(storage)
+def _lend(pickler: Pickler, storage: Any) -> int:
+    pickler.kept.append(storage)
     _lent[loan := next(_loans)] = storage
     return loan
 
@@ -115,21 +115,21 @@ def _open_ipc(reduction: Any) -> Any:
     return reduction[0](*reduction[1]).untyped_storage()
 
 
-def _share(packer: Packer, storage: Any) -> Any:
+def _share(pickler: Pickler, storage: Any) -> Any:
     size = storage.nbytes()
     if not storage.is_shared() and (usage := machine.shared_memory()) and usage[1] < size:
         crash.note_shared_memory_full()  # To fill it would be a bus error, in the kernel.
         raise OSError(errno.ENOSPC, "/dev/shm has no room for it")
-    packer.kept.append(storage)
+    pickler.kept.append(storage)
     if storage.filename and os.path.isfile(storage.filename):
         return torch.UntypedStorage.from_file, (os.path.abspath(storage.filename), True, size)
     if not _uses_descriptors():
-        if not packer.is_state:
+        if not pickler.is_state:
             return reductions.reduce_storage(storage)
         return _open_by_name, (storage._share_filename_cpu_(),)
     descriptor, _ = storage._share_fd_cpu_()
     reductions.shared_cache[reductions.fd_id(descriptor)] = reductions.StorageWeakRef(storage)
-    lent = packer.lend(Handle.duplicate(descriptor))
+    lent = pickler.lend(Handle.duplicate(descriptor))
     return reductions.rebuild_storage_fd, (torch.UntypedStorage, lent, size)
 
 
@@ -144,32 +144,32 @@ class Window(NamedTuple):
     start: int
     end: int
 
-    def reduce(self, packer: Packer) -> Any:
+    def reduce(self, pickler: Pickler) -> Any:
         storage, size = self.storage, self.end - self.start
         if storage.device.type != "cpu":
             on_host = as_bytes(storage)[self.start : self.end].cpu().untyped_storage()
-            copy = Call(*_flat(Window(on_host, 0, size).reduce(packer)))
+            copy = Call(*_flat(Window(on_host, 0, size).reduce(pickler)))
             return _to_device, (copy, str(storage.device), visible_devices())
         address = storage.data_ptr() + self.start
-        if packer.is_state and size and not storage.resizable():  # It may be an array's memory.
+        if pickler.is_state and size and not storage.resizable():  # It may be an array's memory.
             end = address + size
-            span = arrays.shared_holder(packer, address, end) or packer.span_holding(address, end)
+            span = arrays.shared_holder(pickler, address, end) or pickler.span_holding(address, end)
             if span and span.holder is not storage:
                 return _over, (span.holder, address - span.start, size)
-            packer.spans.add(memory.Span(address, end, storage))
+            pickler.spans.add(memory.Span(address, end, storage))
         if (
             (block := getattr(storage, "_mpnb_block", None))
             and size == storage.nbytes()
-            and not packer.is_state
+            and not pickler.is_state
         ):
             return _over, (
-                Call(map_memory, packer.lend(Handle.duplicate(block.value)), size),
+                Call(map_memory, pickler.lend(Handle.duplicate(block.value)), size),
                 0,
                 size,
             )
-        block = memory.block(packer, storage, address, size, inline_limit(packer))
+        block = memory.block(pickler, storage, address, size, inline_limit(pickler))
         if isinstance(block, bytearray):
-            packer.inline += size
+            pickler.inline += size
             return _copy_of, (block,)
         return _over, (block, 0, size)
 
@@ -178,11 +178,11 @@ def _flat(reduction: tuple[Any, ...]) -> tuple[Any, ...]:
     return reduction[0], *reduction[1]
 
 
-def inline_limit(packer: Packer) -> int:
+def inline_limit(pickler: Pickler) -> int:
     """From this size on, a copy goes in shared memory and not in the pickle."""
-    if packer.is_state:
+    if pickler.is_state:
         return memory.LARGE
-    return max(1, _PIPE_ROOM - packer.inline) if packer.is_loose else SMALL
+    return max(1, _PIPE_ROOM - pickler.inline) if pickler.is_queue_item else SMALL
 
 
 def _copy_of(data: bytearray) -> Any:

@@ -14,14 +14,14 @@ from mpnb.base.options import options
 from mpnb.pytorch import devices, storages
 from mpnb.serialize import memory, paths
 from mpnb.serialize.os_handles import Call
-from mpnb.serialize.pickler import Packer
+from mpnb.serialize.pickler import Pickler
 
 _WITHOUT_STORAGE = ("lazy", "xla")
 _STOCK = (torch.Tensor.__reduce_ex__, torch.nn.Parameter.__reduce_ex__)
 _NAMED_IN_ONE_MESSAGE = 2000
 
 
-def reduce_tensor(packer: Packer, tensor: Any) -> Any:
+def reduce_tensor(pickler: Pickler, tensor: Any) -> Any:
     kind = type(tensor)
     if (
         kind.__reduce_ex__ not in _STOCK
@@ -31,24 +31,24 @@ def reduce_tensor(packer: Packer, tensor: Any) -> Any:
     with torch._C.DisableTorchFunctionSubclass():
         if tensor.is_quantized or tensor.is_nested or tensor.is_mkldnn:
             return tensor.detach().__reduce_ex__(2)
-        data, how = _values(packer, tensor)
-        extras = _extras(packer, tensor)
-        if how and not (packer.dry or packer.local):
-            extras["crossing"] = _note_crossing(packer, tensor, how)
+        data, how = _values(pickler, tensor)
+        extras = _extras(pickler, tensor)
+        if how and not (pickler.dry or pickler.local):
+            extras["crossing"] = _note_crossing(pickler, tensor, how)
         extras = {name: value for name, value in extras.items() if value is not None}
         return _make, (kind, data, tensor.requires_grad), extras or None, None, None, _fill
 
 
-def _values(packer: Packer, tensor: Any) -> tuple[Call, str | None]:
+def _values(pickler: Pickler, tensor: Any) -> tuple[Call, str | None]:
     """A plain tensor with the same values, and the name of the way in which it goes."""
     if tensor.layout is not torch.strided:
         return _sparse(tensor.detach()), None
     if tensor.device.type in _WITHOUT_STORAGE:
         on_host = tensor.detach().cpu()
-        packer.mark(on_host.untyped_storage())
+        pickler.mark(on_host.untyped_storage())
         where = str(tensor.device), storages.visible_devices()
-        return Call(storages.move, _strided(packer, on_host)[0], *where), devices.HOST_COPY
-    return _strided(packer, tensor)
+        return Call(storages.move, _strided(pickler, on_host)[0], *where), devices.HOST_COPY
+    return _strided(pickler, tensor)
 
 
 def _sparse(tensor: Any) -> Call:
@@ -73,11 +73,11 @@ def _make_compressed(compressed: Any, plain: Any, values: Any, shape: Any, layou
     )
 
 
-def _strided(packer: Packer, tensor: Any) -> tuple[Call, str | None]:
+def _strided(pickler: Pickler, tensor: Any) -> tuple[Call, str | None]:
     storage, offset = tensor.untyped_storage(), tensor.storage_offset()
-    how = None if tensor.is_meta else storages.transport(packer, storage)
+    how = None if tensor.is_meta else storages.transport(pickler, storage)
     size = storage.nbytes()
-    if how in (storages.COPY, devices.HOST_COPY) and not packer.is_state:
+    if how in (storages.COPY, devices.HOST_COPY) and not pickler.is_state:
         if size > storages.SMALL:  # One row of a dataset must not take all the others along.
             item = tensor.element_size()
             last = sum(
@@ -85,22 +85,22 @@ def _strided(packer: Packer, tensor: Any) -> tuple[Call, str | None]:
             )
             start, end = offset * item, (offset + (last + 1 if tensor.numel() else 0)) * item
             own = tensor.numel() * item
-            if id(storage) not in packer.plan and end - start > max(memory.LARGE, 16 * own):
+            if id(storage) not in pickler.plan and end - start > max(memory.LARGE, 16 * own):
                 compact = tensor.detach().clone(memory_format=torch.contiguous_format)
-                packer.mark(compact.untyped_storage())
-                return _strided(packer, compact)
+                pickler.mark(compact.untyped_storage())
+                return _strided(pickler, compact)
             if 2 * (end - start) > size:
                 start, end = 0, size
-            packer.views.setdefault(id(storage), []).append((start, end, own))
-            start, end = packer.plan.get(id(storage), (start, end))
+            pickler.views.setdefault(id(storage), []).append((start, end, own))
+            start, end = pickler.plan.get(id(storage), (start, end))
             start -= start % 16  # So that views of every dtype have whole offsets.
             if end - start < size:
                 window = storages.Window(storage, start, end)
                 storage = (
-                    packer.once(storage, lambda: window) if id(storage) in packer.plan else window
+                    pickler.once(storage, lambda: window) if id(storage) in pickler.plan else window
                 )
                 offset, size = offset - start // item, end - start
-        if how == storages.COPY and size >= storages.inline_limit(packer) and host.in_worker:
+        if how == storages.COPY and size >= storages.inline_limit(pickler) and host.in_worker:
             how = storages.SHARED
     layout = tensor.dtype, offset, tuple(tensor.shape), tensor.stride()
     return Call(_view, storage, *layout, tensor.is_conj(), tensor.is_neg()), how
@@ -135,13 +135,13 @@ def _make(kind: type, data: Any, requires_grad: bool) -> Any:
         return data.requires_grad_() if requires_grad else data
 
 
-def _extras(packer: Packer, tensor: Any) -> dict[str, Any]:
+def _extras(pickler: Pickler, tensor: Any) -> dict[str, Any]:
     extras = {"attributes": torch._utils._get_obj_state(tensor) or None}
     if (tensor.is_leaf or tensor.retains_grad) and (grad := tensor.grad) is not None:
         if grad.layout is torch.strided and grad.device.type == "cpu":
-            packer.mark(grad.untyped_storage())  # Workers must not add into the notebook's.
+            pickler.mark(grad.untyped_storage())  # Workers must not add into the notebook's.
         extras["grad"] = grad
-    if packer.is_state and tensor.requires_grad:
+    if pickler.is_state and tensor.requires_grad:
         extras["hooks"] = tensor._backward_hooks or None
         extras["late_hooks"] = getattr(tensor, "_post_accumulate_grad_hooks", None) or None
         extras["has_graph"] = None if tensor.is_leaf else True
@@ -176,19 +176,19 @@ def _is_tensor(value: Any) -> bool:
     return issubclass(type(value), torch.Tensor)
 
 
-def _paths_in(packer: Packer) -> dict[int, str]:
-    trails = paths.walk(packer.roots(), _NAMED_IN_ONE_MESSAGE, stop_at=_is_tensor)
+def _paths_in(pickler: Pickler) -> dict[int, str]:
+    trails = paths.walk(pickler.roots(), _NAMED_IN_ONE_MESSAGE, stop_at=_is_tensor)
     return {id(trail[1]): paths.text_of(trail) for trail in trails if _is_tensor(trail[1])}
 
 
-def _note_crossing(packer: Packer, tensor: Any, how: str) -> tuple[Any, ...] | None:
+def _note_crossing(pickler: Pickler, tensor: Any, how: str) -> tuple[Any, ...] | None:
     """The kernel keeps the journal, so a tensor from a worker carries its own entry."""
-    if packer.is_marked(tensor) or (host.in_worker and packer.downward):
+    if pickler.is_marked(tensor) or (host.in_worker and pickler.downward):
         return None
     if tensor.is_leaf and tensor.grad is not None:
-        packer.mark(tensor.grad)
-    known = packer.once(_paths_in, lambda: _paths_in(packer))
-    path = known.get(id(tensor)) or packer.once(_is_tensor, lambda: f"{packer.roots()[0][0]}…")
+        pickler.mark(tensor.grad)
+    known = pickler.once(_paths_in, lambda: _paths_in(pickler))
+    path = known.get(id(tensor)) or pickler.once(_is_tensor, lambda: f"{pickler.roots()[0][0]}…")
     source = target = str(tensor.device)
     if tensor.is_cuda and options.worker_devices:
         target = "cuda:0"
@@ -198,7 +198,7 @@ def _note_crossing(packer: Packer, tensor: Any, how: str) -> tuple[Any, ...] | N
     entry = journal.Crossing(path, tuple(tensor.shape), dtype, size, direction, source, target, how)
     if host.in_worker:
         return tuple(entry)
-    packer.on_packed.append(lambda: journal.crossed(entry))
-    if source != "cpu" and packer.is_state:
-        packer.ledger.device_paths.append(path)  # type: ignore[attr-defined]
+    pickler.on_packed.append(lambda: journal.crossed(entry))
+    if source != "cpu" and pickler.is_state:
+        pickler.sender.device_paths.append(path)  # type: ignore[attr-defined]
     return None

@@ -13,7 +13,7 @@ from mpnb.serialize import memory
 from mpnb.serialize.os_handles import Call
 
 if TYPE_CHECKING:
-    from mpnb.serialize.pickler import Packer
+    from mpnb.serialize.pickler import Pickler
 
 _WHOLE_BASE = 64 * memory.LARGE  # A global view takes a base of up to this size along.
 
@@ -45,12 +45,12 @@ def _bases(array: Any) -> tuple[Any, Any]:
     return root, base
 
 
-def reduce_array(packer: Packer, array: Any) -> Any:
+def reduce_array(pickler: Pickler, array: Any) -> Any:
     numpy = sys.modules["numpy"]
-    plain = type(array) is numpy.ndarray or (packer.is_state and type(array) is numpy.memmap)
+    plain = type(array) is numpy.ndarray or (pickler.is_state and type(array) is numpy.memmap)
     if not plain or array.dtype.hasobject or array.nbytes == 0:
         return NotImplemented
-    return _reduce_state(packer, array) if packer.is_state else _reduce_message(packer, array)
+    return _reduce_state(pickler, array) if pickler.is_state else _reduce_message(pickler, array)
 
 
 def _view(array: Any, buffer: Any, offset: int) -> tuple[Any, ...]:
@@ -69,16 +69,18 @@ def _make_view(
     return array
 
 
-def _reduce_message(packer: Packer, array: Any) -> Any:
+def _reduce_message(pickler: Pickler, array: Any) -> Any:
     """A copy, as under fork, except that views which overlap still do when they arrive."""
     root, foreign = _bases(array)
     root = root if foreign is None else foreign
-    planned = packer.plan.get(id(root))
+    planned = pickler.plan.get(id(root))
     if planned is None:
-        packer.arrays.append((root, array))
+        pickler.arrays.append((root, array))
         return NotImplemented
     start, end = planned
-    whole = packer.once(root, lambda: Call(_make_bytes, bytes(memory.bytes_at(start, end - start))))
+    whole = pickler.once(
+        root, lambda: Call(_make_bytes, bytes(memory.bytes_at(start, end - start)))
+    )
     layout = array.shape, array.dtype, _bounds(array)[0] - start, array.strides, True
     return _make_view, (whole, *layout)
 
@@ -100,25 +102,25 @@ def views_in(arrays: list[tuple[Any, Any]]) -> dict[int, list[tuple[int, int, in
     }
 
 
-def _reduce_state(packer: Packer, array: Any) -> Any:
+def _reduce_state(pickler: Pickler, array: Any) -> Any:
     first, start, end = _bounds(array)
     root, foreign = _bases(array)
-    if foreign is not None and (span := _foreign_span(packer, foreign, start, end)):
+    if foreign is not None and (span := _foreign_span(pickler, foreign, start, end)):
         reduced = _view(array, span.holder, first - span.start)
         return reduced if type(array).__name__ != "memmap" else _as_memmap(array, reduced)
     contiguous = root.flags.forc and not root.dtype.hasobject
     if root is not array and contiguous and type(root) is type(array):
-        wanted = root.nbytes <= max(_WHOLE_BASE, 16 * array.nbytes) or packer.has_packed(root)
+        wanted = root.nbytes <= max(_WHOLE_BASE, 16 * array.nbytes) or pickler.has_packed(root)
         if wanted and (root.flags.writeable or not array.flags.writeable):
             return _view(array, root, first - _bounds(root)[1])
     if not array.flags.forc:
         copy = array.copy()
         copy.flags.writeable = array.flags.writeable
         return _view(copy, copy, 0)
-    if (span := packer.span_holding(start, end)) and span.holder is not array:
+    if (span := pickler.span_holding(start, end)) and span.holder is not array:
         return _view(array, span.holder, first - span.start)
-    packer.spans.add(memory.Span(start, end, array))
-    block = memory.block(packer, root, start, end - start)
+    pickler.spans.add(memory.Span(start, end, array))
+    block = memory.block(pickler, root, start, end - start)
     if isinstance(block, bytearray):
         return _make_owner, _view(array, block, 0)[1]
     return _view(array, block, 0)
@@ -130,7 +132,7 @@ def _make_owner(buffer: bytearray, *layout: Any) -> Any:
     return array
 
 
-def _foreign_span(packer: Packer, foreign: Any, start: int, end: int) -> memory.Span | None:
+def _foreign_span(pickler: Pickler, foreign: Any, start: int, end: int) -> memory.Span | None:
     if hasattr(foreign, "untyped_storage"):  # From `tensor.numpy()`.
         storage = foreign.untyped_storage()
         return memory.Span(storage.data_ptr(), storage.data_ptr() + storage.nbytes(), storage)
@@ -139,7 +141,7 @@ def _foreign_span(packer: Packer, foreign: Any, start: int, end: int) -> memory.
         return memory.Span(first, first + ctypes.sizeof(foreign), foreign)
     if not isinstance(foreign, mmap.mmap):
         return None
-    span = shared_holder(packer, start, end)
+    span = shared_holder(pickler, start, end)
     if span is None and not memoryview(foreign).readonly and not _is_private_memmap(start, end):
         raise pickle.PicklingError("it is a view of an mmap whose file or name is not known")
     return span
@@ -150,7 +152,7 @@ def _is_private_memmap(start: int, end: int) -> bool:
     return span is not None and getattr(span.holder, "mode", "") == "c"
 
 
-def shared_holder(packer: Packer, start: int, end: int) -> memory.Span | None:
+def shared_holder(pickler: Pickler, start: int, end: int) -> memory.Span | None:
     """Where these addresses are shared, with a holder that arrives as the same memory."""
     span = memory.shared_span(start, end)
     if span is None or not hasattr(span.holder, "filename"):
@@ -160,7 +162,7 @@ def shared_holder(packer: Packer, start: int, end: int) -> memory.Span | None:
         return None  # Its contents are this process's own, or the file has no name any more.
     offset = array.offset - array.offset % mmap.ALLOCATIONGRANULARITY
     arguments = os.fspath(array.filename), array.mode, offset, span.end - span.start
-    return span._replace(holder=packer.once(array._mmap, lambda: Call(_map_file, *arguments)))
+    return span._replace(holder=pickler.once(array._mmap, lambda: Call(_map_file, *arguments)))
 
 
 def _map_file(path: str, mode: str, offset: int, size: int) -> Any:
@@ -203,19 +205,19 @@ def _kept_by(holder: Any, buffer: Any) -> Any:
     return buffer
 
 
-def reduce_buffer(packer: Packer, buffer: Any) -> Any:
+def reduce_buffer(pickler: Pickler, buffer: Any) -> Any:
     """Arrow's memory, which pandas keeps its strings in."""
-    if not packer.is_state or buffer.size < memory.LARGE:
+    if not pickler.is_state or buffer.size < memory.LARGE:
         return NotImplemented
-    block = memory.block(packer, buffer, buffer.address, buffer.size)
+    block = memory.block(pickler, buffer, buffer.address, buffer.size)
     return sys.modules["pyarrow"].py_buffer, (block,)
 
 
-def reduce_memoryview(packer: Packer, view: memoryview) -> Any:
-    if packer.is_state and view.nbytes and view.c_contiguous and "numpy" in sys.modules:
+def reduce_memoryview(pickler: Pickler, view: memoryview) -> Any:
+    if pickler.is_state and view.nbytes and view.c_contiguous and "numpy" in sys.modules:
         array = sys.modules["numpy"].frombuffer(view.cast("B"), "uint8")
         return _make_memoryview, (array, view.format, view.shape)
-    if packer.is_state and isinstance(view.obj, mmap.mmap) and not view.readonly:
+    if pickler.is_state and isinstance(view.obj, mmap.mmap) and not view.readonly:
         raise pickle.PicklingError("it is a view of shared memory: send the block itself")
     return _make_memoryview, (bytearray(view), view.format, view.shape)
 

@@ -22,7 +22,7 @@ from mpnb.serialize import definitions
 from mpnb.serialize.os_handles import Call
 
 if TYPE_CHECKING:
-    from mpnb.serialize.pickler import Packer
+    from mpnb.serialize.pickler import Pickler
 
 MADE_WITH_THE_CLASS = {
     "__dict__", "__weakref__", "__slots__", "__slotnames__", "_abc_impl",
@@ -36,7 +36,7 @@ def _is_layout(cls: type, value: object) -> bool:
     return type(value).__name__ == "CField"
 
 
-def reduce_class(packer: Packer, cls: type, token: str) -> tuple[Any, ...]:
+def reduce_class(pickler: Pickler, cls: type, token: str) -> tuple[Any, ...]:
     if issubclass(cls, ctypes.Array) and cls._type_ * cls._length_ is cls:  # type: ignore[operator]
         return operator.mul, (cls._type_, cls._length_)
     if issubclass(cls, ctypes._Pointer):
@@ -58,13 +58,13 @@ def reduce_class(packer: Packer, cls: type, token: str) -> tuple[Any, ...]:
     if own.get("__annotate_func__") or own.get("__annotate__"):
         attributes["__annotations__"] = definitions.annotations_of(cls)
     if isinstance(annotations := attributes.get("__annotations__"), dict):
-        packer.reads.add_text(tuple(annotations.values()))
+        pickler.reads.add_text(tuple(annotations.values()))
     virtual = []
     if "_abc_impl" in own:
         virtual = [ref() for ref in abc._get_dump(cls)[0]]  # type: ignore[attr-defined]
-    packer.note_class(cls)
-    head = definitions.heading(packer, cls, token)
-    state = token, packer.copyable_parts(cls, token, attributes), virtual
+    pickler.note_class(cls)
+    head = definitions.heading(pickler, cls, token)
+    state = token, pickler.copyable_parts(cls, token, attributes), virtual
     # Some built-in metaclasses cannot be imported, but a base brings its own.
     meta = next((Call(type, base) for base in cls.__bases__ if type(base) is type(cls)), type(cls))
     arguments = head, meta, cls.__name__, cls.__bases__, body

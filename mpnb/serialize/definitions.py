@@ -19,7 +19,7 @@ from mpnb.namespace import bytecode, identity, scripts
 from mpnb.namespace.scripts import variables
 
 if TYPE_CHECKING:
-    from mpnb.serialize.pickler import Packer
+    from mpnb.serialize.pickler import Pickler
 
 _FUNCTION_ATTRIBUTES = (
     "__name__", "__qualname__", "__module__", "__doc__", "__defaults__", "__kwdefaults__",
@@ -51,10 +51,10 @@ def wants_filling(token: str | None) -> bool:
     return True
 
 
-def heading(packer: Packer, definition: Any, token: str | None) -> tuple[str | None, str, bool]:
+def heading(pickler: Pickler, definition: Any, token: str | None) -> tuple[str | None, str, bool]:
     """The arguments of `register` that follow the definition itself."""
     name = identity.name_of(definition) if token else ""
-    return token, name, packer.downward
+    return token, name, pickler.downward
 
 
 def annotations_of(owner: Any) -> dict[str, Any]:
@@ -82,13 +82,13 @@ def _make_module(basics: dict[str, Any]) -> ModuleType:
     return module
 
 
-def _other_namespace(packer: Packer, namespace: dict[str, Any]) -> Any:
-    return packer.once(namespace, lambda: OtherNamespace(namespace))
+def _other_namespace(pickler: Pickler, namespace: dict[str, Any]) -> Any:
+    return pickler.once(namespace, lambda: OtherNamespace(namespace))
 
 
-def _is_shared(packer: Packer, script: scripts.Script) -> bool:
+def _is_shared(pickler: Pickler, script: scripts.Script) -> bool:
     """Whether the receiver has its globals, or can get them. No one can ask a worker for any."""
-    return packer.downward or script.known_above or not host.in_worker
+    return pickler.downward or script.known_above or not host.in_worker
 
 
 def notebook_module() -> Any:
@@ -97,23 +97,23 @@ def notebook_module() -> Any:
     return main if vars(main) is host.main_namespace else scripts.View(host.main_namespace)
 
 
-def reduce_module(packer: Packer, module: ModuleType) -> tuple[Any, ...]:
+def reduce_module(pickler: Pickler, module: ModuleType) -> tuple[Any, ...]:
     name, namespace = module.__name__, vars(module)
     if namespace is host.main_namespace:
         return notebook_module, ()
     listed = sys.modules.get(name) is module
     if listed and identity.is_importable_module(name):
-        packer.reads.names.update(namespace.get("__notebook_names__", ()))
+        pickler.reads.names.update(namespace.get("__notebook_names__", ()))
         return importlib.import_module, (name,)
     for alias, other in list(sys.modules.items()):
         if other is module and identity.is_importable_module(alias):
             return importlib.import_module, (alias,)
-    if (script := scripts.of_module(module)) and _is_shared(packer, script):
-        packer.reads.names |= script.names()
+    if (script := scripts.of_module(module)) and _is_shared(pickler, script):
+        pickler.reads.names |= script.names()
         return scripts.module_for, script.heading
     left_out = ("__builtins__", "__loader__", "__spec__")
     state = {key: value for key, value in namespace.items() if key not in left_out}
-    shell = _other_namespace(packer, namespace)
+    shell = _other_namespace(pickler, namespace)
     return _same, (shell,), (state, listed), None, None, _fill_module
 
 
@@ -131,13 +131,13 @@ def _fill_module(module: ModuleType, packed: tuple[dict[str, Any], bool]) -> Non
 _marshalled: weakref.WeakKeyDictionary[CodeType, tuple[str, bytes]] = weakref.WeakKeyDictionary()
 
 
-def reduce_code(packer: Packer, compiled: CodeType) -> tuple[Any, ...]:
+def reduce_code(pickler: Pickler, compiled: CodeType) -> tuple[Any, ...]:
     filename, data = _marshalled.get(compiled, ("", b""))
     if filename != compiled.co_filename:  # Code from two cells can be equal.
         filename, data = _marshalled[compiled] = compiled.co_filename, marshal.dumps(compiled)
-    source = packer.once(filename, lambda: bytecode.source_of(filename))
+    source = pickler.once(filename, lambda: bytecode.source_of(filename))
     # A message does not repeat the cell's text for each task: the worker asks for it once.
-    enclosed = packer.is_state or (host.in_worker and not packer.downward)
+    enclosed = pickler.is_state or (host.in_worker and not pickler.downward)
     return _make_code, (data, source if enclosed else None, source is not None)
 
 
@@ -151,7 +151,7 @@ def _make_code(data: bytes, source: bytecode.Source | None, has_source: bool) ->
     return compiled
 
 
-def reduce_cell(_packer: Packer, cell: CellType) -> tuple[Any, ...]:
+def reduce_cell(_pickler: Pickler, cell: CellType) -> tuple[Any, ...]:
     try:
         return _make_cell, (), (cell.cell_contents,), None, None, _fill_cell
     except ValueError:
@@ -166,7 +166,7 @@ def _fill_cell(cell: CellType, contents: tuple[Any]) -> None:
     cell.cell_contents = contents[0]
 
 
-def reduce_function(packer: Packer, function: FunctionType, token: str | None) -> tuple[Any, ...]:
+def reduce_function(pickler: Pickler, function: FunctionType, token: str | None) -> tuple[Any, ...]:
     namespace, reads = function.__globals__, bytecode.reads_of(function.__code__)
     module_name = namespace.get("__name__")
     attributes = {n: getattr(function, n) for n in _FUNCTION_ATTRIBUTES if hasattr(function, n)}
@@ -174,24 +174,24 @@ def reduce_function(packer: Packer, function: FunctionType, token: str | None) -
     own_globals: dict[str, Any] = {}
     home: Any = None
     if namespace is host.main_namespace:
-        packer.note_function(function, reads)
-        packer.reads.add_text(tuple(a for a in attributes["__annotations__"].values()))
+        pickler.note_function(function, reads)
+        pickler.reads.add_text(tuple(a for a in attributes["__annotations__"].values()))
     elif identity.is_importable_module(module_name) and (
         getattr(sys.modules[namespace["__name__"]], "__dict__", None) is namespace
     ):
         home = module_name
-    elif (script := scripts.of_function(function)) and _is_shared(packer, script):
+    elif (script := scripts.of_function(function)) and _is_shared(pickler, script):
         home = script
         reads = bytecode.Reads()
         reads.add(bytecode.reads_of(function.__code__))
         reads.add_text(tuple(attributes["__annotations__"].values()))
-        packer.note_function(function, script.qualify(reads))
+        pickler.note_function(function, script.qualify(reads))
     else:
-        home = _other_namespace(packer, namespace)
+        home = _other_namespace(pickler, namespace)
         own_globals = {name: namespace[name] for name in reads.names if name in namespace}
-    attributes = packer.copyable_parts(function, token, attributes)
+    attributes = pickler.copyable_parts(function, token, attributes)
     closure = function.__closure__
-    arguments = heading(packer, function, token), function.__code__, home, closure
+    arguments = heading(pickler, function, token), function.__code__, home, closure
     state = token, attributes, function.__dict__, own_globals, closure
     return _make_function, arguments, state, None, None, _fill_function
 
@@ -237,8 +237,8 @@ def _fill_function(function: FunctionType, state: tuple[Any, ...]) -> None:
             cell.cell_contents = sent_cell.cell_contents
 
 
-def reduce_cached_function(packer: Packer, cached: Any, token: str | None) -> tuple[Any, ...]:
-    arguments = heading(packer, cached, token), cached.__wrapped__, cached.cache_parameters()
+def reduce_cached_function(pickler: Pickler, cached: Any, token: str | None) -> tuple[Any, ...]:
+    arguments = heading(pickler, cached, token), cached.__wrapped__, cached.cache_parameters()
     return _make_cached, arguments, (token, vars(cached)), None, None, _fill_cached
 
 

@@ -17,10 +17,10 @@ from mpnb.serialize.os_handles import Call
 from mpnb.system import Handle, as_descriptor
 
 if TYPE_CHECKING:
-    from mpnb.serialize.pickler import Packer
+    from mpnb.serialize.pickler import Pickler
 
 
-def reduce_stream(packer: Packer, stream: Any) -> Any:
+def reduce_stream(pickler: Pickler, stream: Any) -> Any:
     for name in ("stdout", "stderr"):
         if stream is getattr(sys, name) or stream is getattr(sys, f"__{name}__"):
             return getattr, (sys, name)
@@ -32,7 +32,7 @@ def reduce_stream(packer: Packer, stream: Any) -> Any:
     if stream.closed:
         return _closed_file, (getattr(stream, "name", ""),)
     if stream.writable():
-        return _reduce_appending(packer, stream)
+        return _reduce_appending(pickler, stream)
     if kind is io.TextIOWrapper:
         if not stream.seekable():
             raise PicklingError(NOT_ON_DISK)
@@ -47,16 +47,16 @@ def reduce_stream(packer: Packer, stream: Any) -> Any:
     return _reduce_compressed(stream)
 
 
-def _lend(packer: Packer, file: Any) -> Call:
+def _lend(pickler: Pickler, file: Any) -> Call:
     """The same open file, as under fork: with a position each, lines would be overwritten."""
     file.flush()
     descriptor = file.fileno()
     if sys.platform == "win32":
         descriptor = importlib.import_module("msvcrt").get_osfhandle(descriptor)
-    return packer.lend(Handle.duplicate(descriptor))
+    return pickler.lend(Handle.duplicate(descriptor))
 
 
-def _reduce_appending(packer: Packer, stream: Any) -> Any:
+def _reduce_appending(pickler: Pickler, stream: Any) -> Any:
     """Only a file that appends at once: no one overwrites another, and no ending loses a line."""
     is_text = type(stream) is io.TextIOWrapper
     raw = stream
@@ -64,9 +64,11 @@ def _reduce_appending(packer: Packer, stream: Any) -> Any:
         raw = getattr(stream.buffer, "raw", stream.buffer)
     elif is_text and stream.write_through:
         raw = stream.buffer
-    if type(raw) is not io.FileIO or raw.mode != "ab" or not packer.downward:
+    if type(raw) is not io.FileIO or raw.mode != "ab" or not pickler.downward:
         raise PicklingError(WRITABLE)
-    binary = Call(_append_to, _lend(packer, stream), raw.name, is_text and stream.buffer is not raw)
+    binary = Call(
+        _append_to, _lend(pickler, stream), raw.name, is_text and stream.buffer is not raw
+    )
     return _reduce_text(stream, binary, None) if is_text else binary.reduction
 
 
@@ -126,13 +128,13 @@ def _reopen_compressed(module: str, path: str, options: dict[str, Any], position
     return _at(importlib.import_module(module).open(path, "rb", **options), position)
 
 
-def reduce_npz(_packer: Packer, archive: Any) -> Any:
+def reduce_npz(_pickler: Pickler, archive: Any) -> Any:
     if archive.zip is None:
         raise PicklingError("it has been closed")
     return type(archive), (archive.zip.fp, True, archive.allow_pickle, archive.pickle_kwargs)
 
 
-def reduce_library(_packer: Packer, library: Any) -> Any:
+def reduce_library(_pickler: Pickler, library: Any) -> Any:
     """Its handle is only a number, which would cross without complaint and then mean nothing."""
     signatures = {
         name: {part: getattr(function, part) for part in ("argtypes", "restype", "errcheck")}
@@ -154,12 +156,12 @@ def _load_library(cls: Any, name: str, uses_errno: bool, signatures: dict[str, A
     return library
 
 
-def reduce_log_handler(packer: Packer, handler: logging.Handler) -> Any:
+def reduce_log_handler(pickler: Pickler, handler: logging.Handler) -> Any:
     state = {name: value for name, value in vars(handler).items() if name != "lock"}
     file = None
     if isinstance(handler, logging.FileHandler):
-        if handler.stream and not packer.is_loose:
-            file = _lend(packer, handler.stream)
+        if handler.stream and not pickler.is_queue_item:
+            file = _lend(pickler, handler.stream)
         state.update(stream=None, mode="a")
     return _make_log_handler, (type(handler),), (state, file), None, None, _fill_log_handler
 
@@ -178,7 +180,7 @@ def _fill_log_handler(handler: Any, packed: tuple[dict[str, Any], Handle | None]
         handler.stream = open(as_descriptor(file), "a", **text)  # noqa: SIM115
 
 
-def reduce_hdf5(_packer: Packer, node: Any) -> Any:
+def reduce_hdf5(_pickler: Pickler, node: Any) -> Any:
     if type(node).__module__.partition(".")[0] != "h5py":
         return NotImplemented
     file = node.file

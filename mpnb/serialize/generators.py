@@ -9,11 +9,11 @@ from types import FunctionType
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from mpnb.serialize.pickler import Packer
+    from mpnb.serialize.pickler import Pickler
 
 
-def reduce_generator(packer: Packer, generator: Any) -> Any:
-    if not packer.is_state:  # As an argument, a result or an item, it fails under fork too.
+def reduce_generator(pickler: Pickler, generator: Any) -> Any:
+    if not pickler.is_state:  # As an argument, a result or an item, it fails under fork too.
         return NotImplemented
     if (state := inspect.getgeneratorstate(generator)) == inspect.GEN_CLOSED:
         return _finished, ()

@@ -14,7 +14,7 @@ from mpnb.serialize.classes import native
 from mpnb.state import imports
 
 if TYPE_CHECKING:
-    from mpnb.serialize.pickler import Packer
+    from mpnb.serialize.pickler import Pickler
 
 _IMMUTABLE: tuple[Any, ...] = (tuple, frozenset, str, bytes, int, float)
 _MAPPINGS: tuple[Any, ...] = (collections.OrderedDict, collections.defaultdict, dict)
@@ -77,12 +77,12 @@ def _is_atom(value: Any) -> bool:
     return type(value) in paths.ATOMS or (type(value) is tuple and all(map(_is_atom, value)))
 
 
-def _reduce_as_it_is(packer: Packer, value: Any) -> Any:
+def _reduce_as_it_is(pickler: Pickler, value: Any) -> Any:
     """Copy its memory, as fork does, and call no `__new__`, `__getattr__` or `__setitem__`."""
     cls = type(value)
     base = _builtin_base(cls)
     new = getattr(cls.__new__, "__code__", None)
-    if base is object and new and new.co_argcount == 1 and not packer.is_state:
+    if base is object and new and new.co_argcount == 1 and not pickler.is_state:
         return NotImplemented  # Such as a singleton, which as an argument becomes the worker's own.
     own, slots = _attributes(value)
     seed: tuple[Any, ...] = ()
@@ -104,13 +104,13 @@ def _reduce_as_it_is(packer: Packer, value: Any) -> Any:
     return _make, (cls, base, seed, early), (base, own, slots, items), None, None, _fill
 
 
-def _reduce_with_its_class(packer: Packer, value: Any) -> Any:
+def _reduce_with_its_class(pickler: Pickler, value: Any) -> Any:
     """A class that a library makes for one object, as pint does for a registry, cannot be
     imported. So its own pickling gives an instance of some other class."""
-    if packer.is_state and (
-        not _defines(type(value), *_PROTOCOL) or packer.can_cross(_attributes(value), value)
+    if pickler.is_state and (
+        not _defines(type(value), *_PROTOCOL) or pickler.can_cross(_attributes(value), value)
     ):
-        return _reduce_as_it_is(packer, value)
+        return _reduce_as_it_is(pickler, value)
     return NotImplemented
 
 
@@ -138,9 +138,9 @@ def _fill(value: Any, state: tuple[Any, ...]) -> None:
         base.__init__(value, *items[: 1 + (base is collections.deque)])
 
 
-def _reduce_with_what_was_dropped(packer: Packer, value: Any) -> Any:
+def _reduce_with_what_was_dropped(pickler: Pickler, value: Any) -> Any:
     """A forked child has the attributes that `__getstate__` leaves out of saved files."""
-    if not packer.is_state:
+    if not pickler.is_state:
         return NotImplemented
     state, (own, _) = value.__getstate__(), _attributes(value)
     if not isinstance(state, dict):
@@ -148,7 +148,7 @@ def _reduce_with_what_was_dropped(packer: Packer, value: Any) -> Any:
     dropped = {
         name: item
         for name, item in (own or {}).items()
-        if item is not None and state.get(name) is None and packer.can_cross(item, value)
+        if item is not None and state.get(name) is None and pickler.can_cross(item, value)
     }
     return object.__new__, (type(value),), (state, dropped), None, None, _fill_dropped
 
@@ -165,7 +165,7 @@ def _fill_dropped(value: Any, packed: tuple[dict[str, Any], dict[str, Any]]) -> 
             own[name] = item
 
 
-def reduce_enum_member(_packer: Packer, member: enum.Enum) -> Any:
+def reduce_enum_member(_pickler: Pickler, member: enum.Enum) -> Any:
     """An enum's members are among its attributes, so they must be made before it is whole."""
     cls: Any = type(member)
     if identity.is_importable(cls):
@@ -195,7 +195,7 @@ def _fill_member(member: enum.Enum, attributes: dict[str, Any]) -> None:
         vars(member).setdefault(name, value)
 
 
-def reduce_exception(packer: Packer, error: BaseException) -> Any:
+def reduce_exception(pickler: Pickler, error: BaseException) -> Any:
     """Plain pickle calls the class with `args`, which is wrong if it has its own `__init__`."""
     cls = type(error)
     if cls.__module__ == "builtins" or any(

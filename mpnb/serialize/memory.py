@@ -16,7 +16,7 @@ from mpnb.system import Handle, create_memory, machine, map_memory
 from mpnb.system.janitor import janitor
 
 if TYPE_CHECKING:
-    from mpnb.serialize.pickler import Packer
+    from mpnb.serialize.pickler import Pickler
 
 LARGE = 1 << 20
 MAX_BLOCKS = 500  # In one pickle. Each holds a descriptor until it has been unpacked.
@@ -94,19 +94,19 @@ def forget_written() -> None:
     _written.clear()
 
 
-def block(packer: Packer, owner: Any, address: int, size: int, large: int = LARGE) -> Any:
+def block(pickler: Pickler, owner: Any, address: int, size: int, large: int = LARGE) -> Any:
     """Something that arrives as a private, writable buffer with these bytes."""
-    packer.check_room(size)
-    if packer.dry:
-        packer.size += size
+    pickler.check_room(size)
+    if pickler.dry:
+        pickler.size += size
         return None
-    if size < large or len(packer.lender.handles) >= MAX_BLOCKS:
+    if size < large or len(pickler.lender.handles) >= MAX_BLOCKS:
         return bytearray(bytes_at(address, size)) if size else bytearray()
-    packer.size += size
-    if packer.is_state:
-        return Call(_map, packer.lend(_write_or_reuse(owner, address, size)), size, True)
+    pickler.size += size
+    if pickler.is_state:
+        return Call(_map, pickler.lend(_write_or_reuse(owner, address, size)), size, True)
     # Only one process will ever read a message, so its pages need no copy when it writes.
-    return Call(_map, packer.lend(_write(address, size)), size, False)
+    return Call(_map, pickler.lend(_write(address, size)), size, False)
 
 
 def _map(handle: Handle, size: int, private: bool) -> Any:

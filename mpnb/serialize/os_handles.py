@@ -22,7 +22,7 @@ from mpnb.system import Handle, map_memory
 from mpnb.system.janitor import janitor
 
 if TYPE_CHECKING:
-    from mpnb.serialize.pickler import Packer
+    from mpnb.serialize.pickler import Pickler
 
 _unpacking = threading.local()
 
@@ -94,13 +94,13 @@ def _redeem(ticket: Any) -> Handle:
     return Handle(ticket.detach())
 
 
-def reduce_connection(packer: Packer, connection: Any) -> Any:
+def reduce_connection(pickler: Pickler, connection: Any) -> Any:
     flags = connection.readable, connection.writable
     if connection.closed:
         return _make_connection, (type(connection), None, *flags)
-    if packer.is_loose:
+    if pickler.is_queue_item:
         return NotImplemented
-    lent = packer.lend(Handle.duplicate(connection.fileno()))
+    lent = pickler.lend(Handle.duplicate(connection.fileno()))
     return _make_connection, (type(connection), lent, *flags)
 
 
@@ -111,12 +111,12 @@ def _make_connection(cls: Any, handle: Handle | None, readable: bool, writable: 
     return connection
 
 
-def reduce_socket(packer: Packer, socket: Any) -> Any:
-    if packer.is_loose or type(socket).__module__ != "socket":
+def reduce_socket(pickler: Pickler, socket: Any) -> Any:
+    if pickler.is_queue_item or type(socket).__module__ != "socket":
         return NotImplemented
-    if not packer.is_state and sys.platform == "win32":
+    if not pickler.is_state and sys.platform == "win32":
         return NotImplemented
-    lent = packer.lend(Handle.duplicate(socket.fileno()))
+    lent = pickler.lend(Handle.duplicate(socket.fileno()))
     return _make_socket, (type(socket), socket.family, socket.type, lent, socket.gettimeout())
 
 
@@ -136,7 +136,7 @@ def make_lock(stock: Any, lock: Any, kind: int, value: int, maximum: int, *, ctx
     _locks[id(lock._semlock)] = lock
 
 
-def reduce_semaphore(_packer: Packer, semaphore: Any) -> Any:
+def reduce_semaphore(_pickler: Pickler, semaphore: Any) -> Any:
     """What a lock's `acquire` and `release` are bound to."""
     lock = _locks.get(id(semaphore))
     return NotImplemented if lock is None else (getattr, (lock, "_semlock"))
@@ -157,11 +157,11 @@ def _keep_reachable(lock: Any, kind: int, value: int, maximum: int) -> None:
     lock._make_methods()
 
 
-def reduce_lock(packer: Packer, lock: Any) -> Any:
+def reduce_lock(pickler: Pickler, lock: Any) -> Any:
     file = getattr(lock, "_mpnb_file", None)
-    if file is None or packer.is_loose:
+    if file is None or pickler.is_queue_item:
         return NotImplemented
-    lent = packer.lend(Handle.duplicate(file.value))
+    lent = pickler.lend(Handle.duplicate(file.value))
     return _make_lock, (type(lock), lent, lock._semlock.kind, lock._semlock.maxvalue)
 
 

@@ -40,14 +40,14 @@ class Route(enum.Enum):
     STATE = "a global, a dataset, or the arguments of a process"
     TASK = "a task, on its way to a pool's worker"
     RESULT = "a task's result, or a loader's batch"
-    LOOSE = "an item on a queue or a pipe, which any process may read"
+    QUEUE = "an item on a queue or a pipe, which any process may read"
 
 
 class TooLarge(BaseException):
     """Raised to abandon a pickle that has passed its limit."""
 
 
-class _Pickler(pickle.Pickler):
+class _Writer(pickle.Pickler):
     """A subclass, so that an instance can be given its hooks."""
 
 
@@ -74,7 +74,7 @@ class _lazy(Generic[T]):
         return value
 
 
-class Packer:
+class Pickler:
     """Packs one object. Subclasses say which definitions the receiver can find by itself."""
 
     route: Route
@@ -99,8 +99,8 @@ class Packer:
         return self.route is Route.STATE
 
     @property
-    def is_loose(self) -> bool:
-        return self.route is Route.LOOSE
+    def is_queue_item(self) -> bool:
+        return self.route is Route.QUEUE
 
     @property
     def downward(self) -> bool:
@@ -141,7 +141,9 @@ class Packer:
         return id(value) in self._marked
 
     def lend(self, handle: Handle) -> Call:
-        return lend_once(handle) if self.is_loose and not self.dry else self.lender.lend(handle)
+        return (
+            lend_once(handle) if self.is_queue_item and not self.dry else self.lender.lend(handle)
+        )
 
     def check_room(self, size: int) -> None:
         """Before something large is copied."""
@@ -177,7 +179,7 @@ class Packer:
             return self._reduce_definition(value, kind)
         self._last = value
         own, shared, _ = reducers.for_type(kind)
-        if self._outer_popens is None and not self.is_loose:
+        if self._outer_popens is None and not self.is_queue_item:
             self._pose_as_popen()
         custom = _STOCK_REDUCERS.get(kind) or copyreg.dispatch_table.get(kind)
         if other := sys.modules.get("multiprocess.reduction"):
@@ -224,20 +226,20 @@ class Packer:
         for context, _ in self._outer_popens:
             context.set_spawning_popen(self.lender)
 
-    def _write(self, pickler: Any) -> None:
-        pickler.dump(self.root)
+    def _write(self, writer: Any) -> None:
+        writer.dump(self.root)
 
-    def _attempt(self, pickler_type: Any = _Pickler) -> bytes:
+    def _attempt(self, writer_type: Any = _Writer) -> bytes:
         file = io.BytesIO()
         if self.limit:
             file = _LimitedFile()
             file.limit = self.limit
-        pickler = pickler_type(file, self.protocol)
-        pickler.reducer_override = self._reduce
+        writer = writer_type(file, self.protocol)
+        writer.reducer_override = self._reduce
         if self.persistent_id:
-            pickler.persistent_id = self.persistent_id
+            writer.persistent_id = self.persistent_id
         try:
-            self._write(pickler)
+            self._write(writer)
         finally:
             if self._outer_popens is not None:
                 for context, outer in self._outer_popens:
@@ -250,7 +252,7 @@ class Packer:
             for context, _ in self._outer_popens or ():
                 context.set_spawning_popen(self.lender)
 
-        if not self.is_loose:
+        if not self.is_queue_item:
             self._pose_as_popen()
         return self._attempt(functools.partial(DeepPickler, enter_thread=enter_thread))
 
@@ -304,7 +306,7 @@ def _reduce_builtin_type(cls: type) -> Any:
     return reduced
 
 
-class Probe(Packer):
+class Probe(Pickler):
     """Packs as for a global, but only to learn whether it can be done, and how large it is."""
 
     route, protocol, dry = Route.STATE, 5, True

@@ -23,12 +23,12 @@ from mpnb.serialize import arrays, definitions, files, generators, instances, os
 from mpnb.state.modules import baseline
 
 if TYPE_CHECKING:
-    from mpnb.serialize.pickler import Packer
+    from mpnb.serialize.pickler import Pickler
 
-Reducer = Callable[["Packer", Any], Any]
+Reducer = Callable[[Pickler, Any], Any]
 
 
-def _method(_packer: Packer, method: Any) -> Any:
+def _method(_pickler: Pickler, method: Any) -> Any:
     owner, name = method.__self__, getattr(method.__func__, "__name__", "")
     # A library's own method goes by name. In a cycle, a cell's class may not be whole yet.
     cls = owner if isinstance(owner, type) else type(owner)
@@ -47,7 +47,7 @@ def _bind(function: Any, owner: Any) -> Any:
     return MethodType(function, owner)
 
 
-def _thread_local(_packer: Packer, local: Any) -> Any:
+def _thread_local(_pickler: Pickler, local: Any) -> Any:
     return _make_thread_local, (type(local),), dict(vars(local))
 
 
@@ -59,12 +59,12 @@ def _new_lock() -> Any:
     return threading.Lock()
 
 
-def _thread_pool(_packer: Packer, pool: Any) -> Any:
+def _thread_pool(_pickler: Pickler, pool: Any) -> Any:
     setup = getattr(pool, "_initializer", None), getattr(pool, "_initargs", ())
     return type(pool), (pool._max_workers, pool._thread_name_prefix, *setup)
 
 
-def _weak_reference(_packer: Packer, reference: Any) -> Any:
+def _weak_reference(_pickler: Pickler, reference: Any) -> Any:
     if type(reference) is not weakref.ref:
         return NotImplemented
     return _make_weak_reference, (reference(),)
@@ -74,15 +74,15 @@ def _make_weak_reference(target: Any) -> Any:
     return weakref.ref(set() if target is None else target)
 
 
-def _weak_proxy(_packer: Packer, proxy: Any) -> Any:
+def _weak_proxy(_pickler: Pickler, proxy: Any) -> Any:
     return weakref.proxy, (proxy.__repr__.__self__,)
 
 
-def _weak_mapping(_packer: Packer, mapping: Any) -> Any:
+def _weak_mapping(_pickler: Pickler, mapping: Any) -> Any:
     return type(mapping), (), None, None, iter(list(mapping.items()))
 
 
-def _context_variable(_packer: Packer, variable: Any) -> Any:
+def _context_variable(_pickler: Pickler, variable: Any) -> Any:
     def value_in(context: contextvars.Context) -> list[Any]:
         try:
             return [context.run(variable.get)]
@@ -100,7 +100,7 @@ def _make_context_variable(name: str, default: list[Any], current: list[Any]) ->
     return variable
 
 
-def _counter(_packer: Packer, counter: Any) -> Any:
+def _counter(_pickler: Pickler, counter: Any) -> Any:
     if sys.version_info < (3, 12):
         return NotImplemented
     numbers = re.findall(r"[^(, )]+", repr(counter))[1:]  # Python 3.14 no longer pickles it.
@@ -110,7 +110,7 @@ def _counter(_packer: Packer, counter: Any) -> Any:
 def _type_name(*parts: str) -> Reducer:
     """For typing's named objects, which pickle would look for in `__main__`."""
 
-    def reduce(_packer: Packer, value: Any) -> Any:
+    def reduce(_pickler: Pickler, value: Any) -> Any:
         if value.__module__ != "__main__":
             return NotImplemented
         return type(value), (value.__name__, *(getattr(value, part) for part in parts))
@@ -118,11 +118,11 @@ def _type_name(*parts: str) -> Reducer:
     return reduce
 
 
-def _cached_property(_packer: Packer, cached: Any) -> Any:
+def _cached_property(_pickler: Pickler, cached: Any) -> Any:
     return type(cached), (cached.func,), {"attrname": cached.attrname}
 
 
-def _property(_packer: Packer, descriptor: Any) -> Any:
+def _property(_pickler: Pickler, descriptor: Any) -> Any:
     parts = descriptor.fget, descriptor.fset, descriptor.fdel, descriptor.__doc__
     return _make_property, (type(descriptor), parts), getattr(descriptor, "__dict__", None)
 
@@ -133,7 +133,7 @@ def _make_property(cls: type[property], parts: tuple[Any, ...]) -> property:
     return descriptor
 
 
-def whole_dictionary(packer: Packer, value: Any) -> Any:
+def whole_dictionary(pickler: Pickler, value: Any) -> Any:
     """Ignore a `__getstate__` that refuses, or that leaves out what a forked child would have."""
     new = copyreg.__newobj__  # type: ignore[attr-defined]
     return new, (type(value),), dict(vars(value)), None, None, _fill_dictionary
@@ -143,30 +143,30 @@ def _fill_dictionary(value: Any, state: dict[str, Any]) -> None:
     vars(value).update(state)
 
 
-def _codec_stream(packer: Packer, stream: Any) -> Any:
+def _codec_stream(pickler: Pickler, stream: Any) -> Any:
     if any(base.__module__ == "_multibytecodec" for base in type(stream).__mro__):
         raise PicklingError("its codec keeps its state in C; use the built-in open()")
-    return whole_dictionary(packer, stream)
+    return whole_dictionary(pickler, stream)
 
 
 def _global_generator(module: str, name: str) -> Reducer:
     """What `random.random` and `numpy.random.rand` are bound to. A worker has its own."""
 
-    def reduce(_packer: Packer, generator: Any) -> Any:
+    def reduce(_pickler: Pickler, generator: Any) -> Any:
         is_global = generator is getattr(sys.modules.get(module), name, None)
         return (getattr, (sys.modules[module], name)) if is_global else NotImplemented
 
     return reduce
 
 
-def reduce_replaced(_packer: Packer, value: Any) -> Any:
+def reduce_replaced(_pickler: Pickler, value: Any) -> Any:
     """A built-in or a class that has been replaced in its module, and that a wrapper calls."""
     address = baseline.address_of_replaced(value)
     return (baseline.resolve, (address,)) if address else NotImplemented
 
 
 def _refuse(reason: str) -> Reducer:
-    def refuse(_packer: Packer, _value: Any) -> Any:
+    def refuse(_pickler: Pickler, _value: Any) -> Any:
         raise PicklingError(reason)
 
     return refuse

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from mpnb.base.errors import TransferError, message
 
 if TYPE_CHECKING:
-    from mpnb.serialize.pickler import Packer
+    from mpnb.serialize.pickler import Pickler
 
 Query = Callable[[str], list[Any]]
 
@@ -135,7 +135,7 @@ def _pragmas(query: Query, databases: list[str]) -> dict[str, Any]:
     return values
 
 
-def reduce_connection(_packer: Packer, connection: Any) -> Any:
+def reduce_connection(_pickler: Pickler, connection: Any) -> Any:
     sqlite3 = sys.modules["sqlite3"]
     if _has_callback(connection):
         raise PicklingError("it has an authorizer, a progress handler or a trace callback")
@@ -176,7 +176,7 @@ def _connect(cls: Any, options: Options) -> Any:
     return connection
 
 
-def reduce_cursor(_packer: Packer, cursor: Any) -> Any:
+def reduce_cursor(_pickler: Pickler, cursor: Any) -> Any:
     sqlite3 = sys.modules["sqlite3"]
     # A cursor steps one row ahead, and lets go of its statement when there is none.
     is_active = any(type(part).__name__ == "Statement" for part in gc.get_referents(cursor))

@@ -113,13 +113,13 @@ class CellModule:
 
     def _definitions(self) -> dict[str, Any]:
         found = {}
-        for node in filter(self._is_rehearsed, self._statements):
+        for node in filter(self._is_replayed, self._statements):
             for part in syntax.outside_definitions(node):
                 if isinstance(part, syntax.Definition) and self.holds(part.name):
                     found[part.name] = host.main_namespace[part.name]
         return found
 
-    def _is_rehearsed(self, node: ast.stmt) -> bool:
+    def _is_replayed(self, node: ast.stmt) -> bool:
         if self.setup:
             return True
         if isinstance(node, syntax.Definition):
@@ -155,7 +155,7 @@ class CellModule:
             if identity.is_definition(value) and not identity.is_importable(value)
         }
 
-    def rehearsed_tokens(self) -> set[str]:
+    def replayed_tokens(self) -> set[str]:
         return set() if self.setup else set(self._tokens().values())
 
     def _deleted_inputs(self) -> dict[str, Any]:
@@ -166,7 +166,7 @@ class CellModule:
 
     def step(self) -> tuple[replay.Run, Reads]:
         """What a worker runs for this cell, and the globals that it needs."""
-        nodes = list(filter(self._is_rehearsed, self._statements))
+        nodes = list(filter(self._is_replayed, self._statements))
         compiled = [self.compile(node) for node in nodes]
         reads = Reads(names=set(self._definitions()))
         first = set().union(*map(syntax.names_read_at_once, nodes))

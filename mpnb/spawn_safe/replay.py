@@ -17,7 +17,7 @@ from mpnb.namespace import identity, serials
 from mpnb.namespace.bytecode import Reads
 from mpnb.serialize.os_handles import Call
 from mpnb.state.modules import setups
-from mpnb.state.receiver import global_value, holdings
+from mpnb.state.receiver import global_value, receiver
 
 # What this worker ran and made again, so that workers of its own can do the same.
 runs: dict[str, Run] = {}
@@ -88,35 +88,35 @@ class Run:
         if self.setup:
             self._set_up()
         else:
-            self._rehearse()
+            self._replay()
         for name, serial in self.own.items():
-            holdings.held[name] = serial
-            holdings.due.pop(name, None)
+            receiver.held[name] = serial
+            receiver.due.pop(name, None)
 
     def _set_up(self) -> None:
-        holdings.bind_with_all_they_read(self.reads)
+        receiver.bind_with_all_they_read(self.reads)
         host.main_namespace.update(self.inputs)
         try:
             with setups.recorded(self.name):
                 for statement in self.statements:
                     _execute(statement)
         except Exception as error:
-            if self.began >= holdings.forked_at:
+            if self.began >= receiver.forked_at:
                 self.failure, self._failed_at = error, error.__traceback__
-                holdings.held.update(dict.fromkeys(self.names, serials.UNBOUND))
+                receiver.held.update(dict.fromkeys(self.names, serials.UNBOUND))
                 raise
             # Some things can be done once in a process, and a forked one has done them.
             self._warn(error, "It keeps what it inherited.")
         self._adopt(host.main_namespace)
         for name in self.names | self.inputs.keys():  # So that a later binding replaces them.
-            holdings.held.setdefault(name, serials.UNBOUND)
+            receiver.held.setdefault(name, serials.UNBOUND)
 
-    def _rehearse(self) -> None:
+    def _replay(self) -> None:
         """The definitions run for the sake of their effects on libraries. What they do to the
         notebook's variables has been done once already, so they get scratch copies of those."""
         namespace = host.main_namespace
-        with holdings.scratch():
-            holdings.bind_with_all_they_read(self.reads)
+        with receiver.scratch():
+            receiver.bind_with_all_they_read(self.reads)
             before = dict(namespace)
             for statement in self.statements:
                 try:
@@ -132,7 +132,7 @@ class Run:
                 elif not isinstance(made[name], ModuleType):
                     del namespace[name]
         if replaced:
-            holdings.after_delivery.append(gc.collect)  # Or `__subclasses__` would list both.
+            receiver.after_delivery.append(gc.collect)  # Or `__subclasses__` would list both.
 
     def _adopt(self, made: dict[str, Any]) -> bool:
         replaced = False
@@ -159,7 +159,7 @@ class Run:
     def own_bindings(self) -> dict[str, int]:
         return {name: serials.serial(name) for name in self.own}
 
-    def rehearsed_tokens(self) -> set[str]:
+    def replayed_tokens(self) -> set[str]:
         return set() if self.setup else set(self.tokens.values())
 
     def step(self) -> tuple[Run, Reads]:
@@ -170,7 +170,7 @@ class Run:
 def rebuild(statement: CodeType, name: str, version: int, reads: set[str]) -> Any:
     """Run the assignment that made a value which cannot be copied."""
     if _rebuilt.get(name, (None,))[0] != version:
-        holdings.bind_with_all_they_read(reads - {name})
+        receiver.bind_with_all_they_read(reads - {name})
         made: dict[str, Any] = {}
         try:
             _execute(statement, made)

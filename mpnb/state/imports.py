@@ -20,7 +20,7 @@ from mpnb.base.host import host
 from mpnb.base.patching import Patcher
 from mpnb.namespace import identity, scripts
 from mpnb.namespace.cells import record
-from mpnb.namespace.used_names import Words
+from mpnb.namespace.used_names import UsedNames
 from mpnb.system.quick_imports import quick_imports
 
 _MAX_SOURCE = 1 << 20
@@ -186,7 +186,7 @@ class Plan(NamedTuple):
     path: list[str]
     locations: dict[str, Location]
     modules: list[str]
-    words: Words
+    used_names: UsedNames
 
     def __call__(self) -> None:
         """In the worker."""
@@ -197,7 +197,7 @@ class Plan(NamedTuple):
             sys.meta_path.insert(sum(type(f) is Patcher for f in sys.meta_path), _finder)
         for folder in self.path:  # A warm worker may have listed it before a module was added.
             sys.path_importer_cache.pop(folder, None)
-        record.imports, record.words = dict.fromkeys(self.modules), self.words
+        record.imports, record.used_names = dict.fromkeys(self.modules), self.used_names
         with quick_imports():
             for name in self.modules:
                 import_quietly(name)
@@ -221,7 +221,9 @@ def import_quietly(name: str) -> None:
 
 
 def plan() -> Plan:
-    return Plan([p for p in sys.path if isinstance(p, str)], _locations(), imported(), record.words)
+    return Plan(
+        [p for p in sys.path if isinstance(p, str)], _locations(), imported(), record.used_names
+    )
 
 
 class _AsItWas(SourceFileLoader):

@@ -21,7 +21,7 @@ from mpnb.namespace import bytecode, identity, scripts, serials
 from mpnb.serialize import definitions, inspection
 from mpnb.serialize.classes import MADE_WITH_THE_CLASS, native
 from mpnb.serialize.dilled import note_dilled
-from mpnb.state.receiver import asking_builtins, holdings
+from mpnb.state.receiver import asking_builtins, receiver
 
 _TRACKER_ID = re.compile(r"([0-9a-f]{10}\.\d+)/(\d+)")  # A token, and the process that pickled it.
 
@@ -67,7 +67,7 @@ def _make_skeleton(stock: Any, *args: Any) -> Any:
         cls = identity.find(match[1])
         if cls is None and host.in_worker:
             with contextlib.suppress(TransferError):
-                cls = holdings.definition(match[1])
+                cls = receiver.definition(match[1])
         if cls is not None:
             _recognised[id(cls)] = cls
             return cls
@@ -110,8 +110,8 @@ def _make_function(stock: Any, compiled: Any, namespace: Any, *args: Any, **kwar
         return stock(compiled, namespace, *args, **kwargs)
     reads, prefix = bytecode.reads_of(compiled), script.prefix if script else ""
     for name in sorted(reads.names):
-        holdings.make_present(prefix + name)
-    if not reads.habits and holdings.withheld.isdisjoint(prefix + n for n in reads.names):
+        receiver.make_present(prefix + name)
+    if not reads.lookups and receiver.withheld.isdisjoint(prefix + n for n in reads.names):
         return stock(compiled, namespace, *args, **kwargs)
     usual, namespace["__builtins__"] = namespace["__builtins__"], asking_builtins(prefix)
     try:
@@ -140,7 +140,7 @@ def _make_type(stock: Any, meta: type, *args: Any) -> Any:
         name, bases, attributes = args
         script = scripts.running()
         name = (script.prefix if script else "") + name
-        holdings.make_present(name)
+        receiver.make_present(name)
         cls = scripts.variables.get(name)
         is_alike = isinstance(cls, type) and (type(cls), cls.__bases__) == (meta, bases)
         if is_alike and _essence(vars(cls)) == _essence(attributes):

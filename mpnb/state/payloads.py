@@ -15,13 +15,13 @@ from mpnb.namespace import bytecode, identity, scripts, serials
 from mpnb.namespace.scripts import variables
 from mpnb.serialize import inspection, paths, thread_objects
 from mpnb.serialize.os_handles import Call, with_handles
-from mpnb.serialize.pickler import Packer, Route
+from mpnb.serialize.pickler import Pickler, Route
 from mpnb.state.receiver import require, resolve, unpack_failure
-from mpnb.state.sender import Ledger
+from mpnb.state.sender import GlobalsSender
 from mpnb.system import Handle
 
 
-class Message(NamedTuple):
+class Payload(NamedTuple):
     data: bytes
     handles: list[Handle]
     kept: Any = None  # Must stay alive until the message has been unpacked.
@@ -29,8 +29,8 @@ class Message(NamedTuple):
     head: bytes | None = None  # If so, `data` is only a payload, for the task that this holds.
 
 
-def _message(packer: Packer, data: bytes) -> Message:
-    return Message(data, packer.handles, packer.__dict__.get("kept"), packer.shares)
+def _payload(pickler: Pickler, data: bytes) -> Payload:
+    return Payload(data, pickler.handles, pickler.__dict__.get("kept"), pickler.shares)
 
 
 def transfer_error(refused: paths.Refused) -> TransferError:
@@ -90,7 +90,7 @@ class _NotPlain(Exception):
     pass
 
 
-class PlainPacker(pickle.Pickler):
+class PlainPickler(pickle.Pickler):
     """Numbers, text and containers of them need none of a `Packer`'s care, nor its cost."""
 
     def __init__(self) -> None:
@@ -121,11 +121,11 @@ def is_stateless(function: Any) -> bool:
     return inspect.isbuiltin(function) and inspect.ismodule(function.__self__)
 
 
-class TaskPacker(Packer):
+class TaskPickler(Pickler):
     route = Route.TASK
 
-    def __init__(self, call: TaskCall, ledger: Ledger, named: set[str]) -> None:
-        self.root, self.ledger, self.named = call, ledger, named
+    def __init__(self, call: TaskCall, sender: GlobalsSender, named: set[str]) -> None:
+        self.root, self.sender, self.named = call, sender, named
 
     def roots(self) -> paths.Roots:
         return _task_roots(*self.root)
@@ -134,28 +134,28 @@ class TaskPacker(Packer):
         name = identity.name_of(definition)
         if not name and not isinstance(definition, type):
             return None
-        self.ledger.hold(definition)
+        self.sender.hold(definition)
         self.named.add(name.partition(".")[0])
         return resolve, (identity.token_of(definition), name)
 
 
-def pack_task(call: TaskCall, ledger: Ledger, named: set[str]) -> Message:
+def pack_task(call: TaskCall, sender: GlobalsSender, named: set[str]) -> Payload:
     """Also puts what the task reaches in the ledger, and adds the first such names to `named`."""
-    packer = TaskPacker(call, ledger, named)
+    pickler = TaskPickler(call, sender, named)
     try:
-        data = packer.pack()
+        data = pickler.pack()
     except paths.Refused as refused:
         raise transfer_error(refused) from None
     thread_objects.warn_of_copies(call[0], _arguments(*call[1:]))
-    if "reads" in packer.__dict__:
-        named |= packer.reads.names
-        ledger.reach(packer.reads, functions=packer.functions)
-    if bytecode.QUERIES in ledger.habits and b"@" in data[: inspection.SMALL]:
-        ledger.reach(bytecode.Reads(names=ledger.names_in_queries(data[: inspection.SMALL])))
-    return _message(packer, data)
+    if "reads" in pickler.__dict__:
+        named |= pickler.reads.names
+        sender.reach(pickler.reads, functions=pickler.functions)
+    if bytecode.QUERIES in sender.lookups and b"@" in data[: inspection.SMALL]:
+        sender.reach(bytecode.Reads(names=sender.names_in_queries(data[: inspection.SMALL])))
+    return _payload(pickler, data)
 
 
-class ResultPacker(Packer):
+class ResultPickler(Pickler):
     route = Route.RESULT
 
     def refer(self, definition: Any) -> Any:
@@ -164,7 +164,7 @@ class ResultPacker(Packer):
         if not host.in_worker:
             known, token = named, named and identity.token_of(definition) or None  # noqa: RUF021
         elif token:
-            known = token not in identity.unknown_above and (named or not self.is_loose)
+            known = token not in identity.unknown_above and (named or not self.is_queue_item)
         else:
             known = named and identity.forked
         if not known:
@@ -174,16 +174,16 @@ class ResultPacker(Packer):
         return resolve, (token, name)
 
 
-def pack_result(value: Any, name: Any) -> Message:
-    packer = ResultPacker(value, name)
+def pack_result(value: Any, name: Any) -> Payload:
+    pickler = ResultPickler(value, name)
     try:
-        return _message(packer, packer.pack())
+        return _payload(pickler, pickler.pack())
     except paths.Refused as refused:
         raise transfer_error(refused) from None
 
 
-class LoosePacker(ResultPacker):
-    route = Route.LOOSE
+class QueuePickler(ResultPickler):
+    route = Route.QUEUE
 
 
 def _globals_behind(names: set[str]) -> dict[str, tuple[int, list[Any]]]:
@@ -200,25 +200,27 @@ def _globals_behind(names: set[str]) -> dict[str, tuple[int, list[Any]]]:
     return wanted
 
 
-def _unpack_loose(sender: int, wanted: dict[str, tuple[int, list[Any]]], data: bytes) -> Any:
-    require(sender, wanted)
+def _unpack_queue_item(
+    sender_pid: int, wanted: dict[str, tuple[int, list[Any]]], data: bytes
+) -> Any:
+    require(sender_pid, wanted)
     return pickle.loads(data)
 
 
-def pack_loose(value: Any, protocol: int | None = None) -> bytes:
+def pack_queue_item(value: Any, protocol: int | None = None) -> bytes:
     """Plain data comes out as plain pickle, which a process without mpnb can read."""
-    packer = LoosePacker(value, "item")
-    packer.protocol = protocol
+    pickler = QueuePickler(value, "item")
+    pickler.protocol = protocol
     try:
-        data = packer.pack()
+        data = pickler.pack()
     except paths.Refused as refused:
         raise transfer_error(refused) from None
-    if "reads" in packer.__dict__ and (wanted := _globals_behind(packer.reads.names)):
-        return pickle.dumps(Call(_unpack_loose, os.getpid(), wanted, data))
+    if "reads" in pickler.__dict__ and (wanted := _globals_behind(pickler.reads.names)):
+        return pickle.dumps(Call(_unpack_queue_item, os.getpid(), wanted, data))
     return data
 
 
-class CopyPacker(Packer):
+class CopyPickler(Pickler):
     """A task that is to run in this same process, on copies of its arguments."""
 
     route, local = Route.TASK, True
@@ -230,9 +232,9 @@ class CopyPacker(Packer):
         return resolve, (identity.token_of(definition), "")
 
 
-def pack_copy(call: Any) -> Message | None:
-    packer = CopyPacker(call, "task")
+def pack_copy(call: Any) -> Payload | None:
+    pickler = CopyPickler(call, "task")
     try:
-        return _message(packer, packer.pack())
+        return _payload(pickler, pickler.pack())
     except paths.Refused:
         return None

@@ -12,31 +12,35 @@ from mpnb.namespace import bytecode, identity, scripts, serials
 from mpnb.namespace.bytecode import Reads
 from mpnb.serialize import inspection, memory, paths
 from mpnb.serialize.os_handles import Call
-from mpnb.serialize.pickler import Packer, Route
+from mpnb.serialize.pickler import Pickler, Route
 from mpnb.spawn_safe import cell_modules
 from mpnb.state.receiver import Label, Manifest, global_value, resolve
 from mpnb.system import Handle
 
 if TYPE_CHECKING:
-    from mpnb.state.sender import Ledger
+    from mpnb.state.sender import GlobalsSender
 
 _UNTRACKED = paths.ATOMS | {tuple, frozenset, type}
 _keys = itertools.count(1)
 
 
-class Parcel:
-    def __init__(self, packer: ParcelPacker, data: bytes) -> None:
+class PickledGlobal:
+    def __init__(self, pickler: GlobalPickler, data: bytes) -> None:
         self.key = next(_keys)
         self.data = data
-        self.handles: list[Handle] = packer.handles
-        self.needs = packer.needs
-        self.reads, self.functions, self.classes = packer.reads, packer.functions, packer.classes
-        self.definitions = packer.definitions
-        self.shares, self.kept = packer.shares, packer.kept
-        self.size = len(data) + packer.size
-        self.round = packer.ledger.round
+        self.handles: list[Handle] = pickler.handles
+        self.needs = pickler.needs
+        self.reads, self.functions, self.classes = pickler.reads, pickler.functions, pickler.classes
+        self.definitions = pickler.definitions
+        self.shares, self.kept = pickler.shares, pickler.kept
+        self.size = len(data) + pickler.size
+        self.round = pickler.sender.round
         # The sender's own objects, kept so that later parcels can refer to them.
-        self.root, self.objects, self.spans = packer.root, list(packer.met.values()), packer.spans
+        self.root, self.objects, self.spans = (
+            pickler.root,
+            list(pickler.met.values()),
+            pickler.spans,
+        )
         self.fingerprint: bytes | None = None
         self.clock = 0
 
@@ -46,7 +50,7 @@ class Parcel:
         return dict(zip(map(id, self.objects), itertools.count(), strict=False))
 
     def label(self) -> Label:
-        needs = tuple(parcel.key for parcel in self.needs)
+        needs = tuple(pickled.key for pickled in self.needs)
         return Label(needs, tuple(self.definitions), tuple(self.reads.names))
 
     def is_unchanged(self) -> bool:
@@ -59,40 +63,42 @@ class Binding(NamedTuple):
     serial: int
     candidate: bool  # Named only in a string, so it may well not be needed.
     reads: Reads
-    parcel: Parcel | None = None
+    pickled: PickledGlobal | None = None
     refusal: str | None = None
     inherited: bool = False
     rebuilt: bool = False
     shares: bool = False
 
 
-class Frame:
+class GlobalsSnapshot:
     """Everything that a group's workers should hold at one moment. It never changes."""
 
-    def __init__(self, steps: tuple[Parcel, ...], bindings: dict[str, Binding], asks: bool) -> None:
+    def __init__(
+        self, steps: tuple[PickledGlobal, ...], bindings: dict[str, Binding], asks: bool
+    ) -> None:
         self.steps, self.bindings, self.asks = steps, bindings, asks
 
     @cached_property
-    def parcels(self) -> dict[int, Parcel]:
-        found: dict[int, Parcel] = {}
-        waiting = [*self.steps, *(b.parcel for b in self.bindings.values() if b.parcel)]
+    def pickles(self) -> dict[int, PickledGlobal]:
+        found: dict[int, PickledGlobal] = {}
+        waiting = [*self.steps, *(b.pickled for b in self.bindings.values() if b.pickled)]
         while waiting:
-            if (parcel := waiting.pop()).key not in found:
-                found[parcel.key] = parcel
-                waiting += parcel.needs
+            if (pickled := waiting.pop()).key not in found:
+                found[pickled.key] = pickled
+                waiting += pickled.needs
         return found
 
     @cached_property
     def manifest(self) -> Manifest:
         bindings = self.bindings.items()
         return Manifest(
-            steps=[parcel.key for parcel in self.steps],
-            bindings={name: (b.serial, b.parcel.key) for name, b in bindings if b.parcel},
-            labels={key: parcel.label() for key, parcel in self.parcels.items()},
+            steps=[pickled.key for pickled in self.steps],
+            bindings={name: (b.serial, b.pickled.key) for name, b in bindings if b.pickled},
+            labels={key: pickled.label() for key, pickled in self.pickles.items()},
             withheld={
                 name: (b.serial, b.refusal)
                 for name, b in bindings
-                if b.serial and not (b.parcel or b.inherited)
+                if b.serial and not (b.pickled or b.inherited)
             },
             asks=self.asks or any(b.refusal and not b.candidate for _, b in bindings),
         )
@@ -114,41 +120,41 @@ class Frame:
 class Reference(NamedTuple):
     """Stands for a parcel's object inside a later parcel."""
 
-    parcel: Parcel
+    pickled: PickledGlobal
 
 
-class ParcelPacker(Packer):
+class GlobalPickler(Pickler):
     route, protocol = Route.STATE, 5
     _looked_into: Any = None
 
-    def __init__(self, root: Any, name: Any, ledger: Ledger, serial: int) -> None:
+    def __init__(self, root: Any, name: Any, sender: GlobalsSender, serial: int) -> None:
         super().__init__(root, name)
-        self.ledger, self.serial = ledger, serial
-        self.dry, self._knows = ledger.dry, ledger.mirror.may_know
+        self.sender, self.serial = sender, serial
+        self.dry, self._knows = sender.dry, sender.modules.may_know
         self._start_again()
 
     def _start_again(self) -> None:
         super()._start_again()
         self.met: dict[int, Any] = {}
-        self.needs: set[Parcel] = set()
+        self.needs: set[PickledGlobal] = set()
         self.definitions: dict[str, Any] = {}
         self._stand_ins: dict[int, Call] = {}
-        self._may_alias: dict[Parcel, bool] = {}
+        self._may_alias: dict[PickledGlobal, bool] = {}
 
-    def _write(self, pickler: Any) -> None:
+    def _write(self, writer: Any) -> None:
         self._listing = False
-        pickler.dump(self.root)
+        writer.dump(self.root)
         # Each is in the memo by now, so this costs the receiver only a list of references.
         self._listing = True
-        pickler.dump(list((self.met | self._stand_ins).values()))
+        writer.dump(list((self.met | self._stand_ins).values()))
 
     def persistent_id(self, value: Any) -> Any:
         kind = type(value)
         if self._listing or (kind in _UNTRACKED and not (kind is tuple and self._knows(id(value)))):
             return None
         if kind is Reference:
-            self.needs.add(value.parcel)
-            return value.parcel.key, None
+            self.needs.add(value.pickled)
+            return value.pickled.key, None
         key = id(value)
         if (
             self._knows(key)
@@ -159,10 +165,10 @@ class ParcelPacker(Packer):
             return (call,)
         if kind is tuple:
             return None
-        if (parcel := self.ledger.owners.get(key)) and self._can_alias(parcel):
-            self.needs.add(parcel)
-            return parcel.key, parcel.places[key]
-        if kind is object and (name := self.ledger.inherited_name_of(value)):
+        if (pickled := self.sender.owners.get(key)) and self._can_alias(pickled):
+            self.needs.add(pickled)
+            return pickled.key, pickled.places[key]
+        if kind is object and (name := self.sender.inherited_name_of(value)):
             return (Call(global_value, name),)
         if kind is dict and self._last is not self._looked_into and self._is_attributes(value):
             return None
@@ -179,35 +185,35 @@ class ParcelPacker(Packer):
 
     def _stand_in(self, value: Any) -> Call | None:
         if id(value) not in self._stand_ins:
-            if not (call := self.ledger.mirror.stand_in(value, self.needs)):
+            if not (call := self.sender.modules.stand_in(value, self.needs)):
                 return None
             self._stand_ins[id(value)] = call
         return self._stand_ins[id(value)]
 
     def _reduce_definition(self, definition: Any, kind: type) -> Any:
-        mirror = self.ledger.mirror
-        if mirror.may_know(id(definition)):
-            if call := mirror.stand_in(definition, self.needs):
+        modules = self.sender.modules
+        if modules.may_know(id(definition)):
+            if call := modules.stand_in(definition, self.needs):
                 return call.reduction
-            if mirror.goes_by_value(definition):
+            if modules.goes_by_value(definition):
                 return self.refer(definition) or self.by_value(definition, kind)
         return super()._reduce_definition(definition, kind)
 
-    def _can_alias(self, parcel: Parcel) -> bool:
+    def _can_alias(self, pickled: PickledGlobal) -> bool:
         """Not if the worker's copy may be older than the binding that is being packed."""
-        if parcel not in self._may_alias:
-            self._may_alias[parcel] = (
-                parcel.round == self.ledger.round
-                or self.serial < parcel.clock
-                or parcel.is_unchanged()
+        if pickled not in self._may_alias:
+            self._may_alias[pickled] = (
+                pickled.round == self.sender.round
+                or self.serial < pickled.clock
+                or pickled.is_unchanged()
             )
-        return self._may_alias[parcel]
+        return self._may_alias[pickled]
 
     def has_packed(self, value: Any) -> bool:
-        return id(value) in self.met or id(value) in self.ledger.owners
+        return id(value) in self.met or id(value) in self.sender.owners
 
     def span_holding(self, start: int, end: int) -> memory.Span | None:
-        for spans in [self.spans, *(parcel.spans for parcel in self.ledger.with_memory)]:
+        for spans in [self.spans, *(pickled.spans for pickled in self.sender.with_memory)]:
             if span := spans.holding(start, end):
                 return span
         return None
@@ -219,15 +225,15 @@ class ParcelPacker(Packer):
         elif not isinstance(definition, type):
             return None
         token = identity.token_of(definition)
-        if parcel := self.ledger.definers.get(token):
-            self.needs.add(parcel)
-        elif not (named and self.ledger.inherits(top)):
+        if pickled := self.sender.definers.get(token):
+            self.needs.add(pickled)
+        elif not (named and self.sender.inherits(top)):
             self.definitions[token] = definition
             return None
         return resolve, (token, named)
 
     def copyable_parts(self, definition: Any, token: str | None, parts: Any) -> dict[str, Any]:
-        if token in self.ledger.rehearsed:
+        if token in self.sender.replayed:
             return cell_modules.without_uncopyable(definition, parts)
         return parts  # type: ignore[no-any-return]
 

@@ -44,7 +44,7 @@ class _Unpickler(pickle.Unpickler):
         if len(reference) == 1:  # A stand-in, which has already turned into the real thing.
             return reference[0]
         key, index = reference
-        root, objects = holdings.loaded[key]
+        root, objects = receiver.loaded[key]
         return root if index is None else objects[index]
 
 
@@ -58,7 +58,7 @@ def unpack_failure(what: str, error: BaseException, *, is_global: bool = False) 
     return TransferError(message(headline, because=one_line(error), to_fix_it=fix))
 
 
-class Holdings:
+class GlobalsReceiver:
     def __init__(self) -> None:
         self.lock = threading.RLock()
         self.held: dict[str, int] = {}  # Serial numbers, as the parent counts them.
@@ -165,7 +165,7 @@ class Holdings:
     def _collect(self, keys: Iterable[int]) -> None:
         lacking = self._closure(keys) - self.loaded.keys() - self._contents.keys()
         if lacking and host.ask:
-            self._contents |= host.ask("parcels", sorted(lacking))
+            self._contents |= host.ask("pickles", sorted(lacking))
 
     def load(self, key: int) -> Any:
         if key not in self.loaded:
@@ -237,7 +237,7 @@ class Holdings:
         }
         used = self._closure([*self._bound.values(), *manifest.labels])
         self.labels = {key: label for key, label in self.labels.items() if key in used}
-        self.loaded = {key: parcel for key, parcel in self.loaded.items() if key in used}
+        self.loaded = {key: pickled for key, pickled in self.loaded.items() if key in used}
 
     def fetch(self, names: list[str], tokens: list[str], *, rebinding: bool = False) -> None:
         """Ask the parent for names and definitions, and for what they reach."""
@@ -277,12 +277,12 @@ class Holdings:
             return identity.find(token)
 
 
-holdings = Holdings()
+receiver = GlobalsReceiver()
 _scraps: list[Any] = []  # Keeps scratch definitions alive until they have been filled again.
 
 
 def global_value(name: str) -> Any:
-    if refusal := holdings.make_present(name):
+    if refusal := receiver.make_present(name):
         raise TransferError(refusal)
     return variables[name]
 
@@ -293,7 +293,7 @@ def resolve(token: str | None, qualname: str) -> Any:
     if found is not None and token not in identity.unfilled:
         return found
     if token and host.in_worker:
-        found = holdings.definition(token)
+        found = receiver.definition(token)
     if found is None and qualname:  # Inherited by fork, made by a setup cell, or since redefined.
         with contextlib.suppress(KeyError):
             global_value(qualname.partition(".")[0])
@@ -307,25 +307,25 @@ def resolve(token: str | None, qualname: str) -> Any:
     return found
 
 
-def require(sender: int, wanted: dict[str, tuple[int, list[Any]]]) -> None:
+def require(sender_pid: int, wanted: dict[str, tuple[int, list[Any]]]) -> None:
     """Before a function from a queue runs: hold its globals, as they were when it was put."""
     if not host.in_worker:
         return
-    with holdings.lock:
-        held, namespace = holdings.held, variables
-        from_parent = sender == parent_pid[0]
+    with receiver.lock:
+        held, namespace = receiver.held, variables
+        from_parent = sender_pid == parent_pid[0]
         newer = {
             name: entry
             for name, entry in wanted.items()
-            if name not in holdings.protected and held.get(name) != entry[0]
-            if (name not in namespace and name not in holdings.refused)
-            or (from_parent and name in held and entry[0] > holdings.at_start.get(name, 0))
+            if name not in receiver.protected and held.get(name) != entry[0]
+            if (name not in namespace and name not in receiver.refused)
+            or (from_parent and name in held and entry[0] > receiver.at_start.get(name, 0))
         }
         lacking = [
             n for n, (serial, small) in newer.items() if not small and serial > held.get(n, 0)
         ]
         if lacking or (newer and not from_parent):
-            holdings.fetch(list(newer), [], rebinding=from_parent)
+            receiver.fetch(list(newer), [], rebinding=from_parent)
         for name, (serial, small) in newer.items():
             if small and from_parent:
                 namespace[name], held[name] = small[0], serial
@@ -340,7 +340,7 @@ class _AskingBuiltins(dict[str, Any]):
     prefix = ""  # Of the script whose functions use it.
 
     def __missing__(self, name: str) -> Any:
-        if name in vars(builtins) and self.prefix + name not in holdings.withheld:
+        if name in vars(builtins) and self.prefix + name not in receiver.withheld:
             return vars(builtins)[name]
         return global_value(self.prefix + name)
 
@@ -362,7 +362,7 @@ def _mentions(code: CodeType, names: set[str]) -> bool:
 
 def _builtins_for(code: CodeType, prefix: str) -> Any:
     # If a global that is still to come fails to unpack, a built-in must not take its place.
-    lacking = holdings.withheld | (holdings.due.keys() & vars(builtins).keys())
+    lacking = receiver.withheld | (receiver.due.keys() & vars(builtins).keys())
     if not (lacking or _asking):
         return None
     doubtful = {name for home, name in map(scripts.split, lacking) if home == prefix}
@@ -385,14 +385,14 @@ def _prefix_of(namespace: dict[str, Any]) -> str:
     return script.prefix if script else ""
 
 
-def begin(parent: int, inherited: dict[str, int] | None, script: Any) -> None:
+def become_worker(parent: int, inherited: dict[str, int] | None, script: Any) -> None:
     """Make this process a worker. `inherited` is for a forked one, which keeps its namespace.
 
     `script` is the heading of the one that is running as `__main__` in the parent, if any.
     """
     parent_pid[0] = parent
     definitions.builtins_for[:] = [_builtins_for]
-    Holdings.__init__(holdings)
+    GlobalsReceiver.__init__(receiver)
     if inherited is None:
         # The same module, emptied: libraries that were imported ahead of time hold on to it.
         main = sys.modules["__mp_main__"] = sys.modules["__main__"]
@@ -409,7 +409,7 @@ def begin(parent: int, inherited: dict[str, int] | None, script: Any) -> None:
         )
     else:
         identity.after_fork()
-        holdings.held, holdings.forked_at = dict(inherited), serials.now()
+        receiver.held, receiver.forked_at = dict(inherited), serials.now()
         if type(main := sys.modules["__main__"]) is ModuleType:
             main.__class__ = Main
 
@@ -421,10 +421,10 @@ def explain_missing(error: BaseException) -> BaseException:
         return error
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
     qualified = (_prefix_of(frames[-1].f_globals) if frames else "") + name
-    if qualified in variables or qualified in holdings.held:
+    if qualified in variables or qualified in receiver.held:
         return error
     with contextlib.suppress(OSError, EOFError):
-        reason = holdings.make_present(qualified)
+        reason = receiver.make_present(qualified)
         if reason is None and qualified in variables:
             fix = f"name `{name}` in the task's own code, or pass it as an argument"
             reason = message(
@@ -444,9 +444,9 @@ def protecting(stores: set[str]) -> Iterator[None]:
     changed = {
         name for name, value in now.items() if before.get(name, serials.MISSING) is not value
     }
-    fetched = {name for name in changed - before.keys() if name in holdings.held}
-    holdings.protected |= (changed - fetched) | (stores & now.keys())
+    fetched = {name for name in changed - before.keys() if name in receiver.held}
+    receiver.protected |= (changed - fetched) | (stores & now.keys())
 
 
 if sys.platform != "win32":
-    os.register_at_fork(after_in_child=lambda: setattr(holdings, "lock", threading.RLock()))
+    os.register_at_fork(after_in_child=lambda: setattr(receiver, "lock", threading.RLock()))

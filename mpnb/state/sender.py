@@ -24,19 +24,25 @@ from mpnb.serialize.pickler import TooLarge
 from mpnb.spawn_safe import cell_modules
 from mpnb.state import imports, settings
 from mpnb.state.modules import import_hook, updates
-from mpnb.state.modules.sender import Mirror
+from mpnb.state.modules.sender import ModulesSender
 from mpnb.state.modules.setups import Setups
-from mpnb.state.pickled_globals import Binding, Frame, Parcel, ParcelPacker, needed_by
-from mpnb.state.receiver import holdings
-from mpnb.state.staleness import Snapshot, Watch
+from mpnb.state.pickled_globals import (
+    Binding,
+    GlobalPickler,
+    GlobalsSnapshot,
+    PickledGlobal,
+    needed_by,
+)
+from mpnb.state.receiver import receiver
+from mpnb.state.staleness import SentValue, StalenessCheck
 
 _CANDIDATE_LIMIT = 4 << 20
 _CANDIDATE_ITEMS = 50_000
 _UNCHANGING = paths.ATOMS | {FunctionType, ModuleType}
-_living: weakref.WeakSet[Ledger] = weakref.WeakSet()
+_living: weakref.WeakSet[GlobalsSender] = weakref.WeakSet()
 
 
-class Ledger:
+class GlobalsSender:
     """`inherited` gives the bindings that the workers already have, as forked ones do.
 
     A `lasting` one is a pool's: it is refreshed at each submit, and notices changes in place.
@@ -49,30 +55,30 @@ class Ledger:
         self.lasting, self.dry = lasting, dry
         self.inherited = inherited or {}
         self.round = 0
-        self.steps: list[Parcel] = []
+        self.steps: list[PickledGlobal] = []
         self.bindings: dict[str, Binding] = {}
-        self.habits: set[str] = set()
-        self.owners: dict[int, Parcel] = {}  # Of the objects that have been packed, by id.
-        self.definers: dict[str, Parcel] = {}
-        self.with_memory: list[Parcel] = []
+        self.lookups: set[str] = set()
+        self.owners: dict[int, PickledGlobal] = {}  # Of the objects that have been packed, by id.
+        self.definers: dict[str, PickledGlobal] = {}
+        self.with_memory: list[PickledGlobal] = []
         self.device_paths: list[str] = []  # Of the tensors in it that are not on the CPU.
-        self.rehearsed: set[str] = set()
-        self.by_key: weakref.WeakValueDictionary[int, Parcel] = weakref.WeakValueDictionary()
-        self._frame: Frame | None = None
+        self.replayed: set[str] = set()
+        self.by_key: weakref.WeakValueDictionary[int, PickledGlobal] = weakref.WeakValueDictionary()
+        self._snapshot: GlobalsSnapshot | None = None
         self._revision: int | None = None  # Until `prepare`, workers are not kept up to date.
         self._cell_count = 0
         self._forked = False
         self._strays: dict[str, Any] = {}
         self._settings: dict[str, Any] = {}
         self._cell_modules: set[int] = set()
-        self._module_steps: dict[str, Parcel] = {}
+        self._module_steps: dict[str, PickledGlobal] = {}
         self._runs_cell_modules = False
-        self._watch = Watch()
+        self._staleness = StalenessCheck()
         self._sent_in_round: dict[str, int] = {}
-        self._unreached = collections.deque[tuple[Reads, Parcel | None, bool]]()
+        self._unreached = collections.deque[tuple[Reads, PickledGlobal | None, bool]]()
         self._sends_everything = False
         self._anonymous = itertools.count()
-        self.mirror = Mirror(self)
+        self.modules = ModulesSender(self)
         _living.add(self)
 
     def inherits(self, name: str) -> bool:
@@ -83,11 +89,11 @@ class Ledger:
         return next(filter(self.inherits, names), None)
 
     @property
-    def frame(self) -> Frame:
-        if self._frame is None:
-            asks = bytecode.EVALUATES in self.habits
-            self._frame = Frame(tuple(self.steps), dict(self.bindings), asks)
-        return self._frame
+    def snapshot(self) -> GlobalsSnapshot:
+        if self._snapshot is None:
+            asks = bytecode.EVALUATES in self.lookups
+            self._snapshot = GlobalsSnapshot(tuple(self.steps), dict(self.bindings), asks)
+        return self._snapshot
 
     # The state of the process.
 
@@ -103,7 +109,7 @@ class Ledger:
             self._follow_process()
         else:
             if self.lasting:
-                self.mirror.inherit()
+                self.modules.inherit()
                 self._settings = settings.read()
                 self._strays = {name: sys.modules.get(name) for name in import_hook.strays}
             self._run_cell_modules(self.consider_cell_modules() if runs_cell_modules else [])
@@ -115,28 +121,28 @@ class Ledger:
         for module in due:
             self._cell_modules.add(module.version)
             self.inherited |= module.own_bindings()
-            self.rehearsed |= module.rehearsed_tokens()
+            self.replayed |= module.replayed_tokens()
         return due
 
     def _follow_process(self) -> None:
         """Modules are packed first, so that a global which is one of their objects stays one."""
         due = self.consider_cell_modules() if self._runs_cell_modules else []
         has_setup = any(module.setup for module in due)
-        notices = self.mirror.catch_up(Setups(due, before=has_setup), forked=self._forked)
+        notices = self.modules.catch_up(Setups(due, before=has_setup), forked=self._forked)
         self._add_settings()
         self._add_strays()
         if has_setup:  # Such a cell may need what earlier ones configured.
             self._announce(notices)
         self._run_cell_modules(due)
         if has_setup:
-            notices = self.mirror.catch_up(Setups(due, before=False), forked=self._forked)
+            notices = self.modules.catch_up(Setups(due, before=False), forked=self._forked)
         self._announce(notices)
-        while self.mirror.problems:
-            self.mirror.problems.pop(0).report()
+        while self.modules.problems:
+            self.modules.problems.pop(0).report()
 
     def _add_strays(self) -> None:
         """What the user's code has put in `sys.modules` itself, such as a mock."""
-        for name in sorted(import_hook.strays if "modules" in record.words.edited else ()):
+        for name in sorted(import_hook.strays if "modules" in record.used_names.edited else ()):
             module = sys.modules.get(name)
             if module is not None and self._strays.get(name) is not module:
                 self._strays[name] = module
@@ -148,18 +154,18 @@ class Ledger:
         if notices:
             self._add_step(functools.partial(updates.expect, notices), None)
 
-    def add_update(self, update: Any, roots: Any, after: Parcel | None) -> Parcel:
+    def add_update(self, update: Any, roots: Any, after: PickledGlobal | None) -> PickledGlobal:
         """A package's changes, which a worker unpacks only if it imports the package."""
-        parcel = self._pack(update, roots, serials.now())
-        parcel.needs.update(filter(None, [after]))
-        for value in parcel.objects:
-            if self.owners.get(id(value)) is parcel and not self.mirror.may_be_shared(value):
+        pickled = self._pack(update, roots, serials.now())
+        pickled.needs.update(filter(None, [after]))
+        for value in pickled.objects:
+            if self.owners.get(id(value)) is pickled and not self.modules.may_be_shared(value):
                 del self.owners[id(value)]
         self.bindings[f"<{next(self._anonymous)}>"] = Binding(
-            1, False, parcel.reads, parcel, shares=parcel.shares
+            1, False, pickled.reads, pickled, shares=pickled.shares
         )
-        self._unreached.append((parcel.reads, parcel, False))
-        return parcel
+        self._unreached.append((pickled.reads, pickled, False))
+        return pickled
 
     def _run_cell_modules(self, due: list[Any]) -> None:
         for module in due:
@@ -184,7 +190,7 @@ class Ledger:
     def _add_step(self, step: Any, name: str | None) -> bool:
         parts = [(name or "", part) for part in getattr(step, "args", [step])[-1:]]
         try:
-            parcel = self._pack(step, lambda: parts, serials.now())
+            pickled = self._pack(step, lambda: parts, serials.now())
         except paths.Refused as refused:
             if name:
                 failure = refused.failure
@@ -192,15 +198,15 @@ class Ledger:
                 fix = "set it in a cell that starts with %%spawn_safe --setup"
                 journal.finding("cannot_cross", text, fix)
             return False
-        self.steps.append(parcel)
-        self.reach(parcel.reads, parcel)
+        self.steps.append(pickled)
+        self.reach(pickled.reads, pickled)
         return True
 
-    def _remove_step(self, step: Parcel | None) -> None:
+    def _remove_step(self, step: PickledGlobal | None) -> None:
         """One that a later step makes needless, or a cell that is run often would pile them up."""
         if step:
             self.steps.remove(step)
-            self._frame = None
+            self._snapshot = None
             self._drop([step])
 
     def _merge_imports(self) -> None:
@@ -210,31 +216,31 @@ class Ledger:
 
     # Globals.
 
-    def _pack(self, root: Any, name: Any, serial: int, limit: int = 0) -> Parcel:
-        packer = ParcelPacker(root, name, self, serial)
-        packer.limit = limit
-        parcel = Parcel(packer, packer.pack())
-        if limit and parcel.size > limit:
+    def _pack(self, root: Any, name: Any, serial: int, limit: int = 0) -> PickledGlobal:
+        pickler = GlobalPickler(root, name, self, serial)
+        pickler.limit = limit
+        pickled = PickledGlobal(pickler, pickler.pack())
+        if limit and pickled.size > limit:
             raise TooLarge
-        self._frame = None
-        self.by_key[parcel.key] = parcel
-        self.owners.update(dict.fromkeys(packer.met, parcel))
-        self.definers.update(dict.fromkeys(parcel.definitions, parcel))
-        if parcel.spans:
-            self.with_memory.append(parcel)
-        return parcel
+        self._snapshot = None
+        self.by_key[pickled.key] = pickled
+        self.owners.update(dict.fromkeys(pickler.met, pickled))
+        self.definers.update(dict.fromkeys(pickled.definitions, pickled))
+        if pickled.spans:
+            self.with_memory.append(pickled)
+        return pickled
 
-    def add(self, root: Any, name: Any, *, for_all: bool = True) -> Parcel:
+    def add(self, root: Any, name: Any, *, for_all: bool = True) -> PickledGlobal:
         """Pack something that is not a global, with all that it reaches. Raises `Refused`."""
         with self.lock:
-            parcel = self._pack(root, name, serials.now())
+            pickled = self._pack(root, name, serials.now())
             if for_all:
-                binding = Binding(1, False, parcel.reads, parcel, shares=parcel.shares)
+                binding = Binding(1, False, pickled.reads, pickled, shares=pickled.shares)
                 self.bindings[f"<{next(self._anonymous)}>"] = binding
-            self.reach(parcel.reads, parcel)
+            self.reach(pickled.reads, pickled)
             if not for_all and self.lasting:
-                self._disown(parcel)
-            return parcel
+                self._disown(pickled)
+            return pickled
 
     def hold(self, definition: Any) -> None:
         """See to it that workers have a class or a named function."""
@@ -249,12 +255,14 @@ class Ledger:
                 return
         self.add(definition, definition.__qualname__)
 
-    def _wanted(self, reads: Reads, parcel: Parcel | None) -> Iterator[tuple[str, bool]]:
+    def _wanted(self, reads: Reads, pickled: PickledGlobal | None) -> Iterator[tuple[str, bool]]:
         yield from ((name, False) for name in sorted(reads.names))
-        new = reads.habits - self.habits
-        if bytecode.QUERIES in self.habits | new:
+        new = reads.lookups - self.lookups
+        if bytecode.QUERIES in self.lookups | new:
             searched = list(
-                self.frame.parcels.values() if bytecode.QUERIES in new else filter(None, [parcel])
+                self.snapshot.pickles.values()
+                if bytecode.QUERIES in new
+                else filter(None, [pickled])
             )
             queried = reads.queried.union(*(p.reads.queried for p in searched))
             yield from ((name, False) for name in sorted(filter(serials.is_user_name, queried)))
@@ -270,54 +278,60 @@ class Ledger:
         names = scripts.everywhere(bytecode.query_names(data.decode(errors="replace")))
         return set(filter(serials.is_user_name, names))
 
-    def reach(self, reads: Reads, parcel: Parcel | None = None, functions: Any = ()) -> None:
+    def reach(
+        self, reads: Reads, pickled: PickledGlobal | None = None, functions: Any = ()
+    ) -> None:
         """Bind every name that this code reads, and every name that their values' code reads."""
         waiting = self._unreached  # Kept, so that what an interrupt cuts short is done next time.
-        waiting.append((reads, parcel, False))
+        waiting.append((reads, pickled, False))
         while waiting:
-            reads, parcel, doubtful = waiting[0]
-            self._sends_everything |= bytecode.INDEXES_GLOBALS in reads.habits
-            for name, candidate in list(self._wanted(reads, parcel)):
+            reads, pickled, doubtful = waiting[0]
+            self._sends_everything |= bytecode.INDEXES_GLOBALS in reads.lookups
+            for name, candidate in list(self._wanted(reads, pickled)):
                 candidate |= doubtful
                 held = self.bindings.get(name)
                 if held and (candidate or not held.candidate):
                     continue
-                if held and (held.inherited or (held.parcel and not self._forget_if_changed(name))):
+                if held and (
+                    held.inherited or (held.pickled and not self._forget_if_changed(name))
+                ):
                     binding = held._replace(candidate=False)
                     if held.inherited and name in variables:
-                        self._take_snapshot(name, variables[name], [])
+                        self._note_sent_value(name, variables[name], [])
                 else:
-                    binding = self._bind(name, candidate, parcel.functions if parcel else functions)
-                self.bindings[name], self._frame = binding, None
-                waiting.append((binding.reads, binding.parcel, candidate))
-            if not reads.habits <= self.habits:
-                self.habits, self._frame = self.habits | reads.habits, None
+                    binding = self._bind(
+                        name, candidate, pickled.functions if pickled else functions
+                    )
+                self.bindings[name], self._snapshot = binding, None
+                waiting.append((binding.reads, binding.pickled, candidate))
+            if not reads.lookups <= self.lookups:
+                self.lookups, self._snapshot = self.lookups | reads.lookups, None
             waiting.popleft()
-        if bytecode.LISTS_SUBCLASSES in self.habits:
+        if bytecode.LISTS_SUBCLASSES in self.lookups:
             self._hold_subclasses()
 
     def _forget_if_changed(self, name: str) -> bool:
         """A value that was sent in case it was needed must not be older for that, once it is."""
-        snapshot = self._watch.snapshots.get(name)
-        if not snapshot or self._sent_in_round[name] == self.round or name not in variables:
+        sent_value = self._staleness.sent_values.get(name)
+        if not sent_value or self._sent_in_round[name] == self.round or name not in variables:
             return False
-        if not snapshot.differs(variables[name]):
+        if not sent_value.differs(variables[name]):
             return False
-        self._frame = None
-        self._drop([self.bindings.pop(name).parcel])
+        self._snapshot = None
+        self._drop([self.bindings.pop(name).pickled])
         return True
 
     def _hold_subclasses(self) -> None:
-        bases = [cls for parcel in self.frame.parcels.values() for cls in parcel.classes]
+        bases = [cls for pickled in self.snapshot.pickles.values() for cls in pickled.classes]
         subclasses: list[type] = [*itertools.chain(*map(type.__subclasses__, bases))]
         for subclass in subclasses:
             if (name := identity.name_of(subclass)) and name not in self.bindings:
                 self.hold(subclass)
 
     def _bind(self, name: str, candidate: bool, functions: list[FunctionType]) -> Binding:
-        refusal = holdings.make_present(name) if host.in_worker and not candidate else None
+        refusal = receiver.make_present(name) if host.in_worker and not candidate else None
         serial, value = serials.serial(name), variables.get(name)
-        self._watch.snapshots.pop(name, None)
+        self._staleness.sent_values.pop(name, None)
         if refusal:
             return Binding(-1, candidate, Reads(), refusal=refusal)
         if serial == serials.UNBOUND or host.hidden.get(name, serials.MISSING) is value:
@@ -327,13 +341,13 @@ class Ledger:
         if self.inherits(name):
             reads, shares = inspection.survey(value)
             if not candidate:  # A forked worker has it anyway, so it is worth no time.
-                self._take_snapshot(name, value, [])
+                self._note_sent_value(name, value, [])
             return Binding(serial, candidate, reads, inherited=True, shares=shares)
         limited = candidate and not self._sends_everything
         try:
             if limited and _is_plainly_large(value):
                 raise TooLarge
-            parcel = self._pack(value, scripts.bare(name), serial, _CANDIDATE_LIMIT * limited)
+            pickled = self._pack(value, scripts.bare(name), serial, _CANDIDATE_LIMIT * limited)
         except TooLarge:
             return Binding(serial, True, Reads())
         except paths.Refused as refused:
@@ -341,22 +355,22 @@ class Ledger:
             if recipe is None:
                 text = refused.failure.text(needed_by(name, functions))
                 return Binding(serial, candidate, Reads(), refusal=text)
-            parcel = self._pack(recipe[0], name, serial)
-            parcel.reads.add(recipe[1])
-            return Binding(serial, candidate, parcel.reads, parcel, rebuilt=True)
+            pickled = self._pack(recipe[0], name, serial)
+            pickled.reads.add(recipe[1])
+            return Binding(serial, candidate, pickled.reads, pickled, rebuilt=True)
         if type(value) is str:  # It may be a formula.
-            parcel.reads.add_text(value)
-        self._take_snapshot(name, value, [parcel, *parcel.needs])
-        parcel.fingerprint = inspection.fingerprint(value) if self.lasting else None
-        if parcel.fingerprint is None and self.lasting and parcel.size > inspection.SMALL:
+            pickled.reads.add_text(value)
+        self._note_sent_value(name, value, [pickled, *pickled.needs])
+        pickled.fingerprint = inspection.fingerprint(value) if self.lasting else None
+        if pickled.fingerprint is None and self.lasting and pickled.size > inspection.SMALL:
             serials.stamp_all()  # So that we can tell which bindings are older than this copy.
-            parcel.clock = serials.now()
-        return Binding(serial, candidate, parcel.reads, parcel, shares=parcel.shares)
+            pickled.clock = serials.now()
+        return Binding(serial, candidate, pickled.reads, pickled, shares=pickled.shares)
 
-    def _take_snapshot(self, name: str, value: Any, parcels: list[Parcel]) -> None:
+    def _note_sent_value(self, name: str, value: Any, pickles: list[PickledGlobal]) -> None:
         if self.lasting and type(value) not in _UNCHANGING:
-            lent = (handle for parcel in parcels for handle in parcel.handles)
-            self._watch.snapshots[name] = Snapshot(value, lent)
+            lent = (handle for pickled in pickles for handle in pickled.handles)
+            self._staleness.sent_values[name] = SentValue(value, lent)
             self._sent_in_round[name] = self.round
 
     # Living workers.
@@ -385,31 +399,31 @@ class Ledger:
 
     def _rebind(self, names: list[str]) -> None:
         old = {name: self.bindings.pop(name) for name in names}
-        self._frame = None
-        self._drop(binding.parcel for binding in old.values())
+        self._snapshot = None
+        self._drop(binding.pickled for binding in old.values())
         certain = {name for name, binding in old.items() if not binding.candidate}
         self.reach(Reads(names=certain, candidates=set(old) - certain))
 
-    def _drop(self, parcels: Iterable[Parcel | None]) -> None:
+    def _drop(self, pickles: Iterable[PickledGlobal | None]) -> None:
         """Forget those of them that no current binding rests on."""
-        for parcel in filter(None, list(parcels)):
-            if parcel.key not in self.frame.parcels:
-                self._disown(parcel)
-                for token in parcel.definitions:
-                    if self.definers.get(token) is parcel:
+        for pickled in filter(None, list(pickles)):
+            if pickled.key not in self.snapshot.pickles:
+                self._disown(pickled)
+                for token in pickled.definitions:
+                    if self.definers.get(token) is pickled:
                         del self.definers[token]
-                self._drop(parcel.needs)
+                self._drop(pickled.needs)
 
-    def _disown(self, parcel: Parcel) -> None:
+    def _disown(self, pickled: PickledGlobal) -> None:
         """Let go of the notebook's own objects. The packed bytes stay."""
-        for value in parcel.objects:
-            if self.owners.get(id(value)) is parcel:
+        for value in pickled.objects:
+            if self.owners.get(id(value)) is pickled:
                 del self.owners[id(value)]
-        if parcel in self.with_memory:
-            self.with_memory.remove(parcel)
-        parcel.root, parcel.objects, parcel.fingerprint = None, [], None
-        parcel.spans = memory.Spans()
-        vars(parcel).pop("places", None)
+        if pickled in self.with_memory:
+            self.with_memory.remove(pickled)
+        pickled.root, pickled.objects, pickled.fingerprint = None, [], None
+        pickled.spans = memory.Spans()
+        vars(pickled).pop("places", None)
 
     def reached(self, roots: Iterable[str]) -> dict[str, Binding]:
         """The bindings of these names, and of those that their values' code reads."""
@@ -419,8 +433,8 @@ class Ledger:
             if (name := waiting.pop()) not in found and (binding := self.bindings.get(name)):
                 found[name] = binding
                 waiting += binding.reads.names
-                for parcel in binding.parcel.needs if binding.parcel else ():
-                    waiting += parcel.reads.names
+                for pickled in binding.pickled.needs if binding.pickled else ():
+                    waiting += pickled.reads.names
         return found
 
     def stale(self, roots: Iterable[str], *, idle: bool) -> list[str]:
@@ -428,15 +442,15 @@ class Ledger:
 
         `idle` is whether the workers had nothing left to do when this submit began.
         """
-        if self._watch.is_resting:
+        if self._staleness.is_resting:
             return []
         since, reached = time.perf_counter(), self.reached(roots)
-        deleted = [name for name, b in reached.items() if b.parcel and name not in variables]
+        deleted = [name for name, b in reached.items() if b.pickled and name not in variables]
         earlier = (name for name in reached if self._sent_in_round.get(name) != self.round)
         values = {name: variables[name] for name in earlier if name in variables}
-        return deleted + self._watch.changed(values, idle=idle, since=since)
+        return deleted + self._staleness.changed(values, idle=idle, since=since)
 
-    def fetch(self, names: list[str], tokens: list[str], rebinding: bool) -> Frame:
+    def fetch(self, names: list[str], tokens: list[str], rebinding: bool) -> GlobalsSnapshot:
         """For a worker that has found that it lacks something."""
         with self.lock:
             if rebinding:
@@ -444,18 +458,18 @@ class Ledger:
             for definition in filter(None, map(identity.find, tokens)):
                 self.hold(definition)
             self.reach(Reads(names=set(names)))
-            return self.frame
+            return self.snapshot
 
-    def successor(self) -> Ledger:
+    def successor(self) -> GlobalsSender:
         """A ledger for the same workers that keeps nothing alive, once they have it all."""
-        sent = {name: b.serial for name, b in self.bindings.items() if b.parcel}
-        return Ledger(self.inherited | sent)
+        sent = {name: b.serial for name, b in self.bindings.items() if b.pickled}
+        return GlobalsSender(self.inherited | sent)
 
     def _sweep(self) -> None:
-        self._watch.wake()
+        self._staleness.wake()
         for name, binding in self.bindings.items():
-            if binding.parcel and name[0] != "<" and serials.serial(name) != binding.serial:
-                self._disown(binding.parcel)
+            if binding.pickled and name[0] != "<" and serials.serial(name) != binding.serial:
+                self._disown(binding.pickled)
 
 
 def _is_plainly_large(value: Any) -> bool:
@@ -466,11 +480,11 @@ def _is_plainly_large(value: Any) -> bool:
 
 def after_cell() -> None:
     """Let deleted and rebound values be freed."""
-    ledgers = list(_living)
-    for ledger in ledgers:
-        if ledger.lock.acquire(blocking=False):
+    senders = list(_living)
+    for sender in senders:
+        if sender.lock.acquire(blocking=False):
             try:
-                ledger._sweep()
+                sender._sweep()
             finally:
-                ledger.lock.release()
-    serials.release(everything=not ledgers)
+                sender.lock.release()
+    serials.release(everything=not senders)

@@ -71,7 +71,7 @@ def _outline(value: Any, limit: int | None) -> tuple[bytes, list[_Block]] | None
     return None
 
 
-class Snapshot:
+class SentValue:
     """What a value held, in a form that keeps none of it alive.
 
     `lent` are the handles that it was packed with. A block that was written for the workers is
@@ -120,21 +120,21 @@ def _is_same(old: memory.Copy | int, block: _Block) -> bool:
     return old.size == block.size and old.equals(block.address)
 
 
-class Watch:
+class StalenessCheck:
     """The snapshots of one group of workers, by name."""
 
     def __init__(self) -> None:
-        self.snapshots: dict[str, Snapshot] = {}
+        self.sent_values: dict[str, SentValue] = {}
         self._rest_until = 0.0
 
     def changed(self, values: dict[str, Any], *, idle: bool, since: float) -> list[str]:
         """`since` is when the caller began to gather the values, which counts as comparing."""
         found, excused = [], 0.0
         for name, value in values.items():
-            if snapshot := self.snapshots.get(name):
-                thorough, began = snapshot.take_turn(idle=idle), time.perf_counter()
+            if sent_value := self.sent_values.get(name):
+                thorough, began = sent_value.take_turn(idle=idle), time.perf_counter()
                 if thorough or since >= self._rest_until:
-                    found += [name] * snapshot.differs(value, thorough=thorough)
+                    found += [name] * sent_value.differs(value, thorough=thorough)
                     excused += thorough * (time.perf_counter() - began)
         spent = time.perf_counter() - since - excused
         self._rest_until = max(self._rest_until, since - _BURST / _SHARE) + spent / _SHARE

@@ -23,27 +23,26 @@ from mpnb.base.errors import TransferError
 from mpnb.base.host import Origin, host
 from mpnb.base.options import Options, options
 from mpnb.state import other_picklers, settings
-from mpnb.state import receiver as holdings_module
 from mpnb.state.modules import import_hook
-from mpnb.state.receiver import Contents, Manifest, holdings, unpack_failure
+from mpnb.state.receiver import Contents, Manifest, become_worker, receiver, unpack_failure
 from mpnb.system import Channel, Handle, answer_nudges, as_descriptor, flush_native_streams
 from mpnb.workers import crash
 from mpnb.workers import slot as slots
-from mpnb.workers.environment import Surroundings
-from mpnb.workers.messaging import Uplink
+from mpnb.workers.environment import WorkerEnvironment
+from mpnb.workers.messaging import ParentConnection
 
 _FILE: Any = io.IOBase.__base__  # The real base class: checking against the abstract one is slow.
 
 
 @dataclass
-class Brief:
+class StartupData:
     package: str
     kind: str
     is_daemon: bool
     parent: int
     preparation: dict[str, Any]
     options: Options
-    surroundings: Surroundings
+    environment: WorkerEnvironment
     slot: Handle
     faults: Handle
     work: Handle | None
@@ -55,18 +54,18 @@ class Brief:
     dills_main: Any
 
 
-class Own:
+class ThisWorker:
     """This process, if it is a worker."""
 
     kind = ""
     slot: slots.Slot
-    uplink: Uplink
+    parent: ParentConnection
     work: Channel
     faults: int
-    surroundings: Surroundings
+    environment: WorkerEnvironment
 
 
-own = Own()
+this_worker = ThisWorker()
 
 
 def ignore_interrupts() -> None:
@@ -89,8 +88,8 @@ def _open_streams(forked: bool) -> None:
 
 def catch_crashes() -> None:
     faulthandler.disable()  # Or `enable` would not take back handlers that a library replaced.
-    faulthandler.enable(own.faults, all_threads=True)
-    answer_nudges(own.faults)
+    faulthandler.enable(this_worker.faults, all_threads=True)
+    answer_nudges(this_worker.faults)
 
 
 def flush() -> None:
@@ -106,36 +105,36 @@ def _enter_deleted_folder() -> None:
         os.rmdir(folder)
 
 
-def _settle_in(channel: Channel, brief: Brief, inherited: dict[str, int] | None) -> None:
-    channel.peer, own.kind = brief.parent, brief.kind
-    own.uplink, own.slot = Uplink(channel), slots.attach(brief.slot)
-    own.faults, own.surroundings = as_descriptor(brief.faults), brief.surroundings
-    if brief.work:
-        own.work = Channel(brief.work)
-        own.work.peer = brief.parent
-    host.ask, host.origin = own.uplink.ask, Origin()
-    vars(options).update(vars(brief.options))
-    if brief.is_daemon:
+def _settle_in(channel: Channel, startup: StartupData, inherited: dict[str, int] | None) -> None:
+    channel.peer, this_worker.kind = startup.parent, startup.kind
+    this_worker.parent, this_worker.slot = ParentConnection(channel), slots.attach(startup.slot)
+    this_worker.faults, this_worker.environment = as_descriptor(startup.faults), startup.environment
+    if startup.work:
+        this_worker.work = Channel(startup.work)
+        this_worker.work.peer = startup.parent
+    host.ask, host.origin = this_worker.parent.ask, Origin()
+    vars(options).update(vars(startup.options))
+    if startup.is_daemon:
         import_hook.rest()
     _open_streams(inherited is not None)
     catch_crashes()
-    brief.surroundings.enter()
-    holdings_module.begin(brief.parent, inherited, brief.script)
-    for package, handle in brief.trackers.items():
+    startup.environment.enter()
+    become_worker(startup.parent, inherited, startup.script)
+    for package, handle in startup.trackers.items():
         tracker = importlib.import_module(f"{package}.resource_tracker")._resource_tracker
         tracker._fd, tracker._pid = handle.detach(), None
     if inherited is None:
-        importlib.import_module(f"{brief.package}.spawn").prepare(brief.preparation)
-        if brief.dills_main is not None:
-            set_main = functools.partial(other_picklers.set_dills_main, brief.dills_main)
+        importlib.import_module(f"{startup.package}.spawn").prepare(startup.preparation)
+        if startup.dills_main is not None:
+            set_main = functools.partial(other_picklers.set_dills_main, startup.dills_main)
             settings.when_imported("dill._dill", set_main)
-        if "dir" not in brief.preparation:
-            holdings.after_imports.append(_enter_deleted_folder)
+        if "dir" not in startup.preparation:
+            receiver.after_imports.append(_enter_deleted_folder)
         # Freezing spares the collector, and `_wind_up`, a walk through all that was imported.
-        holdings.after_imports += [brief.surroundings.after_imports, gc.freeze]
+        receiver.after_imports += [startup.environment.after_imports, gc.freeze]
     else:
-        brief.surroundings.after_imports()
-        if brief.kind in ("pool", "executor"):  # Which later cells bring up to date.
+        startup.environment.after_imports()
+        if startup.kind in ("pool", "executor"):  # Which later cells bring up to date.
             settings.note_inherited()
 
 
@@ -146,7 +145,7 @@ def report_start_failure(error: BaseException, text: str) -> None:
         safe = type(error).__module__ != "__main__" and isinstance(error, Exception)
     except Exception:
         safe = False
-    own.uplink.ask(
+    this_worker.parent.ask(
         "failed", error if safe else RuntimeError(f"{type(error).__name__}: {error}"), text
     )
 
@@ -160,21 +159,25 @@ def _run_reporting(run: Any, process: Any) -> None:
     except Exception as error:
         _, text = crash.describe(error)
         sys.stderr.write(f"Process {process.name}:\n{text}")
-        own.uplink.tell("raised", text)
+        this_worker.parent.tell("raised", text)
         sys.exit(1)
 
 
 def run_process(
-    channel: Channel, brief: Brief, sentinel: int, process: Any = None, inherited: Any = None
+    channel: Channel,
+    startup: StartupData,
+    sentinel: int,
+    process: Any = None,
+    inherited: Any = None,
 ) -> NoReturn:
     """A forked worker brings its `process`, and the serial numbers of what it `inherited`."""
     exit_code, forked = 1, process is not None
     try:
-        _settle_in(channel, brief, inherited)
-        kind, contents = brief.kind, brief.contents
-        brief.contents = {}
+        _settle_in(channel, startup, inherited)
+        kind, contents = startup.kind, startup.contents
+        startup.contents = {}
         try:
-            unpacked = holdings.receive(brief.manifest, contents, brief.process)
+            unpacked = receiver.receive(startup.manifest, contents, startup.process)
         except BaseException as error:
             error, text = crash.describe(error)
             in_cell = "\n  cell " in text and not isinstance(error, TransferError)
@@ -184,8 +187,8 @@ def run_process(
             report_start_failure(failure, text if in_cell else "")
             raise
         del contents
-        holdings.at_start = dict(holdings.held)
-        own.uplink.tell("ready")
+        receiver.at_start = dict(receiver.held)
+        this_worker.parent.tell("ready")
         if not forked:
             process = unpacked
             process._after_fork = lambda: None  # It would drop finalizers that unpacking made.
@@ -193,15 +196,15 @@ def run_process(
         if kind in ("process", "rank"):
             signal.signal(signal.SIGINT, signal.default_int_handler)
         if kind in ("process", "rank", "helper"):
-            own.slot.state, own.slot.since = slots.BUSY, time.time()
-        atexit.register(sys.modules[f"{brief.package}.util"]._exit_function)
+            this_worker.slot.state, this_worker.slot.since = slots.BUSY, time.time()
+        atexit.register(sys.modules[f"{startup.package}.util"]._exit_function)
         exit_code = process._bootstrap(parent_sentinel=sentinel)
-        own.slot.done += kind in ("process", "rank")
+        this_worker.slot.done += kind in ("process", "rank")
         _wind_up(forked)
     finally:
         flush()
         with contextlib.suppress(AttributeError):
-            own.slot.exit_code, own.slot.finished = exit_code, 1
+            this_worker.slot.exit_code, this_worker.slot.finished = exit_code, 1
         os._exit(exit_code & 0xFF if sys.platform != "win32" else exit_code)
 
 

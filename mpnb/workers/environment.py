@@ -62,7 +62,7 @@ def native_thread_pools() -> Any:
 
 
 @dataclass
-class Surroundings:
+class WorkerEnvironment:
     variables: dict[str, str]
     limits: dict[str, Any]  # What a process that was started ahead of time may have missed.
     seeds: dict[str, int]
@@ -118,20 +118,20 @@ def _apply_limits(limits: dict[str, Any]) -> None:
             os.setpriority(os.PRIO_PROCESS, 0, limits["priority"])
 
 
-def warn_of_crowding(group: Group, around: Surroundings) -> None:
-    threads, cores = around.torch_threads or 1, machine.cores()
+def warn_of_crowding(group: Group, worker_environment: WorkerEnvironment) -> None:
+    threads, cores = worker_environment.torch_threads or 1, machine.cores()
     is_overridden = group.kind == "loader" and not options.threads_per_worker  # torch sets 1.
     if threads > 1 and group.size > 1 and threads * group.size > 2 * cores and not is_overridden:
         text = f"{group.size} workers with {threads} threads each must share {cores} cores."
         journal.finding("oversubscribed", text, THREADS_FIX)
 
 
-def for_worker(group: Group, index: int, variables: dict[str, str]) -> Surroundings:
+def for_worker(group: Group, index: int, variables: dict[str, str]) -> WorkerEnvironment:
     variables = {**os.environ, **variables}
     if (devices := options.worker_devices) and group.kind != "helper":
         turn = next(_devices_dealt) if group.kind == "process" else index
         variables["CUDA_VISIBLE_DEVICES"] = devices[turn % len(devices)]
     threads = thread_limits(group)
     if group.forked:
-        return Surroundings(variables, {}, {}, *threads, hash_seed[0])
-    return Surroundings(variables, _read_limits(), seeds.deal(), *threads, hash_seed[0])
+        return WorkerEnvironment(variables, {}, {}, *threads, hash_seed[0])
+    return WorkerEnvironment(variables, _read_limits(), seeds.deal(), *threads, hash_seed[0])

@@ -10,8 +10,8 @@ from mpnb.base.host import host
 from mpnb.namespace import serials
 from mpnb.serialize import paths
 from mpnb.state.payloads import transfer_error
-from mpnb.state.pickled_globals import Frame, Reference
-from mpnb.state.sender import Ledger
+from mpnb.state.pickled_globals import GlobalsSnapshot, Reference
+from mpnb.state.sender import GlobalsSender
 from mpnb.system import machine
 
 TITLES = {
@@ -28,34 +28,36 @@ class Group:
         self.forked = method == "fork"
         self.lasting = kind in ("pool", "executor")
         self.origin = host.origin
-        self.first_frame: Frame | None = None
+        self.first_snapshot: GlobalsSnapshot | None = None
         self.out_of_memory_kills = machine.out_of_memory_kills()
         self.sharing_cores = size if kind in ("pool", "executor", "rank") else 1
         self.started = 0
-        self._ledger: Ledger | None = None
+        self._sender: GlobalsSender | None = None
         self._ready = 0
 
     @property
-    def ledger(self) -> Ledger:
-        if self._ledger is None:
-            ledger = Ledger(serials.stamp_all() if self.forked else None, lasting=self.lasting)
-            ledger.prepare(forked=self.forked, runs_cell_modules=self.kind != "helper")
-            self._ledger = ledger
-        return self._ledger
+    def sender(self) -> GlobalsSender:
+        if self._sender is None:
+            sender = GlobalsSender(
+                serials.stamp_all() if self.forked else None, lasting=self.lasting
+            )
+            sender.prepare(forked=self.forked, runs_cell_modules=self.kind != "helper")
+            self._sender = sender
+        return self._sender
 
     def share(self, value: Any, name: Any) -> Any:
         """Pack something once for all the workers. The result stands for it in their arguments."""
         if self.forked or type(value) in paths.ATOMS:
             return value
         try:
-            return Reference(self.ledger.add(value, name))
+            return Reference(self.sender.add(value, name))
         except paths.Refused as refused:
             raise transfer_error(refused) from None
 
     def note_ready(self) -> None:
         self._ready += 1
-        if not self.lasting and self._ready >= self.size and self._ledger:
-            self._ledger = self._ledger.successor()
+        if not self.lasting and self._ready >= self.size and self._sender:
+            self._sender = self._sender.successor()
 
     def release(self) -> None:
-        self._ledger = self.first_frame = None
+        self._sender = self.first_snapshot = None

@@ -26,7 +26,7 @@ def receive(channel: Channel) -> Any:
     return with_handles(handles, pickle.loads, data)
 
 
-class Uplink:
+class ParentConnection:
     """A worker's way to call the services of its parent, from any thread."""
 
     def __init__(self, channel: Channel) -> None:

@@ -11,9 +11,9 @@ from typing import Any
 
 from mpnb.base.errors import WorkerCrash
 from mpnb.base.host import Origin, host
-from mpnb.state.payloads import pack_loose
+from mpnb.state.payloads import pack_queue_item
 from mpnb.system import connection_ready
-from mpnb.workers.bootstrap import own
+from mpnb.workers.bootstrap import this_worker
 from mpnb.workers.slot import BUSY, IDLE
 from mpnb.workers.worker import history, living
 
@@ -34,7 +34,7 @@ def dumps(
     __tracebackhide__ = True
     if not cls.__module__.startswith("multiprocess"):  # Another engine's subclass.
         return stock(cls, value, protocol, *args, **kwargs)
-    return memoryview(value.data if type(value) is Packed else pack_loose(value, protocol))
+    return memoryview(value.data if type(value) is Packed else pack_queue_item(value, protocol))
 
 
 def _is_stock(items: Any) -> bool:
@@ -60,7 +60,7 @@ def put(stock: Any, items: Any, obj: Any, block: bool = True, timeout: float | N
     if _is_stock(items) and not items._closed:
         if not block and items.full():
             raise queue.Full
-        obj = Packed(pack_loose(obj))
+        obj = Packed(pack_queue_item(obj))
         _claim_output()
     stock(items, obj, block, timeout)
 
@@ -105,16 +105,16 @@ def _user_threads() -> bool:
 
 def _while_idle(wait: Any, *args: Any, **kwargs: Any) -> Any:
     """A process that is waiting for its next item has not stalled."""
-    own.slot.state = IDLE
+    this_worker.slot.state = IDLE
     try:
         return wait(*args, **kwargs)
     finally:
-        own.slot.state = BUSY
+        this_worker.slot.state = BUSY
 
 
 def get(stock: Any, items: Any, *args: Any, **kwargs: Any) -> Any:
     __tracebackhide__ = True
-    if own.kind == "process":
+    if this_worker.kind == "process":
         return _while_idle(stock, items, *args, **kwargs)
     if not args and not kwargs and not getattr(items, "_closed", False):
         _wait_while_there_is_hope(items._reader)
@@ -123,7 +123,7 @@ def get(stock: Any, items: Any, *args: Any, **kwargs: Any) -> Any:
 
 def receive(stock: Any, connection: Any) -> Any:
     __tracebackhide__ = True
-    if own.kind == "process":
+    if this_worker.kind == "process":
         return _while_idle(stock, connection)
     if not hasattr(connection, "_mpnb_foreign") and connection.readable:
         _wait_while_there_is_hope(connection)

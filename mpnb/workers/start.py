@@ -21,7 +21,7 @@ from mpnb.serialize import paths
 from mpnb.serialize.thread_objects import warn_of_copies
 from mpnb.state import imports, other_picklers
 from mpnb.state.payloads import call_roots, transfer_error
-from mpnb.state.pickled_globals import Binding, Frame
+from mpnb.state.pickled_globals import Binding, GlobalsSnapshot
 from mpnb.system import Channel, Child, Handle, output_pipe
 from mpnb.system.janitor import janitor
 from mpnb.workers import bootstrap as child_side
@@ -37,7 +37,7 @@ METHODS = ("spawn", "forkserver", "fork")
 LEFT_ALONE = ("loky", "joblib.externals.loky", "distributed", "ray")
 
 # The fallback sets this. It returns a stand-in for the `Popen`, or None.
-diversion: list[Callable[[Any], Any]] = []
+fallback_hooks: list[Callable[[Any], Any]] = []
 
 
 def package_of(value: Any) -> str:
@@ -72,7 +72,7 @@ def popen(method: str, stock: Any, process: Any) -> Any:
     if module.startswith(engines) and not imports.is_users(module.partition(".")[0]):
         return stock(process)
     record.note_workers_started()
-    for divert in diversion:
+    for divert in fallback_hooks:
         if stand_in := divert(process):
             return stand_in
     given = [*getattr(process, "_args", ()), *getattr(process, "_kwargs", {}).values()]
@@ -109,21 +109,21 @@ def _process_roots(process: Any) -> paths.Roots:
     return [*call_roots(target, args, getattr(process, "_kwargs", {})), ("process", process)]
 
 
-def _frame_for(process: Any, group: Group) -> tuple[Frame, int | None]:
-    ledger = group.ledger
-    with ledger.lock:
+def _snapshot_for(process: Any, group: Group) -> tuple[GlobalsSnapshot, int | None]:
+    sender = group.sender
+    with sender.lock:
         if group.forked:
-            frame = group.first_frame = group.first_frame or ledger.frame
-            return frame, None
+            snapshot = group.first_snapshot = group.first_snapshot or sender.snapshot
+            return snapshot, None
         try:
-            parcel = ledger.add(process, lambda: _process_roots(process), for_all=False)
+            pickled = sender.add(process, lambda: _process_roots(process), for_all=False)
         except paths.Refused as refused:
             raise transfer_error(refused) from None
-        frame = group.first_frame or ledger.frame
+        snapshot = group.first_snapshot or sender.snapshot
         if group.lasting:
-            group.first_frame = frame
-    own = {"<process>": Binding(1, False, parcel.reads, parcel)}
-    return Frame(frame.steps, frame.bindings | own, frame.asks), parcel.key
+            group.first_snapshot = snapshot
+    own = {"<process>": Binding(1, False, pickled.reads, pickled)}
+    return GlobalsSnapshot(snapshot.steps, snapshot.bindings | own, snapshot.asks), pickled.key
 
 
 def _preparation(package: str, process: Any) -> dict[str, Any]:
@@ -173,12 +173,14 @@ class Popen:
         vars(process).pop("_Popen", None)
         self.method, package = group.method, package_of(process)
         preparation = {} if group.forked else _preparation(package, process)
-        frame, key = _frame_for(process, group)
-        around = environment.for_worker(group, index, variables or {})
+        snapshot, key = _snapshot_for(process, group)
+        worker_environment = environment.for_worker(group, index, variables or {})
         if not index:
-            environment.warn_of_crowding(group, around)
+            environment.warn_of_crowding(group, worker_environment)
         trackers = {} if group.forked else _trackers(package)
-        contents = {key: (parcel.data, parcel.handles) for key, parcel in frame.parcels.items()}
+        contents = {
+            key: (pickled.data, pickled.handles) for key, pickled in snapshot.pickles.items()
+        }
         if group.kind in ("process", "helper"):
             task = name_of(target_of(process))
         worker, script = None, scripts.running()
@@ -191,16 +193,16 @@ class Popen:
                     work, their_work = Channel.pair() if with_channel else (None, None)
                 worker = Worker(process.name, group, started.child, started.channel, state, task)
                 worker.connect(started.output, faults, work, label)
-                brief = [
-                    child_side.Brief(
+                startup = [
+                    child_side.StartupData(
                         package, group.kind, bool(process.daemon), os.getpid(), preparation,
-                        options, around, slot_handle, their_faults, their_work, trackers,
-                        frame.manifest, contents, key,
+                        options, worker_environment, slot_handle, their_faults, their_work,
+                        trackers, snapshot.manifest, contents, key,
                         script and script.heading, other_picklers.dills_main(),
                     )
                 ]  # fmt: skip
                 del their_faults, their_work, contents
-                worker.attend(brief, frame)
+                worker.attend(startup, snapshot)
                 if then:
                     then(worker, work)
             group.started += 1
@@ -297,9 +299,9 @@ def _be_forked(
             os.dup2(handle.value, descriptor)
             handle.close()
         ours.keep_through_fork(False)
-        diversion.clear()
+        fallback_hooks.clear()
         channel = Channel(ours)
-        brief = messaging.receive(channel)[1]
-        child_side.run_process(channel, brief, sentinel.detach(), process, inherited)
+        startup = messaging.receive(channel)[1]
+        child_side.run_process(channel, startup, sentinel.detach(), process, inherited)
     finally:
         os._exit(1)

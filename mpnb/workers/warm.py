@@ -75,7 +75,7 @@ def _bundle() -> str | None:
     return None
 
 
-class Ready:
+class WarmProcess:
     """A template or a spare."""
 
     def __init__(self, role: str) -> None:
@@ -157,7 +157,7 @@ class Ready:
 class _Forking(NamedTuple):
     """A process that the template has been asked for. It ends if this is dropped."""
 
-    template: Ready
+    template: WarmProcess
     channel: Channel
     sentinel: Handle
     output: list[Handle]
@@ -173,9 +173,9 @@ def mode() -> str | None:
     return "spare" if options.warm_start == "spares" or sys.platform != "linux" else "template"
 
 
-class Warm:
+class WarmStart:
     def __init__(self) -> None:
-        self.ready: list[Ready] = []
+        self.ready: list[WarmProcess] = []
         self.extra_modules: list[str] = []
         self._changed = threading.Condition()
         self._wanted: list[str] | None = None
@@ -241,7 +241,7 @@ class Warm:
             while role and self.is_on and len(self.ready) < count:
                 if self.ready and machine.memory_available() < 1 << 30:
                     break
-                self.ready.append(Ready(role))
+                self.ready.append(WarmProcess(role))
         if sys.platform != "win32":
             from multiprocessing import resource_tracker
 
@@ -256,7 +256,7 @@ class Warm:
         for thread in threads:
             thread.join()
 
-    def _preload(self, ready: Ready, modules: list[str]) -> None:
+    def _preload(self, ready: WarmProcess, modules: list[str]) -> None:
         try:
             unsafe = ready.preload(modules)
         except (OSError, EOFError):
@@ -267,13 +267,13 @@ class Warm:
             self._dismiss(ready)
             self._due = time.monotonic()
 
-    def _remove(self, ready: Ready) -> bool:
+    def _remove(self, ready: WarmProcess) -> bool:
         with self._changed:
             present = ready in self.ready
             self.ready = [other for other in self.ready if other is not ready]
             return present
 
-    def _dismiss(self, ready: Ready) -> None:
+    def _dismiss(self, ready: WarmProcess) -> None:
         if self._remove(ready):
             ready.dismiss()
 
@@ -342,11 +342,11 @@ class Warm:
 # Parts of libraries that load on first use, and that every worker would otherwise load again.
 _LAZY = ("multiprocessing.synchronize", "multiprocessing.resource_tracker", "decimal")
 
-warm = Warm()
+warm = WarmStart()
 if sys.platform != "win32":
 
     def _after_fork() -> None:
-        Warm.__init__(warm)
+        WarmStart.__init__(warm)
         starting._at_fork_reinit()  # type: ignore[attr-defined]
 
     os.register_at_fork(after_in_child=_after_fork)

@@ -14,7 +14,7 @@ from mpnb.namespace.bytecode import Reads
 from mpnb.namespace.scripts import variables
 from mpnb.serialize import paths
 from mpnb.state.modules.setups import Setups
-from mpnb.state.sender import Ledger
+from mpnb.state.sender import GlobalsSender
 
 _MAX_ROWS = 60
 # For an object that stays in the notebook, and gives its workers only some of what it holds.
@@ -81,22 +81,22 @@ def why(obj: Any, name: str | None = None) -> Report:
     namespace = host.main_namespace
     bound = next((n for n, value in list(namespace.items()) if value is obj and n[:1] != "_"), None)
     subject = name or bound or getattr(obj, "__qualname__", None) or "This object"
-    ledger = Ledger(dry=True)
-    ledger.consider_cell_modules()
+    sender = GlobalsSender(dry=True)
+    sender.consider_cell_modules()
     rows, problems = [], []
     try:
         if parts := next((f(obj) for kind, f in PARTS.items() if isinstance(obj, kind)), None):
             roots = [(f"{subject}.{attribute}", part) for attribute, part in parts.items()]
-            size = ledger.add(list(parts.values()), lambda: roots).size
+            size = sender.add(list(parts.values()), lambda: roots).size
             rows.append(Row(subject, paths.type_name(obj), size, ""))
         elif bound:
-            ledger.reach(Reads(names={bound}))
+            sender.reach(Reads(names={bound}))
         else:
-            size = ledger.add(obj, subject, for_all=False).size
+            size = sender.add(obj, subject, for_all=False).size
             rows.append(Row(subject, paths.type_name(obj), size, ""))
     except paths.Refused as refused:
         problems.append(refused.failure.text())
-    for key, binding in ledger.bindings.items():
+    for key, binding in sender.bindings.items():
         if not binding.serial or key not in variables or scripts.bare(key)[:2] == "__":
             continue
         value = variables[key]
@@ -109,7 +109,7 @@ def why(obj: Any, name: str | None = None) -> Report:
             "named only in a string": binding.candidate,
         }
         note = next((text for text, applies in notes.items() if applies), "")
-        size = binding.parcel.size if binding.parcel and note != "imported" else 0
+        size = binding.pickled.size if binding.pickled and note != "imported" else 0
         rows.append(Row(scripts.bare(key), paths.type_name(value), size, note))
         if binding.refusal and not binding.candidate:
             problems.append(binding.refusal)
@@ -119,7 +119,7 @@ def why(obj: Any, name: str | None = None) -> Report:
 
 def _modules() -> tuple[list[Row], list[str]]:
     """What workers are given of modules, whatever their task, and what they cannot be."""
-    ledger = Ledger(dry=True)
-    ledger.mirror.catch_up(Setups(ledger.consider_cell_modules(), before=False), forked=False)
-    rows = [Row(what, "module state", size, "") for what, size in ledger.mirror.sizes]
-    return rows, [f"state_not_sent: {problem}" for problem in ledger.mirror.problems]
+    sender = GlobalsSender(dry=True)
+    sender.modules.catch_up(Setups(sender.consider_cell_modules(), before=False), forked=False)
+    rows = [Row(what, "module state", size, "") for what, size in sender.modules.sizes]
+    return rows, [f"state_not_sent: {problem}" for problem in sender.modules.problems]

@@ -18,8 +18,8 @@ from mpnb.base.options import options
 from mpnb.namespace import bytecode, identity
 from mpnb.serialize import os_handles, paths
 from mpnb.state.payloads import transfer_error
-from mpnb.state.pickled_globals import Frame
-from mpnb.state.receiver import holdings
+from mpnb.state.pickled_globals import GlobalsSnapshot
+from mpnb.state.receiver import receiver
 from mpnb.system import UNKNOWN_EXIT, Channel, Child, Handle, nudge
 from mpnb.system.janitor import janitor
 from mpnb.workers import crash, messaging, tracebacks
@@ -54,8 +54,8 @@ class Worker:
         self.ended = threading.Event()
         self.on_end: Callable[[], object] | None = None
         self._channel = channel
-        self._lent: Frame | None = None
-        self._fetched: Frame | None = None
+        self._lent: GlobalsSnapshot | None = None
+        self._fetched: GlobalsSnapshot | None = None
         self._thread = 0
         self._is_ready = False
 
@@ -69,15 +69,15 @@ class Worker:
         if work:
             work.peer = self.pid
 
-    def attend(self, brief: list[Any], frame: Frame) -> None:
+    def attend(self, startup: list[Any], snapshot: GlobalsSnapshot) -> None:
         """Send the worker its brief, which is handed over in a list so that it can be freed."""
-        self._lent = frame
+        self._lent = snapshot
         living[self.pid] = self
         pump.add([*self.streams, *filter(None, [self.faults])])
         janitor.watch(self.pid)
         sent = threading.Event()
         threading.Thread(
-            target=self._serve, args=(brief, sent), name="mpnb link", daemon=True
+            target=self._serve, args=(startup, sent), name="mpnb link", daemon=True
         ).start()
         sent.wait(0.02)  # The notebook may be about to hold the GIL for a long time.
         if options.start_timeout is not None:
@@ -87,11 +87,11 @@ class Worker:
         for listener in on_start:
             listener(self)
 
-    def _serve(self, brief: list[Any], sent: threading.Event) -> None:
+    def _serve(self, startup: list[Any], sent: threading.Event) -> None:
         self._thread, child = threading.get_ident(), self.child
         assert child
         with contextlib.suppress(EOFError, OSError):
-            messaging.send(self._channel, ("brief", brief.pop()))
+            messaging.send(self._channel, ("brief", startup.pop()))
             sent.set()
             while True:
                 self._answer(*messaging.receive(self._channel))
@@ -132,16 +132,16 @@ class Worker:
         assert self.group
         if host.in_worker:
             for token in tokens:
-                identity.find(token) or holdings.definition(token)
-        ledger = self.group.ledger
-        frame = ledger.fetch(names, tokens, rebinding)
-        self._fetched = frame  # Keeps its parcels alive until the worker has asked for them.
-        return frame.manifest
+                identity.find(token) or receiver.definition(token)
+        sender = self.group.sender
+        snapshot = sender.fetch(names, tokens, rebinding)
+        self._fetched = snapshot  # Keeps its parcels alive until the worker has asked for them.
+        return snapshot.manifest
 
-    def _on_parcels(self, keys: list[int]) -> Any:
+    def _on_pickles(self, keys: list[int]) -> Any:
         assert self.group
-        held = [frame.parcels for frame in (self._lent, self._fetched) if frame]
-        known = collections.ChainMap(*held, self.group.ledger.by_key)
+        held = [snapshot.pickles for snapshot in (self._lent, self._fetched) if snapshot]
+        known = collections.ChainMap(*held, self.group.sender.by_key)
         return {key: (known[key].data, known[key].handles) for key in keys}
 
     def _on_finding(self, code: str, text: str, fix: str, about: object, show: bool) -> None:

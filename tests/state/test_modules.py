@@ -208,8 +208,9 @@ def test_a_second_submit_in_a_cell_compares_no_module(kernel):
     kernel.run("pool = mp.Pool(1)")
     kernel.run("""
         from unittest import mock
-        from mpnb.state.modules.sender import Mirror
-        with mock.patch.object(Mirror, "catch_up", autospec=True, return_value=[]) as catch_up:
+        from mpnb.state.modules.sender import ModulesSender
+        spy = mock.patch.object(ModulesSender, "catch_up", autospec=True, return_value=[])
+        with spy as catch_up:
             pool.apply(abs, [1]), pool.apply(abs, [2]), pool.map(abs, range(3))
     """)
     assert kernel.value("catch_up.call_count") == 1

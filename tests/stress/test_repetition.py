@@ -93,7 +93,9 @@ def test_pools_and_epochs(kernel, rounds):
 def test_one_cell_run_again_and_again_against_a_living_pool(kernel, rounds, magic):
     kernel.wait_until_warm()
     kernel.run("pool = mp.Pool(1)")
-    steps = "len(pool._taskqueue.crew.group.ledger.steps)"  # Too small to show in the short form.
+    steps = (
+        "len(pool._taskqueue.scheduler.group.sender.steps)"  # Too small to show in the short form.
+    )
     for n in range(6 + rounds(1000)):
         reader = "class Reader:\n    def read(self):\n        return table[-1]"
         kernel.run(f"{magic}table = np.full(500_000, {n})\n{reader}")

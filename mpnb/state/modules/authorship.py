@@ -178,13 +178,13 @@ class Evidence:
     """For one comparison. Nothing is worked out until it is asked for."""
 
     @functools.cached_property
-    def _words(self) -> Any:
+    def _used_names(self) -> Any:
         for source in imports.own_sources():
             if source not in _read:
                 _read.add(source)
                 with contextlib.suppress(SyntaxError, ValueError, RecursionError):
-                    record.words.read(ast.parse(source))
-        return record.words
+                    record.used_names.read(ast.parse(source))
+        return record.used_names
 
     @functools.cached_property
     def _namespaces(self) -> list[dict[str, Any]]:
@@ -192,8 +192,8 @@ class Evidence:
         own = [p.modules.values() for p in baseline.packages.values() if p.is_own]
         found = [host.main_namespace, *(module_dict(m) for m, _ in itertools.chain(*own))]
         seen = set(map(id, found))
-        words = self._words
-        names = words.edited.keys() | words.called.keys()
+        used_names = self._used_names
+        names = used_names.edited.keys() | used_names.called.keys()
         for namespace in found:
             for name in namespace.keys() & names:
                 value = namespace[name]
@@ -202,18 +202,22 @@ class Evidence:
                     found.append(module_dict(value))
         return found
 
-    def _meanings(self, words: dict[str, int | None], namespaces: Any) -> Iterator[tuple[Any, Any]]:
+    def _meanings(
+        self, used_names: dict[str, int | None], namespaces: Any
+    ) -> Iterator[tuple[Any, Any]]:
         for namespace in namespaces:
-            yield from ((namespace[name], words[name]) for name in namespace.keys() & words.keys())
+            yield from (
+                (namespace[name], used_names[name]) for name in namespace.keys() & used_names.keys()
+            )
 
     @functools.cached_property
     def _edited(self) -> dict[int, int | None]:
-        meanings = self._meanings(self._words.edited, self._namespaces)
+        meanings = self._meanings(self._used_names.edited, self._namespaces)
         return {id(_returned_by(value)): cell for value, cell in meanings}
 
     @functools.cached_property
     def _called(self) -> list[tuple[FunctionType, int | None]]:
-        meanings = self._meanings(self._words.called, self._namespaces)
+        meanings = self._meanings(self._used_names.called, self._namespaces)
         return [(function, cell) for value, cell in meanings if (function := _function_of(value))]
 
     def _assigns(self, name: object) -> bool:
@@ -223,7 +227,7 @@ class Evidence:
             value = host.main_namespace.get(root, sys)
             return baseline.is_placed(id(value)) or issubclass(type(value), ModuleType | type)
 
-        return type(name) is str and any(map(may_be_librarys, self._words.roots.get(name, ())))
+        return type(name) is str and any(map(may_be_librarys, self._used_names.roots.get(name, ())))
 
     def made_by_user(self, change: Change) -> bool:
         if any(map(is_users_code, new_values(change))):
@@ -239,8 +243,8 @@ class Evidence:
                 break
             if id(value) in self._edited:
                 return (self._edited[id(value)],)
-            if place.facet.is_named and place.key in self._words.edited:
-                return (self._words.edited[place.key],)
+            if place.facet.is_named and place.key in self._used_names.edited:
+                return (self._used_names.edited[place.key],)
             value = place.owner
         return None
 
@@ -262,8 +266,8 @@ class Evidence:
         )
         holders = [o for o in owners if is_named or issubclass(type(o), ModuleType)]
         namespaces = list(map(_namespace_of, holders))
-        meanings = list(self._meanings(self._words.called, namespaces))
-        for value, cell in self._meanings(self._words.assigned, namespaces):
+        meanings = list(self._meanings(self._used_names.called, namespaces))
+        for value, cell in self._meanings(self._used_names.assigned, namespaces):
             meanings += [(value.fset, cell), (value.fdel, cell)] if type(value) is property else []
         entries = [(function, cell) for v, cell in meanings if (function := _function_of(v))]
         package = line[-1].package.name if line else ""
@@ -283,7 +287,7 @@ class Evidence:
 
     def cell_of(self, change: Change) -> int | None:
         if change.facet.is_named and self._assigns(change.key):
-            return self._words.assigned[change.key]  # type: ignore[no-any-return]
+            return self._used_names.assigned[change.key]  # type: ignore[no-any-return]
         cells = [setter.cell for setter in self.setters(change)] or self._edit_of(change) or []
         return max(filter(None, cells), default=None)
 

@@ -24,7 +24,7 @@ from mpnb.state.modules.baseline import Address, Package
 from mpnb.state.modules.buffers import Buffer
 from mpnb.state.modules.facets import Contents, Facet
 from mpnb.state.modules.setups import Setups
-from mpnb.state.staleness import Snapshot
+from mpnb.state.staleness import SentValue
 
 _MANY = 5000  # A collection of more objects than this goes by value, and is not looked into.
 _PICKLING = {"__reduce__", "__reduce_ex__", "__getstate__", "__setstate__", "__getnewargs__"}
@@ -87,9 +87,11 @@ class Node:
         self.value, self.package, self.address = value, package, address
         self.contents: dict[Facet, Contents] = {}
         self.is_kept = False  # The worker's import makes it, and it is not copied.
-        self.snapshot: Snapshot | None = None  # Of one that goes by value and is not looked into.
+        self.sent_value: SentValue | None = (
+            None  # Of one that goes by value and is not looked into.
+        )
         self.is_holder = False  # Like a tuple, it changes only if what it holds does.
-        self.parcel: Any = None
+        self.pickled: Any = None
 
     @property
     def is_matched(self) -> bool:

@@ -34,8 +34,10 @@ _unverified: dict[str, None] = {}
 
 def note_early_use() -> None:
     """As mpnb is loaded: which libraries the cells so far have used, and not only imported."""
-    words, names = record.words, []
-    for name in host.main_namespace.keys() & {*words.edited, *words.called} - host.hidden.keys():
+    used_names, names = record.used_names, []
+    for name in (
+        host.main_namespace.keys() & {*used_names.edited, *used_names.called} - host.hidden.keys()
+    ):
         value = host.main_namespace[name]
         place = baseline.place_of(value)
         is_module = issubclass(type(value), ModuleType)
@@ -43,7 +45,7 @@ def note_early_use() -> None:
             exclusions.package_of(value.__name__) if is_module else exclusions.home_of(value)
         )
         names += [place.package.name] if place else []
-    if any(name == "__main__" or imports.is_users(name) for name in names) or words.roots:
+    if any(name == "__main__" or imports.is_users(name) for name in names) or used_names.roots:
         # Their code may use a library that the cells name nowhere else.
         names += map(exclusions.package_of, imports.libraries())
     for name in names:
@@ -55,8 +57,8 @@ def note_early_use() -> None:
 def _is_of_interest(package: Package) -> bool:
     if package.name not in exclusions.PROCESS_PACKAGES:
         return True
-    words = record.words.assigned.keys()
-    return any(words & facets.module_dict(m).keys() for m, _ in package.modules.values())
+    used_names = record.used_names.assigned.keys()
+    return any(used_names & facets.module_dict(m).keys() for m, _ in package.modules.values())
 
 
 def _summary(value: Any, numbers: dict[int, int]) -> Any:

@@ -34,11 +34,11 @@ from mpnb.state.modules.facets import Contents, Facet
 from mpnb.state.modules.graph import Node, Walk
 from mpnb.state.modules.policy import Problem
 from mpnb.state.modules.setups import Setups
-from mpnb.state.staleness import Snapshot
+from mpnb.state.staleness import SentValue
 
 if TYPE_CHECKING:
-    from mpnb.state.pickled_globals import Parcel
-    from mpnb.state.sender import Ledger
+    from mpnb.state.pickled_globals import PickledGlobal
+    from mpnb.state.sender import GlobalsSender
 
 
 @dataclass
@@ -54,10 +54,10 @@ class Draft:
     inner: list[Change] = field(default_factory=list)  # To nodes that were sent before.
 
 
-class Mirror:
-    def __init__(self, ledger: Ledger) -> None:
+class ModulesSender:
+    def __init__(self, globals_sender: GlobalsSender) -> None:
         # A cycle would keep the pool's shared memory until the next collection.
-        self._ledger: Ledger = weakref.proxy(ledger)
+        self._globals: GlobalsSender = weakref.proxy(globals_sender)
         self._pid = os.getpid()
         self._nodes: dict[int, Node] = {}
         self._pending: dict[int, Node] = {}
@@ -67,7 +67,7 @@ class Mirror:
         self._displaced: dict[int, Address] = {}
         self._diverged: set[int] = set()
         self._specs: dict[str, object] = {}
-        self._last: dict[str, Parcel] = {}
+        self._last: dict[str, PickledGlobal] = {}
         self._setups = Setups([], before=False)
         self._is_packing = False
         self.problems: list[Problem] = []
@@ -127,7 +127,7 @@ class Mirror:
             if (known := self._nodes.get(key))
             if known.is_kept != node.is_kept
             or known.contents.keys() != node.contents.keys()
-            or (known.snapshot and known.snapshot.differs(node.value))
+            or (known.sent_value and known.sent_value.differs(node.value))
         }
         for holder, parts in reversed(walk.holders if stale else ()):
             if any(id(part) in stale for part in parts):
@@ -138,7 +138,7 @@ class Mirror:
 
     def inherit(self) -> None:
         """For workers that are about to be forked, and so to have it all."""
-        updates.mirrors.add(self)
+        updates.senders.add(self)
         imports.watch_modules()
         import_hook.catch_up()
         with baseline.lock:
@@ -258,7 +258,7 @@ class Mirror:
     def _send(self, draft: Draft, found: list[Change], evidence: Evidence) -> list[updates.Notice]:
         package = draft.package
         try:
-            parcel = self._pack(draft)
+            pickled = self._pack(draft)
         except paths.Refused as refused:
             self._pending = {k: node for k, node in self._pending.items() if k not in draft.new}
             why = refused.failure.headline
@@ -281,16 +281,16 @@ class Mirror:
             else:
                 self.problems.append(Problem(package.name, package.name, None, why))
             return []
-        self._commit(draft, parcel)
+        self._commit(draft, pickled)
         self._sent.update(policy.slot_of(*change[:3]) for change in draft.chosen)
-        if parcel is None:
+        if pickled is None:
             return []
         changed = baseline.changes_in(package) if package.is_own else draft.chosen
         what = policy.listing([c for c in changed if not policy.is_derived(c)]) or package.name
-        self.sizes.append((what, parcel.size))
-        return [updates.Notice(package.name, parcel.key, what)]
+        self.sizes.append((what, pickled.size))
+        return [updates.Notice(package.name, pickled.key, what)]
 
-    def _pack(self, draft: Draft) -> Parcel | None:
+    def _pack(self, draft: Draft) -> PickledGlobal | None:
         package = draft.package
         edits: list[updates.Edit] = []
         for node in draft.new.values():
@@ -308,13 +308,13 @@ class Mirror:
         update = updates.Update(draft.imports, edits, Call(updates.register, by_value))
         self._is_packing = True
         try:
-            parcel = self._ledger.add_update(
+            pickled = self._globals.add_update(
                 update, lambda: graph.roots_of(edits), self._last.get(package.name)
             )
         finally:
             self._is_packing = False
-        self._last[package.name] = parcel
-        return parcel
+        self._last[package.name] = pickled
+        return pickled
 
     def _hold_definitions(self, draft: Draft) -> None:
         """In parcels of their own, so that no global depends on a package's update."""
@@ -326,7 +326,7 @@ class Mirror:
             wanted = wanted + [cls for base in classes for cls in graph.descendants(base)]
         for definition in filter(identity.name_of, wanted):
             with contextlib.suppress(paths.Refused):
-                self._ledger.hold(definition)
+                self._globals.hold(definition)
 
     def _note_displaced(self, some: list[Change]) -> None:
         """What these slots first held may be put back, or be called by what replaced it."""
@@ -339,13 +339,13 @@ class Mirror:
             if key in keys and type(value) not in paths.ATOMS and baseline.is_portable(key):
                 self._displaced.setdefault(id(value), address.then(facet, key))
 
-    def _commit(self, draft: Draft, parcel: Parcel | None) -> None:
+    def _commit(self, draft: Draft, pickled: PickledGlobal | None) -> None:
         for key, node in draft.walk.nodes.items():
             if key in draft.new:
-                node.parcel, self._nodes[key] = parcel, self._pending.pop(key, node)
+                node.pickled, self._nodes[key] = pickled, self._pending.pop(key, node)
                 is_whole = not (node.contents or node.address or identity.is_definition(node.value))
-                if is_whole and not node.is_holder and self._ledger.lasting:
-                    node.snapshot = Snapshot(node.value, parcel.handles if parcel else ())
+                if is_whole and not node.is_holder and self._globals.lasting:
+                    node.sent_value = SentValue(node.value, pickled.handles if pickled else ())
             else:
                 self._nodes[key].contents = node.contents
         self._hold(draft.chosen)
@@ -385,11 +385,11 @@ class Mirror:
         node = self._pending.get(id(definition))
         return self._is_packing and node is not None and node.address is None
 
-    def stand_in(self, value: Any, needs: set[Parcel]) -> Call | None:
+    def stand_in(self, value: Any, needs: set[PickledGlobal]) -> Call | None:
         """What finds the worker's own version of this object, if it will have one."""
         key, token = id(value), self._token(value)
         if issubclass(type(value), ModuleType):
-            if self._is_packing and not self._ledger.dry:
+            if self._is_packing and not self._globals.dry:
                 imports.note_needed(value.__name__)
             return None
         if not self._is_packing and identity.is_definition(value) and identity.is_importable(value):
@@ -403,8 +403,8 @@ class Mirror:
                 else Call(updates.find, token, node.address)
             )
         if node := self._nodes.get(key):
-            if node.address is None and node.parcel:
-                needs.add(node.parcel)
+            if node.address is None and node.pickled:
+                needs.add(node.pickled)
             return Call(updates.find, token, node.address)
         if self._is_packing and key in self._displaced:
             return Call(baseline.resolve, self._displaced[key], type(value).__name__)
@@ -413,7 +413,7 @@ class Mirror:
             return None
         if not graph.is_dependable(address):
             return None
-        if self._is_packing and not self._ledger.dry:
+        if self._is_packing and not self._globals.dry:
             imports.note_needed(address.module)
         if self._is_packing or (key not in self._diverged and graph.is_resident(value, address)):
             return Call(baseline.resolve, address, type(value).__name__)

@@ -19,7 +19,7 @@ from mpnb.state.modules.baseline import Address, resolve
 from mpnb.state.modules.buffers import Buffer
 from mpnb.state.modules.facets import Facet
 from mpnb.state.modules.marks import pointers
-from mpnb.state.receiver import holdings
+from mpnb.state.receiver import receiver
 
 Token = tuple[int, int]  # The sender's process id, and the object's id there.
 
@@ -29,7 +29,7 @@ _waiting: dict[str, list[Notice]] = {}
 _failed: set[str] = set()
 _protected: set[tuple[int, str]] = set()
 # A forked worker finds in these the objects that it inherited.
-mirrors: weakref.WeakSet[Any] = weakref.WeakSet()
+senders: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 class Edit(NamedTuple):
@@ -48,7 +48,7 @@ class Update(NamedTuple):
 
 class Notice(NamedTuple):
     package: str
-    parcel: int
+    pickled: int
     what: str
 
 
@@ -58,7 +58,7 @@ class Notice(NamedTuple):
 def _known(token: Token) -> Any:
     if token in _objects:
         return _objects[token]
-    inherited = (mirror.inherited(token) for mirror in list(mirrors))
+    inherited = (sender.inherited(token) for sender in list(senders))
     return next((value for value in inherited if value is not None), None)
 
 
@@ -179,7 +179,7 @@ def _deliver(notice: Notice) -> None:
     if notice.package in _failed:
         return
     try:
-        _apply(holdings.load(notice.parcel))
+        _apply(receiver.load(notice.pickled))
     except Exception as error:
         _failed.add(notice.package)
         why = f"it could not be repeated there ({one_line(error)}). They keep their own import."
@@ -194,7 +194,7 @@ def deliver() -> None:
     """The updates of packages that have been imported."""
     if not any(name in sys.modules for name in list(_waiting)):
         return
-    with holdings.unpacking():
+    with receiver.unpacking():
         if _Busy.delivering:
             return
         _Busy.delivering = True
@@ -212,13 +212,13 @@ def _is_due(name: str) -> bool:
     module = sys.modules.get(name)
     if module is None or getattr(getattr(module, "__spec__", None), "_initializing", False):
         return False
-    return not holdings.is_loading(_waiting[name][0].parcel)
+    return not receiver.is_loading(_waiting[name][0].pickled)
 
 
 def expect(notices: list[Notice]) -> None:
     for notice in notices:
         _waiting.setdefault(notice.package, []).append(notice)
-    import_hook.after_import[:] = holdings.after_unpacking[:] = [deliver]
+    import_hook.after_import[:] = receiver.after_unpacking[:] = [deliver]
     deliver()
 
 
