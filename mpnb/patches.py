@@ -16,7 +16,7 @@ from mpnb import integrations, libraries
 from mpnb.base.host import host
 from mpnb.base.patching import Patcher
 from mpnb.pools import executor, pool
-from mpnb.serialize import memory, os_handles
+from mpnb.serialize import ipc, memory
 from mpnb.serialize.pickler import PACKAGES
 from mpnb.state import other_picklers
 from mpnb.state.modules import import_hook
@@ -46,7 +46,7 @@ def _patch_multiprocessing(patcher: Patcher, package: str) -> None:
     wrap("connection", "Listener.accept", queues.marking(lambda listener: listener.address))
     for client in ["SocketClient", *["PipeClient"] * (sys.platform == "win32")]:
         wrap("connection", client, queues.marking(lambda address: address))
-    wrap("synchronize", "SemLock.__init__", os_handles.make_lock)
+    wrap("synchronize", "SemLock.__init__", ipc.make_lock)
     wrap("shared_memory", "SharedMemory.__init__", memory.note_shared_block)
     wrap("shared_memory", "SharedMemory.unlink", memory.note_unlinked)
     if shared := sys.modules.get(f"{package}.shared_memory"):

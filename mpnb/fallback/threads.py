@@ -13,14 +13,14 @@ from multiprocessing.connection import _ConnectionBase
 from typing import Any
 
 from mpnb.fallback import switch
-from mpnb.state import imports
+from mpnb.namespace import ownership
 from mpnb.state.payloads import pack_copy, unpack
 from mpnb.system import Handle
 from mpnb.workers import start, tracebacks, waiting
 
 
 def stand_in_for(process: Any) -> ThreadPopen | None:
-    users = any(map(imports.is_users_code, [start.target_of(process), type(process)]))
+    users = any(map(ownership.is_users_code, [start.target_of(process), type(process)]))
     return ThreadPopen(process) if switch.is_on() and users else None
 
 

@@ -18,14 +18,15 @@ from mpnb.integrations import (
     torch,
     warnings,
 )
+from mpnb.namespace import ownership
 from mpnb.serialize import reducers
-from mpnb.state import imports, settings
+from mpnb.state import settings
 
 
 def extend_tables() -> None:
     for library in stdlib, abc, codecs, warnings, logging, numeric, pandas, matplotlib, jax, torch:
         settings.SETTINGS.update(library.SETTINGS)
     reducers.extend({**lmdb.REDUCERS, **netcdf4.REDUCERS, **tables.REDUCERS})
-    imports.is_users("logging")  # The first call is slow. Here a template makes it for all.
+    ownership.is_users("logging")  # The first call is slow. Here a template makes it for all.
     if not host.in_worker:
         codecs.registries()  # The search is quick while the process is small.

@@ -12,7 +12,7 @@ import weakref
 from collections.abc import Iterator
 from typing import Any
 
-from mpnb.state.imports import is_users_code
+from mpnb.namespace.ownership import is_users_code
 from mpnb.state.settings import Entries, Setting, when_imported
 
 Name = tuple[str, str]  # A class by name, so that the worker imports nothing for its sake.

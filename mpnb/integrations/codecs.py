@@ -8,7 +8,7 @@ import functools
 import gc
 from typing import Any
 
-from mpnb.state.imports import is_users_code
+from mpnb.namespace.ownership import is_users_code
 from mpnb.state.settings import Entries, Setting, last_applied
 
 _HANDLERS, _CODECS = "codec error handlers", "codec search functions"

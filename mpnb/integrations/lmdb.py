@@ -16,14 +16,12 @@ import sys
 import weakref
 from collections.abc import Callable, Iterator
 from pickle import PicklingError, UnpicklingError
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from mpnb.base.host import host
+from mpnb.serialize.base_pickler import BasePickler
+from mpnb.serialize.calls import Call
 from mpnb.serialize.locating import WRITABLE, path_named
-from mpnb.serialize.os_handles import Call
-
-if TYPE_CHECKING:
-    from mpnb.serialize.pickler import Pickler
 
 _RECORD = struct.Struct("IHHNNNNN")  # How the main database describes a named one.
 _MOST_NAMES = 10_000
@@ -189,7 +187,7 @@ _BY_NAME = {
 }
 
 
-def _reduce(_pickler: Pickler, value: Any) -> Any:
+def _reduce(_pickler: BasePickler, value: Any) -> Any:
     kind = type(value)
     modules = (sys.modules.get(name) for name in ("lmdb.cpython", "lmdb.cffi"))
     if all(getattr(module, kind.__name__, None) is not kind for module in modules):

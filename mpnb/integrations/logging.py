@@ -7,8 +7,8 @@ import sys
 from dataclasses import dataclass, field
 from typing import Any
 
+from mpnb.namespace import ownership
 from mpnb.serialize import paths
-from mpnb.state import imports
 from mpnb.state.settings import Entries, Setting, accessors, when_imported
 
 Key = tuple[str | None, str]  # A logger's name, and one of its attributes.
@@ -34,17 +34,17 @@ def _describe(part: Any) -> Any:
 
 def _is_librarys(name: str | None) -> bool:
     package = (name or "").partition(".")[0]
-    return package in sys.modules and package != "__main__" and not imports.is_users(package)
+    return package in sys.modules and package != "__main__" and not ownership.is_users(package)
 
 
 def _is_users(part: Any) -> bool:
     """A library gives its loggers its own handlers and filters again when it is imported."""
     if not isinstance(part, logging.Handler):
-        return imports.is_users_code(part)
+        return ownership.is_users_code(part)
     formatted_by = type(part.formatter).__module__
     if type(part) is logging.StreamHandler and formatted_by in ("logging", "builtins"):
         return True
-    own = any(map(imports.is_users_code, [part, part.formatter, *part.filters]))
+    own = any(map(ownership.is_users_code, [part, part.formatter, *part.filters]))
     return (
         own or isinstance(part, logging.FileHandler) or type(part).__module__ == "logging.handlers"
     )

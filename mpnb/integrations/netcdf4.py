@@ -6,12 +6,10 @@ import importlib
 import sys
 from collections.abc import Iterator
 from pickle import PicklingError
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from mpnb.serialize.base_pickler import BasePickler
 from mpnb.serialize.locating import WRITABLE, path_named
-
-if TYPE_CHECKING:
-    from mpnb.serialize.pickler import Pickler
 
 _SETTERS = {
     "mask": "set_auto_mask",
@@ -47,7 +45,7 @@ def _configure(variable: Any, options: dict[str, Any]) -> None:
         getattr(variable, _SETTERS[name])(value)
 
 
-def _reduce_dataset(_pickler: Pickler, dataset: Any) -> Any:
+def _reduce_dataset(_pickler: BasePickler, dataset: Any) -> Any:
     library = sys.modules["netCDF4"]
     if type(dataset) is library.Group:
         return _member, (dataset.parent, "groups", dataset.name)
@@ -73,7 +71,7 @@ def _member(group: Any, kind: str, name: str) -> Any:
     return getattr(group, kind)[name]
 
 
-def _reduce_variable(_pickler: Pickler, variable: Any) -> Any:
+def _reduce_variable(_pickler: BasePickler, variable: Any) -> Any:
     # Its options again, since the worker may have had the dataset before they were changed.
     return _find_variable, (variable.group(), variable._name, _options(variable))
 
@@ -83,7 +81,7 @@ def _find_variable(group: Any, name: str, options: dict[str, Any]) -> Any:
     return group.variables[name]
 
 
-def _reduce_dimension(_pickler: Pickler, dimension: Any) -> Any:
+def _reduce_dimension(_pickler: BasePickler, dimension: Any) -> Any:
     return _member, (dimension.group(), "dimensions", dimension._name)
 
 

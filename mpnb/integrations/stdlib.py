@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from mpnb.state.imports import is_users_code
+from mpnb.namespace.ownership import is_users_code
 from mpnb.state.settings import Entries, Setting, accessors, attribute
 
 _CATEGORIES = "LC_COLLATE", "LC_CTYPE", "LC_MESSAGES", "LC_MONETARY", "LC_NUMERIC", "LC_TIME"

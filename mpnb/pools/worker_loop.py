@@ -12,7 +12,8 @@ from typing import Any
 
 from mpnb.base.errors import TransferError, transfer_error_like
 from mpnb.namespace import scripts
-from mpnb.serialize.pickler import Route, can_cross
+from mpnb.serialize.base_pickler import Route
+from mpnb.serialize.pickler import can_cross
 from mpnb.state import other_picklers
 from mpnb.state.modules import updates
 from mpnb.state.payloads import ONCE, Payload, PlainPickler, pack_result, perform, unpack

@@ -10,8 +10,8 @@ from mpnb.base import journal
 from mpnb.namespace import scripts, serials
 from mpnb.namespace.scripts import variables
 from mpnb.serialize import reducers
+from mpnb.serialize.base_pickler import BasePickler
 from mpnb.serialize.inspection import survey
-from mpnb.serialize.pickler import Pickler
 from mpnb.state.sender import GlobalsSender
 from mpnb.state.staleness import SentValue, StalenessCheck
 
@@ -66,7 +66,7 @@ def _code_of(value: Any) -> Any:
     return value.__code__ if type(value) is FunctionType else None
 
 
-def reduce_loader(pickler: Pickler, loader: Any) -> Any:
+def reduce_loader(pickler: BasePickler, loader: Any) -> Any:
     """Without its running workers, which belong to this process."""
     if vars(loader).get("_iterator") is None:
         return NotImplemented

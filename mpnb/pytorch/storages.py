@@ -18,8 +18,9 @@ from mpnb.base.host import host
 from mpnb.base.options import options
 from mpnb.pytorch import devices
 from mpnb.serialize import arrays, memory
-from mpnb.serialize.os_handles import Call
-from mpnb.serialize.pickler import Pickler, Route
+from mpnb.serialize.base_pickler import BasePickler, Route
+from mpnb.serialize.calls import Call
+from mpnb.serialize.spans import LARGE, Span
 from mpnb.system import Handle, create_memory, machine, map_memory
 from mpnb.workers import crash
 
@@ -36,7 +37,7 @@ def as_bytes(storage: Any) -> Any:
     return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
 
 
-def transport(pickler: Pickler, storage: Any) -> str:
+def transport(pickler: BasePickler, storage: Any) -> str:
     """`copy` here covers the large copies from a worker that travel in shared memory."""
     if storage.device.type != "cpu":
         return device_transport(storage.device.type, pickler)
@@ -48,7 +49,7 @@ def transport(pickler: Pickler, storage: Any) -> str:
     return SHARED if is_argument and not pickler.is_marked(storage) else COPY
 
 
-def device_transport(device_type: str, pickler: Pickler) -> str:
+def device_transport(device_type: str, pickler: BasePickler) -> str:
     return devices.transport(
         platform=machine.platform_kind(),
         device_type=device_type,
@@ -72,7 +73,7 @@ def _can_be_shared_again(storage: Any) -> bool:
         return True
 
 
-def reduce_storage(pickler: Pickler, storage: Any) -> Any:
+def reduce_storage(pickler: BasePickler, storage: Any) -> Any:
     if storage.device.type == "meta":
         return _make_meta, (storage.nbytes(),)
     how = transport(pickler, storage)
@@ -94,7 +95,7 @@ def _make_meta(size: int) -> Any:
     return torch.UntypedStorage(size, device="meta")
 
 
-def _lend(pickler: Pickler, storage: Any) -> int:
+def _lend(pickler: BasePickler, storage: Any) -> int:
     pickler.kept.append(storage)
     _lent[loan := next(_loans)] = storage
     return loan
@@ -115,7 +116,7 @@ def _open_ipc(reduction: Any) -> Any:
     return reduction[0](*reduction[1]).untyped_storage()
 
 
-def _share(pickler: Pickler, storage: Any) -> Any:
+def _share(pickler: BasePickler, storage: Any) -> Any:
     size = storage.nbytes()
     if not storage.is_shared() and (usage := machine.shared_memory()) and usage[1] < size:
         crash.note_shared_memory_full()  # To fill it would be a bus error, in the kernel.
@@ -144,7 +145,7 @@ class Window(NamedTuple):
     start: int
     end: int
 
-    def reduce(self, pickler: Pickler) -> Any:
+    def reduce(self, pickler: BasePickler) -> Any:
         storage, size = self.storage, self.end - self.start
         if storage.device.type != "cpu":
             on_host = as_bytes(storage)[self.start : self.end].cpu().untyped_storage()
@@ -156,7 +157,7 @@ class Window(NamedTuple):
             span = arrays.shared_holder(pickler, address, end) or pickler.span_holding(address, end)
             if span and span.holder is not storage:
                 return _over, (span.holder, address - span.start, size)
-            pickler.spans.add(memory.Span(address, end, storage))
+            pickler.spans.add(Span(address, end, storage))
         if (
             (block := getattr(storage, "_mpnb_block", None))
             and size == storage.nbytes()
@@ -178,10 +179,10 @@ def _flat(reduction: tuple[Any, ...]) -> tuple[Any, ...]:
     return reduction[0], *reduction[1]
 
 
-def inline_limit(pickler: Pickler) -> int:
+def inline_limit(pickler: BasePickler) -> int:
     """From this size on, a copy goes in shared memory and not in the pickle."""
     if pickler.is_state:
-        return memory.LARGE
+        return LARGE
     return max(1, _PIPE_ROOM - pickler.inline) if pickler.is_queue_item else SMALL
 
 

@@ -11,13 +11,13 @@ import torch
 
 from mpnb.pytorch import storages, tensors
 from mpnb.serialize import reducers
-from mpnb.serialize.pickler import Pickler
+from mpnb.serialize.base_pickler import BasePickler
 from mpnb.state import settings
 from mpnb.workers import thread_counts
 from mpnb.workers.worker import services
 
 
-def _generator(_pickler: Pickler, generator: Any) -> Any:
+def _generator(_pickler: BasePickler, generator: Any) -> Any:
     if generator is torch.default_generator:
         return getattr, (torch, "default_generator")
     return _make_generator, (str(generator.device), bytearray(generator.get_state().tolist()))
@@ -27,7 +27,7 @@ def _make_generator(device: str, state: bytearray) -> Any:
     return torch.Generator(device).set_state(torch.frombuffer(state, dtype=torch.uint8))
 
 
-def _scripted(_pickler: Pickler, compiled: Any) -> Any:
+def _scripted(_pickler: BasePickler, compiled: Any) -> Any:
     return _load_scripted, (compiled.save_to_buffer(),)
 
 
@@ -35,19 +35,19 @@ def _load_scripted(data: bytes) -> Any:
     return torch.jit.load(io.BytesIO(data))
 
 
-def _module(pickler: Pickler, module: Any) -> Any:
+def _module(pickler: BasePickler, module: Any) -> Any:
     if "parametrizations" in vars(module).get("_modules", ()):
         return reducers.whole_dictionary(pickler, module)
     return NotImplemented
 
 
-def _optimizer(pickler: Pickler, optimizer: Any) -> Any:
+def _optimizer(pickler: BasePickler, optimizer: Any) -> Any:
     if type(optimizer).__getstate__ is torch.optim.Optimizer.__getstate__ and pickler.is_state:
         return reducers.whole_dictionary(pickler, optimizer)
     return NotImplemented
 
 
-def _operator(_pickler: Pickler, op: Any) -> Any:
+def _operator(_pickler: BasePickler, op: Any) -> Any:
     name = (
         getattr(op, "_qualified_op_name", None)
         or f"{op._name.partition('.')[0]}.{op._overloadname}"

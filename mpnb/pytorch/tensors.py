@@ -12,16 +12,17 @@ from mpnb.base.errors import TransferError
 from mpnb.base.host import host
 from mpnb.base.options import options
 from mpnb.pytorch import devices, storages
-from mpnb.serialize import memory, paths
-from mpnb.serialize.os_handles import Call
-from mpnb.serialize.pickler import Pickler
+from mpnb.serialize import paths
+from mpnb.serialize.base_pickler import BasePickler
+from mpnb.serialize.calls import Call
+from mpnb.serialize.spans import LARGE
 
 _WITHOUT_STORAGE = ("lazy", "xla")
 _STOCK = (torch.Tensor.__reduce_ex__, torch.nn.Parameter.__reduce_ex__)
 _NAMED_IN_ONE_MESSAGE = 2000
 
 
-def reduce_tensor(pickler: Pickler, tensor: Any) -> Any:
+def reduce_tensor(pickler: BasePickler, tensor: Any) -> Any:
     kind = type(tensor)
     if (
         kind.__reduce_ex__ not in _STOCK
@@ -39,7 +40,7 @@ def reduce_tensor(pickler: Pickler, tensor: Any) -> Any:
         return _make, (kind, data, tensor.requires_grad), extras or None, None, None, _fill
 
 
-def _values(pickler: Pickler, tensor: Any) -> tuple[Call, str | None]:
+def _values(pickler: BasePickler, tensor: Any) -> tuple[Call, str | None]:
     """A plain tensor with the same values, and the name of the way in which it goes."""
     if tensor.layout is not torch.strided:
         return _sparse(tensor.detach()), None
@@ -73,7 +74,7 @@ def _make_compressed(compressed: Any, plain: Any, values: Any, shape: Any, layou
     )
 
 
-def _strided(pickler: Pickler, tensor: Any) -> tuple[Call, str | None]:
+def _strided(pickler: BasePickler, tensor: Any) -> tuple[Call, str | None]:
     storage, offset = tensor.untyped_storage(), tensor.storage_offset()
     how = None if tensor.is_meta else storages.transport(pickler, storage)
     size = storage.nbytes()
@@ -85,7 +86,7 @@ def _strided(pickler: Pickler, tensor: Any) -> tuple[Call, str | None]:
             )
             start, end = offset * item, (offset + (last + 1 if tensor.numel() else 0)) * item
             own = tensor.numel() * item
-            if id(storage) not in pickler.plan and end - start > max(memory.LARGE, 16 * own):
+            if id(storage) not in pickler.plan and end - start > max(LARGE, 16 * own):
                 compact = tensor.detach().clone(memory_format=torch.contiguous_format)
                 pickler.mark(compact.untyped_storage())
                 return _strided(pickler, compact)
@@ -135,7 +136,7 @@ def _make(kind: type, data: Any, requires_grad: bool) -> Any:
         return data.requires_grad_() if requires_grad else data
 
 
-def _extras(pickler: Pickler, tensor: Any) -> dict[str, Any]:
+def _extras(pickler: BasePickler, tensor: Any) -> dict[str, Any]:
     extras = {"attributes": torch._utils._get_obj_state(tensor) or None}
     if (tensor.is_leaf or tensor.retains_grad) and (grad := tensor.grad) is not None:
         if grad.layout is torch.strided and grad.device.type == "cpu":
@@ -176,12 +177,12 @@ def _is_tensor(value: Any) -> bool:
     return issubclass(type(value), torch.Tensor)
 
 
-def _paths_in(pickler: Pickler) -> dict[int, str]:
+def _paths_in(pickler: BasePickler) -> dict[int, str]:
     trails = paths.walk(pickler.roots(), _NAMED_IN_ONE_MESSAGE, stop_at=_is_tensor)
     return {id(trail[1]): paths.text_of(trail) for trail in trails if _is_tensor(trail[1])}
 
 
-def _note_crossing(pickler: Pickler, tensor: Any, how: str) -> tuple[Any, ...] | None:
+def _note_crossing(pickler: BasePickler, tensor: Any, how: str) -> tuple[Any, ...] | None:
     """The kernel keeps the journal, so a tensor from a worker carries its own entry."""
     if pickler.is_marked(tensor) or (host.in_worker and pickler.downward):
         return None
@@ -200,5 +201,5 @@ def _note_crossing(pickler: Pickler, tensor: Any, how: str) -> tuple[Any, ...] |
         return tuple(entry)
     pickler.on_packed.append(lambda: journal.crossed(entry))
     if source != "cpu" and pickler.is_state:
-        pickler.sender.device_paths.append(path)  # type: ignore[attr-defined]
+        pickler.note_device_tensor(path)
     return None

@@ -7,15 +7,14 @@ import mmap
 import os
 import pickle
 import sys
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from mpnb.serialize import memory
-from mpnb.serialize.os_handles import Call
+from mpnb.serialize.base_pickler import BasePickler
+from mpnb.serialize.calls import Call
+from mpnb.serialize.spans import LARGE, Span
 
-if TYPE_CHECKING:
-    from mpnb.serialize.pickler import Pickler
-
-_WHOLE_BASE = 64 * memory.LARGE  # A global view takes a base of up to this size along.
+_WHOLE_BASE = 64 * LARGE  # A global view takes a base of up to this size along.
 
 
 def _bounds(array: Any) -> tuple[int, int, int]:
@@ -45,7 +44,7 @@ def _bases(array: Any) -> tuple[Any, Any]:
     return root, base
 
 
-def reduce_array(pickler: Pickler, array: Any) -> Any:
+def reduce_array(pickler: BasePickler, array: Any) -> Any:
     numpy = sys.modules["numpy"]
     plain = type(array) is numpy.ndarray or (pickler.is_state and type(array) is numpy.memmap)
     if not plain or array.dtype.hasobject or array.nbytes == 0:
@@ -69,7 +68,7 @@ def _make_view(
     return array
 
 
-def _reduce_message(pickler: Pickler, array: Any) -> Any:
+def _reduce_message(pickler: BasePickler, array: Any) -> Any:
     """A copy, as under fork, except that views which overlap still do when they arrive."""
     root, foreign = _bases(array)
     root = root if foreign is None else foreign
@@ -102,7 +101,7 @@ def views_in(arrays: list[tuple[Any, Any]]) -> dict[int, list[tuple[int, int, in
     }
 
 
-def _reduce_state(pickler: Pickler, array: Any) -> Any:
+def _reduce_state(pickler: BasePickler, array: Any) -> Any:
     first, start, end = _bounds(array)
     root, foreign = _bases(array)
     if foreign is not None and (span := _foreign_span(pickler, foreign, start, end)):
@@ -119,7 +118,7 @@ def _reduce_state(pickler: Pickler, array: Any) -> Any:
         return _view(copy, copy, 0)
     if (span := pickler.span_holding(start, end)) and span.holder is not array:
         return _view(array, span.holder, first - span.start)
-    pickler.spans.add(memory.Span(start, end, array))
+    pickler.spans.add(Span(start, end, array))
     block = memory.block(pickler, root, start, end - start)
     if isinstance(block, bytearray):
         return _make_owner, _view(array, block, 0)[1]
@@ -132,13 +131,13 @@ def _make_owner(buffer: bytearray, *layout: Any) -> Any:
     return array
 
 
-def _foreign_span(pickler: Pickler, foreign: Any, start: int, end: int) -> memory.Span | None:
+def _foreign_span(pickler: BasePickler, foreign: Any, start: int, end: int) -> Span | None:
     if hasattr(foreign, "untyped_storage"):  # From `tensor.numpy()`.
         storage = foreign.untyped_storage()
-        return memory.Span(storage.data_ptr(), storage.data_ptr() + storage.nbytes(), storage)
+        return Span(storage.data_ptr(), storage.data_ptr() + storage.nbytes(), storage)
     if hasattr(foreign, "_wrapper"):  # A `RawArray`, which must stay allocated.
         first = ctypes.addressof(foreign)
-        return memory.Span(first, first + ctypes.sizeof(foreign), foreign)
+        return Span(first, first + ctypes.sizeof(foreign), foreign)
     if not isinstance(foreign, mmap.mmap):
         return None
     span = shared_holder(pickler, start, end)
@@ -152,7 +151,7 @@ def _is_private_memmap(start: int, end: int) -> bool:
     return span is not None and getattr(span.holder, "mode", "") == "c"
 
 
-def shared_holder(pickler: Pickler, start: int, end: int) -> memory.Span | None:
+def shared_holder(pickler: BasePickler, start: int, end: int) -> Span | None:
     """Where these addresses are shared, with a holder that arrives as the same memory."""
     span = memory.shared_span(start, end)
     if span is None or not hasattr(span.holder, "filename"):
@@ -205,15 +204,15 @@ def _kept_by(holder: Any, buffer: Any) -> Any:
     return buffer
 
 
-def reduce_buffer(pickler: Pickler, buffer: Any) -> Any:
+def reduce_buffer(pickler: BasePickler, buffer: Any) -> Any:
     """Arrow's memory, which pandas keeps its strings in."""
-    if not pickler.is_state or buffer.size < memory.LARGE:
+    if not pickler.is_state or buffer.size < LARGE:
         return NotImplemented
     block = memory.block(pickler, buffer, buffer.address, buffer.size)
     return sys.modules["pyarrow"].py_buffer, (block,)
 
 
-def reduce_memoryview(pickler: Pickler, view: memoryview) -> Any:
+def reduce_memoryview(pickler: BasePickler, view: memoryview) -> Any:
     if pickler.is_state and view.nbytes and view.c_contiguous and "numpy" in sys.modules:
         array = sys.modules["numpy"].frombuffer(view.cast("B"), "uint8")
         return _make_memoryview, (array, view.format, view.shape)

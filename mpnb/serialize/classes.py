@@ -15,14 +15,12 @@ import sys
 import threading
 from collections.abc import Iterator
 from types import FunctionType, GetSetDescriptorType, MemberDescriptorType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from mpnb.namespace import identity
 from mpnb.serialize import definitions
-from mpnb.serialize.os_handles import Call
-
-if TYPE_CHECKING:
-    from mpnb.serialize.pickler import Pickler
+from mpnb.serialize.base_pickler import BasePickler
+from mpnb.serialize.calls import Call
 
 MADE_WITH_THE_CLASS = {
     "__dict__", "__weakref__", "__slots__", "__slotnames__", "_abc_impl",
@@ -36,7 +34,7 @@ def _is_layout(cls: type, value: object) -> bool:
     return type(value).__name__ == "CField"
 
 
-def reduce_class(pickler: Pickler, cls: type, token: str) -> tuple[Any, ...]:
+def reduce_class(pickler: BasePickler, cls: type, token: str) -> tuple[Any, ...]:
     if issubclass(cls, ctypes.Array) and cls._type_ * cls._length_ is cls:  # type: ignore[operator]
         return operator.mul, (cls._type_, cls._length_)
     if issubclass(cls, ctypes._Pointer):

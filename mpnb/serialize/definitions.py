@@ -12,14 +12,12 @@ import sys
 import weakref
 from collections.abc import Callable
 from types import CellType, CodeType, FunctionType, ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from mpnb.base.host import host
 from mpnb.namespace import bytecode, identity, scripts
 from mpnb.namespace.scripts import variables
-
-if TYPE_CHECKING:
-    from mpnb.serialize.pickler import Pickler
+from mpnb.serialize.base_pickler import BasePickler
 
 _FUNCTION_ATTRIBUTES = (
     "__name__", "__qualname__", "__module__", "__doc__", "__defaults__", "__kwdefaults__",
@@ -51,7 +49,9 @@ def wants_filling(token: str | None) -> bool:
     return True
 
 
-def heading(pickler: Pickler, definition: Any, token: str | None) -> tuple[str | None, str, bool]:
+def heading(
+    pickler: BasePickler, definition: Any, token: str | None
+) -> tuple[str | None, str, bool]:
     """The arguments of `register` that follow the definition itself."""
     name = identity.name_of(definition) if token else ""
     return token, name, pickler.downward
@@ -82,11 +82,11 @@ def _make_module(basics: dict[str, Any]) -> ModuleType:
     return module
 
 
-def _other_namespace(pickler: Pickler, namespace: dict[str, Any]) -> Any:
+def _other_namespace(pickler: BasePickler, namespace: dict[str, Any]) -> Any:
     return pickler.once(namespace, lambda: OtherNamespace(namespace))
 
 
-def _is_shared(pickler: Pickler, script: scripts.Script) -> bool:
+def _is_shared(pickler: BasePickler, script: scripts.Script) -> bool:
     """Whether the receiver has its globals, or can get them. No one can ask a worker for any."""
     return pickler.downward or script.known_above or not host.in_worker
 
@@ -97,7 +97,7 @@ def notebook_module() -> Any:
     return main if vars(main) is host.main_namespace else scripts.View(host.main_namespace)
 
 
-def reduce_module(pickler: Pickler, module: ModuleType) -> tuple[Any, ...]:
+def reduce_module(pickler: BasePickler, module: ModuleType) -> tuple[Any, ...]:
     name, namespace = module.__name__, vars(module)
     if namespace is host.main_namespace:
         return notebook_module, ()
@@ -131,7 +131,7 @@ def _fill_module(module: ModuleType, packed: tuple[dict[str, Any], bool]) -> Non
 _marshalled: weakref.WeakKeyDictionary[CodeType, tuple[str, bytes]] = weakref.WeakKeyDictionary()
 
 
-def reduce_code(pickler: Pickler, compiled: CodeType) -> tuple[Any, ...]:
+def reduce_code(pickler: BasePickler, compiled: CodeType) -> tuple[Any, ...]:
     filename, data = _marshalled.get(compiled, ("", b""))
     if filename != compiled.co_filename:  # Code from two cells can be equal.
         filename, data = _marshalled[compiled] = compiled.co_filename, marshal.dumps(compiled)
@@ -151,7 +151,7 @@ def _make_code(data: bytes, source: bytecode.Source | None, has_source: bool) ->
     return compiled
 
 
-def reduce_cell(_pickler: Pickler, cell: CellType) -> tuple[Any, ...]:
+def reduce_cell(_pickler: BasePickler, cell: CellType) -> tuple[Any, ...]:
     try:
         return _make_cell, (), (cell.cell_contents,), None, None, _fill_cell
     except ValueError:
@@ -166,7 +166,9 @@ def _fill_cell(cell: CellType, contents: tuple[Any]) -> None:
     cell.cell_contents = contents[0]
 
 
-def reduce_function(pickler: Pickler, function: FunctionType, token: str | None) -> tuple[Any, ...]:
+def reduce_function(
+    pickler: BasePickler, function: FunctionType, token: str | None
+) -> tuple[Any, ...]:
     namespace, reads = function.__globals__, bytecode.reads_of(function.__code__)
     module_name = namespace.get("__name__")
     attributes = {n: getattr(function, n) for n in _FUNCTION_ATTRIBUTES if hasattr(function, n)}
@@ -237,7 +239,7 @@ def _fill_function(function: FunctionType, state: tuple[Any, ...]) -> None:
             cell.cell_contents = sent_cell.cell_contents
 
 
-def reduce_cached_function(pickler: Pickler, cached: Any, token: str | None) -> tuple[Any, ...]:
+def reduce_cached_function(pickler: BasePickler, cached: Any, token: str | None) -> tuple[Any, ...]:
     arguments = heading(pickler, cached, token), cached.__wrapped__, cached.cache_parameters()
     return _make_cached, arguments, (token, vars(cached)), None, None, _fill_cached
 

@@ -8,19 +8,17 @@ import logging
 import os
 import sys
 from pickle import PicklingError, UnpicklingError
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from mpnb.serialize import text_files
+from mpnb.serialize.base_pickler import BasePickler
+from mpnb.serialize.calls import Call
 from mpnb.serialize.locating import NOT_ON_DISK, path_of
 from mpnb.serialize.locating import WRITABLE as WRITABLE
-from mpnb.serialize.os_handles import Call
 from mpnb.system import Handle, as_descriptor
 
-if TYPE_CHECKING:
-    from mpnb.serialize.pickler import Pickler
 
-
-def reduce_stream(pickler: Pickler, stream: Any) -> Any:
+def reduce_stream(pickler: BasePickler, stream: Any) -> Any:
     for name in ("stdout", "stderr"):
         if stream is getattr(sys, name) or stream is getattr(sys, f"__{name}__"):
             return getattr, (sys, name)
@@ -47,7 +45,7 @@ def reduce_stream(pickler: Pickler, stream: Any) -> Any:
     return _reduce_compressed(stream)
 
 
-def _lend(pickler: Pickler, file: Any) -> Call:
+def _lend(pickler: BasePickler, file: Any) -> Call:
     """The same open file, as under fork: with a position each, lines would be overwritten."""
     file.flush()
     descriptor = file.fileno()
@@ -56,7 +54,7 @@ def _lend(pickler: Pickler, file: Any) -> Call:
     return pickler.lend(Handle.duplicate(descriptor))
 
 
-def _reduce_appending(pickler: Pickler, stream: Any) -> Any:
+def _reduce_appending(pickler: BasePickler, stream: Any) -> Any:
     """Only a file that appends at once: no one overwrites another, and no ending loses a line."""
     is_text = type(stream) is io.TextIOWrapper
     raw = stream
@@ -128,13 +126,13 @@ def _reopen_compressed(module: str, path: str, options: dict[str, Any], position
     return _at(importlib.import_module(module).open(path, "rb", **options), position)
 
 
-def reduce_npz(_pickler: Pickler, archive: Any) -> Any:
+def reduce_npz(_pickler: BasePickler, archive: Any) -> Any:
     if archive.zip is None:
         raise PicklingError("it has been closed")
     return type(archive), (archive.zip.fp, True, archive.allow_pickle, archive.pickle_kwargs)
 
 
-def reduce_library(_pickler: Pickler, library: Any) -> Any:
+def reduce_library(_pickler: BasePickler, library: Any) -> Any:
     """Its handle is only a number, which would cross without complaint and then mean nothing."""
     signatures = {
         name: {part: getattr(function, part) for part in ("argtypes", "restype", "errcheck")}
@@ -156,7 +154,7 @@ def _load_library(cls: Any, name: str, uses_errno: bool, signatures: dict[str, A
     return library
 
 
-def reduce_log_handler(pickler: Pickler, handler: logging.Handler) -> Any:
+def reduce_log_handler(pickler: BasePickler, handler: logging.Handler) -> Any:
     state = {name: value for name, value in vars(handler).items() if name != "lock"}
     file = None
     if isinstance(handler, logging.FileHandler):
@@ -180,7 +178,7 @@ def _fill_log_handler(handler: Any, packed: tuple[dict[str, Any], Handle | None]
         handler.stream = open(as_descriptor(file), "a", **text)  # noqa: SIM115
 
 
-def reduce_hdf5(_pickler: Pickler, node: Any) -> Any:
+def reduce_hdf5(_pickler: BasePickler, node: Any) -> Any:
     if type(node).__module__.partition(".")[0] != "h5py":
         return NotImplemented
     file = node.file

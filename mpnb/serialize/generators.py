@@ -6,13 +6,12 @@ import gc
 import inspect
 from pickle import PicklingError
 from types import FunctionType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-if TYPE_CHECKING:
-    from mpnb.serialize.pickler import Pickler
+from mpnb.serialize.base_pickler import BasePickler
 
 
-def reduce_generator(pickler: Pickler, generator: Any) -> Any:
+def reduce_generator(pickler: BasePickler, generator: Any) -> Any:
     if not pickler.is_state:  # As an argument, a result or an item, it fails under fork too.
         return NotImplemented
     if (state := inspect.getgeneratorstate(generator)) == inspect.GEN_CLOSED:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from mpnb.base.host import host
 from mpnb.namespace import bytecode, identity, scripts
 from mpnb.serialize import memory, reducers
-from mpnb.serialize.pickler import TooLarge
+from mpnb.serialize.base_pickler import TooLarge
 
 SMALL = 128 << 10
 _SURVEY_LIMIT = 20_000

@@ -6,15 +6,12 @@ import collections
 import contextlib
 import enum
 from types import FunctionType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from mpnb.namespace import identity
+from mpnb.namespace import identity, ownership
 from mpnb.serialize import paths
+from mpnb.serialize.base_pickler import BasePickler
 from mpnb.serialize.classes import native
-from mpnb.state import imports
-
-if TYPE_CHECKING:
-    from mpnb.serialize.pickler import Pickler
 
 _IMMUTABLE: tuple[Any, ...] = (tuple, frozenset, str, bytes, int, float)
 _MAPPINGS: tuple[Any, ...] = (collections.OrderedDict, collections.defaultdict, dict)
@@ -42,7 +39,7 @@ def reducer_for(cls: type) -> Any:
     """For a class of the user's, or one made at run time, if plain pickle needs help with it."""
     if (base := _builtin_base(cls)) is None:
         return None
-    if not (cls.__module__ == "__main__" or imports.is_users(str(cls.__module__))):
+    if not (cls.__module__ == "__main__" or ownership.is_users(str(cls.__module__))):
         # A manager's proxies and `Value`s have such classes too, and their pickling shares them.
         if any(str(part.__module__).startswith("multiprocess") for part in cls.__mro__):
             return None
@@ -77,7 +74,7 @@ def _is_atom(value: Any) -> bool:
     return type(value) in paths.ATOMS or (type(value) is tuple and all(map(_is_atom, value)))
 
 
-def _reduce_as_it_is(pickler: Pickler, value: Any) -> Any:
+def _reduce_as_it_is(pickler: BasePickler, value: Any) -> Any:
     """Copy its memory, as fork does, and call no `__new__`, `__getattr__` or `__setitem__`."""
     cls = type(value)
     base = _builtin_base(cls)
@@ -104,7 +101,7 @@ def _reduce_as_it_is(pickler: Pickler, value: Any) -> Any:
     return _make, (cls, base, seed, early), (base, own, slots, items), None, None, _fill
 
 
-def _reduce_with_its_class(pickler: Pickler, value: Any) -> Any:
+def _reduce_with_its_class(pickler: BasePickler, value: Any) -> Any:
     """A class that a library makes for one object, as pint does for a registry, cannot be
     imported. So its own pickling gives an instance of some other class."""
     if pickler.is_state and (
@@ -138,7 +135,7 @@ def _fill(value: Any, state: tuple[Any, ...]) -> None:
         base.__init__(value, *items[: 1 + (base is collections.deque)])
 
 
-def _reduce_with_what_was_dropped(pickler: Pickler, value: Any) -> Any:
+def _reduce_with_what_was_dropped(pickler: BasePickler, value: Any) -> Any:
     """A forked child has the attributes that `__getstate__` leaves out of saved files."""
     if not pickler.is_state:
         return NotImplemented
@@ -165,7 +162,7 @@ def _fill_dropped(value: Any, packed: tuple[dict[str, Any], dict[str, Any]]) -> 
             own[name] = item
 
 
-def reduce_enum_member(_pickler: Pickler, member: enum.Enum) -> Any:
+def reduce_enum_member(_pickler: BasePickler, member: enum.Enum) -> Any:
     """An enum's members are among its attributes, so they must be made before it is whole."""
     cls: Any = type(member)
     if identity.is_importable(cls):
@@ -195,7 +192,7 @@ def _fill_member(member: enum.Enum, attributes: dict[str, Any]) -> None:
         vars(member).setdefault(name, value)
 
 
-def reduce_exception(pickler: Pickler, error: BaseException) -> Any:
+def reduce_exception(pickler: BasePickler, error: BaseException) -> Any:
     """Plain pickle calls the class with `args`, which is wrong if it has its own `__init__`."""
     cls = type(error)
     if cls.__module__ == "builtins" or any(

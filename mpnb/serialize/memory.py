@@ -2,23 +2,20 @@
 
 from __future__ import annotations
 
-import bisect
 import contextlib
 import ctypes
 import gc
 import sys
 import weakref
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
-from mpnb.serialize.os_handles import Call
+from mpnb.serialize.base_pickler import BasePickler
+from mpnb.serialize.calls import Call
+from mpnb.serialize.spans import LARGE, Span, Spans
 from mpnb.system import Handle, create_memory, machine, map_memory
 from mpnb.system.janitor import janitor
 
-if TYPE_CHECKING:
-    from mpnb.serialize.pickler import Pickler
-
-LARGE = 1 << 20
 MAX_BLOCKS = 500  # In one pickle. Each holds a descriptor until it has been unpacked.
 
 _libc = ctypes.CDLL("msvcrt" if sys.platform == "win32" else None)
@@ -94,7 +91,7 @@ def forget_written() -> None:
     _written.clear()
 
 
-def block(pickler: Pickler, owner: Any, address: int, size: int, large: int = LARGE) -> Any:
+def block(pickler: BasePickler, owner: Any, address: int, size: int, large: int = LARGE) -> Any:
     """Something that arrives as a private, writable buffer with these bytes."""
     pickler.check_room(size)
     if pickler.dry:
@@ -111,46 +108,6 @@ def block(pickler: Pickler, owner: Any, address: int, size: int, large: int = LA
 
 def _map(handle: Handle, size: int, private: bool) -> Any:
     return map_memory(handle, size, private=private)
-
-
-class Span(NamedTuple):
-    start: int
-    end: int
-    holder: Any
-
-
-class Spans:
-    """Which packed object holds an address, so that an array and a tensor on it stay one."""
-
-    def __init__(self) -> None:
-        self._spans: list[Span] = []
-
-    def __len__(self) -> int:
-        return len(self._spans)
-
-    def add(self, span: Span) -> None:
-        bisect.insort(self._spans, span, key=lambda entry: entry.start)
-
-    def holding(self, start: int, end: int) -> Span | None:
-        index = bisect.bisect_right(self._spans, start, key=lambda entry: entry.start) - 1
-        return self._spans[index] if index >= 0 and end <= self._spans[index].end else None
-
-
-def plan_overlaps(views: dict[int, list[tuple[int, int, int]]]) -> dict[int, tuple[int, int]]:
-    """For each owner whose views in one message overlap, the range that should cross whole.
-
-    A view is its first address, the address after its last, and its own size.
-    """
-    plan = {}
-    for owner, ranges in views.items():
-        ranges.sort()
-        reach, overlap = 0, False
-        for start, end, _ in ranges:
-            overlap |= start < reach
-            reach = max(reach, end)
-        if overlap and reach - ranges[0][0] <= max(LARGE, 4 * sum(r[2] for r in ranges)):
-            plan[owner] = ranges[0][0], reach
-    return plan
 
 
 # `SharedMemory` blocks and `numpy.memmap` arrays, by id, so that an address can be traced to one.

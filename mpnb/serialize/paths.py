@@ -16,6 +16,7 @@ from mpnb.base.host import host
 from mpnb.namespace import identity, serials
 
 Roots = list[tuple[str, Any]]
+Naming = str | Callable[[], Roots]  # What the user calls a value, or its parts with their names.
 Trail = tuple[str, Any, "Trail | None"]  # A step, the object that it reaches, and the steps before.
 
 ATOMS = frozenset({str, int, float, bool, complex, bytes, type(None)})

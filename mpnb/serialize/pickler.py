@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copyreg
-import enum
 import functools
 import io
 import pickle
@@ -12,39 +11,25 @@ import threading
 from collections.abc import Callable
 from multiprocessing.reduction import ForkingPickler
 from types import FunctionType
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 from mpnb.base.host import host
 from mpnb.namespace import identity
-from mpnb.namespace.bytecode import Reads
 from mpnb.serialize import (
     arrays,
     builtin_types,
     classes,
     definitions,
     dilled,
-    memory,
     paths,
     reducers,
 )
+from mpnb.serialize.base_pickler import BasePickler, Route, TooLarge
 from mpnb.serialize.depth import DeepPickler
-from mpnb.serialize.os_handles import Call, Lender, lend_once
-from mpnb.system import Handle
+from mpnb.serialize.spans import plan_overlaps
 
-T = TypeVar("T")
 PACKAGES = ("multiprocessing", "multiprocess")
 _STOCK_REDUCERS: dict[type, Any] = ForkingPickler._extra_reducers  # type: ignore[attr-defined]
-
-
-class Route(enum.Enum):
-    STATE = "a global, a dataset, or the arguments of a process"
-    TASK = "a task, on its way to a pool's worker"
-    RESULT = "a task's result, or a loader's batch"
-    QUEUE = "an item on a queue or a pipe, which any process may read"
-
-
-class TooLarge(BaseException):
-    """Raised to abandon a pickle that has passed its limit."""
 
 
 class _Writer(pickle.Pickler):
@@ -60,114 +45,15 @@ class _LimitedFile(io.BytesIO):
         return super().write(data)
 
 
-class _lazy(Generic[T]):
-    """Like `cached_property`, without the lock that makes it slow on Python 3.11."""
+class Pickler(BasePickler):
+    """Pickles one object. Subclasses say which definitions the receiver can find by itself."""
 
-    def __init__(self, make: Callable[[], T]) -> None:
-        self.make = make
-
-    def __set_name__(self, owner: type, name: str) -> None:
-        self.name = name
-
-    def __get__(self, instance: object, owner: type) -> T:
-        value = instance.__dict__[self.name] = self.make()
-        return value
-
-
-class Pickler:
-    """Packs one object. Subclasses say which definitions the receiver can find by itself."""
-
-    route: Route
-    protocol: int | None = None
-    dry = False  # Only measuring: copy no memory and move no tensor.
-    local = False  # It will be unpacked in this same process.
-    limit = 0
-    size = 0  # Of what travels beside the pickle.
-    inline = 0  # Bytes of tensors in the pickle itself.
-    shares = False  # Whether it holds a lock, a queue or a shared value.
-    plan: dict[int, tuple[int, int]] = {}  # noqa: RUF012 - replaced, never changed.
     persistent_id: Callable[[Any], Any] | None = None
     _outer_popens: list[tuple[Any, Any]] | None = None
     _last: Any = None
 
-    def __init__(self, root: Any, name: str | Callable[[], paths.Roots]) -> None:
-        """`name` is what the user calls the root, or gives its parts with their names."""
-        self.root, self.name = root, name
-
-    @property
-    def is_state(self) -> bool:
-        return self.route is Route.STATE
-
-    @property
-    def is_queue_item(self) -> bool:
-        return self.route is Route.QUEUE
-
-    @property
-    def downward(self) -> bool:
-        return self.route is Route.STATE or self.route is Route.TASK
-
-    def roots(self) -> paths.Roots:
-        return [(self.name, self.root)] if isinstance(self.name, str) else self.name()
-
-    # Most tasks need none of these, so each is made on first use.
-    lender = _lazy(Lender)
-    reads = _lazy(Reads)
-    spans = _lazy(memory.Spans)
-    arrays = _lazy(list[tuple[Any, Any]])
-    views = _lazy(dict[int, list[tuple[int, int, int]]])
-    functions = _lazy(list[FunctionType])
-    classes = _lazy(list[type])
-    kept = _lazy(list[Any])  # Must stay alive until it has been unpacked.
-    on_packed = _lazy(list[Callable[[], object]])
-    _made = _lazy(dict[int, tuple[Any, Any]])
-    _marked = _lazy(dict[int, Any])
-    _PER_ATTEMPT = ("lender", "spans", "arrays", "views", "on_packed", "_made", "size", "inline")
-
-    @property
-    def handles(self) -> list[Handle]:
-        return self.lender.handles if "lender" in self.__dict__ else []
-
-    def once(self, key: Any, make: Callable[[], Any]) -> Any:
-        """One stand-in for each object, so that pickle keeps its identity."""
-        if id(key) not in self._made:
-            self._made[id(key)] = key, make()
-        return self._made[id(key)][1]
-
-    def mark(self, value: Any) -> None:
-        """A reducer's note to itself about an object that it will meet later in this pickle."""
-        self._marked[id(value)] = value
-
-    def is_marked(self, value: Any) -> bool:
-        return id(value) in self._marked
-
-    def lend(self, handle: Handle) -> Call:
-        return (
-            lend_once(handle) if self.is_queue_item and not self.dry else self.lender.lend(handle)
-        )
-
-    def check_room(self, size: int) -> None:
-        """Before something large is copied."""
-        if self.limit and self.size + size > self.limit:
-            raise TooLarge
-
-    def note_function(self, function: FunctionType, reads: Reads) -> None:
-        self.reads.add(reads)
-        self.functions.append(function)
-
-    def note_class(self, cls: type) -> None:
-        self.classes.append(cls)
-
-    def copyable_parts(self, definition: Any, token: str | None, parts: Any) -> dict[str, Any]:
-        return parts  # type: ignore[no-any-return]
-
     def can_cross(self, value: Any, taken_for_granted: Any) -> bool:
         return can_cross(value, taken_for_granted, route=self.route)
-
-    def has_packed(self, value: Any) -> bool:
-        return False
-
-    def span_holding(self, start: int, end: int) -> memory.Span | None:
-        return self.spans.holding(start, end)
 
     def refer(self, definition: Any) -> Any:
         """A reduction that finds the definition in the receiver, or None to send it by value."""
@@ -206,7 +92,8 @@ class Pickler:
         elif issubclass(kind, type):
             if identity.is_native(definition):
                 return _reduce_builtin_type(definition)
-            if (original := reducers.reduce_replaced(self, definition)) is not NotImplemented:
+            original = reducers.REDUCERS[reducers.REPLACED_CLASS](self, definition)
+            if original is not NotImplemented:
                 return original
         return self.refer(definition) or self.by_value(definition, kind)
 
@@ -270,7 +157,7 @@ class Pickler:
                 self._start_again()
                 data = self._attempt_deeply()
             if "arrays" in made or "views" in made:
-                self.plan = memory.plan_overlaps(arrays.views_in(self.arrays) | self.views)
+                self.plan = plan_overlaps(arrays.views_in(self.arrays) | self.views)
                 if self.plan:
                     self._start_again()
                     data = self._attempt()

@@ -16,19 +16,24 @@ import weakref
 from collections.abc import Callable
 from pickle import PicklingError
 from types import MethodType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from mpnb.namespace import identity
-from mpnb.serialize import arrays, definitions, files, generators, instances, os_handles, sqlite
-from mpnb.state.modules import baseline
+from mpnb.serialize import (
+    arrays,
+    definitions,
+    files,
+    generators,
+    instances,
+    ipc,
+    sqlite,
+)
+from mpnb.serialize.base_pickler import BasePickler
 
-if TYPE_CHECKING:
-    from mpnb.serialize.pickler import Pickler
-
-Reducer = Callable[[Pickler, Any], Any]
+Reducer = Callable[[BasePickler, Any], Any]
 
 
-def _method(_pickler: Pickler, method: Any) -> Any:
+def _method(_pickler: BasePickler, method: Any) -> Any:
     owner, name = method.__self__, getattr(method.__func__, "__name__", "")
     # A library's own method goes by name. In a cycle, a cell's class may not be whole yet.
     cls = owner if isinstance(owner, type) else type(owner)
@@ -47,7 +52,7 @@ def _bind(function: Any, owner: Any) -> Any:
     return MethodType(function, owner)
 
 
-def _thread_local(_pickler: Pickler, local: Any) -> Any:
+def _thread_local(_pickler: BasePickler, local: Any) -> Any:
     return _make_thread_local, (type(local),), dict(vars(local))
 
 
@@ -59,12 +64,12 @@ def _new_lock() -> Any:
     return threading.Lock()
 
 
-def _thread_pool(_pickler: Pickler, pool: Any) -> Any:
+def _thread_pool(_pickler: BasePickler, pool: Any) -> Any:
     setup = getattr(pool, "_initializer", None), getattr(pool, "_initargs", ())
     return type(pool), (pool._max_workers, pool._thread_name_prefix, *setup)
 
 
-def _weak_reference(_pickler: Pickler, reference: Any) -> Any:
+def _weak_reference(_pickler: BasePickler, reference: Any) -> Any:
     if type(reference) is not weakref.ref:
         return NotImplemented
     return _make_weak_reference, (reference(),)
@@ -74,15 +79,15 @@ def _make_weak_reference(target: Any) -> Any:
     return weakref.ref(set() if target is None else target)
 
 
-def _weak_proxy(_pickler: Pickler, proxy: Any) -> Any:
+def _weak_proxy(_pickler: BasePickler, proxy: Any) -> Any:
     return weakref.proxy, (proxy.__repr__.__self__,)
 
 
-def _weak_mapping(_pickler: Pickler, mapping: Any) -> Any:
+def _weak_mapping(_pickler: BasePickler, mapping: Any) -> Any:
     return type(mapping), (), None, None, iter(list(mapping.items()))
 
 
-def _context_variable(_pickler: Pickler, variable: Any) -> Any:
+def _context_variable(_pickler: BasePickler, variable: Any) -> Any:
     def value_in(context: contextvars.Context) -> list[Any]:
         try:
             return [context.run(variable.get)]
@@ -100,7 +105,7 @@ def _make_context_variable(name: str, default: list[Any], current: list[Any]) ->
     return variable
 
 
-def _counter(_pickler: Pickler, counter: Any) -> Any:
+def _counter(_pickler: BasePickler, counter: Any) -> Any:
     if sys.version_info < (3, 12):
         return NotImplemented
     numbers = re.findall(r"[^(, )]+", repr(counter))[1:]  # Python 3.14 no longer pickles it.
@@ -110,7 +115,7 @@ def _counter(_pickler: Pickler, counter: Any) -> Any:
 def _type_name(*parts: str) -> Reducer:
     """For typing's named objects, which pickle would look for in `__main__`."""
 
-    def reduce(_pickler: Pickler, value: Any) -> Any:
+    def reduce(_pickler: BasePickler, value: Any) -> Any:
         if value.__module__ != "__main__":
             return NotImplemented
         return type(value), (value.__name__, *(getattr(value, part) for part in parts))
@@ -118,11 +123,11 @@ def _type_name(*parts: str) -> Reducer:
     return reduce
 
 
-def _cached_property(_pickler: Pickler, cached: Any) -> Any:
+def _cached_property(_pickler: BasePickler, cached: Any) -> Any:
     return type(cached), (cached.func,), {"attrname": cached.attrname}
 
 
-def _property(_pickler: Pickler, descriptor: Any) -> Any:
+def _property(_pickler: BasePickler, descriptor: Any) -> Any:
     parts = descriptor.fget, descriptor.fset, descriptor.fdel, descriptor.__doc__
     return _make_property, (type(descriptor), parts), getattr(descriptor, "__dict__", None)
 
@@ -133,7 +138,7 @@ def _make_property(cls: type[property], parts: tuple[Any, ...]) -> property:
     return descriptor
 
 
-def whole_dictionary(pickler: Pickler, value: Any) -> Any:
+def whole_dictionary(pickler: BasePickler, value: Any) -> Any:
     """Ignore a `__getstate__` that refuses, or that leaves out what a forked child would have."""
     new = copyreg.__newobj__  # type: ignore[attr-defined]
     return new, (type(value),), dict(vars(value)), None, None, _fill_dictionary
@@ -143,7 +148,7 @@ def _fill_dictionary(value: Any, state: dict[str, Any]) -> None:
     vars(value).update(state)
 
 
-def _codec_stream(pickler: Pickler, stream: Any) -> Any:
+def _codec_stream(pickler: BasePickler, stream: Any) -> Any:
     if any(base.__module__ == "_multibytecodec" for base in type(stream).__mro__):
         raise PicklingError("its codec keeps its state in C; use the built-in open()")
     return whole_dictionary(pickler, stream)
@@ -152,31 +157,26 @@ def _codec_stream(pickler: Pickler, stream: Any) -> Any:
 def _global_generator(module: str, name: str) -> Reducer:
     """What `random.random` and `numpy.random.rand` are bound to. A worker has its own."""
 
-    def reduce(_pickler: Pickler, generator: Any) -> Any:
+    def reduce(_pickler: BasePickler, generator: Any) -> Any:
         is_global = generator is getattr(sys.modules.get(module), name, None)
         return (getattr, (sys.modules[module], name)) if is_global else NotImplemented
 
     return reduce
 
 
-def reduce_replaced(_pickler: Pickler, value: Any) -> Any:
-    """A built-in or a class that has been replaced in its module, and that a wrapper calls."""
-    address = baseline.address_of_replaced(value)
-    return (baseline.resolve, (address,)) if address else NotImplemented
-
-
 def _refuse(reason: str) -> Reducer:
-    def refuse(_pickler: Pickler, _value: Any) -> Any:
+    def refuse(_pickler: BasePickler, _value: Any) -> Any:
         raise PicklingError(reason)
 
     return refuse
 
 
+REPLACED_CLASS = "a class that its module no longer has"  # A key that `integrations` fills.
 REDUCERS: dict[str, Reducer] = {
+    REPLACED_CLASS: lambda _pickler, _cls: NotImplemented,
     "builtins.module": definitions.reduce_module,
     "builtins.code": definitions.reduce_code,
     "builtins.cell": definitions.reduce_cell,
-    "builtins.builtin_function_or_method": reduce_replaced,
     "builtins.generator": generators.reduce_generator,
     "builtins.method": _method,
     "builtins.property": _property,
@@ -223,10 +223,10 @@ REDUCERS: dict[str, Reducer] = {
     "numpy.lib._npyio_impl.NpzFile": files.reduce_npz,
     "numpy.ndarray": arrays.reduce_array,
     "pyarrow.lib.Buffer": arrays.reduce_buffer,
-    "socket.socket": os_handles.reduce_socket,
-    "multiprocessing.connection._ConnectionBase": os_handles.reduce_connection,
-    "multiprocessing.synchronize.SemLock": os_handles.reduce_lock,
-    "_multiprocessing.SemLock": os_handles.reduce_semaphore,
+    "socket.socket": ipc.reduce_socket,
+    "multiprocessing.connection._ConnectionBase": ipc.reduce_connection,
+    "multiprocessing.synchronize.SemLock": ipc.reduce_lock,
+    "_multiprocessing.SemLock": ipc.reduce_semaphore,
 }
 
 _SHARED_MODULES = ("synchronize", "queues", "connection", "managers", "heap", "shared_memory")

@@ -10,12 +10,10 @@ import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from pickle import PicklingError
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from mpnb.base.errors import TransferError, message
-
-if TYPE_CHECKING:
-    from mpnb.serialize.pickler import Pickler
+from mpnb.serialize.base_pickler import BasePickler
 
 Query = Callable[[str], list[Any]]
 
@@ -135,7 +133,7 @@ def _pragmas(query: Query, databases: list[str]) -> dict[str, Any]:
     return values
 
 
-def reduce_connection(_pickler: Pickler, connection: Any) -> Any:
+def reduce_connection(_pickler: BasePickler, connection: Any) -> Any:
     sqlite3 = sys.modules["sqlite3"]
     if _has_callback(connection):
         raise PicklingError("it has an authorizer, a progress handler or a trace callback")
@@ -176,7 +174,7 @@ def _connect(cls: Any, options: Options) -> Any:
     return connection
 
 
-def reduce_cursor(_pickler: Pickler, cursor: Any) -> Any:
+def reduce_cursor(_pickler: BasePickler, cursor: Any) -> Any:
     sqlite3 = sys.modules["sqlite3"]
     # A cursor steps one row ahead, and lets go of its statement when there is none.
     is_active = any(type(part).__name__ == "Statement" for part in gc.get_referents(cursor))

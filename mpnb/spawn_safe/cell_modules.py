@@ -20,8 +20,8 @@ from mpnb.namespace import bytecode, identity, serials, syntax
 from mpnb.namespace.bytecode import Reads
 from mpnb.namespace.cells import Cell, record, running_cell_frame
 from mpnb.serialize import files, inspection, paths
+from mpnb.serialize.calls import Call
 from mpnb.serialize.definitions import Kept
-from mpnb.serialize.os_handles import Call
 from mpnb.serialize.pickler import can_cross
 from mpnb.spawn_safe import replay
 

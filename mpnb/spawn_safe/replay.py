@@ -15,7 +15,7 @@ from mpnb.base.errors import TransferError, one_line
 from mpnb.base.host import host
 from mpnb.namespace import identity, serials
 from mpnb.namespace.bytecode import Reads
-from mpnb.serialize.os_handles import Call
+from mpnb.serialize.calls import Call
 from mpnb.state.modules import setups
 from mpnb.state.receiver import global_value, receiver
 

@@ -4,14 +4,11 @@ from __future__ import annotations
 
 import ast
 import contextlib
-import functools
 import importlib
 import importlib.util
 import multiprocessing
 import os
-import site
 import sys
-import sysconfig
 from importlib.machinery import ExtensionFileLoader, ModuleSpec, SourceFileLoader
 from types import CodeType, ModuleType
 from typing import Any, NamedTuple
@@ -20,45 +17,11 @@ from mpnb.base.host import host
 from mpnb.base.patching import Patcher
 from mpnb.namespace import identity, scripts
 from mpnb.namespace.cells import record
+from mpnb.namespace.ownership import file_of, is_users
 from mpnb.namespace.used_names import UsedNames
 from mpnb.system.quick_imports import quick_imports
 
 _MAX_SOURCE = 1 << 20
-
-
-@functools.cache
-def _installed_folders() -> tuple[str, ...]:
-    folders = [*map(sysconfig.get_path, ("stdlib", "platstdlib", "purelib", "platlib"))]
-    folders += [*site.getsitepackages(), site.getusersitepackages(), sys.base_prefix + "/DLLs"]
-    # On Windows the prefix itself is listed, and a user's project may lie inside it.
-    folders = [f for f in folders if f not in (sys.prefix, sys.exec_prefix)]
-    return tuple(os.path.normcase(os.path.abspath(folder)) + os.sep for folder in folders)
-
-
-def _file_of(module: object) -> str | None:
-    is_module = issubclass(type(module), ModuleType)
-    file = identity.module_dict(module).get("__file__") if is_module else None
-    return file if isinstance(file, str) else None
-
-
-def is_users(name: str) -> bool:
-    """Whether a module is the user's own file, as opposed to something installed."""
-    return is_users_file(name, _file_of(sys.modules.get(name)))
-
-
-def is_users_code(value: Any) -> bool:
-    """Whether a function or a class comes from a cell or from the user's own file."""
-    module = getattr(value, "__module__", None) or ""
-    return module == "__main__" or (bool(module) and is_users(module))
-
-
-@functools.cache
-def is_users_file(name: str, file: str | None) -> bool:
-    if file is None or name.partition(".")[0] in ("mpnb", "__main__", "__mp_main__"):
-        return False
-    if "site-packages" in file or "dist-packages" in file:  # Even another environment's.
-        return False
-    return not os.path.normcase(file).startswith(_installed_folders())
 
 
 class Location(NamedTuple):
@@ -90,7 +53,7 @@ def _version(file: str) -> tuple[int, int] | None:
 def _sight(name: str) -> None:
     module = sys.modules[name]
     namespace = identity.module_dict(module)
-    spec, file = namespace.get("__spec__"), os.path.abspath(_file_of(module) or "")
+    spec, file = namespace.get("__spec__"), os.path.abspath(file_of(module) or "")
     if "__notebook_names__" in namespace or not (spec and spec.name == name):
         return
     source, version = None, _version(file)
@@ -178,7 +141,7 @@ def libraries() -> list[str]:
                 names[value.__module__] = None
     packages = {name.partition(".")[0] for name in names}
     names |= {name: None for name in list(_needed) if name.partition(".")[0] in packages}
-    installed = (name for name in names if _file_of(sys.modules.get(name)))
+    installed = (name for name in names if file_of(sys.modules.get(name)))
     return [name for name in installed if not is_users(name) and not name.startswith("mpnb")]
 
 

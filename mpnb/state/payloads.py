@@ -14,8 +14,10 @@ from mpnb.base.host import host
 from mpnb.namespace import bytecode, identity, scripts, serials
 from mpnb.namespace.scripts import variables
 from mpnb.serialize import inspection, paths, thread_objects
-from mpnb.serialize.os_handles import Call, with_handles
-from mpnb.serialize.pickler import Pickler, Route
+from mpnb.serialize.base_pickler import Route
+from mpnb.serialize.calls import Call
+from mpnb.serialize.os_handles import with_handles
+from mpnb.serialize.pickler import Pickler
 from mpnb.state.receiver import require, resolve, unpack_failure
 from mpnb.state.sender import GlobalsSender
 from mpnb.system import Handle

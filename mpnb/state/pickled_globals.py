@@ -1,46 +1,40 @@
-"""A parcel is one global, packed once. It refers to objects in earlier parcels and copies none."""
+"""Globals as they are sent: each pickled once, and all that workers should hold at one moment."""
 
 from __future__ import annotations
 
 import itertools
 from functools import cached_property
 from types import FunctionType
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from mpnb.base.host import place
-from mpnb.namespace import bytecode, identity, scripts, serials
+from mpnb.namespace import bytecode, scripts, serials
 from mpnb.namespace.bytecode import Reads
-from mpnb.serialize import inspection, memory, paths
-from mpnb.serialize.os_handles import Call
-from mpnb.serialize.pickler import Pickler, Route
-from mpnb.spawn_safe import cell_modules
-from mpnb.state.receiver import Label, Manifest, global_value, resolve
-from mpnb.system import Handle
+from mpnb.serialize import inspection, paths
+from mpnb.serialize.base_pickler import BasePickler
+from mpnb.serialize.calls import Call
+from mpnb.state.receiver import Label, Manifest
 
-if TYPE_CHECKING:
-    from mpnb.state.sender import GlobalsSender
-
-_UNTRACKED = paths.ATOMS | {tuple, frozenset, type}
 _keys = itertools.count(1)
 
 
 class PickledGlobal:
-    def __init__(self, pickler: GlobalPickler, data: bytes) -> None:
+    def __init__(
+        self,
+        pickler: BasePickler,
+        data: bytes,
+        needs: set[PickledGlobal],
+        definitions: dict[str, Any],
+        objects: list[Any],
+        submit: int,
+    ) -> None:
         self.key = next(_keys)
-        self.data = data
-        self.handles: list[Handle] = pickler.handles
-        self.needs = pickler.needs
+        self.data, self.handles, self.size = data, pickler.handles, len(data) + pickler.size
+        self.needs, self.definitions, self.round = needs, definitions, submit
         self.reads, self.functions, self.classes = pickler.reads, pickler.functions, pickler.classes
-        self.definitions = pickler.definitions
         self.shares, self.kept = pickler.shares, pickler.kept
-        self.size = len(data) + pickler.size
-        self.round = pickler.sender.round
-        # The sender's own objects, kept so that later parcels can refer to them.
-        self.root, self.objects, self.spans = (
-            pickler.root,
-            list(pickler.met.values()),
-            pickler.spans,
-        )
+        # The sender's own objects, kept so that later pickles can refer to them.
+        self.root, self.objects, self.spans = pickler.root, objects, pickler.spans
         self.fingerprint: bytes | None = None
         self.clock = 0
 
@@ -123,119 +117,37 @@ class Reference(NamedTuple):
     pickled: PickledGlobal
 
 
-class GlobalPickler(Pickler):
-    route, protocol = Route.STATE, 5
-    _looked_into: Any = None
+class SentGlobals:
+    """What one group of workers already has, for later pickles to refer to.
 
-    def __init__(self, root: Any, name: Any, sender: GlobalsSender, serial: int) -> None:
-        super().__init__(root, name)
-        self.sender, self.serial = sender, serial
-        self.dry, self._knows = sender.dry, sender.modules.may_know
-        self._start_again()
+    `inherited` gives the bindings that they have without being sent them, as forked ones do.
+    """
 
-    def _start_again(self) -> None:
-        super()._start_again()
-        self.met: dict[int, Any] = {}
-        self.needs: set[PickledGlobal] = set()
-        self.definitions: dict[str, Any] = {}
-        self._stand_ins: dict[int, Call] = {}
-        self._may_alias: dict[PickledGlobal, bool] = {}
+    def __init__(self, inherited: dict[str, int], *, dry: bool) -> None:
+        self.inherited, self.dry = inherited, dry
+        self.round = 0
+        self.owners: dict[int, PickledGlobal] = {}  # Of the objects that have been pickled, by id.
+        self.definers: dict[str, PickledGlobal] = {}
+        self.with_memory: list[PickledGlobal] = []
+        self.device_paths: list[str] = []  # Of the tensors in it that are not on the CPU.
+        self.replayed: set[str] = set()
 
-    def _write(self, writer: Any) -> None:
-        self._listing = False
-        writer.dump(self.root)
-        # Each is in the memo by now, so this costs the receiver only a list of references.
-        self._listing = True
-        writer.dump(list((self.met | self._stand_ins).values()))
+    def inherits(self, name: str) -> bool:
+        return self.inherited.get(name) == serials.serial(name)
 
-    def persistent_id(self, value: Any) -> Any:
-        kind = type(value)
-        if self._listing or (kind in _UNTRACKED and not (kind is tuple and self._knows(id(value)))):
-            return None
-        if kind is Reference:
-            self.needs.add(value.pickled)
-            return value.pickled.key, None
-        key = id(value)
-        if (
-            self._knows(key)
-            and not identity.is_definition(value)
-            and (call := self._stand_in(value))
-        ):
-            self.met[key] = value
-            return (call,)
-        if kind is tuple:
-            return None
-        if (pickled := self.sender.owners.get(key)) and self._can_alias(pickled):
-            self.needs.add(pickled)
-            return pickled.key, pickled.places[key]
-        if kind is object and (name := self.sender.inherited_name_of(value)):
-            return (Call(global_value, name),)
-        if kind is dict and self._last is not self._looked_into and self._is_attributes(value):
-            return None
-        self.met[key] = value
-        return None
+    def inherited_name_of(self, value: object) -> str | None:
+        names = (name for name in self.inherited if scripts.variables.get(name) is value)
+        return next(filter(self.inherits, names), None)
 
-    def _is_attributes(self, value: dict[Any, Any]) -> bool:
-        """Pickle copies an instance's `__dict__`, so to list that would keep both in a worker."""
-        self._looked_into = instance = self._last
-        try:
-            return object.__getattribute__(instance, "__dict__") is value
-        except AttributeError:
-            return False
 
-    def _stand_in(self, value: Any) -> Call | None:
-        if id(value) not in self._stand_ins:
-            if not (call := self.sender.modules.stand_in(value, self.needs)):
-                return None
-            self._stand_ins[id(value)] = call
-        return self._stand_ins[id(value)]
+class CellModules(Protocol):
+    """What sending asks of `%%spawn_safe`, which is built on top of it."""
 
-    def _reduce_definition(self, definition: Any, kind: type) -> Any:
-        modules = self.sender.modules
-        if modules.may_know(id(definition)):
-            if call := modules.stand_in(definition, self.needs):
-                return call.reduction
-            if modules.goes_by_value(definition):
-                return self.refer(definition) or self.by_value(definition, kind)
-        return super()._reduce_definition(definition, kind)
+    def current(self) -> list[Any]: ...
 
-    def _can_alias(self, pickled: PickledGlobal) -> bool:
-        """Not if the worker's copy may be older than the binding that is being packed."""
-        if pickled not in self._may_alias:
-            self._may_alias[pickled] = (
-                pickled.round == self.sender.round
-                or self.serial < pickled.clock
-                or pickled.is_unchanged()
-            )
-        return self._may_alias[pickled]
+    def recipe(self, name: str, failure: paths.Failure) -> tuple[Call, Reads] | None: ...
 
-    def has_packed(self, value: Any) -> bool:
-        return id(value) in self.met or id(value) in self.sender.owners
-
-    def span_holding(self, start: int, end: int) -> memory.Span | None:
-        for spans in [self.spans, *(pickled.spans for pickled in self.sender.with_memory)]:
-            if span := spans.holding(start, end):
-                return span
-        return None
-
-    def refer(self, definition: Any) -> Any:
-        if named := identity.name_of(definition):
-            top = named.partition(".")[0]
-            self.reads.names.add(top)  # Plain pickle in the worker looks for it there.
-        elif not isinstance(definition, type):
-            return None
-        token = identity.token_of(definition)
-        if pickled := self.sender.definers.get(token):
-            self.needs.add(pickled)
-        elif not (named and self.sender.inherits(top)):
-            self.definitions[token] = definition
-            return None
-        return resolve, (token, named)
-
-    def copyable_parts(self, definition: Any, token: str | None, parts: Any) -> dict[str, Any]:
-        if token in self.sender.replayed:
-            return cell_modules.without_uncopyable(definition, parts)
-        return parts  # type: ignore[no-any-return]
+    def without_uncopyable(self, definition: Any, parts: dict[str, Any]) -> dict[str, Any]: ...
 
 
 def needed_by(name: str, functions: list[FunctionType]) -> str | None:

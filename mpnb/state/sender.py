@@ -19,18 +19,20 @@ from mpnb.namespace import bytecode, identity, scripts, serials
 from mpnb.namespace.bytecode import Reads
 from mpnb.namespace.cells import record
 from mpnb.namespace.scripts import variables
-from mpnb.serialize import inspection, memory, paths
-from mpnb.serialize.pickler import TooLarge
-from mpnb.spawn_safe import cell_modules
+from mpnb.serialize import inspection, paths
+from mpnb.serialize.base_pickler import TooLarge
+from mpnb.serialize.spans import Spans
 from mpnb.state import imports, settings
+from mpnb.state.global_pickler import GlobalPickler
 from mpnb.state.modules import import_hook, updates
 from mpnb.state.modules.sender import ModulesSender
 from mpnb.state.modules.setups import Setups
 from mpnb.state.pickled_globals import (
     Binding,
-    GlobalPickler,
+    CellModules,
     GlobalsSnapshot,
     PickledGlobal,
+    SentGlobals,
     needed_by,
 )
 from mpnb.state.receiver import receiver
@@ -42,27 +44,23 @@ _UNCHANGING = paths.ATOMS | {FunctionType, ModuleType}
 _living: weakref.WeakSet[GlobalsSender] = weakref.WeakSet()
 
 
-class GlobalsSender:
-    """`inherited` gives the bindings that the workers already have, as forked ones do.
-
-    A `lasting` one is a pool's: it is refreshed at each submit, and notices changes in place.
-    """
+class GlobalsSender(SentGlobals):
+    """A `lasting` one is a pool's: it is refreshed at each submit, and notices changes in place."""
 
     def __init__(
-        self, inherited: dict[str, int] | None = None, *, lasting: bool = False, dry: bool = False
+        self,
+        cell_modules: CellModules,
+        inherited: dict[str, int] | None = None,
+        *,
+        lasting: bool = False,
+        dry: bool = False,
     ) -> None:
+        super().__init__(inherited or {}, dry=dry)
         self.lock = threading.RLock()
-        self.lasting, self.dry = lasting, dry
-        self.inherited = inherited or {}
-        self.round = 0
+        self.lasting, self._cell_modules = lasting, cell_modules
         self.steps: list[PickledGlobal] = []
         self.bindings: dict[str, Binding] = {}
         self.lookups: set[str] = set()
-        self.owners: dict[int, PickledGlobal] = {}  # Of the objects that have been packed, by id.
-        self.definers: dict[str, PickledGlobal] = {}
-        self.with_memory: list[PickledGlobal] = []
-        self.device_paths: list[str] = []  # Of the tensors in it that are not on the CPU.
-        self.replayed: set[str] = set()
         self.by_key: weakref.WeakValueDictionary[int, PickledGlobal] = weakref.WeakValueDictionary()
         self._snapshot: GlobalsSnapshot | None = None
         self._revision: int | None = None  # Until `prepare`, workers are not kept up to date.
@@ -70,7 +68,7 @@ class GlobalsSender:
         self._forked = False
         self._strays: dict[str, Any] = {}
         self._settings: dict[str, Any] = {}
-        self._cell_modules: set[int] = set()
+        self._module_versions: set[int] = set()
         self._module_steps: dict[str, PickledGlobal] = {}
         self._runs_cell_modules = False
         self._staleness = StalenessCheck()
@@ -80,13 +78,6 @@ class GlobalsSender:
         self._anonymous = itertools.count()
         self.modules = ModulesSender(self)
         _living.add(self)
-
-    def inherits(self, name: str) -> bool:
-        return self.inherited.get(name) == serials.serial(name)
-
-    def inherited_name_of(self, value: object) -> str | None:
-        names = (name for name in self.inherited if variables.get(name) is value)
-        return next(filter(self.inherits, names), None)
 
     @property
     def snapshot(self) -> GlobalsSnapshot:
@@ -101,8 +92,8 @@ class GlobalsSender:
         """Take the imports, settings and cell modules that a new worker begins with."""
         self._runs_cell_modules, self._forked = runs_cell_modules, forked
         if runs_cell_modules:
-            self._cell_modules = {
-                m.version for m in cell_modules.current() if forked and not m.setup
+            self._module_versions = {
+                m.version for m in self._cell_modules.current() if forked and not m.setup
             }
         if not forked:
             self._add_step(imports.plan(), "the imports")
@@ -117,9 +108,9 @@ class GlobalsSender:
 
     def consider_cell_modules(self) -> list[Any]:
         """Learn what workers will make for themselves. Returns the modules that are new."""
-        due = [m for m in cell_modules.current() if m.version not in self._cell_modules]
+        due = [m for m in self._cell_modules.current() if m.version not in self._module_versions]
         for module in due:
-            self._cell_modules.add(module.version)
+            self._module_versions.add(module.version)
             self.inherited |= module.own_bindings()
             self.replayed |= module.replayed_tokens()
         return due
@@ -217,9 +208,9 @@ class GlobalsSender:
     # Globals.
 
     def _pack(self, root: Any, name: Any, serial: int, limit: int = 0) -> PickledGlobal:
-        pickler = GlobalPickler(root, name, self, serial)
+        pickler = GlobalPickler(root, name, serial, self, self.modules, self._cell_modules)
         pickler.limit = limit
-        pickled = PickledGlobal(pickler, pickler.pack())
+        pickled = pickler.pack_global()
         if limit and pickled.size > limit:
             raise TooLarge
         self._snapshot = None
@@ -351,7 +342,7 @@ class GlobalsSender:
         except TooLarge:
             return Binding(serial, True, Reads())
         except paths.Refused as refused:
-            recipe = cell_modules.recipe(name, refused.failure)
+            recipe = self._cell_modules.recipe(name, refused.failure)
             if recipe is None:
                 text = refused.failure.text(needed_by(name, functions))
                 return Binding(serial, candidate, Reads(), refusal=text)
@@ -422,7 +413,7 @@ class GlobalsSender:
         if pickled in self.with_memory:
             self.with_memory.remove(pickled)
         pickled.root, pickled.objects, pickled.fingerprint = None, [], None
-        pickled.spans = memory.Spans()
+        pickled.spans = Spans()
         vars(pickled).pop("places", None)
 
     def reached(self, roots: Iterable[str]) -> dict[str, Binding]:
@@ -463,7 +454,7 @@ class GlobalsSender:
     def successor(self) -> GlobalsSender:
         """A ledger for the same workers that keeps nothing alive, once they have it all."""
         sent = {name: b.serial for name, b in self.bindings.items() if b.pickled}
-        return GlobalsSender(self.inherited | sent)
+        return GlobalsSender(self._cell_modules, self.inherited | sent)
 
     def _sweep(self) -> None:
         self._staleness.wake()

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from mpnb.base.host import Origin, host
 from mpnb.serialize import inspection, memory
-from mpnb.serialize.pickler import TooLarge
+from mpnb.serialize.base_pickler import TooLarge
 from mpnb.system import Handle
 
 _BURST, _SHARE = 0.02, 0.05  # Seconds that comparing may take at once, and its share of the time.

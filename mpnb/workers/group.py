@@ -9,6 +9,7 @@ from typing import Any
 from mpnb.base.host import host
 from mpnb.namespace import serials
 from mpnb.serialize import paths
+from mpnb.spawn_safe import cell_modules
 from mpnb.state.payloads import transfer_error
 from mpnb.state.pickled_globals import GlobalsSnapshot, Reference
 from mpnb.state.sender import GlobalsSender
@@ -39,7 +40,7 @@ class Group:
     def sender(self) -> GlobalsSender:
         if self._sender is None:
             sender = GlobalsSender(
-                serials.stamp_all() if self.forked else None, lasting=self.lasting
+                cell_modules, serials.stamp_all() if self.forked else None, lasting=self.lasting
             )
             sender.prepare(forked=self.forked, runs_cell_modules=self.kind != "helper")
             self._sender = sender

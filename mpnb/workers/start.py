@@ -15,11 +15,11 @@ from typing import Any
 
 from mpnb.base.host import host
 from mpnb.base.options import options
-from mpnb.namespace import identity, scripts, serials
+from mpnb.namespace import identity, ownership, scripts, serials
 from mpnb.namespace.cells import record
 from mpnb.serialize import paths
 from mpnb.serialize.thread_objects import warn_of_copies
-from mpnb.state import imports, other_picklers
+from mpnb.state import other_picklers
 from mpnb.state.payloads import call_roots, transfer_error
 from mpnb.state.pickled_globals import Binding, GlobalsSnapshot
 from mpnb.system import Channel, Child, Handle, output_pipe
@@ -69,7 +69,7 @@ def popen(method: str, stock: Any, process: Any) -> Any:
     target = target_of(process)
     module = f"{getattr(target, '__module__', '')}."
     engines = tuple(f"{engine}." for engine in LEFT_ALONE)
-    if module.startswith(engines) and not imports.is_users(module.partition(".")[0]):
+    if module.startswith(engines) and not ownership.is_users(module.partition(".")[0]):
         return stock(process)
     record.note_workers_started()
     for divert in fallback_hooks:

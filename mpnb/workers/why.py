@@ -13,6 +13,7 @@ from mpnb.namespace import identity, scripts
 from mpnb.namespace.bytecode import Reads
 from mpnb.namespace.scripts import variables
 from mpnb.serialize import paths
+from mpnb.spawn_safe import cell_modules
 from mpnb.state.modules.setups import Setups
 from mpnb.state.sender import GlobalsSender
 
@@ -81,7 +82,7 @@ def why(obj: Any, name: str | None = None) -> Report:
     namespace = host.main_namespace
     bound = next((n for n, value in list(namespace.items()) if value is obj and n[:1] != "_"), None)
     subject = name or bound or getattr(obj, "__qualname__", None) or "This object"
-    sender = GlobalsSender(dry=True)
+    sender = GlobalsSender(cell_modules, dry=True)
     sender.consider_cell_modules()
     rows, problems = [], []
     try:
@@ -119,7 +120,7 @@ def why(obj: Any, name: str | None = None) -> Report:
 
 def _modules() -> tuple[list[Row], list[str]]:
     """What workers are given of modules, whatever their task, and what they cannot be."""
-    sender = GlobalsSender(dry=True)
+    sender = GlobalsSender(cell_modules, dry=True)
     sender.modules.catch_up(Setups(sender.consider_cell_modules(), before=False), forked=False)
     rows = [Row(what, "module state", size, "") for what, size in sender.modules.sizes]
     return rows, [f"state_not_sent: {problem}" for problem in sender.modules.problems]

@@ -253,3 +253,11 @@ def test_an_interrupt_as_an_import_ends_loses_no_later_change(kernel):
     """)
     kernel.run("import shop\nshop.RATE = 5")
     assert kernel.value("interrupts, in_worker(lambda: shop.RATE)") == ([], 5)
+
+
+def test_a_new_object_is_not_taken_for_one_that_an_import_freed(kernel):
+    write(kernel, f"{INSTALLED}/shop.py", "class Box: ...\nTABLE = {n: Box() for n in range(50)}")
+    write(kernel, f"{INSTALLED}/sweeper.py", "import shop\nshop.TABLE.clear()")
+    write(kernel, f"{INSTALLED}/later.py", "import shop\nBOXES = [shop.Box() for _ in range(50)]")
+    kernel.run("import shop\nimport sweeper\nimport later\nfor box in later.BOXES: box.rate = 5")
+    assert kernel.value("in_worker(lambda: [box.rate for box in later.BOXES])") == [5] * 50

@@ -67,6 +67,7 @@ class _Code(NamedTuple):
     stores: frozenset[str]
     loads: frozenset[str]  # Of globals.
     returns_nothing: bool
+    makes_on_first_use: frozenset[str]
 
 
 @functools.lru_cache(maxsize=4096)
@@ -83,7 +84,20 @@ def _study(code: CodeType) -> _Code:
         frozenset(step.argval for step in steps if step.opname in stores),
         frozenset(step.argval for step in steps if step.opname == "LOAD_GLOBAL"),
         all("CONST" in step.opname and step.argval is None for step in returned),
+        frozenset(_made_on_first_use(steps)),
     )
+
+
+def _made_on_first_use(steps: list[dis.Instruction]) -> Iterator[str]:
+    """The globals of `if x is None: x = make()`, where no argument has a say."""
+    tested = None
+    for before, step in itertools.pairwise(steps):
+        if before.opname == "LOAD_GLOBAL" and step.opname.endswith("IF_NOT_NONE"):
+            tested = before.argval
+        elif "LOAD_FAST" in step.opname:
+            tested = None
+        elif step.opname == "STORE_GLOBAL" and step.argval == tested:
+            yield step.argval
 
 
 def stores_of(function: FunctionType) -> frozenset[str]:
@@ -278,12 +292,14 @@ class Evidence:
                     function for function in reached if _could_make(function, change, owners, line)
                 ]
                 if makers:
+                    code = _study(entry.__code__)
                     takes_it = (
-                        makers[0] is entry and change.facet.is_named and entry.__code__.co_argcount
+                        makers[0] is entry
+                        and change.facet.is_named
+                        and entry.__code__.co_argcount > 0
+                        and change.key not in code.makes_on_first_use
                     )
-                    yield Setter(
-                        cell, is_pure, bool(takes_it) or _study(entry.__code__).returns_nothing
-                    )
+                    yield Setter(cell, is_pure, takes_it or code.returns_nothing)
 
     def cell_of(self, change: Change) -> int | None:
         if change.facet.is_named and self._assigns(change.key):

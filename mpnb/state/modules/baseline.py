@@ -16,8 +16,9 @@ from importlib.machinery import EXTENSION_SUFFIXES
 from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
-from mpnb.namespace import identity
+from mpnb.namespace import identity, ownership
 from mpnb.serialize import paths
+from mpnb.serialize.base_pickler import BasePickler
 from mpnb.state import imports
 from mpnb.state.modules import buffers, changes, exclusions, facets
 from mpnb.state.modules.changes import Change
@@ -125,6 +126,7 @@ class Place(NamedTuple):
 lock = threading.RLock()
 packages: dict[str, Package] = {}
 _places: dict[int, tuple[Package, Any, Facet, Any]] = {}
+_placed: dict[int, Any] = {}  # Kept alive, or a new object could be given the id of one.
 _originals: dict[Facet, dict[int, Contents]] = collections.defaultdict(dict)
 _made_by_imports: dict[int, list[str]] = {}  # Other than their own modules'.
 _remembered: list[Any] = []
@@ -204,8 +206,13 @@ def resolve(address: Address, kind: str | None = None) -> Any:
     return value
 
 
-def address_of_replaced(value: Any) -> Address | None:
-    """Where a built-in or a class was, if its module now has something else under its name."""
+def reduce_replaced(_pickler: BasePickler, value: Any) -> Any:
+    """A built-in or a class that has been replaced in its module, and that a wrapper calls."""
+    address = _address_of_replaced(value)
+    return (resolve, (address,)) if address else NotImplemented
+
+
+def _address_of_replaced(value: Any) -> Address | None:
     name, key = getattr(value, "__module__", None), value.__qualname__
     module = sys.modules.get(name) if type(name) is str else None
     if not issubclass(type(module), ModuleType) or module_dict(module).get(key) is value:
@@ -269,7 +276,7 @@ def _place(package: Package, owner: Any, facet: Facet, slots: Iterable[Any]) -> 
         elif issubclass(kind, ModuleType) or value is changes.UNKNOWN:
             continue
         if not (in_class and facets.describes_class(key, value)):
-            found[id(value)] = package, owner, facet, key
+            found[id(value)], _placed[id(value)] = (package, owner, facet, key), value
             new.append(value)
     return new
 
@@ -319,8 +326,8 @@ def _has_native_code(module: ModuleType) -> bool:
 def _package_for(name: str) -> Package:
     top = exclusions.package_of(name)
     if top not in packages:
-        packages[top] = Package(top, is_own=imports.is_users(name))
-    packages[top].is_own |= imports.is_users(name)  # A namespace package has no file of its own.
+        packages[top] = Package(top, is_own=ownership.is_users(name))
+    packages[top].is_own |= ownership.is_users(name)  # A namespace package has no file of its own.
     return packages[top]
 
 
@@ -329,6 +336,7 @@ def _set_aside(package: Package, name: str, module: ModuleType) -> None:
     for key in exclusions.LEFT_ALONE.get(name, ()):
         if key in namespace and type(namespace[key]) not in paths.ATOMS:
             _places.setdefault(id(namespace[key]), (package, module, VARIABLES, key))
+            _placed[id(namespace[key])] = namespace[key]
 
 
 def _is_watchable(name: str, module: object) -> bool:
@@ -417,7 +425,8 @@ def _forget(gone: set[int]) -> None:
             gone.add(key)
     for package in {_places.pop(key)[0] for key in gone & _places.keys()}:
         package.unwatch(gone)
-    for table in _originals.values():
+    tables: list[dict[int, Any]] = [*_originals.values(), _made_by_imports, _placed]
+    for table in tables:
         for key in gone & table.keys():
             del table[key]
 

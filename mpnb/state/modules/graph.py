@@ -16,7 +16,7 @@ from typing import Any
 
 from mpnb.namespace import identity
 from mpnb.serialize import paths, reducers
-from mpnb.serialize.os_handles import Call
+from mpnb.serialize.calls import Call
 from mpnb.serialize.pickler import can_cross
 from mpnb.state.modules import baseline, changes, exclusions, facets, policy, updates
 from mpnb.state.modules.authorship import new_values

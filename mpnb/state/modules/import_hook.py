@@ -19,8 +19,8 @@ from typing import Any
 from mpnb.base import journal
 from mpnb.base.errors import one_line
 from mpnb.base.patching import Patcher
+from mpnb.namespace import ownership
 from mpnb.namespace.cells import record
-from mpnb.state import imports
 from mpnb.state.modules import baseline, changes, exclusions
 from mpnb.state.modules.baseline import Package
 from mpnb.state.modules.changes import Change
@@ -151,7 +151,7 @@ def _begin(name: str) -> None:
 
 def _end(name: str, recording: Recording) -> None:
     effects = recording.changes()
-    new = dict.fromkeys(_import.loaded) | dict.fromkeys(sys.modules.keys() - _known)
+    new = dict.fromkeys(_import.loaded) | dict.fromkeys(_unknown())
     baseline.add(new)
     _known.update(new)
     for package, some in effects:
@@ -187,7 +187,7 @@ def _load_unlocked(stock: Any, spec: Any) -> Any:
     if _switch.is_on and _import.depth and not _import.at_end:
         _import.at_end = contextlib.ExitStack()
         _never_failing(_begin, spec.name)
-        if not imports.is_users_file(spec.name, spec.origin):
+        if not ownership.is_users_file(spec.name, spec.origin):
             _import.at_end.enter_context(_fewer_collections())
     module = stock(spec)
     if _import.recording:
@@ -195,8 +195,21 @@ def _load_unlocked(stock: Any, spec: Any) -> Any:
     return module
 
 
+def _unknown() -> set[str]:
+    """But for those that another thread is still importing, which it will see to."""
+
+    def is_whole(name: str) -> bool:
+        module = sys.modules.get(name)
+        spec = module_dict(module).get("__spec__") if issubclass(type(module), ModuleType) else None
+        lock = _bootstrap._module_locks.get(name, lambda: None)()
+        is_ours = lock is None or lock.owner == threading.get_ident()
+        return is_ours or not getattr(spec, "_initializing", False)
+
+    return set(filter(is_whole, sys.modules.keys() - _known))
+
+
 def _note_strays() -> None:
-    new = sys.modules.keys() - _known
+    new = _unknown()
     _known.update(new)
     strays.update(new)
 

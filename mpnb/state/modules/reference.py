@@ -13,6 +13,7 @@ from typing import Any
 
 from mpnb.base.errors import one_line
 from mpnb.base.host import host
+from mpnb.namespace import ownership
 from mpnb.namespace.cells import record
 from mpnb.serialize import paths
 from mpnb.state import imports
@@ -45,7 +46,7 @@ def note_early_use() -> None:
             exclusions.package_of(value.__name__) if is_module else exclusions.home_of(value)
         )
         names += [place.package.name] if place else []
-    if any(name == "__main__" or imports.is_users(name) for name in names) or used_names.roots:
+    if any(name == "__main__" or ownership.is_users(name) for name in names) or used_names.roots:
         # Their code may use a library that the cells name nowhere else.
         names += map(exclusions.package_of, imports.libraries())
     for name in names:

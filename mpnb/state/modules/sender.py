@@ -8,13 +8,13 @@ import weakref
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from types import ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 from mpnb.base.errors import one_line
 from mpnb.base.host import host
 from mpnb.namespace import identity
 from mpnb.serialize import paths
-from mpnb.serialize.os_handles import Call
+from mpnb.serialize.calls import Call
 from mpnb.state import imports
 from mpnb.state.modules import (
     baseline,
@@ -34,11 +34,21 @@ from mpnb.state.modules.facets import Contents, Facet
 from mpnb.state.modules.graph import Node, Walk
 from mpnb.state.modules.policy import Problem
 from mpnb.state.modules.setups import Setups
+from mpnb.state.pickled_globals import PickledGlobal
 from mpnb.state.staleness import SentValue
 
-if TYPE_CHECKING:
-    from mpnb.state.pickled_globals import PickledGlobal
-    from mpnb.state.sender import GlobalsSender
+
+class _Globals(Protocol):
+    """The sender of globals, among whose pickles an update goes."""
+
+    dry: bool
+    lasting: bool
+
+    def add_update(
+        self, update: updates.Update, roots: paths.Naming, after: PickledGlobal | None
+    ) -> PickledGlobal: ...
+
+    def hold(self, definition: Any) -> None: ...
 
 
 @dataclass
@@ -55,9 +65,9 @@ class Draft:
 
 
 class ModulesSender:
-    def __init__(self, globals_sender: GlobalsSender) -> None:
+    def __init__(self, globals_sender: _Globals) -> None:
         # A cycle would keep the pool's shared memory until the next collection.
-        self._globals: GlobalsSender = weakref.proxy(globals_sender)
+        self._globals: _Globals = weakref.proxy(globals_sender)
         self._pid = os.getpid()
         self._nodes: dict[int, Node] = {}
         self._pending: dict[int, Node] = {}

@@ -1,0 +1,149 @@
+"""Pickles one global. It refers to objects in earlier pickles, and copies none of them."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from mpnb.namespace import identity
+from mpnb.serialize import paths
+from mpnb.serialize.base_pickler import Route
+from mpnb.serialize.calls import Call
+from mpnb.serialize.pickler import Pickler
+from mpnb.serialize.spans import Span
+from mpnb.state.modules.sender import ModulesSender
+from mpnb.state.pickled_globals import CellModules, PickledGlobal, Reference, SentGlobals
+from mpnb.state.receiver import global_value, resolve
+
+_UNTRACKED = paths.ATOMS | {tuple, frozenset, type}
+
+
+class GlobalPickler(Pickler):
+    route, protocol = Route.STATE, 5
+    _looked_into: Any = None
+
+    def __init__(
+        self,
+        root: Any,
+        name: paths.Naming,
+        serial: int,
+        sent: SentGlobals,
+        modules: ModulesSender,
+        cell_modules: CellModules,
+    ) -> None:
+        super().__init__(root, name)
+        self.serial, self.sent = serial, sent
+        self._modules, self._cell_modules = modules, cell_modules
+        self.dry, self._knows = sent.dry, modules.may_know
+        self._start_again()
+
+    def pack_global(self) -> PickledGlobal:
+        data = self.pack()
+        objects = list(self.met.values())
+        return PickledGlobal(self, data, self.needs, self.definitions, objects, self.sent.round)
+
+    def note_device_tensor(self, path: str) -> None:
+        self.sent.device_paths.append(path)
+
+    def _start_again(self) -> None:
+        super()._start_again()
+        self.met: dict[int, Any] = {}
+        self.needs: set[PickledGlobal] = set()
+        self.definitions: dict[str, Any] = {}
+        self._stand_ins: dict[int, Call] = {}
+        self._may_alias: dict[PickledGlobal, bool] = {}
+
+    def _write(self, writer: Any) -> None:
+        self._listing = False
+        writer.dump(self.root)
+        # Each is in the memo by now, so this costs the receiver only a list of references.
+        self._listing = True
+        writer.dump(list((self.met | self._stand_ins).values()))
+
+    def persistent_id(self, value: Any) -> Any:
+        kind = type(value)
+        if self._listing or (kind in _UNTRACKED and not (kind is tuple and self._knows(id(value)))):
+            return None
+        if kind is Reference:
+            self.needs.add(value.pickled)
+            return value.pickled.key, None
+        key = id(value)
+        if (
+            self._knows(key)
+            and not identity.is_definition(value)
+            and (call := self._stand_in(value))
+        ):
+            self.met[key] = value
+            return (call,)
+        if kind is tuple:
+            return None
+        if (pickled := self.sent.owners.get(key)) and self._can_alias(pickled):
+            self.needs.add(pickled)
+            return pickled.key, pickled.places[key]
+        if kind is object and (name := self.sent.inherited_name_of(value)):
+            return (Call(global_value, name),)
+        if kind is dict and self._last is not self._looked_into and self._is_attributes(value):
+            return None
+        self.met[key] = value
+        return None
+
+    def _is_attributes(self, value: dict[Any, Any]) -> bool:
+        """Pickle copies an instance's `__dict__`, so to list that would keep both in a worker."""
+        self._looked_into = instance = self._last
+        try:
+            return object.__getattribute__(instance, "__dict__") is value
+        except AttributeError:
+            return False
+
+    def _stand_in(self, value: Any) -> Call | None:
+        if id(value) not in self._stand_ins:
+            if not (call := self._modules.stand_in(value, self.needs)):
+                return None
+            self._stand_ins[id(value)] = call
+        return self._stand_ins[id(value)]
+
+    def _reduce_definition(self, definition: Any, kind: type) -> Any:
+        modules = self._modules
+        if modules.may_know(id(definition)):
+            if call := modules.stand_in(definition, self.needs):
+                return call.reduction
+            if modules.goes_by_value(definition):
+                return self.refer(definition) or self.by_value(definition, kind)
+        return super()._reduce_definition(definition, kind)
+
+    def _can_alias(self, pickled: PickledGlobal) -> bool:
+        """Not if the worker's copy may be older than the binding that is being packed."""
+        if pickled not in self._may_alias:
+            self._may_alias[pickled] = (
+                pickled.round == self.sent.round
+                or self.serial < pickled.clock
+                or pickled.is_unchanged()
+            )
+        return self._may_alias[pickled]
+
+    def has_packed(self, value: Any) -> bool:
+        return id(value) in self.met or id(value) in self.sent.owners
+
+    def span_holding(self, start: int, end: int) -> Span | None:
+        for spans in [self.spans, *(pickled.spans for pickled in self.sent.with_memory)]:
+            if span := spans.holding(start, end):
+                return span
+        return None
+
+    def refer(self, definition: Any) -> Any:
+        if named := identity.name_of(definition):
+            top = named.partition(".")[0]
+            self.reads.names.add(top)  # Plain pickle in the worker looks for it there.
+        elif not isinstance(definition, type):
+            return None
+        token = identity.token_of(definition)
+        if pickled := self.sent.definers.get(token):
+            self.needs.add(pickled)
+        elif not (named and self.sent.inherits(top)):
+            self.definitions[token] = definition
+            return None
+        return resolve, (token, named)
+
+    def copyable_parts(self, definition: Any, token: str | None, parts: Any) -> dict[str, Any]:
+        if token in self.sent.replayed:
+            return self._cell_modules.without_uncopyable(definition, parts)
+        return parts  # type: ignore[no-any-return]
