@@ -8,6 +8,7 @@ import sys
 from mpnb import patches
 from mpnb.system import Channel, Handle, parent_sentinel
 from mpnb.workers import bootstrap, messaging, template
+from mpnb.workers.messages import BecomeTemplate, Preload, StartupData
 
 
 def main() -> None:
@@ -18,13 +19,13 @@ def main() -> None:
     patches.install()
     while True:
         try:
-            request, details = messaging.receive(channel)
-            if request == "preload":
-                template.answer_preload(channel, details)
+            message = messaging.receive(channel)
+            if isinstance(message, Preload):
+                template.answer_preload(channel, message)
         except (EOFError, OSError):
             os._exit(0)  # Dismissed before it was needed.
-        if request == "template":
+        if isinstance(message, BecomeTemplate):
             os.close(sentinel)
             channel, sentinel = template.serve(channel)
-        elif request == "brief":
-            bootstrap.run_process(channel, details, sentinel)
+        elif isinstance(message, StartupData):
+            bootstrap.run_process(channel, message, sentinel)

@@ -116,8 +116,7 @@ def test_unloading_unhooks_the_control_channel_and_ends_feeds(kernel):
 
 def test_kernel_without_the_hooks_gets_a_warning():
     with pytest.warns(RuntimeWarning, match="control channel"):
-        undo = control.install(object())
-    undo()
+        control.install(object())
 
 
 def test_loading_does_not_import_the_widget(kernel):

@@ -13,8 +13,8 @@ export interface Worker {
   sample: string | null;
   busy_seconds: number | null;
   tasks_done: number;
-  cpu_percent: number | null;
-  memory_bytes: number | null;
+  cpu_percent: number;
+  memory_bytes: number;
   gpu_memory_bytes: number | null;
   exit_code: number | null;
   report: string | null;
@@ -38,6 +38,12 @@ export interface Finding {
   fix: string;
 }
 
+export interface Helper {
+  pid: number;
+  role: string;
+  memory_bytes: number;
+}
+
 export interface Snapshot {
   version: string;
   start_method: string;
@@ -47,7 +53,8 @@ export interface Snapshot {
   workers: Worker[];
   tensors: Tensor[];
   findings: Finding[];
-  helpers: { pid: number; role: string; memory_bytes: number | null }[];
+  helpers: Helper[];
+  reusable_bytes: number;
   left_running: string[];
 }
 

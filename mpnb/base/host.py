@@ -5,8 +5,9 @@ from __future__ import annotations
 import contextlib
 import os
 import sys
-from collections.abc import Callable
 from typing import Any
+
+from mpnb.base.messages import Ask
 
 
 class Origin:
@@ -28,8 +29,8 @@ class Host:
         self.hidden: dict[str, Any] = {}  # The shell's own variables, such as `In` and `exit`.
         self.origin = Origin()
         self.cell_numbers: dict[str, int] = {}  # By the file name that the shell made up for each.
-        # In a worker: calls a service of the process that started it, and returns the answer.
-        self.ask: Callable[..., Any] | None = None
+        # In a worker: sends a request to the process that started it, and returns the answer.
+        self.ask: Ask | None = None
 
     @property
     def in_worker(self) -> bool:

@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from mpnb.base.errors import message
 from mpnb.base.host import Origin, host
+from mpnb.base.log import logger
+from mpnb.base.messages import Request
 
 MAX_FINDINGS = 100
 MAX_CROSSINGS = 1000
+
+
+Direction = Literal["to_worker", "from_worker"]
 
 
 class Crossing(NamedTuple):
@@ -16,13 +21,29 @@ class Crossing(NamedTuple):
     shape: tuple[int, ...]
     dtype: str
     bytes: int
-    direction: str
+    direction: Direction
     source_device: str
     target_device: str
     transport: str
 
 
-_findings: dict[tuple[str, object], dict[str, str]] = {}
+class Finding(NamedTuple):
+    code: str
+    message: str
+    fix: str
+
+
+class ReportFinding(Request[None]):
+    """The kernel keeps the journal."""
+
+    code: str
+    text: str
+    fix: str
+    about: object
+    show: bool
+
+
+_findings: dict[tuple[str, object], Finding] = {}
 _crossings: dict[tuple[str, str], tuple[Crossing, int]] = {}
 
 
@@ -47,10 +68,11 @@ def finding(
     key = code, text if about is None else about
     if key in _findings:
         return
-    _findings[key] = {"code": code, "message": text, "fix": fix}
+    _findings[key] = Finding(code, text, fix)
+    logger.debug("Finding %s: %s", code, text)
     _trim(_findings, MAX_FINDINGS)
     if host.ask:
-        host.ask("finding", code, text, fix, about, show)
+        host.ask(ReportFinding(code, text, fix, about, show))
     elif show:
         say(message(f"{code}: {text}", to_fix_it=fix), origin)
 
@@ -66,12 +88,10 @@ def crossed(crossing: Crossing) -> None:
     _trim(_crossings, MAX_CROSSINGS)
 
 
-def findings() -> list[dict[str, str]]:
-    return [dict(entry) for entry in list(_findings.values())]
+def findings() -> list[Finding]:
+    return list(_findings.values())
 
 
-def crossings() -> list[dict[str, Any]]:
-    return [
-        {**crossing._asdict(), "shape": list(crossing.shape), "count": count}
-        for crossing, count in list(_crossings.values())
-    ]
+def crossings() -> list[tuple[Crossing, int]]:
+    """Each with the number of times that it has crossed."""
+    return list(_crossings.values())

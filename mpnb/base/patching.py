@@ -1,32 +1,124 @@
-"""Patches that can be undone, and that wait for their module to be imported."""
+"""The one door for changes to Python and to libraries. It can list them all, and undo them."""
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import importlib.util
 import sys
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, MutableMapping
 from importlib.machinery import ModuleSpec
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
+
+from mpnb.base import journal
+from mpnb.base.errors import one_line
+from mpnb.base.log import logger
+
+Stock = Callable[..., Any]  # The function that a replacement stands in for: its first argument.
+Action = Callable[[ModuleType], object]
 
 _ABSENT = object()
 
 
+class _Patch(NamedTuple):
+    name: str
+    undo: Callable[[], object]
+
+
+class _Hook(NamedTuple):
+    feature: str
+    action: Action
+
+    def run(self, module: ModuleType) -> None:
+        try:
+            self.action(module)
+        except Exception as error:  # It must not break the library's import.
+            logger.exception("Could not set up %s.", self.feature)
+            journal.say(f"Warning: {self.feature} failed, and is off ({one_line(error)}).")
+
+
+def _title(owner: object) -> str:
+    if isinstance(owner, ModuleType):
+        return owner.__name__
+    kind = owner if isinstance(owner, type) else type(owner)
+    return f"{kind.__module__}.{kind.__qualname__}"
+
+
 class Patcher:
-    """Makes patches, and undoes them all. While any module is awaited it is an import hook."""
+    """While any module is awaited, it is also an import hook."""
 
     def __init__(self) -> None:
-        self._undo: list[Callable[[], object]] = []
-        self._awaited: dict[str, list[Callable[[ModuleType], object]]] = {}
+        self._patches: list[_Patch] = []
+        self._temporary: list[Patcher] = []
+        self._before: dict[str, list[_Hook]] = {}
+        self._after: dict[str, list[_Hook]] = {}
         self._finding: set[str] = set()
+
+    def names(self) -> list[str]:
+        """Of the patches in force, oldest first."""
+        inner = (name for some in self._temporary for name in some.names())
+        return [*(patch.name for patch in self._patches), *inner]
+
+    def record(self, name: str, undo: Callable[[], object]) -> None:
+        """A change that none of the other methods can make."""
+        self._patches.append(_Patch(name, undo))
+
+    def undo(self) -> None:
+        self._before.clear()
+        self._after.clear()
+        while self._patches:
+            self._patches.pop().undo()
+
+    @contextlib.contextmanager
+    def temporary(self) -> Iterator[Patcher]:
+        """Patches that last for one block."""
+        self._temporary.append(some := Patcher())
+        try:
+            yield some
+        finally:
+            some.undo()
+            self._temporary.remove(some)
+
+    # Each undo leaves alone what someone else has since put in the same place.
+
+    def set(self, owner: Any, name: str, value: object) -> None:
+        old = vars(owner).get(name, _ABSENT)
+
+        def undo() -> None:
+            if vars(owner).get(name, _ABSENT) is value:
+                delattr(owner, name) if old is _ABSENT else setattr(owner, name, old)
+
+        setattr(owner, name, value)
+        self.record(f"{_title(owner)}.{name}", undo)
+
+    def set_item(self, name: str, table: MutableMapping[str, Any], key: str, value: object) -> None:
+        old = table.get(key, _ABSENT)
+
+        def undo() -> None:
+            if table.get(key, _ABSENT) is value:
+                table.pop(key) if old is _ABSENT else table.update({key: old})
+
+        table[key] = value
+        self.record(f"{name}[{key!r}]", undo)
+
+    def insert(self, name: str, items: Callable[[], list[Any]], index: int, item: object) -> None:
+        """`items` gives the list, which may have been replaced by the time of the undo."""
+
+        def undo() -> None:
+            items()[:] = [other for other in items() if other is not item]
+
+        if not any(other is item for other in items()):
+            items().insert(index, item)
+            self.record(name, undo)
 
     def wrap(self, module: str, path: str, replacement: Callable[..., Any]) -> None:
         """Have calls of `module.path` go to `replacement(stock, *arguments)`."""
-        self.when_imported(module, lambda loaded: self._wrap(loaded, path, replacement))
+        action = functools.partial(self._wrap, path, replacement)
+        self.when_imported(module, f"the patch to {module}.{path}", action)
 
-    def _wrap(self, module: ModuleType, path: str, replacement: Callable[..., Any]) -> None:
+    def _wrap(self, path: str, replacement: Callable[..., Any], module: ModuleType) -> None:
         *parents, name = path.split(".")
         try:
             owner = functools.reduce(getattr, parents, module)
@@ -38,7 +130,7 @@ class Patcher:
                 stacklevel=1,
             )
             return
-        own = vars(owner).get(name, _ABSENT)
+        own = vars(owner).get(name)
         if isinstance(own, classmethod):
             stock = own.__func__
         active = True
@@ -48,43 +140,29 @@ class Patcher:
             __tracebackhide__ = True
             return replacement(stock, *args, **kwargs) if active else stock(*args, **kwargs)
 
-        installed = type(own)(patched) if isinstance(own, classmethod | staticmethod) else patched
-        setattr(owner, name, installed)
+        is_bound = isinstance(own, classmethod | staticmethod)
+        self.set(owner, name, type(own)(patched) if own and is_bound else patched)
+        patch = self._patches.pop()
 
         def undo() -> None:
             nonlocal active
             active = False  # Someone else may have wrapped or kept the patched function since.
-            if vars(owner).get(name) is not installed:
-                return
-            if own is _ABSENT:
-                delattr(owner, name)
-            else:
-                setattr(owner, name, own)
+            patch.undo()
 
-        self._undo.append(undo)
+        self.record(patch.name, undo)
 
-    def on_undo(self, action: Callable[[], object]) -> None:
-        self._undo.append(action)
-
-    def undo(self) -> None:
-        self._awaited.clear()
-        while self._undo:
-            self._undo.pop()()
-
-    def when_imported(self, name: str, action: Callable[[ModuleType], object]) -> None:
+    def when_imported(self, name: str, feature: str, action: Action, before: bool = False) -> None:
+        """Now, if it has been imported. With `before`, the action comes before its code runs."""
         if module := sys.modules.get(name):
-            action(module)
+            _Hook(feature, action).run(module)
             return
-        self._awaited.setdefault(name, []).append(action)
-        if self not in sys.meta_path:
-            sys.meta_path.insert(0, self)
-            self._undo.append(self._leave_import_hooks)
-
-    def _leave_import_hooks(self) -> None:
-        sys.meta_path[:] = [finder for finder in sys.meta_path if finder is not self]
+        (self._before if before else self._after).setdefault(name, []).append(
+            _Hook(feature, action)
+        )
+        self.insert("sys.meta_path", lambda: sys.meta_path, 0, self)
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
-        if name not in self._awaited or name in self._finding:
+        if not (name in self._before or name in self._after) or name in self._finding:
             return None
         self._finding.add(name)
         try:
@@ -92,24 +170,29 @@ class Patcher:
         finally:
             self._finding.discard(name)
         if spec and hasattr(spec.loader, "exec_module"):
-            spec.loader = _NotifyingLoader(spec.loader, self._imported)  # type: ignore[assignment]
+            spec.loader = _HookedLoader(spec.loader, self._before, self._after)  # type: ignore[assignment]
         return spec
 
-    def _imported(self, module: ModuleType) -> None:
-        for action in self._awaited.pop(module.__name__, []):
-            action(module)
 
-
-class _NotifyingLoader:
+class _HookedLoader:
     """Stands in for a module's loader until the module runs."""
 
-    def __init__(self, loader: Any, notify: Callable[[ModuleType], None]) -> None:
-        self._loader, self._notify = loader, notify
+    def __init__(
+        self, loader: Any, before: dict[str, list[_Hook]], after: dict[str, list[_Hook]]
+    ) -> None:
+        self._loader, self._before, self._after = loader, before, after
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._loader, name)
 
     def exec_module(self, module: Any) -> None:
         module.__loader__ = module.__spec__.loader = self._loader
+        name = module.__name__
+        for hook in self._before.pop(name, []):
+            hook.run(module)
         self._loader.exec_module(module)
-        self._notify(module)
+        for hook in self._after.pop(name, []):
+            hook.run(module)
+
+
+patcher = Patcher()

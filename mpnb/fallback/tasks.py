@@ -7,6 +7,7 @@ waits, a background thread does.
 from __future__ import annotations
 
 import contextlib
+import functools
 import signal
 import threading
 import time
@@ -15,12 +16,13 @@ from collections.abc import Iterator
 from types import ModuleType
 from typing import Any
 
+from mpnb.base import threads
 from mpnb.fallback import switch
 from mpnb.namespace import identity, serials
 from mpnb.namespace.scripts import variables
 from mpnb.pools.jobs import Job, Task
 from mpnb.pools.scheduler import Scheduler, schedulers
-from mpnb.pools.submitter import fallback_hooks
+from mpnb.pools.task_queue import TaskQueue, fallback_hooks
 from mpnb.serialize import inspection
 from mpnb.workers import crash, waiting
 from mpnb.workers.worker import end_all
@@ -58,13 +60,13 @@ def _keeping_interrupt() -> Iterator[None]:
 
 
 class _Runner:
-    def __init__(self, scheduler: Scheduler) -> None:
-        self._scheduler = weakref.ref(scheduler)
+    def __init__(self, queue: TaskQueue) -> None:
+        self._queue = weakref.ref(queue)
         self._initialized = False
         self._initializing = threading.RLock()
         self._in_turn: list[int] = []  # The thread that is running a task which must run alone.
         self._in_background = False
-        self._shares = inspection.survey(scheduler.setup).shares
+        self._shares = inspection.survey(list(queue.initializer)).shares
 
     def _needs_a_thread(self, task: Task) -> bool:
         return self._shares or task.job.concurrent or bool(task.payload and task.payload.shares)
@@ -72,84 +74,77 @@ class _Runner:
     def run_next(self) -> bool:
         """Run a task here, or start one in a thread. Returns whether there was one."""
         __tracebackhide__ = True
-        if (scheduler := self._scheduler()) is None or not scheduler.in_kernel:
+        if (queue := self._queue()) is None or not queue.in_kernel:
             return False
-        with scheduler.changed:
+        with queue.changed:
             nested = threading.get_ident() in self._in_turn
-            full = len(scheduler.jobs_in_kernel) >= scheduler.group.size and not nested
-            if (
-                full
-                or (self._in_turn and not nested)
-                or not (task := scheduler.take(scheduler.in_kernel))
-            ):
+            full = len(queue.jobs_in_kernel) >= queue.group.size and not nested
+            if full or (self._in_turn and not nested) or not (task := queue.take(queue.in_kernel)):
                 return False
-            scheduler.jobs_in_kernel.append(task.job)
+            queue.jobs_in_kernel.append(task.job)
             if self._needs_a_thread(task):  # It may wait for the notebook, or for another task.
-                threading.Thread(
-                    target=self._run, args=(scheduler, task), name="mpnb task", daemon=True
-                ).start()
+                threads.start("task", functools.partial(self._run, queue, task), queue.fail)
                 return True
             self._in_turn.append(threading.get_ident())
         try:
-            self._run(scheduler, task)
+            self._run(queue, task)
         finally:
             self._in_turn.pop()
         return True
 
-    def _initialize(self, scheduler: Scheduler) -> None:
+    def _initialize(self, queue: TaskQueue) -> None:
         with self._initializing:
-            if not self._initialized and scheduler.setup[0] is not None:
+            function, arguments = queue.initializer
+            if not self._initialized and function is not None:
                 with _keeping_interrupt():
-                    scheduler.setup[0](*scheduler.setup[1])
+                    function(*arguments)
             self._initialized = True
 
-    def _run(self, scheduler: Scheduler, task: Task) -> None:
+    def _run(self, queue: TaskQueue, task: Task) -> None:
         __tracebackhide__ = True
         try:
-            self._initialize(scheduler)
+            self._initialize(queue)
             outcome = True, task.run_here()
         except KeyboardInterrupt:
-            scheduler.abandon([task.job], RuntimeError("This task was interrupted."))
+            queue.abandon([task.job], RuntimeError("This task was interrupted."))
             raise
         except BaseException as error:
             crash.last_failure[:] = [crash.Failure(task.job.name, task.run_here, crashed=False)]
-            fatal = not isinstance(error, Exception) and scheduler.group.kind == "pool"
+            fatal = not isinstance(error, Exception) and queue.group.kind == "pool"
             failure = RuntimeError(f"The task ended with {error!r}.") if fatal else error
-            scheduler.deliver(task.job.finish, task.index, False, failure)
+            queue.deliver(task.job.finish, task.index, False, failure)
         else:
-            scheduler.deliver(task.job.finish, task.index, *outcome)
+            queue.deliver(task.job.finish, task.index, *outcome)
         finally:
-            with scheduler.changed:
-                scheduler.jobs_in_kernel.remove(task.job)
-                scheduler.changed.notify_all()
+            with queue.changed:
+                queue.jobs_in_kernel.remove(task.job)
+                queue.changed.notify_all()
 
-    def wake(self, scheduler: Scheduler) -> None:
-        with scheduler.changed:
+    def wake(self, queue: TaskQueue) -> None:
+        with queue.changed:
             if not self._in_background:
                 self._in_background = True
-                threading.Thread(
-                    target=self._background, args=(scheduler,), name="mpnb task", daemon=True
-                ).start()
+                threads.start("task", functools.partial(self._background, queue), queue.fail)
 
-    def _background(self, scheduler: Scheduler) -> None:
+    def _background(self, queue: TaskQueue) -> None:
         time.sleep(_GRACE)
         while True:
-            with scheduler.changed:
-                if not scheduler.in_kernel:
+            with queue.changed:
+                if not queue.in_kernel:
                     self._in_background = False
                     return
             if waiting.attendants or not self.run_next():
                 time.sleep(_GRACE)
 
 
-_runners: weakref.WeakKeyDictionary[Scheduler, _Runner] = weakref.WeakKeyDictionary()
+_runners: weakref.WeakKeyDictionary[TaskQueue, _Runner] = weakref.WeakKeyDictionary()
 
 
-def _runner(scheduler: Scheduler) -> _Runner:
-    with scheduler.changed:
-        if scheduler not in _runners:
-            _runners[scheduler] = _Runner(scheduler)
-        return _runners[scheduler]
+def _runner(queue: TaskQueue) -> _Runner:
+    with queue.changed:
+        if queue not in _runners:
+            _runners[queue] = _Runner(queue)
+        return _runners[queue]
 
 
 def _help() -> bool:
@@ -159,13 +154,13 @@ def _help() -> bool:
     )
 
 
-def _after_submit(scheduler: Scheduler, job: Job) -> None:
+def _after_submit(queue: TaskQueue, job: Job) -> None:
     """A task must see variables as they are at its submit, and here it has no copy of them."""
     __tracebackhide__ = True
     if job.reads_variables or job.concurrent:
         waiting.attendants.append(None)
         try:
-            while not job.is_lazy and _runner(scheduler).run_next():
+            while not job.is_lazy and _runner(queue).run_next():
                 pass
         finally:
             waiting.attendants.pop()
@@ -193,7 +188,7 @@ def _hand_over(scheduler: Scheduler) -> None:
             return
         scheduler.handing_over = True
     try:
-        # A lane first delivers the results that had arrived, and then gives back the rest.
+        # A dispatcher first delivers the results that had arrived, and then gives back the rest.
         end_all(scheduler.workers, "hand-over", patience=0)
         with scheduler.changed:
             scheduler.changed.wait_for(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 import os
 import signal
 import sys
@@ -12,6 +13,7 @@ from multiprocessing import Pipe
 from multiprocessing.connection import _ConnectionBase
 from typing import Any
 
+from mpnb.base.threads import Thread
 from mpnb.fallback import switch
 from mpnb.namespace import ownership
 from mpnb.state.payloads import pack_copy, unpack
@@ -52,9 +54,8 @@ class ThreadPopen:
         self._reader, self._writer = Pipe(duplex=False)
         self.sentinel = self._reader.fileno()
         self._ended = threading.Event()
-        self._thread = threading.Thread(
-            target=self._run, args=([_copy_of(process)],), name=process.name, daemon=True
-        )
+        work = functools.partial(self._run, [_copy_of(process)])
+        self._thread = Thread(process.name, work, lambda _: self._end(1))
         self._thread.start()
 
     def _run(self, handed: list[Any]) -> None:

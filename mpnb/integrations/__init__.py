@@ -1,32 +1,37 @@
-"""What each library adds to the tables of settings and reducers. No file imports its library."""
+"""One file for each library, named after it, which is loaded just before the library is.
+
+A file may have `SETTINGS` for the table in `mpnb.state.settings`, `REDUCERS` for the one in
+`mpnb.serialize.reducers`, and a `patch()`. None imports its library.
+"""
 
 from __future__ import annotations
 
-from mpnb.base.host import host
-from mpnb.integrations import (
-    abc,
-    codecs,
-    jax,
-    lmdb,
-    logging,
-    matplotlib,
-    netcdf4,
-    numeric,
-    pandas,
-    stdlib,
-    tables,
-    torch,
-    warnings,
-)
-from mpnb.namespace import ownership
+import functools
+import importlib
+from types import ModuleType
+
+from mpnb.base.patching import patcher
 from mpnb.serialize import reducers
 from mpnb.state import settings
 
+LIBRARIES = (
+    "sys", "abc", "codecs", "warnings", "logging",
+    "accelerate", "cloudpickle", "cv2", "dill", "fastai", "gmpy2", "gymnasium", "h5py", "jax",
+    "joblib", "lmdb", "matplotlib", "netCDF4", "numba", "numexpr", "numpy", "pandas", "pyarrow",
+    "scipy", "sklearn", "stable_baselines3", "tables", "torch", "xgboost",
+)  # fmt: skip
 
-def extend_tables() -> None:
-    for library in stdlib, abc, codecs, warnings, logging, numeric, pandas, matplotlib, jax, torch:
-        settings.SETTINGS.update(library.SETTINGS)
-    reducers.extend({**lmdb.REDUCERS, **netcdf4.REDUCERS, **tables.REDUCERS})
-    ownership.is_users("logging")  # The first call is slow. Here a template makes it for all.
-    if not host.in_worker:
-        codecs.registries()  # The search is quick while the process is small.
+
+def _load(library: str, _module: ModuleType) -> None:
+    file = "stdlib" if library == "sys" else library.lower()
+    integration = importlib.import_module(f"{__name__}.{file}")
+    settings.SETTINGS.update(getattr(integration, "SETTINGS", {}))
+    reducers.extend(getattr(integration, "REDUCERS", {}))
+    if patch := getattr(integration, "patch", None):
+        patch()
+
+
+def install() -> None:
+    for library in LIBRARIES:
+        load = functools.partial(_load, library)
+        patcher.when_imported(library, f"support for {library}", load, before=True)

@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from mpnb.namespace.ownership import is_users_code
-from mpnb.state.settings import Entries, Setting, when_imported
+from mpnb.state.settings import Entries, Table, when_imported
 
 Name = tuple[str, str]  # A class by name, so that the worker imports nothing for its sake.
 
@@ -77,6 +77,4 @@ def _put(_: Any, names: tuple[Name, Any], cls: type | None) -> None:
     when_imported(home, lambda _: when_imported(names[0][0], register))
 
 
-SETTINGS: dict[str, Setting | Entries] = {
-    "virtual subclasses": Entries("abc", _read, _put, only_added=True)
-}
+SETTINGS: Table = {"virtual subclasses": Entries("abc", _read, _put, only_added=True)}

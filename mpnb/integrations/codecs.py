@@ -8,8 +8,9 @@ import functools
 import gc
 from typing import Any
 
+from mpnb.base.host import host
 from mpnb.namespace.ownership import is_users_code
-from mpnb.state.settings import Entries, Setting, last_applied
+from mpnb.state.settings import Setting, Table, last_applied
 
 _HANDLERS, _CODECS = "codec error handlers", "codec search functions"
 
@@ -61,7 +62,12 @@ def _apply_searches(module: Any, searches: list[Any]) -> None:
         module.register(search)
 
 
-SETTINGS: dict[str, Setting | Entries] = {
+SETTINGS: Table = {
     _HANDLERS: Setting("codecs", _read_handlers, _apply_handlers),
     _CODECS: Setting("codecs", _read_searches, _apply_searches),
 }
+
+
+def patch() -> None:
+    if not host.in_worker:
+        registries()  # The search is quick while the process is small.

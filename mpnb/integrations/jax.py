@@ -5,7 +5,7 @@ from __future__ import annotations
 import enum
 from typing import Any
 
-from mpnb.state.settings import Entries, Setting
+from mpnb.state.settings import Entries, Table
 
 _PLAIN = frozenset({bool, int, float, str, type(None)})
 
@@ -31,4 +31,4 @@ def _put(jax: Any, name: str, value: Any) -> None:
     jax.config.update(name, value)
 
 
-SETTINGS: dict[str, Setting | Entries] = {"jax options": Entries("jax", _read, _put)}
+SETTINGS: Table = {"jax options": Entries("jax", _read, _put)}

@@ -9,7 +9,7 @@ from typing import Any
 
 from mpnb.namespace import ownership
 from mpnb.serialize import paths
-from mpnb.state.settings import Entries, Setting, accessors, when_imported
+from mpnb.state.settings import Entries, Setting, Table, accessors, when_imported
 
 Key = tuple[str | None, str]  # A logger's name, and one of its attributes.
 
@@ -90,7 +90,7 @@ def _drop(module: Any, key: Key) -> None:
     _put(module, key, _DEFAULTS.get(kind, Attached([], _is_librarys(name), [])))
 
 
-SETTINGS: dict[str, Setting | Entries] = {
+SETTINGS: Table = {
     "logging level names": Entries(
         "logging",
         lambda m: dict(m._levelToName),
@@ -108,3 +108,7 @@ SETTINGS: dict[str, Setting | Entries] = {
         "logging", lambda m: m._warnings_showwarning is not None, lambda m, v: m.captureWarnings(v)
     ),
 }
+
+
+def patch() -> None:
+    ownership.is_users("logging")  # The first call is slow. Here a template makes it for all.

@@ -8,7 +8,7 @@ import pickle
 import sys
 from typing import Any
 
-from mpnb.state.settings import Entries, Setting, differs
+from mpnb.state.settings import Entries, Setting, Table, differs
 
 _FILE_BACKENDS = "agg", "cairo", "pdf", "pgf", "ps", "svg"  # Others need a window or a kernel.
 _NOT_FOR_WORKERS = "backend", "backend_fallback", "interactive"
@@ -83,7 +83,7 @@ def _apply_fonts(module: Any, files: list[str]) -> None:
             module.fontManager.addfont(file)
 
 
-SETTINGS: dict[str, Setting | Entries] = {
+SETTINGS: Table = {
     "matplotlib rcParams": Entries("matplotlib", _read_parameters, _put_parameter, _drop_parameter),
     "matplotlib backend": Setting("matplotlib", _read_backend, _apply_backend),
     "matplotlib colormaps": Entries(

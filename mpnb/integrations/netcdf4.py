@@ -1,4 +1,4 @@
-"""Read-only netCDF datasets, and their groups, variables and dimensions."""
+"""Read-only netCDF datasets, and their groups, variables and dimensions; the chunk cache."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from typing import Any
 
 from mpnb.serialize.base_pickler import BasePickler
 from mpnb.serialize.locating import WRITABLE, path_named
+from mpnb.state.settings import Table, accessors
 
 _SETTERS = {
     "mask": "set_auto_mask",
@@ -89,4 +90,9 @@ REDUCERS = {
     "netCDF4._netCDF4.Dataset": _reduce_dataset,
     "netCDF4._netCDF4.Variable": _reduce_variable,
     "netCDF4._netCDF4.Dimension": _reduce_dimension,
+}
+
+
+SETTINGS: Table = {
+    "netCDF chunk cache": accessors("netCDF4", "get_chunk_cache", "set_chunk_cache", spread=True),
 }

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from mpnb.state.settings import Entries, Setting
+from mpnb.state.settings import Entries, Table
 
 
 def _read(pandas: Any) -> dict[str, Any]:
@@ -23,4 +23,4 @@ def _put(pandas: Any, name: str, value: Any) -> None:
         pandas.set_option(name, value)
 
 
-SETTINGS: dict[str, Setting | Entries] = {"pandas options": Entries("pandas", _read, _put)}
+SETTINGS: Table = {"pandas options": Entries("pandas", _read, _put)}

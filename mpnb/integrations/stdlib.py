@@ -10,7 +10,9 @@ from collections.abc import Callable
 from typing import Any
 
 from mpnb.namespace.ownership import is_users_code
-from mpnb.state.settings import Entries, Setting, accessors, attribute
+from mpnb.serialize import reducers
+from mpnb.state.modules import baseline
+from mpnb.state.settings import Entries, Setting, Table, accessors, attribute
 
 _CATEGORIES = "LC_COLLATE", "LC_CTYPE", "LC_MESSAGES", "LC_MONETARY", "LC_NUMERIC", "LC_TIME"
 _DECIMAL = "prec", "rounding", "Emin", "Emax", "capitals", "clamp"
@@ -158,7 +160,7 @@ def _drop_dialect(csv: Any, name: str) -> None:
         csv.unregister_dialect(name)
 
 
-SETTINGS: dict[str, Setting | Entries] = {
+SETTINGS: Table = {
     "signal handlers": Entries(
         "_signal",
         _read_signals,
@@ -205,3 +207,8 @@ SETTINGS: dict[str, Setting | Entries] = {
     "sqlite3 converters": _registry("sqlite3", "converters", _is_added_to_sqlite),
     "sqlite3 adapters": _registry("sqlite3", "adapters", _is_added_to_sqlite, _register_adapter),
 }
+
+
+REDUCERS = dict.fromkeys(
+    ["builtins.builtin_function_or_method", reducers.REPLACED_CLASS], baseline.reduce_replaced
+)

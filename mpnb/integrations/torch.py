@@ -1,12 +1,16 @@
-"""torch's settings. Its tensors, loaders and models are in `mpnb.pytorch`."""
+"""torch's settings and patches. Its tensors, loaders and models are in `mpnb.pytorch`."""
 
 from __future__ import annotations
 
 import contextlib
 import sys
+from types import ModuleType
 from typing import Any
 
-from mpnb.state.settings import Entries, Setting, accessors
+from mpnb.base.patching import patcher
+from mpnb.serialize import reducers
+from mpnb.state.settings import Entries, Setting, Table, accessors, threads
+from mpnb.workers import thread_counts
 
 # Each has a `_get_` and a `_set_` in `torch._C`. A version or a build may lack some.
 _SWITCHES = (
@@ -105,7 +109,7 @@ def _apply_next_hook(torch: Any, number: int) -> None:
     handles.next_id = max(handles.next_id, number)  # Or a new hook replaces an old one.
 
 
-SETTINGS: dict[str, Setting | Entries] = {
+SETTINGS: Table = {
     "torch default dtype": Setting(
         "torch",
         lambda m: _name(m.get_default_dtype()),
@@ -157,7 +161,26 @@ SETTINGS: dict[str, Setting | Entries] = {
         lambda m: {n: getattr(m._tensor_str.PRINT_OPTS, n) for n in _PRINTING},
         lambda m, name, value: setattr(m._tensor_str.PRINT_OPTS, name, value),
     ),
+    "torch threads": threads("torch", lambda _: thread_counts.chosen_for_torch()),
     "torch hook numbers": Setting(
         "torch", lambda m: m.utils.hooks.RemovableHandle.next_id, _apply_next_hook
     ),
 }
+
+
+def _attach(_torch: ModuleType) -> None:
+    from mpnb.pytorch import fetching, loaders, support  # Each of them imports torch.
+
+    reducers.extend(support.REDUCERS)
+    data = "torch.utils.data"
+    iterator = "_MultiProcessingDataLoaderIter"
+    patcher.wrap(f"{data}.dataloader", f"{iterator}.__init__", loaders.init)
+    iterator = "_SingleProcessDataLoaderIter"
+    patcher.wrap(f"{data}.dataloader", f"{iterator}._next_data", fetching.next_in_the_kernel)
+    patcher.wrap(f"{data}._utils.fetch", "_MapDatasetFetcher.fetch", fetching.fetch_samples)
+    patcher.wrap(f"{data}._utils.worker", "ExceptionWrapper.__init__", fetching.wrap_error)
+    patcher.wrap("torch.storage", "TypedStorage._new_shared", fetching.allocate_batch)
+
+
+def patch() -> None:
+    patcher.when_imported("torch", "support for tensors and loaders", _attach)

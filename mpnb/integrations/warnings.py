@@ -6,7 +6,7 @@ import sys
 from typing import Any
 
 from mpnb.namespace import identity
-from mpnb.state.settings import Entries, Setting, last_applied, when_imported
+from mpnb.state.settings import Setting, Table, last_applied, when_imported
 
 _NAME = "warning filters"
 _awaited: set[str] = set()
@@ -44,4 +44,4 @@ def _apply(module: Any, filters: list[Any]) -> None:
             when_imported(name, lambda _: _apply(module, last_applied(_NAME)))
 
 
-SETTINGS: dict[str, Setting | Entries] = {_NAME: Setting("warnings", _read, _apply)}
+SETTINGS: Table = {_NAME: Setting("warnings", _read, _apply)}

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from mpnb import patches
 from mpnb.base.host import host
 from mpnb.base.options import Options, options
+from mpnb.base.patching import patcher
 from mpnb.fallback import single_process
 from mpnb.ipython import spawn_safe
 from mpnb.ipython.config import Mpnb
@@ -55,8 +56,8 @@ def load_ipython_extension(shell: Any) -> None:
     _undo.callback(shell.configurables.remove, config)
 
     _undo.callback(janitor.dismiss_if_idle)
+    _undo.callback(patcher.undo)
     patches.install()
-    _undo.callback(patches.uninstall)
 
     tracker = Tracker(shell)
     tracker.start()
@@ -71,7 +72,7 @@ def load_ipython_extension(shell: Any) -> None:
         _undo.callback(undo)
     _undo.callback(single_process, False)
     if kernel := getattr(shell, "kernel", None):
-        _undo.callback(control.install(kernel))
+        control.install(kernel)
 
 
 def unload_ipython_extension(shell: Any) -> None:

@@ -13,6 +13,7 @@ from IPython.display import display
 import mpnb
 from mpnb import monitor
 from mpnb.base.errors import one_line
+from mpnb.base.patching import patcher
 from mpnb.fallback import single_process, switch
 from mpnb.ipython import spawn_safe
 from mpnb.ipython.tracking import Running, Tracker
@@ -44,14 +45,15 @@ class Magics:
         self.shell.register_magic_function(self.mpnb, "line", "mpnb")
         for name in CELL_MAGICS:
             self.shell.register_magic_function(getattr(self, name), "cell", name)
-        self.shell.input_transformers_cleanup.append(self._open_up)
+        transformers = self.shell.input_transformers_cleanup
+        name = "the shell's input transformers"
+        patcher.insert(name, lambda: transformers, len(transformers), self._open_up)
 
     def unregister(self) -> None:
         magics = self.shell.magics_manager.magics
         magics["line"].pop("mpnb", None)
         for name in CELL_MAGICS:
             magics["cell"].pop(name, None)
-        self.shell.input_transformers_cleanup.remove(self._open_up)
 
     def _open_up(self, lines: list[str]) -> list[str]:
         """Turn our cell magics into a call on their own line. The rest then runs as any cell does,

@@ -5,10 +5,10 @@ from __future__ import annotations
 import linecache
 from typing import Any
 
-from mpnb.base.patching import Patcher
+from mpnb.base.patching import patcher
 
 
-def cell_numbers(shell: Any, patcher: Patcher) -> dict[str, int]:
+def cell_numbers(shell: Any) -> dict[str, int]:
     """A table that stays current. IPython keeps one from version 8, but Colab has 7."""
     numbers: dict[str, int] | None = getattr(shell.compile, "_filename_map", None)
     if numbers is not None:

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from mpnb.base.host import Origin, host
-from mpnb.base.patching import Patcher
+from mpnb.base.patching import patcher
 from mpnb.ipython.numbering import cell_numbers
 from mpnb.ipython.origins import CellOrigin
 from mpnb.monitor.snapshot import start_method
@@ -43,12 +43,11 @@ class Tracker:
         self.shell = shell
         self.running: list[Running] = []
         self._warmed_at = -1
-        self._patcher = Patcher()
 
     def start(self) -> None:
         shell = self.shell
         host.main_namespace, host.hidden = shell.user_global_ns, shell.user_ns_hidden
-        host.cell_numbers = cell_numbers(shell, self._patcher)
+        host.cell_numbers = cell_numbers(shell)
         history = shell.history_manager.input_hist_parsed
         for number, source in list(enumerate(history))[Tracker._history_read :]:
             cell = record.begin(number, functools.partial(str, source))
@@ -57,15 +56,14 @@ class Tracker:
             record.end(cell)
         reference.note_early_use()
         host.origin = CellOrigin(shell, len(history) - 1)
-        shell.ast_transformers.append(self)
+        last = len(shell.ast_transformers)
+        patcher.insert("the shell's AST transformers", lambda: shell.ast_transformers, last, self)
         shell.events.register("pre_run_cell", self._before_cell)
         shell.events.register("post_run_cell", self._after_cell)
 
     def stop(self) -> None:
         shell = self.shell
         Tracker._history_read = len(shell.history_manager.input_hist_parsed)
-        self._patcher.undo()
-        shell.ast_transformers.remove(self)
         shell.events.unregister("pre_run_cell", self._before_cell)
         shell.events.unregister("post_run_cell", self._after_cell)
         while self.running:

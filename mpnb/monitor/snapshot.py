@@ -4,18 +4,19 @@ from __future__ import annotations
 
 import multiprocessing
 import time
-from typing import Any
 
 import mpnb
 from mpnb.base import journal
 from mpnb.fallback import switch
-from mpnb.monitor import gauges
+from mpnb.monitor import gauges, schema
 from mpnb.serialize import memory
 from mpnb.system import machine
 from mpnb.system.janitor import janitor
 from mpnb.workers.slot import BUSY
 from mpnb.workers.warm import warm
 from mpnb.workers.worker import Worker, history, living
+
+_STATES: tuple[schema.WorkerState, ...] = ("starting", "idle", "busy")
 
 
 def start_method() -> str:
@@ -24,16 +25,16 @@ def start_method() -> str:
     return chosen or multiprocessing.get_all_start_methods()[0]
 
 
-def _state(worker: Worker) -> str:
+def _state(worker: Worker) -> schema.WorkerState:
     if worker.exit_code is not None:
         return "crashed" if worker.report or worker.start_error else "exited"
     state: int = worker.slot.state
     if state == BUSY and gauges.gauge(worker).is_stalled:
         return "stalled"
-    return ("starting", "idle", "busy")[state]
+    return _STATES[state]
 
 
-def _describe(worker: Worker, gpu_memory: dict[int, int]) -> dict[str, Any]:
+def _describe(worker: Worker, gpu_memory: dict[int, int]) -> schema.Worker:
     state, slot = _state(worker), worker.slot
     alive, working = worker.exit_code is None, state in ("busy", "stalled")
     gauge = gauges.gauge(worker)
@@ -52,11 +53,25 @@ def _describe(worker: Worker, gpu_memory: dict[int, int]) -> dict[str, Any]:
         "memory_bytes": gauge.memory if alive else 0,
         "gpu_memory_bytes": gpu_memory.get(worker.pid) if alive else None,
         "exit_code": worker.exit_code,
-        "report": worker.report or (worker.start_error and str(worker.start_error)),
+        "report": worker.report or (str(worker.start_error) if worker.start_error else None),
     }
 
 
-def _helpers() -> list[dict[str, Any]]:
+def _tensor(crossing: journal.Crossing, count: int) -> schema.Tensor:
+    return {
+        "path": crossing.path,
+        "shape": list(crossing.shape),
+        "dtype": crossing.dtype,
+        "bytes": crossing.bytes,
+        "direction": crossing.direction,
+        "source_device": crossing.source_device,
+        "target_device": crossing.target_device,
+        "transport": crossing.transport,
+        "count": count,
+    }
+
+
+def _helpers() -> list[schema.Helper]:
     children = [(ready.role, ready.started.child) for ready in warm.ready]
     children += [("janitor", child) for child in [janitor.child] if child]
     return [
@@ -71,12 +86,12 @@ def _workers() -> list[Worker]:
     return sorted((w for w in listed if w.kind != "helper"), key=lambda worker: worker.started)
 
 
-def states() -> list[str]:
+def states() -> list[schema.WorkerState]:
     """Each worker's state alone, which takes no reading from the operating system."""
     return [_state(worker) for worker in _workers()]
 
 
-def status() -> dict[str, Any]:
+def status() -> schema.Snapshot:
     """Workers, tensors and findings, as plain data that JSON can hold."""
     workers = _workers()
     current = [worker for worker in workers if worker.exit_code is None]
@@ -88,8 +103,8 @@ def status() -> dict[str, Any]:
         "single_process": switch.is_on(),
         "time": time.time(),
         "workers": [_describe(worker, gpu_memory) for worker in workers],
-        "tensors": journal.crossings(),
-        "findings": journal.findings(),
+        "tensors": [_tensor(*entry) for entry in journal.crossings()],
+        "findings": [{"code": c, "message": m, "fix": f} for c, m, f in journal.findings()],
         "helpers": _helpers(),
         "reusable_bytes": memory.reusable_bytes(),
         "left_running": list(switch.left_running.values()),

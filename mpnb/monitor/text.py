@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import re
-from typing import Any
 
 from mpnb.base.errors import message, size_text
+from mpnb.monitor import schema
 
 _MAX_ENDED, _MAX_TENSORS = 16, 20
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]")
 
 
-def _table(heads: str, rows: list[list[Any]]) -> str:
+def _table(heads: str, rows: list[list[object]]) -> str:
     cells = [
         heads.split(),
         *([_CONTROL.sub("?", "" if c is None else str(c)) for c in row] for row in rows),
@@ -20,7 +20,7 @@ def _table(heads: str, rows: list[list[Any]]) -> str:
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
 
 
-def _workers(workers: list[dict[str, Any]]) -> str:
+def _workers(workers: list[schema.Worker]) -> str:
     if not workers:
         return "No workers yet."
     ended = [w for w in workers if w["exit_code"] is not None]
@@ -42,7 +42,7 @@ def _workers(workers: list[dict[str, Any]]) -> str:
     return _table("Group PID Cell State Task Done CPU Memory", rows) + note
 
 
-def _tensors(tensors: list[dict[str, Any]]) -> str:
+def _tensors(tensors: list[schema.Tensor]) -> str:
     rows = []
     for t in sorted(tensors, key=lambda t: -t["bytes"])[:_MAX_TENSORS]:
         via = ["host"] if t["transport"] == "host_copy" else []
@@ -64,7 +64,7 @@ def _tensors(tensors: list[dict[str, Any]]) -> str:
     return _table("Tensor Shape Type Size Times Direction Devices Transport", rows) + note
 
 
-def render_text(snapshot: dict[str, Any]) -> str:
+def render_text(snapshot: schema.Snapshot) -> str:
     switch = "on" if snapshot["single_process"] else "off"
     parts = [
         (

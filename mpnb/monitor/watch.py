@@ -9,7 +9,7 @@ import time
 import weakref
 from dataclasses import dataclass, field
 
-from mpnb.base import journal
+from mpnb.base import journal, threads
 from mpnb.base.errors import size_text
 from mpnb.base.options import options
 from mpnb.monitor.gauges import gauge
@@ -51,7 +51,11 @@ class Watch:
         with self._lock:
             if not self._running:
                 self._running = True
-                threading.Thread(target=self._run, name="mpnb watch", daemon=True).start()
+                threads.start("watch", self._run, self._fail)
+
+    def _fail(self, error: RuntimeError) -> None:
+        self._running = False  # The next worker starts it again.
+        threads.report(error)
 
     def _run(self) -> None:
         while True:
@@ -96,9 +100,12 @@ class Watch:
                     "see where it waits with %mpnb stacks; "
                     "the Single process switch finishes the work in the kernel"
                 )
-                origin = worker.streams[0].origin if worker.streams else None
                 journal.finding(
-                    "stalled", f"{text}\n{where}".strip(), fix, about=worker.title, origin=origin
+                    "stalled",
+                    f"{text}\n{where}".strip(),
+                    fix,
+                    about=worker.title,
+                    origin=worker.origin,
                 )
 
     def _check_memory(self, worker: Worker, progress: _Progress) -> None:

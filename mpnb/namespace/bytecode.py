@@ -9,8 +9,10 @@ import re
 import weakref
 from dataclasses import dataclass, field
 from types import CodeType
+from typing import NamedTuple
 
 from mpnb.base.host import host
+from mpnb.base.messages import Request
 
 _WORD = re.compile(r"[^\W\d]\w*")
 _AT_WORD = re.compile(r"@([^\W\d]\w*)")
@@ -100,14 +102,26 @@ def line_reading(code: CodeType, name: str) -> int | None:
     return next((line for line in inner if line), None)
 
 
-Source = tuple[str, list[str], int | None]
+class Source(NamedTuple):
+    filename: str
+    lines: list[str]
+    cell: int | None
+
+
+class FetchSource(Request[Source | None]):
+    """A task does not repeat its cell's text."""
+
+    filename: str
+
+    def answer(self) -> Source | None:
+        return source_of(self.filename) or (host.ask(self) if host.ask else None)
 
 
 def source_of(filename: str) -> Source | None:
     """Source that exists only in this process's memory, as a cell's does."""
     entry = linecache.cache.get(filename, ())
     if len(entry) == 4 and (entry[1] is None or filename in host.cell_numbers):
-        return filename, entry[2], host.cell_numbers.get(filename)
+        return Source(filename, entry[2], host.cell_numbers.get(filename))
     return None
 
 

@@ -13,13 +13,22 @@ import sys
 import weakref
 from collections.abc import Iterable
 from types import FunctionType, ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 from mpnb.base.host import host
 from mpnb.namespace import bytecode
 from mpnb.namespace.bytecode import Reads
 
 Namespace = dict[str, Any]
+
+
+class Heading(NamedTuple):
+    """The arguments of `module_for`."""
+
+    prefix: str
+    basics: Namespace
+
+
 _counter = itertools.count(1)
 
 
@@ -57,13 +66,13 @@ class Script:
         return View(self.namespace) if found is None else found
 
     @property
-    def heading(self) -> tuple[str, Namespace]:
-        """The arguments of `module_for`."""
+    def heading(self) -> Heading:
         namespace = self.namespace
-        return self.prefix, {k: namespace[k] for k in ("__name__", "__file__") if k in namespace}
+        basics: Namespace = {k: namespace[k] for k in ("__name__", "__file__") if k in namespace}
+        return Heading(self.prefix, basics)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return module_for, self.heading
+        return module_for, tuple(self.heading)
 
     def names(self) -> set[str]:
         return {self.prefix + name for name in list(self.namespace) if not is_special(name)}

@@ -1,4 +1,4 @@
-"""`ProcessPoolExecutor` on a crew. As with `Pool`, its own methods run against stand-ins."""
+"""`ProcessPoolExecutor` on a scheduler. As with `Pool`, its own methods run against stand-ins."""
 
 from __future__ import annotations
 
@@ -10,8 +10,10 @@ from typing import Any
 
 from mpnb.base.errors import one_line
 from mpnb.pools.jobs import Job
-from mpnb.pools.scheduler import TERMINATED, Scheduler, StandIn
-from mpnb.state.payloads import FOR_EACH_TUPLE, ONCE
+from mpnb.pools.protocol import Initializer
+from mpnb.pools.scheduler import Scheduler, StandIn
+from mpnb.pools.task_queue import TERMINATED
+from mpnb.state.payloads import FOR_EACH_TUPLE, ONCE, TaskCall
 from mpnb.workers import start, waiting
 from mpnb.workers.group import Group
 
@@ -64,12 +66,15 @@ class _StandIn(StandIn):
     def put(self, work_id: int) -> None:
         __tracebackhide__ = True
         item = self._pending[work_id]
-        job, call = FutureJob(self._pending, work_id), (item.fn, ONCE, (item.args, item.kwargs))
+        job, call = (
+            FutureJob(self._pending, work_id),
+            TaskCall(item.fn, ONCE, (item.args, item.kwargs)),
+        )
         if getattr(item.fn, "func", None) is _private._process_chunk:
-            call = item.fn.args[0], FOR_EACH_TUPLE, item.args[0]
-        job.name = start.name_of(call[0])
+            call = TaskCall(item.fn.args[0], FOR_EACH_TUPLE, item.args[0])
+        job.name = start.name_of(call.function)
         waiting.make_attentive(item.future._condition)
-        self.scheduler.submitter.submit(job, call[0], iter([(0, call)]))
+        self.scheduler.submitter.submit(job, call.function, iter([(0, call)]))
 
     def _break(self, cause: BaseException) -> None:
         is_report = type(cause).__name__ == "WorkerCrash"
@@ -108,7 +113,8 @@ def init(stock: Any, executor: Any, *args: Any, **kwargs: Any) -> None:
         return
     group = Group("executor", executor._max_workers, method)
     limit = executor._max_tasks_per_child
-    scheduler = Scheduler(group, context.Process, executor._initializer, executor._initargs, limit)
+    initializer = Initializer(executor._initializer, tuple(executor._initargs))
+    scheduler = Scheduler(group, context.Process, initializer, limit)
     stand_in = _StandIn(executor, scheduler)
     for unused in executor._executor_manager_thread_wakeup, executor._result_queue:
         unused.close()

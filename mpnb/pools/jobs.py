@@ -72,20 +72,15 @@ class Task:
         call: TaskCall | None,
     ) -> None:
         """`call` is for a task in the kernel whose arguments could not be copied."""
-        self.job, self.index, self.payload, self.snapshot, self.call = (
-            job,
-            index,
-            payload,
-            snapshot,
-            call,
-        )
+        self.job, self.index = job, index
+        self.payload, self.snapshot, self.call = payload, snapshot, call
         self.sequence = next(_sequence)
         self.weight = len(payload.data) + _HANDLE_WEIGHT * len(payload.handles) if payload else 0
         self.number = self.attempts = 0
 
     @property
     def run_here(self) -> Callable[[], Any]:
-        """It holds neither the job nor the frame, so keeping it for `%mpnb debug` costs little."""
+        """It holds neither the job nor the globals, so it is cheap to keep for `%mpnb debug`."""
         return functools.partial(_run, self.payload, self.call)
 
 
@@ -94,5 +89,5 @@ def _run(payload: Payload | None, call: Any) -> Any:
     if payload:
         call = unpack(payload.data, payload.handles, "The task")
         if payload.head:
-            call = *unpack(payload.head, [], "The task")[:2], call
+            call = TaskCall(*unpack(payload.head, [], "The task"))._replace(arguments=call)
     return perform(*call)

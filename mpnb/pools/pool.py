@@ -1,4 +1,4 @@
-"""`multiprocessing.Pool` on a crew.
+"""`multiprocessing.Pool` on a scheduler.
 
 Only the constructor is replaced. It gives the pool stand-ins for the queue and the threads that
 the stock methods use, so those methods, subclasses and the result classes all stay as they are.
@@ -15,8 +15,9 @@ from typing import Any
 
 from mpnb.pools import stock_pool
 from mpnb.pools.jobs import Job
+from mpnb.pools.protocol import Initializer
 from mpnb.pools.scheduler import Scheduler, StandIn
-from mpnb.pools.submitter import fallback_hooks
+from mpnb.pools.task_queue import fallback_hooks
 from mpnb.state.payloads import FOR_EACH, FOR_EACH_TUPLE, ONCE, TaskCall
 from mpnb.workers import start, waiting
 from mpnb.workers.group import Group
@@ -80,12 +81,12 @@ def _function_of_generator(tasks: Any) -> Any:
 
 def _as_calls(tasks: Any, module: Any) -> Iterator[tuple[int, TaskCall]]:
     for _, index, function, args, kwargs in tasks:
-        if function is module.mapstar:
-            yield index, (args[0][0], FOR_EACH, args[0][1])
-        elif function is module.starmapstar:
-            yield index, (args[0][0], FOR_EACH_TUPLE, args[0][1])
+        if function is module.mapstar or function is module.starmapstar:
+            [(mapped, chunk)] = args
+            way = FOR_EACH if function is module.mapstar else FOR_EACH_TUPLE
+            yield index, TaskCall(mapped, way, chunk)
         else:
-            yield index, (function, ONCE, (args, kwargs))
+            yield index, TaskCall(function, ONCE, (args, kwargs))
 
 
 class _StandIn(StandIn):
@@ -109,13 +110,10 @@ class _StandIn(StandIn):
             tasks = iter(tasks)
             if (first := next(tasks, None)) is None:
                 return
-            result, function, tasks = (
-                self._cache[first[0]],
-                first[2],
-                itertools.chain([first], tasks),
-            )
-            if function in (self._module.mapstar, self._module.starmapstar):
-                function = first[3][0][0]
+            job_id, *_ = first
+            [(_, call)] = _as_calls([first], self._module)
+            result, function = self._cache[job_id], call.function
+            tasks = itertools.chain([first], tasks)
         job = PoolJob(result, self._cache, self._module)
         job.name = start.name_of(function)
         condition = result._cond if job.is_iterator else result._event._cond
@@ -182,7 +180,9 @@ def init(
         return
     group = Group("pool", len(range(size)), chosen.get_start_method())
     factory = functools.partial(_make_process, pool.Process, chosen)
-    scheduler = Scheduler(group, factory, initializer, initargs, maxtasksperchild)
+    scheduler = Scheduler(
+        group, factory, Initializer(initializer, tuple(initargs)), maxtasksperchild
+    )
     pool._ctx, pool._processes, pool._cache = chosen, size, {}
     pool._initializer, pool._initargs, pool._maxtasksperchild = (
         initializer,

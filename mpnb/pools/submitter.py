@@ -1,4 +1,4 @@
-"""A crew's way in: tasks are packed in the thread that submits them, and queued in order."""
+"""Tasks are pickled in the thread that submits them, and queued in order."""
 
 from __future__ import annotations
 
@@ -7,36 +7,22 @@ import contextlib
 import itertools
 import threading
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
-from mpnb.base import journal
+from mpnb.base import journal, threads
 from mpnb.base.errors import TransferError
 from mpnb.namespace import bytecode, scripts
 from mpnb.pools.jobs import Job, Task
+from mpnb.pools.task_queue import Feed, TaskQueue, fallback_hooks
 from mpnb.serialize import dilled
 from mpnb.state import payloads
 from mpnb.state.payloads import ONCE, Payload, TaskCall, pack_task
 from mpnb.state.pickled_globals import GlobalsSnapshot
 
-if TYPE_CHECKING:
-    from mpnb.pools.scheduler import Scheduler
-
 _PACK_AHEAD = 128 << 20  # Past this, arguments are packed when their turn comes, as stock does.
 _READ_AHEAD, _READ_AHEAD_BYTES = 1024, 1 << 20  # For `imap`, whose input may have no end.
 
 Calls = Iterator[tuple[int, TaskCall]]
-
-
-class FallbackHooks:
-    """The fallback replaces these."""
-
-    is_on: Callable[[], bool] = staticmethod(lambda: False)
-    before_submit: Callable[[Job, Any], object] = staticmethod(lambda job, function: None)
-    wake: Callable[[Scheduler], object] = staticmethod(lambda scheduler: None)
-    after_submit: Callable[[Scheduler, Job], object] = staticmethod(lambda scheduler, job: None)
-
-
-fallback_hooks = FallbackHooks()
 
 
 class _Head(NamedTuple):
@@ -48,11 +34,9 @@ class _Head(NamedTuple):
 
 
 class Submitter:
-    def __init__(self, scheduler: Scheduler) -> None:
-        self.scheduler = scheduler
+    def __init__(self, queue: TaskQueue, start_workers: Callable[[], None]) -> None:
+        self.queue, self._start_workers = queue, start_workers
         self.lock = threading.RLock()
-        self.weight = 0  # Of what has been packed and not yet taken.
-        self.feeds: collections.deque[tuple[Job, Iterator[Any]]] = collections.deque()
         self._refused: collections.deque[tuple[Job, int, TransferError]] = collections.deque()
         self._head: _Head | None = None
         self._results_seen = 0
@@ -71,67 +55,71 @@ class Submitter:
                 self._submit_to_workers(job, function, calls)
         self._tell_of_refusals()
         if in_kernel:
-            fallback_hooks.after_submit(self.scheduler, job)
+            fallback_hooks.after_submit(self.queue, job)
         else:
-            self.scheduler.start_workers_for_queue()
+            self._start_workers()
 
     def _submit_to_workers(self, job: Job, function: Any, calls: Calls) -> None:
-        sender = self.scheduler.group.sender
+        sender = self.queue.group.sender
         named: set[str] = set()
-        idle = self.scheduler.results_delivered > self._results_seen and not self.scheduler.waiting
-        self._results_seen = self.scheduler.results_delivered
+        idle = self.queue.results_delivered > self._results_seen and not self.queue.waiting
+        self._results_seen = self.queue.results_delivered
         with sender.lock:
             sender.refresh()
-            if job.is_lazy or self.weight > _PACK_AHEAD:
+            if job.is_lazy or self.queue.weight > _PACK_AHEAD:
                 with contextlib.suppress(TransferError):  # Each task will say so.
-                    pack_task((function, ONCE, ((), {})), sender, named)
+                    pack_task(TaskCall(function, ONCE, ((), {})), sender, named)
             self._submit(job, calls, named)
             for name in sender.stale(named, idle=idle):
                 self._warn_of_stale(name, sender.bindings[name].serial)
 
     def _submit(self, job: Job, calls: Calls, named: set[str]) -> None:
         packed: list[Task] = []
-        while not job.is_lazy and self.weight <= _PACK_AHEAD:
+        while not job.is_lazy and self.queue.weight <= _PACK_AHEAD:
             if (call := next(calls, None)) is None or job.is_over:
                 break
             if task := self._pack(job, *call, named):
                 packed.append(task)
-                if not self.feeds and (len(packed) >= 64 or task.weight > _READ_AHEAD_BYTES):
-                    self.scheduler.queue(packed)
+                if not self.queue.feeds and (len(packed) >= 64 or task.weight > _READ_AHEAD_BYTES):
+                    self.queue.put(packed)
                     packed = []
         else:
-            job.snapshot = None if job.in_kernel else self.scheduler.group.sender.snapshot
+            job.snapshot = None if job.in_kernel else self.queue.group.sender.snapshot
             self._feed(job, itertools.chain(packed, calls))
             return
-        if self.feeds:
+        if self.queue.feeds:
             self._feed(job, iter(packed))
         else:
-            self.scheduler.queue(packed)
+            self.queue.put(packed)
 
     def _pack(self, job: Job, index: int, call: TaskCall, named: set[str]) -> Task | None:
         if job.in_kernel:
             payload = payloads.pack_copy(call)
             task = Task(job, index, payload, None, None if payload else call)
         else:
-            sender = self.scheduler.group.sender
+            sender = self.queue.group.sender
             try:
                 payload = self._pack_plainly(call, named) or pack_task(call, sender, named)
             except TransferError as error:
                 self._refused.append((job, index, error.with_traceback(None)))
                 return None
             task = Task(job, index, payload, sender.snapshot, None)
-        self.weight += task.weight
+        self.queue.weight += task.weight
         return task
 
     def _pack_plainly(self, call: TaskCall, named: set[str]) -> Payload | None:
         """For tiny tasks, packing the same function again would be most of the cost."""
         function, way, arguments = call
-        sender, head = self.scheduler.group.sender, self._head
-        if not head or head.function is not function or head[1:3] != (way, sender.snapshot):
+        sender, head = self.queue.group.sender, self._head
+        if (
+            not head
+            or head.function is not function
+            or (head.way, head.snapshot) != (way, sender.snapshot)
+        ):
             if not payloads.is_stateless(function):
                 return None
             names: set[str] = set()
-            data = pack_task((function, way, ((), {})), sender, names).data
+            data = pack_task(TaskCall(function, way, ((), {})), sender, names).data
             head = self._head = _Head(function, way, sender.snapshot, data, names)
         if bytecode.QUERIES in sender.lookups or (body := self._plain.pack(arguments)) is None:
             return None
@@ -146,48 +134,48 @@ class Submitter:
             with contextlib.suppress(IndexError):
                 job, index, error = self._refused.popleft()
                 if job.claim():
-                    self.scheduler.deliver(job.finish, index, False, error)
+                    self.queue.deliver(job.finish, index, False, error)
 
     def _feed(self, job: Job, items: Iterator[Any]) -> None:
-        with self.scheduler.changed:
-            self.feeds.append((job, items))
-            if len(self.feeds) == 1:
-                threading.Thread(target=self._run_feeds, name="mpnb feeder", daemon=True).start()
+        with self.queue.changed:
+            self.queue.feeds.append(Feed(job, items))
+            if len(self.queue.feeds) == 1:
+                threads.start("feeder", self._run_feeds, self.queue.fail)
 
     def _run_feeds(self) -> None:
         while True:
-            job, items = self.feeds[0]
+            job, items = self.queue.feeds[0]
             try:
                 self._run_feed(job, items)
             except BaseException as error:  # Such as a `SystemExit` from the user's generator.
-                self.scheduler.abandon([job], error)
-            with self.scheduler.changed:
-                self.feeds.popleft()
-                if not self.feeds:
-                    self.scheduler.changed.notify_all()
+                self.queue.abandon([job], error)
+            with self.queue.changed:
+                self.queue.feeds.popleft()
+                if not self.queue.feeds:
+                    self.queue.changed.notify_all()
                     return
 
     def _run_feed(self, job: Job, items: Iterator[Any]) -> None:
-        scheduler, count, snapshots = self.scheduler, 0, dict[GlobalsSnapshot, GlobalsSnapshot]()
+        queue, count, snapshots = self.queue, 0, dict[GlobalsSnapshot, GlobalsSnapshot]()
         for item in items:
             count += 1
-            if job.is_over or scheduler.is_terminated:
+            if job.is_over or queue.is_terminated:
                 return
             if task := item if isinstance(item, Task) else self._pack_late(job, item, snapshots):
-                scheduler.queue([task])
-                scheduler.start_workers_for_queue()
+                queue.put([task])
+                self._start_workers()
             self._tell_of_refusals()
-            while self._has_read_enough() and not (job.is_over or scheduler.is_terminated):
-                with scheduler.changed:
-                    scheduler.listeners += 1
-                    scheduler.changed.wait(0.05)
-                    scheduler.listeners -= 1
+            while self._has_read_enough() and not (job.is_over or queue.is_terminated):
+                with queue.changed:
+                    queue.listeners += 1
+                    queue.changed.wait(0.05)
+                    queue.listeners -= 1
         if job.is_lazy:
-            scheduler.deliver(job.all_submitted, count)
+            queue.deliver(job.all_submitted, count)
 
     def _has_read_enough(self) -> bool:
-        count = self.scheduler.queued
-        is_heavy = count >= self.scheduler.group.size and self.weight > _READ_AHEAD_BYTES
+        count = self.queue.queued
+        is_heavy = count >= self.queue.group.size and self.queue.weight > _READ_AHEAD_BYTES
         return is_heavy or count > _READ_AHEAD
 
     def _pack_late(
@@ -196,7 +184,7 @@ class Submitter:
         item: tuple[int, TaskCall],
         snapshots: dict[GlobalsSnapshot, GlobalsSnapshot],
     ) -> Task | None:
-        with contextlib.nullcontext() if job.in_kernel else self.scheduler.group.sender.lock:
+        with contextlib.nullcontext() if job.in_kernel else self.queue.group.sender.lock:
             task = self._pack(job, *item, set())
         if task and task.snapshot and job.snapshot and task.snapshot is not job.snapshot:
             # It may need more than the job had, but nothing that was rebound after the submit.
@@ -209,7 +197,7 @@ class Submitter:
         return task
 
     def _warn_of_stale(self, name: str, serial: int) -> None:
-        title = self.scheduler.group.title
+        title = self.queue.group.title
         what = "changed in place" if name in scripts.variables else "deleted"
         name = scripts.bare(name)
         text = f"`{name}` was {what} after {title} got it, so its workers still have the old value."

@@ -12,7 +12,6 @@ import logging
 import math
 import os
 import socket
-import threading
 import time
 from collections.abc import Callable
 from typing import Any
@@ -21,9 +20,11 @@ from torch.distributed import DistError
 from torch.distributed.elastic.agent.server import api as elastic
 from torch.distributed.elastic.rendezvous import RendezvousError, RendezvousParameters, registry
 
+from mpnb.base import threads
 from mpnb.base.errors import one_line
+from mpnb.base.messages import Message
 from mpnb.pytorch import stores
-from mpnb.pytorch.nodes import Cluster, Trouble
+from mpnb.pytorch.cluster import Abort, Cluster, End, Poll, Progress, StartRanks, StopRanks, Trouble
 from mpnb.system import Channel
 from mpnb.workers import messaging
 
@@ -94,7 +95,7 @@ class _Agent(elastic.SimpleElasticAgent):  # type: ignore[misc]
                 monitor_interval=_TICK,
             )
         )
-        threading.Thread(target=self._keep_beating, daemon=True).start()
+        threads.start("heartbeat", self._keep_beating, None)  # The others notice a silence.
 
     def _keep_beating(self) -> None:
         with contextlib.suppress(DistError):
@@ -103,13 +104,14 @@ class _Agent(elastic.SimpleElasticAgent):  # type: ignore[misc]
                 if self.board:
                     self.board.beat()
 
-    def _ask(self, *request: Any) -> Any:
+    def _ask(self, request: Message) -> Progress:
         messaging.send(self.kernel, request)
         answer = messaging.receive(self.kernel)
-        if isinstance(answer, SystemExit):
+        if isinstance(answer, Abort):
             if self.board:
-                self.board.post(Trouble(str(answer), is_final=True))
-            raise _Over(answer)
+                self.board.post(Trouble(answer.reason, is_final=True))
+            raise _Over(answer.reason)
+        assert isinstance(answer, Progress)
         return answer
 
     def _start_workers(self, worker_group: Any) -> dict[int, Any]:
@@ -129,17 +131,17 @@ class _Agent(elastic.SimpleElasticAgent):  # type: ignore[misc]
             if trouble := board.trouble():
                 raise _Over(trouble.summary)
             time.sleep(_TICK)
-        self._ask("start", world._replace(port=port), self.cause)
+        self._ask(StartRanks(world._replace(port=port), self.cause))
         return dict(enumerate(ranks))
 
     def _monitor_workers(self, worker_group: Any) -> Any:
         """No node succeeds until all have, so that all start again together if one fails."""
         assert self.board
-        state = self._ask("poll")
-        if isinstance(state, Trouble):
-            if not state.is_echo or self.board.all_are_heard:  # Or a lost node may be its cause.
-                self.board.post(state)
-        elif state and not self._is_done:
+        progress = self._ask(Poll())
+        if own := progress.trouble:
+            if not own.is_echo or self.board.all_are_heard:  # Or a lost node may be its cause.
+                self.board.post(own)
+        elif progress.have_succeeded and not self._is_done:
             self._is_done = True
             self.board.count("done", 1)
         if self.board.count("done") == self.cluster.nodes:
@@ -153,7 +155,7 @@ class _Agent(elastic.SimpleElasticAgent):  # type: ignore[misc]
         return elastic.RunResult(elastic.WorkerState.FAILED)
 
     def _stop_workers(self, *_: Any, **__: Any) -> None:
-        self._ask("stop")
+        self._ask(StopRanks())
 
     def _shutdown(self, *_: Any, **__: Any) -> None:
         """The kernel stops its ranks when this process ends."""
@@ -243,4 +245,4 @@ def run(cluster: Cluster, kernel: Channel) -> None:
         trouble += f"\n{one_line(error)}"
     if agent:
         agent.part(is_host=store is not None)
-    messaging.send(kernel, ("end", trouble))
+    messaging.send(kernel, End(trouble))

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import os
 import queue
-import threading
 import time
 from typing import Any
 
+from mpnb.base import threads
 from mpnb.base.errors import TransferError
 from mpnb.base.host import host
 from mpnb.pytorch import fetching
 from mpnb.state.payloads import Payload, pack_result, unpack
-from mpnb.system import Channel
+from mpnb.system import Channel, Handle
 from mpnb.workers import bootstrap
 from mpnb.workers.bootstrap import this_worker
 from mpnb.workers.slot import BUSY, IDLE
@@ -27,13 +29,10 @@ class _Queue:
 class Outbox:
     """Sends in a thread, so that neither side waits for the other to read."""
 
-    def __init__(self, channel: Channel) -> None:
+    def __init__(self, channel: Channel, on_failure: threads.OnFailure) -> None:
         self._messages: queue.SimpleQueue[Payload | None] = queue.SimpleQueue()
         self.put = self._messages.put
-        self.thread = threading.Thread(
-            target=self._send, args=(channel,), name="mpnb outbox", daemon=True
-        )
-        self.thread.start()
+        self.thread = threads.start("outbox", functools.partial(self._send, channel), on_failure)
 
     def _send(self, channel: Channel) -> None:
         with contextlib.suppress(OSError):
@@ -46,8 +45,10 @@ class Inbox(_Queue):
     """In the notebook: the batches of all the workers."""
 
     def __init__(self) -> None:
-        self._arrived: queue.SimpleQueue[Any] = queue.SimpleQueue()
-        self.readers: list[threading.Thread] = []
+        self._arrived: queue.SimpleQueue[tuple[bytes, list[Handle]] | RuntimeError | None] = (
+            queue.SimpleQueue()
+        )
+        self.readers: list[threads.Thread] = []
 
     def listen(self, worker: Worker, channel: Channel, outbox: Outbox) -> None:
         def read() -> None:
@@ -59,15 +60,21 @@ class Inbox(_Queue):
             outbox.thread.join()
             channel.close()
 
-        self.readers.append(threading.Thread(target=read, name="mpnb inbox", daemon=True))
-        self.readers[-1].start()
+        self.readers.append(threads.start("inbox", read, self.fail))
+
+    def fail(self, error: RuntimeError) -> None:
+        self._arrived.put(error)
 
     def get(self, timeout: float | None = None) -> Any:
-        data, handles = self._arrived.get(timeout=timeout)
-        return (None, None) if data is None else unpack(data, handles, "A batch")
+        match self._arrived.get(timeout=timeout):
+            case RuntimeError() as error:
+                raise error
+            case data, handles:
+                return unpack(data, handles, "A batch")
+        return None, None
 
-    def put(self, wake_up: Any) -> None:
-        self._arrived.put((None, None))
+    def put(self, wake_up: object) -> None:
+        self._arrived.put(None)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(None), ()
@@ -111,11 +118,17 @@ class Closing:
         return type(None), ()
 
 
+def _die(error: RuntimeError) -> None:
+    """The notebook then reports a crash, where it would have waited for the batch."""
+    threads.report(error)
+    os._exit(1)
+
+
 class WorkerEnd(_Queue):
     """In a worker: all three at once."""
 
     def __init__(self) -> None:
-        self._outbox = Outbox(this_worker.work)
+        self._outbox = Outbox(this_worker.work, _die)
 
     def get(self, timeout: float | None = None) -> Any:
         slot = this_worker.slot

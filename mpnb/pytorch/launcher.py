@@ -15,6 +15,7 @@ from mpnb.base.errors import WorkerCrash
 from mpnb.fallback import switch
 from mpnb.namespace.cells import record
 from mpnb.pytorch import nodes, stores
+from mpnb.pytorch.cluster import Cluster
 from mpnb.pytorch.ranks import Call, Failure, Ranks
 from mpnb.state.payloads import pack_copy, unpack
 from mpnb.workers import crash, start
@@ -62,7 +63,7 @@ def launch(
     if switch.is_on():
         return [_run_here(call)]
     if endpoint:
-        cluster = nodes.Cluster(
+        cluster = Cluster(
             *endpoint, nnodes, node_rank, nprocs, str(rdzv_id), rdzv_timeout, max_restarts
         )
         outcome = nodes.run(call, cluster)

@@ -23,8 +23,8 @@ from mpnb.namespace.bytecode import Reads
 from mpnb.namespace.cells import record
 from mpnb.pytorch import batches, epochs, fetching, persistence
 from mpnb.pytorch.kernel_loading import KernelLoading
-from mpnb.serialize import reducers
 from mpnb.serialize.inspection import survey
+from mpnb.system import Channel
 from mpnb.workers import crash, start, why
 from mpnb.workers.group import Group
 from mpnb.workers.slot import STARTING
@@ -35,7 +35,6 @@ _SLICE = 0.05
 _SHARED = {"dataset": "dataset", "collate_fn": "collate_fn", "init_fn": "worker_init_fn"}
 _HOLDER = "dataset_holder"  # From torch 2.14, the dataset comes in a list of one.
 
-reducers.extend({"torch.utils.data.dataloader.DataLoader": persistence.reduce_loader})
 why.PARTS[dataloader.DataLoader] = persistence.parts_of
 
 
@@ -86,10 +85,10 @@ class _Context:
         )
         return process
 
-    def _connect(self, worker: Worker, channel: Any) -> None:
+    def _connect(self, worker: Worker, channel: Channel) -> None:
         assert self.inbox
         requests = self.requests[-1]
-        requests.worker, requests.outbox = worker, batches.Outbox(channel)
+        requests.worker, requests.outbox = worker, batches.Outbox(channel, self.inbox.fail)
         self.inbox.listen(worker, channel, requests.outbox)
 
     @property

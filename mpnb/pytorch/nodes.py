@@ -7,15 +7,15 @@ and holds a port; ending the process deals with both.
 from __future__ import annotations
 
 import contextlib
-import importlib
 import multiprocessing
 import queue
-import threading
 import time
-from typing import Any, NamedTuple
+from typing import Any
 
-from mpnb.base import journal
+from mpnb.base import journal, threads
 from mpnb.base.errors import WorkerCrash, one_line
+from mpnb.base.messages import Message
+from mpnb.pytorch.cluster import Abort, Cluster, End, Poll, Progress, StartRanks, StopRanks, Trouble
 from mpnb.pytorch.ranks import Call, Failure, Ranks
 from mpnb.pytorch.stores import World
 from mpnb.system import Channel
@@ -25,23 +25,6 @@ from mpnb.workers.worker import Worker, end_all
 
 _DEFAULT_PORT = 29400
 _LAST_WORDS = 1.0
-
-
-class Cluster(NamedTuple):
-    address: str
-    port: int
-    nodes: int
-    node: int | None  # None leaves the numbering to the rendezvous.
-    nprocs: int
-    run_id: str
-    timeout: float
-    max_restarts: int
-
-
-class Trouble(NamedTuple):
-    summary: str
-    is_final: bool
-    is_echo: bool = False
 
 
 def parse_endpoint(endpoint: object) -> tuple[str, int]:
@@ -64,17 +47,17 @@ def restart_notice(summary: str, restarts: int, max_restarts: int) -> str:
 
 
 def _be_agent(cluster: Cluster) -> None:
-    importlib.import_module("mpnb.pytorch.agent").run(cluster, bootstrap.this_worker.work)
+    from mpnb.pytorch import agent  # It imports most of torch.distributed.
+
+    agent.run(cluster, bootstrap.this_worker.work)
 
 
 class _Node:
-    """The methods that start with `on_` are the agent's requests."""
-
     def __init__(self, call: Call, cluster: Cluster) -> None:
         self.call, self.cluster = call, cluster
         self.ranks: Ranks | None = None
         self.failure: Failure | None = None
-        self.requests: queue.SimpleQueue[tuple[Any, ...]] = queue.SimpleQueue()
+        self.requests: queue.SimpleQueue[Message] = queue.SimpleQueue()
 
     def start_agent(self) -> None:
         context = multiprocessing.get_context("spawn")
@@ -85,7 +68,7 @@ class _Node:
 
     def _connect(self, agent: Worker, channel: Channel) -> None:
         self.agent, self.channel = agent, channel
-        threading.Thread(target=self._listen, name="mpnb agent", daemon=True).start()
+        threads.start("agent", self._listen, lambda error: self.requests.put(End(str(error))))
 
     def _listen(self) -> None:
         with contextlib.suppress(EOFError, OSError):
@@ -93,36 +76,41 @@ class _Node:
                 self.requests.put(messaging.receive(self.channel))
         self.agent.wait()
         reason = self.agent.report or self.agent.start_error or "it was ended"
-        self.requests.put(("end", f"The launch lost its agent: {reason}"))
+        self.requests.put(End(f"The launch lost its agent: {reason}"))
 
     def serve(self) -> list[Any] | Failure:
         __tracebackhide__ = True
         while True:
             try:
-                request, *details = self.requests.get(timeout=0.05)
+                request = self.requests.get(timeout=0.05)
             except queue.Empty:
                 continue
-            if request == "end":
-                return self._outcome(*details)
-            answer = getattr(self, f"on_{request}")(*details)
+            match request:
+                case End(trouble):
+                    return self._outcome(trouble)
+                case StartRanks(world, cause):
+                    self._start_ranks(world, cause)
+                case StopRanks():
+                    self._stop_ranks()
+            answer = self._progress() if isinstance(request, Poll) else Progress()
             with contextlib.suppress(OSError):  # The listener reports a lost agent.
                 messaging.send(self.channel, answer)
 
-    def on_start(self, world: World, cause: str) -> None:
+    def _start_ranks(self, world: World, cause: str) -> None:
         __tracebackhide__ = True
         if world.restarts:
             journal.say(restart_notice(cause, world.restarts, world.max_restarts))
         self.failure, self.ranks = None, Ranks(self.call, world)
         self.ranks.start()
 
-    def on_poll(self) -> Trouble | bool:
+    def _progress(self) -> Progress:
         assert self.ranks
         self.failure = failure = self.ranks.failure
         if failure is None:
-            return self.ranks.have_succeeded
-        return Trouble(failure.summary, failure.is_final, failure.is_echo)
+            return Progress(self.ranks.have_succeeded)
+        return Progress(trouble=Trouble(failure.summary, failure.is_final, failure.is_echo))
 
-    def on_stop(self) -> None:
+    def _stop_ranks(self) -> None:
         if self.ranks:
             self.ranks.stop()
 
@@ -141,12 +129,12 @@ class _Node:
                 interrupted = isinstance(error, KeyboardInterrupt)
                 reason = "the launch was interrupted." if interrupted else one_line(error)
                 with contextlib.suppress(OSError):
-                    messaging.send(self.channel, SystemExit(reason))
+                    messaging.send(self.channel, Abort(reason))
                 self.agent.wait(_LAST_WORDS)
         finally:
             if hasattr(self, "agent"):
                 end_all([self.agent], "terminate", patience=0)
-            self.on_stop()
+            self._stop_ranks()
             multiprocessing.active_children()  # Which forgets those that have ended.
 
 

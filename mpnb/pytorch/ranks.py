@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import multiprocessing
 import re
 import threading
@@ -10,13 +11,14 @@ import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from mpnb.base import threads
 from mpnb.base.errors import TransferError, WorkerCrash, one_line
-from mpnb.pools.worker_loop import pack_failure
 from mpnb.pytorch import stores
-from mpnb.state.payloads import call_roots, pack_result, unpack
-from mpnb.system import Channel
-from mpnb.workers import bootstrap, start, tracebacks
+from mpnb.state.payloads import call_roots
+from mpnb.system import Channel, Handle
+from mpnb.workers import bootstrap, outcomes, start, tracebacks
 from mpnb.workers.group import Group
+from mpnb.workers.outcomes import pack_failure
 from mpnb.workers.worker import Worker, end_all
 
 # What a rank raises when another has gone. The other's own report may be just behind it.
@@ -54,7 +56,7 @@ def _run_rank(call: Call) -> None:
             value = None
         finally:
             bootstrap.ignore_interrupts()
-        reply = pack_result((value,), lambda: [("result", value)])
+        reply = outcomes.pack_value(value, lambda: [("result", value)])
     except BaseException as error:
         reply = pack_failure(error)
     bootstrap.flush()
@@ -99,9 +101,11 @@ class Ranks:
     def _adopt(self, worker: Worker, channel: Channel) -> None:
         rank = self.world.ranks[len(self._workers)]
         self._workers[rank] = worker
-        threading.Thread(
-            target=self._listen, args=(rank, worker, channel), name="mpnb rank", daemon=True
-        ).start()
+        threads.start("rank", functools.partial(self._listen, rank, worker, channel), self._fail)
+
+    def _fail(self, error: RuntimeError) -> None:
+        self._failures.append(Failure(error, str(error), time.monotonic(), is_final=True))
+        self._news.set()
 
     def _listen(self, rank: int, worker: Worker, channel: Channel) -> None:
         with contextlib.suppress(EOFError, OSError):
@@ -113,15 +117,12 @@ class Ranks:
             self._failures.append(_death(worker))
         self._news.set()
 
-    def _take_reply(self, rank: int, data: bytes, handles: Any) -> None:
-        try:
-            reply = unpack(data, handles, f"The result of rank {rank}")
-        except TransferError as error:
-            reply = error, ""
-        if len(reply) == 1:
-            self._results[rank] = reply[0]
+    def _take_reply(self, rank: int, data: bytes, handles: list[Handle]) -> None:
+        outcome = outcomes.read(data, handles, f"The result of rank {rank}")
+        if isinstance(outcome, outcomes.Returned):
+            self._results[rank] = outcome.value
         else:
-            self._failures.append(_raised(rank, *reply))
+            self._failures.append(_raised(rank, *outcome))
         self._replied.add(rank)
         self._news.set()
 

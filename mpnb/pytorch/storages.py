@@ -15,6 +15,7 @@ from torch.multiprocessing import reductions
 
 from mpnb.base.errors import TransferError, message, one_line
 from mpnb.base.host import host
+from mpnb.base.messages import Request
 from mpnb.base.options import options
 from mpnb.pytorch import devices
 from mpnb.serialize import arrays, memory
@@ -106,10 +107,17 @@ def share_by_ipc(loan: int) -> Any:
     return reductions.reduce_tensor(as_bytes(_lent[loan]))
 
 
+class ShareByIpc(Request[Any]):
+    """For torch's own reduction of a storage that the kernel has lent."""
+
+    loan: int
+
+    def answer(self) -> Any:
+        return share_by_ipc(self.loan)
+
+
 def _borrow(loan: int) -> Any:
-    return (
-        _open_ipc(host.ask("share_by_ipc", loan)) if host.ask and loan not in _lent else _lent[loan]
-    )
+    return _open_ipc(host.ask(ShareByIpc(loan))) if host.ask and loan not in _lent else _lent[loan]
 
 
 def _open_ipc(reduction: Any) -> Any:

@@ -7,11 +7,12 @@ import ipaddress
 import os
 import socket
 import sys
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import psutil
 
-from mpnb.state import settings
+from mpnb.base.patching import patcher
 
 LOOPBACK = "127.0.0.1"
 _HAS_LIBUV = sys.platform != "win32"
@@ -52,15 +53,15 @@ def open_store(address: str, port: int = 0) -> Any:
     )
 
 
-@functools.cache
 def allow_joining() -> None:
     """torch's Windows builds lack libuv, yet ask for it when they join a launcher's store."""
 
-    def without_libuv(module: Any) -> None:
-        module.TCPStore = functools.partial(module.TCPStore, use_libuv=False)
+    def without_libuv(module: ModuleType) -> None:
+        if not isinstance(module.TCPStore, functools.partial):
+            patcher.set(module, "TCPStore", functools.partial(module.TCPStore, use_libuv=False))
 
     for name in () if _HAS_LIBUV else _MAKERS_OF_STORES:
-        settings.when_imported(name, without_libuv)
+        patcher.when_imported(name, "joining a store on Windows", without_libuv)
 
 
 def _loopback_interface() -> str | None:

@@ -1,20 +1,16 @@
-"""What torch adds to the tables of reducers and services."""
+"""What torch adds to the tables of reducers."""
 
 from __future__ import annotations
 
-import functools
 import io
 import operator
 from typing import Any
 
 import torch
 
-from mpnb.pytorch import storages, tensors
+from mpnb.pytorch import persistence, storages, tensors
 from mpnb.serialize import reducers
 from mpnb.serialize.base_pickler import BasePickler
-from mpnb.state import settings
-from mpnb.workers import thread_counts
-from mpnb.workers.worker import services
 
 
 def _generator(_pickler: BasePickler, generator: Any) -> Any:
@@ -59,24 +55,16 @@ def _find_operator(path: str) -> Any:
     return operator.attrgetter(path)(torch.ops)
 
 
-@functools.cache
-def attach() -> None:
-    thread_counts.torch_default[:] = [torch.get_num_threads()]
-    services["share_by_ipc"] = storages.share_by_ipc
-    settings.SETTINGS["torch threads"] = settings.threads(
-        "torch", lambda _: thread_counts.chosen_for_torch()
-    )
-    reducers.extend(
-        {
-            "torch.Tensor": tensors.reduce_tensor,
-            "torch.storage.UntypedStorage": storages.reduce_storage,
-            "mpnb.pytorch.storages.Window": lambda pickler, window: window.reduce(pickler),
-            "torch._C.Generator": _generator,
-            "torch.jit.ScriptFunction": _scripted,
-            "torch.jit._script.ScriptModule": _scripted,
-            "torch.nn.modules.module.Module": _module,
-            "torch.optim.optimizer.Optimizer": _optimizer,
-            "torch._ops.OpOverloadPacket": _operator,
-            "torch._ops.OpOverload": _operator,
-        }
-    )
+REDUCERS: dict[str, reducers.Reducer] = {
+    "torch.Tensor": tensors.reduce_tensor,
+    "torch.storage.UntypedStorage": storages.reduce_storage,
+    "mpnb.pytorch.storages.Window": lambda pickler, window: window.reduce(pickler),
+    "torch.utils.data.dataloader.DataLoader": persistence.reduce_loader,
+    "torch._C.Generator": _generator,
+    "torch.jit.ScriptFunction": _scripted,
+    "torch.jit._script.ScriptModule": _scripted,
+    "torch.nn.modules.module.Module": _module,
+    "torch.optim.optimizer.Optimizer": _optimizer,
+    "torch._ops.OpOverloadPacket": _operator,
+    "torch._ops.OpOverload": _operator,
+}

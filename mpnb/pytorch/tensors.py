@@ -193,7 +193,7 @@ def _note_crossing(pickler: BasePickler, tensor: Any, how: str) -> tuple[Any, ..
     source = target = str(tensor.device)
     if tensor.is_cuda and options.worker_devices:
         target = "cuda:0"
-    direction = "from_worker" if host.in_worker else "to_worker"
+    direction: journal.Direction = "from_worker" if host.in_worker else "to_worker"
     size = tensor.numel() * tensor.element_size()
     dtype = str(tensor.dtype).removeprefix("torch.")
     entry = journal.Crossing(path, tuple(tensor.shape), dtype, size, direction, source, target, how)

@@ -10,6 +10,7 @@ from __future__ import annotations
 import abc
 import contextlib
 import ctypes
+import functools
 import operator
 import sys
 import threading
@@ -17,6 +18,7 @@ from collections.abc import Iterator
 from types import FunctionType, GetSetDescriptorType, MemberDescriptorType
 from typing import Any
 
+from mpnb.base.patching import patcher
 from mpnb.namespace import identity
 from mpnb.serialize import definitions
 from mpnb.serialize.base_pickler import BasePickler
@@ -102,13 +104,13 @@ def _without_subclass_hooks(bases: tuple[type, ...]) -> Iterator[None]:
         with contextlib.suppress(TypeError):  # An immutable type, whose hook is harmless.
             native(type(owner), "__setattr__")(owner, "__init_subclass__", hook)
 
-    for owner, hook in hooks.items():
-        put(owner, muted(hook))
-    try:
-        yield
-    finally:
+    with patcher.temporary() as patches:
         for owner, hook in hooks.items():
-            put(owner, hook)
+            put(owner, muted(hook))
+            patches.record(
+                f"{owner.__name__}.__init_subclass__", functools.partial(put, owner, hook)
+            )
+        yield
 
 
 def _make_class(head: Any, meta: type, name: str, bases: tuple[type, ...], body: Any) -> Any:

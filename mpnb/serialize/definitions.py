@@ -110,7 +110,7 @@ def reduce_module(pickler: BasePickler, module: ModuleType) -> tuple[Any, ...]:
             return importlib.import_module, (alias,)
     if (script := scripts.of_module(module)) and _is_shared(pickler, script):
         pickler.reads.names |= script.names()
-        return scripts.module_for, script.heading
+        return scripts.module_for, tuple(script.heading)
     left_out = ("__builtins__", "__loader__", "__spec__")
     state = {key: value for key, value in namespace.items() if key not in left_out}
     shell = _other_namespace(pickler, namespace)
@@ -147,7 +147,9 @@ _load_code = functools.lru_cache(maxsize=256)(marshal.loads)
 def _make_code(data: bytes, source: bytecode.Source | None, has_source: bool) -> CodeType:
     compiled: CodeType = _load_code(data)
     if has_source and compiled.co_filename not in linecache.cache:
-        bytecode.adopt_source(source or (host.ask and host.ask("source", compiled.co_filename)))
+        if source is None and host.ask:
+            source = host.ask(bytecode.FetchSource(compiled.co_filename))
+        bytecode.adopt_source(source)
     return compiled
 
 

@@ -176,24 +176,3 @@ def _fill_log_handler(handler: Any, packed: tuple[dict[str, Any], Handle | None]
     if file:
         text = {"encoding": handler.encoding, "errors": handler.errors}
         handler.stream = open(as_descriptor(file), "a", **text)  # noqa: SIM115
-
-
-def reduce_hdf5(_pickler: BasePickler, node: Any) -> Any:
-    if type(node).__module__.partition(".")[0] != "h5py":
-        return NotImplemented
-    file = node.file
-    if file.mode != "r":
-        raise PicklingError(WRITABLE)
-    if file.driver == "sec2" and sys.platform != "win32":
-        path = path_of(file.id.get_vfd_handle(), file.filename)
-    elif not os.path.isfile(path := os.path.abspath(file.filename)):
-        raise PicklingError(NOT_ON_DISK)
-    name = None if type(node).__name__ == "File" else node.name
-    cache = file.id.get_access_plist().get_cache()[1:]
-    options = dict(zip(("rdcc_nslots", "rdcc_nbytes", "rdcc_w0"), cache, strict=True))
-    return _reopen_hdf5, (path, options | {"swmr": file.swmr_mode}, name)
-
-
-def _reopen_hdf5(path: str, options: dict[str, Any], name: str | None) -> Any:
-    file = importlib.import_module("h5py").File(path, "r", **options)
-    return file if name is None else file[name]

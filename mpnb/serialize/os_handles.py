@@ -14,6 +14,7 @@ from multiprocessing import reduction
 from typing import Any
 
 from mpnb.base.host import host
+from mpnb.base.messages import Request
 from mpnb.serialize.calls import Call
 from mpnb.system import Handle
 from mpnb.system.janitor import janitor
@@ -62,9 +63,18 @@ def lend_once(handle: Handle) -> Call:
     return Call(_redeem, hold(handle))
 
 
+class HoldHandle(Request[Any]):
+    """For multiprocessing's own ticket, which any process can redeem."""
+
+    handle: Handle
+
+    def answer(self) -> Any:
+        return hold(self.handle)
+
+
 def hold(handle: Handle) -> Any:
     if host.ask:
-        return host.ask("hold", handle)
+        return host.ask(HoldHandle(handle))
     if sys.platform == "win32":
         return reduction.DupHandle(handle.value, 0xF001F)  # All access to shared memory.
     else:

@@ -14,7 +14,7 @@ from types import CodeType, ModuleType
 from typing import Any, NamedTuple
 
 from mpnb.base.host import host
-from mpnb.base.patching import Patcher
+from mpnb.base.patching import patcher
 from mpnb.namespace import identity, scripts
 from mpnb.namespace.cells import record
 from mpnb.namespace.ownership import file_of, is_users
@@ -155,9 +155,9 @@ class Plan(NamedTuple):
         """In the worker."""
         sys.path[:] = self.path
         _finder.locations.update(self.locations)
-        if _finder not in sys.meta_path:
-            # Behind the patches' hooks, which must see the import of an editable torch too.
-            sys.meta_path.insert(sum(type(f) is Patcher for f in sys.meta_path), _finder)
+        # Behind the patches' hook, which must see the import of an editable torch too.
+        position = sys.meta_path.index(patcher) + 1 if patcher in sys.meta_path else 0
+        patcher.insert("the finder of the user's modules", lambda: sys.meta_path, position, _finder)
         for folder in self.path:  # A warm worker may have listed it before a module was added.
             sys.path_importer_cache.pop(folder, None)
         record.imports, record.used_names = dict.fromkeys(self.modules), self.used_names

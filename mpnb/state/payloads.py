@@ -35,10 +35,15 @@ def _payload(pickler: Pickler, data: bytes) -> Payload:
     return Payload(data, pickler.handles, pickler.__dict__.get("kept"), pickler.shares)
 
 
-def transfer_error(refused: paths.Refused) -> TransferError:
+def report_refusal(refused: paths.Refused) -> str:
+    """Record it as a finding. Returns the text of its error."""
     failure = refused.failure
     journal.finding("cannot_cross", failure.headline, failure.fix.replace("\n", " "), show=False)
-    return transfer_error_like(failure.kind, failure.text())
+    return failure.text()
+
+
+def transfer_error(refused: paths.Refused) -> TransferError:
+    return transfer_error_like(refused.failure.kind, report_refusal(refused))
 
 
 def unpack(data: bytes, handles: list[Handle], what: str) -> Any:
@@ -60,32 +65,37 @@ def call_roots(function: Any, args: Any, kwargs: dict[str, Any]) -> paths.Roots:
 
 # A task is a function, one of these ways of calling it, and what to call it with.
 ONCE, FOR_EACH, FOR_EACH_TUPLE = range(3)
-TaskCall = tuple[Any, int, Any]
 
 
-def perform(function: Any, way: int, payload: Any) -> Any:
+class TaskCall(NamedTuple):
+    function: Any
+    way: int
+    arguments: Any
+
+
+def perform(function: Any, way: int, arguments: Any) -> Any:
     __tracebackhide__ = True
     if way == ONCE:
-        return function(*payload[0], **payload[1])
+        return function(*arguments[0], **arguments[1])
     if way == FOR_EACH:
-        return [function(item) for item in payload]
-    return [function(*item) for item in payload]
+        return [function(item) for item in arguments]
+    return [function(*item) for item in arguments]
 
 
-def _task_roots(function: Any, way: int, payload: Any) -> paths.Roots:
+def _task_roots(function: Any, way: int, arguments: Any) -> paths.Roots:
     if way == ONCE:
-        return call_roots(function, *payload)
+        return call_roots(function, *arguments)
     calls = [
         item if way == FOR_EACH_TUPLE and isinstance(item, tuple | list) else (item,)
-        for item in payload[:1000]
+        for item in arguments[:1000]
     ]
     return [root for call in calls for root in call_roots(function, call, {})]
 
 
-def _arguments(way: int, payload: Any) -> Any:
+def _arguments(way: int, arguments: Any) -> Any:
     if way == ONCE:
-        return [*payload[0], *payload[1].values()]
-    return payload[:8]  # The items of a map are alike.
+        return [*arguments[0], *arguments[1].values()]
+    return arguments[:8]  # The items of a map are alike.
 
 
 class _NotPlain(Exception):
@@ -127,7 +137,7 @@ class TaskPickler(Pickler):
     route = Route.TASK
 
     def __init__(self, call: TaskCall, sender: GlobalsSender, named: set[str]) -> None:
-        self.root, self.sender, self.named = call, sender, named
+        self.root, self.sender, self.named = tuple(call), sender, named
 
     def roots(self) -> paths.Roots:
         return _task_roots(*self.root)
@@ -148,7 +158,7 @@ def pack_task(call: TaskCall, sender: GlobalsSender, named: set[str]) -> Payload
         data = pickler.pack()
     except paths.Refused as refused:
         raise transfer_error(refused) from None
-    thread_objects.warn_of_copies(call[0], _arguments(*call[1:]))
+    thread_objects.warn_of_copies(call.function, _arguments(call.way, call.arguments))
     if "reads" in pickler.__dict__:
         named |= pickler.reads.names
         sender.reach(pickler.reads, functions=pickler.functions)

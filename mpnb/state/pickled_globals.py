@@ -13,7 +13,7 @@ from mpnb.namespace.bytecode import Reads
 from mpnb.serialize import inspection, paths
 from mpnb.serialize.base_pickler import BasePickler
 from mpnb.serialize.calls import Call
-from mpnb.state.receiver import Label, Manifest
+from mpnb.state.receiver import Bound, Label, Manifest, Pickle, Withheld
 
 _keys = itertools.count(1)
 
@@ -42,6 +42,10 @@ class PickledGlobal:
     def places(self) -> dict[int, int]:
         """Where each of its objects is in the receiver's list of them, by id."""
         return dict(zip(map(id, self.objects), itertools.count(), strict=False))
+
+    @property
+    def contents(self) -> Pickle:
+        return Pickle(self.data, self.handles)
 
     def label(self) -> Label:
         needs = tuple(pickled.key for pickled in self.needs)
@@ -87,10 +91,10 @@ class GlobalsSnapshot:
         bindings = self.bindings.items()
         return Manifest(
             steps=[pickled.key for pickled in self.steps],
-            bindings={name: (b.serial, b.pickled.key) for name, b in bindings if b.pickled},
+            bindings={name: Bound(b.serial, b.pickled.key) for name, b in bindings if b.pickled},
             labels={key: pickled.label() for key, pickled in self.pickles.items()},
             withheld={
-                name: (b.serial, b.refusal)
+                name: Withheld(b.serial, b.refusal)
                 for name, b in bindings
                 if b.serial and not (b.pickled or b.inherited)
             },

@@ -16,13 +16,30 @@ from typing import Any, NamedTuple
 
 from mpnb.base.errors import TransferError, message, one_line
 from mpnb.base.host import host
+from mpnb.base.messages import Request
 from mpnb.namespace import identity, scripts, serials
 from mpnb.namespace.scripts import variables
 from mpnb.serialize import definitions
 from mpnb.serialize.os_handles import with_handles
 from mpnb.system import Handle
 
-Contents = dict[int, tuple[bytes, list[Handle]]]
+
+class Pickle(NamedTuple):
+    data: bytes
+    handles: list[Handle]
+
+
+Contents = dict[int, Pickle]
+
+
+class Bound(NamedTuple):
+    serial: int
+    key: int  # Of its pickle.
+
+
+class Withheld(NamedTuple):
+    serial: int
+    reason: str | None  # If it cannot cross at all.
 
 
 class Label(NamedTuple):
@@ -33,10 +50,24 @@ class Label(NamedTuple):
 
 class Manifest(NamedTuple):
     steps: list[int]
-    bindings: dict[str, tuple[int, int]]  # The serial number and the parcel.
+    bindings: dict[str, Bound]
     labels: dict[int, Label]
-    withheld: dict[str, tuple[int, str | None]]  # With the reason, if it cannot cross at all.
+    withheld: dict[str, Withheld]
     asks: bool
+
+
+class FetchGlobals(Request[Manifest]):
+    """Names and definitions that a worker has found that it lacks."""
+
+    names: list[str]
+    tokens: list[str]
+    rebinding: bool
+
+
+class FetchPickles(Request[Contents]):
+    """Those that a manifest names."""
+
+    keys: list[int]
 
 
 class _Unpickler(pickle.Unpickler):
@@ -69,7 +100,7 @@ class GlobalsReceiver:
         self.withheld: set[str] = set()
         self.loaded: dict[int, tuple[Any, list[Any]]] = {}
         self.labels: dict[int, Label] = {}
-        self.due: dict[str, tuple[int, int]] = {}
+        self.due: dict[str, Bound] = {}
         self.after_imports: list[Callable[[], object]] = []
         self.after_delivery: list[Callable[[], object]] = []
         self.after_unpacking: list[Callable[[], object]] = []
@@ -131,7 +162,7 @@ class GlobalsReceiver:
             if name[0] == "<":
                 self._bound[name] = key
             elif is_due(name, serial, key):
-                self.due[name] = serial, key
+                self.due[name] = Bound(serial, key)
         definitions.expected_names.update(self.due)
         for name, (serial, reason) in manifest.withheld.items():
             if is_due(name, serial):
@@ -165,7 +196,7 @@ class GlobalsReceiver:
     def _collect(self, keys: Iterable[int]) -> None:
         lacking = self._closure(keys) - self.loaded.keys() - self._contents.keys()
         if lacking and host.ask:
-            self._contents |= host.ask("pickles", sorted(lacking))
+            self._contents |= host.ask(FetchPickles(sorted(lacking)))
 
     def load(self, key: int) -> Any:
         if key not in self.loaded:
@@ -213,7 +244,7 @@ class GlobalsReceiver:
             if (name := waiting.pop()) in self.due and name not in found:
                 found[name] = None
                 waiting += (
-                    n for k in self._closure([self.due[name][1]]) for n in self.labels[k].names
+                    n for k in self._closure([self.due[name].key]) for n in self.labels[k].names
                 )
         self.bind(reversed(found))
 
@@ -244,7 +275,7 @@ class GlobalsReceiver:
         if not host.ask:
             return
         with self.unpacking():
-            manifest: Manifest = host.ask("fetch", names, tokens, rebinding)
+            manifest = host.ask(FetchGlobals(names, tokens, rebinding))
             already_due = set(self.due)
             self._expect(manifest, rebinding=rebinding)
             self.bind([name for name in reversed(self.due) if name not in already_due])
@@ -385,7 +416,9 @@ def _prefix_of(namespace: dict[str, Any]) -> str:
     return script.prefix if script else ""
 
 
-def become_worker(parent: int, inherited: dict[str, int] | None, script: Any) -> None:
+def become_worker(
+    parent: int, inherited: dict[str, int] | None, script: scripts.Heading | None
+) -> None:
     """Make this process a worker. `inherited` is for a forked one, which keeps its namespace.
 
     `script` is the heading of the one that is running as `__main__` in the parent, if any.

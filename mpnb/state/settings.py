@@ -20,7 +20,7 @@ from typing import Any, NamedTuple
 from mpnb.base import journal
 from mpnb.base.errors import one_line
 from mpnb.base.options import options
-from mpnb.base.patching import Patcher
+from mpnb.base.patching import Action, patcher
 
 
 class Setting(NamedTuple):
@@ -40,11 +40,11 @@ class Entries(NamedTuple):
     only_added: bool = False  # A new worker is given every entry, without being read first.
 
 
-SETTINGS: dict[str, Setting | Entries] = {}
+Table = dict[str, Setting | Entries]
+SETTINGS: Table = {}
 
 _CHANGE_NOTHING = sys.stdlib_module_names | {"mpnb", "__mp_main__"}
 
-_waiting = Patcher()
 _applied: dict[str, Any] = {}
 _in_template: list[tuple[dict[str, Any], str]] = []  # Its values, and the last module it imported.
 
@@ -95,9 +95,13 @@ def threads(
     return Setting(module, lambda m: None if options.threads_per_worker else chosen(m), apply)
 
 
+def unless_default(count: int, *defaults: int | None) -> int | None:
+    return None if count in defaults else count
+
+
 def read() -> dict[str, Any]:
     values = {}
-    for name, setting in SETTINGS.items():
+    for name, setting in list(SETTINGS.items()):
         module = sys.modules.get(setting.module)
         kind = type(module)
         # Any attribute of a `LazyLoader`'s module would import it.
@@ -142,7 +146,7 @@ def last_applied(name: str) -> Any:
 
 
 def _apply(name: str, value: Any, module: Any) -> None:
-    setting = SETTINGS[name]  # Which for torch may be there only once torch is.
+    setting = SETTINGS[name]  # Which is there once its library is.
     if name in _applied and not differs(_applied[name], value):
         return  # The worker keeps what its initializer or a task has set since.
     with contextlib.ExitStack() as stack:
@@ -175,5 +179,9 @@ def differs(one: Any, other: Any) -> bool:
         return True
 
 
-def when_imported(module: str, action: Callable[[Any], object]) -> None:
-    _waiting.when_imported(module, action)
+def when_imported(name: str, action: Action) -> None:
+    """If it has been, an error fails the delivery. If not, it must not fail that import."""
+    if module := sys.modules.get(name):
+        action(module)
+    else:
+        patcher.when_imported(name, f"copying the notebook's settings of {name}", action)

@@ -17,6 +17,7 @@ import threading
 import time
 
 from mpnb.base.host import host
+from mpnb.base.messages import Request
 from mpnb.system import Channel, Child, Handle, start_python
 
 _PACKAGE_PARENT = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
@@ -32,6 +33,25 @@ def python_command(module: str, executable: str | None = None, *flags: str) -> l
     return [executable or sys.executable, *flags, "-P", "-c", program]
 
 
+class Watch(Request[None]):
+    """A process to end, or a pattern of paths to remove. A worker's goes by way of the kernel."""
+
+    duty: int | str
+    since: float
+
+    def answer(self) -> None:
+        janitor.watch(self.duty)
+
+
+class Forget(Request[None]):
+    """It has ended, or has been removed."""
+
+    duty: int | str
+
+    def answer(self) -> None:
+        janitor.forget(self.duty)
+
+
 class Janitor:
     def __init__(self) -> None:
         self.child: Child | None = None
@@ -43,29 +63,29 @@ class Janitor:
     def watch(self, duty: int | str) -> None:
         """Have a process that we started ended, or paths removed, when the kernel ends."""
         if host.ask:
-            host.ask("watch", duty)
+            host.ask(Watch(duty, time.time()))
             return
         with self._lock:
             if duty in self._duties and isinstance(duty, str):
                 return
             self._duties[duty] = time.time()
-            if not self._tell([(duty, self._duties[duty])]):
+            if not self._tell([Watch(duty, self._duties[duty])]):
                 self._start()
-                self._tell(list(self._duties.items()))
+                self._tell([Watch(*known) for known in self._duties.items()])
 
     def forget(self, duty: int | str) -> None:
         if host.ask:
             with contextlib.suppress(OSError, EOFError):
-                host.ask("forget", duty)
+                host.ask(Forget(duty))
             return
         with self._lock:
             if self._duties.pop(duty, None):
-                self._tell([(duty, None)])
+                self._tell([Forget(duty)])
 
-    def _tell(self, duties: object) -> bool:
+    def _tell(self, messages: list[Watch | Forget]) -> bool:
         try:
             if self._channel:
-                self._channel.send(pickle.dumps(duties))
+                self._channel.send(pickle.dumps(messages))
         except OSError:
             return False
         return self._channel is not None
@@ -117,11 +137,13 @@ def main() -> None:
     duties: dict[int | str, float] = {}
     with contextlib.suppress(EOFError, OSError):
         while True:
-            for duty, since in pickle.loads(channel.receive()[0]):
-                if since is None:
-                    duties.pop(duty, None)
-                else:
-                    duties[duty] = since
+            data, _ = channel.receive()
+            for message in pickle.loads(data):
+                match message:
+                    case Watch(duty, since):
+                        duties[duty] = since
+                    case Forget(duty):
+                        duties.pop(duty, None)
     ended = []
     for duty, since in duties.items():
         with contextlib.suppress(psutil.Error):

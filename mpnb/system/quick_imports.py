@@ -11,18 +11,18 @@ import functools
 import marshal
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-from mpnb.base.patching import Patcher
+from mpnb.base.patching import patcher
+from mpnb.system.installation import installed_folders
 
 IS_NEEDED = sys.platform == "win32"
-_INSTALLED = [os.path.join(prefix, "Lib") for prefix in (sys.prefix, sys.base_prefix) if IS_NEEDED]
 _BY_TIME = bytes(4)  # A bytecode file's flags. The other kinds may go unchecked.
 
 
 class _Listings:
-    def __init__(self, roots: list[str]) -> None:
+    def __init__(self, roots: Sequence[str]) -> None:
         self._roots = tuple(os.path.join(root, "").lower() for root in roots)
         self._entries = functools.cache(self._list)
         self._real_folder = functools.cache(os.path.realpath)
@@ -90,19 +90,19 @@ class _Bundle:
 
 
 @contextlib.contextmanager
-def quick_imports(bundle_path: str | None = None, roots: list[str] = _INSTALLED) -> Iterator[None]:
-    if not roots:
+def quick_imports(
+    bundle_path: str | None = None, roots: Sequence[str] | None = None
+) -> Iterator[None]:
+    if not (roots := installed_folders() * IS_NEEDED if roots is None else roots):
         yield
         return
-    listings, patcher = _Listings(roots), Patcher()
-    patcher.wrap("_frozen_importlib_external", "_path_stat", listings.stat)
-    patcher.wrap("os.path", "exists", listings.exists)
-    patcher.wrap("os.path", "realpath", listings.realpath)
-    if bundle := bundle_path and _Bundle(bundle_path):
-        patcher.wrap("_frozen_importlib_external", "FileLoader.get_data", bundle.get_data)
-    try:
+    listings, bundle = _Listings(roots), _Bundle(bundle_path) if bundle_path else None
+    with patcher.temporary() as patches:
+        patches.wrap("_frozen_importlib_external", "_path_stat", listings.stat)
+        patches.wrap("os.path", "exists", listings.exists)
+        patches.wrap("os.path", "realpath", listings.realpath)
+        if bundle:
+            patches.wrap("_frozen_importlib_external", "FileLoader.get_data", bundle.get_data)
         yield
-    finally:
-        patcher.undo()
     if bundle:
         bundle.save()

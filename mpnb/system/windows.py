@@ -15,7 +15,6 @@ import os
 import signal
 import struct
 import subprocess
-import threading
 import time
 import weakref
 from collections.abc import Iterable, Sequence
@@ -23,6 +22,7 @@ from ctypes import wintypes
 from multiprocessing import connection, reduction
 from typing import Any, Literal
 
+from mpnb.base import threads
 from mpnb.system.owner import Owner
 
 __all__ = [
@@ -290,7 +290,7 @@ def answer_nudges(stack_descriptor: int) -> None:
             else:
                 faulthandler.dump_traceback(stack_descriptor, all_threads=True)
 
-    threading.Thread(target=answer, name="mpnb nudges", daemon=True).start()
+    threads.start("nudges", answer, None)
 
 
 def nudge(child: Child, request: Literal["stack", "interrupt"]) -> None:

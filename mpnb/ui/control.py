@@ -7,16 +7,16 @@ as activity, so an open sidebar does not keep an idle kernel from being culled.
 """
 
 import warnings
-from collections.abc import Callable
 from typing import Any
 
+from mpnb.base.patching import patcher
 from mpnb.ui import commands, feed
 
 _CARRIER = "kernel_info_request"
 
 
-def install(kernel: Any) -> Callable[[], None]:
-    """Hook an ipykernel kernel, and return the undo."""
+def install(kernel: Any) -> None:
+    """Hook an ipykernel kernel."""
     try:
         handlers = kernel.control_handlers
         stock_handler = handlers[_CARRIER]
@@ -28,7 +28,7 @@ def install(kernel: Any) -> Callable[[], None]:
             RuntimeWarning,
             stacklevel=2,
         )
-        return lambda: None
+        return
     installed = True
 
     def is_ours(message: Any) -> bool:
@@ -57,12 +57,8 @@ def install(kernel: Any) -> Callable[[], None]:
         # If another extension has since wrapped a hook, ours stays in its chain and does nothing.
         nonlocal installed
         installed = False
-        if handlers[_CARRIER] is handle:
-            handlers[_CARRIER] = stock_handler
-        if kernel._publish_status is publish_status:
-            kernel._publish_status = stock_publish
         feed.stop_all()
 
-    handlers[_CARRIER] = handle
-    kernel._publish_status = publish_status
-    return undo
+    patcher.set_item("the kernel's control handlers", handlers, _CARRIER, handle)
+    patcher.set(kernel, "_publish_status", publish_status)
+    patcher.record("the answering of the sidebar", undo)

@@ -8,6 +8,8 @@ free to hear a renewal.
 import threading
 from collections.abc import Callable
 
+from mpnb.base import threads
+
 _INTERVAL = 0.5
 # In intervals. A view renews every four seconds.
 _LEASE = 12
@@ -18,9 +20,8 @@ _lock = threading.Lock()
 _feeds: dict[str, "_Feed"] = {}
 
 
-class _Feed(threading.Thread):
+class _Feed:
     def __init__(self, widget: str, push: Callable[[], None], when_free: Schedule) -> None:
-        super().__init__(name="mpnb dashboard", daemon=True)
         self.lease = _LEASE
         self.stopped = threading.Event()
         self._widget = widget
@@ -34,6 +35,10 @@ class _Feed(threading.Thread):
             if not self._waiting:
                 self._waiting = True
                 self._when_free(self._run_down)
+
+    def fail(self, error: RuntimeError) -> None:
+        stop(self._widget)  # The view's next renewal starts another.
+        threads.report(error)
 
     def _run_down(self) -> None:
         self._waiting = False
@@ -49,7 +54,7 @@ def renew(widget: str, push: Callable[[], None], when_free: Schedule) -> None:
             _feeds[widget].lease = _LEASE
         else:
             _feeds[widget] = _Feed(widget, push, when_free)
-            _feeds[widget].start()
+            threads.start("dashboard", _feeds[widget].run, _feeds[widget].fail)
 
 
 def stop(widget: str) -> None:

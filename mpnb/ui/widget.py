@@ -33,11 +33,11 @@ class Dashboard(anywidget.AnyWidget):  # type: ignore[misc]
         return monitor.render_text(monitor.status())
 
     def _repr_mimebundle_(self, **kwargs: Any) -> Any:
-        self._snapshot = monitor.status()
+        self._snapshot = dict(snapshot := monitor.status())
         # The view may appear while this cell, or the next, runs: too late for it to ask.
         self._renew_feed()
         data, metadata = super()._repr_mimebundle_(**kwargs)
-        return {**data, "text/plain": monitor.render_text(self._snapshot)}, metadata
+        return {**data, "text/plain": monitor.render_text(snapshot)}, metadata
 
     def close(self) -> None:
         feed.stop(self._key)

@@ -1,4 +1,4 @@
-"""A worker's own side, from its brief to its exit."""
+"""A worker's own side, from its `StartupData` to its exit."""
 
 from __future__ import annotations
 
@@ -16,42 +16,24 @@ import sys
 import tempfile
 import time
 import weakref
-from dataclasses import dataclass
 from typing import Any, NoReturn
 
 from mpnb.base.errors import TransferError
 from mpnb.base.host import Origin, host
-from mpnb.base.options import Options, options
+from mpnb.base.log import logger
+from mpnb.base.options import options
+from mpnb.base.patching import patcher
 from mpnb.state import other_picklers, settings
 from mpnb.state.modules import import_hook
-from mpnb.state.receiver import Contents, Manifest, become_worker, receiver, unpack_failure
-from mpnb.system import Channel, Handle, answer_nudges, as_descriptor, flush_native_streams
+from mpnb.state.receiver import become_worker, receiver, unpack_failure
+from mpnb.system import Channel, answer_nudges, as_descriptor, flush_native_streams
 from mpnb.workers import crash
 from mpnb.workers import slot as slots
 from mpnb.workers.environment import WorkerEnvironment
+from mpnb.workers.messages import Ready, StartFailed, StartupData, TargetRaised
 from mpnb.workers.messaging import ParentConnection
 
 _FILE: Any = io.IOBase.__base__  # The real base class: checking against the abstract one is slow.
-
-
-@dataclass
-class StartupData:
-    package: str
-    kind: str
-    is_daemon: bool
-    parent: int
-    preparation: dict[str, Any]
-    options: Options
-    environment: WorkerEnvironment
-    slot: Handle
-    faults: Handle
-    work: Handle | None
-    trackers: dict[str, Handle]
-    manifest: Manifest
-    contents: Contents
-    process: int | None  # The parcel that holds the `Process`, unless the worker was forked.
-    script: Any  # The heading of the one that `%run` is running.
-    dills_main: Any
 
 
 class ThisWorker:
@@ -81,7 +63,8 @@ def _open_streams(forked: bool) -> None:
         old = getattr(sys, name)
         if forked and type(old).__name__ == "OutStream":
             # Log handlers still hold it, and the kernel's sockets must not be used from here.
-            old.write, old.flush = stream.write, stream.flush
+            patcher.set(old, "write", stream.write)
+            patcher.set(old, "flush", stream.flush)
         setattr(sys, name, stream)
         setattr(sys, f"__{name}__", stream)
 
@@ -145,9 +128,8 @@ def report_start_failure(error: BaseException, text: str) -> None:
         safe = type(error).__module__ != "__main__" and isinstance(error, Exception)
     except Exception:
         safe = False
-    this_worker.parent.ask(
-        "failed", error if safe else RuntimeError(f"{type(error).__name__}: {error}"), text
-    )
+    error = error if safe else RuntimeError(f"{type(error).__name__}: {error}")
+    this_worker.parent.ask(StartFailed(error, text))
 
 
 def _run_reporting(run: Any, process: Any) -> None:
@@ -159,7 +141,7 @@ def _run_reporting(run: Any, process: Any) -> None:
     except Exception as error:
         _, text = crash.describe(error)
         sys.stderr.write(f"Process {process.name}:\n{text}")
-        this_worker.parent.tell("raised", text)
+        this_worker.parent.tell(TargetRaised(text))
         sys.exit(1)
 
 
@@ -188,7 +170,8 @@ def run_process(
             raise
         del contents
         receiver.at_start = dict(receiver.held)
-        this_worker.parent.tell("ready")
+        this_worker.parent.tell(Ready())
+        logger.debug("This %s worker has unpacked what it was given.", kind)
         if not forked:
             process = unpacked
             process._after_fork = lambda: None  # It would drop finalizers that unpacking made.

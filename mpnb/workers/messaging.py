@@ -1,4 +1,4 @@
-"""Plain objects, with any handles in them, between a process and one that it started."""
+"""Messages, with any handles in them, between a process and one that it started."""
 
 from __future__ import annotations
 
@@ -8,43 +8,61 @@ import pickle
 import threading
 from typing import Any
 
+from mpnb.base.messages import Answer, Message, Request
 from mpnb.serialize.os_handles import Lender, with_handles
 from mpnb.system import Channel, Handle
 
 
-def send(channel: Channel, value: Any) -> None:
+def send(channel: Channel, message: Message) -> None:
     lender, file = Lender(), io.BytesIO()
     pickler = pickle.Pickler(file, pickle.HIGHEST_PROTOCOL)
     lend: Any = {Handle: lambda handle: lender.lend(handle).reduction}
     pickler.dispatch_table = copyreg.dispatch_table | lend
-    pickler.dump(value)
+    pickler.dump(message)
     channel.send(file.getvalue(), lender.handles)
 
 
-def receive(channel: Channel) -> Any:
+def receive(channel: Channel) -> Message:
     data, handles = channel.receive()
-    return with_handles(handles, pickle.loads, data)
+    message: Message = with_handles(handles, pickle.loads, data)
+    return message
+
+
+class Question(Message):
+    """An interrupt can leave an earlier reply unread, so each has a number."""
+
+    number: int
+    request: Request[Any]
+
+
+class Reply(Message):
+    """To the question of that number."""
+
+    number: int
+    answer: Any
+    error: Exception | None = None
 
 
 class ParentConnection:
-    """A worker's way to call the services of its parent, from any thread."""
+    """A worker's way to its parent, from any thread."""
 
     def __init__(self, channel: Channel) -> None:
         self._channel = channel
         self._lock = threading.Lock()
         self._asked = 0
 
-    def tell(self, service: str, *arguments: Any) -> None:
+    def tell(self, message: Message) -> None:
         with self._lock:
-            send(self._channel, (0, service, arguments))
+            send(self._channel, message)
 
-    def ask(self, service: str, *arguments: Any) -> Any:
+    def ask(self, request: Request[Answer], /) -> Answer:
         with self._lock:
             self._asked += 1
-            send(self._channel, (self._asked, service, arguments))
-            number = 0
-            while number != self._asked:  # An interrupt can leave an earlier answer unread.
-                number, failed, answer = receive(self._channel)
-        if failed:
-            raise answer
+            send(self._channel, Question(self._asked, request))
+            reply = None
+            while not (isinstance(reply, Reply) and reply.number == self._asked):
+                reply = receive(self._channel)
+        if reply.error:
+            raise reply.error
+        answer: Answer = reply.answer
         return answer

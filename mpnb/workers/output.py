@@ -11,6 +11,7 @@ import time
 import weakref
 from collections.abc import Iterable
 
+from mpnb.base import threads
 from mpnb.base.host import Origin
 from mpnb.system import Handle, read_available, wait_readable
 
@@ -106,7 +107,15 @@ class Pump:
             self._streams += streams
             if not self._running:
                 self._running = True
-                threading.Thread(target=self._run, name="mpnb output", daemon=True).start()
+                threads.start("output", self._run, self._fail)
+
+    def _fail(self, error: RuntimeError) -> None:
+        """A worker that prints then gets an error, where it would have waited for ever."""
+        with self._lock:
+            for stream in self._streams:
+                stream.reader.close()
+            self._streams, self._running = [], False
+        threads.report(error)
 
     def _run(self) -> None:
         shown = 0.0

@@ -17,7 +17,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from mpnb.base.patching import Patcher
+from mpnb.base.patching import patcher
 
 _GENERATORS: dict[str, tuple[Callable[[Any], Any], Callable[[Any, int], object]]] = {
     "random": (lambda m: repr(hash(m.getstate()[1])).encode(), lambda m, seed: m.seed(seed)),
@@ -72,7 +72,7 @@ class Random(random.Random, _Seeding):
         return random.Random, (), self.getstate()
 
 
-def _watch_numpy(patcher: Patcher, module: Any) -> None:
+def _watch_numpy(module: Any) -> None:
     stock = module.MT19937
     if not hasattr(module, "set_bit_generator") or type(module.get_bit_generator()) is not stock:
         return
@@ -95,7 +95,7 @@ def _watch_numpy(patcher: Patcher, module: Any) -> None:
             module.set_state(state)
 
     convert(stock, MT19937)
-    patcher.on_undo(lambda: convert(MT19937, stock))
+    patcher.record("numpy.random's bit generator", lambda: convert(MT19937, stock))
 
 
 def _torch_seeded(stock: Any, *args: Any, **kwargs: Any) -> Any:
@@ -103,9 +103,10 @@ def _torch_seeded(stock: Any, *args: Any, **kwargs: Any) -> Any:
     return stock(*args, **kwargs)
 
 
-def watch(patcher: Patcher) -> None:
+def watch() -> None:
     if type(generator := random._inst) is random.Random:
         generator.__class__ = Random
-        patcher.on_undo(functools.partial(setattr, generator, "__class__", random.Random))
-    patcher.when_imported("numpy.random", functools.partial(_watch_numpy, patcher))
+        undo = functools.partial(setattr, generator, "__class__", random.Random)
+        patcher.record("random's global generator", undo)
+    patcher.when_imported("numpy.random", "the watch on NumPy's seed", _watch_numpy)
     patcher.wrap("torch.random", "_seed_custom_device", _torch_seeded)  # `manual_seed` calls it.

@@ -24,9 +24,9 @@ from mpnb.state.payloads import call_roots, transfer_error
 from mpnb.state.pickled_globals import Binding, GlobalsSnapshot
 from mpnb.system import Channel, Child, Handle, output_pipe
 from mpnb.system.janitor import janitor
-from mpnb.workers import bootstrap as child_side
-from mpnb.workers import environment, messaging, slot
+from mpnb.workers import bootstrap, environment, messaging, slot
 from mpnb.workers.group import Group
+from mpnb.workers.messages import StartupData
 from mpnb.workers.waiting import uninterrupted
 from mpnb.workers.warm import Started, pipes, start_cold, starting, warm
 from mpnb.workers.worker import Worker, end_all
@@ -99,6 +99,12 @@ def enlist(process: Any, group: Group, index: int = 0, **details: Any) -> None:
 def worker_of(process: Any) -> Worker:
     worker: Worker = process._popen.worker
     return worker
+
+
+def channel_of(process: Any) -> Channel:
+    """For one that was enlisted `with_channel`."""
+    channel: Channel = process._popen.work
+    return channel
 
 
 def _process_roots(process: Any) -> paths.Roots:
@@ -178,9 +184,7 @@ class Popen:
         if not index:
             environment.warn_of_crowding(group, worker_environment)
         trackers = {} if group.forked else _trackers(package)
-        contents = {
-            key: (pickled.data, pickled.handles) for key, pickled in snapshot.pickles.items()
-        }
+        contents = {key: pickled.contents for key, pickled in snapshot.pickles.items()}
         if group.kind in ("process", "helper"):
             task = name_of(target_of(process))
         worker, script = None, scripts.running()
@@ -194,11 +198,11 @@ class Popen:
                 worker = Worker(process.name, group, started.child, started.channel, state, task)
                 worker.connect(started.output, faults, work, label)
                 startup = [
-                    child_side.StartupData(
+                    StartupData(
                         package, group.kind, bool(process.daemon), os.getpid(), preparation,
                         options, worker_environment, slot_handle, their_faults, their_work,
                         trackers, snapshot.manifest, contents, key,
-                        script and script.heading, other_picklers.dills_main(),
+                        script.heading if script else None, other_picklers.dills_main(),
                     )
                 ]  # fmt: skip
                 del their_faults, their_work, contents
@@ -270,7 +274,7 @@ def _fork(process: Any) -> Started:
 
     inherited = serials.stamp_all()
     identity.before_fork()
-    child_side.flush()
+    bootstrap.flush()
     with starting:
         (channel, theirs), (sentinel, their_sentinel) = Channel.pair(), socket_pair()
         readers, writers = pipes(0 if host.in_worker else 2)
@@ -294,14 +298,15 @@ def _be_forked(
         atexit._clear()
         with contextlib.suppress(ValueError):
             signal.set_wakeup_fd(-1)
-        child_side.ignore_interrupts()
+        bootstrap.ignore_interrupts()
         for descriptor, handle in enumerate(output, 1):
             os.dup2(handle.value, descriptor)
             handle.close()
         ours.keep_through_fork(False)
         fallback_hooks.clear()
         channel = Channel(ours)
-        startup = messaging.receive(channel)[1]
-        child_side.run_process(channel, startup, sentinel.detach(), process, inherited)
+        startup = messaging.receive(channel)
+        assert isinstance(startup, StartupData)
+        bootstrap.run_process(channel, startup, sentinel.detach(), process, inherited)
     finally:
         os._exit(1)

@@ -21,24 +21,21 @@ from mpnb.state import imports, settings
 from mpnb.system import UNKNOWN_EXIT, Channel, Child, Handle, wait_readable
 from mpnb.system.quick_imports import quick_imports
 from mpnb.workers import environment, messaging
+from mpnb.workers.messages import Fork, Preload, Preloaded
 
 _STATUS = struct.Struct("<i")
 _FORK_SAFE_THREADS = ("jemalloc",)
 
 
-def answer_preload(channel: Channel, arguments: tuple[Any, ...]) -> None:
-    """The last argument holds patterns, which unpickling has compiled for the workers to come."""
-    # In the form of a worker's message, as a spare may be a worker by the time that it is read.
-    messaging.send(channel, (0, "preloaded", (_preload(*arguments[:-1]),)))
+def answer_preload(channel: Channel, request: Preload) -> None:
+    messaging.send(channel, Preloaded(_preload(request)))
 
 
-def _preload(
-    path: list[str], variables: dict[str, str], modules: list[str], check: bool, bundle: str | None
-) -> str | None:
-    """In a template or a spare. With `check`, returns the first module that makes a fork unsafe."""
-    sys.path[:] = path
-    os.environ.update(variables)
-    with quick_imports(bundle), _uncollected():
+def _preload(request: Preload) -> str | None:
+    """In a template or a spare."""
+    sys.path[:], modules, check = request.path, request.modules, request.must_stay_forkable
+    os.environ.update(request.variables)
+    with quick_imports(request.bundle), _uncollected():
         for name in modules:
             if name not in sys.modules:
                 with _silenced():
@@ -124,7 +121,7 @@ def _fork() -> int:
 
 
 def serve(channel: Channel) -> tuple[Channel, int]:
-    """Returns only in a new worker, with its link and its parent's sentinel."""
+    """Returns only in a new worker, with its channel and its parent's sentinel."""
     reader, writer = os.pipe()
     os.set_blocking(reader, False)
     os.set_blocking(writer, False)
@@ -140,15 +137,15 @@ def serve(channel: Channel) -> tuple[Channel, int]:
         if not has_request:
             continue
         try:
-            request, arguments = messaging.receive(channel)
-            if request == "preload":
-                answer_preload(channel, arguments)
-            elif pid := _fork_worker(*arguments):
-                children[pid] = arguments[1]
-                _write_number(arguments[1], pid)
-            else:
-                return Channel(arguments[0]), arguments[1].detach()
-            del arguments
+            message = messaging.receive(channel)
+            if isinstance(message, Preload):
+                answer_preload(channel, message)
+            elif isinstance(message, Fork):
+                if not (pid := _fork_worker(message.channel, message.sentinel, message.output)):
+                    return Channel(message.channel), message.sentinel.detach()
+                children[pid] = message.sentinel
+                _write_number(message.sentinel, pid)
+            del message
         except (EOFError, OSError):
             channel.close()  # We are dismissed, but loader workers would end if their parent did.
     os._exit(0)
@@ -195,8 +192,8 @@ def read_pid(sentinel: Handle, patience: float) -> int:
 class Forked(Child):
     """In the kernel: a child of the template, which writes its exit code to the sentinel."""
 
-    def _reap(self) -> Any:
+    def _reap(self) -> int | None:
         if not wait_readable([self._sentinel], 0):
             return None
         status = os.read(self.sentinel, _STATUS.size)
-        return _STATUS.unpack(status)[0] if status else UNKNOWN_EXIT
+        return int(_STATUS.unpack(status)[0]) if status else UNKNOWN_EXIT

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import os
 import sys
+from types import ModuleType
 from typing import Any
 
-from mpnb.base.patching import Patcher
+from mpnb.base.patching import patcher
 from mpnb.system import machine
 
-torch_default: list[int] = []
+_torch_default: list[int] = []
 _torch_was_set = False
 _pool_defaults: dict[str, tuple[Any, int | None]] = {}  # Each native library's, by its file.
 
@@ -18,7 +19,7 @@ def chosen_for_torch() -> int | None:
     if not (torch := sys.modules.get("torch")):
         return None
     count: int = torch.get_num_threads()
-    return count if _torch_was_set or [count] != torch_default else None
+    return count if _torch_was_set or [count] != _torch_default else None
 
 
 def chosen_for_native_pools() -> int | None:
@@ -44,6 +45,10 @@ def _is_a_default(count: int | None) -> bool:
     return count in cores or is_most
 
 
+def _note_default(torch: ModuleType) -> None:
+    _torch_default[:] = _torch_default or [torch.get_num_threads()]
+
+
 def _set_torch(stock: Any, *args: Any) -> None:
     global _torch_was_set
     stock(*args)
@@ -57,13 +62,14 @@ def _limit(stock: Any, limiter: Any, controller: Any, *args: Any, **kwargs: Any)
     stock(limiter, controller, *args, **kwargs)
 
 
-def watch(patcher: Patcher) -> None:
+def watch() -> None:
     global _torch_was_set
-    if (torch := sys.modules.get("torch")) and not torch_default:
+    if (torch := sys.modules.get("torch")) and not _torch_default:
         _torch_was_set = not _is_a_default(torch.get_num_threads())
     if (threadpoolctl := sys.modules.get("threadpoolctl")) and not _pool_defaults:
         for library in threadpoolctl.ThreadpoolController().lib_controllers:
             count = library.num_threads
             _pool_defaults[library.filepath] = library, count if _is_a_default(count) else None
+    patcher.when_imported("torch", "the choice of torch's threads", _note_default)
     patcher.wrap("torch", "set_num_threads", _set_torch)
     patcher.wrap("threadpoolctl", "_ThreadpoolLimiter.__init__", _limit)

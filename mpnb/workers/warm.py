@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import functools
 import os
 import re
 import subprocess
@@ -15,12 +16,15 @@ from collections.abc import Iterator
 from multiprocessing import spawn
 from typing import Any, NamedTuple
 
+from mpnb.base import threads
+from mpnb.base.log import logger
 from mpnb.base.options import options
 from mpnb.serialize import memory
 from mpnb.state import imports
 from mpnb.system import Channel, Child, Handle, machine, output_pipe, quick_imports, start_python
 from mpnb.system.janitor import janitor, python_command
 from mpnb.workers import environment, messaging, template
+from mpnb.workers.messages import BecomeTemplate, Fork, Preload, Preloaded
 from mpnb.workers.slot import STARTING
 from mpnb.workers.worker import living
 
@@ -37,7 +41,7 @@ starting = threading.RLock()  # A fork must not copy the handles of a start that
 
 
 class Started(NamedTuple):
-    """A process that is waiting for its brief."""
+    """A process that is waiting for its `StartupData`."""
 
     child: Child
     channel: Channel
@@ -86,7 +90,7 @@ class WarmProcess:
         self.is_spent = False
         janitor.watch(self.started.child.pid)
         if role == "template":
-            messaging.send(self.started.channel, ("template", ()))
+            messaging.send(self.started.channel, BecomeTemplate())
 
     def is_usable(self) -> bool:
         current = all(
@@ -107,21 +111,26 @@ class WarmProcess:
             part for entry in warnings.filters for part in entry if type(part) is re.Pattern
         ]
         is_template = self.role == "template"
-        request = "preload", (path, dict(os.environ), new, is_template, _bundle(), patterns)
+        request = Preload(path, dict(os.environ), new, is_template, _bundle(), patterns)
         channel, answer = self.started.channel, None
         with self.busy:
             if not self.is_spent:
                 messaging.send(channel, request)
             if self.role == "template":
-                answer = messaging.receive(channel)
-                self.is_spent = answer[2] != (None,)
+                answer = self._preloaded()
+                self.is_spent = answer.unsafe is not None
         # A spare can be taken while it imports, as that still beats starting from nothing.
         while answer is None and not self.is_spent:
             with self.busy:
                 if not self.is_spent and channel.is_readable(0):
-                    answer = messaging.receive(channel)
+                    answer = self._preloaded()
             time.sleep(0.02)
-        return answer[2][0] if answer else None
+        return answer.unsafe if answer else None
+
+    def _preloaded(self) -> Preloaded:
+        answer = messaging.receive(self.started.channel)
+        assert isinstance(answer, Preloaded)
+        return answer
 
     def request_fork(self) -> _Forking:
         assert sys.platform != "win32"
@@ -130,7 +139,7 @@ class WarmProcess:
         with starting:
             (channel, theirs), (sentinel, their_sentinel) = Channel.pair(), socket_pair()
             readers, writers = pipes(2)
-            messaging.send(self.started.channel, ("fork", (theirs, their_sentinel, writers)))
+            messaging.send(self.started.channel, Fork(theirs, their_sentinel, writers))
             for handle in theirs, their_sentinel, *writers:
                 handle.close()
         return _Forking(self, channel, sentinel, readers)
@@ -149,7 +158,7 @@ class WarmProcess:
             janitor.forget(child.pid)
 
         if child.wait(0.1) is None:
-            threading.Thread(target=reap, name="mpnb warm", daemon=True).start()
+            threads.start("reaper", reap, None)
         else:
             reap()
 
@@ -181,7 +190,7 @@ class WarmStart:
         self._wanted: list[str] | None = None
         self._due: float | None = None
         self._unsafe: set[str] = set()
-        self._thread: threading.Thread | None = None
+        self._thread: threads.Thread | None = None
         self._spares = 2
         self._ahead: collections.deque[_Forking] = collections.deque()
         self._used = time.monotonic()
@@ -203,8 +212,14 @@ class WarmStart:
             self.settled.clear()
             self._changed.notify()
             if self._thread is None:
-                self._thread = threading.Thread(target=self._run, name="mpnb warm", daemon=True)
-                self._thread.start()
+                self._thread = threads.start("warm", self._run, self._fail)
+
+    def _fail(self, error: RuntimeError) -> None:
+        """Workers start cold until the next `prepare`."""
+        with self._changed:
+            self._thread = None
+            self.settled.set()
+        threads.report(error)
 
     def _run(self) -> None:
         while True:
@@ -247,22 +262,19 @@ class WarmStart:
 
             resource_tracker.ensure_running()
         modules = [name for name in wanted if role == "spare" or name not in self._unsafe]
-        threads = [
-            threading.Thread(target=self._preload, args=(r, modules), daemon=True)
-            for r in self.ready
-        ]
-        for thread in threads:
-            thread.start()
-        for thread in threads:
+        work = (functools.partial(self._preload, ready, modules) for ready in self.ready)
+        for thread in [threads.start("preload", each, None) for each in work]:
             thread.join()
 
     def _preload(self, ready: WarmProcess, modules: list[str]) -> None:
         try:
             unsafe = ready.preload(modules)
         except (OSError, EOFError):
+            logger.debug("The %s was lost while it imported.", ready.role, exc_info=True)
             self._dismiss(ready)
             return
         if unsafe:
+            logger.debug("%s is kept out of the template: it makes a fork unsafe.", unsafe)
             self._unsafe.add(unsafe)
             self._dismiss(ready)
             self._due = time.monotonic()

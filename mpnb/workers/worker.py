@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import functools
 import os
 import sys
 import threading
@@ -11,26 +12,28 @@ import time
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from mpnb.base import journal
+from mpnb.base import journal, threads
 from mpnb.base.errors import TransferError, one_line
 from mpnb.base.host import Origin, host
+from mpnb.base.log import logger
+from mpnb.base.messages import Message, Request
 from mpnb.base.options import options
-from mpnb.namespace import bytecode, identity
-from mpnb.serialize import os_handles, paths
-from mpnb.state.payloads import transfer_error
+from mpnb.namespace import identity
+from mpnb.serialize import paths
+from mpnb.state.payloads import report_refusal
 from mpnb.state.pickled_globals import GlobalsSnapshot
-from mpnb.state.receiver import receiver
+from mpnb.state.receiver import Contents, FetchGlobals, FetchPickles, Manifest, receiver
 from mpnb.system import UNKNOWN_EXIT, Channel, Child, Handle, nudge
 from mpnb.system.janitor import janitor
 from mpnb.workers import crash, messaging, tracebacks
 from mpnb.workers.group import Group
+from mpnb.workers.messages import Ready, StartFailed, StartupData, TargetRaised
 from mpnb.workers.output import Stream, pump
 from mpnb.workers.slot import STARTING, Slot
 
 living: dict[int, Worker] = {}
 history: collections.deque[Worker] = collections.deque(maxlen=128)
 on_start: list[Callable[[Worker], object]] = []
-services: dict[str, Callable[..., Any]] = {}  # What any worker may ask for, by name.
 
 
 class Worker:
@@ -69,84 +72,97 @@ class Worker:
         if work:
             work.peer = self.pid
 
-    def attend(self, startup: list[Any], snapshot: GlobalsSnapshot) -> None:
-        """Send the worker its brief, which is handed over in a list so that it can be freed."""
+    def attend(self, startup: list[StartupData], snapshot: GlobalsSnapshot) -> None:
+        """Send the worker its `StartupData`, which comes in a list so that it can be freed."""
         self._lent = snapshot
         living[self.pid] = self
         pump.add([*self.streams, *filter(None, [self.faults])])
         janitor.watch(self.pid)
         sent = threading.Event()
-        threading.Thread(
-            target=self._serve, args=(startup, sent), name="mpnb link", daemon=True
-        ).start()
+        threads.start("worker", functools.partial(self._serve, startup, sent), self._fail)
         sent.wait(0.02)  # The notebook may be about to hold the GIL for a long time.
-        if options.start_timeout is not None:
-            timer = threading.Timer(options.start_timeout, self._time_out, [options.start_timeout])
-            timer.daemon = True
-            timer.start()
+        if (seconds := options.start_timeout) is not None:
+            threads.start_later(seconds, "start timeout", lambda: self._time_out(seconds))
+        logger.debug("Started %s (pid %d) for %s.", self.name, self.pid, self.title)
         for listener in on_start:
             listener(self)
 
-    def _serve(self, startup: list[Any], sent: threading.Event) -> None:
+    def _serve(self, startup: list[StartupData], sent: threading.Event) -> None:
         self._thread, child = threading.get_ident(), self.child
         assert child
         with contextlib.suppress(EOFError, OSError):
-            messaging.send(self._channel, ("brief", startup.pop()))
+            messaging.send(self._channel, startup.pop())
             sent.set()
             while True:
-                self._answer(*messaging.receive(self._channel))
+                self._hear(messaging.receive(self._channel))
         sent.set()
         self._channel.close()
         self._settle(child.wait() or 0)
 
-    def _answer(self, number: int, service: str, arguments: tuple[Any, ...]) -> None:
+    def _fail(self, error: RuntimeError) -> None:
+        """Its thread has died, and the worker may be waiting for an answer."""
+        self.start_error, self.report = self.start_error or error, self.report or str(error)
+        exit_code = None
+        if child := self.child:
+            child.kill()
+            exit_code = child.wait(5)
+        self._channel.close()
+        self._let_go(UNKNOWN_EXIT if exit_code is None else exit_code)
+
+    def _hear(self, message: Message) -> None:
+        match message:
+            case messaging.Question(number, request):
+                messaging.send(self._channel, self._reply(number, request))
+            case Ready() if self.group and not self._is_ready:
+                self._lent, self._is_ready = None, True
+                self.group.note_ready()
+            case TargetRaised(traceback):
+                self.report = traceback
+
+    def _reply(self, number: int, request: Request[Any]) -> messaging.Reply:
         try:
-            answer = False, (getattr(self, f"_on_{service}", None) or services[service])(*arguments)
+            return messaging.Reply(number, self._answer(request))
         except paths.Refused as refused:
-            # Of no other kind: it is raised in the user's code, which might swallow that.
-            answer = True, TransferError(str(transfer_error(refused)))
+            text = report_refusal(refused)
         except Exception as error:
-            answer = (
-                True,
-                TransferError(f"The notebook could not serve a worker: {one_line(error)}"),
-            )
-        if number:
-            messaging.send(self._channel, (number, *answer))
+            logger.debug("Could not answer %s.", type(request).__name__, exc_info=True)
+            text = f"The notebook could not serve a worker: {one_line(error)}"
+        # Of no other kind: it is raised in the user's code, which might swallow that.
+        return messaging.Reply(number, None, TransferError(text))
 
-    def _on_preloaded(self, _unsafe: None) -> None:
-        """It was a spare, and was taken before it had finished its imports."""
+    def _answer(self, request: Request[Any]) -> object:
+        match request:
+            case FetchGlobals():
+                return self._fetch_globals(request)
+            case FetchPickles(keys):
+                return self._fetch_pickles(keys)
+            case StartFailed(error, traceback):
+                self.start_error = tracebacks.attach(error, traceback) if traceback else error
+            case journal.ReportFinding(code, text, fix, about, show):
+                journal.finding(code, text, fix, about=about, origin=self.origin, show=show)
+            case _:
+                return request.answer()
+        return None
 
-    def _on_ready(self) -> None:
-        self._lent = None
-        if self.group and not self._is_ready:
-            self._is_ready = True
-            self.group.note_ready()
-
-    def _on_failed(self, error: BaseException, text: str) -> None:
-        self.start_error = tracebacks.attach(error, text) if text else error
-
-    def _on_raised(self, text: str) -> None:
-        self.report = text
-
-    def _on_fetch(self, names: list[str], tokens: list[str], rebinding: bool) -> Any:
+    def _fetch_globals(self, request: FetchGlobals) -> Manifest:
         assert self.group
         if host.in_worker:
-            for token in tokens:
+            for token in request.tokens:
                 identity.find(token) or receiver.definition(token)
-        sender = self.group.sender
-        snapshot = sender.fetch(names, tokens, rebinding)
-        self._fetched = snapshot  # Keeps its parcels alive until the worker has asked for them.
+        snapshot = self.group.sender.fetch(request.names, request.tokens, request.rebinding)
+        self._fetched = snapshot  # Keeps its pickles alive until the worker has asked for them.
         return snapshot.manifest
 
-    def _on_pickles(self, keys: list[int]) -> Any:
+    def _fetch_pickles(self, keys: list[int]) -> Contents:
         assert self.group
         held = [snapshot.pickles for snapshot in (self._lent, self._fetched) if snapshot]
         known = collections.ChainMap(*held, self.group.sender.by_key)
-        return {key: (known[key].data, known[key].handles) for key in keys}
+        return {key: known[key].contents for key in keys}
 
-    def _on_finding(self, code: str, text: str, fix: str, about: object, show: bool) -> None:
-        origin = self.streams[0].origin if self.streams else None
-        journal.finding(code, text, fix, about=about, origin=origin, show=show)
+    @property
+    def origin(self) -> Origin | None:
+        """The cell that its output goes to."""
+        return self.streams[0].origin if self.streams else None
 
     def _time_out(self, seconds: float) -> None:
         if self.slot.state == STARTING and not self.ended.is_set():
@@ -218,6 +234,10 @@ class Worker:
         is_abrupt = not self.slot.finished or (exit_code and self.kind not in ("process", "helper"))
         if is_abrupt and not self.ended_by and not self.start_error:
             self._report_crash(exit_code, group)
+        self._let_go(exit_code)
+
+    def _let_go(self, exit_code: int) -> None:
+        logger.debug("%s (pid %d) ended with code %d.", self.name, self.pid, exit_code)
         self.exit_code, self.ended_in = exit_code, host.origin
         if self.work:
             self.work.hang_up()
@@ -249,9 +269,8 @@ class Worker:
         self.report = headline + (f"\nIts stack, most recent call last:\n{stack}" if stack else "")
         # For a task or a sample, the report comes as an exception.
         unheard = self.kind in ("process", "helper") or (group.lasting and not self.slot.since)
-        origin = self.streams[0].origin if self.streams else None
         text = self.report if unheard else headline
-        journal.finding(finding, text, crash.FIXES[finding], origin=origin, show=unheard)
+        journal.finding(finding, text, crash.FIXES[finding], origin=self.origin, show=unheard)
 
 
 def end_all(workers: Iterable[Worker], reason: str, patience: float = 1.0) -> None:
@@ -265,13 +284,6 @@ def end_all(workers: Iterable[Worker], reason: str, patience: float = 1.0) -> No
             worker.end(reason, kill=True)
     for worker in workers:
         worker.wait(5)
-
-
-def _source(filename: str) -> bytecode.Source | None:
-    return bytecode.source_of(filename) or (host.ask and host.ask("source", filename))
-
-
-services.update(source=_source, hold=os_handles.hold, watch=janitor.watch, forget=janitor.forget)
 
 
 def _forget_all() -> None:

@@ -18,7 +18,7 @@ from typing import Any
 
 from mpnb.base import journal
 from mpnb.base.errors import one_line
-from mpnb.base.patching import Patcher
+from mpnb.base.patching import patcher
 from mpnb.namespace import ownership
 from mpnb.namespace.cells import record
 from mpnb.state.modules import baseline, changes, exclusions
@@ -276,7 +276,7 @@ def _disguised(function: Any) -> Any:
     return function
 
 
-def _hook(patcher: Patcher, name: str, replacement: Callable[..., Any]) -> None:
+def _hook(name: str, replacement: Callable[..., Any]) -> None:
     stock = getattr(_bootstrap, name)
 
     @_disguised
@@ -284,15 +284,14 @@ def _hook(patcher: Patcher, name: str, replacement: Callable[..., Any]) -> None:
         return replacement(stock, *arguments)
 
     _disguised(replacement)
-    setattr(_bootstrap, name, hooked)
-    patcher.on_undo(lambda: setattr(_bootstrap, name, stock))
+    patcher.set(_bootstrap, name, hooked)
 
 
-def install(patcher: Patcher) -> None:
+def install() -> None:
     for replacement in _find_and_load, _load_unlocked, _exec:
-        _hook(patcher, replacement.__name__, replacement)
+        _hook(replacement.__name__, replacement)
     _switch.is_on = True
-    patcher.on_undo(rest)
+    patcher.record("the taking of baselines", rest)
     new = [name for name in list(sys.modules) if name not in _known]
     _known.update(new)
     baseline.add(new, late=True)

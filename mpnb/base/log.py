@@ -1,0 +1,21 @@
+"""The `mpnb` logger. It says nothing until it is given a level and a handler."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+from collections.abc import Iterator
+
+logger = logging.getLogger("mpnb")
+logger.addHandler(logging.NullHandler())
+if logger.level == logging.NOTSET:  # A root logger at DEBUG is not a request for this one.
+    logger.setLevel(logging.WARNING)
+
+
+@contextlib.contextmanager
+def ignoring(*kinds: type[BaseException], doing: str) -> Iterator[None]:
+    """As `contextlib.suppress`, for an error that is not routine and may explain a later one."""
+    try:
+        yield
+    except kinds:
+        logger.debug("Ignored an error while %s.", doing, exc_info=True, stacklevel=3)

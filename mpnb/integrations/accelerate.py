@@ -1,0 +1,23 @@
+"""Accelerate, in the ranks of `mpnb.launch`."""
+
+from __future__ import annotations
+
+import os
+import sys
+from typing import Any
+
+from mpnb.base.patching import patcher
+from mpnb.workers.bootstrap import this_worker
+
+
+def join_ranks_on_the_cpu(stock: Any, state: Any, *args: Any, **kwargs: Any) -> None:
+    """With no GPU, ranks that were not told `cpu=True` would each train alone, and not say so."""
+    if this_worker.kind == "rank" and os.environ.get("WORLD_SIZE", "1") != "1":
+        has_device = sys.modules["torch"].accelerator.is_available() or "torch_xla" in sys.modules
+        if not has_device:
+            os.environ.setdefault("ACCELERATE_USE_CPU", "true")
+    stock(state, *args, **kwargs)
+
+
+def patch() -> None:
+    patcher.wrap("accelerate.state", "AcceleratorState.__init__", join_ranks_on_the_cpu)

@@ -1,0 +1,58 @@
+"""fastai turns workers off, or forces fork, on the systems where they are spawned."""
+
+from __future__ import annotations
+
+import inspect
+import multiprocessing
+import sys
+from types import ModuleType
+from typing import Any
+
+from mpnb.base.patching import patcher
+
+_using_default: set[int] = set()
+
+
+def _workers_asked(stock: Any, *args: Any, **kwargs: Any) -> Any:
+    try:
+        return inspect.signature(stock).bind_partial(*args).arguments["num_workers"]
+    except (KeyError, TypeError):
+        return kwargs.get("num_workers")
+
+
+def keep_fastai_workers(stock: Any, loader: Any, *args: Any, **kwargs: Any) -> None:
+    """fastai sets `num_workers` to 0 in Windows notebooks and on macOS."""
+    stock(loader, *args, **kwargs)
+    asked = _workers_asked(stock, loader, *args, **kwargs)
+    if asked and id(loader) not in _using_default and "fake_l" in vars(loader):
+        loader.fake_l.num_workers = asked
+
+
+def note_fastai_default(stock: Any, loader: Any, *args: Any, **kwargs: Any) -> None:
+    """Its default is a worker for each core, which no one on those systems has asked for."""
+    if _workers_asked(stock, loader, *args, **kwargs) is None:
+        _using_default.add(id(loader))
+    try:
+        stock(loader, *args, **kwargs)
+    finally:
+        _using_default.discard(id(loader))
+
+
+def spawn_on_macos(module: ModuleType) -> None:
+    """Importing fastai there forces fork, which macOS's own libraries do not survive."""
+    owner: Any = getattr(module, "_FakeLoader", None)
+    if not isinstance(stock := getattr(owner, "multiprocessing_context", None), property):
+        return
+
+    def context(loader: Any) -> Any:
+        chosen = stock.__get__(loader)
+        on_macos = getattr(module, "sys", sys).platform == "darwin"
+        return multiprocessing.get_context("spawn") if chosen and on_macos else chosen
+
+    patcher.set(owner, "multiprocessing_context", property(context))
+
+
+def patch() -> None:
+    patcher.wrap("fastai.data.load", "DataLoader.__init__", keep_fastai_workers)
+    patcher.wrap("fastai.data.core", "TfmdDL.__init__", note_fastai_default)
+    patcher.when_imported("fastai.data.load", "spawn for fastai on macOS", spawn_on_macos)

@@ -1,0 +1,47 @@
+"""Read-only HDF5 files and their nodes, and h5py's configuration."""
+
+from __future__ import annotations
+
+import importlib
+import os
+import sys
+from pickle import PicklingError
+from typing import Any
+
+from mpnb.serialize.base_pickler import BasePickler
+from mpnb.serialize.locating import NOT_ON_DISK, path_of
+from mpnb.serialize.locating import WRITABLE as WRITABLE
+from mpnb.state.settings import Entries, Table
+
+
+def reduce_hdf5(_pickler: BasePickler, node: Any) -> Any:
+    if type(node).__module__.partition(".")[0] != "h5py":
+        return NotImplemented
+    file = node.file
+    if file.mode != "r":
+        raise PicklingError(WRITABLE)
+    if file.driver == "sec2" and sys.platform != "win32":
+        path = path_of(file.id.get_vfd_handle(), file.filename)
+    elif not os.path.isfile(path := os.path.abspath(file.filename)):
+        raise PicklingError(NOT_ON_DISK)
+    name = None if type(node).__name__ == "File" else node.name
+    cache = file.id.get_access_plist().get_cache()[1:]
+    options = dict(zip(("rdcc_nslots", "rdcc_nbytes", "rdcc_w0"), cache, strict=True))
+    return _reopen_hdf5, (path, options | {"swmr": file.swmr_mode}, name)
+
+
+def _reopen_hdf5(path: str, options: dict[str, Any], name: str | None) -> Any:
+    file = importlib.import_module("h5py").File(path, "r", **options)
+    return file if name is None else file[name]
+
+
+def _read_hdf5(h5py: Any) -> dict[str, Any]:
+    names = "track_order", "complex_names", "bool_names"
+    return {name: getattr(h5py.get_config(), name) for name in names}
+
+
+SETTINGS: Table = {
+    "h5py configuration": Entries("h5py", _read_hdf5, lambda m, *p: setattr(m.get_config(), *p)),
+}
+
+REDUCERS = dict.fromkeys(["h5py._hl.base.HLObject", "h5py._hl.files.File"], reduce_hdf5)

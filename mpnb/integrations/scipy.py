@@ -1,0 +1,21 @@
+"""SciPy's settings."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from mpnb.state.settings import Setting, Table, keywords
+
+_entered: list[Any] = []  # A context manager that is collected puts the old value back.
+
+
+def _apply_fft_workers(fft: Any, count: int) -> None:
+    if count != fft.get_workers():
+        _entered.append(fft.set_workers(count))
+        _entered[-1].__enter__()
+
+
+SETTINGS: Table = {
+    "SciPy error handling": keywords("scipy.special", "geterr", "seterr"),
+    "SciPy FFT workers": Setting("scipy.fft", lambda m: m.get_workers(), _apply_fft_workers),
+}

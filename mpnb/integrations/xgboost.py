@@ -1,0 +1,9 @@
+"""XGBoost's configuration."""
+
+from __future__ import annotations
+
+from mpnb.state.settings import Table, keywords
+
+SETTINGS: Table = {
+    "XGBoost configuration": keywords("xgboost", "get_config", "set_config"),
+}

@@ -1,0 +1,88 @@
+"""What the kernel, the template and a worker say to each other, outside of tasks.
+
+Requests that concern a lower layer are beside the code that sends them: each is a `Request`.
+"""
+
+from __future__ import annotations
+
+import re
+from typing import Any
+
+from mpnb.base.messages import Message, Request
+from mpnb.base.options import Options
+from mpnb.namespace.scripts import Heading
+from mpnb.state.receiver import Contents, Manifest
+from mpnb.system import Handle
+from mpnb.workers.environment import WorkerEnvironment
+
+# To a new interpreter.
+
+
+class Preload(Message):
+    """Import these ahead of time. A template or a spare replies with `Preloaded`."""
+
+    path: list[str]
+    variables: dict[str, str]
+    modules: list[str]
+    must_stay_forkable: bool
+    bundle: str | None
+    patterns: list[re.Pattern[str]]  # To unpickle them compiles them, for the workers to come.
+
+
+class BecomeTemplate(Message):
+    """From now on, it takes only `Preload` and `Fork`."""
+
+
+class Fork(Message):
+    """The child's own ends. The template writes its pid to the sentinel, then its exit code."""
+
+    channel: Handle
+    sentinel: Handle
+    output: list[Handle]
+
+
+class StartupData(Message):
+    """It makes a worker of the process that gets it."""
+
+    package: str
+    kind: str
+    is_daemon: bool
+    parent: int
+    preparation: dict[str, Any]
+    options: Options
+    environment: WorkerEnvironment
+    slot: Handle
+    faults: Handle
+    work: Handle | None
+    trackers: dict[str, Handle]
+    manifest: Manifest
+    contents: Contents
+    process: int | None  # The parcel that holds the `Process`, unless the worker was forked.
+    script: Heading | None  # The heading of the one that `%run` is running.
+    dills_main: Heading | tuple[()] | None
+
+
+# To the parent.
+
+
+class Preloaded(Message):
+    """A spare may be a worker by the time that this is read."""
+
+    unsafe: str | None  # The first module that made a fork unsafe.
+
+
+class Ready(Message):
+    """It has unpacked all that it was given."""
+
+
+class StartFailed(Request[None]):
+    """It could not."""
+
+    error: BaseException
+    traceback: str
+
+
+class TargetRaised(Message):
+    """A `Process` ended with an exception."""
+
+    traceback: str

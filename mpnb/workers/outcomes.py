@@ -1,0 +1,63 @@
+"""How a task or a rank ended, on its way to the notebook."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from mpnb.base.errors import TransferError
+from mpnb.serialize import paths
+from mpnb.serialize.base_pickler import Route
+from mpnb.serialize.pickler import can_cross
+from mpnb.state.payloads import Payload, PlainPickler, pack_result, unpack
+from mpnb.state.receiver import unpack_failure
+from mpnb.system import Handle
+from mpnb.workers import crash
+
+
+class Returned(NamedTuple):
+    value: Any
+
+
+class Raised(NamedTuple):
+    error: BaseException
+    traceback: str  # Empty for an error that was not raised in the worker.
+
+
+# Each travels as a plain tuple, so that a plain result needs only the quickest pickler.
+Outcome = Returned | Raised
+
+
+def read(data: bytes, handles: list[Handle], what: str) -> Outcome:
+    try:
+        fields = unpack(data, handles, what)
+    except BaseException as error:
+        return Raised(unpack_failure(what, error), "")
+    return Returned(*fields) if len(fields) == 1 else Raised(*fields)
+
+
+def pack_plain(value: Any, pickler: PlainPickler) -> Payload | None:
+    data = pickler.pack((value,))
+    return Payload(data, []) if data else None
+
+
+def pack_value(value: Any, name: paths.Naming = "result") -> Payload:
+    return pack_result((value,), name)
+
+
+def pack_failure(error: BaseException) -> Payload:
+    error, text = crash.describe(error)
+    try:
+        return pack_result((error, text), lambda: [("the exception", error)])
+    except TransferError:
+        pass
+    for name, value in list(vars(error).items()):  # It keeps its type, and what can come along.
+        vars(error)[name] = _or_text(value)
+    error.args = tuple(map(_or_text, error.args))
+    try:
+        return pack_result((error, text), lambda: [("the exception", error)])
+    except TransferError as refusal:
+        return pack_result((refusal, text), "error")
+
+
+def _or_text(value: Any) -> Any:
+    return value if can_cross(value, route=Route.RESULT) else repr(value)
