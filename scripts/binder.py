@@ -23,7 +23,7 @@ from tests.browser.server import OPTIONS, Server, chromium
 from tests.kernel import running, wait_until
 
 LIMIT = 2 * 10**9
-# What each demo prints only if it worked. tests/test_examples.py looks closer.
+# What each demo prints only if it worked. tests/cli/test_examples.py looks closer.
 SHOWS = {
     "01_first_fix": ["BrokenProcessPool", "41,538 primes"],
     "02_digits": ["accuracy 9", "<Figure"],

@@ -5,9 +5,11 @@ from tests.kernel import METHODS, PRELUDE, Kernel
 
 def pytest_addoption(parser):
     parser.addoption(
-        "--full", action="store_true", help="run tests/stress and tests/state at full length"
+        "--full",
+        action="store_true",
+        help="run tests/stress and tests/state/modules at full length",
     )
-    parser.addoption("--seed", type=int, default=0, help="for tests/stress and tests/state")
+    parser.addoption("--seed", type=int, default=0, help="for tests/stress and tests/state/modules")
 
 
 @pytest.fixture

@@ -9,7 +9,7 @@ import textwrap
 
 import pytest
 
-from tests.state.support import StateKernel
+from tests.state.modules.support import StateKernel
 
 # Each row is what it imports, and the body of a function whose result is the same in any process.
 STANDARD_LIBRARY = {

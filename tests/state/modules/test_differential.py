@@ -12,8 +12,8 @@ from typing import NamedTuple
 import pytest
 
 from tests.kernel import posix_only
-from tests.state.notebooks import BATCH_SIZE, PLACES, PRELUDE, Case, cases_of, warm_start_of
-from tests.state.support import PLAIN_FORK, StateKernel, mentions
+from tests.state.modules.notebooks import BATCH_SIZE, PLACES, PRELUDE, Case, cases_of, warm_start_of
+from tests.state.modules.support import PLAIN_FORK, StateKernel, mentions
 
 pytestmark = [posix_only, pytest.mark.timeout(1800)]
 

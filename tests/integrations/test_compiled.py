@@ -1,4 +1,4 @@
-from tests.libraries.notebook import findings, needs, notebook
+from tests.integrations.notebook import findings, needs, notebook
 
 pytestmark = needs("Cython", "numba")
 

@@ -4,9 +4,9 @@ import importlib.util
 
 import pytest
 
+from tests.integrations.notebook import needs, notebook
 from tests.kernel import PRELUDE
-from tests.libraries.notebook import needs, notebook
-from tests.test_handles import HELPERS
+from tests.serialize.test_handles import HELPERS
 
 pytestmark = needs()
 

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.libraries.notebook import findings, needs, notebook, workers
+from tests.integrations.notebook import findings, needs, notebook, workers
 from tests.manual import cells_in
 
 pytestmark = needs("transformers", "accelerate")

@@ -1,4 +1,4 @@
-from tests.libraries.notebook import needs, notebook, workers
+from tests.integrations.notebook import needs, notebook, workers
 
 pytestmark = needs("distributed")
 

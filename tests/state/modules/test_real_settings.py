@@ -4,7 +4,7 @@ import importlib.util
 
 import pytest
 
-from tests.state.support import StateKernel, mentions
+from tests.state.modules.support import StateKernel, mentions
 
 # Each row is its imports, the setting, and an expression that the setting changes. A warning may
 # name any package that the row imports.

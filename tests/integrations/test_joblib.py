@@ -1,6 +1,6 @@
 import pytest
 
-from tests.libraries.notebook import needs, notebook, workers
+from tests.integrations.notebook import needs, notebook, workers
 
 pytestmark = needs("joblib")
 

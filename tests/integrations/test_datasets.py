@@ -1,7 +1,7 @@
 import pytest
 
+from tests.integrations.notebook import findings, needs, notebook, workers
 from tests.kernel import wait_until
-from tests.libraries.notebook import findings, needs, notebook, workers
 
 pytestmark = needs("datasets")
 

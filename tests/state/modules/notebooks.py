@@ -14,7 +14,7 @@ import textwrap
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from tests.state.kinds import KINDS, NAMES, STANDARD_KINDS
+from tests.state.modules.kinds import KINDS, NAMES, STANDARD_KINDS
 
 BATCH_SIZE = 25
 EXTENSION = getattr(_bisect, "__file__", None)  # None where it is built into the interpreter.

@@ -14,7 +14,7 @@ from mpnb.cli.check.command import check
 from mpnb.cli.check.findings import Report
 from mpnb.cli.check.reading import Cell
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[2]
 WINDOWS, MACOS, LINUX = EVERYWHERE = "Windows", "macOS", "Linux with Python 3.14"
 LOAD = "%load_ext mpnb"
 SETUP = """

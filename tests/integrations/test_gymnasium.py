@@ -1,4 +1,4 @@
-from tests.libraries.notebook import findings, needs, notebook, workers
+from tests.integrations.notebook import findings, needs, notebook, workers
 
 pytestmark = needs("gymnasium")
 

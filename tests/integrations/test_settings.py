@@ -1,6 +1,6 @@
 import pytest
 
-from tests.libraries.notebook import needs, notebook
+from tests.integrations.notebook import needs, notebook
 from tests.settings_rows import Row, assert_follows, compare
 
 pytestmark = needs()
