@@ -2,21 +2,22 @@
 
 The package's map. Imports run from top to bottom only:
 
-    cli, check, demo        the command line
-    notebook                the extension and its magics
-    ui                      the widget and the control channel: read the snapshot, send commands
-    entry, patches          where a new interpreter begins; every patch, with its undo
-    monitor                 the snapshot, and the findings that come from watching
-    libraries               all that is specific to one third-party library
-    pytorch                 tensors, loaders and launch
-    integrations            one file for each library: its settings and its handles
-    fallback                the single-process switch
-    workers                 starting, feeding, hearing and ending workers; the worker's own side
-    transfer                what crosses: definitions, values, handles, settings, cell modules
-    state                   modules as the notebook has them, found by comparing with their imports
-    serialize               what files, databases and generators do not tell about themselves
-    system                  one contract, and a file for each operating system
-    base                    errors, options, the journal, and how a patch is made
+    cli             the command line, and the driver of its kernels
+    ipython         the extension and its magics
+    ui              the widget and the control channel: read the snapshot, send commands
+    entry, patches  where a new interpreter begins; the patches to the standard library
+    monitor         the snapshot, and the findings that come from watching
+    integrations    one file for each library: its settings, reducers and patches
+    pytorch         tensors, loaders and launch
+    fallback        the single-process switch
+    pools           `Pool` and executors: submitting, scheduling, and the worker's loop
+    workers         processes: starting, hearing and ending them; the worker's own side
+    spawn_safe      cells as modules
+    state           what a worker is sent: globals, modules and settings
+    serialize       the pickler: functions, classes, arrays and handles
+    namespace       what is known of the notebook's cells, names and code
+    system          one contract, and a file for each operating system
+    base            errors, options, findings, the log, threads, messages and patching
 
 Public names load on first use, so that importing mpnb costs a worker next to nothing.
 """

@@ -15,7 +15,7 @@ def pytest_addoption(parser):
 @pytest.fixture
 def kernel():
     """A kernel under spawn, with mpnb loaded, that has run `PRELUDE`."""
-    with Kernel() as started:
+    with Kernel() as started, started.leaving_no_descriptor():
         started.run(PRELUDE)
         yield started
 
@@ -23,14 +23,14 @@ def kernel():
 @pytest.fixture(params=METHODS)
 def any_kernel(request):
     """The same, under each start method in turn."""
-    with Kernel(request.param) as started:
+    with Kernel(request.param) as started, started.leaving_no_descriptor():
         started.run(PRELUDE)
         yield started
 
 
 @pytest.fixture(scope="module")
 def _module_kernel():
-    with Kernel() as started:
+    with Kernel() as started, started.leaving_no_descriptor():
         started.run(PRELUDE)
         yield started
 

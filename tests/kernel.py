@@ -5,9 +5,6 @@ import contextlib
 import ctypes
 import importlib.util
 import os
-import queue
-import re
-import subprocess
 import sys
 import tempfile
 import textwrap
@@ -15,10 +12,10 @@ import time
 from dataclasses import dataclass, field
 from pathlib import Path
 
-import psutil
 import pytest
-from jupyter_client import KernelManager
-from jupyter_client.kernelspec import KernelSpec
+
+from mpnb.cli import kernel as driver
+from mpnb.cli.kernel import running
 
 # Users' kernels have neither, and each hides faults in how workers' output arrives.
 MASKING_VARIABLES = {"PYTHONUNBUFFERED", "PYTEST_CURRENT_TEST"}
@@ -56,6 +53,20 @@ def stick(marker="stuck"):
 def codes():
     return sorted({finding["code"] for finding in mpnb.status()["findings"]})
 """
+LET_GO = """
+__import__("mpnb.monitor").monitor.stop()
+%reset -f
+%unload_ext mpnb
+for name in "exc", "value", "traceback":
+    vars(__import__("sys")).pop("last_" + name, None)
+"""
+# Unloading keeps these helpers for as long as any worker lives.
+COLLECT = """
+import gc, mpnb.system.janitor, mpnb.workers.warm
+gc.collect()
+mpnb.workers.warm.warm.release()
+mpnb.system.janitor.janitor.dismiss_if_idle()
+"""
 
 posix_only = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX")
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
@@ -71,41 +82,49 @@ def wait_until(condition, timeout=30):
     return value
 
 
-def running(process):
-    try:
-        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-    except psutil.Error:
-        return False
+class Scratch:
+    """A shell's working folder, temporary folder and IPython folder."""
 
+    def __init__(self):
+        self._root = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
+        self.work, self.temporary = Path(self._root.name, "work"), Path(self._root.name, "t")
+        self.work.mkdir()
+        self.temporary.mkdir()
+        self.variables = {k: v for k, v in os.environ.items() if k not in MASKING_VARIABLES}
+        self.variables |= dict.fromkeys(["TMPDIR", "TEMP", "TMP"], str(self.temporary))
+        self.variables["IPYTHONDIR"] = str(Path(self._root.name, "ipython"))
 
-def user_environment(scratch):
-    variables = {k: v for k, v in os.environ.items() if k not in MASKING_VARIABLES}
-    return variables | {"IPYTHONDIR": str(Path(scratch, "ipython"))}
+    def left(self):
+        """By mpnb or by multiprocessing. Libraries keep caches there."""
+        return [*self.temporary.glob("mpnb-*"), *self.temporary.glob("pymp-*")]
 
-
-def end_leftovers(processes):
-    """Give the shell's own clean-up time to work, and end whatever remains."""
-    with contextlib.suppress(AssertionError):
-        wait_until(lambda: not any(map(running, processes)), timeout=3)
-    for process in processes:
-        with contextlib.suppress(psutil.Error):
-            process.kill()
+    def remove(self):
+        self._root.cleanup()
 
 
 @dataclass
 class Cell:
     """What one execution gave. Output that comes after it ended is added as it is read."""
 
-    id: str
+    id: str = ""
     output: str = ""
     error: str = ""
     traceback: str = ""
     displays: list = field(default_factory=list)
-    done: bool = False
+
+    def hear(self, kind, content):
+        if kind == "stream":
+            self.output += content["text"]
+        elif kind in ("display_data", "execute_result"):
+            self.displays.append(content["data"])
+        elif kind == "error":
+            self.traceback = driver.plain_traceback(content)
 
 
 class Shell:
-    """What a kernel and terminal IPython have in common: a `process`, `run` and `close`."""
+    """What a kernel and terminal IPython have in common. Leaving its block checks for leaks."""
+
+    tidy = True  # False where processes that mpnb does not look after may outlive the shell.
 
     def set_up(self, method, load):
         if method:
@@ -117,40 +136,37 @@ class Shell:
         warm = '__import__("sys").modules["mpnb.workers.warm"].warm'
         self.run(f"assert {warm}.prepare() or {warm}.settled.wait({TIMEOUT})")
 
-    def descendants(self):
-        try:
-            return [child for child in self.process.children(recursive=True) if running(child)]
-        except psutil.Error:
-            return []
+    def assert_that_nothing_outlives_it(self):
+        """Only the shell is killed, and with no warning: the rest is mpnb's job."""
+        descendants = self.descendants()
+        driver.kill([self.process])
+        driver.wait_for_exit(descendants, TIMEOUT / 5)
+        left = [process.cmdline() for process in descendants if running(process)]
+        assert not left, f"processes are left: {left}"
+        assert not self.scratch.left(), f"files are left: {self.scratch.left()}"
 
     def __enter__(self):
         return self
 
-    def __exit__(self, *_):
-        self.close()
+    def __exit__(self, failure, *_):
+        try:
+            if self.tidy and not failure:
+                self.assert_that_nothing_outlives_it()
+        finally:
+            self.close()
 
 
-class Kernel(Shell):
+class Kernel(Shell, driver.Kernel):
     """Starts in an empty folder. With a `method`, sets that start method and loads mpnb."""
 
-    def __init__(self, method="spawn", *, load=True, env=None, python=sys.executable, wrapper=()):
-        self._scratch = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
-        self.folder = Path(self._scratch.name, "work")
-        self.folder.mkdir()
-        self._cells = {}
-        self.manager = KernelManager(transport="tcp" if os.name == "nt" else "ipc")
-        argv = [*wrapper, str(python), "-m", "ipykernel_launcher", "-f", "{connection_file}"]
-        self.manager._kernel_spec = KernelSpec(argv=argv, language="python")
-        if self.manager.transport == "ipc":
-            self.manager.ip = str(Path(self._scratch.name, "kernel"))
-        variables = user_environment(self._scratch.name) | (env or {})
-        quiet = subprocess.DEVNULL
-        self.manager.start_kernel(cwd=self.folder, env=variables, stdout=quiet, stderr=quiet)
-        self.process = psutil.Process(self.manager.provisioner.pid)
-        self.client = self.manager.client()
-        self.client.start_channels()
+    def __init__(
+        self, method="spawn", *, load=True, env=None, python=sys.executable, wrapper=(), tidy=True
+    ):
+        self.scratch, self.tidy = Scratch(), tidy
+        self.folder = self.scratch.work
+        variables = self.scratch.variables | (env or {})
+        super().__init__(self.folder, variables, [*wrapper, str(python)], TIMEOUT)
         try:
-            self.client.wait_for_ready(timeout=TIMEOUT)
             self.set_up(method, load)
         except BaseException:
             self.close()
@@ -158,42 +174,15 @@ class Kernel(Shell):
 
     def start(self, code, **options):
         """Send a cell without waiting for it."""
-        options = {"allow_stdin": False, "stop_on_error": False, **options}
-        cell = Cell(self.client.execute(textwrap.dedent(code).strip("\n"), **options))
-        self._cells[cell.id] = cell
+        cell = Cell()
+        cell.id = self.send(textwrap.dedent(code).strip("\n"), cell.hear, **options)
         return cell
 
-    def read(self, timeout=0.2):
-        """File one published message under its cell."""
-        try:
-            message = self.client.get_iopub_msg(timeout=timeout)
-        except queue.Empty:
-            assert self.manager.is_alive(), "the kernel died"
-            return
-        cell = self._cells.get(message["parent_header"].get("msg_id"))
-        kind, content = message["msg_type"], message["content"]
-        if cell is None:
-            return
-        if kind == "stream":
-            cell.output += content["text"]
-        elif kind in ("display_data", "execute_result"):
-            cell.displays.append(content["data"])
-        elif kind == "error":
-            cell.traceback = re.sub(r"\x1b\[[\d;]*m", "", "\n".join(content["traceback"]))
-        elif kind == "status" and content["execution_state"] == "idle":
-            cell.done = True
-
     def finish(self, cell, timeout=TIMEOUT):
-        deadline = time.monotonic() + timeout
-        while not cell.done:
-            assert time.monotonic() < deadline, f"the cell hangs; it printed:\n{cell.output}"
-            self.read()
-        while (reply := self.client.get_shell_msg(timeout=timeout))["parent_header"][
-            "msg_id"
-        ] != cell.id:
-            pass
-        content = reply["content"]
-        cell.error = f"{content['ename']}: {content['evalue']}" if "ename" in content else ""
+        reply = self.wait(cell.id, timeout)
+        assert reply or self.is_alive(), f"the kernel died:\n{self.new_stderr()}"
+        assert reply, f"the cell hangs; it printed:\n{cell.output}"
+        cell.error = f"{reply['ename']}: {reply['evalue']}" if "ename" in reply else ""
         return cell
 
     def run(self, code, timeout=TIMEOUT):
@@ -218,7 +207,11 @@ class Kernel(Shell):
         (self.folder / name).unlink()
 
     def wait_for_output(self, cell, text):
-        wait_until(lambda: self.read(0.01) or text in cell.output, TIMEOUT)
+        def arrived():
+            self.read(0.01)
+            return text in cell.output
+
+        wait_until(arrived, TIMEOUT)
 
     def interrupt(self, code, marker="stuck"):
         """Run a cell, and interrupt it once it has made that file."""
@@ -227,9 +220,25 @@ class Kernel(Shell):
         self.manager.interrupt_kernel()
         return self.finish(cell)
 
+    def descriptors(self):
+        """The channels and blocks of memory that it has open. Only Linux says which they are."""
+        links = set()
+        for link in Path(f"/proc/{self.process.pid}/fd").glob("*"):
+            with contextlib.suppress(FileNotFoundError):
+                links.add((link.name, os.readlink(link)))
+        return {link for link in links if link[1].startswith(("socket:", "/memfd:mpnb"))}
+
+    @contextlib.contextmanager
+    def leaving_no_descriptor(self):
+        before = self.descriptors()
+        yield
+        if self.is_alive() and not self._publishing:
+            self.run(LET_GO)
+            with contextlib.suppress(AssertionError):
+                wait_until(lambda: self.descriptors() <= before or not self.run(COLLECT), 10)
+            assert not (left := self.descriptors() - before), f"descriptors are left: {left}"
+
     def close(self):
-        self.client.stop_channels()
-        descendants = self.descendants()
-        self.manager.shutdown_kernel(now=True)
-        end_leftovers(descendants)
-        self._scratch.cleanup()
+        driver.kill([self.process])  # Asking would cost each test a second.
+        super().close()
+        self.scratch.remove()

@@ -1,15 +1,13 @@
 """Terminal IPython on a pseudo-terminal, with cells pasted at its prompt."""
 
-import contextlib
 import re
 import sys
-import tempfile
-from pathlib import Path
 
 import pexpect
 import psutil
 
-from tests.kernel import TIMEOUT, Cell, Shell, end_leftovers, user_environment
+from mpnb.cli.kernel import kill, running
+from tests.kernel import TIMEOUT, Cell, Scratch, Shell
 
 _PROMPT = r"\x1b\[\?2004h"  # It turns bracketed paste on once it is ready for input.
 _ESCAPES = re.compile(r"\x1b\[[\d;?]*[a-zA-Z]|\r")
@@ -30,11 +28,9 @@ _mark_cells(get_ipython())
 
 class Terminal(Shell):
     def __init__(self, method="spawn"):
-        self._scratch = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
-        self.folder = Path(self._scratch.name, "work")
-        self.folder.mkdir()
-        variables = user_environment(self._scratch.name)
-        variables |= {"TERM": "xterm", "PROMPT_TOOLKIT_NO_CPR": "1"}
+        self.scratch = Scratch()
+        self.folder = self.scratch.work
+        variables = self.scratch.variables | {"TERM": "xterm", "PROMPT_TOOLKIT_NO_CPR": "1"}
         arguments = ["-m", "IPython", "--no-banner", "-i", "-c", _MARK_CELLS]
         self._terminal = pexpect.spawn(
             sys.executable, arguments, TIMEOUT, cwd=self.folder, env=variables, encoding="utf-8"
@@ -56,12 +52,12 @@ class Terminal(Shell):
         terminal.expect(_PROMPT)
         output = _ESCAPES.sub("", output + terminal.before)
         assert succeeded, output
-        return Cell("", output, done=True)
+        return Cell("", output)
+
+    def descendants(self):
+        return self.process.children(recursive=True) if running(self.process) else []
 
     def close(self):
-        descendants = self.descendants()
-        with contextlib.suppress(psutil.Error):
-            self.process.kill()
+        kill([self.process, *self.descendants()])
         self._terminal.close(force=True)
-        end_leftovers(descendants)
-        self._scratch.cleanup()
+        self.scratch.remove()

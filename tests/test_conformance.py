@@ -11,6 +11,7 @@ they are ready, or `off`. MPNB_TEST_SHELL=terminal pastes the cells into termina
 import importlib.util
 import os
 import re
+import sys
 from pathlib import Path
 
 import pytest
@@ -71,6 +72,8 @@ def open_shell(method):
 def test_notebook(path, method):
     if UNDER_WINE and path.stem in PREVENTED_BY_WINE:
         pytest.skip("Wine cannot run Gloo")
+    if sys.platform == "win32" and path.stem == "working_folder_deleted":
+        pytest.skip("Windows cannot delete a process's working folder")
     text = path.read_text(encoding="utf-8")
     for package in re.findall(
         r"^(?:import|from) (torch|h5py|multiprocess|dill|joblib|mpmath)\b", text, flags=re.MULTILINE

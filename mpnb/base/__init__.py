@@ -1,1 +1,7 @@
-"""What every other part may use: errors, options, the journal, and how a patch is made."""
+"""What every other part may use.
+
+errors, journal, log   the public exceptions; findings and crossed tensors; the logger
+options, host          settings as plain data; whoever runs the user's code
+patching, threads      the one way to make a patch, and the one way to start a thread
+messages               the base of what processes say to each other
+"""

@@ -14,7 +14,10 @@ if logger.level == logging.NOTSET:  # A root logger at DEBUG is not a request fo
 
 @contextlib.contextmanager
 def ignoring(*kinds: type[BaseException], doing: str) -> Iterator[None]:
-    """As `contextlib.suppress`, for an error that is not routine and may explain a later one."""
+    """As `contextlib.suppress`, for an error that is not routine and may explain a later one.
+
+    `Exception` is named only around code of the user's or a library's, which may raise anything.
+    """
     try:
         yield
     except kinds:

@@ -5,10 +5,8 @@ from __future__ import annotations
 import argparse
 import importlib.util
 import json
-import queue
 import re
 import shutil
-import subprocess
 import sys
 import tempfile
 import textwrap
@@ -71,55 +69,22 @@ def _show(kind: str, content: dict[str, Any]) -> None:
         data = content["data"]
         text = "(a plot: see it with --lab)" if "image/png" in data else data.get("text/plain", "")
         print(text, flush=True)
-    elif kind == "error":
-        print(re.sub(r"\x1b\[[\d;]*m", "", "\n".join(content["traceback"])), file=sys.stderr)
 
 
-def _run_cell(manager: Any, client: Any, source: str) -> bool:
-    """Whether it succeeded. `execute_interactive` would go on waiting for a kernel that died."""
-    request = client.execute(source, allow_stdin=False)
-    while True:
-        try:
-            message = client.get_iopub_msg(timeout=1)
-        except queue.Empty:
-            if manager.is_alive():
-                continue
-            print("The kernel died.", file=sys.stderr)
-            return False
-        _show(message["msg_type"], message["content"])
-        idle = message["content"].get("execution_state") == "idle"
-        if idle and message["parent_header"].get("msg_id") == request:
-            break
-    while (reply := client.get_shell_msg())["parent_header"].get("msg_id") != request:
-        pass
-    return bool(reply["content"]["status"] == "ok")
+def _execute(path: Path, folder: Path) -> int:
+    from mpnb.cli.kernel import Kernel, plain_traceback  # jupyter_client is slow to import.
 
-
-def _execute(path: Path, folder: str) -> int:
-    from jupyter_client.kernelspec import KernelSpec
-    from jupyter_client.manager import KernelManager
-
-    manager = KernelManager()
-    # This interpreter, whatever a kernel called python3 may point at.
-    manager._kernel_spec = KernelSpec(
-        argv=[sys.executable, "-m", "ipykernel_launcher", "-f", "{connection_file}"]
-    )
-    manager.start_kernel(cwd=folder, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
-    client = manager.client()
-    try:
-        client.start_channels()
-        client.wait_for_ready(timeout=120)
+    with Kernel(folder) as kernel:
         for kind, source in _cells(path):
             if kind != "code":
                 print(f"\n{_prose(source)}", flush=True)
                 continue
             print("\n" + textwrap.indent(source, "  | ", lambda _: True), flush=True)
-            if not _run_cell(manager, client, source):
+            reply = kernel.wait(kernel.send(source, _show))
+            if not reply or reply["status"] != "ok":
+                print(plain_traceback(reply) if reply else "The kernel died.", file=sys.stderr)
                 return 1
-        return 0
-    finally:
-        client.stop_channels()
-        manager.shutdown_kernel(now=True)
+    return 0
 
 
 def _open_in_lab(first: Path) -> int:
@@ -144,4 +109,4 @@ def run(arguments: argparse.Namespace) -> int:
     if _lacking(_needs(path)):
         return 2
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-        return _execute(path, folder)
+        return _execute(path, Path(folder))

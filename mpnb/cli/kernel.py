@@ -1,69 +1,131 @@
-"""A throwaway kernel of this interpreter, which leaves no process behind."""
+"""Drives a throwaway Jupyter kernel, which leaves no process behind."""
+
+from __future__ import annotations
 
 import contextlib
+import math
 import os
-import queue
+import re
 import signal
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import psutil
+import zmq
 from jupyter_client import KernelManager
-from jupyter_client.kernelspec import KernelSpecManager
-
-from mpnb.cli.check.findings import CannotCheck
+from jupyter_client.kernelspec import KernelSpec
 
 START_SECONDS = 120
 EXIT_SECONDS = 3
+POLL_SECONDS = 0.1
 
-Reply = dict[str, Any]
+Content = dict[str, Any]  # Of a message in Jupyter's protocol.
+Listener = Callable[[str, Content], object]  # Of each message's type and content.
+
+
+class DidNotStart(RuntimeError):
+    def __init__(self, reason: object) -> None:
+        super().__init__(f"the kernel did not start: {reason}")
 
 
 class Kernel:
-    def __init__(self, manager: Any, log: Path) -> None:
-        self._manager, self._log, self._log_position = manager, log, 0
-        self._client = manager.client()
-        self._process = psutil.Process(manager.provisioner.pid)
+    def __init__(
+        self,
+        folder: Path,
+        env: Mapping[str, str] = os.environ,
+        python: Sequence[str] = (sys.executable,),
+        start_seconds: float = START_SECONDS,
+    ) -> None:
+        self._private = tempfile.TemporaryDirectory(
+            prefix="mpnb-kernel-", ignore_cleanup_errors=True
+        )
+        private = Path(self._private.name)
+        self._log, self._log_position = private / "stderr", 0
+        self._listeners: dict[str, Listener] = {}
+        self._replies: dict[str, Content] = {}
+        self._publishing: set[str] = set()
         # Remembered, since a kernel that crashes no longer leads to them.
         self._descendants: set[psutil.Process] = set()
 
-    def connect(self) -> None:
-        self._client.start_channels(hb=False, stdin=False)
+        self.manager = KernelManager(connection_file=str(private / "kernel.json"))
+        # This interpreter, whatever a kernel called python3 may point at.
+        argv = [*python, "-m", "ipykernel_launcher", "-f", "{connection_file}"]
+        self.manager._kernel_spec = KernelSpec(argv=argv, language="python")
+        if sys.platform != "win32" and len(bytes(private)) < 90:  # A socket's path is limited.
+            self.manager.transport, self.manager.ip = "ipc", str(private / "kernel")
+        with self._log.open("ab") as log, open(os.devnull, "wb") as nowhere:
+            try:
+                self.manager.start_kernel(cwd=folder, env=dict(env), stdout=nowhere, stderr=log)
+            except OSError as error:
+                self._private.cleanup()
+                raise DidNotStart(error) from None
+        self.process = psutil.Process(self.manager.provisioner.pid)
+        self.client = self.manager.client()
         try:
-            self._client.wait_for_ready(timeout=START_SECONDS)
-        except RuntimeError as error:
-            reason = (self.new_stderr().strip() or str(error)).splitlines()[-1]
-            raise CannotCheck(f"the kernel did not start: {reason}") from None
+            self._connect(start_seconds)
+        except BaseException:
+            self.close()
+            raise
 
-    def send(self, code: str, **options: Any) -> str:
-        return str(self._client.execute(code, allow_stdin=False, stop_on_error=False, **options))
+    def _connect(self, seconds: float) -> None:
+        self.client.start_channels(hb=False)
+        try:
+            self.client.wait_for_ready(timeout=seconds)
+        except RuntimeError as error:
+            raise DidNotStart((self.new_stderr().strip() or str(error)).splitlines()[-1]) from None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_error: object) -> None:
+        self.close()
+
+    def send(self, code: str, listener: Listener | None = None, **options: object) -> str:
+        """Start a cell, and return the id of the request. Its output goes to the listener."""
+        options = {"allow_stdin": False, "stop_on_error": False, **options}
+        request = str(self.client.execute(code, **options))
+        if listener:
+            self._listeners[request] = listener
+            self._publishing.add(request)
+        return request
 
     def wait(
-        self, request: str, seconds: float, give_up: Callable[[], object] = bool
-    ) -> Reply | None:
-        """The reply; None if time runs out, the kernel dies or `give_up()` says so."""
-        deadline = time.monotonic() + seconds
-        while time.monotonic() < deadline and self.is_alive() and not give_up():
-            self._remember_descendants()
-            for _ in range(1000):  # Output is of no use here, and unread it would fill memory.
-                if not self._client.iopub_channel.socket.poll(0):
-                    break
-                self._client.iopub_channel.socket.recv_multipart()
-            with contextlib.suppress(queue.Empty):
-                message = self._client.get_shell_msg(timeout=0.1)
-                if message["parent_header"].get("msg_id") == request:
-                    return dict(message["content"])
-        return None
+        self, request: str, seconds: float = math.inf, give_up: Callable[[], object] = bool
+    ) -> Content | None:
+        """The reply, once all output is in; None if time runs out, or it dies, or `give_up()`."""
+        deadline, next_look = time.monotonic() + seconds, time.monotonic() + POLL_SECONDS
+        while request not in self._replies or request in self._publishing:
+            if not self.read() and not self.is_alive():
+                return None
+            if (now := time.monotonic()) > next_look:
+                next_look = now + POLL_SECONDS
+                self.descendants()
+                if now > deadline or give_up():
+                    return None
+        return self._replies.pop(request)
+
+    def read(self, seconds: float = POLL_SECONDS) -> bool:
+        """Take in what the kernel has sent, if anything."""
+        published, replies = self.client.iopub_channel, self.client.shell_channel
+        ready, _, _ = zmq.select([published.socket, replies.socket], [], [], seconds)
+        if replies.socket in ready:
+            reply = replies.get_msg()
+            self._replies[reply["parent_header"].get("msg_id")] = reply["content"]
+        if published.socket in ready:  # Read even if no one listens, or it would fill memory.
+            message = published.get_msg()
+            request, content = message["parent_header"].get("msg_id"), message["content"]
+            if listener := self._listeners.get(request):
+                listener(message["msg_type"], content)
+            if content.get("execution_state") == "idle":
+                self._publishing.discard(request)
+        return bool(ready)
 
     def is_alive(self) -> bool:
-        return bool(self._manager.is_alive())
-
-    def interrupt(self) -> None:
-        self._manager.interrupt_kernel()
+        return bool(self.manager.is_alive())
 
     def new_stderr(self) -> str:
         """The end of what the kernel and its workers have written since the last call."""
@@ -73,73 +135,60 @@ class Kernel:
             self._log_position = log.tell()
         return text
 
-    def _remember_descendants(self) -> None:
+    def descendants(self) -> list[psutil.Process]:
+        """Those that are running, even if the process between them and the kernel has gone."""
         with contextlib.suppress(psutil.Error):
-            living = {each for each in self._descendants if each.is_running()}
-            self._descendants = living | set(self._process.children(recursive=True))
+            self._descendants.update(self.process.children(recursive=True))
+        self._descendants = set(filter(running, self._descendants))
+        return sorted(self._descendants, key=lambda process: process.pid)
 
     def close(self) -> None:
         """Ask first, so that temporary files and shared memory are released, and then insist."""
-        self._remember_descendants()
+        self.descendants()
         try:
             if self.is_alive():
-                self._manager.request_shutdown()
-            _wait_for_exit({self._process})
-            self._remember_descendants()
-            with contextlib.suppress(psutil.Error):
-                self._process.kill()
+                self.manager.request_shutdown()
+            wait_for_exit([self.process])
+            descendants = self.descendants()
+            kill([self.process])
             # Python's resource tracker ignores this, and ends once it has tidied up after the rest.
-            for process in self._descendants:
+            for process in descendants:
                 with contextlib.suppress(psutil.Error):
                     process.terminate()
-            _wait_for_exit(self._descendants)
+            wait_for_exit(descendants)
         finally:
-            self._remember_descendants()
-            everyone = {self._process, *self._descendants}
+            everyone = [self.process, *self.descendants()]
             if sys.platform != "win32":
                 # The kernel leads a group, which holds even those whose parent has gone.
-                with contextlib.suppress(OSError):
-                    os.killpg(self._process.pid, signal.SIGKILL)
-            for process in everyone:
-                with contextlib.suppress(psutil.Error):
-                    process.kill()
-            _wait_for_exit(everyone)
-            self._client.stop_channels()
-            self._manager.shutdown_kernel(now=True)
+                with contextlib.suppress(ProcessLookupError, PermissionError):
+                    os.killpg(self.process.pid, signal.SIGKILL)
+            kill(everyone)
+            wait_for_exit(everyone)
+            self.client.stop_channels()
+            self.manager.shutdown_kernel(now=True)
+            self._private.cleanup()
 
 
-def _wait_for_exit(processes: set[psutil.Process]) -> None:
-    deadline = time.monotonic() + EXIT_SECONDS
+def plain_traceback(error: Content) -> str:
+    """That of an `error` message, without its colours."""
+    return re.sub(r"\x1b\[[\d;]*m", "", "\n".join(error["traceback"]))
+
+
+def running(process: psutil.Process) -> bool:
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.Error:
+        return False
+
+
+def kill(processes: Iterable[psutil.Process]) -> None:
     for process in processes:
         with contextlib.suppress(psutil.Error):
-            while process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
-                if time.monotonic() > deadline:
-                    return
-                time.sleep(0.02)
+            process.kill()
 
 
-@contextlib.contextmanager
-def started(folder: Path) -> Iterator[Kernel]:
-    with tempfile.TemporaryDirectory(prefix="mpnb-check-", ignore_cleanup_errors=True) as name:
-        scratch = Path(name)
-        manager = KernelManager(
-            # With nowhere to look for installed kernels, "python3" means this interpreter.
-            kernel_name="python3",
-            kernel_spec_manager=KernelSpecManager(kernel_dirs=[]),
-            connection_file=str(scratch / "kernel.json"),
-        )
-        if sys.platform != "win32" and len(os.fsencode(name)) < 90:  # A socket's path is limited.
-            manager.transport, manager.ip = "ipc", str(scratch / "kernel")
-        # A colleague has neither this user's start-up files nor the extensions that they load.
-        env = os.environ | {"IPYTHONDIR": str(scratch / "ipython"), "PYTHONSTARTUP": ""}
-        with (scratch / "stderr").open("ab") as log, open(os.devnull, "wb") as nowhere:
-            try:
-                manager.start_kernel(cwd=folder, env=env, stdout=nowhere, stderr=log)
-            except OSError as error:
-                raise CannotCheck(f"the kernel did not start: {error}") from None
-        kernel = Kernel(manager, scratch / "stderr")
-        try:
-            kernel.connect()
-            yield kernel
-        finally:
-            kernel.close()
+def wait_for_exit(processes: Sequence[psutil.Process], seconds: float = EXIT_SECONDS) -> None:
+    """`psutil.wait_procs` would go on waiting for a zombie that is not our child."""
+    deadline = time.monotonic() + seconds
+    while any(map(running, processes)) and time.monotonic() < deadline:
+        time.sleep(0.02)

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import re
 import weakref
 from typing import Any
 
+from mpnb.base import log
 from mpnb.base.errors import TransferError
 from mpnb.base.host import host
 from mpnb.base.patching import patcher
@@ -33,7 +33,7 @@ def _make_skeleton(stock: Any, *args: Any) -> Any:
     if match and int(match[2]) != os.getpid():
         cls = identity.find(match[1])
         if cls is None and host.in_worker:
-            with contextlib.suppress(TransferError):
+            with log.ignoring(TransferError, doing="fetching a notebook's class"):
                 cls = receiver.definition(match[1])
         if cls is not None:
             _recognised[id(cls)] = cls

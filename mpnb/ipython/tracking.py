@@ -10,6 +10,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+from mpnb.base import log
 from mpnb.base.host import Origin, host
 from mpnb.base.patching import patcher
 from mpnb.ipython.numbering import cell_numbers
@@ -70,7 +71,7 @@ class Tracker:
             self._end(self.running.pop(), succeeded=False)
 
     def visit(self, tree: ast.AST) -> ast.AST:
-        with contextlib.suppress(RecursionError):
+        with log.ignoring(RecursionError, doing="reading a cell"):
             record.read(tree)
         return tree
 

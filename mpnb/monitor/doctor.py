@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import glob
 import importlib.metadata
 import multiprocessing
@@ -13,6 +12,7 @@ import time
 from collections.abc import Iterator
 
 import mpnb
+from mpnb.base import log
 from mpnb.base.errors import one_line, size_text
 from mpnb.monitor import gauges, snapshot
 from mpnb.system import machine
@@ -101,7 +101,7 @@ def _openmp() -> str:
 
 def _devices() -> str:
     found = []
-    with contextlib.suppress(Exception):
+    with log.ignoring(Exception, doing="asking about GPUs"):
         for device in gauges.gpus():
             library = gauges.nvml()
             total = library.nvmlDeviceGetMemoryInfo(device).total

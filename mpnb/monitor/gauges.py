@@ -8,6 +8,7 @@ import time
 import weakref
 from typing import Any
 
+from mpnb.base import log
 from mpnb.system import machine
 from mpnb.workers.warm import starting
 from mpnb.workers.worker import Worker
@@ -106,7 +107,7 @@ def gpus() -> list[Any]:
 def gpu_memory_by_pid() -> dict[int, int]:
     held: dict[int, int] = {}
     if library := nvml():
-        with contextlib.suppress(library.NVMLError):
+        with log.ignoring(library.NVMLError, doing="reading GPU memory"):
             for device in gpus():
                 for process in library.nvmlDeviceGetComputeRunningProcesses(device):
                     if process.usedGpuMemory is not None:  # Windows drivers do not say.

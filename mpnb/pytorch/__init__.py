@@ -1,13 +1,14 @@
 """torch's part. Nothing here is imported until the notebook imports torch.
 
-support             what is added to the tables of `transfer`: models, generators, settings
+support             the reducers of models and generators
 tensors, storages   how a tensor crosses, and how its memory does
 devices             the choice between CUDA IPC and a copy, as pure functions
 loaders             a `DataLoader`'s iterator, in the notebook
 batches, fetching   its channels; its worker's side, with retries and skipping
 kernel_loading      the same loader under the fallback
-epochs              findings about a loader
+epochs, persistence findings about a loader
 launcher            `mpnb.launch`
 ranks, stores       one machine's ranks, and where they meet
-nodes, agent        a launch across several machines
+nodes, agent        a launch across several machines, as the kernel and as torch's agent see it
+cluster             what those two say to each other
 """

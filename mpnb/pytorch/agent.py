@@ -6,7 +6,6 @@ other's failures only if a collective breaks, so these also post them in the ren
 
 from __future__ import annotations
 
-import contextlib
 import json
 import logging
 import math
@@ -20,7 +19,7 @@ from torch.distributed import DistError
 from torch.distributed.elastic.agent.server import api as elastic
 from torch.distributed.elastic.rendezvous import RendezvousError, RendezvousParameters, registry
 
-from mpnb.base import threads
+from mpnb.base import log, threads
 from mpnb.base.errors import one_line
 from mpnb.base.messages import Message
 from mpnb.pytorch import stores
@@ -98,7 +97,7 @@ class _Agent(elastic.SimpleElasticAgent):  # type: ignore[misc]
         threads.start("heartbeat", self._keep_beating, None)  # The others notice a silence.
 
     def _keep_beating(self) -> None:
-        with contextlib.suppress(DistError):
+        with log.ignoring(DistError, doing="telling other machines that this one lives"):
             while True:
                 time.sleep(_BEAT)
                 if self.board:
@@ -166,7 +165,7 @@ class _Agent(elastic.SimpleElasticAgent):  # type: ignore[misc]
     def part(self, *, is_host: bool) -> None:
         """The host stays until all have the news. The rest see it go, lest a new launch join it."""
         if board := self.board:
-            with contextlib.suppress(DistError):
+            with log.ignoring(DistError, doing="leaving a launch"):
                 board.count("left", 1)
                 _wait(
                     lambda: board.count("left") >= self.cluster.nodes - len(board.lost) and is_host

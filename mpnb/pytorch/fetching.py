@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import contextlib
 import reprlib
 import sys
 from typing import Any
 
 import torch
 
-from mpnb.base import journal
+from mpnb.base import journal, log
 from mpnb.base.errors import TransferError, one_line
 from mpnb.base.options import options
 from mpnb.pytorch import storages
@@ -67,7 +66,9 @@ def fetch_samples(stock: Any, fetcher: Any, index: Any) -> Any:
     if fetcher.auto_collation and not _reads_one_by_one(dataset):
         if slot is not None:
             slot.sample = (b"in " + _key_text(index))[:127]
-        with contextlib.suppress(Exception if patient else ()):  # type: ignore[arg-type]
+        if not patient:
+            return stock(fetcher, index)
+        with log.ignoring(Exception, doing="reading a batch, which is now read sample by sample"):
             return stock(fetcher, index)
     samples, failures = [], list[Any]()
     for key in index if fetcher.auto_collation else [index]:

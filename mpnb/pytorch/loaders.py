@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from torch.utils.data import _DatasetKind, _utils, dataloader
 
-from mpnb.base import journal
+from mpnb.base import journal, log
 from mpnb.base.host import host
 from mpnb.fallback import switch
 from mpnb.namespace.bytecode import Reads
@@ -313,7 +313,9 @@ class MonitoredIterator:
         end_all(context.workers, "hand-over", patience=0)
         for reader in context.inbox.readers:
             reader.join(5)
-        with contextlib.suppress(Exception):  # What does not arrive whole is loaded again.
+        with log.ignoring(
+            Exception, doing="collecting finished batches"
+        ):  # What does not arrive whole is loaded again.
             while True:
                 number, data = self._data_queue.get(timeout=0)
                 if len(self._task_info.get(number, ())) == 1:

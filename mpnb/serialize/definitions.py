@@ -25,7 +25,7 @@ _FUNCTION_ATTRIBUTES = (
 )  # fmt: skip
 
 expected_names: set[str] = set()  # Names that the delivery now being unpacked will bind.
-# In a worker, `holdings` puts its choice here. It is given a function's code and script's prefix.
+# In a worker, the receiver puts its choice here. It is given a function's code and script's prefix.
 builtins_for: list[Callable[[CodeType, str], Any]] = []
 
 

@@ -14,7 +14,7 @@ import sys
 from types import CodeType, FunctionType
 from typing import Any
 
-from mpnb.base import journal
+from mpnb.base import journal, log
 from mpnb.base.host import host, place
 from mpnb.namespace import bytecode, identity, serials, syntax
 from mpnb.namespace.bytecode import Reads
@@ -307,5 +307,5 @@ def _or_kept(copied: Any, name: str, value: Any) -> Any:
 def remove(name: str) -> None:
     if module := modules.pop(name, None):
         sys.modules.pop(name, None)
-        with contextlib.suppress(OSError):
+        with log.ignoring(OSError, doing="removing a cell's module"):
             os.unlink(module.file)

@@ -13,6 +13,7 @@ from importlib.machinery import ExtensionFileLoader, ModuleSpec, SourceFileLoade
 from types import CodeType, ModuleType
 from typing import Any, NamedTuple
 
+from mpnb.base import log
 from mpnb.base.host import host
 from mpnb.base.patching import patcher
 from mpnb.namespace import identity, scripts
@@ -101,7 +102,10 @@ def _read_scripts() -> None:
         file = script.namespace.get("__file__")
         if script.prefix not in _script_sources and isinstance(file, str):
             _script_sources[script.prefix] = b""
-            with contextlib.suppress(OSError, SyntaxError, ValueError), open(file, "rb") as text:
+            with (
+                log.ignoring(OSError, SyntaxError, ValueError, doing=f"reading {file}"),
+                open(file, "rb") as text,
+            ):
                 source = _script_sources[script.prefix] = text.read(_MAX_SOURCE)
                 record.read_imports(ast.parse(source))
 
@@ -177,7 +181,7 @@ def import_quietly(name: str) -> None:
     process: Any = multiprocessing.current_process()
     process._inheriting = True  # Stops a script with no main guard from starting workers for ever.
     try:
-        with contextlib.suppress(Exception, SystemExit):
+        with log.ignoring(Exception, SystemExit, doing=f"importing {name}"):
             importlib.import_module(name)
     finally:
         del process._inheriting

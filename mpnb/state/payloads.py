@@ -103,7 +103,7 @@ class _NotPlain(Exception):
 
 
 class PlainPickler(pickle.Pickler):
-    """Numbers, text and containers of them need none of a `Packer`'s care, nor its cost."""
+    """Numbers, text and containers of them need none of a `Pickler`'s care, nor its cost."""
 
     def __init__(self) -> None:
         self._pieces: list[bytes] = []
@@ -152,7 +152,7 @@ class TaskPickler(Pickler):
 
 
 def pack_task(call: TaskCall, sender: GlobalsSender, named: set[str]) -> Payload:
-    """Also puts what the task reaches in the ledger, and adds the first such names to `named`."""
+    """Also gives the sender what the task reaches, and adds the first such names to `named`."""
     pickler = TaskPickler(call, sender, named)
     try:
         data = pickler.pack()

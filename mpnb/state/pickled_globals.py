@@ -116,7 +116,7 @@ class GlobalsSnapshot:
 
 
 class Reference(NamedTuple):
-    """Stands for a parcel's object inside a later parcel."""
+    """Stands for a pickled global's object inside a later one."""
 
     pickled: PickledGlobal
 

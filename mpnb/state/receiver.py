@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterable, Iterator
 from types import CodeType, ModuleType
 from typing import Any, NamedTuple
 
+from mpnb.base import log
 from mpnb.base.errors import TransferError, message, one_line
 from mpnb.base.host import host
 from mpnb.base.messages import Request
@@ -129,7 +130,7 @@ class GlobalsReceiver:
     def receive(
         self, manifest: Manifest, contents: Contents | None = None, then: int | None = None
     ) -> Any:
-        """Bring the namespace up to a frame. Returns the object of parcel `then`."""
+        """Bring the namespace up to a snapshot. Returns the object of the pickle `then`."""
         with self.unpacking():
             self._contents |= contents or {}
             self._absent.clear()
@@ -190,7 +191,7 @@ class GlobalsReceiver:
         return found
 
     def is_loading(self, key: int) -> bool:
-        """Whether it, or a parcel that it needs, is being unpacked now."""
+        """Whether it, or a pickled global that it needs, is being unpacked now."""
         return bool(self._loading) and not self._loading.isdisjoint(self._closure([key]))
 
     def _collect(self, keys: Iterable[int]) -> None:
@@ -456,7 +457,7 @@ def explain_missing(error: BaseException) -> BaseException:
     qualified = (_prefix_of(frames[-1].f_globals) if frames else "") + name
     if qualified in variables or qualified in receiver.held:
         return error
-    with contextlib.suppress(OSError, EOFError):
+    with log.ignoring(OSError, EOFError, doing="asking for a global"):
         reason = receiver.make_present(qualified)
         if reason is None and qualified in variables:
             fix = f"name `{name}` in the task's own code, or pass it as an argument"

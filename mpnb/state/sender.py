@@ -452,7 +452,7 @@ class GlobalsSender(SentGlobals):
             return self.snapshot
 
     def successor(self) -> GlobalsSender:
-        """A ledger for the same workers that keeps nothing alive, once they have it all."""
+        """A sender for the same workers that keeps nothing alive, once they have it all."""
         sent = {name: b.serial for name, b in self.bindings.items() if b.pickled}
         return GlobalsSender(self._cell_modules, self.inherited | sent)
 

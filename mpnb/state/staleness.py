@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import contextlib
 import pickle
 import time
 import zlib
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
+from mpnb.base import log
 from mpnb.base.host import Origin, host
 from mpnb.serialize import inspection, memory
 from mpnb.serialize.base_pickler import TooLarge
@@ -65,7 +65,7 @@ class _Outliner(inspection.Fingerprinter):
 
 def _outline(value: Any, limit: int | None) -> tuple[bytes, list[_Block]] | None:
     outliner = _Outliner(limit)
-    with contextlib.suppress(Exception, TooLarge):
+    with log.ignoring(Exception, TooLarge, doing="comparing a global"):
         outliner.dump(value)
         return outliner.digest.hash.digest(), [block for _, block in outliner.blocks.values()]
     return None

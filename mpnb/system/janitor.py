@@ -16,6 +16,7 @@ import tempfile
 import threading
 import time
 
+from mpnb.base import log
 from mpnb.base.host import host
 from mpnb.base.messages import Request
 from mpnb.system import Channel, Child, Handle, start_python
@@ -75,7 +76,7 @@ class Janitor:
 
     def forget(self, duty: int | str) -> None:
         if host.ask:
-            with contextlib.suppress(OSError, EOFError):
+            with log.ignoring(OSError, EOFError, doing="telling the janitor"):
                 host.ask(Forget(duty))
             return
         with self._lock:

@@ -22,6 +22,7 @@ import weakref
 from collections.abc import Iterable, Sequence
 from typing import Any, Literal
 
+from mpnb.base import log
 from mpnb.system.owner import Owner
 
 __all__ = [
@@ -72,7 +73,7 @@ def _make_room(descriptor: int) -> None:
     """Raise the soft limit on open files before mpnb's own descriptors use it up."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     if soft != hard and 0 < soft < descriptor * 2:
-        with contextlib.suppress(ValueError, OSError):
+        with log.ignoring(ValueError, OSError, doing="raising the limit on descriptors"):
             wanted = max(soft * 2, descriptor * 2)
             resource.setrlimit(resource.RLIMIT_NOFILE, (min(wanted, hard % 2**63), hard))
 

@@ -14,6 +14,7 @@ import sys
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from mpnb.base import log
 from mpnb.base.patching import patcher
 from mpnb.system.installation import installed_folders
 
@@ -80,7 +81,9 @@ class _Bundle:
         if not self._new:
             return
         draft = f"{self._path}.{os.getpid()}"
-        with contextlib.suppress(OSError):  # The disk is full, or another is reading it.
+        with log.ignoring(
+            OSError, doing="saving bytecode"
+        ):  # The disk is full, or another is reading it.
             try:
                 with open(draft, "wb") as file:
                     file.write(marshal.dumps(self._held | self._new))

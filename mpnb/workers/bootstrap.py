@@ -18,6 +18,7 @@ import time
 import weakref
 from typing import Any, NoReturn
 
+from mpnb.base import log
 from mpnb.base.errors import TransferError
 from mpnb.base.host import Origin, host
 from mpnb.base.log import logger
@@ -77,13 +78,13 @@ def catch_crashes() -> None:
 
 def flush() -> None:
     for stream in sys.stdout, sys.stderr:
-        with contextlib.suppress(Exception):
+        with log.ignoring(OSError, ValueError, AttributeError, doing="flushing output"):
             stream.flush()
 
 
 def _enter_deleted_folder() -> None:
     """As the notebook is in one, where a relative path finds nothing."""
-    with contextlib.suppress(OSError):
+    with log.ignoring(OSError, doing="standing in a deleted folder"):
         os.chdir(folder := tempfile.mkdtemp())
         os.rmdir(folder)
 
@@ -203,7 +204,7 @@ def _wind_up(forked: bool) -> None:
         return  # The buffers that it inherited are the notebook's to write.
     files = [value for value in gc.get_objects() if issubclass(type(value), _FILE)]
     for file in sorted(files, key=lambda file: not isinstance(file, io.TextIOWrapper)):
-        with contextlib.suppress(Exception):
+        with log.ignoring(Exception, doing="flushing a file"):
             file.flush()
             if type(file).__module__ in ("gzip", "bz2", "lzma"):
                 file.close()

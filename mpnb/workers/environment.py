@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import itertools
 import os
@@ -12,7 +11,7 @@ import time
 from dataclasses import dataclass
 from typing import Any
 
-from mpnb.base import journal
+from mpnb.base import journal, log
 from mpnb.base.options import options
 from mpnb.state import settings
 from mpnb.system import machine
@@ -110,7 +109,7 @@ def _apply_limits(limits: dict[str, Any]) -> None:
 
         time.tzset()
         os.umask(limits["umask"])
-        with contextlib.suppress(OSError, ValueError):
+        with log.ignoring(OSError, ValueError, doing="setting resource limits"):
             for name, pair in limits["resources"].items():
                 resource.setrlimit(getattr(resource, name), pair)
             if "cores" in limits:

@@ -57,7 +57,7 @@ class StartupData(Message):
     trackers: dict[str, Handle]
     manifest: Manifest
     contents: Contents
-    process: int | None  # The parcel that holds the `Process`, unless the worker was forked.
+    process: int | None  # The pickle that holds the `Process`, unless the worker was forked.
     script: Heading | None  # The heading of the one that `%run` is running.
     dills_main: Heading | tuple[()] | None
 

@@ -16,7 +16,7 @@ from collections.abc import Iterator
 from multiprocessing import spawn
 from typing import Any, NamedTuple
 
-from mpnb.base import threads
+from mpnb.base import log, threads
 from mpnb.base.log import logger
 from mpnb.base.options import options
 from mpnb.serialize import memory
@@ -74,7 +74,7 @@ def _conditions() -> Any:
 
 
 def _bundle() -> str | None:
-    with contextlib.suppress(OSError):
+    with log.ignoring(OSError, doing="making a folder for bytecode"):
         return os.path.join(janitor.folder(), "bytecode") if quick_imports.IS_NEEDED else None
     return None
 
@@ -243,7 +243,9 @@ class WarmStart:
                     self._due = time.monotonic() + _REPLACE_AFTER
                     continue
                 self._due, wanted = None, self._wanted
-            with contextlib.suppress(OSError, EOFError):  # Workers then start cold.
+            with log.ignoring(
+                OSError, EOFError, doing="preparing workers"
+            ):  # Workers then start cold.
                 self._top_up(wanted)
 
     def _top_up(self, wanted: list[str]) -> None:

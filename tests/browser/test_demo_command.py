@@ -8,8 +8,9 @@ import psutil
 import pytest
 
 from mpnb.cli.demo import examples
+from mpnb.cli.kernel import kill
 from tests.browser.lab import Lab, expect
-from tests.kernel import TIMEOUT, end_leftovers, posix_only, running, wait_until
+from tests.kernel import TIMEOUT, posix_only, running, wait_until
 
 pytestmark = [pytest.mark.browser, posix_only]
 
@@ -48,5 +49,5 @@ def test_lab_opens_copies_on_the_named_demo(tmp_path, page):
         assert server.wait(TIMEOUT) == 0
         wait_until(lambda: not any(map(running, family)))
     finally:
-        end_leftovers(family + (server.children(recursive=True) if running(server) else []))
+        kill(family + (server.children(recursive=True) if running(server) else []))
     assert (copies / "07_ddp.ipynb").read_text() == "edited"

@@ -164,7 +164,7 @@ def test_what_a_spawn_safe_cell_registers_is_registered_once(kernel):
     kernel.run("""
         %%spawn_safe
         @plugins.step
-        def rehearsed(value): return value + ["rehearsed"]
+        def replayed(value): return value + ["replayed"]
 
         @plugins.handles("one")
         def one(): return 1
@@ -180,7 +180,7 @@ def test_what_a_spawn_safe_cell_registers_is_registered_once(kernel):
             plugins.models._items == {"Tiny": Tiny},
         ))
     """)
-    assert kernel.value("seen") == (["first", "plain", "rehearsed", "set up"], 1, True, True)
+    assert kernel.value("seen") == (["first", "plain", "replayed", "set up"], 1, True, True)
     assert cell.output == ""
 
 

@@ -3,7 +3,7 @@
 command                           takes each file through the steps below
 reading, parsing                  a file becomes cells, and a cell becomes a syntax tree
 analysis                          follows the cells once for each of `platforms`
-running, kernel                   `--run`
+running                           `--run`
 findings, reporting               what is said, as text or JSON
 
 The follower runs nothing. It tracks `values`, and each layer of it extends the one before:

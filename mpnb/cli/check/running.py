@@ -2,18 +2,19 @@
 
 import ast
 import contextlib
+import os
 import re
 import signal
 import sys
+import tempfile
 import threading
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from mpnb.cli import kernel as kernels
-from mpnb.cli.check.findings import LOAD_FIX, Finding, Report
+from mpnb.cli.check.findings import LOAD_FIX, CannotCheck, Finding, Report
 from mpnb.cli.check.reading import Cell
-from mpnb.cli.kernel import Kernel, Reply
+from mpnb.cli.kernel import Content, DidNotStart, Kernel
 
 PROBE_SECONDS = 30
 INTERRUPT_SECONDS = 3
@@ -56,7 +57,7 @@ def run_cells(cells: list[Cell], folder: Path, timeout: float, report: Report) -
     uses_dill = any(re.search(r"\b(multiprocess|datasets|pathos)\b", cell.source) for cell in cells)
     packages = ["multiprocessing", *(["multiprocess"] if uses_dill else [])]
     told: set[tuple[str, str]] = set()
-    with _exit_on_terminate(), kernels.started(folder) as kernel:
+    with _exit_on_terminate(), _clean_kernel(folder) as kernel:
         _send_privately(kernel, DEFAULT_TO_SPAWN, packages=packages)
         for cell in cells:
             failure, responsive = _run_cell(kernel, cell, timeout)
@@ -70,6 +71,18 @@ def run_cells(cells: list[Cell], folder: Path, timeout: float, report: Report) -
                 if cell is not cells[-1]:
                     report.notes.append(f"the cells after cell {cell.number} were not run")
                 return
+
+
+@contextlib.contextmanager
+def _clean_kernel(folder: Path) -> Iterator[Kernel]:
+    """A colleague has neither this user's start-up files nor the extensions that they load."""
+    with tempfile.TemporaryDirectory(prefix="mpnb-check-", ignore_cleanup_errors=True) as empty:
+        try:
+            kernel = Kernel(folder, os.environ | {"IPYTHONDIR": empty, "PYTHONSTARTUP": ""})
+        except DidNotStart as error:
+            raise CannotCheck(str(error)) from None
+        with kernel:
+            yield kernel
 
 
 def _run_cell(kernel: Kernel, cell: Cell, timeout: float) -> tuple[Finding | None, bool]:
@@ -94,7 +107,7 @@ def _run_cell(kernel: Kernel, cell: Cell, timeout: float) -> tuple[Finding | Non
         fix = "run this cell by hand: native code crashed, memory ran out, or it ends the process"
         return Finding(cell.number, None, "kernel_died", "the kernel died under spawn", fix), False
 
-    kernel.interrupt()
+    kernel.manager.interrupt_kernel()
     reply = kernel.wait(request, INTERRUPT_SECONDS)
     if match := lost_task():
         message = f"hangs under spawn: a Pool worker could not find `{match[1] or match[2]}`"
@@ -106,7 +119,7 @@ def _run_cell(kernel: Kernel, cell: Cell, timeout: float) -> tuple[Finding | Non
     return Finding(cell.number, line, "hang", message, fix), reply is not None
 
 
-def _error(cell: Cell, reply: Reply, line: int | None) -> Finding:
+def _error(cell: Cell, reply: Content, line: int | None) -> Finding:
     name, text = reply.get("ename", "error"), str(reply.get("evalue", ""))
     lines = [each.strip() for each in text.splitlines() if each.strip()] or [""]
     fix = "if the cell works under fork, " + LOAD_FIX + "; otherwise mend the error"

@@ -3,13 +3,13 @@
 facets, buffers   how to read and write the parts of an object without running its code
 marks, changes    whether any of many objects has changed, and how one has
 baseline          each package as its import left it, and what has changed since
-watcher           takes the baseline as each import ends
+import_hook       takes the baseline as each import ends
 reference         corrects the baseline of what was imported before mpnb was loaded
-places            what is not watched, since it describes the process or follows some other way
+exclusions        what is not watched, since it describes the process or follows some other way
 policy            which changes to an installed package are sent, and which are warned of
 authorship        whether it was the user's code that made a change
 setups            what `--setup` cells did, which workers repeat
-mirror            what a group of workers has, and the update that it lacks
+sender            what a group of workers has, and the update that it lacks
 graph             the objects that an update holds
-delivery          in a worker: applies updates, as their packages are imported
+updates           in a worker: applies updates, as their packages are imported
 """

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import weakref
 from collections.abc import Iterable
@@ -10,6 +9,7 @@ from dataclasses import dataclass, field
 from types import ModuleType
 from typing import Any, Protocol
 
+from mpnb.base import log
 from mpnb.base.errors import one_line
 from mpnb.base.host import host
 from mpnb.namespace import identity
@@ -154,7 +154,7 @@ class ModulesSender:
         with baseline.lock:
             for package in list(baseline.packages.values()):
                 # The fork is exact regardless. `catch_up` reports what cannot be compared.
-                with contextlib.suppress(Exception):
+                with log.ignoring(Exception, doing=f"noting what fork gives of {package.name}"):
                     self._inherit(package)
 
     def _inherit(self, package: Package) -> None:
@@ -327,7 +327,7 @@ class ModulesSender:
         return pickled
 
     def _hold_definitions(self, draft: Draft) -> None:
-        """In parcels of their own, so that no global depends on a package's update."""
+        """Each in a pickle of its own, so that no global depends on a package's update."""
         wanted = draft.walk.notebooks
         if draft.package.is_own and any(b"__subclasses__" in s for s in imports.own_sources()):
             classes = (
@@ -335,7 +335,7 @@ class ModulesSender:
             )
             wanted = wanted + [cls for base in classes for cls in graph.descendants(base)]
         for definition in filter(identity.name_of, wanted):
-            with contextlib.suppress(paths.Refused):
+            with log.ignoring(paths.Refused, doing="pickling a definition that a module holds"):
                 self._globals.hold(definition)
 
     def _note_displaced(self, some: list[Change]) -> None:
