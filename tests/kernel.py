@@ -59,6 +59,7 @@ __import__("mpnb.monitor").monitor.stop()
 %unload_ext mpnb
 for name in "exc", "value", "traceback":
     vars(__import__("sys")).pop("last_" + name, None)
+get_ipython().InteractiveTB.tb = None
 """
 # Unloading keeps these helpers for as long as any worker lives.
 COLLECT = """

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+Reduction = tuple[object, ...] | str  # As `__reduce__` gives.
+
 
 class Call:
     """Arrives as the result of `function(*arguments)`."""
