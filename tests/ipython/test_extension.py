@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from tests.kernel import Kernel
+from tests.kernel import Kernel, needs_torch
 
 
 @pytest.mark.parametrize(
@@ -88,6 +88,61 @@ def test_unloading_undoes_every_patch():
         """)
         assert "not found" in kernel.fail("%mpnb status").error
         assert not [p for p in kernel.descendants() if "from mpnb" in " ".join(p.cmdline())]
+
+
+PYTHON_AS_IT_IS = """
+import builtins, copyreg, gc, os, signal, sys, warnings
+def python_as_it_is():
+    found = {}
+    for name, module in list(sys.modules.items()):
+        if name.partition(".")[0] in ("__main__", "mpnb"):
+            continue
+        owners = [module, *(v for v in vars(module).values() if issubclass(type(v), type))]
+        for owner in owners:
+            for key, value in vars(owner).items():
+                if callable(value) or type(value) in (classmethod, staticmethod, property):
+                    found[id(owner), key] = f"{name}: {key}", value
+    shell = get_ipython()
+    lists = [
+        sys.meta_path, sys.path_hooks, sys.path, gc.callbacks, shell.ast_transformers,
+        shell.input_transformers_cleanup, shell.input_transformers_post, shell.configurables,
+        *shell.events.callbacks.values(), *shell.magics_manager.magics.values(),
+        shell.kernel.control_handlers.values(), vars(shell.kernel), vars(shell), vars(builtins),
+        os.environ.items(), [sys.gettrace(), sys.getprofile(), sys.getrecursionlimit()],
+    ]
+    return found, [*map(list, lists)]
+def is_ours(value):
+    function = getattr(value, "__func__", value)
+    code = function.__code__ if type(function) is type(is_ours) else None
+    return bool(code) and os.path.dirname(sys.modules["mpnb"].__file__) in code.co_filename
+"""
+
+
+@needs_torch
+def test_python_is_the_same_after_work_and_an_unload_as_before_the_load():
+    with Kernel(load=False) as kernel:
+        kernel.run("import concurrent.futures.process, multiprocessing.pool, dill, numpy")
+        kernel.run(PYTHON_AS_IT_IS)
+        kernel.run("""
+            shell = get_ipython()
+            shell.run_line_magic("config", ""), shell.kernel.io_loop  # What they add is not ours.
+            before, lists_before = python_as_it_is()
+        """)
+        kernel.run("%load_ext mpnb\n%mpnb method spawn\nimport torch, joblib")
+        kernel.run("""
+            with multiprocessing.Pool(1) as pool: pool.apply(lambda: numpy.ones(1))
+            list(torch.utils.data.DataLoader([1], num_workers=1))
+            from mpnb.base.patching import patcher
+            assert {"multiprocessing.pool.Pool.map", "sys.meta_path"} <= set(patcher.names())
+        """)
+        kernel.run("%unload_ext mpnb")
+        kernel.run("after, lists_after = python_as_it_is()")
+        assert kernel.value("patcher.names()") == []
+        assert kernel.value("[name for name, value in after.values() if is_ours(value)]") == []
+        changed = "[n for k, (n, v) in before.items() if k in after and after[k][1] is not v]"
+        assert kernel.value(changed) == []
+        different = "[repr(set(map(repr, a)) ^ set(map(repr, b))) for a, b in zip(lists_before, lists_after) if a != b]"
+        assert kernel.value(different) == []
 
 
 def test_a_living_pool_and_a_module_survive_a_reload(kernel):
