@@ -55,6 +55,7 @@ def codes():
 """
 LET_GO = """
 __import__("mpnb.monitor").monitor.stop()
+__import__("sys").modules["mpnb.workers.worker"].history.clear()  # It has tracebacks too.
 %reset -f
 %unload_ext mpnb
 for name in "exc", "value", "traceback":

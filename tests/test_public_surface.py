@@ -19,7 +19,7 @@ SIGNATURES = {
     "single_process": "(on=True)",
     "status": "()",
     "unload_ipython_extension": "(shell)",
-    "why": "(obj)",
+    "why": "(obj, name=None)",
 }
 ERRORS = {"TransferError": (pickle.PicklingError, TypeError), "WorkerCrash": (RuntimeError,)}
 # The default, then other values that are taken.

@@ -10,11 +10,14 @@ import warnings
 from collections.abc import Callable, Iterator, MutableMapping
 from importlib.machinery import ModuleSpec
 from types import ModuleType
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from mpnb.base import journal
 from mpnb.base.errors import one_line
 from mpnb.base.log import logger
+
+if TYPE_CHECKING:
+    from importlib.abc import Loader
 
 Stock = Callable[..., Any]  # The function that a replacement stands in for: its first argument.
 Action = Callable[[ModuleType], object]
@@ -55,6 +58,7 @@ class Patcher:
         self._before: dict[str, list[_Hook]] = {}
         self._after: dict[str, list[_Hook]] = {}
         self._finding: set[str] = set()
+        self._about_to_run: set[str] = set()  # In `sys.modules`, but still empty.
 
     def names(self) -> list[str]:
         """Of the patches in force, oldest first."""
@@ -153,7 +157,7 @@ class Patcher:
 
     def when_imported(self, name: str, feature: str, action: Action, before: bool = False) -> None:
         """Now, if it has been imported. With `before`, the action comes before its code runs."""
-        if module := sys.modules.get(name):
+        if (module := sys.modules.get(name)) and (before or name not in self._about_to_run):
             _Hook(feature, action).run(module)
             return
         (self._before if before else self._after).setdefault(name, []).append(
@@ -170,29 +174,34 @@ class Patcher:
         finally:
             self._finding.discard(name)
         if spec and hasattr(spec.loader, "exec_module"):
-            spec.loader = _HookedLoader(spec.loader, self._before, self._after)  # type: ignore[assignment]
+            spec.loader = _HookedLoader(spec.loader, self._execute)  # type: ignore[assignment]
         return spec
+
+    def _execute(self, loader: Loader, module: ModuleType) -> None:
+        name = module.__name__
+        self._about_to_run.add(name)
+        try:
+            for hook in self._before.pop(name, []):
+                hook.run(module)
+        finally:
+            self._about_to_run.discard(name)
+        loader.exec_module(module)
+        for hook in self._after.pop(name, []):
+            hook.run(module)
 
 
 class _HookedLoader:
     """Stands in for a module's loader until the module runs."""
 
-    def __init__(
-        self, loader: Any, before: dict[str, list[_Hook]], after: dict[str, list[_Hook]]
-    ) -> None:
-        self._loader, self._before, self._after = loader, before, after
+    def __init__(self, loader: Any, execute: Callable[[Loader, ModuleType], None]) -> None:
+        self._loader, self._execute = loader, execute
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._loader, name)
 
     def exec_module(self, module: Any) -> None:
         module.__loader__ = module.__spec__.loader = self._loader
-        name = module.__name__
-        for hook in self._before.pop(name, []):
-            hook.run(module)
-        self._loader.exec_module(module)
-        for hook in self._after.pop(name, []):
-            hook.run(module)
+        self._execute(self._loader, module)
 
 
 patcher = Patcher()

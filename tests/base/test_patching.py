@@ -71,6 +71,15 @@ def test_a_hook_that_fails_turns_off_only_itself(patcher, library, capsys, befor
     assert "the first feature failed, and is off (ZeroDivisionError" in capsys.readouterr().err
 
 
+def test_a_patch_asked_for_just_before_a_module_runs_waits_until_it_has(patcher, library):
+    def patch(module):
+        assert not hasattr(module, "double")
+        patcher.wrap(library, "double", lambda stock, x: stock(x) + 1)
+
+    patcher.when_imported(library, "support", patch, before=True)
+    assert importlib.import_module(library).double(2) == 5
+
+
 def test_a_missing_name_is_a_warning(patcher, library):
     patcher.wrap(library, "Gone.method", print)
     with pytest.warns(UserWarning, match=r"a_library has no Gone\.method"):

@@ -111,6 +111,8 @@ def python_as_it_is():
         os.environ.items(), [sys.gettrace(), sys.getprofile(), sys.getrecursionlimit()],
     ]
     return found, [*map(list, lists)]
+def same(one, other):  # ipykernel binds some methods afresh for each cell.
+    return one is other or (type(one) is type(get_ipython().ev) and one == other)
 def is_ours(value):
     function = getattr(value, "__func__", value)
     code = function.__code__ if type(function) is type(is_ours) else None
@@ -139,7 +141,7 @@ def test_python_is_the_same_after_work_and_an_unload_as_before_the_load():
         kernel.run("after, lists_after = python_as_it_is()")
         assert kernel.value("patcher.names()") == []
         assert kernel.value("[name for name, value in after.values() if is_ours(value)]") == []
-        changed = "[n for k, (n, v) in before.items() if k in after and after[k][1] is not v]"
+        changed = "[n for k, (n, v) in before.items() if k in after and not same(after[k][1], v)]"
         assert kernel.value(changed) == []
         different = "[repr(set(map(repr, a)) ^ set(map(repr, b))) for a, b in zip(lists_before, lists_after) if a != b]"
         assert kernel.value(different) == []
