@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import inspect
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -128,8 +129,9 @@ class Record:
 def running_cell_frame() -> FrameType | None:
     frame: FrameType | None = sys._getframe()
     while frame:
-        is_top = frame.f_code.co_name.startswith(("<module>", "<cell line"))  # IPython 7's name.
-        if is_top and frame.f_code.co_filename in host.cell_numbers:
+        code = frame.f_code
+        is_function_or_class = code.co_flags & inspect.CO_OPTIMIZED or code.co_name.isidentifier()
+        if code.co_filename in host.cell_numbers and not is_function_or_class:
             return frame
         frame = frame.f_back
     return None

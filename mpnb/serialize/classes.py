@@ -54,7 +54,7 @@ def reduce_class(pickler: BasePickler, cls: type, token: str) -> tuple[Any, ...]
         if name not in MADE_WITH_THE_CLASS and name not in body and not _is_layout(cls, value)
     }
     if "get_ipython" in (own.get("__pydantic_parent_namespace__") or ()):
-        attributes["__pydantic_parent_namespace__"] = None  # On IPython 7, it is every global.
+        attributes["__pydantic_parent_namespace__"] = None  # It has captured every global.
     if own.get("__annotate_func__") or own.get("__annotate__"):
         attributes["__annotations__"] = definitions.annotations_of(cls)
     if isinstance(annotations := attributes.get("__annotations__"), dict):
