@@ -56,6 +56,7 @@ def codes():
 LET_GO = """
 __import__("mpnb.monitor").monitor.stop()
 __import__("sys").modules["mpnb.workers.worker"].history.clear()  # It has tracebacks too.
+__import__("os").chdir("/")  # `%reset` fails in a folder that has been deleted.
 %reset -f
 %unload_ext mpnb
 for name in "exc", "value", "traceback":
@@ -64,7 +65,8 @@ get_ipython().InteractiveTB.tb = None
 """
 # Unloading keeps these helpers for as long as any worker lives.
 COLLECT = """
-import gc, mpnb.system.janitor, mpnb.workers.warm
+import gc, multiprocessing, mpnb.system.janitor, mpnb.workers.warm
+multiprocessing.active_children()  # Until then it keeps each process that was never joined.
 gc.collect()
 mpnb.workers.warm.warm.release()
 mpnb.system.janitor.janitor.dismiss_if_idle()
