@@ -12,7 +12,7 @@ import signal
 import threading
 import time
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any
 
@@ -30,7 +30,7 @@ from mpnb.workers.worker import end_all
 _GRACE = 0.1  # For the submitter to come and wait.
 
 
-def _look_into(job: Job, function: Any) -> None:
+def _look_into(job: Job, function: Callable[..., Any]) -> None:
     """Find out whether the job's code reads variables, and whether any of them is shared."""
     waiting_names: list[str | None] = [None]
     seen = set()

@@ -11,7 +11,7 @@ import threading
 import traceback
 from multiprocessing import Pipe
 from multiprocessing.connection import _ConnectionBase
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from mpnb.base.threads import Thread
 from mpnb.fallback import switch
@@ -20,8 +20,11 @@ from mpnb.state.payloads import pack_copy, unpack
 from mpnb.system import Handle
 from mpnb.workers import start, tracebacks, waiting
 
+if TYPE_CHECKING:
+    from multiprocessing.process import BaseProcess
 
-def stand_in_for(process: Any) -> ThreadPopen | None:
+
+def stand_in_for(process: BaseProcess) -> ThreadPopen | None:
     users = any(map(ownership.is_users_code, [start.target_of(process), type(process)]))
     return ThreadPopen(process) if switch.is_on() and users else None
 
@@ -36,7 +39,7 @@ def _with_own_pipes(value: Any) -> Any:
     return {k: _with_own_pipes(v) for k, v in value.items()} if type(value) is dict else value
 
 
-def _copy_of(process: Any) -> Any:
+def _copy_of(process: BaseProcess) -> Any:
     """Both sides close their ends of a pipe, so the thread must not have the notebook's."""
     if payload := pack_copy(process):
         return unpack(payload.data, payload.handles, "The process")
@@ -48,7 +51,7 @@ def _copy_of(process: Any) -> Any:
 class ThreadPopen:
     method = "thread"
 
-    def __init__(self, process: Any) -> None:
+    def __init__(self, process: BaseProcess) -> None:
         self.pid = os.getpid()
         self.returncode: int | None = None
         self._reader, self._writer = Pipe(duplex=False)

@@ -10,6 +10,7 @@ import functools
 import sys
 import weakref
 from collections.abc import Iterator
+from types import ModuleType
 from typing import Any
 
 from mpnb.namespace.ownership import is_users_code
@@ -60,7 +61,7 @@ def _search(_token: object) -> tuple[list[tuple[Name, Name]], list[tuple[Name, A
     return sorted(named), unnamed
 
 
-def _read(module: Any) -> dict[tuple[Name, Name | int], type | None]:
+def _read(module: ModuleType) -> dict[tuple[Name, Name | int], type | None]:
     named, unnamed = _search(module.get_cache_token())
     alive = ((base, reference()) for base, reference in unnamed)
     return {**dict.fromkeys(named), **{(b, id(cls)): cls for b, cls in alive if cls is not None}}

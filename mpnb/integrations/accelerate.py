@@ -6,11 +6,11 @@ import os
 import sys
 from typing import Any
 
-from mpnb.base.patching import patcher
+from mpnb.base.patching import Stock, patcher
 from mpnb.workers.bootstrap import this_worker
 
 
-def join_ranks_on_the_cpu(stock: Any, state: Any, *args: Any, **kwargs: Any) -> None:
+def join_ranks_on_the_cpu(stock: Stock, state: Any, *args: Any, **kwargs: Any) -> None:
     """With no GPU, ranks that were not told `cpu=True` would each train alone, and not say so."""
     if this_worker.kind == "rank" and os.environ.get("WORLD_SIZE", "1") != "1":
         has_device = sys.modules["torch"].accelerator.is_available() or "torch_xla" in sys.modules

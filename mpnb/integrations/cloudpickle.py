@@ -10,7 +10,7 @@ from typing import Any
 from mpnb.base import log
 from mpnb.base.errors import TransferError
 from mpnb.base.host import host
-from mpnb.base.patching import patcher
+from mpnb.base.patching import Stock, patcher
 from mpnb.namespace import identity
 from mpnb.state.other_picklers import overlay
 from mpnb.state.receiver import receiver
@@ -19,7 +19,7 @@ _TRACKER_ID = re.compile(r"([0-9a-f]{10}\.\d+)/(\d+)")  # A token, and the proce
 _recognised: weakref.WeakValueDictionary[int, type] = weakref.WeakValueDictionary()
 
 
-def _tracker_id(stock: Any, cls: type) -> Any:
+def _tracker_id(stock: Stock, cls: type) -> Any:
     tracked = stock.__globals__["_DYNAMIC_CLASS_TRACKER_BY_CLASS"]
     is_ours = isinstance(cls, type) and (cls.__module__ == "__main__" or identity.known_token(cls))
     if is_ours and (cls not in tracked or _TRACKER_ID.fullmatch(tracked[cls])):
@@ -28,7 +28,7 @@ def _tracker_id(stock: Any, cls: type) -> Any:
     return stock(cls)
 
 
-def _make_skeleton(stock: Any, *args: Any) -> Any:
+def _make_skeleton(stock: Stock, *args: Any) -> Any:
     match = _TRACKER_ID.fullmatch(args[-2] or "")
     if match and int(match[2]) != os.getpid():
         cls = identity.find(match[1])
@@ -41,7 +41,7 @@ def _make_skeleton(stock: Any, *args: Any) -> Any:
     return stock(*args)
 
 
-def _set_class_state(stock: Any, cls: type, state: Any) -> Any:
+def _set_class_state(stock: Stock, cls: type, state: Any) -> Any:
     if _recognised.pop(id(cls), None) is None:
         return stock(cls, state)
     if host.in_worker:  # A worker's changes to a class stay in that worker.

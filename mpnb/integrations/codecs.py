@@ -6,6 +6,7 @@ import codecs
 import encodings
 import functools
 import gc
+from types import ModuleType
 from typing import Any
 
 from mpnb.base.host import host
@@ -16,7 +17,7 @@ _HANDLERS, _CODECS = "codec error handlers", "codec search functions"
 
 
 @functools.cache
-def registries() -> tuple[dict[str, Any] | None, list[Any] | None]:
+def registries() -> tuple[dict[str, object] | None, list[object] | None]:
     """The interpreter's own two, known by what they begin with. `gc.freeze` can hide them."""
     strict, search = codecs.strict_errors, encodings.search_function
     holders = gc.get_referrers(strict, search)
@@ -31,7 +32,7 @@ def _is_added(name: str, handler: Any) -> bool:
     return getattr(handler, "__name__", "") not in (name, f"{name}_errors")
 
 
-def _stock_name(handler: Any) -> Any:
+def _stock_name(handler: Any) -> str:
     """The built-in handlers cannot be pickled."""
     name = getattr(handler, "__name__", "")
     return name if getattr(codecs, name, None) is handler else handler
@@ -43,7 +44,7 @@ def _read_handlers(_: Any) -> dict[str, Any]:
     return {n: _stock_name(h) for n, h in list(handlers.items()) if _is_added(n, h)}
 
 
-def _apply_handlers(module: Any, handlers: dict[str, Any]) -> None:
+def _apply_handlers(module: ModuleType, handlers: dict[str, Any]) -> None:
     replaced = (name for name in last_applied(_HANDLERS) or () if hasattr(module, f"{name}_errors"))
     for name, handler in ({name: f"{name}_errors" for name in replaced} | handlers).items():
         module.register_error(name, getattr(module, handler) if type(handler) is str else handler)
@@ -55,7 +56,7 @@ def _read_searches(_: Any) -> list[Any]:
     return [*filter(is_users_code, searches)]
 
 
-def _apply_searches(module: Any, searches: list[Any]) -> None:
+def _apply_searches(module: ModuleType, searches: list[Any]) -> None:
     for search in [*(last_applied(_CODECS) or ()), *searches]:
         module.unregister(search)
     for search in searches:

@@ -6,7 +6,7 @@ from types import FunctionType
 from typing import Any
 
 from mpnb.base.host import host
-from mpnb.base.patching import patcher
+from mpnb.base.patching import Stock, patcher
 from mpnb.namespace import bytecode, scripts
 from mpnb.serialize import inspection
 from mpnb.serialize.classes import MADE_WITH_THE_CLASS
@@ -15,14 +15,14 @@ from mpnb.state.other_picklers import overlay
 from mpnb.state.receiver import asking_builtins, receiver
 
 
-def _locate(stock: Any, definition: Any, *args: Any, **kwargs: Any) -> Any:
+def _locate(stock: Stock, definition: object, *args: Any, **kwargs: Any) -> Any:
     """dill calls it for each function that it saves."""
     if type(definition) is FunctionType:
         note_dilled(definition)
     return stock(definition, *args, **kwargs)
 
 
-def _make_function(stock: Any, compiled: Any, namespace: Any, *args: Any, **kwargs: Any) -> Any:
+def _make_function(stock: Stock, compiled: Any, namespace: Any, *args: Any, **kwargs: Any) -> Any:
     script = scripts.of_namespace(namespace) if host.in_worker else None
     if not (script or (host.in_worker and namespace is host.main_namespace)):
         return stock(compiled, namespace, *args, **kwargs)
@@ -38,7 +38,7 @@ def _make_function(stock: Any, compiled: Any, namespace: Any, *args: Any, **kwar
         namespace["__builtins__"] = usual
 
 
-def _essence(attributes: Any) -> dict[str, Any]:
+def _essence(attributes: Any) -> dict[str, object]:
     """The code and the data of a class. A copy has the same."""
     found: dict[str, Any] = {}
     for name, value in attributes.items():
@@ -52,7 +52,7 @@ def _essence(attributes: Any) -> dict[str, Any]:
     return found
 
 
-def _make_type(stock: Any, meta: type, *args: Any) -> Any:
+def _make_type(stock: Stock, meta: type, *args: Any) -> Any:
     """dill gives a class no id, so it is the notebook's if it has the same name and contents."""
     if host.in_worker and len(args) == 3 and args[2].get("__module__") == "__main__":
         name, bases, attributes = args

@@ -8,19 +8,19 @@ import sys
 from types import ModuleType
 from typing import Any
 
-from mpnb.base.patching import patcher
+from mpnb.base.patching import Stock, patcher
 
 _using_default: set[int] = set()
 
 
-def _workers_asked(stock: Any, *args: Any, **kwargs: Any) -> Any:
+def _workers_asked(stock: Stock, *args: Any, **kwargs: Any) -> Any:
     try:
         return inspect.signature(stock).bind_partial(*args).arguments["num_workers"]
     except (KeyError, TypeError):
         return kwargs.get("num_workers")
 
 
-def keep_fastai_workers(stock: Any, loader: Any, *args: Any, **kwargs: Any) -> None:
+def keep_fastai_workers(stock: Stock, loader: Any, *args: Any, **kwargs: Any) -> None:
     """fastai sets `num_workers` to 0 in Windows notebooks and on macOS."""
     stock(loader, *args, **kwargs)
     asked = _workers_asked(stock, loader, *args, **kwargs)
@@ -28,7 +28,7 @@ def keep_fastai_workers(stock: Any, loader: Any, *args: Any, **kwargs: Any) -> N
         loader.fake_l.num_workers = asked
 
 
-def note_fastai_default(stock: Any, loader: Any, *args: Any, **kwargs: Any) -> None:
+def note_fastai_default(stock: Stock, loader: Any, *args: Any, **kwargs: Any) -> None:
     """Its default is a worker for each core, which no one on those systems has asked for."""
     if _workers_asked(stock, loader, *args, **kwargs) is None:
         _using_default.add(id(loader))

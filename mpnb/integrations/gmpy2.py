@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from typing import Any
+from types import ModuleType
 
 from mpnb.state.settings import Entries, Table
 
 
-def _read_gmpy2(gmpy2: Any) -> dict[str, Any]:
+def _read_gmpy2(gmpy2: ModuleType) -> dict[str, object]:
     context = gmpy2.get_context()
     parts = {name: getattr(context, name) for name in dir(context) if not name.startswith("_")}
     return {name: part for name, part in parts.items() if isinstance(part, int)}

@@ -6,6 +6,7 @@ import importlib
 import os
 import sys
 from pickle import PicklingError
+from types import ModuleType
 from typing import Any
 
 from mpnb.serialize.base_pickler import BasePickler
@@ -35,7 +36,7 @@ def _reopen_hdf5(path: str, options: dict[str, Any], name: str | None) -> Any:
     return file if name is None else file[name]
 
 
-def _read_hdf5(h5py: Any) -> dict[str, Any]:
+def _read_hdf5(h5py: ModuleType) -> dict[str, object]:
     names = "track_order", "complex_names", "bool_names"
     return {name: getattr(h5py.get_config(), name) for name in names}
 

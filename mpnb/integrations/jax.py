@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+from types import ModuleType
 from typing import Any
 
 from mpnb.state.settings import Entries, Table
@@ -17,11 +18,11 @@ def _plain(value: Any) -> Any:
     return (value.platform, value.id) if hasattr(value, "device_kind") else value
 
 
-def _read(jax: Any) -> dict[str, Any]:
+def _read(jax: ModuleType) -> dict[str, Any]:
     return {n: v if type(v) in _PLAIN else _plain(v) for n, v in jax.config.values.items()}
 
 
-def _put(jax: Any, name: str, value: Any) -> None:
+def _put(jax: ModuleType, name: str, value: object) -> None:
     if name not in (values := jax.config.values):
         return  # It belongs to a part of jax that no cell imported.
     if isinstance(values[name], enum.Enum):

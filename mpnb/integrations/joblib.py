@@ -5,18 +5,18 @@ from __future__ import annotations
 import pickle
 from typing import Any
 
-from mpnb.base.patching import patcher
+from mpnb.base.patching import Stock, patcher
 from mpnb.namespace import identity
 from mpnb.state.payloads import pack_queue_item
 
 
-def pickle_definitions(stock: Any, pickler: Any, *args: Any, **kwargs: Any) -> None:
+def pickle_definitions(stock: Stock, pickler: Any, *args: Any, **kwargs: Any) -> None:
     """Its pool's queues use plain pickle, to which this adds the notebook's code."""
     stock(pickler, *args, **kwargs)
     pickler.reducer_override = _reduce_definition
 
 
-def _reduce_definition(value: Any) -> Any:
+def _reduce_definition(value: object) -> Any:
     if not identity.is_definition(value) or identity.is_importable(value):
         return NotImplemented
     return pickle.loads, (pack_queue_item(value),)

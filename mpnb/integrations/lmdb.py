@@ -16,12 +16,15 @@ import sys
 import weakref
 from collections.abc import Callable, Iterator
 from pickle import PicklingError, UnpicklingError
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from mpnb.base.host import host
 from mpnb.serialize.base_pickler import BasePickler
-from mpnb.serialize.calls import Call
+from mpnb.serialize.calls import Call, Reduction
 from mpnb.serialize.locating import WRITABLE, path_named
+
+if TYPE_CHECKING:
+    from lmdb import Environment, Transaction
 
 _RECORD = struct.Struct("IHHNNNNN")  # How the main database describes a named one.
 _MOST_NAMES = 10_000
@@ -31,7 +34,7 @@ _known: weakref.WeakSet[Any] = weakref.WeakSet()
 _kept: set[Any] = set()  # A database does not keep its environment open.
 
 
-def _environments() -> Iterator[Any]:
+def _environments() -> Iterator[object]:
     """LMDB has no list of them, and the collector sees only what holds one."""
     yield from list(_known)
     kind = sys.modules["lmdb"].Environment
@@ -54,19 +57,19 @@ def _environment_where(holds: Callable[[Any], object]) -> Any:
     return None
 
 
-def _data_file(environment: Any) -> str:
+def _data_file(environment: Environment) -> str:
     path = environment.path()
     return path_named(os.path.join(path, "data.mdb") if environment.flags()["subdir"] else path)
 
 
-def _records(environment: Any, most: int | None = None) -> dict[bytes, tuple[int, ...]]:
+def _records(environment: Environment, most: int | None = None) -> dict[bytes, tuple[int, ...]]:
     """The sizes of what may be named databases. Opening one here would use up a slot."""
     with environment.begin(buffers=True) as transaction:
         items = itertools.islice(transaction.cursor(), most)
         return {bytes(k): _RECORD.unpack(v)[2:7] for k, v in items if len(v) == _RECORD.size}
 
 
-def _sample(transaction: Any, database: Any) -> tuple[bytes, bool]:
+def _sample(transaction: Transaction, database: Any) -> tuple[bytes, bool]:
     """A digest of its first items, and whether those are all."""
     digest, size = hashlib.blake2b(), 0
     for key, value in transaction.cursor(database):
@@ -76,7 +79,7 @@ def _sample(transaction: Any, database: Any) -> tuple[bytes, bool]:
     return digest.digest(), True
 
 
-def _reduce_environment(environment: Any) -> Any:
+def _reduce_environment(environment: Environment) -> Reduction:
     flags, details = environment.flags(), environment.info()
     if not flags["readonly"]:
         raise PicklingError(WRITABLE)
@@ -104,7 +107,7 @@ def _open(file: str, flags: dict[str, bool], sizes: dict[str, int]) -> Any:
     return environment
 
 
-def _database_in(environment: Any, transaction: Any, database: Any) -> Call | None:
+def _database_in(environment: Environment, transaction: Transaction, database: Any) -> Call | None:
     """None for the main database. `database` is None for the transaction's own."""
     sizes, sample = transaction.stat(database), _sample(transaction, database)
     if sizes == environment.stat() and sample == _sample(transaction, environment.open_db()):
@@ -118,7 +121,7 @@ def _database_in(environment: Any, transaction: Any, database: Any) -> Call | No
     return Call(_open_database, environment, names, sample, database and database.flags())
 
 
-def _open_database(environment: Any, names: list[bytes], sample: Any, flags: Any) -> Any:
+def _open_database(environment: Environment, names: list[bytes], sample: Any, flags: Any) -> Any:
     _kept.add(environment)
     found = list(_open_all(environment, names))
     if len(names) > 1:
@@ -130,7 +133,7 @@ def _open_database(environment: Any, names: list[bytes], sample: Any, flags: Any
     raise UnpicklingError(f"cannot tell which of the LMDB databases {names} this one is")
 
 
-def _open_all(environment: Any, names: Any) -> Iterator[Any]:
+def _open_all(environment: Environment, names: Any) -> Iterator[Any]:
     for name in names:
         with contextlib.suppress(sys.modules["lmdb"].Error):  # A value of just that length.
             yield environment.open_db(name, create=False)
@@ -151,12 +154,12 @@ def _reduce_database(database: Any) -> Any:
     return call.reduction if call else (_main_database, (environment,))
 
 
-def _main_database(environment: Any) -> Any:
+def _main_database(environment: Environment) -> Any:
     _kept.add(environment)
     return environment.open_db()
 
 
-def _reduce_transaction(transaction: Any) -> Any:
+def _reduce_transaction(transaction: Transaction) -> Any:
     environment = _owner(lambda candidate: transaction.stat(candidate.open_db()))
     if transaction.id() != environment.info()["last_txnid"]:
         raise PicklingError("the database has been written to since this transaction began")
@@ -165,7 +168,7 @@ def _reduce_transaction(transaction: Any) -> Any:
     return _begin, (environment, database, buffers, transaction.id())
 
 
-def _begin(environment: Any, database: Any, buffers: bool, number: int) -> Any:
+def _begin(environment: Environment, database: Any, buffers: bool, number: int) -> Any:
     _kept.add(environment)
     # A transaction can use only the databases that were opened before it.
     list(_open_all(environment, _records(environment, _MOST_NAMES)))
@@ -175,7 +178,7 @@ def _begin(environment: Any, database: Any, buffers: bool, number: int) -> Any:
     return transaction
 
 
-def _reduce_cursor(_cursor: Any) -> Any:
+def _reduce_cursor(_cursor: Any) -> bool:
     raise PicklingError("a cursor does not tell its transaction; make it in the worker")
 
 
@@ -187,7 +190,7 @@ _BY_NAME = {
 }
 
 
-def _reduce(_pickler: BasePickler, value: Any) -> Any:
+def _reduce(_pickler: BasePickler, value: object) -> Any:
     kind = type(value)
     modules = (sys.modules.get(name) for name in ("lmdb.cpython", "lmdb.cffi"))
     if all(getattr(module, kind.__name__, None) is not kind for module in modules):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import sys
 from dataclasses import dataclass, field
+from types import ModuleType
 from typing import Any
 
 from mpnb.namespace import ownership
@@ -26,7 +27,7 @@ class Attached:
     parts: list[Any] = field(compare=False)
 
 
-def _describe(part: Any) -> Any:
+def _describe(part: Any) -> tuple[object, ...]:
     inner = [getattr(part, "formatter", None), *getattr(part, "filters", ())]
     plain = [item for item in getattr(part, "__dict__", {}).items() if type(item[1]) in paths.ATOMS]
     return id(part), plain, [_describe(each) for each in inner if each is not None]
@@ -50,7 +51,7 @@ def _is_users(part: Any) -> bool:
     )
 
 
-def _read_loggers(module: Any) -> dict[Key, Any]:
+def _read_loggers(module: ModuleType) -> dict[Key, object]:
     values: dict[Key, Any] = {}
     for name, logger in [(None, module.root), *list(module.root.manager.loggerDict.items())]:
         if type(logger) is logging.PlaceHolder or name == _KERNELS_OWN:
@@ -65,7 +66,7 @@ def _read_loggers(module: Any) -> dict[Key, Any]:
     return values
 
 
-def _put(module: Any, key: Key, value: Any) -> None:
+def _put(module: ModuleType, key: Key, value: Any) -> None:
     name, kind = key
     logger = module.getLogger(name)
     if kind == "level":
@@ -85,7 +86,7 @@ def _attach(logger: logging.Logger, kind: str, parts: list[Any]) -> None:
     attached[:] = [part for part in attached if not _is_users(part)] + parts
 
 
-def _drop(module: Any, key: Key) -> None:
+def _drop(module: ModuleType, key: Key) -> None:
     name, kind = key
     _put(module, key, _DEFAULTS.get(kind, Attached([], _is_librarys(name), [])))
 

@@ -6,9 +6,13 @@ import contextlib
 import os
 import pickle
 import sys
-from typing import Any
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
 
 from mpnb.state.settings import Entries, Setting, Table, differs
+
+if TYPE_CHECKING:
+    from matplotlib.colors import Colormap
 
 _FILE_BACKENDS = "agg", "cairo", "pdf", "pgf", "ps", "svg"  # Others need a window or a kernel.
 _NOT_FOR_WORKERS = "backend", "backend_fallback", "interactive"
@@ -16,7 +20,7 @@ _NOT_FOR_WORKERS = "backend", "backend_fallback", "interactive"
 _pickled: dict[str, tuple[Any, Any]] = {}
 
 
-def _read_parameters(matplotlib: Any) -> dict[str, Any]:
+def _read_parameters(matplotlib: ModuleType) -> dict[str, object]:
     # As plain dicts, since looking up "backend" would choose one and import it.
     defaults = dict(dict.items(matplotlib.rcParamsDefault))
     return {
@@ -27,20 +31,20 @@ def _read_parameters(matplotlib: Any) -> dict[str, Any]:
     }
 
 
-def _put_parameter(matplotlib: Any, name: str, value: Any) -> None:
+def _put_parameter(matplotlib: ModuleType, name: str, value: object) -> None:
     dict.__setitem__(matplotlib.rcParams, name, value)
 
 
-def _drop_parameter(matplotlib: Any, name: str) -> None:
+def _drop_parameter(matplotlib: ModuleType, name: str) -> None:
     _put_parameter(matplotlib, name, dict.get(matplotlib.rcParamsDefault, name))
 
 
-def _read_backend(matplotlib: Any) -> str | None:
+def _read_backend(matplotlib: ModuleType) -> str | None:
     name = str(dict.get(matplotlib.rcParams, "backend"))
     return name if name.lower() in _FILE_BACKENDS else None
 
 
-def _apply_backend(matplotlib: Any, name: str | None) -> None:
+def _apply_backend(matplotlib: ModuleType, name: str | None) -> None:
     _put_parameter(matplotlib, "interactive", False)
     if not (name or _read_backend(matplotlib)):
         return
@@ -50,7 +54,7 @@ def _apply_backend(matplotlib: Any, name: str | None) -> None:
         _put_parameter(matplotlib, "backend", name or "agg")
 
 
-def _read_colormaps(matplotlib: Any) -> dict[str, Any]:
+def _read_colormaps(matplotlib: ModuleType) -> dict[str, object]:
     """Libraries add hundreds. The registry keeps its own copies, so each is pickled only once."""
     registry, found = matplotlib.colormaps, {}
     for name, colormap in list(registry._cmaps.items())[len(registry._builtin_cmaps) :]:
@@ -60,23 +64,23 @@ def _read_colormaps(matplotlib: Any) -> dict[str, Any]:
     return found
 
 
-def _as_bytes(colormap: Any) -> Any:
+def _as_bytes(colormap: Colormap) -> Any:
     with contextlib.suppress(pickle.PicklingError, AttributeError, TypeError):
         if b"__main__" not in (data := pickle.dumps(colormap)):
             return data
     return colormap  # It holds the notebook's code, which only mpnb's pickler can send.
 
 
-def _put_colormap(matplotlib: Any, name: str, colormap: Any) -> None:
+def _put_colormap(matplotlib: ModuleType, name: str, colormap: Colormap) -> None:
     colormap = pickle.loads(colormap) if isinstance(colormap, bytes) else colormap
     matplotlib.colormaps.register(colormap, name=name, force=True)
 
 
-def _read_fonts(module: Any) -> list[str]:
+def _read_fonts(module: ModuleType) -> list[str]:
     return [os.fspath(font.fname) for font in module.fontManager.ttflist]
 
 
-def _apply_fonts(module: Any, files: list[str]) -> None:
+def _apply_fonts(module: ModuleType, files: list[str]) -> None:
     known = set(_read_fonts(module))
     for file in dict.fromkeys(files):
         if file not in known and os.path.isfile(file):

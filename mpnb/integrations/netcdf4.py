@@ -9,6 +9,7 @@ from pickle import PicklingError
 from typing import Any
 
 from mpnb.serialize.base_pickler import BasePickler
+from mpnb.serialize.calls import Reduction
 from mpnb.serialize.locating import WRITABLE, path_named
 from mpnb.state.settings import Table, accessors
 
@@ -46,7 +47,7 @@ def _configure(variable: Any, options: dict[str, Any]) -> None:
         getattr(variable, _SETTERS[name])(value)
 
 
-def _reduce_dataset(_pickler: BasePickler, dataset: Any) -> Any:
+def _reduce_dataset(_pickler: BasePickler, dataset: Any) -> Reduction:
     library = sys.modules["netCDF4"]
     if type(dataset) is library.Group:
         return _member, (dataset.parent, "groups", dataset.name)
@@ -72,7 +73,7 @@ def _member(group: Any, kind: str, name: str) -> Any:
     return getattr(group, kind)[name]
 
 
-def _reduce_variable(_pickler: BasePickler, variable: Any) -> Any:
+def _reduce_variable(_pickler: BasePickler, variable: Any) -> Reduction:
     # Its options again, since the worker may have had the dataset before they were changed.
     return _find_variable, (variable.group(), variable._name, _options(variable))
 
@@ -82,7 +83,7 @@ def _find_variable(group: Any, name: str, options: dict[str, Any]) -> Any:
     return group.variables[name]
 
 
-def _reduce_dimension(_pickler: BasePickler, dimension: Any) -> Any:
+def _reduce_dimension(_pickler: BasePickler, dimension: Any) -> Reduction:
     return _member, (dimension.group(), "dimensions", dimension._name)
 
 

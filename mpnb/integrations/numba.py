@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from typing import Any
+from types import ModuleType
 
 from mpnb.state.settings import (
     Table,
@@ -12,7 +12,7 @@ from mpnb.state.settings import (
 )
 
 
-def _numba_threads(numba: Any) -> int | None:
+def _numba_threads(numba: ModuleType) -> int | None:
     # Asking would start its threads, after which it is not safe to fork.
     if not getattr(sys.modules.get("numba.np.ufunc.parallel"), "_is_initialized", False):
         return None

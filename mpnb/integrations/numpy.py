@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import sys
-from typing import Any
+from types import ModuleType
 
 from mpnb.base.patching import patcher
 from mpnb.serialize import memory
 from mpnb.state.settings import Entries, Table, accessors, attribute, keywords
 
 
-def _put_print_option(numpy: Any, name: str, value: Any) -> None:
+def _put_print_option(numpy: ModuleType, name: str, value: object) -> None:
     numpy.set_printoptions(**numpy.get_printoptions() | {name: value})
 
 

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from types import ModuleType
 from typing import Any
 
 from mpnb.state.settings import Entries, Table
 
 
-def _read(pandas: Any) -> dict[str, Any]:
+def _read(pandas: ModuleType) -> dict[str, Any]:
     config, values = pandas._config.config, {}
     for name in config._registered_options:  # `get_option` is slow, and warns.
         value = config._global_config
@@ -17,7 +18,7 @@ def _read(pandas: Any) -> dict[str, Any]:
     return values
 
 
-def _put(pandas: Any, name: str, value: Any) -> None:
+def _put(pandas: ModuleType, name: str, value: object) -> None:
     config = pandas._config.config
     if name in config._registered_options:
         pandas.set_option(name, value)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from types import ModuleType
 from typing import Any
 
 from mpnb.state.settings import Setting, Table, keywords
@@ -9,7 +10,7 @@ from mpnb.state.settings import Setting, Table, keywords
 _entered: list[Any] = []  # A context manager that is collected puts the old value back.
 
 
-def _apply_fft_workers(fft: Any, count: int) -> None:
+def _apply_fft_workers(fft: ModuleType, count: int) -> None:
     if count != fft.get_workers():
         _entered.append(fft.set_workers(count))
         _entered[-1].__enter__()

@@ -7,6 +7,7 @@ import operator
 import os
 import time
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 from mpnb.namespace.ownership import is_users_code
@@ -38,7 +39,7 @@ def _registry(
             last[:] = items, {key: value for key, value in items.items() if wanted(key, value)}
         return dict(last[1])
 
-    def put(loaded: Any, key: Any, value: Any) -> None:
+    def put(loaded: Any, key: object, value: object) -> None:
         if key in table(loaded) and not wanted(key, table(loaded)[key]):
             replaced[key] = table(loaded)[key]
         if register:
@@ -46,7 +47,7 @@ def _registry(
         else:
             table(loaded)[key] = value
 
-    def drop(loaded: Any, key: Any) -> None:
+    def drop(loaded: Any, key: object) -> None:
         table(loaded).pop(key, None)
         if key in replaced:
             table(loaded)[key] = replaced.pop(key)
@@ -59,54 +60,54 @@ def _is_users_reducer(kind: Any, reducer: Any) -> bool:
     return is_users and getattr(reducer, "__name__", "") != "reduce_ctype"
 
 
-def _is_added_to_sqlite(_key: Any, function: Any) -> bool:
+def _is_added_to_sqlite(_key: Any, function: Callable[..., Any]) -> bool:
     # IPython adds one for its history, and a worker would have to import IPython to have it.
     return not str(getattr(function, "__module__", "")).startswith(("sqlite3.", "IPython."))
 
 
-def _register_adapter(sqlite3: Any, key: tuple[type, type], adapter: Any) -> None:
+def _register_adapter(sqlite3: ModuleType, key: tuple[type, type], adapter: object) -> None:
     sqlite3.register_adapter(key[0], adapter)  # Which also sets a flag in C for the basic types.
 
 
-def _read_signals(module: Any) -> dict[int, Any]:
+def _read_signals(module: ModuleType) -> dict[int, object]:
     handlers = {n: module.getsignal(n) for n in range(1, module.NSIG) if n != module.SIGINT}
     return {n: h for n, h in handlers.items() if callable(h) and is_users_code(h)}
 
 
-def _read_umask(module: Any) -> int:
+def _read_umask(module: ModuleType) -> int:
     module.umask(mask := module.umask(0o077))
     return int(mask)
 
 
-def _read_stack_size(module: Any) -> int:
+def _read_stack_size(module: ModuleType) -> int:
     if size := module.stack_size():  # Asking sets it to 0.
         module.stack_size(size)
     return int(size)
 
 
-def _read_tracing(module: Any) -> int:
+def _read_tracing(module: ModuleType) -> int:
     return int(module.is_tracing() and module.get_traceback_limit())
 
 
-def _apply_tracing(module: Any, frames: int) -> None:
+def _apply_tracing(module: ModuleType, frames: int) -> None:
     if frames != _read_tracing(module):
         module.stop()
         if frames:
             module.start(frames)
 
 
-def _read_time_zone(module: Any) -> Any:
+def _read_time_zone(module: ModuleType) -> tuple[object, ...]:
     return os.environ.get("TZ"), module.tzname, module.timezone, module.altzone
 
 
-def _apply_time_zone(module: Any, zone: Any) -> None:
+def _apply_time_zone(module: ModuleType, zone: Any) -> None:
     if zone[1:] != _read_time_zone(module)[1:] and hasattr(time, "tzset"):
         os.environ.pop("TZ", None)
         os.environ.update({} if zone[0] is None else {"TZ": zone[0]})
         module.tzset()
 
 
-def _read_limits(_: Any) -> dict[int, tuple[int, int]]:
+def _read_limits(_: object) -> dict[int, tuple[int, int]]:
     if os.name != "posix":
         return {}
     resource = importlib.import_module("resource")
@@ -136,12 +137,12 @@ def _decimal(context_of: Callable[[Any], Any], *, flags: bool = False) -> Entrie
     """Flags have a line of their own, since ordinary arithmetic changes them."""
     part = "flags" if flags else "traps"
 
-    def read(module: Any) -> dict[str, Any]:
+    def read(module: ModuleType) -> dict[str, Any]:
         context = context_of(module)
         fields = {} if flags else {name: getattr(context, name) for name in _DECIMAL}
         return fields | {kind.__name__: is_on for kind, is_on in getattr(context, part).items()}
 
-    def put(module: Any, name: str, value: Any) -> None:
+    def put(module: ModuleType, name: str, value: object) -> None:
         if name in _DECIMAL:
             setattr(context_of(module), name, value)
         else:
@@ -150,12 +151,12 @@ def _decimal(context_of: Callable[[Any], Any], *, flags: bool = False) -> Entrie
     return Entries("decimal", read, put)
 
 
-def _read_dialects(csv: Any) -> dict[str, Any]:
+def _read_dialects(csv: ModuleType) -> dict[str, object]:
     dialects = {name: csv.get_dialect(name) for name in csv.list_dialects()}
     return {name: {f: getattr(dialect, f) for f in _DIALECT} for name, dialect in dialects.items()}
 
 
-def _drop_dialect(csv: Any, name: str) -> None:
+def _drop_dialect(csv: ModuleType, name: str) -> None:
     if name in csv.list_dialects():
         csv.unregister_dialect(name)
 

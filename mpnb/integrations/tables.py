@@ -9,6 +9,7 @@ from pickle import PicklingError
 from typing import Any
 
 from mpnb.serialize.base_pickler import BasePickler
+from mpnb.serialize.calls import Reduction
 from mpnb.serialize.locating import NOT_ON_DISK, WRITABLE, path_named, path_of
 
 # An array is its own iterator.
@@ -16,7 +17,7 @@ _ITERATION = "_init", "_start", "_stop", "_step", "_nrowsread", "_startb", "_sto
 _LEAF_STATE = *_ITERATION, "listarr", "nrowsinbuf", "_flavor"
 
 
-def _reduce_file(_pickler: BasePickler, file: Any) -> Any:
+def _reduce_file(_pickler: BasePickler, file: Any) -> Reduction:
     if not file.isopen:
         raise PicklingError("it has been closed")
     if file.mode != "r":
@@ -35,7 +36,7 @@ def _open(path: str, root: str, parameters: dict[str, Any]) -> Any:
     return importlib.import_module("tables").open_file(path, "r", root_uep=root, **parameters)
 
 
-def _reduce_node(_pickler: BasePickler, node: Any) -> Any:
+def _reduce_node(_pickler: BasePickler, node: Any) -> Reduction:
     own = vars(node)
     if not own.get("_v_isopen"):
         raise PicklingError("it has been closed")
@@ -52,7 +53,7 @@ def _find_node(file: Any, path: str, state: dict[str, Any]) -> Any:
     return node
 
 
-def _reduce_columns(_pickler: BasePickler, columns: Any) -> Any:
+def _reduce_columns(_pickler: BasePickler, columns: Any) -> Reduction:
     if hasattr(type(columns), "_f_col"):
         return _find_columns, (columns._v_table, columns._v_desc._v_pathname)
     return _find_columns, (columns.table, columns.pathname)
@@ -62,11 +63,11 @@ def _find_columns(table: Any, path: str) -> Any:
     return table.cols._f_col(path) if path.strip("/") else table.cols
 
 
-def _reduce_attributes(_pickler: BasePickler, attributes: Any) -> Any:
+def _reduce_attributes(_pickler: BasePickler, attributes: Any) -> Reduction:
     return getattr, (attributes._v_node, "_v_attrs")
 
 
-def _reduce_row(_pickler: BasePickler, _row: Any) -> Any:
+def _reduce_row(_pickler: BasePickler, _row: Any) -> bool:
     raise PicklingError("a table's row iterator cannot be copied; make it in the worker")
 
 

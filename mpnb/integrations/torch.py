@@ -33,23 +33,23 @@ _PRINTING = "precision", "threshold", "edgeitems", "linewidth", "sci_mode"
 _entered: list[Any] = []  # A guard that is collected puts the old mode back.
 
 
-def _name(dtype: Any) -> str:
+def _name(dtype: object) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-def _read_device(torch: Any) -> str | None:
+def _read_device(torch: ModuleType) -> str | None:
     """`get_default_device` can start CUDA, to learn the index."""
     modes = torch.overrides._get_current_function_mode_stack()
     devices = [str(mode.device) for mode in modes if type(mode).__name__ == "DeviceContext"]
     return devices[-1] if devices else None
 
 
-def _apply_device(torch: Any, device: str | None) -> None:
+def _apply_device(torch: ModuleType, device: str | None) -> None:
     if device != _read_device(torch):
         torch.set_default_device(device)
 
 
-def _apply_grad_mode(torch: Any, modes: tuple[bool, bool]) -> None:
+def _apply_grad_mode(torch: ModuleType, modes: tuple[bool, bool]) -> None:
     inference, grad = modes
     if inference != torch.is_inference_mode_enabled():
         _entered.append(torch.inference_mode(inference))
@@ -57,16 +57,16 @@ def _apply_grad_mode(torch: Any, modes: tuple[bool, bool]) -> None:
     torch.set_grad_enabled(grad)
 
 
-def _read_switches(torch: Any) -> dict[str, Any]:
+def _read_switches(torch: ModuleType) -> dict[str, object]:
     getters = {name: getattr(torch._C, f"_get_{name}", None) for name in _SWITCHES}
     return {name: getter() for name, getter in getters.items() if getter}
 
 
-def _put_switch(torch: Any, name: str, value: Any) -> None:
+def _put_switch(torch: ModuleType, name: str, value: object) -> None:
     getattr(torch._C, f"_set_{name}")(*(value if isinstance(value, tuple) else [value]))
 
 
-def _precision(torch: Any, key: Any) -> Any:
+def _precision(torch: ModuleType, key: Any) -> Any:
     # An old getter raises once the new way has been used, and an old version has no new way.
     with contextlib.suppress(RuntimeError, AttributeError):
         if isinstance(key, str):
@@ -74,11 +74,11 @@ def _precision(torch: Any, key: Any) -> Any:
         return torch._C._get_fp32_precision_getter(*key)
 
 
-def _read_precisions(torch: Any) -> dict[Any, Any]:
+def _read_precisions(torch: ModuleType) -> dict[object, object]:
     return {key: _precision(torch, key) for key in [*_OLD_PRECISIONS, *_PRECISIONS]}
 
 
-def _apply_precisions(torch: Any, values: dict[Any, Any]) -> None:
+def _apply_precisions(torch: ModuleType, values: dict[Any, Any]) -> None:
     for key, value in values.items():
         if value in (None, _precision(torch, key)):
             continue
@@ -88,14 +88,14 @@ def _apply_precisions(torch: Any, values: dict[Any, Any]) -> None:
             torch._C._set_fp32_precision_setter(*key, value)
 
 
-def _read_autocast(torch: Any) -> dict[str, Any]:
+def _read_autocast(torch: ModuleType) -> dict[str, object]:
     return {
         kind: (torch.is_autocast_enabled(kind), _name(torch.get_autocast_dtype(kind)))
         for kind in _AUTOCAST_DEVICES
     }
 
 
-def _put_autocast(torch: Any, kind: str, value: tuple[bool, str]) -> None:
+def _put_autocast(torch: ModuleType, kind: str, value: tuple[bool, str]) -> None:
     torch.set_autocast_enabled(kind, value[0])
     torch.set_autocast_dtype(kind, getattr(torch, value[1]))
 
@@ -104,7 +104,7 @@ def _flushes_denormals(_: Any) -> bool:
     return sys.float_info.min / 2 == 0  # It is a flag of the processor, and has no getter.
 
 
-def _apply_next_hook(torch: Any, number: int) -> None:
+def _apply_next_hook(torch: ModuleType, number: int) -> None:
     handles = torch.utils.hooks.RemovableHandle
     handles.next_id = max(handles.next_id, number)  # Or a new hook replaces an old one.
 

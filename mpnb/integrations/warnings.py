@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from types import ModuleType
 from typing import Any
 
 from mpnb.namespace import identity
@@ -12,7 +13,7 @@ _NAME = "warning filters"
 _awaited: set[str] = set()
 
 
-def _read(module: Any) -> list[Any]:
+def _read(module: ModuleType) -> list[Any]:
     # By name, so that a filter does not make the worker import a library that it would not have.
     return [
         (action, text, (c.__module__, c.__qualname__) if identity.is_importable(c) else c, *rest)
@@ -31,7 +32,7 @@ def _resolved(filters: list[Any]) -> list[Any]:
     return found
 
 
-def _apply(module: Any, filters: list[Any]) -> None:
+def _apply(module: ModuleType, filters: list[Any]) -> None:
     wanted, own = _resolved(filters), []
     if (before := last_applied(_NAME)) is not None:  # What the worker has added stays in front.
         known = wanted + _resolved(before)

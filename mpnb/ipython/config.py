@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from traitlets import All, Bool, Enum, Float, Int, List, TraitError, observe, validate
 from traitlets.config import Config, Configurable
@@ -10,6 +10,9 @@ from traitlets.config import Config, Configurable
 from mpnb.base import journal
 from mpnb.base.options import Options, options
 from mpnb.workers.warm import warm
+
+if TYPE_CHECKING:
+    from IPython.core.interactiveshell import InteractiveShell
 
 
 class Mpnb(Configurable):
@@ -45,7 +48,7 @@ class Mpnb(Configurable):
     )
 
     @classmethod
-    def for_shell(cls, shell: Any) -> Mpnb:
+    def for_shell(cls, shell: InteractiveShell) -> Mpnb:
         """IPython remembers a value that `%config` refused, and that must not stop a reload."""
         config = cls()
         for name, value in dict(shell.config.get("Mpnb", {})).items():

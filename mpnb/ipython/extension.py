@@ -6,7 +6,7 @@ import contextlib
 import sys
 import threading
 import traceback
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from mpnb import patches
 from mpnb.base.host import host
@@ -27,6 +27,8 @@ from mpnb.workers.warm import warm
 from mpnb.workers.worker import Worker, on_start
 
 if TYPE_CHECKING:
+    from IPython.core.interactiveshell import InteractiveShell
+
     from mpnb.ui.widget import Dashboard
 
 _undo = contextlib.ExitStack()
@@ -39,7 +41,7 @@ def dashboard() -> Dashboard:
     return Dashboard()
 
 
-def _auto_show(shell: Any, worker: Worker) -> None:
+def _auto_show(shell: InteractiveShell, worker: Worker) -> None:
     origin = host.origin
     if not (options.auto_show and isinstance(origin, CellOrigin)) or worker.kind == "helper":
         return
@@ -48,7 +50,7 @@ def _auto_show(shell: Any, worker: Worker) -> None:
         show_dashboard(shell)
 
 
-def load_ipython_extension(shell: Any) -> None:
+def load_ipython_extension(shell: InteractiveShell) -> None:
     _undo.close()
     config = Mpnb.for_shell(shell)
     _undo.callback(lambda: vars(options).update(vars(Options())))
@@ -75,7 +77,7 @@ def load_ipython_extension(shell: Any) -> None:
         control.install(kernel)
 
 
-def unload_ipython_extension(shell: Any) -> None:
+def unload_ipython_extension(shell: InteractiveShell) -> None:
     """Pools and loaders that are alive go on working until they are closed."""
     # `%reload_ext` is often re-run at the top of a notebook, and must not cost it its modules.
     if not any(

@@ -5,7 +5,7 @@ from __future__ import annotations
 import multiprocessing
 import sys
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING
 
 from IPython.core.error import UsageError
 from IPython.display import display
@@ -22,12 +22,15 @@ from mpnb.serialize.pickler import PACKAGES
 from mpnb.state import settings
 from mpnb.workers import crash
 
+if TYPE_CHECKING:
+    from IPython.core.interactiveshell import InteractiveShell
+
 CELL_MAGICS = ("spawn_safe", "single_process")
 _THE_REST_OF_THIS_CELL = "(the rest of this cell)"
 
 
 class Magics:
-    def __init__(self, shell: Any, tracker: Tracker) -> None:
+    def __init__(self, shell: InteractiveShell, tracker: Tracker) -> None:
         self.shell, self.tracker = shell, tracker
         self._warned_about: object = None
         self._commands: dict[str, tuple[Callable[..., object], bool]] = {
@@ -191,7 +194,7 @@ class Magics:
             print(f"In the kernel, {failure.description} ran without an error.")
 
 
-def show_dashboard(shell: Any) -> None:
+def show_dashboard(shell: InteractiveShell) -> None:
     if getattr(shell, "kernel", None) is None:
         print(monitor.render_text(monitor.status()))
     else:

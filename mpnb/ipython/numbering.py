@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import linecache
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from mpnb.base.patching import patcher
+from mpnb.base.patching import Stock, patcher
+
+if TYPE_CHECKING:
+    from IPython.core.interactiveshell import InteractiveShell
 
 
-def cell_numbers(shell: Any) -> dict[str, int]:
+def cell_numbers(shell: InteractiveShell) -> dict[str, int]:
     """A table that stays current. IPython keeps one from version 8, but Colab has 7."""
     numbers: dict[str, int] | None = getattr(shell.compile, "_filename_map", None)
     if numbers is not None:
@@ -17,7 +20,7 @@ def cell_numbers(shell: Any) -> dict[str, int]:
     earlier = getattr(linecache, "_ipython_cache", {})
     table = {name: history.get("".join(entry[2]).strip(), 0) for name, entry in earlier.items()}
 
-    def cache(stock: Any, compiler: Any, code: str, number: int = 0, **details: Any) -> str:
+    def cache(stock: Stock, compiler: Any, code: str, number: int = 0, **details: Any) -> str:
         name: str = stock(compiler, code, number, **details)
         table[name] = number
         return name

@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import sys
 import threading
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from mpnb.base.host import Origin, host
 
+if TYPE_CHECKING:
+    from IPython.core.interactiveshell import InteractiveShell
+
 
 class CellOrigin(Origin):
-    def __init__(self, shell: Any, cell: int | None) -> None:
+    def __init__(self, shell: InteractiveShell, cell: int | None) -> None:
         self.cell = cell
         self.has_dashboard = False
         self._kernel: Any = getattr(shell, "kernel", None)

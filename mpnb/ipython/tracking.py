@@ -8,7 +8,7 @@ import functools
 import traceback
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from mpnb.base import log
 from mpnb.base.host import Origin, host
@@ -23,6 +23,9 @@ from mpnb.state import imports, sender
 from mpnb.state.modules import import_hook, reference
 from mpnb.workers.output import pump
 from mpnb.workers.warm import warm
+
+if TYPE_CHECKING:
+    from IPython.core.interactiveshell import InteractiveShell
 
 
 @dataclass
@@ -40,7 +43,7 @@ class Tracker:
 
     _history_read = 1  # Kept across unloading.
 
-    def __init__(self, shell: Any) -> None:
+    def __init__(self, shell: InteractiveShell) -> None:
         self.shell = shell
         self.running: list[Running] = []
         self._warmed_at = -1

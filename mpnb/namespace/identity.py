@@ -58,7 +58,7 @@ def known_token(definition: object) -> str | None:
     return _tokens.get(id(definition), (None,))[0]
 
 
-def adopt(definition: Any, token: str) -> None:
+def adopt(definition: object, token: str) -> None:
     key, tokens = id(definition), _tokens
     _by_token[token] = definition
     if key not in tokens:
@@ -105,7 +105,7 @@ def look_up(namespace: Any, qualname: str) -> Any:
     return value
 
 
-def name_of(definition: Any) -> str:
+def name_of(definition: object) -> str:
     """Its qualified name, if the notebook or a script has it under its own, as pickle needs."""
     name = getattr(definition, "__qualname__", "")
     if definition is host.main_namespace.get(name):
@@ -120,7 +120,7 @@ def name_of(definition: Any) -> str:
     return next((script.prefix + name for script in homes), "")
 
 
-def is_named(definition: Any) -> bool:
+def is_named(definition: object) -> bool:
     return bool(name_of(definition))
 
 
@@ -134,7 +134,7 @@ def is_importable_module(name: object) -> bool:
     return bool(module_dict(top).get("__file__") or (spec and (spec.origin or spec.loader)))
 
 
-def is_importable(definition: Any) -> bool:
+def is_importable(definition: object) -> bool:
     """Whether another process gets the same thing by importing it."""
     # `functools.wraps` can make a cell's function claim to be a library's.
     if type(definition) is FunctionType and definition.__globals__ is host.main_namespace:

@@ -6,7 +6,6 @@ import functools
 import os
 import sys
 from types import ModuleType
-from typing import Any
 
 from mpnb.namespace import identity
 from mpnb.system.installation import installed_folders
@@ -23,7 +22,7 @@ def is_users(name: str) -> bool:
     return is_users_file(name, file_of(sys.modules.get(name)))
 
 
-def is_users_code(value: Any) -> bool:
+def is_users_code(value: object) -> bool:
     """Whether a function or a class comes from a cell or from the user's own file."""
     module = getattr(value, "__module__", None) or ""
     return module == "__main__" or (bool(module) and is_users(module))

@@ -50,7 +50,7 @@ class Script:
         if not self.anchors and _scripts and _scripts.get(self.prefix) is self:
             del _scripts[self.prefix]
 
-    def _living(self) -> list[Any]:
+    def _living(self) -> list[object]:
         return [a for reference in list(self.anchors.values()) if (a := reference()) is not None]
 
     @property
@@ -228,7 +228,7 @@ class _Variables:
         prefix, name = split(name)
         return vars(module_for(prefix, {})) if prefix else host.main_namespace, name
 
-    def __setitem__(self, name: str, value: Any) -> None:
+    def __setitem__(self, name: str, value: object) -> None:
         namespace, name = self._place(name)
         namespace[name] = value
 

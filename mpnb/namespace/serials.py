@@ -22,14 +22,14 @@ _stamps: dict[str, tuple[Witness, int]] = {}
 _strongly_held: set[str] = set()
 
 
-def witness(value: Any) -> Witness:
+def witness(value: object) -> Witness:
     """Something to ask later for the same object. An id will not do, as ids are used again."""
     if type(value).__weakrefoffset__:
         return weakref.ref(value)
     return itertools.repeat(value).__next__
 
 
-def is_witnessed(seen: Witness, value: Any) -> bool:
+def is_witnessed(seen: Witness, value: object) -> bool:
     return seen() is value and (value is not None or type(seen) is not weakref.ref)
 
 

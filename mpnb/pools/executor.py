@@ -9,6 +9,7 @@ from concurrent.futures import InvalidStateError, process
 from typing import Any
 
 from mpnb.base.errors import one_line
+from mpnb.base.patching import Stock
 from mpnb.pools.jobs import Job
 from mpnb.pools.protocol import Initializer
 from mpnb.pools.scheduler import Scheduler, StandIn
@@ -35,7 +36,7 @@ class FutureJob(Job):
             self._pending.pop(self._id, None)
         return is_wanted
 
-    def finish(self, index: int, succeeded: bool, value: Any) -> None:
+    def finish(self, index: int, succeeded: bool, value: object) -> None:
         self._pending.pop(self._id, None)
         with contextlib.suppress(InvalidStateError):
             (self.future.set_result if succeeded else self.future.set_exception)(value)
@@ -106,7 +107,7 @@ class _StandIn(StandIn):
     def close(self) -> None: ...
 
 
-def init(stock: Any, executor: Any, *args: Any, **kwargs: Any) -> None:
+def init(stock: Stock, executor: Any, *args: Any, **kwargs: Any) -> None:
     stock(executor, *args, **kwargs)
     context = executor._mp_context
     if (method := context.get_start_method()) not in start.METHODS:
@@ -127,7 +128,7 @@ def init(stock: Any, executor: Any, *args: Any, **kwargs: Any) -> None:
     weakref.finalize(executor, scheduler.close).atexit = False
 
 
-def leave(stock: Any, executor: Any, kind: Any, *details: Any) -> Any:
+def leave(stock: Stock, executor: Any, kind: Any, *details: Any) -> Any:
     """Stock `__exit__` would go on to wait for every task that the user just interrupted."""
     __tracebackhide__ = True
     stand_in = getattr(executor, "_work_ids", None)

@@ -33,7 +33,7 @@ class Job:
         """Called before a task first starts. False if it has been cancelled."""
         return True
 
-    def finish(self, index: int, succeeded: bool, value: Any) -> None:
+    def finish(self, index: int, succeeded: bool, value: object) -> None:
         raise NotImplementedError
 
     def fail(self, error: BaseException) -> None:

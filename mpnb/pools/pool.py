@@ -10,21 +10,28 @@ import functools
 import itertools
 import os
 import sys
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
 
+from mpnb.base.patching import Stock
 from mpnb.pools import stock_pool
 from mpnb.pools.jobs import Job
 from mpnb.pools.protocol import Initializer
 from mpnb.pools.scheduler import Scheduler, StandIn
 from mpnb.pools.task_queue import fallback_hooks
+from mpnb.serialize.calls import Call
 from mpnb.state.payloads import FOR_EACH, FOR_EACH_TUPLE, ONCE, TaskCall
 from mpnb.workers import start, waiting
 from mpnb.workers.group import Group
 
+if TYPE_CHECKING:
+    from multiprocessing.context import BaseContext
+    from multiprocessing.pool import Pool
+
 
 class PoolJob(Job):
-    def __init__(self, result: Any, cache: dict[int, Any], module: Any) -> None:
+    def __init__(self, result: Any, cache: dict[int, Any], module: ModuleType) -> None:
         super().__init__()
         self._result, self._cache, self._id, self._module = result, cache, result._job, module
 
@@ -32,7 +39,7 @@ class PoolJob(Job):
     def is_iterator(self) -> bool:
         return hasattr(self._result, "_set_length")
 
-    def finish(self, index: int, succeeded: bool, value: Any) -> None:
+    def finish(self, index: int, succeeded: bool, value: object) -> None:
         if self._id not in self._cache:
             return
         result = self._result
@@ -69,7 +76,7 @@ class PoolJob(Job):
         return cause
 
 
-def _function_of_generator(tasks: Any) -> Any:
+def _function_of_generator(tasks: Any) -> Call | None:
     """`imap` has not called its generator yet, and to call it could block."""
     function = None
     while (frame := getattr(tasks, "gi_frame", None)) and "func" in frame.f_locals:
@@ -79,7 +86,7 @@ def _function_of_generator(tasks: Any) -> Any:
     return function
 
 
-def _as_calls(tasks: Any, module: Any) -> Iterator[tuple[int, TaskCall]]:
+def _as_calls(tasks: Any, module: ModuleType) -> Iterator[tuple[int, TaskCall]]:
     for _, index, function, args, kwargs in tasks:
         if function is module.mapstar or function is module.starmapstar:
             [(mapped, chunk)] = args
@@ -94,7 +101,7 @@ class _StandIn(StandIn):
 
     _state = "RUN"
 
-    def __init__(self, scheduler: Scheduler, cache: dict[int, Any], module: Any) -> None:
+    def __init__(self, scheduler: Scheduler, cache: dict[int, Any], module: ModuleType) -> None:
         self.scheduler, self._cache, self._module = scheduler, cache, module
 
     def put(self, item: Any) -> None:
@@ -133,20 +140,20 @@ class _NoProcessYet:
         return False
 
 
-def _make_process(factory: Any, context: Any, **arguments: Any) -> Any:
+def _make_process(factory: Callable[..., Any], context: BaseContext, **arguments: Any) -> Any:
     process = factory(context, **arguments)
     process.name = process.name.replace("Process", "PoolWorker")
     process.daemon = True
     return process
 
 
-def _fail_jobs(module: Any, pool: Any, error: BaseException) -> None:
+def _fail_jobs(module: ModuleType, pool: Any, error: BaseException) -> None:
     for result in list(pool._cache.values()):
         PoolJob(result, pool._cache, module).fail(error)
 
 
 def init(
-    stock: Any,
+    stock: Stock,
     pool: Any,
     processes: int | None = None,
     initializer: Any = None,
@@ -205,7 +212,7 @@ def init(
     pool._state = module.RUN
 
 
-def repopulate(stock: Any, pool: Any) -> None:
+def repopulate(stock: Stock, pool: Any) -> None:
     """A well-known recipe grows a pool by raising `_processes` and calling this."""
     stand_in = getattr(pool, "_taskqueue", None)
     if not isinstance(stand_in, _StandIn):
@@ -217,7 +224,7 @@ def repopulate(stock: Any, pool: Any) -> None:
     scheduler.start_workers(0 if fallback_hooks.is_on() else scheduler.group.size)
 
 
-def wait_for_call(stock: Any, pool: Any, *args: Any, **kwargs: Any) -> Any:
+def wait_for_call(stock: Stock, pool: Pool, *args: Any, **kwargs: Any) -> Any:
     """`map`, `starmap` and `apply`. Once they are interrupted, no one can get their results."""
     __tracebackhide__ = True
     stand_in = getattr(pool, "_taskqueue", None)

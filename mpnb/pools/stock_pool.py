@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import weakref
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 from mpnb.base.errors import WorkerCrash
@@ -13,7 +14,7 @@ from mpnb.workers.group import Group
 from mpnb.workers.worker import Worker
 
 
-def has_own_queues(pool: Any, module: Any) -> bool:
+def has_own_queues(pool: Any, module: ModuleType) -> bool:
     return type(pool)._setup_queues is not module.Pool._setup_queues
 
 

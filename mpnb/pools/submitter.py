@@ -59,7 +59,7 @@ class Submitter:
         else:
             self._start_workers()
 
-    def _submit_to_workers(self, job: Job, function: Any, calls: Calls) -> None:
+    def _submit_to_workers(self, job: Job, function: Callable[..., Any], calls: Calls) -> None:
         sender = self.queue.group.sender
         named: set[str] = set()
         idle = self.queue.results_delivered > self._results_seen and not self.queue.waiting

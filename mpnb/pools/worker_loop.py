@@ -26,7 +26,7 @@ from mpnb.workers.outcomes import pack_failure
 from mpnb.workers.slot import BUSY, IDLE
 
 
-def _as_pools_refuse(refusal: TransferError, value: Any) -> TransferError:
+def _as_pools_refuse(refusal: TransferError, value: object) -> TransferError:
     from multiprocessing.pool import MaybeEncodingError  # type: ignore[attr-defined]
 
     error = transfer_error_like(MaybeEncodingError, str(refusal))

@@ -13,7 +13,7 @@ import os
 import socket
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch.distributed import DistError
 from torch.distributed.elastic.agent.server import api as elastic
@@ -27,6 +27,9 @@ from mpnb.pytorch.cluster import Abort, Cluster, End, Poll, Progress, StartRanks
 from mpnb.system import Channel
 from mpnb.workers import messaging
 
+if TYPE_CHECKING:
+    from torch.distributed import Store
+
 SILENCE = 30.0  # A node that has not been heard for this long is lost.
 _BEAT, _TICK = 1.0, 0.1
 _FAREWELL = 10.0
@@ -39,7 +42,7 @@ class _Over(Exception):
 class _Board:
     """What the nodes tell each other during one attempt."""
 
-    def __init__(self, store: Any, world: stores.World) -> None:
+    def __init__(self, store: Store, world: stores.World) -> None:
         self._store, self._world = store, world
         self.lost: set[int] = set()
         self._beats = dict.fromkeys(range(world.nodes), (0, time.monotonic()))
@@ -113,7 +116,7 @@ class _Agent(elastic.SimpleElasticAgent):  # type: ignore[misc]
         assert isinstance(answer, Progress)
         return answer
 
-    def _start_workers(self, worker_group: Any) -> dict[int, Any]:
+    def _start_workers(self, worker_group: Any) -> dict[int, object]:
         group, cluster = worker_group, self.cluster
         ranks = [worker.global_rank for worker in group.workers]
         world = stores.World(

@@ -7,6 +7,7 @@ import functools
 import os
 import queue
 import time
+from collections.abc import Callable
 from typing import Any
 
 from mpnb.base import threads
@@ -156,7 +157,9 @@ class WorkerEnd(_Queue):
         return bool(this_worker.slot.closing)
 
 
-def run_worker(loop: Any, arguments: list[Any], ends: list[int], init_at: int) -> None:
+def run_worker(
+    loop: Callable[..., Any], arguments: list[Any], ends: list[int], init_at: int
+) -> None:
     """`ends` and `init_at` say where the queues and `worker_init_fn` are in the arguments."""
     end, init = WorkerEnd(), arguments[init_at]
 

@@ -11,6 +11,7 @@ import torch
 from mpnb.base import journal, log
 from mpnb.base.errors import TransferError, one_line
 from mpnb.base.options import options
+from mpnb.base.patching import Stock
 from mpnb.pytorch import storages
 from mpnb.workers import crash, tracebacks
 from mpnb.workers.bootstrap import this_worker
@@ -23,7 +24,7 @@ class NothingLeft:
         self.last_error = last_error
 
 
-def _key_text(key: Any) -> bytes:
+def _key_text(key: object) -> bytes:
     return b"%d" % key if type(key) is int else reprlib.repr(key).encode()[:127]
 
 
@@ -36,7 +37,7 @@ def _reads_one_by_one(dataset: Any) -> bool:
     return not getattr(dataset, "__getitems__", None)
 
 
-def _read_patiently(dataset: Any, key: Any, failures: list[Any]) -> list[Any]:
+def _read_patiently(dataset: Any, key: object, failures: list[Any]) -> list[object]:
     """The sample in a list, which is empty if it was skipped."""
     for tries_left in reversed(range(options.sample_retries + 1)):
         try:
@@ -56,7 +57,7 @@ def _read_patiently(dataset: Any, key: Any, failures: list[Any]) -> list[Any]:
     return []
 
 
-def fetch_samples(stock: Any, fetcher: Any, index: Any) -> Any:
+def fetch_samples(stock: Stock, fetcher: Any, index: Any) -> Any:
     __tracebackhide__ = True
     slot = this_worker.slot if this_worker.kind == "loader" else None
     patient = options.sample_retries or options.skip_bad_samples
@@ -85,7 +86,7 @@ def fetch_samples(stock: Any, fetcher: Any, index: Any) -> Any:
     return fetcher.collate_fn(samples if fetcher.auto_collation else samples[0])
 
 
-def allocate_batch(stock: Any, like: Any, count: int, *, device: Any = None) -> Any:
+def allocate_batch(stock: Stock, like: Any, count: int, *, device: Any = None) -> Any:
     """`default_collate` would put every batch in /dev/shm, with a descriptor each."""
     if this_worker.kind != "loader" or str(device or "cpu") != "cpu":
         return stock(like, count, device=device)
@@ -98,7 +99,7 @@ def allocate_batch(stock: Any, like: Any, count: int, *, device: Any = None) -> 
     return torch.storage.TypedStorage(wrap_storage=storage, dtype=like.dtype, _internal=True)
 
 
-def wrap_error(stock: Any, wrapper: Any, exc_info: Any = None, *args: Any, **kwargs: Any) -> None:
+def wrap_error(stock: Stock, wrapper: Any, exc_info: Any = None, *args: Any, **kwargs: Any) -> None:
     """Give torch's report the cells' names, and keep the exception itself."""
     stock(wrapper, exc_info, *args, **kwargs)
     error = (exc_info or sys.exc_info())[1]
@@ -135,7 +136,7 @@ def apply_thread_setting() -> None:
         torch.set_num_threads(options.threads_per_worker)
 
 
-def next_in_the_kernel(stock: Any, iterator: Any) -> Any:
+def next_in_the_kernel(stock: Stock, iterator: Any) -> Any:
     """With `num_workers=0`, samples are skipped too."""
     __tracebackhide__ = True
     return next_with_something_left(iterator, lambda: stock(iterator))

@@ -6,14 +6,14 @@ import contextlib
 import functools
 import random
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch.utils.data import _DatasetKind, _utils
 
 
-def _random_state() -> list[Any]:
+def _random_state() -> list[object]:
     numpy = sys.modules.get("numpy")
     return [random.getstate(), torch.get_rng_state(), numpy and numpy.random.get_state()]
 
@@ -40,7 +40,7 @@ def _own_copy(dataset: Any) -> Any:
 
 
 class KernelLoading:
-    def __init__(self, iterator: Any, init: Any) -> None:
+    def __init__(self, iterator: Any, init: Callable[..., Any]) -> None:
         self._dataset, self._init, self._seed = (
             _own_copy(iterator._dataset),
             init,

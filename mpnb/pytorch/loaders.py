@@ -11,13 +11,15 @@ import functools
 import inspect
 import queue
 import time
-from typing import Any
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch.utils.data import _DatasetKind, _utils, dataloader
 
 from mpnb.base import journal, log
 from mpnb.base.host import host
+from mpnb.base.patching import Stock
 from mpnb.fallback import switch
 from mpnb.namespace.bytecode import Reads
 from mpnb.namespace.cells import record
@@ -30,6 +32,9 @@ from mpnb.workers.group import Group
 from mpnb.workers.slot import STARTING
 from mpnb.workers.warm import mode, warm
 from mpnb.workers.worker import Worker, end_all
+
+if TYPE_CHECKING:
+    from torch.utils.data import DataLoader
 
 _SLICE = 0.05
 _SHARED = {"dataset": "dataset", "collate_fn": "collate_fn", "init_fn": "worker_init_fn"}
@@ -100,12 +105,12 @@ class _Context:
 
 
 @functools.cache
-def _parameters(loop: Any) -> list[str]:
+def _parameters(loop: Callable[..., Any]) -> list[str]:
     return list(inspect.signature(loop).parameters)
 
 
 class _WithContext:
-    def __init__(self, loader: Any, context: _Context) -> None:
+    def __init__(self, loader: DataLoader, context: _Context) -> None:
         self._loader, self.multiprocessing_context = loader, context
 
     def __getattr__(self, name: str) -> Any:
@@ -124,7 +129,7 @@ class MonitoredIterator:
     _broken: str | None = None
     _held: persistence.Held | None = None
 
-    def _begin(self: Any, stock: Any, loader: Any) -> None:
+    def _begin(self: Any, stock: Stock, loader: DataLoader) -> None:
         __tracebackhide__ = True
         self._stock_init, self._init = stock, loader.worker_init_fn
         self._context = self._loading = self._broken = None
@@ -163,7 +168,7 @@ class MonitoredIterator:
         self._began, self._fetched_before = began, 0.0
         self._waited = 0.0 if self._is_one_off else time.perf_counter() - began
 
-    def _reset(self: Any, loader: Any, first_iter: bool = False) -> None:
+    def _reset(self: Any, loader: DataLoader, first_iter: bool = False) -> None:
         __tracebackhide__ = True
         if not first_iter and (self._broken or switch.is_on() != bool(self._loading)):
             self._abort("it was started again")
@@ -249,7 +254,7 @@ class MonitoredIterator:
             name = f"a batch of {type(self._dataset).__name__}"
             crash.last_failure[:] = [crash.Failure(name, again, crashed)]
 
-    def _try_get_data(self: Any, timeout: float = 1.0) -> tuple[bool, Any]:
+    def _try_get_data(self: Any, timeout: float = 1.0) -> tuple[bool, object]:
         __tracebackhide__ = True
         deadline = time.monotonic() + timeout
         while True:
@@ -344,7 +349,7 @@ def _monitored(kind: Any) -> type:
 
 
 @functools.cache
-def _is_known(loop: Any) -> bool:
+def _is_known(loop: Callable[..., Any]) -> bool:
     names = {"dataset" if name == _HOLDER else name for name in _parameters(loop)}
     if not (is_known := {*_SHARED, "index_queue", "data_queue", "done_event"} <= names):
         journal.say(
@@ -354,7 +359,7 @@ def _is_known(loop: Any) -> bool:
     return is_known
 
 
-def init(stock: Any, iterator: Any, loader: Any) -> None:
+def init(stock: Stock, iterator: Any, loader: DataLoader) -> None:
     __tracebackhide__ = True
     context = loader.multiprocessing_context or torch.multiprocessing
     if not _is_known(_utils.worker._worker_loop) or context.get_start_method() not in start.METHODS:

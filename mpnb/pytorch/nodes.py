@@ -78,7 +78,7 @@ class _Node:
         reason = self.agent.report or self.agent.start_error or "it was ended"
         self.requests.put(End(f"The launch lost its agent: {reason}"))
 
-    def serve(self) -> list[Any] | Failure:
+    def serve(self) -> list[object] | Failure:
         __tracebackhide__ = True
         while True:
             try:
@@ -114,7 +114,7 @@ class _Node:
         if self.ranks:
             self.ranks.stop()
 
-    def _outcome(self, trouble: str | None) -> list[Any] | Failure:
+    def _outcome(self, trouble: str | None) -> list[object] | Failure:
         if trouble is None:
             assert self.ranks
             return self.ranks.results

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from types import FunctionType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from mpnb.base import journal
 from mpnb.namespace import scripts, serials
@@ -15,15 +15,18 @@ from mpnb.serialize.inspection import survey
 from mpnb.state.sender import GlobalsSender
 from mpnb.state.staleness import SentValue, StalenessCheck
 
+if TYPE_CHECKING:
+    from torch.utils.data import DataLoader
+
 PARTS = ("dataset", "collate_fn", "worker_init_fn")  # All of a loader that its workers get.
 _FIX = "make a new DataLoader, set persistent_workers=False, or keep it in a multiprocessing.Value"
 
 
-def parts_of(loader: Any) -> dict[str, Any]:
+def parts_of(loader: DataLoader) -> dict[str, Any]:
     return {name: getattr(loader, name) for name in PARTS}
 
 
-def _fetching_parts(loader: Any) -> dict[str, Any]:
+def _fetching_parts(loader: DataLoader) -> dict[str, object]:
     """`worker_init_fn` runs once, so a later change to it would not matter anyway."""
     return {f"loader.{name}": getattr(loader, name) for name in ("dataset", "collate_fn")}
 
@@ -31,7 +34,7 @@ def _fetching_parts(loader: Any) -> dict[str, Any]:
 class Held:
     """What one set of workers was given: the loader's parts, and the globals that those read."""
 
-    def __init__(self, loader: Any, sender: GlobalsSender, title: str) -> None:
+    def __init__(self, loader: DataLoader, sender: GlobalsSender, title: str) -> None:
         self._title, self._staleness = title, StalenessCheck()
         values = _fetching_parts(loader)
         with sender.lock:
@@ -48,7 +51,7 @@ class Held:
             name: SentValue(value, lent) for name, value in values.items()
         }
 
-    def warn_if_stale(self, loader: Any) -> None:
+    def warn_if_stale(self, loader: DataLoader) -> None:
         since = time.perf_counter()
         values = {name: variables[name] for name in self._bound if name in variables}
         changed = self._staleness.changed(values | _fetching_parts(loader), idle=True, since=since)
@@ -61,12 +64,12 @@ class Held:
             journal.finding("stale_value", text, _FIX, about=(self._title, name))
 
 
-def _code_of(value: Any) -> Any:
+def _code_of(value: object) -> Any:
     """A snapshot leaves out a function's code, which a new definition changes."""
     return value.__code__ if type(value) is FunctionType else None
 
 
-def reduce_loader(pickler: BasePickler, loader: Any) -> Any:
+def reduce_loader(pickler: BasePickler, loader: DataLoader) -> Any:
     """Without its running workers, which belong to this process."""
     if vars(loader).get("_iterator") is None:
         return NotImplemented

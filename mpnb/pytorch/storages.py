@@ -11,6 +11,7 @@ import weakref
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor, UntypedStorage
 from torch.multiprocessing import reductions
 
 from mpnb.base.errors import TransferError, message, one_line
@@ -34,11 +35,11 @@ _lent: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 _loans = itertools.count()
 
 
-def as_bytes(storage: Any) -> Any:
+def as_bytes(storage: UntypedStorage) -> Tensor:
     return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
 
 
-def transport(pickler: BasePickler, storage: Any) -> str:
+def transport(pickler: BasePickler, storage: UntypedStorage) -> str:
     """`copy` here covers the large copies from a worker that travel in shared memory."""
     if storage.device.type != "cpu":
         return device_transport(storage.device.type, pickler)
@@ -64,7 +65,7 @@ def _uses_descriptors() -> bool:
     return bool(torch.multiprocessing.get_sharing_strategy() == "file_descriptor")
 
 
-def _can_be_shared_again(storage: Any) -> bool:
+def _can_be_shared_again(storage: UntypedStorage) -> bool:
     """A file mapped privately by `from_file` also calls itself shared."""
     if storage.filename or not _uses_descriptors():
         return True
@@ -74,7 +75,7 @@ def _can_be_shared_again(storage: Any) -> bool:
         return True
 
 
-def reduce_storage(pickler: BasePickler, storage: Any) -> Any:
+def reduce_storage(pickler: BasePickler, storage: UntypedStorage) -> Any:
     if storage.device.type == "meta":
         return _make_meta, (storage.nbytes(),)
     how = transport(pickler, storage)
@@ -96,13 +97,13 @@ def _make_meta(size: int) -> Any:
     return torch.UntypedStorage(size, device="meta")
 
 
-def _lend(pickler: BasePickler, storage: Any) -> int:
+def _lend(pickler: BasePickler, storage: UntypedStorage) -> int:
     pickler.kept.append(storage)
     _lent[loan := next(_loans)] = storage
     return loan
 
 
-def share_by_ipc(loan: int) -> Any:
+def share_by_ipc(loan: int) -> object:
     """torch counts each IPC handle's users, so every worker needs one made for it."""
     return reductions.reduce_tensor(as_bytes(_lent[loan]))
 
@@ -120,11 +121,11 @@ def _borrow(loan: int) -> Any:
     return _open_ipc(host.ask(ShareByIpc(loan))) if host.ask and loan not in _lent else _lent[loan]
 
 
-def _open_ipc(reduction: Any) -> Any:
+def _open_ipc(reduction: Any) -> object:
     return reduction[0](*reduction[1]).untyped_storage()
 
 
-def _share(pickler: BasePickler, storage: Any) -> Any:
+def _share(pickler: BasePickler, storage: UntypedStorage) -> Any:
     size = storage.nbytes()
     if not storage.is_shared() and (usage := machine.shared_memory()) and usage[1] < size:
         crash.note_shared_memory_full()  # To fill it would be a bus error, in the kernel.
@@ -194,7 +195,7 @@ def inline_limit(pickler: BasePickler) -> int:
     return max(1, _PIPE_ROOM - pickler.inline) if pickler.is_queue_item else SMALL
 
 
-def _copy_of(data: bytearray) -> Any:
+def _copy_of(data: bytearray) -> object:
     if not data:
         return torch.UntypedStorage(0, device="cpu")
     return torch.frombuffer(data, dtype=torch.uint8).clone().untyped_storage()
@@ -222,7 +223,7 @@ def landing_device(name: str, sender_sees: str | None) -> Any:
     return device
 
 
-def move(tensor: Any, name: str, sender_sees: str | None) -> Any:
+def move(tensor: Tensor, name: str, sender_sees: str | None) -> Tensor:
     try:
         return tensor.to(landing_device(name, sender_sees))
     except Exception as error:

@@ -4,26 +4,30 @@ from __future__ import annotations
 
 import io
 import operator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from mpnb.pytorch import persistence, storages, tensors
 from mpnb.serialize import reducers
 from mpnb.serialize.base_pickler import BasePickler
+from mpnb.serialize.calls import Reduction
+
+if TYPE_CHECKING:
+    from torch.optim import Optimizer
 
 
-def _generator(_pickler: BasePickler, generator: Any) -> Any:
+def _generator(_pickler: BasePickler, generator: Any) -> Reduction:
     if generator is torch.default_generator:
         return getattr, (torch, "default_generator")
     return _make_generator, (str(generator.device), bytearray(generator.get_state().tolist()))
 
 
-def _make_generator(device: str, state: bytearray) -> Any:
+def _make_generator(device: str, state: bytearray) -> object:
     return torch.Generator(device).set_state(torch.frombuffer(state, dtype=torch.uint8))
 
 
-def _scripted(_pickler: BasePickler, compiled: Any) -> Any:
+def _scripted(_pickler: BasePickler, compiled: Any) -> Reduction:
     return _load_scripted, (compiled.save_to_buffer(),)
 
 
@@ -37,13 +41,13 @@ def _module(pickler: BasePickler, module: Any) -> Any:
     return NotImplemented
 
 
-def _optimizer(pickler: BasePickler, optimizer: Any) -> Any:
+def _optimizer(pickler: BasePickler, optimizer: Optimizer) -> Any:
     if type(optimizer).__getstate__ is torch.optim.Optimizer.__getstate__ and pickler.is_state:
         return reducers.whole_dictionary(pickler, optimizer)
     return NotImplemented
 
 
-def _operator(_pickler: BasePickler, op: Any) -> Any:
+def _operator(_pickler: BasePickler, op: Any) -> Reduction:
     name = (
         getattr(op, "_qualified_op_name", None)
         or f"{op._name.partition('.')[0]}.{op._overloadname}"

@@ -6,6 +6,7 @@ import contextlib
 from typing import Any
 
 import torch
+from torch import Tensor, UntypedStorage
 
 from mpnb.base import journal
 from mpnb.base.errors import TransferError
@@ -22,7 +23,7 @@ _STOCK = (torch.Tensor.__reduce_ex__, torch.nn.Parameter.__reduce_ex__)
 _NAMED_IN_ONE_MESSAGE = 2000
 
 
-def reduce_tensor(pickler: BasePickler, tensor: Any) -> Any:
+def reduce_tensor(pickler: BasePickler, tensor: Tensor) -> Any:
     kind = type(tensor)
     if (
         kind.__reduce_ex__ not in _STOCK
@@ -40,7 +41,7 @@ def reduce_tensor(pickler: BasePickler, tensor: Any) -> Any:
         return _make, (kind, data, tensor.requires_grad), extras or None, None, None, _fill
 
 
-def _values(pickler: BasePickler, tensor: Any) -> tuple[Call, str | None]:
+def _values(pickler: BasePickler, tensor: Tensor) -> tuple[Call, str | None]:
     """A plain tensor with the same values, and the name of the way in which it goes."""
     if tensor.layout is not torch.strided:
         return _sparse(tensor.detach()), None
@@ -52,7 +53,7 @@ def _values(pickler: BasePickler, tensor: Any) -> tuple[Call, str | None]:
     return _strided(pickler, tensor)
 
 
-def _sparse(tensor: Any) -> Call:
+def _sparse(tensor: Tensor) -> Call:
     if tensor.layout is torch.sparse_coo:
         parts = tensor._indices(), tensor._values(), tensor.shape, tensor.is_coalesced()
         return Call(_make_coordinates, *parts)
@@ -62,19 +63,21 @@ def _sparse(tensor: Any) -> Call:
     return Call(_make_compressed, compressed, plain, tensor.values(), tensor.shape, tensor.layout)
 
 
-def _make_coordinates(indices: Any, values: Any, shape: Any, coalesced: bool) -> Any:
+def _make_coordinates(indices: Any, values: Any, shape: tuple[int, ...], coalesced: bool) -> Tensor:
     return torch.sparse_coo_tensor(
         indices, values, shape, is_coalesced=coalesced, check_invariants=False
     )
 
 
-def _make_compressed(compressed: Any, plain: Any, values: Any, shape: Any, layout: Any) -> Any:
+def _make_compressed(
+    compressed: Any, plain: Any, values: Any, shape: tuple[int, ...], layout: Any
+) -> Tensor:
     return torch.sparse_compressed_tensor(
         compressed, plain, values, shape, layout=layout, check_invariants=False
     )
 
 
-def _strided(pickler: BasePickler, tensor: Any) -> tuple[Call, str | None]:
+def _strided(pickler: BasePickler, tensor: Tensor) -> tuple[Call, str | None]:
     storage, offset = tensor.untyped_storage(), tensor.storage_offset()
     how = None if tensor.is_meta else storages.transport(pickler, storage)
     size = storage.nbytes()
@@ -116,7 +119,13 @@ def _outside_inference_mode() -> Any:
 
 
 def _view(
-    storage: Any, dtype: Any, offset: int, shape: Any, stride: Any, conj: bool, neg: bool
+    storage: UntypedStorage,
+    dtype: Any,
+    offset: int,
+    shape: tuple[int, ...],
+    stride: tuple[int, ...],
+    conj: bool,
+    neg: bool,
 ) -> Any:
     with _outside_inference_mode():
         tensor = torch.empty(0, dtype=dtype, device=storage.device).set_(
@@ -129,14 +138,14 @@ def _view(
     return tensor
 
 
-def _make(kind: type, data: Any, requires_grad: bool) -> Any:
+def _make(kind: type, data: Any, requires_grad: bool) -> Tensor:
     with _outside_inference_mode():
         if kind is not torch.Tensor:
             return torch.Tensor._make_subclass(kind, data, requires_grad)
         return data.requires_grad_() if requires_grad else data
 
 
-def _extras(pickler: BasePickler, tensor: Any) -> dict[str, Any]:
+def _extras(pickler: BasePickler, tensor: Tensor) -> dict[str, object]:
     extras = {"attributes": torch._utils._get_obj_state(tensor) or None}
     if (tensor.is_leaf or tensor.retains_grad) and (grad := tensor.grad) is not None:
         if grad.layout is torch.strided and grad.device.type == "cpu":
@@ -156,7 +165,7 @@ def _refuse_backward(_grad: Any) -> None:
     )
 
 
-def _fill(tensor: Any, extras: dict[str, Any]) -> None:
+def _fill(tensor: Tensor, extras: dict[str, Any]) -> None:
     if "attributes" in extras:
         torch._utils._set_obj_state(tensor, extras["attributes"])
     if "grad" in extras:
@@ -173,7 +182,7 @@ def _fill(tensor: Any, extras: dict[str, Any]) -> None:
             journal.crossed(crossing._replace(target_device=str(tensor.device)))
 
 
-def _is_tensor(value: Any) -> bool:
+def _is_tensor(value: object) -> bool:
     return issubclass(type(value), torch.Tensor)
 
 
@@ -182,7 +191,7 @@ def _paths_in(pickler: BasePickler) -> dict[int, str]:
     return {id(trail[1]): paths.text_of(trail) for trail in trails if _is_tensor(trail[1])}
 
 
-def _note_crossing(pickler: BasePickler, tensor: Any, how: str) -> tuple[Any, ...] | None:
+def _note_crossing(pickler: BasePickler, tensor: Tensor, how: str) -> tuple[Any, ...] | None:
     """The kernel keeps the journal, so a tensor from a worker carries its own entry."""
     if pickler.is_marked(tensor) or (host.in_worker and pickler.downward):
         return None

@@ -7,17 +7,20 @@ import mmap
 import os
 import pickle
 import sys
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from mpnb.serialize import memory
 from mpnb.serialize.base_pickler import BasePickler
-from mpnb.serialize.calls import Call
+from mpnb.serialize.calls import Call, Reduction
 from mpnb.serialize.spans import LARGE, Span
+
+if TYPE_CHECKING:
+    from numpy import ndarray
 
 _WHOLE_BASE = 64 * LARGE  # A global view takes a base of up to this size along.
 
 
-def _bounds(array: Any) -> tuple[int, int, int]:
+def _bounds(array: ndarray) -> tuple[int, int, int]:
     """The address of the first item, and the range of addresses that the array touches."""
     first = start = end = array.__array_interface__["data"][0]
     for length, stride in zip(array.shape, array.strides, strict=True):
@@ -28,7 +31,7 @@ def _bounds(array: Any) -> tuple[int, int, int]:
     return first, start, end + array.itemsize
 
 
-def _bases(array: Any) -> tuple[Any, Any]:
+def _bases(array: ndarray) -> tuple[Any, Any]:
     """The last array in the chain of bases, and the foreign object under it, if any."""
     ndarray = sys.modules["numpy"].ndarray
     root, base = array, array.base
@@ -44,7 +47,7 @@ def _bases(array: Any) -> tuple[Any, Any]:
     return root, base
 
 
-def reduce_array(pickler: BasePickler, array: Any) -> Any:
+def reduce_array(pickler: BasePickler, array: ndarray) -> object:
     numpy = sys.modules["numpy"]
     plain = type(array) is numpy.ndarray or (pickler.is_state and type(array) is numpy.memmap)
     if not plain or array.dtype.hasobject or array.nbytes == 0:
@@ -52,13 +55,18 @@ def reduce_array(pickler: BasePickler, array: Any) -> Any:
     return _reduce_state(pickler, array) if pickler.is_state else _reduce_message(pickler, array)
 
 
-def _view(array: Any, buffer: Any, offset: int) -> tuple[Any, ...]:
+def _view(array: ndarray, buffer: Any, offset: int) -> tuple[Any, ...]:
     layout = array.shape, array.dtype, offset, array.strides, array.flags.writeable
     return _make_view, (buffer, *layout)
 
 
 def _make_view(
-    buffer: Any, shape: Any, dtype: Any, offset: int, strides: Any, writeable: bool
+    buffer: Any,
+    shape: tuple[int, ...],
+    dtype: Any,
+    offset: int,
+    strides: tuple[int, ...],
+    writeable: bool,
 ) -> Any:
     import numpy
 
@@ -68,7 +76,7 @@ def _make_view(
     return array
 
 
-def _reduce_message(pickler: BasePickler, array: Any) -> Any:
+def _reduce_message(pickler: BasePickler, array: ndarray) -> Any:
     """A copy, as under fork, except that views which overlap still do when they arrive."""
     root, foreign = _bases(array)
     root = root if foreign is None else foreign
@@ -101,7 +109,7 @@ def views_in(arrays: list[tuple[Any, Any]]) -> dict[int, list[tuple[int, int, in
     }
 
 
-def _reduce_state(pickler: BasePickler, array: Any) -> Any:
+def _reduce_state(pickler: BasePickler, array: ndarray) -> Reduction:
     first, start, end = _bounds(array)
     root, foreign = _bases(array)
     if foreign is not None and (span := _foreign_span(pickler, foreign, start, end)):
@@ -164,13 +172,13 @@ def shared_holder(pickler: BasePickler, start: int, end: int) -> Span | None:
     return span._replace(holder=pickler.once(array._mmap, lambda: Call(_map_file, *arguments)))
 
 
-def _map_file(path: str, mode: str, offset: int, size: int) -> Any:
+def _map_file(path: str, mode: str, offset: int, size: int) -> object:
     import numpy
 
     return numpy.memmap(path, "uint8", "r" if mode == "r" else "r+", offset, (size,))
 
 
-def _as_memmap(array: Any, reduced: tuple[Any, ...]) -> tuple[Any, ...]:
+def _as_memmap(array: ndarray, reduced: tuple[Any, ...]) -> tuple[Any, ...]:
     return _make_memmap, (reduced[1], array.filename, array.offset, array.mode)
 
 
@@ -212,7 +220,7 @@ def reduce_buffer(pickler: BasePickler, buffer: Any) -> Any:
     return sys.modules["pyarrow"].py_buffer, (block,)
 
 
-def reduce_memoryview(pickler: BasePickler, view: memoryview) -> Any:
+def reduce_memoryview(pickler: BasePickler, view: memoryview) -> Reduction:
     if pickler.is_state and view.nbytes and view.c_contiguous and "numpy" in sys.modules:
         array = sys.modules["numpy"].frombuffer(view.cast("B"), "uint8")
         return _make_memoryview, (array, view.format, view.shape)
@@ -221,6 +229,6 @@ def reduce_memoryview(pickler: BasePickler, view: memoryview) -> Any:
     return _make_memoryview, (bytearray(view), view.format, view.shape)
 
 
-def _make_memoryview(buffer: Any, format: Any, shape: Any) -> memoryview:
+def _make_memoryview(buffer: Any, format: Any, shape: tuple[int, ...]) -> memoryview:
     view = memoryview(buffer).cast("B")
     return view.cast(format, shape) if view else view

@@ -93,17 +93,17 @@ class BasePickler:
     def handles(self) -> list[Handle]:
         return self.lender.handles if "lender" in self.__dict__ else []
 
-    def once(self, key: Any, make: Callable[[], Any]) -> Any:
+    def once(self, key: object, make: Callable[[], Any]) -> Any:
         """One stand-in for each object, so that pickle keeps its identity."""
         if id(key) not in self._made:
             self._made[id(key)] = key, make()
         return self._made[id(key)][1]
 
-    def mark(self, value: Any) -> None:
+    def mark(self, value: object) -> None:
         """A reducer's note to itself about an object that it will meet later in this pickle."""
         self._marked[id(value)] = value
 
-    def is_marked(self, value: Any) -> bool:
+    def is_marked(self, value: object) -> bool:
         return id(value) in self._marked
 
     def lend(self, handle: Handle) -> Call:
@@ -123,16 +123,18 @@ class BasePickler:
     def note_class(self, cls: type) -> None:
         self.classes.append(cls)
 
-    def copyable_parts(self, definition: Any, token: str | None, parts: Any) -> dict[str, Any]:
+    def copyable_parts(
+        self, definition: object, token: str | None, parts: Any
+    ) -> dict[str, object]:
         return parts  # type: ignore[no-any-return]
 
-    def can_cross(self, value: Any, taken_for_granted: Any) -> bool:
+    def can_cross(self, value: object, taken_for_granted: Any) -> bool:
         raise NotImplementedError
 
     def note_device_tensor(self, path: str) -> None:
         """Only a global's pickler keeps these."""
 
-    def has_packed(self, value: Any) -> bool:
+    def has_packed(self, value: object) -> bool:
         return False
 
     def span_holding(self, start: int, end: int) -> Span | None:

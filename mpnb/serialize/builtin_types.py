@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections import OrderedDict
 from typing import Any
 
+from mpnb.serialize.calls import Reduction
+
 _VIEWS = {
     view.__name__: view
     for mapping in (dict[Any, Any](), OrderedDict[Any, Any]())
@@ -12,7 +14,7 @@ _VIEWS = {
 }
 
 
-def reduce_unnamed(cls: type) -> Any:
+def reduce_unnamed(cls: type) -> Reduction:
     return (_view, (cls.__name__,)) if _VIEWS.get(cls.__name__) is cls else NotImplemented
 
 

@@ -14,7 +14,7 @@ import functools
 import operator
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import FunctionType, GetSetDescriptorType, MemberDescriptorType
 from typing import Any
 
@@ -36,7 +36,7 @@ def _is_layout(cls: type, value: object) -> bool:
     return type(value).__name__ == "CField"
 
 
-def reduce_class(pickler: BasePickler, cls: type, token: str) -> tuple[Any, ...]:
+def reduce_class(pickler: BasePickler, cls: type, token: str) -> tuple[object, ...]:
     if issubclass(cls, ctypes.Array) and cls._type_ * cls._length_ is cls:  # type: ignore[operator]
         return operator.mul, (cls._type_, cls._length_)
     if issubclass(cls, ctypes._Pointer):
@@ -93,14 +93,14 @@ def _without_subclass_hooks(bases: tuple[type, ...]) -> Iterator[None]:
         if (hook := vars(owner).get("__init_subclass__"))
     }
 
-    def muted(hook: Any) -> Any:
+    def muted(hook: Callable[..., Any]) -> Any:
         def init_subclass(cls: type, /, **keywords: Any) -> None:
             if threading.get_ident() != thread:
                 hook.__get__(None, cls)(**keywords)
 
         return classmethod(init_subclass)
 
-    def put(owner: type, hook: Any) -> None:
+    def put(owner: type, hook: Callable[..., Any]) -> None:
         with contextlib.suppress(TypeError):  # An immutable type, whose hook is harmless.
             native(type(owner), "__setattr__")(owner, "__init_subclass__", hook)
 

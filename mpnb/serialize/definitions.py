@@ -29,7 +29,7 @@ expected_names: set[str] = set()  # Names that the delivery now being unpacked w
 builtins_for: list[Callable[[CodeType, str], Any]] = []
 
 
-def register(definition: Any, token: str | None, name: str, from_above: bool) -> None:
+def register(definition: object, token: str | None, name: str, from_above: bool) -> None:
     if token is None:
         return
     identity.adopt(definition, token)
@@ -50,14 +50,14 @@ def wants_filling(token: str | None) -> bool:
 
 
 def heading(
-    pickler: BasePickler, definition: Any, token: str | None
+    pickler: BasePickler, definition: object, token: str | None
 ) -> tuple[str | None, str, bool]:
     """The arguments of `register` that follow the definition itself."""
     name = identity.name_of(definition) if token else ""
     return token, name, pickler.downward
 
 
-def annotations_of(owner: Any) -> dict[str, Any]:
+def annotations_of(owner: Any) -> dict[str, object]:
     try:
         return dict(owner.__annotations__)
     except Exception:  # From Python 3.14 they are evaluated late, and may name what is not there.
@@ -97,7 +97,7 @@ def notebook_module() -> Any:
     return main if vars(main) is host.main_namespace else scripts.View(host.main_namespace)
 
 
-def reduce_module(pickler: BasePickler, module: ModuleType) -> tuple[Any, ...]:
+def reduce_module(pickler: BasePickler, module: ModuleType) -> tuple[object, ...]:
     name, namespace = module.__name__, vars(module)
     if namespace is host.main_namespace:
         return notebook_module, ()
@@ -117,7 +117,7 @@ def reduce_module(pickler: BasePickler, module: ModuleType) -> tuple[Any, ...]:
     return _same, (shell,), (state, listed), None, None, _fill_module
 
 
-def _same(value: Any) -> Any:
+def _same(value: object) -> Any:
     return value
 
 
@@ -131,7 +131,7 @@ def _fill_module(module: ModuleType, packed: tuple[dict[str, Any], bool]) -> Non
 _marshalled: weakref.WeakKeyDictionary[CodeType, tuple[str, bytes]] = weakref.WeakKeyDictionary()
 
 
-def reduce_code(pickler: BasePickler, compiled: CodeType) -> tuple[Any, ...]:
+def reduce_code(pickler: BasePickler, compiled: CodeType) -> tuple[object, ...]:
     filename, data = _marshalled.get(compiled, ("", b""))
     if filename != compiled.co_filename:  # Code from two cells can be equal.
         filename, data = _marshalled[compiled] = compiled.co_filename, marshal.dumps(compiled)
@@ -153,7 +153,7 @@ def _make_code(data: bytes, source: bytecode.Source | None, has_source: bool) ->
     return compiled
 
 
-def reduce_cell(_pickler: BasePickler, cell: CellType) -> tuple[Any, ...]:
+def reduce_cell(_pickler: BasePickler, cell: CellType) -> tuple[object, ...]:
     try:
         return _make_cell, (), (cell.cell_contents,), None, None, _fill_cell
     except ValueError:
@@ -170,7 +170,7 @@ def _fill_cell(cell: CellType, contents: tuple[Any]) -> None:
 
 def reduce_function(
     pickler: BasePickler, function: FunctionType, token: str | None
-) -> tuple[Any, ...]:
+) -> tuple[object, ...]:
     namespace, reads = function.__globals__, bytecode.reads_of(function.__code__)
     module_name = namespace.get("__name__")
     attributes = {n: getattr(function, n) for n in _FUNCTION_ATTRIBUTES if hasattr(function, n)}
@@ -200,7 +200,7 @@ def reduce_function(
     return _make_function, arguments, state, None, None, _fill_function
 
 
-def _make_function(head: Any, compiled: CodeType, home: Any, closure: Any) -> Any:
+def _make_function(head: Any, compiled: CodeType, home: object, closure: Any) -> object:
     if (known := identity.find(head[0])) is not None:
         return known
     if isinstance(home, str):
@@ -241,12 +241,14 @@ def _fill_function(function: FunctionType, state: tuple[Any, ...]) -> None:
             cell.cell_contents = sent_cell.cell_contents
 
 
-def reduce_cached_function(pickler: BasePickler, cached: Any, token: str | None) -> tuple[Any, ...]:
+def reduce_cached_function(
+    pickler: BasePickler, cached: Any, token: str | None
+) -> tuple[object, ...]:
     arguments = heading(pickler, cached, token), cached.__wrapped__, cached.cache_parameters()
     return _make_cached, arguments, (token, vars(cached)), None, None, _fill_cached
 
 
-def _make_cached(head: Any, function: Any, parameters: dict[str, Any]) -> Any:
+def _make_cached(head: Any, function: Callable[..., Any], parameters: dict[str, Any]) -> Any:
     if (known := identity.find(head[0])) is not None:
         return known
     cached = functools.lru_cache(**parameters)(function)

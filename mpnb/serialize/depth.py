@@ -24,7 +24,7 @@ class DeepPickler(pickle._Pickler):
         self._threads: list[ThreadPoolExecutor] = []
         self._depth = 0
 
-    def dump(self, obj: Any) -> None:
+    def dump(self, obj: object) -> None:
         try:
             super().dump(obj)
         finally:

@@ -12,7 +12,7 @@ from typing import Any
 
 from mpnb.serialize import text_files
 from mpnb.serialize.base_pickler import BasePickler
-from mpnb.serialize.calls import Call
+from mpnb.serialize.calls import Call, Reduction
 from mpnb.serialize.locating import NOT_ON_DISK, path_of
 from mpnb.serialize.locating import WRITABLE as WRITABLE
 from mpnb.system import Handle, as_descriptor
@@ -54,7 +54,7 @@ def _lend(pickler: BasePickler, file: Any) -> Call:
     return pickler.lend(Handle.duplicate(descriptor))
 
 
-def _reduce_appending(pickler: BasePickler, stream: Any) -> Any:
+def _reduce_appending(pickler: BasePickler, stream: Any) -> Reduction:
     """Only a file that appends at once: no one overwrites another, and no ending loses a line."""
     is_text = type(stream) is io.TextIOWrapper
     raw = stream
@@ -87,7 +87,7 @@ def _at(file: Any, position: int) -> Any:
     return file
 
 
-def _reopen(path: str, name: Any, inode: int, position: int) -> Any:
+def _reopen(path: str, name: Any, inode: int, position: int) -> object:
     file = io.FileIO(path)
     file.name = name
     if os.fstat(file.fileno()).st_ino != inode:
@@ -100,7 +100,7 @@ def _buffer(raw: Any, size: int, position: int) -> Any:
     return _at(io.BufferedReader(raw, size), position)
 
 
-def _reduce_text(text: Any, buffer: Any, position: text_files.Position | None) -> Any:
+def _reduce_text(text: Any, buffer: Any, position: text_files.Position | None) -> Reduction:
     newline = text_files.newline_of(text)
     options = text.encoding, text.errors, newline, text.line_buffering, text.write_through
     return _reopen_text, (buffer, options, position), vars(text) or None
@@ -113,7 +113,7 @@ def _reopen_text(buffer: Any, options: Any, position: text_files.Position | None
     return text
 
 
-def _reduce_compressed(stream: Any) -> Any:
+def _reduce_compressed(stream: Any) -> Reduction:
     module = type(stream).__module__
     inner = stream.fileobj if module == "gzip" else stream._fp
     if not isinstance(getattr(inner, "raw", inner), io.FileIO):
@@ -126,13 +126,13 @@ def _reopen_compressed(module: str, path: str, options: dict[str, Any], position
     return _at(importlib.import_module(module).open(path, "rb", **options), position)
 
 
-def reduce_npz(_pickler: BasePickler, archive: Any) -> Any:
+def reduce_npz(_pickler: BasePickler, archive: Any) -> Reduction:
     if archive.zip is None:
         raise PicklingError("it has been closed")
     return type(archive), (archive.zip.fp, True, archive.allow_pickle, archive.pickle_kwargs)
 
 
-def reduce_library(_pickler: BasePickler, library: Any) -> Any:
+def reduce_library(_pickler: BasePickler, library: Any) -> Reduction:
     """Its handle is only a number, which would cross without complaint and then mean nothing."""
     signatures = {
         name: {part: getattr(function, part) for part in ("argtypes", "restype", "errcheck")}
@@ -145,7 +145,7 @@ def reduce_library(_pickler: BasePickler, library: Any) -> Any:
     return _load_library, (type(library), name, uses_errno, signatures)
 
 
-def _load_library(cls: Any, name: str, uses_errno: bool, signatures: dict[str, Any]) -> Any:
+def _load_library(cls: type, name: str, uses_errno: bool, signatures: dict[str, Any]) -> Any:
     library = cls(name, use_errno=uses_errno)
     for function, signature in signatures.items():
         for part, value in signature.items():
@@ -154,7 +154,7 @@ def _load_library(cls: Any, name: str, uses_errno: bool, signatures: dict[str, A
     return library
 
 
-def reduce_log_handler(pickler: BasePickler, handler: logging.Handler) -> Any:
+def reduce_log_handler(pickler: BasePickler, handler: logging.Handler) -> Reduction:
     state = {name: value for name, value in vars(handler).items() if name != "lock"}
     file = None
     if isinstance(handler, logging.FileHandler):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import gc
 import inspect
+from collections.abc import Callable
 from pickle import PicklingError
 from types import FunctionType
 from typing import Any
@@ -33,7 +34,9 @@ def reduce_generator(pickler: BasePickler, generator: Any) -> Any:
     return _call, (function, args, kwargs, generator.__name__, generator.__qualname__)
 
 
-def _call(function: Any, args: list[Any], kwargs: dict[str, Any], *names: str) -> Any:
+def _call(
+    function: Callable[..., Any], args: list[Any], kwargs: dict[str, Any], *names: str
+) -> Any:
     generator = function(*args, **kwargs)
     generator.__name__, generator.__qualname__ = names
     return generator

@@ -7,12 +7,15 @@ import hashlib
 import itertools
 import pickle
 from types import FunctionType, ModuleType
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from mpnb.base.host import host
 from mpnb.namespace import bytecode, identity, scripts
 from mpnb.serialize import memory, reducers
 from mpnb.serialize.base_pickler import TooLarge
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 SMALL = 128 << 10
 _SURVEY_LIMIT = 20_000
@@ -107,7 +110,7 @@ class Fingerprinter(pickle.Pickler):
             self._reduced.add(id(kind))
         return self._reduce(value)
 
-    def _reduce(self, value: Any) -> Any:
+    def _reduce(self, value: object) -> Any:
         try:
             return value.__reduce_ex__(self.protocol)
         except Exception:  # It cannot be pickled, but what holds it can still be compared.
@@ -122,14 +125,14 @@ class Fingerprinter(pickle.Pickler):
             return list, ((value.shape, value.tobytes()),)
         return list, ((bytes(memory.bytes_at(storage.data_ptr(), storage.nbytes())),),)
 
-    def large_memory(self, storage: Any, address: int, value: Any) -> Any:
+    def large_memory(self, storage: Any, address: int, value: object) -> bool:
         raise TooLarge
 
-    def unreadable_tensor(self, tensor: Any) -> Any:
+    def unreadable_tensor(self, tensor: Tensor) -> bool:
         raise TooLarge
 
 
-def fingerprint(value: Any) -> bytes | None:
+def fingerprint(value: object) -> bytes | None:
     """Changes when the value does. None if it is too large to compare at every submit."""
     digest = Digest()
     try:

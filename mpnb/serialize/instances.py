@@ -56,7 +56,7 @@ def reducer_for(cls: type) -> Any:
     return _reduce_as_it_is if base is not object or _defines(cls, *hazards) else None
 
 
-def _attributes(value: Any) -> tuple[Any, dict[str, Any]]:
+def _attributes(value: object) -> tuple[Any, dict[str, Any]]:
     """Its `__dict__` itself, or None, and its slots."""
     slots = {}
     for base in type(value).__mro__:
@@ -70,7 +70,7 @@ def _attributes(value: Any) -> tuple[Any, dict[str, Any]]:
         return None, slots
 
 
-def _is_atom(value: Any) -> bool:
+def _is_atom(value: object) -> bool:
     return type(value) in paths.ATOMS or (type(value) is tuple and all(map(_is_atom, value)))
 
 
@@ -101,7 +101,7 @@ def _reduce_as_it_is(pickler: BasePickler, value: Any) -> Any:
     return _make, (cls, base, seed, early), (base, own, slots, items), None, None, _fill
 
 
-def _reduce_with_its_class(pickler: BasePickler, value: Any) -> Any:
+def _reduce_with_its_class(pickler: BasePickler, value: object) -> Any:
     """A class that a library makes for one object, as pint does for a registry, cannot be
     imported. So its own pickling gives an instance of some other class."""
     if pickler.is_state and (
@@ -119,7 +119,7 @@ def _make(cls: type, base: Any, seed: tuple[Any, ...], early: dict[str, Any]) ->
     return value
 
 
-def _fill(value: Any, state: tuple[Any, ...]) -> None:
+def _fill(value: object, state: tuple[Any, ...]) -> None:
     base, own, slots, items = state
     if own is value:  # A dict whose keys are its attributes.
         object.__setattr__(value, "__dict__", value)
@@ -135,7 +135,7 @@ def _fill(value: Any, state: tuple[Any, ...]) -> None:
         base.__init__(value, *items[: 1 + (base is collections.deque)])
 
 
-def _reduce_with_what_was_dropped(pickler: BasePickler, value: Any) -> Any:
+def _reduce_with_what_was_dropped(pickler: BasePickler, value: object) -> Any:
     """A forked child has the attributes that `__getstate__` leaves out of saved files."""
     if not pickler.is_state:
         return NotImplemented
@@ -178,7 +178,7 @@ def reduce_enum_member(_pickler: BasePickler, member: enum.Enum) -> Any:
     return _make_member, key, vars(member), None, None, _fill_member
 
 
-def _make_member(cls: Any, name: str | None, value: Any, arguments: tuple[Any, ...]) -> Any:
+def _make_member(cls: Any, name: str | None, value: object, arguments: tuple[Any, ...]) -> Any:
     if "_member_map_" in vars(cls):
         return cls._member_map_[name] if name in cls._member_map_ else cls(value)
     base = next(b for b in cls.__mro__ if not issubclass(b, enum.Enum) and "__new__" in vars(b))

@@ -7,13 +7,19 @@ import ctypes
 import os
 import sys
 import weakref
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from mpnb.base.patching import Stock
 from mpnb.serialize.base_pickler import BasePickler
+from mpnb.serialize.calls import Reduction
 from mpnb.system import Handle, map_memory
 
+if TYPE_CHECKING:
+    from multiprocessing.connection import Connection
+    from multiprocessing.context import BaseContext
 
-def reduce_connection(pickler: BasePickler, connection: Any) -> Any:
+
+def reduce_connection(pickler: BasePickler, connection: Connection) -> Any:
     flags = connection.readable, connection.writable
     if connection.closed:
         return _make_connection, (type(connection), None, *flags)
@@ -23,7 +29,7 @@ def reduce_connection(pickler: BasePickler, connection: Any) -> Any:
     return _make_connection, (type(connection), lent, *flags)
 
 
-def _make_connection(cls: Any, handle: Handle | None, readable: bool, writable: bool) -> Any:
+def _make_connection(cls: type, handle: Handle | None, readable: bool, writable: bool) -> Any:
     connection = cls(handle.detach() if handle else 0, readable, writable)
     if handle is None:
         connection._handle = None
@@ -39,7 +45,7 @@ def reduce_socket(pickler: BasePickler, socket: Any) -> Any:
     return _make_socket, (type(socket), socket.family, socket.type, lent, socket.gettimeout())
 
 
-def _make_socket(cls: Any, family: int, kind: int, handle: Handle, timeout: float | None) -> Any:
+def _make_socket(cls: type, family: int, kind: int, handle: Handle, timeout: float | None) -> Any:
     socket = cls(family, kind, 0, handle.detach())
     socket.settimeout(timeout)
     return socket
@@ -48,14 +54,16 @@ def _make_socket(cls: Any, family: int, kind: int, handle: Handle, timeout: floa
 _locks: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()  # By semaphore.
 
 
-def make_lock(stock: Any, lock: Any, kind: int, value: int, maximum: int, *, ctx: Any) -> None:
+def make_lock(
+    stock: Stock, lock: Any, kind: int, value: int, maximum: int, *, ctx: BaseContext
+) -> None:
     stock(lock, kind, value, maximum, ctx=ctx)
     if sys.platform == "linux" and lock._semlock.name is None:
         _keep_reachable(lock, kind, value, maximum)
     _locks[id(lock._semlock)] = lock
 
 
-def reduce_semaphore(_pickler: BasePickler, semaphore: Any) -> Any:
+def reduce_semaphore(_pickler: BasePickler, semaphore: Any) -> Reduction:
     """What a lock's `acquire` and `release` are bound to."""
     lock = _locks.get(id(semaphore))
     return NotImplemented if lock is None else (getattr, (lock, "_semlock"))

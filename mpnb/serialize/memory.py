@@ -10,6 +10,7 @@ import weakref
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
+from mpnb.base.patching import Stock
 from mpnb.serialize.base_pickler import BasePickler
 from mpnb.serialize.calls import Call
 from mpnb.serialize.spans import LARGE, Span, Spans
@@ -120,7 +121,7 @@ def track_mappings_of(kind: type) -> None:
     _missed.append(kind)
 
 
-def note_shared_block(stock: Any, shared: Any, *args: Any, **kwargs: Any) -> None:
+def note_shared_block(stock: Stock, shared: Any, *args: Any, **kwargs: Any) -> None:
     stock(shared, *args, **kwargs)
     _mappings[id(shared)] = shared
     is_new = kwargs.get("create", args[1:2] and args[1]) and kwargs.get("track", True)
@@ -130,12 +131,12 @@ def note_shared_block(stock: Any, shared: Any, *args: Any, **kwargs: Any) -> Non
         janitor.watch(f"{machine.SHARED_MEMORY}/{shared.name}")
 
 
-def note_unlinked(stock: Any, shared: Any) -> None:
+def note_unlinked(stock: Stock, shared: Any) -> None:
     stock(shared)
     janitor.forget(f"{machine.SHARED_MEMORY}/{shared.name}")
 
 
-def note_memmap(stock: Any, *args: Any, **kwargs: Any) -> Any:
+def note_memmap(stock: Stock, *args: Any, **kwargs: Any) -> Any:
     array = stock(*args, **kwargs)
     _mappings[id(array)] = array
     return array

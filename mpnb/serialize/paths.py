@@ -25,11 +25,11 @@ _REFUSALS = NotImplementedError, RecursionError, RuntimeError, AttributeError, V
 _TRANSPARENT = ("_parameters", "_buffers", "_modules")  # torch shows their items as attributes.
 
 
-def _key_text(key: Any) -> str:
+def _key_text(key: object) -> str:
     return repr(key)[:60] if type(key) in ATOMS or type(key) is tuple else "…"
 
 
-def _children(value: Any) -> Iterator[tuple[str, Any]]:
+def _children(value: Any) -> Iterator[tuple[str, object]]:
     kind = type(value)
     if issubclass(kind, ModuleType) or (
         identity.is_definition(value) and identity.is_importable(value)
@@ -89,7 +89,7 @@ def walk(roots: Roots, limit: int, stop_at: Callable[[Any], bool] | None = None)
             waiting.extend((s, child, trail) for s, child in children if type(child) not in ATOMS)
 
 
-def _steps(trail: Trail | None) -> list[tuple[str, Any]]:
+def _steps(trail: Trail | None) -> list[tuple[str, object]]:
     steps = []
     while trail:
         steps.append(trail[:2])
@@ -116,7 +116,7 @@ def _in_users_names(trail: Trail) -> tuple[str, str | None]:
     return text_of(trail), None
 
 
-def type_name(value: Any) -> str:
+def type_name(value: object) -> str:
     kind = type(value)
     module = str(kind.__module__).lstrip("_")
     return kind.__name__ if module in ("builtins", "main__") else f"{module}.{kind.__name__}"

@@ -25,6 +25,7 @@ from mpnb.serialize import (
     reducers,
 )
 from mpnb.serialize.base_pickler import BasePickler, Route, TooLarge
+from mpnb.serialize.calls import Call, Reduction
 from mpnb.serialize.depth import DeepPickler
 from mpnb.serialize.spans import plan_overlaps
 
@@ -52,14 +53,14 @@ class Pickler(BasePickler):
     _outer_popens: list[tuple[Any, Any]] | None = None
     _last: Any = None
 
-    def can_cross(self, value: Any, taken_for_granted: Any) -> bool:
+    def can_cross(self, value: object, taken_for_granted: Any) -> bool:
         return can_cross(value, taken_for_granted, route=self.route)
 
-    def refer(self, definition: Any) -> Any:
+    def refer(self, definition: object) -> Call | None:
         """A reduction that finds the definition in the receiver, or None to send it by value."""
         return None
 
-    def _reduce(self, value: Any) -> Any:
+    def _reduce(self, value: object) -> Any:
         kind = type(value)
         if kind is FunctionType or kind is identity.CachedFunction or issubclass(kind, type):
             return self._reduce_definition(value, kind)
@@ -97,7 +98,7 @@ class Pickler(BasePickler):
                 return original
         return self.refer(definition) or self.by_value(definition, kind)
 
-    def by_value(self, definition: Any, kind: type) -> Any:
+    def by_value(self, definition: Any, kind: type) -> Reduction:
         if issubclass(kind, type):
             return classes.reduce_class(self, definition, identity.token_of(definition))
         # A closure is a value like any other, and always carries its current state.
@@ -175,7 +176,7 @@ class Pickler(BasePickler):
 _CLOUDPICKLE_MODULES = {"logging", "typing", "dataclasses", "abc", "_weakrefset"}
 
 
-def _reduce_by_cloudpickle(value: Any, kind: type) -> Any:
+def _reduce_by_cloudpickle(value: object, kind: type) -> bool:
     import cloudpickle
 
     reducer = cloudpickle.Pickler.dispatch_table.get(kind)
@@ -199,16 +200,16 @@ class Probe(Pickler):
     route, protocol, dry = Route.STATE, 5, True
     taken_for_granted: tuple[Any, ...] = ()
 
-    def _reduce(self, value: Any) -> Any:
+    def _reduce(self, value: object) -> Any:
         if any(value is granted for granted in self.taken_for_granted):
             return tuple, ()
         return super()._reduce(value)
 
-    def can_cross(self, value: Any, taken_for_granted: Any) -> bool:
+    def can_cross(self, value: object, taken_for_granted: Any) -> bool:
         return can_cross(value, *self.taken_for_granted, taken_for_granted, route=self.route)
 
 
-def can_cross(value: Any, *taken_for_granted: Any, route: Route = Route.STATE) -> bool:
+def can_cross(value: object, *taken_for_granted: Any, route: Route = Route.STATE) -> bool:
     probe = Probe(value, "value")
     probe.taken_for_granted, probe.route = taken_for_granted, route
     try:

@@ -29,11 +29,12 @@ from mpnb.serialize import (
     sqlite,
 )
 from mpnb.serialize.base_pickler import BasePickler
+from mpnb.serialize.calls import Reduction
 
 Reducer = Callable[[BasePickler, Any], Any]
 
 
-def _method(_pickler: BasePickler, method: Any) -> Any:
+def _method(_pickler: BasePickler, method: Any) -> Reduction:
     owner, name = method.__self__, getattr(method.__func__, "__name__", "")
     # A library's own method goes by name. In a cycle, a cell's class may not be whole yet.
     cls = owner if isinstance(owner, type) else type(owner)
@@ -43,16 +44,16 @@ def _method(_pickler: BasePickler, method: Any) -> Any:
     return _bind, (method.__func__, owner)
 
 
-def _bind_by_name(cls: type, name: str, owner: Any) -> Any:
+def _bind_by_name(cls: type, name: str, owner: Any) -> object:
     found = getattr(cls, name)
     return MethodType(getattr(found, "__func__", found), owner)
 
 
-def _bind(function: Any, owner: Any) -> Any:
+def _bind(function: Callable[..., Any], owner: Any) -> Any:
     return MethodType(function, owner)
 
 
-def _thread_local(_pickler: BasePickler, local: Any) -> Any:
+def _thread_local(_pickler: BasePickler, local: Any) -> Reduction:
     return _make_thread_local, (type(local),), dict(vars(local))
 
 
@@ -64,7 +65,7 @@ def _new_lock() -> Any:
     return threading.Lock()
 
 
-def _thread_pool(_pickler: BasePickler, pool: Any) -> Any:
+def _thread_pool(_pickler: BasePickler, pool: Any) -> Reduction:
     setup = getattr(pool, "_initializer", None), getattr(pool, "_initargs", ())
     return type(pool), (pool._max_workers, pool._thread_name_prefix, *setup)
 
@@ -79,16 +80,16 @@ def _make_weak_reference(target: Any) -> Any:
     return weakref.ref(set() if target is None else target)
 
 
-def _weak_proxy(_pickler: BasePickler, proxy: Any) -> Any:
+def _weak_proxy(_pickler: BasePickler, proxy: Any) -> Reduction:
     return weakref.proxy, (proxy.__repr__.__self__,)
 
 
-def _weak_mapping(_pickler: BasePickler, mapping: Any) -> Any:
+def _weak_mapping(_pickler: BasePickler, mapping: Any) -> Reduction:
     return type(mapping), (), None, None, iter(list(mapping.items()))
 
 
-def _context_variable(_pickler: BasePickler, variable: Any) -> Any:
-    def value_in(context: contextvars.Context) -> list[Any]:
+def _context_variable(_pickler: BasePickler, variable: Any) -> Reduction:
+    def value_in(context: contextvars.Context) -> list[object]:
         try:
             return [context.run(variable.get)]
         except LookupError:
@@ -123,11 +124,11 @@ def _type_name(*parts: str) -> Reducer:
     return reduce
 
 
-def _cached_property(_pickler: BasePickler, cached: Any) -> Any:
+def _cached_property(_pickler: BasePickler, cached: Any) -> Reduction:
     return type(cached), (cached.func,), {"attrname": cached.attrname}
 
 
-def _property(_pickler: BasePickler, descriptor: Any) -> Any:
+def _property(_pickler: BasePickler, descriptor: Any) -> Reduction:
     parts = descriptor.fget, descriptor.fset, descriptor.fdel, descriptor.__doc__
     return _make_property, (type(descriptor), parts), getattr(descriptor, "__dict__", None)
 
@@ -138,13 +139,13 @@ def _make_property(cls: type[property], parts: tuple[Any, ...]) -> property:
     return descriptor
 
 
-def whole_dictionary(pickler: BasePickler, value: Any) -> Any:
+def whole_dictionary(pickler: BasePickler, value: object) -> Any:
     """Ignore a `__getstate__` that refuses, or that leaves out what a forked child would have."""
     new = copyreg.__newobj__  # type: ignore[attr-defined]
     return new, (type(value),), dict(vars(value)), None, None, _fill_dictionary
 
 
-def _fill_dictionary(value: Any, state: dict[str, Any]) -> None:
+def _fill_dictionary(value: object, state: dict[str, Any]) -> None:
     vars(value).update(state)
 
 
@@ -157,7 +158,7 @@ def _codec_stream(pickler: BasePickler, stream: Any) -> Any:
 def _global_generator(module: str, name: str) -> Reducer:
     """What `random.random` and `numpy.random.rand` are bound to. A worker has its own."""
 
-    def reduce(_pickler: BasePickler, generator: Any) -> Any:
+    def reduce(_pickler: BasePickler, generator: Any) -> Reduction:
         is_global = generator is getattr(sys.modules.get(module), name, None)
         return (getattr, (sys.modules[module], name)) if is_global else NotImplemented
 
@@ -165,7 +166,7 @@ def _global_generator(module: str, name: str) -> Reducer:
 
 
 def _refuse(reason: str) -> Reducer:
-    def refuse(_pickler: BasePickler, _value: Any) -> Any:
+    def refuse(_pickler: BasePickler, _value: Any) -> bool:
         raise PicklingError(reason)
 
     return refuse

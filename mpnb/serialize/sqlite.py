@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 from mpnb.base.errors import TransferError, message
 from mpnb.serialize.base_pickler import BasePickler
+from mpnb.serialize.calls import Reduction
 
 Query = Callable[[str], list[Any]]
 
@@ -78,7 +79,7 @@ def _is_stock_like(query: Query, count: int) -> bool:
     return False
 
 
-def _extensions(query: Query) -> set[tuple[Any, ...]]:
+def _extensions(query: Query) -> set[tuple[object, ...]]:
     functions = query("pragma function_list")
     added = {(row[0], row[4]) for row in functions if not (row[1] or row[-1] & _INNOCUOUS)}
     added -= {
@@ -90,7 +91,7 @@ def _extensions(query: Query) -> set[tuple[Any, ...]]:
 
 
 @functools.cache
-def _stock_extensions() -> set[tuple[Any, ...]]:
+def _stock_extensions() -> set[tuple[object, ...]]:
     with contextlib.closing(sys.modules["sqlite3"].connect(":memory:")) as connection:
         return _extensions(lambda statement: connection.execute(statement).fetchall())
 
@@ -122,7 +123,7 @@ def _addresses(query: Query) -> dict[str, str]:
     return addresses
 
 
-def _pragmas(query: Query, databases: list[str]) -> dict[str, Any]:
+def _pragmas(query: Query, databases: list[str]) -> dict[str, object]:
     schemas = ['"{}"'.format(name.replace('"', '""')) for name in databases]
     if any(query(f"pragma {schema}.locking_mode") == [("exclusive",)] for schema in schemas):
         raise PicklingError("it keeps its database locked (pragma locking_mode)")
@@ -133,7 +134,7 @@ def _pragmas(query: Query, databases: list[str]) -> dict[str, Any]:
     return values
 
 
-def reduce_connection(_pickler: BasePickler, connection: Any) -> Any:
+def reduce_connection(_pickler: BasePickler, connection: Any) -> Reduction:
     sqlite3 = sys.modules["sqlite3"]
     if _has_callback(connection):
         raise PicklingError("it has an authorizer, a progress handler or a trace callback")
@@ -155,7 +156,7 @@ def reduce_connection(_pickler: BasePickler, connection: Any) -> Any:
     return _connect, (type(connection), options), (getattr(connection, "__dict__", None), state)
 
 
-def _connect(cls: Any, options: Options) -> Any:
+def _connect(cls: type, options: Options) -> Any:
     sqlite3 = importlib.import_module("sqlite3")
     connection = sqlite3.Connection.__new__(cls)
     named = {"detect_types": options.detect_types, "uri": True, "check_same_thread": False}
@@ -174,7 +175,7 @@ def _connect(cls: Any, options: Options) -> Any:
     return connection
 
 
-def reduce_cursor(_pickler: BasePickler, cursor: Any) -> Any:
+def reduce_cursor(_pickler: BasePickler, cursor: Any) -> Reduction:
     sqlite3 = sys.modules["sqlite3"]
     # A cursor steps one row ahead, and lets go of its statement when there is none.
     is_active = any(type(part).__name__ == "Statement" for part in gc.get_referents(cursor))
@@ -193,7 +194,7 @@ def reduce_cursor(_pickler: BasePickler, cursor: Any) -> Any:
     return _make_cursor, (cls, cursor.connection, last, is_closed), state
 
 
-def _make_cursor(cls: Any, connection: Any, last: dict[str, Any], is_closed: bool) -> Any:
+def _make_cursor(cls: type, connection: Any, last: dict[str, Any], is_closed: bool) -> object:
     stock = sys.modules["sqlite3"].Cursor
     cursor = stock.__new__(_remembering(cls) if last else cls)
     stock.__init__(cursor, connection)
@@ -205,7 +206,7 @@ def _make_cursor(cls: Any, connection: Any, last: dict[str, Any], is_closed: boo
 
 
 @functools.cache
-def _remembering(cls: Any) -> Any:
+def _remembering(cls: type) -> Any:
     """What the last statement left cannot be assigned, so a subclass gives it until the next.
 
     Rows that were left cannot cross. To ask for them is an error, but the cursor can be used again.

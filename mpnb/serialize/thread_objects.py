@@ -26,7 +26,7 @@ _KINDS = tuple(_SHARED_FORM)
 _MAX_BUNDLE = 16
 
 
-def warn_of_copies(function: Any, arguments: Iterable[Any]) -> None:
+def warn_of_copies(function: object, arguments: Iterable[Any]) -> None:
     """A short tuple, list or dict counts as several arguments, since `map` passes only one."""
     if type(function) is functools.partial:
         arguments = [*function.args, *function.keywords.values(), *arguments]
@@ -40,7 +40,7 @@ def warn_of_copies(function: Any, arguments: Iterable[Any]) -> None:
                 _warn(getattr(function, "__name__", "a task"), part)
 
 
-def _warn(function: str, value: Any) -> None:
+def _warn(function: str, value: object) -> None:
     form = next(name for kind, name in _SHARED_FORM.items() if isinstance(value, kind))
     text = (
         f"A {paths.type_name(value)} given to {function} works between threads only. "

@@ -111,7 +111,7 @@ class CellModule:
         value = host.main_namespace.get(name, serials.MISSING)
         return name in self._values and serials.is_witnessed(self._values[name], value)
 
-    def _definitions(self) -> dict[str, Any]:
+    def _definitions(self) -> dict[str, object]:
         found = {}
         for node in filter(self._is_replayed, self._statements):
             for part in syntax.outside_definitions(node):
@@ -158,7 +158,7 @@ class CellModule:
     def replayed_tokens(self) -> set[str]:
         return set() if self.setup else set(self._tokens().values())
 
-    def _deleted_inputs(self) -> dict[str, Any]:
+    def _deleted_inputs(self) -> dict[str, object]:
         """What a setup cell read, and `del` or `%reset` has since taken the name of."""
         gone = self._inputs.keys() - host.main_namespace.keys() if self.setup else set()
         found = {name: self._inputs[name][0]() for name in gone - self.names}
@@ -226,13 +226,13 @@ def _used_since(name: str, cell: Cell, node: ast.stmt) -> bool:
     return record.last_mention.get(name, (0, 0)) > (cell.order, node.end_lineno or 0)
 
 
-def _has_been_advanced(value: Any) -> bool:
+def _has_been_advanced(value: object) -> bool:
     if inspect.isgenerator(value):
         return inspect.getgeneratorstate(value) != inspect.GEN_CREATED
     return type(value).__module__ == "sqlite3" and getattr(value, "total_changes", 0) > 0
 
 
-def _is_writable(value: Any) -> bool:
+def _is_writable(value: object) -> bool:
     """Whether it is a file open for writing, or something like a `csv.writer` around one."""
     near = [value, *gc.get_referents(value)[:20]] if not identity.is_definition(value) else []
     for part in near:
@@ -280,11 +280,11 @@ def recipe(name: str, failure: paths.Failure) -> tuple[Call, Reads] | None:
     return None
 
 
-def without_uncopyable(definition: Any, parts: dict[str, Any]) -> dict[str, Any]:
+def without_uncopyable(definition: Any, parts: dict[str, Any]) -> dict[str, object]:
     """The worker ran this definition itself, so it keeps its own of what cannot be copied."""
     owner = definition.__qualname__
 
-    def copied(name: str, value: Any) -> bool:
+    def copied(name: str, value: object) -> bool:
         if type(value) in paths.ATOMS or can_cross(value, definition):
             return True
         if f"{owner}.{name}" in record.last_mention and type(value) is not FunctionType:
@@ -300,7 +300,7 @@ def without_uncopyable(definition: Any, parts: dict[str, Any]) -> dict[str, Any]
     return parts | {"__defaults__": defaults or None, "__kwdefaults__": keywords or None}
 
 
-def _or_kept(copied: Any, name: str, value: Any) -> Any:
+def _or_kept(copied: Any, name: str, value: object) -> Any:
     return value if copied(name, value) else Kept
 
 

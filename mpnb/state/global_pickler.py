@@ -59,7 +59,7 @@ class GlobalPickler(Pickler):
         self._listing = True
         writer.dump(list((self.met | self._stand_ins).values()))
 
-    def persistent_id(self, value: Any) -> Any:
+    def persistent_id(self, value: Any) -> tuple[object, ...] | None:
         kind = type(value)
         if self._listing or (kind in _UNTRACKED and not (kind is tuple and self._knows(id(value)))):
             return None
@@ -86,7 +86,7 @@ class GlobalPickler(Pickler):
         self.met[key] = value
         return None
 
-    def _is_attributes(self, value: dict[Any, Any]) -> bool:
+    def _is_attributes(self, value: dict[object, object]) -> bool:
         """Pickle copies an instance's `__dict__`, so to list that would keep both in a worker."""
         self._looked_into = instance = self._last
         try:
@@ -94,14 +94,14 @@ class GlobalPickler(Pickler):
         except AttributeError:
             return False
 
-    def _stand_in(self, value: Any) -> Call | None:
+    def _stand_in(self, value: object) -> Call | None:
         if id(value) not in self._stand_ins:
             if not (call := self._modules.stand_in(value, self.needs)):
                 return None
             self._stand_ins[id(value)] = call
         return self._stand_ins[id(value)]
 
-    def _reduce_definition(self, definition: Any, kind: type) -> Any:
+    def _reduce_definition(self, definition: object, kind: type) -> Any:
         modules = self._modules
         if modules.may_know(id(definition)):
             if call := modules.stand_in(definition, self.needs):
@@ -120,7 +120,7 @@ class GlobalPickler(Pickler):
             )
         return self._may_alias[pickled]
 
-    def has_packed(self, value: Any) -> bool:
+    def has_packed(self, value: object) -> bool:
         return id(value) in self.met or id(value) in self.sent.owners
 
     def span_holding(self, start: int, end: int) -> Span | None:
@@ -129,7 +129,7 @@ class GlobalPickler(Pickler):
                 return span
         return None
 
-    def refer(self, definition: Any) -> Any:
+    def refer(self, definition: object) -> Any:
         if named := identity.name_of(definition):
             top = named.partition(".")[0]
             self.reads.names.add(top)  # Plain pickle in the worker looks for it there.
@@ -143,7 +143,9 @@ class GlobalPickler(Pickler):
             return None
         return resolve, (token, named)
 
-    def copyable_parts(self, definition: Any, token: str | None, parts: Any) -> dict[str, Any]:
+    def copyable_parts(
+        self, definition: object, token: str | None, parts: Any
+    ) -> dict[str, object]:
         if token in self.sent.replayed:
             return self._cell_modules.without_uncopyable(definition, parts)
         return parts  # type: ignore[no-any-return]

@@ -170,7 +170,7 @@ class Plan(NamedTuple):
                 import_quietly(name)
 
 
-def put(name: str, module: Any) -> None:
+def put(name: str, module: ModuleType) -> None:
     sys.modules[name] = module
 
 

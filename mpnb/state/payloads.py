@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 import os
 import pickle
+from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -54,7 +55,7 @@ def unpack(data: bytes, handles: list[Handle], what: str) -> Any:
     raise failure
 
 
-def call_roots(function: Any, args: Any, kwargs: dict[str, Any]) -> paths.Roots:
+def call_roots(function: object, args: Any, kwargs: dict[str, Any]) -> paths.Roots:
     """A call's arguments, under the names of the function's parameters."""
     names = []
     if inspect.isfunction(function):
@@ -73,7 +74,7 @@ class TaskCall(NamedTuple):
     arguments: Any
 
 
-def perform(function: Any, way: int, arguments: Any) -> Any:
+def perform(function: Callable[..., Any], way: int, arguments: Any) -> Any:
     __tracebackhide__ = True
     if way == ONCE:
         return function(*arguments[0], **arguments[1])
@@ -82,7 +83,7 @@ def perform(function: Any, way: int, arguments: Any) -> Any:
     return [function(*item) for item in arguments]
 
 
-def _task_roots(function: Any, way: int, arguments: Any) -> paths.Roots:
+def _task_roots(function: Callable[..., Any], way: int, arguments: Any) -> paths.Roots:
     if way == ONCE:
         return call_roots(function, *arguments)
     calls = [
@@ -109,10 +110,10 @@ class PlainPickler(pickle.Pickler):
         self._pieces: list[bytes] = []
         super().__init__(SimpleNamespace(write=self._pieces.append))
 
-    def reducer_override(self, value: Any) -> Any:
+    def reducer_override(self, value: object) -> str:
         raise _NotPlain
 
-    def pack(self, value: Any) -> bytes | None:
+    def pack(self, value: object) -> bytes | None:
         try:
             self.dump(value)
             return b"".join(self._pieces)
@@ -123,7 +124,7 @@ class PlainPickler(pickle.Pickler):
             self.clear_memo()
 
 
-def is_stateless(function: Any) -> bool:
+def is_stateless(function: Callable[..., Any]) -> bool:
     """Whether one unpacked copy can serve many tasks."""
     if identity.is_definition(function):
         if identity.is_named(function) or identity.is_importable(function):
@@ -142,7 +143,7 @@ class TaskPickler(Pickler):
     def roots(self) -> paths.Roots:
         return _task_roots(*self.root)
 
-    def refer(self, definition: Any) -> Any:
+    def refer(self, definition: object) -> Any:
         name = identity.name_of(definition)
         if not name and not isinstance(definition, type):
             return None
@@ -170,7 +171,7 @@ def pack_task(call: TaskCall, sender: GlobalsSender, named: set[str]) -> Payload
 class ResultPickler(Pickler):
     route = Route.RESULT
 
-    def refer(self, definition: Any) -> Any:
+    def refer(self, definition: object) -> Any:
         name, token = identity.name_of(definition), identity.known_token(definition)
         named = bool(name)
         if not host.in_worker:
@@ -186,7 +187,7 @@ class ResultPickler(Pickler):
         return resolve, (token, name)
 
 
-def pack_result(value: Any, name: Any) -> Payload:
+def pack_result(value: object, name: Any) -> Payload:
     pickler = ResultPickler(value, name)
     try:
         return _payload(pickler, pickler.pack())
@@ -198,7 +199,7 @@ class QueuePickler(ResultPickler):
     route = Route.QUEUE
 
 
-def _globals_behind(names: set[str]) -> dict[str, tuple[int, list[Any]]]:
+def _globals_behind(names: set[str]) -> dict[str, tuple[int, list[object]]]:
     """Their serial numbers, and the values themselves where those are as small as a number."""
     wanted: dict[str, tuple[int, list[Any]]] = {}
     waiting = list(names)
@@ -219,7 +220,7 @@ def _unpack_queue_item(
     return pickle.loads(data)
 
 
-def pack_queue_item(value: Any, protocol: int | None = None) -> bytes:
+def pack_queue_item(value: object, protocol: int | None = None) -> bytes:
     """Plain data comes out as plain pickle, which a process without mpnb can read."""
     pickler = QueuePickler(value, "item")
     pickler.protocol = protocol
@@ -237,7 +238,7 @@ class CopyPickler(Pickler):
 
     route, local = Route.TASK, True
 
-    def refer(self, definition: Any) -> Any:
+    def refer(self, definition: object) -> Any:
         if not (isinstance(definition, type) or identity.is_named(definition)):
             return None
         self.kept.append(definition)

@@ -151,7 +151,9 @@ class CellModules(Protocol):
 
     def recipe(self, name: str, failure: paths.Failure) -> tuple[Call, Reads] | None: ...
 
-    def without_uncopyable(self, definition: Any, parts: dict[str, Any]) -> dict[str, Any]: ...
+    def without_uncopyable(
+        self, definition: object, parts: dict[str, Any]
+    ) -> dict[str, object]: ...
 
 
 def needed_by(name: str, functions: list[FunctionType]) -> str | None:

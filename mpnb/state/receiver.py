@@ -72,7 +72,7 @@ class FetchPickles(Request[Contents]):
 
 
 class _Unpickler(pickle.Unpickler):
-    def persistent_load(self, reference: Any) -> Any:
+    def persistent_load(self, reference: Any) -> object:
         if len(reference) == 1:  # A stand-in, which has already turned into the real thing.
             return reference[0]
         key, index = reference
@@ -313,7 +313,7 @@ receiver = GlobalsReceiver()
 _scraps: list[Any] = []  # Keeps scratch definitions alive until they have been filled again.
 
 
-def global_value(name: str) -> Any:
+def global_value(name: str) -> object:
     if refusal := receiver.make_present(name):
         raise TransferError(refusal)
     return variables[name]

@@ -358,7 +358,7 @@ class GlobalsSender(SentGlobals):
             pickled.clock = serials.now()
         return Binding(serial, candidate, pickled.reads, pickled, shares=pickled.shares)
 
-    def _note_sent_value(self, name: str, value: Any, pickles: list[PickledGlobal]) -> None:
+    def _note_sent_value(self, name: str, value: object, pickles: list[PickledGlobal]) -> None:
         if self.lasting and type(value) not in _UNCHANGING:
             lent = (handle for pickled in pickles for handle in pickled.handles)
             self._staleness.sent_values[name] = SentValue(value, lent)

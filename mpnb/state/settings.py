@@ -70,7 +70,7 @@ def keywords(module: str, getter: str, setter: str) -> Entries:
 def attribute(module: str, path: str) -> Setting:
     *parents, name = path.split(".")
 
-    def apply(loaded: Any, value: Any) -> None:
+    def apply(loaded: Any, value: object) -> None:
         setattr(functools.reduce(getattr, parents, loaded), name, value)
 
     return Setting(module, operator.attrgetter(path), apply)
@@ -145,7 +145,7 @@ def last_applied(name: str) -> Any:
     return _applied.get(name)
 
 
-def _apply(name: str, value: Any, module: Any) -> None:
+def _apply(name: str, value: object, module: ModuleType) -> None:
     setting = SETTINGS[name]  # Which is there once its library is.
     if name in _applied and not differs(_applied[name], value):
         return  # The worker keeps what its initializer or a task has set since.
@@ -163,7 +163,7 @@ def _apply(name: str, value: Any, module: Any) -> None:
     _applied[name] = value
 
 
-def _apply_entries(entries: Entries, module: Any, before: Any, now: Any) -> None:
+def _apply_entries(entries: Entries, module: ModuleType, before: Any, now: Any) -> None:
     for key in before:
         if entries.drop and key not in now:
             entries.drop(module, key)

@@ -6,13 +6,16 @@ import pickle
 import time
 import zlib
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from mpnb.base import log
 from mpnb.base.host import Origin, host
 from mpnb.serialize import inspection, memory
 from mpnb.serialize.base_pickler import TooLarge
 from mpnb.system import Handle
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 _BURST, _SHARE = 0.02, 0.05  # Seconds that comparing may take at once, and its share of the time.
 
@@ -58,12 +61,12 @@ class _Outliner(inspection.Fingerprinter):
             block = _Block(value, address if value.flags.forc else None, value.nbytes)
         return list, ((tuple(value.shape), str(value.dtype), self.blocks.number(block)),)
 
-    def unreadable_tensor(self, tensor: Any) -> Any:
+    def unreadable_tensor(self, tensor: Tensor) -> Any:
         """torch counts the operations that change it in place."""
         return str, (0 if tensor.is_inference() else tensor._version,)
 
 
-def _outline(value: Any, limit: int | None) -> tuple[bytes, list[_Block]] | None:
+def _outline(value: object, limit: int | None) -> tuple[bytes, list[_Block]] | None:
     outliner = _Outliner(limit)
     with log.ignoring(Exception, TooLarge, doing="comparing a global"):
         outliner.dump(value)
@@ -78,7 +81,7 @@ class SentValue:
     compared with that copy, which makes taking the snapshot almost free.
     """
 
-    def __init__(self, value: Any, lent: Iterable[Handle] = ()) -> None:
+    def __init__(self, value: object, lent: Iterable[Handle] = ()) -> None:
         self._limit: int | None = inspection.SMALL
         if (outline := _outline(value, self._limit)) is None:
             self._limit, outline = None, _outline(value, None)
@@ -92,7 +95,7 @@ class SentValue:
         self._compared_in: Origin | None = None
         self._taken_in: Origin | None = host.origin
 
-    def differs(self, value: Any, *, thorough: bool = True) -> bool:
+    def differs(self, value: object, *, thorough: bool = True) -> bool:
         """Unless it is `thorough`, this looks only at what is quick to compare."""
         if self._digest is None or not (thorough or self._limit):
             return False

@@ -20,10 +20,13 @@ import threading
 import time
 import weakref
 from collections.abc import Iterable, Sequence
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from mpnb.base import log
 from mpnb.system.owner import Owner
+
+if TYPE_CHECKING:
+    from multiprocessing.connection import Connection
 
 __all__ = [
     "UNKNOWN_EXIT", "Channel", "Child", "Handle", "answer_nudges", "as_descriptor",
@@ -327,7 +330,7 @@ def wait_readable(handles: Iterable[Handle], timeout: float) -> bool:
     return bool(poller.poll(timeout * 1000))
 
 
-def connection_ready(connection: Any, timeout: float) -> bool:
+def connection_ready(connection: Connection, timeout: float) -> bool:
     poller = select.poll()  # Several times cheaper than the connection's own `poll`.
     poller.register(connection.fileno(), select.POLLIN)
     return bool(poller.poll(timeout * 1000))

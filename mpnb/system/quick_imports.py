@@ -15,7 +15,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from mpnb.base import log
-from mpnb.base.patching import patcher
+from mpnb.base.patching import Stock, patcher
 from mpnb.system.installation import installed_folders
 
 IS_NEEDED = sys.platform == "win32"
@@ -45,14 +45,14 @@ class _Listings:
     def _is_source(self, path: object) -> bool:
         return isinstance(path, str) and path.endswith(".py") and bool(self._entry(path))
 
-    def stat(self, stock: Any, path: str) -> Any:
+    def stat(self, stock: Stock, path: str) -> os.stat_result:
         entry = self._entry(path)
         return entry.stat() if entry else stock(path)
 
-    def exists(self, stock: Any, path: Any) -> Any:
+    def exists(self, stock: Stock, path: Any) -> bool:
         return self._is_source(path) or stock(path)
 
-    def realpath(self, stock: Any, path: Any, **options: Any) -> Any:
+    def realpath(self, stock: Stock, path: Any, **options: Any) -> Any:
         if not self._is_source(path):
             return stock(path, **options)
         folder, name = os.path.split(path)
@@ -69,7 +69,7 @@ class _Bundle:
         with contextlib.suppress(OSError, EOFError, ValueError), open(path, "rb") as file:
             self._held = marshal.loads(file.read())
 
-    def get_data(self, stock: Any, loader: Any, path: str) -> bytes:
+    def get_data(self, stock: Stock, loader: object, path: str) -> bytes:
         if path in self._held:
             return self._held[path]
         data: bytes = stock(loader, path)

@@ -16,7 +16,8 @@ import sys
 import tempfile
 import time
 import weakref
-from typing import Any, NoReturn
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from mpnb.base import log
 from mpnb.base.errors import TransferError
@@ -33,6 +34,9 @@ from mpnb.workers import slot as slots
 from mpnb.workers.environment import WorkerEnvironment
 from mpnb.workers.messages import Ready, StartFailed, StartupData, TargetRaised
 from mpnb.workers.messaging import ParentConnection
+
+if TYPE_CHECKING:
+    from multiprocessing.process import BaseProcess
 
 _FILE: Any = io.IOBase.__base__  # The real base class: checking against the abstract one is slow.
 
@@ -133,7 +137,7 @@ def report_start_failure(error: BaseException, text: str) -> None:
     this_worker.parent.ask(StartFailed(error, text))
 
 
-def _run_reporting(run: Any, process: Any) -> None:
+def _run_reporting(run: Callable[..., Any], process: BaseProcess) -> None:
     """As stock, but the traceback names cells, and an interrupt prints none."""
     try:
         run()

@@ -88,7 +88,7 @@ class WorkerEnvironment:
             settings.when_imported(name, functools.partial(seeds.apply, name, seed))
 
 
-def _read_limits() -> dict[str, Any]:
+def _read_limits() -> dict[str, object]:
     limits: dict[str, Any] = {"temporary": tempfile.tempdir}
     if sys.platform != "win32":
         import resource

@@ -46,7 +46,7 @@ class Group:
             self._sender = sender
         return self._sender
 
-    def share(self, value: Any, name: Any) -> Any:
+    def share(self, value: object, name: Any) -> Any:
         """Pack something once for all the workers. The result stands for it in their arguments."""
         if self.forked or type(value) in paths.ATOMS:
             return value

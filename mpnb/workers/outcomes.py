@@ -35,12 +35,12 @@ def read(data: bytes, handles: list[Handle], what: str) -> Outcome:
     return Returned(*fields) if len(fields) == 1 else Raised(*fields)
 
 
-def pack_plain(value: Any, pickler: PlainPickler) -> Payload | None:
+def pack_plain(value: object, pickler: PlainPickler) -> Payload | None:
     data = pickler.pack((value,))
     return Payload(data, []) if data else None
 
 
-def pack_value(value: Any, name: paths.Naming = "result") -> Payload:
+def pack_value(value: object, name: paths.Naming = "result") -> Payload:
     return pack_result((value,), name)
 
 
@@ -59,5 +59,5 @@ def pack_failure(error: BaseException) -> Payload:
         return pack_result((refusal, text), "error")
 
 
-def _or_text(value: Any) -> Any:
+def _or_text(value: Any) -> str:
     return value if can_cross(value, route=Route.RESULT) else repr(value)

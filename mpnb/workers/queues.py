@@ -7,15 +7,19 @@ import pickle
 import queue
 import threading
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from mpnb.base.errors import WorkerCrash
 from mpnb.base.host import Origin, host
+from mpnb.base.patching import Stock
 from mpnb.state.payloads import pack_queue_item
 from mpnb.system import connection_ready
 from mpnb.workers.bootstrap import this_worker
 from mpnb.workers.slot import BUSY, IDLE
 from mpnb.workers.worker import history, living
+
+if TYPE_CHECKING:
+    from multiprocessing.connection import Connection
 
 _PATIENCE = 0.25
 
@@ -29,7 +33,7 @@ class Packed:
 
 
 def dumps(
-    stock: Any, cls: type, value: Any, protocol: int | None = None, *args: Any, **kwargs: Any
+    stock: Stock, cls: type, value: object, protocol: int | None = None, *args: Any, **kwargs: Any
 ) -> Any:
     __tracebackhide__ = True
     if not cls.__module__.startswith("multiprocess"):  # Another engine's subclass.
@@ -54,7 +58,9 @@ def _claim_output() -> None:
                 worker.direct_output(host.origin)
 
 
-def put(stock: Any, items: Any, obj: Any, block: bool = True, timeout: float | None = None) -> None:
+def put(
+    stock: Stock, items: Any, obj: Any, block: bool = True, timeout: float | None = None
+) -> None:
     """Stock pickles later, in a thread: the item may have changed, and if it fails it is lost."""
     __tracebackhide__ = True
     if _is_stock(items) and not items._closed:
@@ -103,7 +109,7 @@ def _user_threads() -> bool:
     return any(map(is_users, threading.enumerate()))
 
 
-def _while_idle(wait: Any, *args: Any, **kwargs: Any) -> Any:
+def _while_idle(wait: Callable[..., Any], *args: Any, **kwargs: Any) -> object:
     """A process that is waiting for its next item has not stalled."""
     this_worker.slot.state = IDLE
     try:
@@ -112,7 +118,7 @@ def _while_idle(wait: Any, *args: Any, **kwargs: Any) -> Any:
         this_worker.slot.state = BUSY
 
 
-def get(stock: Any, items: Any, *args: Any, **kwargs: Any) -> Any:
+def get(stock: Stock, items: Any, *args: Any, **kwargs: Any) -> Any:
     __tracebackhide__ = True
     if this_worker.kind == "process":
         return _while_idle(stock, items, *args, **kwargs)
@@ -121,7 +127,7 @@ def get(stock: Any, items: Any, *args: Any, **kwargs: Any) -> Any:
     return stock(items, *args, **kwargs)
 
 
-def receive(stock: Any, connection: Any) -> Any:
+def receive(stock: Stock, connection: Connection) -> Any:
     __tracebackhide__ = True
     if this_worker.kind == "process":
         return _while_idle(stock, connection)
@@ -130,7 +136,7 @@ def receive(stock: Any, connection: Any) -> Any:
     return stock(connection)
 
 
-def send(stock: Any, connection: Any, obj: Any) -> None:
+def send(stock: Stock, connection: Connection, obj: Any) -> None:
     __tracebackhide__ = True
     if getattr(connection, "_mpnb_foreign", False):
         pickler = stock.__globals__["_ForkingPickler"]
@@ -152,7 +158,7 @@ def _is_private_address(address: Any) -> bool:
 def marking(address_of: Callable[[Any], Any]) -> Any:
     """At a real address there may be a program without mpnb, which must get stock pickles."""
 
-    def connect(stock: Any, first: Any, *args: Any, **kwargs: Any) -> Any:
+    def connect(stock: Stock, first: Any, *args: Any, **kwargs: Any) -> object:
         connection = stock(first, *args, **kwargs)
         connection._mpnb_foreign = not _is_private_address(address_of(first))
         return connection

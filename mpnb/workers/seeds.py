@@ -15,9 +15,13 @@ import os
 import random
 import sys
 from collections.abc import Callable
-from typing import Any
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
 
-from mpnb.base.patching import patcher
+from mpnb.base.patching import Stock, patcher
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 _GENERATORS: dict[str, tuple[Callable[[Any], Any], Callable[[Any, int], object]]] = {
     "random": (lambda m: repr(hash(m.getstate()[1])).encode(), lambda m, seed: m.seed(seed)),
@@ -30,11 +34,11 @@ _GENERATORS: dict[str, tuple[Callable[[Any], Any], Callable[[Any, int], object]]
 _dealt = dict.fromkeys(_GENERATORS, 0)
 
 
-def apply(name: str, seed: int, module: Any) -> None:
+def apply(name: str, seed: int, module: ModuleType) -> None:
     _GENERATORS[name][1](module, seed)
 
 
-def _seed_torch(torch: Any, seed: int) -> None:
+def _seed_torch(torch: ModuleType, seed: int) -> None:
     """`manual_seed` takes milliseconds to note the seed for devices, which a build may lack."""
     has_devices = any(getattr(torch._C, f"_has_{name}", True) for name in ("cuda", "mps", "xpu"))
     (torch if has_devices else torch.default_generator).manual_seed(seed)
@@ -44,7 +48,7 @@ def _plain(state: dict[str, Any]) -> list[Any]:
     return [value.tobytes() if hasattr(value, "tobytes") else value for value in state.values()]
 
 
-def _tensor_bytes(tensor: Any) -> bytes:
+def _tensor_bytes(tensor: Tensor) -> bytes:
     return ctypes.string_at(tensor.data_ptr(), tensor.numel())
 
 
@@ -72,7 +76,7 @@ class Random(random.Random, _Seeding):
         return random.Random, (), self.getstate()
 
 
-def _watch_numpy(module: Any) -> None:
+def _watch_numpy(module: ModuleType) -> None:
     stock = module.MT19937
     if not hasattr(module, "set_bit_generator") or type(module.get_bit_generator()) is not stock:
         return
@@ -80,7 +84,7 @@ def _watch_numpy(module: Any) -> None:
     class MT19937(stock):  # type: ignore[misc,valid-type]
         """The global generator's bits. `numpy.random.seed` ends by calling `_legacy_seeding`."""
 
-        def _legacy_seeding(self, seed: Any) -> None:
+        def _legacy_seeding(self, seed: object) -> None:
             _dealt["numpy.random"] = 0
             super()._legacy_seeding(seed)
 
@@ -98,7 +102,7 @@ def _watch_numpy(module: Any) -> None:
     patcher.record("numpy.random's bit generator", lambda: convert(MT19937, stock))
 
 
-def _torch_seeded(stock: Any, *args: Any, **kwargs: Any) -> Any:
+def _torch_seeded(stock: Stock, *args: Any, **kwargs: Any) -> Any:
     _dealt["torch"] = 0
     return stock(*args, **kwargs)
 

@@ -11,10 +11,11 @@ import os
 import signal
 import sys
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from mpnb.base.host import host
 from mpnb.base.options import options
+from mpnb.base.patching import Stock
 from mpnb.namespace import identity, ownership, scripts, serials
 from mpnb.namespace.cells import record
 from mpnb.serialize import paths
@@ -31,6 +32,9 @@ from mpnb.workers.waiting import uninterrupted
 from mpnb.workers.warm import Started, pipes, start_cold, starting, warm
 from mpnb.workers.worker import Worker, end_all
 
+if TYPE_CHECKING:
+    from multiprocessing.process import BaseProcess
+
 METHODS = ("spawn", "forkserver", "fork")
 
 # They ship code themselves.
@@ -40,19 +44,19 @@ LEFT_ALONE = ("loky", "joblib.externals.loky", "distributed", "ray")
 fallback_hooks: list[Callable[[Any], Any]] = []
 
 
-def package_of(value: Any) -> str:
+def package_of(value: object) -> str:
     modules = (base.__module__ for base in type(value).__mro__)
     return (
         "multiprocess" if any(m.startswith("multiprocess.") for m in modules) else "multiprocessing"
     )
 
 
-def target_of(process: Any) -> Any:
+def target_of(process: BaseProcess) -> Any:
     target = getattr(process, "_target", None)
     return type(process) if target is None else getattr(target, "func", target)
 
 
-def name_of(function: Any) -> str:
+def name_of(function: object) -> str:
     while isinstance(function, functools.partial):
         function = function.func
     return str(getattr(function, "__name__", None) or type(function).__name__)
@@ -64,7 +68,7 @@ def _runs_manager(target: Any, package: str) -> bool:
     return bool(is_manager) and name_of(target) == "_run_server"
 
 
-def popen(method: str, stock: Any, process: Any) -> Any:
+def popen(method: str, stock: Stock, process: Any) -> Any:
     __tracebackhide__ = True
     target = target_of(process)
     module = f"{getattr(target, '__module__', '')}."
@@ -107,7 +111,7 @@ def channel_of(process: Any) -> Channel:
     return channel
 
 
-def _process_roots(process: Any) -> paths.Roots:
+def _process_roots(process: BaseProcess) -> paths.Roots:
     target = getattr(process, "_target", None)
     args: Any = getattr(process, "_args", ())
     if name_of(target) == "_wrap" and len(args) > 2:  # From `torch.multiprocessing.spawn`.
@@ -115,7 +119,7 @@ def _process_roots(process: Any) -> paths.Roots:
     return [*call_roots(target, args, getattr(process, "_kwargs", {})), ("process", process)]
 
 
-def _snapshot_for(process: Any, group: Group) -> tuple[GlobalsSnapshot, int | None]:
+def _snapshot_for(process: BaseProcess, group: Group) -> tuple[GlobalsSnapshot, int | None]:
     sender = group.sender
     with sender.lock:
         if group.forked:
@@ -132,7 +136,7 @@ def _snapshot_for(process: Any, group: Group) -> tuple[GlobalsSnapshot, int | No
     return GlobalsSnapshot(snapshot.steps, snapshot.bindings | own, snapshot.asks), pickled.key
 
 
-def _preparation(package: str, process: Any) -> dict[str, Any]:
+def _preparation(package: str, process: Any) -> dict[str, object]:
     """As stock's, which needs a working folder and `__main__.__spec__`, and runs `__file__`."""
     spawn = importlib.import_module(f"{package}.spawn")
     spawn._check_not_importing_main()
@@ -165,7 +169,7 @@ def _trackers(package: str) -> dict[str, Handle]:
 class Popen:
     def __init__(
         self,
-        process: Any,
+        process: BaseProcess,
         group: Group,
         index: int = 0,
         *,
@@ -268,7 +272,7 @@ def _clean_up_after(package: str) -> None:
         janitor.watch(f"/dev/shm/sem.{glob.escape(config['semprefix'][1:])}-*")
 
 
-def _fork(process: Any) -> Started:
+def _fork(process: BaseProcess) -> Started:
     assert sys.platform != "win32"
     from mpnb.system.posix import socket_pair
 
@@ -292,7 +296,11 @@ def _fork(process: Any) -> Started:
 
 
 def _be_forked(
-    process: Any, inherited: dict[str, int], ours: Handle, sentinel: Handle, output: list[Handle]
+    process: BaseProcess,
+    inherited: dict[str, int],
+    ours: Handle,
+    sentinel: Handle,
+    output: list[Handle],
 ) -> None:
     try:
         atexit._clear()

@@ -7,7 +7,7 @@ import sys
 from types import ModuleType
 from typing import Any
 
-from mpnb.base.patching import patcher
+from mpnb.base.patching import Stock, patcher
 from mpnb.system import machine
 
 _torch_default: list[int] = []
@@ -49,13 +49,13 @@ def _note_default(torch: ModuleType) -> None:
     _torch_default[:] = _torch_default or [torch.get_num_threads()]
 
 
-def _set_torch(stock: Any, *args: Any) -> None:
+def _set_torch(stock: Stock, *args: Any) -> None:
     global _torch_was_set
     stock(*args)
     _torch_was_set = True
 
 
-def _limit(stock: Any, limiter: Any, controller: Any, *args: Any, **kwargs: Any) -> None:
+def _limit(stock: Stock, limiter: Any, controller: Any, *args: Any, **kwargs: Any) -> None:
     for library in getattr(controller, "lib_controllers", ()):
         if library.filepath not in _pool_defaults:
             _pool_defaults[library.filepath] = library, library.num_threads

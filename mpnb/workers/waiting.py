@@ -9,6 +9,8 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from mpnb.base.patching import Stock
+
 _SLICE = 0.05
 
 # The fallback's. It runs one task in the calling thread, and returns whether there was one.
@@ -80,7 +82,7 @@ def uninterrupted() -> Iterator[None]:
             raise KeyboardInterrupt
 
 
-def install_waiter(stock: Any, futures: Any, *args: Any) -> Any:
+def install_waiter(stock: Stock, futures: Any, *args: Any) -> object:
     """For `as_completed` and `wait`."""
     waiter = stock(futures, *args)
     if any(type(future._condition) is _Attentive for future in futures):

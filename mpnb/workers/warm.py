@@ -68,7 +68,7 @@ def start_cold(*, own_output: bool = True) -> Started:
     return Started(child, channel, readers)
 
 
-def _conditions() -> Any:
+def _conditions() -> tuple[object, ...]:
     variables = {name: os.getenv(name) for name in filter(_READ_AT_START.match, os.environ)}
     return spawn.get_executable(), variables
 

@@ -30,13 +30,13 @@ _SEARCH_LIMIT = 300
 _read: set[bytes] = set()
 
 
-def is_users_code(value: Any) -> bool:
+def is_users_code(value: object) -> bool:
     home = exclusions.home_of(value)
     package = baseline.packages.get(home)
     return home == "__main__" or bool(package and package.is_own)
 
 
-def parts_of(*values: Any) -> Iterator[Any]:
+def parts_of(*values: object) -> Iterator[Any]:
     """The values, and the nearest of what they hold, up to what an import made."""
     waiting, seen = list(values), set()
     for value in itertools.islice(waiting, _SEARCH_LIMIT):
@@ -113,7 +113,7 @@ def _function_of(value: Any) -> FunctionType | None:
     return value if type(value) is FunctionType else None
 
 
-def _returned_by(value: Any) -> Any:
+def _returned_by(value: object) -> Any:
     """What a plain getter gives, as in `library.table()["key"] = 1`. Anything else is itself."""
     if type(value) is FunctionType and len(names := value.__code__.co_names) == 1:
         code = _study(value.__code__)
@@ -130,7 +130,7 @@ def _namespace_of(value: Any) -> Any:
     return {k: v for base in facets.bases_of(owner)[-2::-1] for k, v in class_dict(base).items()}
 
 
-def _used_by(function: FunctionType) -> Iterator[Any]:
+def _used_by(function: FunctionType) -> Iterator[object]:
     """The globals that it reads, and what it may take from those that are its package's modules."""
     code = _study(function.__code__)
     for name in code.loads & function.__globals__.keys():

@@ -56,7 +56,7 @@ class Address(NamedTuple):
     def __str__(self) -> str:
         return self.module + "".join(facet.text(key) for facet, key in self.steps)
 
-    def then(self, facet: Facet, key: Any) -> Address:
+    def then(self, facet: Facet, key: object) -> Address:
         return self._replace(steps=(*self.steps, (facet, key)))
 
 
@@ -132,7 +132,7 @@ _made_by_imports: dict[int, list[str]] = {}  # Other than their own modules'.
 _remembered: list[Any] = []
 
 
-def place_of(value: Any) -> Place | None:
+def place_of(value: object) -> Place | None:
     found = _places.get(id(value))
     return Place(*found) if found else None
 
@@ -160,7 +160,7 @@ def changes_in(package: Package) -> list[Change]:
         return [change for owner, facet in package.poll() for change in differences(owner, facet)]
 
 
-def lineage(value: Any) -> Iterator[Place]:
+def lineage(value: object) -> Iterator[Place]:
     """Its place, its owner's, and so on up to its module's."""
     while value is not None and (place := place_of(value)):
         yield place
@@ -177,7 +177,7 @@ def is_portable(key: Any) -> bool:
     return kind in paths.ATOMS or (identity.is_definition(key) and identity.is_importable(key))
 
 
-def address_of(value: Any) -> Address | None:
+def address_of(value: object) -> Address | None:
     line = list(lineage(value))
     if not line or line[-1].owner is not None or not all(is_portable(p.key) for p in line):
         return None
@@ -206,7 +206,7 @@ def resolve(address: Address, kind: str | None = None) -> Any:
     return value
 
 
-def reduce_replaced(_pickler: BasePickler, value: Any) -> Any:
+def reduce_replaced(_pickler: BasePickler, value: object) -> Any:
     """A built-in or a class that has been replaced in its module, and that a wrapper calls."""
     address = _address_of_replaced(value)
     return (resolve, (address,)) if address else NotImplemented
@@ -225,7 +225,7 @@ def _address_of_replaced(value: Any) -> Address | None:
     return None
 
 
-def facets_of(value: Any) -> tuple[Facet, ...]:
+def facets_of(value: object) -> tuple[Facet, ...]:
     kind = type(value)
     if kind is FunctionType or issubclass(kind, type):
         return facets.of_definition(value)
@@ -239,7 +239,7 @@ def _facets_of_instances(kind: type) -> tuple[Facet, ...]:
     return (*facets.of_instances(kind), *buffers.of_instances(kind))
 
 
-def _belongs_elsewhere(definition: Any, package: Package) -> bool:
+def _belongs_elsewhere(definition: object, package: Package) -> bool:
     if (
         type(definition) is FunctionType
         and definition.__globals__.get("__name__") in package.modules
@@ -305,7 +305,7 @@ def record(package: Package, waiting: list[Any]) -> None:
                 waiting += _place(package, owner, facet, slots)
 
 
-def is_extension(value: Any) -> bool:
+def is_extension(value: object) -> bool:
     namespace = module_dict(value) if issubclass(type(value), ModuleType) else {}
     file = namespace.get("__file__")
     return type(file) is str and file.endswith(tuple(EXTENSION_SUFFIXES))

@@ -6,11 +6,15 @@ import copy
 import hashlib
 import pickle
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from mpnb.serialize import memory
 from mpnb.state.modules.facets import Facet, bases_of, class_dict, per_type
 from mpnb.state.modules.marks import Marker
+
+if TYPE_CHECKING:
+    from numpy import ndarray
+    from torch import Tensor
 
 
 class Buffer(Facet):
@@ -29,10 +33,10 @@ class Buffer(Facet):
     def read(self, owner: Any) -> dict[Any, Any]:
         return {None: hashlib.sha1(self._state(owner), usedforsecurity=False).digest()}
 
-    def export(self, owner: Any, value: Any) -> Any:
+    def export(self, owner: Any, value: object) -> Any:
         return self._take(owner) if self._take else _Uncopyable()
 
-    def put(self, owner: Any, key: Any, value: Any) -> None:
+    def put(self, owner: Any, key: object, value: object) -> None:
         assert self._restore
         self._restore(owner, value)
 
@@ -49,13 +53,13 @@ def _assign_all(owner: Any, values: Any) -> None:
     owner[:] = values
 
 
-def _array_bytes(array: Any) -> Any:
+def _array_bytes(array: ndarray) -> Any:
     if array.flags.c_contiguous and array.nbytes:
         return memory.bytes_at(array.__array_interface__["data"][0], array.nbytes)
     return array.tobytes()
 
 
-def _tensor_bytes(tensor: Any) -> Any:
+def _tensor_bytes(tensor: Tensor) -> Any:
     if tensor.is_cpu and not tensor.is_sparse and (storage := tensor.untyped_storage()).nbytes():
         return memory.bytes_at(storage.data_ptr(), storage.nbytes())
     return b"%d" % tensor._version

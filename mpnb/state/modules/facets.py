@@ -13,7 +13,7 @@ import functools
 import gc
 import threading
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from types import (
     CellType,
     FunctionType,
@@ -64,14 +64,14 @@ class Facet:
     def get(self, owner: Any, key: Any) -> Any:
         return self.read(owner)[key]
 
-    def put(self, owner: Any, key: Any, value: Any) -> None:
+    def put(self, owner: Any, key: object, value: object) -> None:
         """A list has no keys to put, so it is given its whole contents with the key None."""
         raise NotImplementedError
 
-    def drop(self, owner: Any, key: Any) -> None:
+    def drop(self, owner: Any, key: object) -> None:
         raise NotImplementedError
 
-    def export(self, owner: Any, value: Any) -> Any:
+    def export(self, owner: Any, value: object) -> Any:
         """What `put` must be given, for a slot that reads as `value`."""
         return value
 
@@ -79,7 +79,7 @@ class Facet:
         """Its result differs whenever the contents of any of them do."""
         return marks.of_referents(owners)
 
-    def text(self, key: Any) -> str:
+    def text(self, key: object) -> str:
         if self.is_named:
             return f".{key}"
         return f"[{key!r:.60}]" if type(key) in (str, int) else ""
@@ -102,13 +102,13 @@ class _Namespace(Facet):
             del contents[name]
         return contents
 
-    def get(self, owner: Any, key: Any) -> Any:
+    def get(self, owner: Any, key: object) -> Any:
         return self.namespace(owner)[key]
 
-    def put(self, owner: Any, key: Any, value: Any) -> None:
+    def put(self, owner: Any, key: object, value: object) -> None:
         self.namespace(owner)[key] = value
 
-    def drop(self, owner: Any, key: Any) -> None:
+    def drop(self, owner: Any, key: object) -> None:
         self.namespace(owner).pop(key, None)
 
     def marker(self, owners: list[Any]) -> Marker:
@@ -136,10 +136,10 @@ class _ClassAttributes(_Namespace):
     def namespace(self, owner: Any) -> Any:
         return gc.get_referents(class_dict(owner))[0]
 
-    def put(self, owner: Any, key: Any, value: Any) -> None:
+    def put(self, owner: Any, key: object, value: object) -> None:
         classes.native(type(owner), "__setattr__")(owner, key, value)
 
-    def drop(self, owner: Any, key: Any) -> None:
+    def drop(self, owner: Any, key: object) -> None:
         if key in class_dict(owner):
             classes.native(type(owner), "__delattr__")(owner, key)
 
@@ -176,15 +176,15 @@ class _Items(Facet):
     def read(self, owner: Any) -> dict[Any, Any]:
         return owner.copy() if type(owner) is dict else dict(dict.items(owner))
 
-    def get(self, owner: Any, key: Any) -> Any:
+    def get(self, owner: Any, key: object) -> Any:
         if not dict.__contains__(owner, key):  # Or a `defaultdict` would make it.
             raise KeyError(key)
         return dict.__getitem__(owner, key)
 
-    def put(self, owner: Any, key: Any, value: Any) -> None:
+    def put(self, owner: Any, key: object, value: object) -> None:
         classes.native(type(owner), "__setitem__")(owner, key, value)
 
-    def drop(self, owner: Any, key: Any) -> None:
+    def drop(self, owner: Any, key: object) -> None:
         if dict.__contains__(owner, key):
             classes.native(type(owner), "__delitem__")(owner, key)
 
@@ -208,7 +208,7 @@ class _Sequence(Facet):
     def read(self, owner: Any) -> list[Any]:
         return list(self._base.__iter__(owner))
 
-    def put(self, owner: Any, key: Any, value: Any) -> None:
+    def put(self, owner: Any, key: object, value: object) -> None:
         self._base.clear(owner)
         self._base.extend(owner, value)
 
@@ -220,16 +220,16 @@ class _Members(Facet):
     def read(self, owner: Any) -> dict[Any, Any]:
         return dict.fromkeys(set.copy(owner))
 
-    def put(self, owner: Any, key: Any, value: Any) -> None:
+    def put(self, owner: Any, key: object, value: object) -> None:
         set.add(owner, key)
 
-    def drop(self, owner: Any, key: Any) -> None:
+    def drop(self, owner: Any, key: object) -> None:
         set.discard(owner, key)
 
     def marker(self, owners: list[Any]) -> Marker:
         return marks.of_containers(owners, set.__len__)
 
-    def text(self, key: Any) -> str:
+    def text(self, key: object) -> str:
         return ""
 
 
@@ -245,10 +245,10 @@ class _Slots(Facet):
                 pass
         return contents
 
-    def put(self, owner: Any, key: Any, value: Any) -> None:
+    def put(self, owner: Any, key: object, value: object) -> None:
         _slot_descriptors(type(owner))[key].__set__(owner, value)
 
-    def drop(self, owner: Any, key: Any) -> None:
+    def drop(self, owner: Any, key: object) -> None:
         with contextlib.suppress(AttributeError):
             _slot_descriptors(type(owner))[key].__delete__(owner)
 
@@ -264,10 +264,10 @@ class _FunctionParts(Facet):
             **(vars(owner) if marks.has_attributes(owner) else {}),
         }
 
-    def put(self, owner: Any, key: Any, value: Any) -> None:
+    def put(self, owner: Any, key: Any, value: object) -> None:
         setattr(owner, key, value)
 
-    def drop(self, owner: Any, key: Any) -> None:
+    def drop(self, owner: Any, key: object) -> None:
         vars(owner).pop(key, None)
 
     def marker(self, owners: list[Any]) -> Marker:
@@ -281,10 +281,10 @@ class _Cell(Facet):
         except ValueError:
             return {}
 
-    def put(self, owner: Any, key: Any, value: Any) -> None:
+    def put(self, owner: Any, key: object, value: object) -> None:
         owner.cell_contents = value
 
-    def drop(self, owner: Any, key: Any) -> None:
+    def drop(self, owner: Any, key: object) -> None:
         del owner.cell_contents
 
 
@@ -296,10 +296,10 @@ class _ContextValue(_ByReading):
         context = contextvars.copy_context()
         return {None: context[owner]} if owner in context else {}
 
-    def put(self, owner: Any, key: Any, value: Any) -> None:
+    def put(self, owner: Any, key: object, value: object) -> None:
         _first_tokens.setdefault(owner, owner.set(value))
 
-    def drop(self, owner: Any, key: Any) -> None:
+    def drop(self, owner: Any, key: object) -> None:
         if owner in _first_tokens:
             owner.reset(_first_tokens.pop(owner))
         elif self.read(owner):  # Inherited by fork. Only its token could unset it.
@@ -312,10 +312,10 @@ class _Dispatch(_ByReading):
     def read(self, owner: Any) -> dict[Any, Any]:
         return dict(owner.registry)
 
-    def put(self, owner: Any, key: Any, value: Any) -> None:
+    def put(self, owner: Any, key: object, value: object) -> None:
         owner.register(key, value)
 
-    def drop(self, owner: Any, key: Any) -> None:
+    def drop(self, owner: Any, key: object) -> None:
         """It has no way to unregister."""
 
 
@@ -325,7 +325,7 @@ class _Class(Facet):
     def read(self, owner: Any) -> dict[Any, Any]:
         return {None: type(owner)}
 
-    def put(self, owner: Any, key: Any, value: Any) -> None:
+    def put(self, owner: Any, key: object, value: object) -> None:
         vars(object)["__class__"].__set__(owner, value)
 
 
@@ -339,7 +339,7 @@ class _Parts(Facet):
     def read(self, owner: Any) -> Contents:
         return {part: get(owner) for part, get in self._parts.items()}
 
-    def text(self, key: Any) -> str:
+    def text(self, key: object) -> str:
         return f".{key}"
 
 
@@ -356,7 +356,7 @@ class _Closure(Facet):
     def read(self, owner: Any) -> dict[Any, Any]:
         return dict(zip(owner.__code__.co_freevars, owner.__closure__ or (), strict=False))
 
-    def text(self, key: Any) -> str:
+    def text(self, key: object) -> str:
         return f".<locals>.{key}"
 
 
@@ -397,7 +397,7 @@ _OF_BASE: dict[type, Facet | None] = {
 _DISPATCHER = functools.singledispatch(len).__code__  # type: ignore[attr-defined]
 
 
-def per_type(work_out: Any) -> Any:
+def per_type(work_out: Callable[..., Any]) -> Any:
     """A cache that lets classes be freed, and calls no metaclass's `__hash__`."""
     found: dict[int, tuple[Any, object]] = {}
 

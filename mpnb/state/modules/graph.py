@@ -254,7 +254,7 @@ def first_edit(node: Node, facet: Facet, setups: Setups) -> updates.Edit | None:
     before: Any = baseline.original(node.value, facet) or {}
     is_late, in_class = node.package.is_late, facet is facets.CLASS_ATTRIBUTES
 
-    def is_there(key: Any, value: Any) -> bool:
+    def is_there(key: object, value: Any) -> bool:
         kind = type(value)
         if id(value) in made or exclusions.is_running(kind):
             return True

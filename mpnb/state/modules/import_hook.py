@@ -14,17 +14,20 @@ import threading
 import traceback
 from collections.abc import Callable, Iterable, Iterator
 from types import FrameType, ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from mpnb.base import journal
 from mpnb.base.errors import one_line
-from mpnb.base.patching import patcher
+from mpnb.base.patching import Stock, patcher
 from mpnb.namespace import ownership
 from mpnb.namespace.cells import record
 from mpnb.state.modules import baseline, changes, exclusions
 from mpnb.state.modules.baseline import Package
 from mpnb.state.modules.changes import Change
 from mpnb.state.modules.facets import VARIABLES, Facet, module_dict
+
+if TYPE_CHECKING:
+    from importlib.machinery import ModuleSpec
 
 _bootstrap: Any = importlib._bootstrap
 
@@ -45,7 +48,7 @@ class Recording:
         with baseline.lock:
             self._before = {(id(o), facet): facet.read(o) for _, o, facet in self._changed()}
 
-    def _changed(self) -> Iterator[tuple[Package, Any, Facet]]:
+    def _changed(self) -> Iterator[tuple[Package, object, Facet]]:
         for package in (
             list(baseline.packages.values()) if self._packages is None else self._packages
         ):
@@ -165,7 +168,7 @@ def _end(name: str, recording: Recording) -> None:
         record.note_import(name)
 
 
-def _find_and_load(stock: Any, name: str, *rest: Any) -> Any:
+def _find_and_load(stock: Stock, name: str, *rest: Any) -> Any:
     _import.depth += 1
     try:
         return stock(name, *rest)
@@ -183,7 +186,7 @@ def _find_and_load(stock: Any, name: str, *rest: Any) -> Any:
                 action()
 
 
-def _load_unlocked(stock: Any, spec: Any) -> Any:
+def _load_unlocked(stock: Stock, spec: ModuleSpec) -> Any:
     if _switch.is_on and _import.depth and not _import.at_end:
         _import.at_end = contextlib.ExitStack()
         _never_failing(_begin, spec.name)
@@ -245,7 +248,7 @@ def _is_unwatched(name: str) -> bool:
     return not (is_cell or baseline.is_placed(id(module)))
 
 
-def _exec(stock: Any, spec: Any, module: Any) -> Any:
+def _exec(stock: Stock, spec: ModuleSpec, module: ModuleType) -> Any:
     """`importlib.reload`. A worker imports the new text, so that is the baseline now."""
     before = dict(module_dict(module)) if issubclass(type(module), ModuleType) else {}
     result = stock(spec, module)
@@ -264,13 +267,13 @@ def _exec(stock: Any, spec: Any, module: Any) -> Any:
     return result
 
 
-def _is_imported(value: Any, module: str) -> bool:
+def _is_imported(value: object, module: str) -> bool:
     """Whether it is a constant, or something from elsewhere."""
     place = baseline.place_of(value)
     return place is None or place.owner is not sys.modules[module]
 
 
-def _disguised(function: Any) -> Any:
+def _disguised(function: Callable[..., Any]) -> Any:
     """Tracebacks, and warnings that name the importer, skip frames that have this file name."""
     function.__code__ = function.__code__.replace(co_filename="<frozen importlib._bootstrap>")
     return function
@@ -280,7 +283,7 @@ def _hook(name: str, replacement: Callable[..., Any]) -> None:
     stock = getattr(_bootstrap, name)
 
     @_disguised
-    def hooked(*arguments: Any) -> Any:
+    def hooked(*arguments: Any) -> object:
         return replacement(stock, *arguments)
 
     _disguised(replacement)

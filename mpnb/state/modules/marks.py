@@ -28,7 +28,7 @@ def pointers(objects: Iterable[Any]) -> bytes:
     return ctypes.string_at(id(held) + tuple.__basicsize__, len(held) * _WORD)
 
 
-def _words(value: Any) -> list[int]:
+def _words(value: object) -> list[int]:
     start = id(value) // _WORD
     return list(_memory[start : start + type(value).__basicsize__ // _WORD])
 
@@ -91,7 +91,7 @@ def of_functions(functions: Sequence[Any]) -> Marker:
     return both(_of_fields(functions, _FUNCTION), of_dicts(attributes))
 
 
-def has_attributes(function: Any) -> bool:
+def has_attributes(function: object) -> bool:
     """To ask for its `__dict__` would give it one."""
     return bool(_memory[id(function) // _WORD + _FUNCTION[-1]])
 

@@ -27,7 +27,7 @@ _NAMED_AT_MOST = 3
 received: set[tuple[int, Any, Any]] = set()
 
 
-def slot_of(owner: Any, facet: facets.Facet, key: Any) -> tuple[int, Any, Any]:
+def slot_of(owner: Any, facet: facets.Facet, key: object) -> tuple[int, Any, Any]:
     return id(owner), facet, key if facet.is_named else None
 
 

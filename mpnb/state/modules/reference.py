@@ -62,7 +62,7 @@ def _is_of_interest(package: Package) -> bool:
     return any(used_names & facets.module_dict(m).keys() for m, _ in package.modules.values())
 
 
-def _summary(value: Any, numbers: dict[int, int]) -> Any:
+def _summary(value: Any, numbers: dict[int, int]) -> tuple[object, ...]:
     """Equal in two processes if, as far as can be told, it is the same thing."""
     kind = type(value)
     if kind in paths.ATOMS:

@@ -48,7 +48,7 @@ class _Globals(Protocol):
         self, update: updates.Update, roots: paths.Naming, after: PickledGlobal | None
     ) -> PickledGlobal: ...
 
-    def hold(self, definition: Any) -> None: ...
+    def hold(self, definition: object) -> None: ...
 
 
 @dataclass
@@ -166,7 +166,7 @@ class ModulesSender:
         if found and not (package.is_native or package.name in exclusions.PROCESS_PACKAGES):
             self._commit(self._draft(package, found), None)
 
-    def inherited(self, token: updates.Token) -> Any:
+    def inherited(self, token: updates.Token) -> tuple[object, ...] | None:
         node = self._nodes.get(token[1]) if token[0] == self._pid else None
         return node.value if node else None
 
@@ -390,7 +390,7 @@ class ModulesSender:
         is_code = identity.is_definition(value) or issubclass(kind, ModuleType)
         return not (is_code or self.may_know(id(value))) and bool(baseline.facets_of(value))
 
-    def goes_by_value(self, definition: Any) -> bool:
+    def goes_by_value(self, definition: object) -> bool:
         """Whether it is one that its name will find only once this update has been applied."""
         node = self._pending.get(id(definition))
         return self._is_packing and node is not None and node.address is None

@@ -92,7 +92,7 @@ class Setups:
             # An array had been sent as the cell left it, and the cell has now changed it again.
             yield [some[0]._replace(new=b"")] if isinstance(some[0].facet, Buffer) else some
 
-    def must_wait(self, definitions: Iterable[Any]) -> bool:
+    def must_wait(self, definitions: Iterable[object]) -> bool:
         """Whether any of them is one that the workers are still to make."""
         names = (identity.name_of(definition) for definition in definitions)
         return bool(self._names) and any(not n or n.partition(".")[0] in self._names for n in names)

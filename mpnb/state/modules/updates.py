@@ -7,7 +7,7 @@ import contextlib
 import importlib
 import sys
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import CellType, CodeType, FunctionType
 from typing import Any, NamedTuple
 
@@ -73,7 +73,9 @@ def register(objects: list[tuple[Token, Any]]) -> None:
     _objects.update(objects)
 
 
-def _match(token: Token, address: Address, suits: Any, make: Any) -> Any:
+def _match(
+    token: Token, address: Address, suits: Callable[..., Any], make: Callable[..., Any]
+) -> object:
     """An import need not make the same things twice, so what is not there is made."""
     if token not in _objects:
         try:
@@ -104,7 +106,7 @@ def match_cell(token: Token, address: Address) -> Any:
     return match_object(token, address, CellType)
 
 
-def match_function(token: Token, address: Address, code: CodeType, home: str, cells: Any) -> Any:
+def match_function(token: Token, address: Address, code: CodeType, home: str, cells: Any) -> object:
     namespace = vars(importlib.import_module(home))
 
     def suits(found: Any) -> bool:
@@ -121,7 +123,7 @@ def match_function(token: Token, address: Address, code: CodeType, home: str, ce
 # Applying.
 
 
-def _steps(edit: Edit) -> tuple[list[Any], list[tuple[Any, Any]]]:
+def _steps(edit: Edit) -> tuple[list[object], list[tuple[object, object]]]:
     """The keys to drop, and the slots to put."""
     owner, facet = edit.owner, edit.facet
     if edit.keys is None:
