@@ -1,10 +1,11 @@
 """Set up a virtual environment beside this file, then run a demo, tests or the benchmark.
 
 python run.py demo [NAME | --lab]
-python run.py test [pytest arguments]
+python run.py test [--quick] [pytest arguments]
 python run.py bench [--only WORKLOAD ...]
 python run.py stress [--seed N] [pytest arguments]
 python run.py matrix [--only ROW ...] [pytest arguments]
+python run.py gpu [--download PYTHON_VERSION | pytest arguments]
 """
 
 import os
@@ -24,6 +25,7 @@ COMMANDS = {
     "bench": ("bench", ["benchmarks"]),
     "stress": ("test", ["pytest", "tests/stress", "--full", "--verbose", "--capture=no"]),
     "matrix": (None, ["scripts.matrix"]),  # It makes environments of its own.
+    "gpu": (None, ["scripts.gpu"]),  # It uses the torch that the machine has.
 }
 
 

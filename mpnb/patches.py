@@ -13,12 +13,12 @@ from typing import Any
 
 from mpnb import integrations
 from mpnb.base.host import host
-from mpnb.base.patching import patcher
+from mpnb.base.patching import Stock, patcher
 from mpnb.pools import executor, pool
-from mpnb.serialize import ipc, memory
+from mpnb.serialize import memory, semaphores
 from mpnb.serialize.pickler import PACKAGES
 from mpnb.state.modules import import_hook
-from mpnb.workers import queues, seeds, start, thread_counts, waiting
+from mpnb.workers import queues, reach, seeds, start, thread_counts, waiting
 
 
 def _patch_multiprocessing(package: str) -> None:
@@ -37,12 +37,14 @@ def _patch_multiprocessing(package: str) -> None:
     wrap("queues", "JoinableQueue.put", queues.put)
     wrap("queues", "Queue.get", queues.get)
     wrap("queues", "SimpleQueue.get", queues.get)
+    wrap("connection", "Pipe", reach.numbered_pipe)
+    wrap("util", "get_temp_dir", _temporary_folder)
     wrap("connection", "_ConnectionBase.send", queues.send)
     wrap("connection", "_ConnectionBase.recv", queues.receive)
     wrap("connection", "Listener.accept", queues.marking(lambda listener: listener.address))
     for client in ["SocketClient", *["PipeClient"] * (sys.platform == "win32")]:
         wrap("connection", client, queues.marking(lambda address: address))
-    wrap("synchronize", "SemLock.__init__", ipc.make_lock)
+    wrap("synchronize", "SemLock.__init__", semaphores.make_lock)
     wrap("shared_memory", "SharedMemory.__init__", memory.note_shared_block)
     wrap("shared_memory", "SharedMemory.unlink", memory.note_unlinked)
     if shared := sys.modules.get(f"{package}.shared_memory"):
@@ -50,6 +52,14 @@ def _patch_multiprocessing(package: str) -> None:
     patcher.when_imported(f"{package}.process", "the clean-up of semaphores", _name_semaphores)
     if sys.platform == "win32":
         patcher.when_imported(f"{package}.connection", "the widening of pipes", _widen_pipes)
+
+
+def _temporary_folder(stock: Stock) -> str:
+    """Stock remembers its first for ever, though a cleaner may have removed it."""
+    if not os.path.isdir(folder := stock()):
+        del stock.__globals__["process"].current_process()._config["tempdir"]
+        folder = stock()
+    return str(folder)
 
 
 def _widen_pipes(module: ModuleType) -> None:
@@ -75,6 +85,7 @@ def install() -> None:
     for package in PACKAGES:
         _patch_multiprocessing(package)
     _patch_futures()
+    patcher.record("the table of locks", semaphores.release)
     seeds.watch()
     thread_counts.watch()
     integrations.install()

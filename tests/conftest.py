@@ -1,15 +1,44 @@
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
 import pytest
 
-from tests.kernel import METHODS, PRELUDE, Kernel
+from tests.kernel import METHODS, PRELUDE, Kernel, with_path
+from tests.quick import is_quick
 
 
 def pytest_addoption(parser):
+    parser.addoption("--quick", action="store_true", help="run a few tests of every package")
     parser.addoption(
         "--full",
         action="store_true",
         help="run tests/stress and tests/state/modules at full length",
     )
     parser.addoption("--seed", type=int, default=0, help="for tests/stress and tests/state/modules")
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("--quick"):
+        items[:] = [item for item in items if is_quick(item.nodeid)]
+
+
+@pytest.fixture(scope="session")
+def fake_device(tmp_path_factory):
+    """The variables under which `import fakedev` gives torch a device with real storages."""
+    if sys.platform != "linux" or not shutil.which("g++"):
+        pytest.skip("needs g++ on Linux")
+    torch, source = pytest.importorskip("torch"), Path(__file__).with_name("device")
+    home, library = Path(torch.__file__).parent, tmp_path_factory.mktemp("device") / "device.so"
+    command = ["g++", "-std=c++20", "-shared", "-fPIC", source / "device.cpp", "-o", library]
+    command += [
+        f"-D_GLIBCXX_USE_CXX11_ABI={torch.compiled_with_cxx11_abi():d}",
+        f"-I{home}/include",
+    ]
+    subprocess.run([*command, f"-L{home}/lib", "-lc10", "-ltorch_cpu"], check=True)
+    return with_path(source) | {"MPNB_TEST_DEVICE_LIBRARY": os.fspath(library)}
 
 
 @pytest.fixture

@@ -5,6 +5,7 @@ import contextlib
 import ctypes
 import importlib.util
 import os
+import re
 import sys
 import tempfile
 import textwrap
@@ -12,6 +13,7 @@ import time
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import psutil
 import pytest
 
 from mpnb.cli import kernel as driver
@@ -86,21 +88,51 @@ def wait_until(condition, timeout=30):
     return value
 
 
+def with_path(*folders):
+    """The variable that puts these on the path. MPNB_TEST_PROFILE=macos adds tests/macos."""
+    profile = os.environ.get("MPNB_TEST_PROFILE")
+    folders = [
+        *folders,
+        profile and Path(__file__).with_name(profile),
+        os.environ.get("PYTHONPATH"),
+    ]
+    path = os.pathsep.join(map(str, filter(None, folders)))
+    return {"PYTHONPATH": path} if path else {}
+
+
+def command_of(process):
+    with contextlib.suppress(psutil.Error, OSError):
+        return " ".join(process.cmdline())
+    return ""
+
+
 class Scratch:
     """A shell's working folder, temporary folder and IPython folder."""
 
     def __init__(self):
         self._root = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
         self.work, self.temporary = Path(self._root.name, "work"), Path(self._root.name, "t")
+        self.looked_after = ["mpnb-*", "pymp-*"]
         self.work.mkdir()
         self.temporary.mkdir()
         self.variables = {k: v for k, v in os.environ.items() if k not in MASKING_VARIABLES}
         self.variables |= dict.fromkeys(["TMPDIR", "TEMP", "TMP"], str(self.temporary))
+        self.variables |= with_path()
         self.variables["IPYTHONDIR"] = str(Path(self._root.name, "ipython"))
 
     def left(self):
         """By mpnb or by multiprocessing. Libraries keep caches there."""
-        return [*self.temporary.glob("mpnb-*"), *self.temporary.glob("pymp-*")]
+        return [path for pattern in self.looked_after for path in self.temporary.glob(pattern)]
+
+    def janitors(self):
+        found = []
+        for process in psutil.process_iter():
+            with contextlib.suppress(psutil.Error, OSError):
+                if "mpnb.system.janitor" in command_of(process) and (
+                    process.environ().get("IPYTHONDIR") == self.variables["IPYTHONDIR"]
+                ):
+                    found.append(process)
+        return found
 
     def remove(self):
         self._root.cleanup()
@@ -143,11 +175,20 @@ class Shell:
     def assert_that_nothing_outlives_it(self):
         """Only the shell is killed, and with no warning: the rest is mpnb's job."""
         descendants = self.descendants()
+        # loky is left alone, and its workers keep Python's resource tracker alive.
+        if any("loky" in command_of(process) for process in descendants):
+            theirs = re.compile("loky|resource_tracker")
+            descendants = [p for p in descendants if not theirs.search(command_of(p))]
         driver.kill([self.process])
         driver.wait_for_exit(descendants, TIMEOUT / 5)
-        left = [process.cmdline() for process in descendants if running(process)]
+        left = [command_of(process) for process in descendants if running(process)]
         assert not left, f"processes are left: {left}"
+        with contextlib.suppress(AssertionError):  # The janitor is no descendant.
+            wait_until(lambda: not self.scratch.left(), TIMEOUT / 5)
         assert not self.scratch.left(), f"files are left: {self.scratch.left()}"
+        janitors = self.scratch.janitors()
+        driver.wait_for_exit(janitors, TIMEOUT / 5)
+        assert not any(map(running, janitors)), "the janitor is left"
 
     def __enter__(self):
         return self
@@ -238,6 +279,7 @@ class Kernel(Shell, driver.Kernel):
         yield
         if self.is_alive() and not self._publishing:
             self.run(LET_GO)
+            self.scratch.looked_after.remove("pymp-*")  # Without mpnb, a kill leaves it.
             with contextlib.suppress(AssertionError):
                 wait_until(lambda: self.descriptors() <= before or not self.run(COLLECT), 10)
             assert not (left := self.descriptors() - before), f"descriptors are left: {left}"

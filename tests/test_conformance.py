@@ -5,7 +5,8 @@ says what the cell's output must hold.
 
 MPNB_TEST_METHODS picks start methods (such as `spawn,fork`, or `default` for none), and
 MPNB_TEST_WARM picks how workers start: `template` or `spares`, which waits after each cell until
-they are ready, or `off`. MPNB_TEST_SHELL=terminal pastes the cells into terminal IPython.
+they are ready, or `off`. MPNB_TEST_SHELL=terminal pastes the cells into terminal IPython, and
+MPNB_TEST_PROFILE=macos imitates macOS.
 """
 
 import importlib.util
@@ -35,6 +36,8 @@ PREVENTED_BY_WINE = {"ddp_gloo_matches_one_process", "ranks_return_their_results
 
 
 def applies(path, method):
+    if path.parent.name == "hard_under_fork":
+        return method == "fork"
     if method != "fork":
         return True
     if "features" in path.parts:
@@ -60,16 +63,20 @@ def cells_of(text):
     return [re.sub(r"^( *)# (?=%%?[a-z])", r"\1", cell, flags=re.MULTILINE) for cell in cells]
 
 
-def open_shell(method):
+def open_shell(method, env):
     if os.environ.get("MPNB_TEST_SHELL") != "terminal":
-        return Kernel(method)
+        return Kernel(method, env=env)
     from tests.terminal import Terminal  # Not on Windows.
 
     return Terminal(method)
 
 
 @pytest.mark.parametrize(("path", "method"), CASES)
-def test_notebook(path, method):
+def test_notebook(path, method, request):
+    if path.parent.name.startswith("hard") and sys.platform == "win32":
+        pytest.skip("needs POSIX")
+    if path.parent.name == "fake_device" and os.environ.get("MPNB_TEST_SHELL"):
+        pytest.skip("needs a kernel")
     if UNDER_WINE and path.stem in PREVENTED_BY_WINE:
         pytest.skip("Wine cannot run Gloo")
     if sys.platform == "win32" and path.stem == "working_folder_deleted":
@@ -82,7 +89,8 @@ def test_notebook(path, method):
             pytest.skip(f"{package} is not installed")
     if "mpnb.launch" in text and not importlib.util.find_spec("torch"):
         pytest.skip("torch is not installed")
-    with open_shell(None if method == "default" else method) as kernel:
+    env = request.getfixturevalue("fake_device") if path.parent.name == "fake_device" else {}
+    with open_shell(None if method == "default" else method, env) as kernel:
         if WARM in WARM_SETTING:
             kernel.run(f"%config Mpnb.warm_start = {WARM_SETTING[WARM]}")
         for code in cells_of(text):

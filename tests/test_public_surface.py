@@ -62,7 +62,7 @@ COMMANDS = {
     "": "--version demo check doctor",
     "demo": "--lab first_fix digits device_tensors crash stuck_cell model_service ddp",
     "check": "NOTEBOOK --run --timeout --json",
-    "doctor": "",
+    "doctor": "--full",
 }
 
 

@@ -12,6 +12,12 @@ from mpnb.base.log import logger
 
 OnFailure = Callable[[RuntimeError], object]
 
+# Packages whose threads run none of the user's code.
+_HOUSEKEEPERS = (
+    "mpnb.", "ipykernel.", "IPython.", "debugpy.", "pydevd", "_pydev", "tqdm._monitor",
+    "multiprocessing.queues", "multiprocessing.resource_sharer", "multiprocess.queues",
+)  # fmt: skip
+
 
 class Thread(threading.Thread):
     """`on_failure` must fail whoever waits on it. With None, no one does, and the user is told."""
@@ -19,17 +25,37 @@ class Thread(threading.Thread):
     def __init__(self, name: str, work: Callable[[], object], on_failure: OnFailure | None) -> None:
         super().__init__(name=name, daemon=True)
         self._work, self._on_failure = work, on_failure
+        self.error: RuntimeError | None = None
+
+    def start(self) -> None:
+        """One that cannot start has failed, like any other."""
+        try:
+            super().start()
+        except (RuntimeError, MemoryError) as cause:
+            self._fail(cause)
+
+    def start_or_raise(self) -> None:
+        self.start()
+        if self.ident is None and self.error:
+            raise self.error
+
+    def join(self, timeout: float | None = None) -> None:
+        if self.ident is not None:
+            super().join(timeout)
 
     def run(self) -> None:
         try:
             self._work()
         except BaseException as cause:
-            logger.exception("The thread %r failed.", self.name)
-            error = RuntimeError(f"The thread {self.name!r} failed: {one_line(cause)}")
-            error.__cause__ = cause
-            (self._on_failure or report)(error)
+            self._fail(cause)
         finally:
             del self._work, self._on_failure  # Its `Thread` may be kept long after.
+
+    def _fail(self, cause: BaseException) -> None:
+        logger.error("The thread %r failed.", self.name, exc_info=cause)
+        self.error = RuntimeError(f"The thread {self.name!r} failed: {one_line(cause)}")
+        self.error.__cause__ = cause
+        (self._on_failure or report)(self.error)
 
 
 def report(error: RuntimeError) -> None:
@@ -52,3 +78,14 @@ def start_later(seconds: float, name: str, work: Callable[[], object]) -> None:
 
 def is_ours() -> bool:
     return threading.current_thread().name.startswith("mpnb ")
+
+
+def are_others_at_work() -> bool:
+    """Whether any thread but this one may be running the user's code."""
+
+    def home(thread: threading.Thread) -> str:
+        runs = getattr(thread, "_target", None) if type(thread) is threading.Thread else None
+        return str(getattr(runs or type(thread), "__module__", ""))
+
+    others = set(threading.enumerate()) - {threading.current_thread()}
+    return any(not home(thread).startswith(_HOUSEKEEPERS) for thread in others)

@@ -10,13 +10,17 @@ import mpnb
 from mpnb.cli import check, demo
 
 
-def _doctor(_arguments: argparse.Namespace) -> int:
+def _doctor(arguments: argparse.Namespace) -> int:
     from mpnb import patches
     from mpnb.monitor import doctor
 
     patches.install()
     works, text = doctor.report()
-    print(text)
+    print(text, flush=True)
+    if arguments.full:
+        from mpnb.cli import self_test
+
+        works &= self_test.run()
     return int(not works)
 
 
@@ -34,7 +38,9 @@ def main(arguments: list[str] | None = None) -> int:
         command = commands.add_parser(name, help=text, description=text)
         module.add_arguments(command)
         command.set_defaults(action=module.run)
-    commands.add_parser("doctor", help="report on this environment").set_defaults(action=_doctor)
+    command = commands.add_parser("doctor", help="report on this environment")
+    command.add_argument("--full", action="store_true", help="also test each part of mpnb")
+    command.set_defaults(action=_doctor)
     parsed = parser.parse_args(arguments)
     try:
         return int(parsed.action(parsed))

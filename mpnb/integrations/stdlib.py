@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import importlib
 import operator
 import os
@@ -14,6 +15,7 @@ from mpnb.namespace.ownership import is_users_code
 from mpnb.serialize import reducers
 from mpnb.state.modules import baseline
 from mpnb.state.settings import Entries, Setting, Table, accessors, attribute
+from mpnb.system import machine
 
 _CATEGORIES = "LC_COLLATE", "LC_CTYPE", "LC_MESSAGES", "LC_MONETARY", "LC_NUMERIC", "LC_TIME"
 _DECIMAL = "prec", "rounding", "Emin", "Emax", "capitals", "clamp"
@@ -74,15 +76,13 @@ def _read_signals(module: ModuleType) -> dict[int, object]:
     return {n: h for n, h in handlers.items() if callable(h) and is_users_code(h)}
 
 
-def _read_umask(module: ModuleType) -> int:
-    module.umask(mask := module.umask(0o077))
-    return int(mask)
+def _apply_umask(module: ModuleType, mask: int | None) -> None:
+    if mask is not None:
+        module.umask(mask)
 
 
-def _read_stack_size(module: ModuleType) -> int:
-    if size := module.stack_size():  # Asking sets it to 0.
-        module.stack_size(size)
-    return int(size)
+# `threading.stack_size()` would set it to 0, under other threads.
+_stack_size = ctypes.PYFUNCTYPE(ctypes.c_size_t)(("PyThread_get_stacksize", ctypes.pythonapi))
 
 
 def _read_tracing(module: ModuleType) -> int:
@@ -185,8 +185,10 @@ SETTINGS: Table = {
     "collector's thresholds": accessors("gc", "get_threshold", "set_threshold", spread=True),
     "collector's debug flags": accessors("gc", "get_debug", "set_debug"),
     "tracing of memory": Setting("_tracemalloc", _read_tracing, _apply_tracing),
-    "threads' stack size": Setting("_thread", _read_stack_size, lambda m, n: m.stack_size(n)),
-    "umask": Setting("os", _read_umask, lambda m, mask: m.umask(mask)),
+    "threads' stack size": Setting(
+        "_thread", lambda _: _stack_size(), lambda m, n: m.stack_size(n)
+    ),
+    "umask": Setting("os", lambda _: machine.umask(), _apply_umask),
     "resource limits": Entries("os", _read_limits, _put_limit),
     "time zone": Setting("time", _read_time_zone, _apply_time_zone),
     "locale": Entries("sys", _read_locale, _put_locale),

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import sys
+from collections.abc import Iterable
 from types import ModuleType
 from typing import Any
 
@@ -57,8 +58,8 @@ def _apply_grad_mode(torch: ModuleType, modes: tuple[bool, bool]) -> None:
     torch.set_grad_enabled(grad)
 
 
-def _read_switches(torch: ModuleType) -> dict[str, object]:
-    getters = {name: getattr(torch._C, f"_get_{name}", None) for name in _SWITCHES}
+def _read_switches(torch: ModuleType, names: Iterable[str] = _SWITCHES) -> dict[str, object]:
+    getters = {name: getattr(torch._C, f"_get_{name}", None) for name in names}
     return {name: getter() for name, getter in getters.items() if getter}
 
 
@@ -122,8 +123,8 @@ SETTINGS: Table = {
     "torch determinism": Setting(
         "torch",
         lambda m: (
-            m._C._get_deterministic_algorithms(),
-            m._C._get_deterministic_algorithms_warn_only(),
+            m.are_deterministic_algorithms_enabled(),
+            m.is_deterministic_algorithms_warn_only_enabled(),
         ),
         # The public setter would import the compiler, which takes seconds.
         lambda m, modes: m._C._set_deterministic_algorithms(modes[0], warn_only=modes[1]),
@@ -141,8 +142,10 @@ SETTINGS: Table = {
     "torch backend switches": Entries("torch", _read_switches, _put_switch),
     "torch attention kernels": Entries(
         "torch",
-        lambda m: {name: getattr(m._C, f"_get_{name}_sdp_enabled")() for name in _ATTENTION},
-        lambda m, name, is_on: _put_switch(m, f"sdp_use_{name}", is_on),
+        lambda m: _read_switches(m, (f"{name}_sdp_enabled" for name in _ATTENTION)),
+        lambda m, name, is_on: _put_switch(
+            m, f"sdp_use_{name.removesuffix('_sdp_enabled')}", is_on
+        ),
     ),
     "torch denormals": Setting("torch", _flushes_denormals, lambda m, v: m.set_flush_denormal(v)),
     "torch sparse checks": accessors(

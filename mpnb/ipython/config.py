@@ -71,7 +71,7 @@ class Mpnb(Configurable):
     def _publish(self, change: Any) -> None:
         if change.name in Options.__dataclass_fields__:
             setattr(options, change.name, change.new)
-        if change.name == "warm_start":
+        if change.name in ("warm_start", "worker_devices"):
             was_on = warm.is_on
             warm.release()
             if was_on:

@@ -41,7 +41,7 @@ class Magics:
             "stacks": (lambda: print(monitor.stacks()), False),
             "stop": (self._stop, False),
             "debug": (self._debug, False),
-            "doctor": (self._doctor, False),
+            "doctor": (self._doctor, True),
         }
 
     def register(self) -> None:
@@ -113,7 +113,7 @@ class Magics:
         %mpnb stacks         where every worker is now
         %mpnb stop           end this kernel's workers
         %mpnb debug          run the last failed task or sample again, in the debugger
-        %mpnb doctor         check the environment
+        %mpnb doctor         check the environment; with --full, test each part of mpnb too
         """
         name, rest = [*line.split(None, 1), "", ""][:2]
         if name != "why":
@@ -167,10 +167,14 @@ class Magics:
         count = monitor.stop()
         print(f"Stopped {count} worker{'s' * (count != 1)}.")
 
-    def _doctor(self) -> None:
+    def _doctor(self, option: str) -> None:
         from mpnb.monitor import doctor
 
+        if option not in ("", "--full"):
+            raise UsageError("%mpnb doctor takes no argument but --full.")
         print(doctor.report()[1])
+        if option and not doctor.show_self_test():
+            raise UsageError("The self-test failed. Please report the lines above.")
 
     def _debug(self) -> None:
         if not crash.last_failure:

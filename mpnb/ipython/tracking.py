@@ -18,7 +18,7 @@ from mpnb.ipython.origins import CellOrigin
 from mpnb.monitor.snapshot import start_method
 from mpnb.namespace.cells import Cell, record
 from mpnb.pools.scheduler import schedulers
-from mpnb.serialize import memory
+from mpnb.serialize import blocks
 from mpnb.state import imports, sender
 from mpnb.state.modules import import_hook, reference
 from mpnb.workers.output import pump
@@ -107,7 +107,7 @@ class Tracker:
         import_hook.collect_if_due()
         self._warm_up()
         if not warm.is_on:  # Nothing else would ever release them.
-            memory.forget_written()
+            blocks.forget_written()
 
     def _end(self, running: Running, *, succeeded: bool) -> None:
         record.end(running.cell)

@@ -7,6 +7,7 @@ import importlib.metadata
 import multiprocessing
 import os
 import platform
+import subprocess
 import sys
 import time
 from collections.abc import Iterator
@@ -16,6 +17,7 @@ from mpnb.base import log
 from mpnb.base.errors import one_line, size_text
 from mpnb.monitor import gauges, snapshot
 from mpnb.system import machine
+from mpnb.system.janitor import python_command
 
 _PACKAGES = ("ipython", "ipykernel", "jupyterlab", "ipywidgets", "cloudpickle", "numpy", "torch")
 # No other variable's value is ever shown: it could be a secret.
@@ -133,3 +135,19 @@ def report() -> tuple[bool, str]:
         ("round trip", outcome),
     ]
     return works, "\n".join(f"{label:<21} {text}" for label, text in lines)
+
+
+def show_self_test() -> bool:
+    """Print its lines as they come. Returns whether it passed."""
+    with subprocess.Popen(
+        python_command("mpnb.cli.self_test"),
+        env={**os.environ, "PYTHONIOENCODING": "utf-8"},
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        encoding="utf-8",
+        errors="replace",
+    ) as process:
+        for line in process.stdout or ():
+            print(line, end="", flush=True)
+    return process.returncode == 0

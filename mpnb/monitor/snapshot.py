@@ -9,7 +9,7 @@ import mpnb
 from mpnb.base import journal
 from mpnb.fallback import switch
 from mpnb.monitor import gauges, schema
-from mpnb.serialize import memory
+from mpnb.serialize import blocks
 from mpnb.system import machine
 from mpnb.system.janitor import janitor
 from mpnb.workers.slot import BUSY
@@ -106,6 +106,6 @@ def status() -> schema.Snapshot:
         "tensors": [_tensor(*entry) for entry in journal.crossings()],
         "findings": [{"code": c, "message": m, "fix": f} for c, m, f in journal.findings()],
         "helpers": _helpers(),
-        "reusable_bytes": memory.reusable_bytes(),
+        "reusable_bytes": blocks.reusable_bytes(),
         "left_running": list(switch.left_running.values()),
     }

@@ -17,7 +17,7 @@ from mpnb.pools.jobs import Task
 from mpnb.pools.protocol import Batch
 from mpnb.pools.task_queue import CLOSED, TaskQueue
 from mpnb.state.pickled_globals import GlobalsSnapshot
-from mpnb.system import Channel, Handle, nudge
+from mpnb.system import HUNG_UP, Channel, Handle, nudge
 from mpnb.workers import crash, outcomes, start, tracebacks
 from mpnb.workers.outcomes import Returned
 from mpnb.workers.worker import Worker, end_all
@@ -115,7 +115,7 @@ class Dispatcher:
             while was_ready and self._tasks_run != queue.tasks_per_worker and self._take(worker):
                 self._run_batch(worker, channel)
             channel.send(protocol.LEAVE)
-        except (EOFError, OSError):
+        except HUNG_UP:
             if worker.wait(5) is None and worker.child:  # Alive, but of no use without its channel.
                 worker.child.kill()
         worker.wait()

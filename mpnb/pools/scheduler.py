@@ -85,7 +85,7 @@ class Scheduler(TaskQueue):
                     try:
                         dispatcher.start_worker()
                     finally:
-                        dispatcher.thread.start()
+                        dispatcher.thread.start_or_raise()
 
     def start_workers_for_queue(self) -> None:
         """An executor starts its workers as they are needed, but forks them all at once."""
@@ -130,7 +130,7 @@ class Scheduler(TaskQueue):
         end_all(self.workers, "terminate")
         if not threads.is_ours():
             for dispatcher in self.dispatchers:
-                dispatcher.finished.wait(2)
+                dispatcher.finished.wait(2 * dispatcher.thread.is_alive())
 
     def join(self) -> None:
         __tracebackhide__ = True

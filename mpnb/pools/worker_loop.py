@@ -106,7 +106,6 @@ def serve(initializer: Initializer, is_executor: bool) -> None:
         return
     slot.state = IDLE
     channel.send(outcomes.pack_value(None).data)
-    reply = None
     while True:
         try:
             data, handles = channel.receive()
@@ -116,19 +115,20 @@ def serve(initializer: Initializer, is_executor: bool) -> None:
             return
         batch: Batch = pickle.loads(data)
         del data
+        held = []  # Until the next batch, which shows that the parent has unpacked the results.
         runner.batch, manifest, slot.state = batch.number, batch.manifest, BUSY
         for position in range(len(batch.data)):
             slot.taken, slot.since = batch.first_task + position, time.time()
             if position and slot.revoked >= batch.number:
                 channel.send(protocol.skipped(batch.first_task + position))
                 break
-            # `reply` lives until the next batch, which shows that the parent has unpacked it.
             reply = runner.run(manifest, batch.heads[position], batch.data[position], handles)
             manifest = None
             slot.done += 1
             if position == len(batch.data) - 1:
                 flush()
             channel.send(reply.data, reply.handles)
-            reply.handles.clear()
+            held.append(reply.kept)
+            del reply
         slot.state, slot.since = IDLE, 0
         del batch

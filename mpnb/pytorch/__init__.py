@@ -10,5 +10,5 @@ epochs, persistence findings about a loader
 launcher            `mpnb.launch`
 ranks, stores       one machine's ranks, and where they meet
 nodes, agent        a launch across several machines, as the kernel and as torch's agent see it
-cluster             what those two say to each other
+cluster, numbering  what those two say to each other; which machine is which
 """

@@ -1,6 +1,6 @@
 """torch's elastic agent, for ranks that the kernel runs.
 
-torch does the rendezvous, numbers the ranks and counts the restarts. Its nodes learn of each
+torch does the static rendezvous, numbers the ranks and counts the restarts. Its nodes learn of each
 other's failures only if a collective breaks, so these also post them in the rendezvous's store.
 """
 
@@ -22,7 +22,7 @@ from torch.distributed.elastic.rendezvous import RendezvousError, RendezvousPara
 from mpnb.base import log, threads
 from mpnb.base.errors import one_line
 from mpnb.base.messages import Message
-from mpnb.pytorch import stores
+from mpnb.pytorch import numbering, stores
 from mpnb.pytorch.cluster import Abort, Cluster, End, Poll, Progress, StartRanks, StopRanks, Trouble
 from mpnb.system import Channel
 from mpnb.workers import messaging
@@ -182,20 +182,16 @@ def _wait(condition: Callable[[], bool]) -> None:
 
 
 def _rendezvous(cluster: Cluster) -> Any:
-    seconds, address = math.ceil(cluster.timeout), cluster.address
-    if cluster.node is None:
-        backend, settings = "c10d", {"is_host": False, "join_timeout": seconds}
-        settings["read_timeout"] = seconds
-    else:
-        backend, settings = "static", {"rank": cluster.node, "timeout": seconds}
+    address = cluster.address
     parameters = RendezvousParameters(
-        backend,
+        "static",
         f"[{address}]:{cluster.port}" if ":" in address else f"{address}:{cluster.port}",
         cluster.run_id,
         cluster.nodes,
         cluster.nodes,
         local_addr=address if stores.is_loopback(address) else None,
-        **settings,
+        rank=cluster.node,
+        timeout=math.ceil(cluster.timeout),
     )
     return registry.get_rendezvous_handler(parameters)
 
@@ -219,6 +215,17 @@ def _host(cluster: Cluster) -> Any:
         ) from None
 
 
+def _number(cluster: Cluster, hosted: Store | None) -> int:
+    if cluster.node is not None:
+        return cluster.node
+    if hosted is None:
+        return numbering.draw(
+            stores.join_store(cluster.address, cluster.port, cluster.timeout), cluster
+        )
+    numbering.deal(hosted, cluster)
+    return 0
+
+
 def run(cluster: Cluster, kernel: Channel) -> None:
     # Or the rendezvous opens one more store, on every interface.
     os.environ["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"
@@ -230,7 +237,7 @@ def run(cluster: Cluster, kernel: Channel) -> None:
     endpoint = f"{cluster.address}:{cluster.port}"
     try:
         store = _host(cluster)
-        agent = _Agent(cluster, kernel)
+        agent = _Agent(cluster._replace(node=_number(cluster, store)), kernel)
         if agent.run() is None:
             trouble = f"The rendezvous at {endpoint} was closed."
     except _Over as over:

@@ -15,7 +15,7 @@ from mpnb.base.errors import TransferError
 from mpnb.base.host import host
 from mpnb.pytorch import fetching
 from mpnb.state.payloads import Payload, pack_result, unpack
-from mpnb.system import Channel, Handle
+from mpnb.system import HUNG_UP, Channel, Handle
 from mpnb.workers import bootstrap
 from mpnb.workers.bootstrap import this_worker
 from mpnb.workers.slot import BUSY, IDLE
@@ -36,7 +36,7 @@ class Outbox:
         self.thread = threads.start("outbox", functools.partial(self._send, channel), on_failure)
 
     def _send(self, channel: Channel) -> None:
-        with contextlib.suppress(OSError):
+        with contextlib.suppress(*HUNG_UP):
             while payload := self._messages.get():
                 channel.send(payload.data, payload.handles)
                 del payload
@@ -53,7 +53,7 @@ class Inbox(_Queue):
 
     def listen(self, worker: Worker, channel: Channel, outbox: Outbox) -> None:
         def read() -> None:
-            with contextlib.suppress(EOFError, OSError):
+            with contextlib.suppress(*HUNG_UP):
                 while True:
                     self._arrived.put(channel.receive())
             outbox.put(None)

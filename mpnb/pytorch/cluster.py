@@ -12,7 +12,7 @@ class Cluster(NamedTuple):
     address: str
     port: int
     nodes: int
-    node: int | None  # None leaves the numbering to the rendezvous.
+    node: int | None  # With None, the nodes number themselves.
     nprocs: int
     run_id: str
     timeout: float

@@ -2,17 +2,45 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterable, Mapping
+
+from mpnb.serialize.spans import Span, Spans
+
 CUDA_IPC, HOST_COPY = "cuda_ipc", "host_copy"
 
 
 def transport(
-    *, platform: str, device_type: str, from_kernel: bool, setting: str, renumbered: bool = False
+    *,
+    platform: str,
+    device_type: str,
+    from_kernel: bool,
+    setting: str,
+    renumbered: bool = False,
+    handed_over: bool = True,
+    is_exportable: Callable[[], bool] = lambda: True,
 ) -> str:
     """IPC can give zeros with no error on Windows and WSL2, raises on Jetson, and needs its sender
-    to stay alive. So it is chosen by rule, and never by trying it on a user's tensor."""
-    if device_type != "cuda" or setting == "host" or not from_kernel or renumbered:
+    to stay alive. So it is chosen by rule, and never by trying it on a user's tensor.
+
+    It also shares, and a tensor that is not `handed_over` must be each worker's own.
+    """
+    if (
+        device_type != "cuda"
+        or setting == "host"
+        or renumbered
+        or not (from_kernel and handed_over)
+    ):
         return HOST_COPY
-    return CUDA_IPC if setting == "ipc" or platform == "linux" else HOST_COPY
+    return CUDA_IPC if setting == "ipc" or (platform == "linux" and is_exportable()) else HOST_COPY
+
+
+def exportable_memory(backend: str, segments: Callable[[], Iterable[Mapping[str, int]]]) -> Spans:
+    """What torch's own allocator got from `cudaMalloc`, as no other memory has an IPC handle."""
+    spans = Spans()
+    for segment in segments() if backend == "native" else ():
+        if not segment["is_expandable"]:
+            spans.add(Span(segment["address"], segment["address"] + segment["total_size"], None))
+    return spans
 
 
 def landing_index(index: int, sender_sees: str | None, receiver_sees: str | None) -> int:

@@ -87,15 +87,16 @@ def fetch_samples(stock: Stock, fetcher: Any, index: Any) -> Any:
 
 
 def allocate_batch(stock: Stock, like: Any, count: int, *, device: Any = None) -> Any:
-    """`default_collate` would put every batch in /dev/shm, with a descriptor each."""
-    if this_worker.kind != "loader" or str(device or "cpu") != "cpu":
+    """`default_collate` would put every batch in /dev/shm, with a descriptor each. Up to torch
+    2.10 it would also do so for samples on MPS or XPU, and fail."""
+    is_on_cpu = str(device or "cpu") == "cpu"
+    if is_on_cpu and this_worker.kind != "loader":
         return stock(like, count, device=device)
     size = count * like._element_size()
-    storage = (
-        storages.new_block(size)
-        if size >= storages.SMALL
-        else torch.UntypedStorage(size, device="cpu")
-    )
+    if is_on_cpu and size >= storages.SMALL:
+        storage = storages.new_block(size)
+    else:
+        storage = torch.UntypedStorage(size, device=device or "cpu")
     return torch.storage.TypedStorage(wrap_storage=storage, dtype=like.dtype, _internal=True)
 
 

@@ -130,7 +130,7 @@ def _run_here(call: Call) -> Any:
     __tracebackhide__ = True
     distributed = importlib.import_module("torch.distributed")
     had_group, args = distributed.is_initialized(), call.args
-    if copy := pack_copy((None, args, {})):
+    if copy := pack_copy((None, args, {}), hands_over=False):
         args = unpack(copy.data, copy.handles, "The arguments")[1]
     stores.allow_joining()
     with _local_world(1) as world:

@@ -18,7 +18,7 @@ from mpnb.base.messages import Message
 from mpnb.pytorch.cluster import Abort, Cluster, End, Poll, Progress, StartRanks, StopRanks, Trouble
 from mpnb.pytorch.ranks import Call, Failure, Ranks
 from mpnb.pytorch.stores import World
-from mpnb.system import Channel
+from mpnb.system import HUNG_UP, Channel
 from mpnb.workers import bootstrap, messaging, start
 from mpnb.workers.group import Group
 from mpnb.workers.worker import Worker, end_all
@@ -71,7 +71,7 @@ class _Node:
         threads.start("agent", self._listen, lambda error: self.requests.put(End(str(error))))
 
     def _listen(self) -> None:
-        with contextlib.suppress(EOFError, OSError):
+        with contextlib.suppress(*HUNG_UP):
             while True:
                 self.requests.put(messaging.receive(self.channel))
         self.agent.wait()
@@ -93,7 +93,7 @@ class _Node:
                 case StopRanks():
                     self._stop_ranks()
             answer = self._progress() if isinstance(request, Poll) else Progress()
-            with contextlib.suppress(OSError):  # The listener reports a lost agent.
+            with contextlib.suppress(*HUNG_UP):  # The listener reports a lost agent.
                 messaging.send(self.channel, answer)
 
     def _start_ranks(self, world: World, cause: str) -> None:
@@ -128,7 +128,7 @@ class _Node:
             if error and self.ranks:
                 interrupted = isinstance(error, KeyboardInterrupt)
                 reason = "the launch was interrupted." if interrupted else one_line(error)
-                with contextlib.suppress(OSError):
+                with contextlib.suppress(*HUNG_UP):
                     messaging.send(self.channel, Abort(reason))
                 self.agent.wait(_LAST_WORDS)
         finally:

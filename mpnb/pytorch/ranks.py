@@ -15,7 +15,7 @@ from mpnb.base import threads
 from mpnb.base.errors import TransferError, WorkerCrash, one_line
 from mpnb.pytorch import stores
 from mpnb.state.payloads import call_roots
-from mpnb.system import Channel, Handle
+from mpnb.system import HUNG_UP, Channel, Handle
 from mpnb.workers import bootstrap, outcomes, start, tracebacks
 from mpnb.workers.group import Group
 from mpnb.workers.outcomes import pack_failure
@@ -60,7 +60,7 @@ def _run_rank(call: Call) -> None:
     except BaseException as error:
         reply = pack_failure(error)
     bootstrap.flush()
-    with contextlib.suppress(EOFError, OSError):
+    with contextlib.suppress(*HUNG_UP):
         bootstrap.this_worker.work.send(reply.data, reply.handles)
         # Other ranks must not see this one go before its reply is in.
         bootstrap.this_worker.work.receive()
@@ -108,7 +108,7 @@ class Ranks:
         self._news.set()
 
     def _listen(self, rank: int, worker: Worker, channel: Channel) -> None:
-        with contextlib.suppress(EOFError, OSError):
+        with contextlib.suppress(*HUNG_UP):
             self._take_reply(rank, *channel.receive())
             channel.send(b"")
         worker.wait()

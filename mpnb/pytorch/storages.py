@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import errno
-import itertools
 import os
 import sys
 import warnings
-import weakref
 from typing import Any, NamedTuple
 
 import torch
@@ -16,23 +14,19 @@ from torch.multiprocessing import reductions
 
 from mpnb.base.errors import TransferError, message, one_line
 from mpnb.base.host import host
-from mpnb.base.messages import Request
 from mpnb.base.options import options
 from mpnb.pytorch import devices
-from mpnb.serialize import arrays, memory
+from mpnb.serialize import arrays, blocks, loans
 from mpnb.serialize.base_pickler import BasePickler, Route
 from mpnb.serialize.calls import Call
-from mpnb.serialize.spans import LARGE, Span
+from mpnb.serialize.spans import LARGE, Span, Spans
 from mpnb.system import Handle, create_memory, machine, map_memory
 from mpnb.workers import crash
 
 COPY, SHARED = "copy", "shared_memory"
 SMALL = 128 << 10
 # A queue's items must fit in its pipe, or a process that put one could not end until it was read.
-_PIPE_ROOM = 4096 if sys.platform == "win32" else 32768
-
-_lent: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
-_loans = itertools.count()
+_PIPE_ROOM = 32768 if sys.platform == "linux" else 4096
 
 
 def as_bytes(storage: UntypedStorage) -> Tensor:
@@ -42,22 +36,33 @@ def as_bytes(storage: UntypedStorage) -> Tensor:
 def transport(pickler: BasePickler, storage: UntypedStorage) -> str:
     """`copy` here covers the large copies from a worker that travel in shared memory."""
     if storage.device.type != "cpu":
-        return device_transport(storage.device.type, pickler)
+        return _device_transport(pickler, storage)
     if not storage.nbytes():
         return COPY
     if storage.is_shared() and _can_be_shared_again(storage):
         return SHARED
-    is_argument = pickler.route is Route.TASK or (pickler.is_queue_item and not host.in_worker)
+    is_message = pickler.route is Route.TASK or (pickler.is_queue_item and not host.in_worker)
+    is_argument = is_message and pickler.hands_over
     return SHARED if is_argument and not pickler.is_marked(storage) else COPY
 
 
-def device_transport(device_type: str, pickler: BasePickler) -> str:
+def _exportable_memory() -> Spans:
+    return devices.exportable_memory(torch.cuda.get_allocator_backend(), torch.cuda.memory_snapshot)
+
+
+def _device_transport(pickler: BasePickler, storage: UntypedStorage) -> str:
+    def is_exportable() -> bool:
+        spans, address = pickler.once(_exportable_memory, _exportable_memory), storage.data_ptr()
+        return spans.holding(address, address + storage.nbytes()) is not None
+
     return devices.transport(
         platform=machine.platform_kind(),
-        device_type=device_type,
+        device_type=storage.device.type,
         from_kernel=not host.in_worker,
         setting=options.device_transport,
         renumbered=bool(options.worker_devices),
+        handed_over=pickler.hands_over,
+        is_exportable=is_exportable,
     )
 
 
@@ -82,14 +87,10 @@ def reduce_storage(pickler: BasePickler, storage: UntypedStorage) -> Any:
     if pickler.dry:
         pickler.size += storage.nbytes() * (how != SHARED)
         return tuple, ()
-    if pickler.local and how in (SHARED, devices.CUDA_IPC):
-        return _borrow, (_lend(pickler, storage),)
+    if (how == devices.CUDA_IPC and storage.nbytes()) or (how == SHARED and pickler.local):
+        return loans.lend(pickler, storage, _share_by_ipc).reduction
     if how == SHARED:
         return _share(pickler, storage)
-    if how == devices.CUDA_IPC and storage.nbytes():
-        if pickler.is_queue_item:
-            return _open_ipc, (share_by_ipc(_lend(pickler, storage)),)
-        return _borrow, (_lend(pickler, storage),)
     return Window(storage, 0, storage.nbytes()).reduce(pickler)
 
 
@@ -97,28 +98,9 @@ def _make_meta(size: int) -> Any:
     return torch.UntypedStorage(size, device="meta")
 
 
-def _lend(pickler: BasePickler, storage: UntypedStorage) -> int:
-    pickler.kept.append(storage)
-    _lent[loan := next(_loans)] = storage
-    return loan
-
-
-def share_by_ipc(loan: int) -> object:
+def _share_by_ipc(storage: UntypedStorage, _pid: int) -> Call:
     """torch counts each IPC handle's users, so every worker needs one made for it."""
-    return reductions.reduce_tensor(as_bytes(_lent[loan]))
-
-
-class ShareByIpc(Request[Any]):
-    """For torch's own reduction of a storage that the kernel has lent."""
-
-    loan: int
-
-    def answer(self) -> Any:
-        return share_by_ipc(self.loan)
-
-
-def _borrow(loan: int) -> Any:
-    return _open_ipc(host.ask(ShareByIpc(loan))) if host.ask and loan not in _lent else _lent[loan]
+    return Call(_open_ipc, reductions.reduce_tensor(as_bytes(storage)))
 
 
 def _open_ipc(reduction: Any) -> object:
@@ -177,7 +159,7 @@ class Window(NamedTuple):
                 0,
                 size,
             )
-        block = memory.block(pickler, storage, address, size, inline_limit(pickler))
+        block = blocks.block(pickler, storage, address, size, inline_limit(pickler))
         if isinstance(block, bytearray):
             pickler.inline += size
             return _copy_of, (block,)
@@ -238,8 +220,11 @@ def _to_device(on_host: Any, name: str, sender_sees: str | None) -> Any:
 
 
 def new_block(size: int) -> Any:
-    """A storage that can be sent from a worker with no copy."""
-    handle = create_memory(size)
-    storage = _over(map_memory(handle, size), 0, size)
+    """A storage that can be sent from a worker with no copy, if shared memory can be had."""
+    try:
+        handle = create_memory(size)
+        storage = _over(map_memory(handle, size), 0, size)
+    except OSError:
+        return torch.UntypedStorage(size, device="cpu")
     storage._mpnb_block = handle
     return storage

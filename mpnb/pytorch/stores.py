@@ -7,6 +7,7 @@ import ipaddress
 import os
 import socket
 import sys
+from datetime import timedelta
 from types import ModuleType
 from typing import Any, NamedTuple
 
@@ -51,6 +52,12 @@ def open_store(address: str, port: int = 0) -> Any:
         master_listen_fd=listener.detach(),
         use_libuv=_HAS_LIBUV and torch.__version__ >= "2.8",  # Before, it could not take a socket.
     )
+
+
+def join_store(address: str, port: int, seconds: float) -> Any:
+    from torch.distributed import TCPStore
+
+    return TCPStore(address, port, timeout=timedelta(seconds=seconds), use_libuv=_HAS_LIBUV)
 
 
 def allow_joining() -> None:

@@ -9,7 +9,7 @@ import pickle
 import sys
 from typing import TYPE_CHECKING, Any
 
-from mpnb.serialize import memory
+from mpnb.serialize import blocks, memory
 from mpnb.serialize.base_pickler import BasePickler
 from mpnb.serialize.calls import Call, Reduction
 from mpnb.serialize.spans import LARGE, Span
@@ -127,7 +127,7 @@ def _reduce_state(pickler: BasePickler, array: ndarray) -> Reduction:
     if (span := pickler.span_holding(start, end)) and span.holder is not array:
         return _view(array, span.holder, first - span.start)
     pickler.spans.add(Span(start, end, array))
-    block = memory.block(pickler, root, start, end - start)
+    block = blocks.block(pickler, root, start, end - start)
     if isinstance(block, bytearray):
         return _make_owner, _view(array, block, 0)[1]
     return _view(array, block, 0)
@@ -216,7 +216,7 @@ def reduce_buffer(pickler: BasePickler, buffer: Any) -> Any:
     """Arrow's memory, which pandas keeps its strings in."""
     if not pickler.is_state or buffer.size < LARGE:
         return NotImplemented
-    block = memory.block(pickler, buffer, buffer.address, buffer.size)
+    block = blocks.block(pickler, buffer, buffer.address, buffer.size)
     return sys.modules["pyarrow"].py_buffer, (block,)
 
 

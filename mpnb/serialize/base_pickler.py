@@ -51,6 +51,7 @@ class BasePickler:
     protocol: int | None = None
     dry = False  # Only measuring: copy no memory and move no tensor.
     local = False  # It will be unpacked in this same process.
+    hands_over = False  # Its tensors are arguments or items, which torch shares with the receiver.
     limit = 0
     size = 0  # Of what travels beside the pickle.
     inline = 0  # Bytes of tensors in the pickle itself.

@@ -5,7 +5,6 @@ from __future__ import annotations
 import gc
 import hashlib
 import itertools
-import pickle
 from types import FunctionType, ModuleType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -16,6 +15,7 @@ from mpnb.serialize.base_pickler import TooLarge
 
 if TYPE_CHECKING:
     from torch import Tensor
+from mpnb.serialize.recursion import ShallowPickler
 
 SMALL = 128 << 10
 _SURVEY_LIMIT = 20_000
@@ -66,7 +66,7 @@ class Digest:
         self.hash.update(data)
 
 
-class Fingerprinter(pickle.Pickler):
+class Fingerprinter(ShallowPickler):
     """Takes the contents of data, and only the identity of everything else."""
 
     def __init__(self, digest: Digest, protocol: int = 4, **options: Any) -> None:

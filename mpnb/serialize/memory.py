@@ -1,4 +1,4 @@
-"""Raw memory: large blocks mapped once, views that overlap, and what is already shared."""
+"""Raw memory, and which of it is already shared."""
 
 from __future__ import annotations
 
@@ -7,20 +7,12 @@ import ctypes
 import gc
 import sys
 import weakref
-from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import Any
 
 from mpnb.base.patching import Stock
-from mpnb.serialize.base_pickler import BasePickler
-from mpnb.serialize.calls import Call
-from mpnb.serialize.spans import LARGE, Span, Spans
-from mpnb.system import Handle, create_memory, machine, map_memory
+from mpnb.serialize.spans import Span
+from mpnb.system import machine
 from mpnb.system.janitor import janitor
-
-MAX_BLOCKS = 500  # In one pickle. Each holds a descriptor until it has been unpacked.
-
-_libc = ctypes.CDLL("msvcrt" if sys.platform == "win32" else None)
-_libc.memcmp.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t]
 
 
 def bytes_at(address: int, size: int) -> Any:
@@ -29,86 +21,6 @@ def bytes_at(address: int, size: int) -> Any:
 
 def address_of(buffer: Any) -> int:
     return int(sys.modules["numpy"].frombuffer(buffer, "uint8").__array_interface__["data"][0])
-
-
-class _Written(NamedTuple):
-    handle: Handle
-    contents: Any
-    owner: weakref.ref[Any]
-
-
-_written: dict[tuple[int, int], _Written] = {}
-
-
-def _write(address: int, size: int) -> Handle:
-    on_disk = size > 64 * LARGE and size * 2 > machine.memory_available()
-    return create_memory(size, bytes_at(address, size), on_disk=on_disk)
-
-
-def _write_or_reuse(owner: Any, address: int, size: int) -> Handle:
-    """Comparing is several times faster than writing fresh pages, and it proves no change."""
-    key = address, size
-    earlier = _written.pop(key, None)
-    if earlier is None or _libc.memcmp(address, earlier.contents, size) or earlier.handle.value < 0:
-        earlier = None
-        handle = _write(address, size)
-        forget = weakref.ref(owner, lambda _, written=_written: written.pop(key, None))  # type: ignore[misc]
-        earlier = _Written(handle, map_memory(handle, size), forget)
-    _written[key] = earlier
-    return earlier.handle
-
-
-class Copy(NamedTuple):
-    """Part of a block that was written for workers. No one writes to it again."""
-
-    address: int
-    size: int
-    mapping: Any
-
-    def equals(self, address: int) -> bool:
-        return not _libc.memcmp(address, self.address, self.size)
-
-
-class Copies:
-    """The written blocks that are behind some handles."""
-
-    def __init__(self, lent: Iterable[Handle]) -> None:
-        self._spans, handles = Spans(), set(map(id, lent))
-        for (address, size), written in _written.copy().items() if handles else ():
-            if id(written.handle) in handles:
-                self._spans.add(Span(address, address + size, written.contents))
-
-    def of(self, address: int, size: int) -> Copy | None:
-        if (span := self._spans.holding(address, address + size)) is None:
-            return None
-        return Copy(ctypes.addressof(span.holder) + address - span.start, size, span.holder)
-
-
-def reusable_bytes() -> int:
-    return sum(size for _, size in list(_written))
-
-
-def forget_written() -> None:
-    _written.clear()
-
-
-def block(pickler: BasePickler, owner: Any, address: int, size: int, large: int = LARGE) -> Any:
-    """Something that arrives as a private, writable buffer with these bytes."""
-    pickler.check_room(size)
-    if pickler.dry:
-        pickler.size += size
-        return None
-    if size < large or len(pickler.lender.handles) >= MAX_BLOCKS:
-        return bytearray(bytes_at(address, size)) if size else bytearray()
-    pickler.size += size
-    if pickler.is_state:
-        return Call(_map, pickler.lend(_write_or_reuse(owner, address, size)), size, True)
-    # Only one process will ever read a message, so its pages need no copy when it writes.
-    return Call(_map, pickler.lend(_write(address, size)), size, False)
-
-
-def _map(handle: Handle, size: int, private: bool) -> Any:
-    return map_memory(handle, size, private=private)
 
 
 # `SharedMemory` blocks and `numpy.memmap` arrays, by id, so that an address can be traced to one.

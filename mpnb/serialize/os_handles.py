@@ -7,6 +7,7 @@ beside the bytes, so that they can reach a living worker, and the same bytes can
 from __future__ import annotations
 
 import glob
+import os
 import sys
 import threading
 from collections.abc import Callable, Sequence
@@ -81,6 +82,9 @@ def hold(handle: Handle) -> Any:
         from multiprocessing import resource_sharer, util
 
         janitor.watch(glob.escape(util.get_temp_dir()))  # For the socket that hands it over.
+        sharers: Any = resource_sharer
+        if (address := sharers._resource_sharer._address) and not os.path.exists(address):
+            sharers._resource_sharer = sharers._ResourceSharer()  # A cleaner removed its socket.
         return resource_sharer.DupFd(handle.value)
 
 

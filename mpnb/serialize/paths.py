@@ -36,13 +36,13 @@ def _children(value: Any) -> Iterator[tuple[str, object]]:
     ):
         return
     if issubclass(kind, dict):
-        yield from ((f"[{_key_text(key)}]", item) for key, item in dict.items(value))
+        yield from ((f"[{_key_text(key)}]", item) for key, item in dict.copy(value).items())
     elif issubclass(kind, tuple) and hasattr(kind, "_fields"):
         yield from ((f".{name}", item) for name, item in zip(kind._fields, value, strict=False))
     elif issubclass(kind, list | tuple | collections.deque):
-        yield from ((f"[{index}]", item) for index, item in enumerate(value))
+        yield from ((f"[{index}]", item) for index, item in enumerate(list(value)))
     elif issubclass(kind, set | frozenset):
-        yield from (("{…}", item) for item in value)
+        yield from (("{…}", item) for item in list(value))
     elif kind is MethodType:
         yield ".__self__", value.__self__
     elif issubclass(kind, functools.partial):

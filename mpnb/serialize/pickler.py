@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import copyreg
-import functools
 import io
-import pickle
 import sys
 import threading
 from collections.abc import Callable
@@ -26,15 +24,12 @@ from mpnb.serialize import (
 )
 from mpnb.serialize.base_pickler import BasePickler, Route, TooLarge
 from mpnb.serialize.calls import Call, Reduction
-from mpnb.serialize.depth import DeepPickler
+from mpnb.serialize.iterative import IterativePickler, is_race
+from mpnb.serialize.recursion import ShallowPickler
 from mpnb.serialize.spans import plan_overlaps
 
 PACKAGES = ("multiprocessing", "multiprocess")
 _STOCK_REDUCERS: dict[type, Any] = ForkingPickler._extra_reducers  # type: ignore[attr-defined]
-
-
-class _Writer(pickle.Pickler):
-    """A subclass, so that an instance can be given its hooks."""
 
 
 class _LimitedFile(io.BytesIO):
@@ -117,7 +112,7 @@ class Pickler(BasePickler):
     def _write(self, writer: Any) -> None:
         writer.dump(self.root)
 
-    def _attempt(self, writer_type: Any = _Writer) -> bytes:
+    def _attempt(self, writer_type: Any) -> bytes:
         file = io.BytesIO()
         if self.limit:
             file = _LimitedFile()
@@ -135,14 +130,16 @@ class Pickler(BasePickler):
                 self._outer_popens = None
         return file.getvalue()
 
-    def _attempt_deeply(self) -> bytes:
-        def enter_thread() -> None:
-            for context, _ in self._outer_popens or ():
-                context.set_spawning_popen(self.lender)
-
-        if not self.is_queue_item:
-            self._pose_as_popen()
-        return self._attempt(functools.partial(DeepPickler, enter_thread=enter_thread))
+    def _attempt_until_whole(self) -> bytes:
+        for writer_type in ShallowPickler, IterativePickler, IterativePickler:
+            try:
+                return self._attempt(writer_type)
+            except RuntimeError as error:
+                is_deep = isinstance(error, RecursionError) and writer_type is ShallowPickler
+                if not (is_deep or is_race(error)):
+                    raise
+            self._start_again()
+        return self._attempt(IterativePickler)
 
     def _start_again(self) -> None:
         for name in self._PER_ATTEMPT:
@@ -152,16 +149,12 @@ class Pickler(BasePickler):
         """Raises `Refused`, naming the part that cannot cross."""
         made = self.__dict__
         try:
-            try:
-                data = self._attempt()
-            except RecursionError:
-                self._start_again()
-                data = self._attempt_deeply()
+            data = self._attempt_until_whole()
             if "arrays" in made or "views" in made:
                 self.plan = plan_overlaps(arrays.views_in(self.arrays) | self.views)
                 if self.plan:
                     self._start_again()
-                    data = self._attempt()
+                    data = self._attempt_until_whole()
         except Exception as error:
             failure = paths.explain(error, self._last, self.roots(), self.downward)
         else:

@@ -26,6 +26,7 @@ from mpnb.serialize import (
     generators,
     instances,
     ipc,
+    semaphores,
     sqlite,
 )
 from mpnb.serialize.base_pickler import BasePickler
@@ -223,8 +224,8 @@ REDUCERS: dict[str, Reducer] = {
     "numpy.ndarray": arrays.reduce_array,
     "socket.socket": ipc.reduce_socket,
     "multiprocessing.connection._ConnectionBase": ipc.reduce_connection,
-    "multiprocessing.synchronize.SemLock": ipc.reduce_lock,
-    "_multiprocessing.SemLock": ipc.reduce_semaphore,
+    "multiprocessing.synchronize.SemLock": semaphores.reduce_lock,
+    "_multiprocessing.SemLock": semaphores.reduce_semaphore,
 }
 
 _SHARED_MODULES = ("synchronize", "queues", "connection", "managers", "heap", "shared_memory")

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import itertools
+import operator
 from typing import Any
 
+from mpnb.base import threads
 from mpnb.namespace import identity
 from mpnb.serialize import paths
 from mpnb.serialize.base_pickler import Route
 from mpnb.serialize.calls import Call
+from mpnb.serialize.iterative import ChangedMeanwhile, IterativePickler
 from mpnb.serialize.pickler import Pickler
 from mpnb.serialize.spans import Span
 from mpnb.state.modules.sender import ModulesSender
@@ -15,6 +19,17 @@ from mpnb.state.pickled_globals import CellModules, PickledGlobal, Reference, Se
 from mpnb.state.receiver import global_value, resolve
 
 _UNTRACKED = paths.ATOMS | {tuple, frozenset, type}
+_CONTAINERS = {list, dict, set}
+_WORTH_WATCHING = 16
+
+
+def _has_same_items(now: Any, then: Any) -> bool:
+    """The C pickler skips items, in silence, if one is removed and another added as it works."""
+    now = now.copy()
+    if type(now) is set:
+        return bool(now == then)
+    views = [(now, then), (now.values(), then.values())] if type(now) is dict else [(now, then)]
+    return len(now) == len(then) and all(all(map(operator.is_, *pair)) for pair in views)
 
 
 class GlobalPickler(Pickler):
@@ -51,10 +66,16 @@ class GlobalPickler(Pickler):
         self.definitions: dict[str, Any] = {}
         self._stand_ins: dict[int, Call] = {}
         self._may_alias: dict[PickledGlobal, bool] = {}
+        self._watched: list[tuple[Any, Any]] | None = None  # Containers, each with a copy.
 
     def _write(self, writer: Any) -> None:
         self._listing = False
+        if not isinstance(writer, IterativePickler) and threads.are_others_at_work():
+            self._watched = []
         writer.dump(self.root)
+        if self._watched and not all(itertools.starmap(_has_same_items, self._watched)):
+            raise ChangedMeanwhile
+        self._watched = None
         # Each is in the memo by now, so this costs the receiver only a list of references.
         self._listing = True
         writer.dump(list((self.met | self._stand_ins).values()))
@@ -83,8 +104,14 @@ class GlobalPickler(Pickler):
             return (Call(global_value, name),)
         if kind is dict and self._last is not self._looked_into and self._is_attributes(value):
             return None
+        if kind in _CONTAINERS and self._watched is not None and key not in self.met:
+            self._watch(value)
         self.met[key] = value
         return None
+
+    def _watch(self, container: Any) -> None:
+        if self._watched is not None and len(container) >= _WORTH_WATCHING:
+            self._watched.append((container, container.copy()))
 
     def _is_attributes(self, value: dict[object, object]) -> bool:
         """Pickle copies an instance's `__dict__`, so to list that would keep both in a worker."""

@@ -19,6 +19,7 @@ from mpnb.serialize.base_pickler import Route
 from mpnb.serialize.calls import Call
 from mpnb.serialize.os_handles import with_handles
 from mpnb.serialize.pickler import Pickler
+from mpnb.serialize.recursion import ShallowPickler
 from mpnb.state.receiver import require, resolve, unpack_failure
 from mpnb.state.sender import GlobalsSender
 from mpnb.system import Handle
@@ -103,7 +104,7 @@ class _NotPlain(Exception):
     pass
 
 
-class PlainPickler(pickle.Pickler):
+class PlainPickler(ShallowPickler):
     """Numbers, text and containers of them need none of a `Pickler`'s care, nor its cost."""
 
     def __init__(self) -> None:
@@ -135,7 +136,7 @@ def is_stateless(function: Callable[..., Any]) -> bool:
 
 
 class TaskPickler(Pickler):
-    route = Route.TASK
+    route, hands_over = Route.TASK, True
 
     def __init__(self, call: TaskCall, sender: GlobalsSender, named: set[str]) -> None:
         self.root, self.sender, self.named = tuple(call), sender, named
@@ -196,7 +197,7 @@ def pack_result(value: object, name: Any) -> Payload:
 
 
 class QueuePickler(ResultPickler):
-    route = Route.QUEUE
+    route, hands_over = Route.QUEUE, True
 
 
 def _globals_behind(names: set[str]) -> dict[str, tuple[int, list[object]]]:
@@ -245,8 +246,9 @@ class CopyPickler(Pickler):
         return resolve, (identity.token_of(definition), "")
 
 
-def pack_copy(call: Any) -> Payload | None:
+def pack_copy(call: Any, *, hands_over: bool = True) -> Payload | None:
     pickler = CopyPickler(call, "task")
+    pickler.hands_over = hands_over
     try:
         return _payload(pickler, pickler.pack())
     except paths.Refused:

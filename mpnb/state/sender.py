@@ -207,9 +207,16 @@ class GlobalsSender(SentGlobals):
 
     # Globals.
 
-    def _pack(self, root: Any, name: Any, serial: int, limit: int = 0) -> PickledGlobal:
+    def _pack(
+        self,
+        root: object,
+        name: paths.Naming,
+        serial: int,
+        limit: int = 0,
+        hands_over: bool = False,
+    ) -> PickledGlobal:
         pickler = GlobalPickler(root, name, serial, self, self.modules, self._cell_modules)
-        pickler.limit = limit
+        pickler.limit, pickler.hands_over = limit, hands_over
         pickled = pickler.pack_global()
         if limit and pickled.size > limit:
             raise TooLarge
@@ -221,10 +228,12 @@ class GlobalsSender(SentGlobals):
             self.with_memory.append(pickled)
         return pickled
 
-    def add(self, root: Any, name: Any, *, for_all: bool = True) -> PickledGlobal:
+    def add(
+        self, root: object, name: paths.Naming, *, for_all: bool = True, hands_over: bool = False
+    ) -> PickledGlobal:
         """Pack something that is not a global, with all that it reaches. Raises `Refused`."""
         with self.lock:
-            pickled = self._pack(root, name, serials.now())
+            pickled = self._pack(root, name, serials.now(), hands_over=hands_over)
             if for_all:
                 binding = Binding(1, False, pickled.reads, pickled, shares=pickled.shares)
                 self.bindings[f"<{next(self._anonymous)}>"] = binding

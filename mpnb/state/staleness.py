@@ -12,6 +12,8 @@ from mpnb.base import log
 from mpnb.base.host import Origin, host
 from mpnb.serialize import inspection, memory
 from mpnb.serialize.base_pickler import TooLarge
+from mpnb.serialize.blocks import Copies, Copy
+from mpnb.serialize.iterative import IterativePickler
 from mpnb.system import Handle
 
 if TYPE_CHECKING:
@@ -54,6 +56,11 @@ class _Outliner(inspection.Fingerprinter):
         super().__init__(self.digest, 5, buffer_callback=self.blocks.keeps_in_band)
         self.fast = limit is not None  # With no limit, only a memo ends a cycle.
 
+    def dump_deep(self, value: object) -> None:
+        writer: Any = IterativePickler(self.digest, 5, buffer_callback=self.blocks.keeps_in_band)
+        writer.reducer_override = self.reducer_override
+        writer.dump(value)
+
     def large_memory(self, storage: Any, address: int, value: Any) -> Any:
         if storage is not None:
             block = _Block(storage, storage.data_ptr(), storage.nbytes())
@@ -69,7 +76,13 @@ class _Outliner(inspection.Fingerprinter):
 def _outline(value: object, limit: int | None) -> tuple[bytes, list[_Block]] | None:
     outliner = _Outliner(limit)
     with log.ignoring(Exception, TooLarge, doing="comparing a global"):
-        outliner.dump(value)
+        try:
+            outliner.dump(value)
+        except RecursionError:
+            if limit:
+                return None
+            outliner = _Outliner(limit)
+            outliner.dump_deep(value)
         return outliner.digest.hash.digest(), [block for _, block in outliner.blocks.values()]
     return None
 
@@ -87,7 +100,7 @@ class SentValue:
             self._limit, outline = None, _outline(value, None)
         self._digest = outline[0] if outline else None
         blocks = outline[1] if outline else []
-        copies = memory.Copies(lent if blocks else ())
+        copies = Copies(lent if blocks else ())
         self._blocks = [
             (block.address and copies.of(block.address, block.size)) or block.checksum()
             for block in blocks
@@ -115,7 +128,7 @@ class SentValue:
         return True
 
 
-def _is_same(old: memory.Copy | int, block: _Block) -> bool:
+def _is_same(old: Copy | int, block: _Block) -> bool:
     if isinstance(old, int):
         return old == block.checksum()
     if block.address is None:

@@ -2,8 +2,9 @@
 
 Handle                  owns a descriptor or a Windows handle
 Channel                 a two-way stream of messages that can carry handles
-Child, start_python     a process that we started
-create_memory, map_memory
+Child, start_python, start_detached
+                        a process that we started
+create_memory, append_memory, map_memory
                         shared memory with no name, which goes when its last user does
 output_pipe, read_available, wait_readable, as_descriptor
                         a worker's output
@@ -22,3 +23,5 @@ if sys.platform == "win32":
     from mpnb.system.windows import *  # noqa: F403
 else:
     from mpnb.system.posix import *  # noqa: F403
+
+HUNG_UP = EOFError, BrokenPipeError  # What a channel raises once its peer has gone.

@@ -19,7 +19,7 @@ import time
 from mpnb.base import log
 from mpnb.base.host import host
 from mpnb.base.messages import Request
-from mpnb.system import Channel, Child, Handle, start_python
+from mpnb.system import Channel, Child, Handle, machine, start_detached
 
 _PACKAGE_PARENT = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
 
@@ -84,6 +84,8 @@ class Janitor:
                 self._tell([Forget(duty)])
 
     def _tell(self, messages: list[Watch | Forget]) -> bool:
+        if self.child and machine.is_stopped(self.child.pid):  # Its channel would fill up.
+            return False
         try:
             if self._channel:
                 self._channel.send(pickle.dumps(messages))
@@ -93,18 +95,19 @@ class Janitor:
 
     def _start(self) -> None:
         if self.child:
+            self.child.kill()
             self.child.wait(1)
-        self._channel, theirs = Channel.pair()
-        try:
-            self.child = start_python(
-                python_command(__name__), dict(os.environ), theirs, detached=True
-            )
-        finally:
-            theirs.close()
+        self.child = self._channel = None
+        channel, theirs = Channel.pair()
+        with contextlib.closing(theirs), log.ignoring(OSError, doing="starting the janitor"):
+            self.child, self._channel = start_detached(python_command(__name__), theirs), channel
 
     def dismiss_if_idle(self) -> None:
         with self._lock:
             if self._channel and self.child and all(isinstance(d, str) for d in self._duties):
+                if self._folder and os.path.isdir(self._folder) and os.listdir(self._folder):
+                    return
+                self.remove_folder()
                 self.child.kill()
                 self.child.wait(5)
                 self._channel = self.child = None
@@ -114,7 +117,7 @@ class Janitor:
         """This kernel's private temporary folder."""
         with self._lock:
             if self._folder is None or not os.path.isdir(self._folder):
-                self._folder = tempfile.mkdtemp(prefix="mpnb-")
+                self._folder = os.path.abspath(tempfile.mkdtemp(prefix="mpnb-"))
                 atexit.register(self.remove_folder)
                 self.watch(glob.escape(self._folder))
             return self._folder

@@ -3,13 +3,19 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import functools
+import math
 import os
 import platform
 import re
 import shutil
 import sys
+import tempfile
 from pathlib import Path
+from typing import NamedTuple
+
+from mpnb.base import log
 
 CGROUPS = Path("/sys/fs/cgroup")
 OWN_CGROUP = Path("/proc/self/cgroup")
@@ -67,6 +73,71 @@ def memory_available() -> int:
         if line.split()[0] in ("anon", "rss", "shmem")
     ]
     return min(psutil.virtual_memory().available, memory_limit() - sum(held))
+
+
+def _commit_available() -> float:
+    """Windows refuses to promise more than its memory and paging file hold, used or not."""
+    if sys.platform != "win32":
+        return math.inf
+    status = (ctypes.c_uint64 * 8)(64)  # A MEMORYSTATUSEX, which begins with its size.
+    ctypes.windll.kernel32.GlobalMemoryStatusEx(status)
+    return int(status[4])
+
+
+class Footprint(NamedTuple):
+    resident: float = 0
+    committed: float = 0  # torch's CUDA libraries commit gigabytes that they never touch.
+
+
+def footprint(pid: int) -> Footprint:
+    import psutil
+
+    try:
+        memory = psutil.Process(pid).memory_info()
+    except psutil.Error:
+        return Footprint()
+    return Footprint(memory.rss, getattr(memory, "pagefile", 0))
+
+
+def has_room_for(cost: Footprint, count: int = 1) -> bool:
+    """Whether that leaves a gigabyte for the user, or a quarter of a small machine."""
+    reserve = min(1 << 30, memory_limit() // 4)
+    available = memory_available(), _commit_available()
+    return all(free - count * need >= reserve for free, need in zip(available, cost, strict=True))
+
+
+def descriptors_left() -> float:
+    if sys.platform == "win32":
+        return math.inf
+    import resource
+
+    hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    return hard - len(os.listdir("/dev/fd")) if 0 < hard < 2048 else math.inf
+
+
+def is_stopped(pid: int) -> bool:
+    """By SIGSTOP, or by a debugger."""
+    import psutil
+
+    with contextlib.suppress(psutil.Error):
+        stopped = psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP
+        return sys.platform != "win32" and psutil.Process(pid).status() in stopped
+    return False
+
+
+def umask() -> int | None:
+    """`os.umask` reads it only by setting it, which another thread's new file would suffer."""
+    if sys.platform == "win32":
+        return None
+    with contextlib.suppress(OSError, TypeError):
+        return int(re.search(rb"Umask:\s*(\d+)", Path("/proc/self/status").read_bytes())[1], 8)  # type: ignore[index]
+    with log.ignoring(OSError, doing="reading the umask"):
+        os.mkdir(probe := Path(tempfile.gettempdir(), f"mpnb-{os.urandom(8).hex()}"))
+        try:
+            return ~probe.stat().st_mode & 0o777
+        finally:
+            probe.rmdir()
+    return None
 
 
 def out_of_memory_kills() -> int:

@@ -26,9 +26,10 @@ from mpnb.base import threads
 from mpnb.system.owner import Owner
 
 __all__ = [
-    "UNKNOWN_EXIT", "Channel", "Child", "Handle", "answer_nudges", "as_descriptor",
+    "UNKNOWN_EXIT", "Channel", "Child", "Handle", "answer_nudges", "append_memory", "as_descriptor",
     "connection_ready", "create_memory", "describe_exit", "flush_native_streams", "map_memory",
-    "nudge", "output_pipe", "parent_sentinel", "read_available", "start_python", "wait_readable",
+    "nudge", "output_pipe", "parent_sentinel", "read_available", "start_detached", "start_python",
+    "wait_readable",
 ]  # fmt: skip
 
 _kernel32 = ctypes.WinDLL("kernel32", use_last_error=True)
@@ -41,6 +42,8 @@ _kernel32.CancelIoEx.argtypes = [wintypes.HANDLE, ctypes.c_void_p]
 UNKNOWN_EXIT = 255
 _TERMINATED = 0x10000  # The code by which multiprocessing knows its own `terminate`.
 _READ_SIZE = 1 << 16
+# The peer is ending or has ended; its pipe is broken, closing or unconnected; a wait was cancelled.
+_HUNG_UP = 5, 87, 109, 232, 233, 995
 
 
 class Handle(Owner):
@@ -86,6 +89,14 @@ class Channel:
     def send(self, data: bytes, handles: Sequence[Handle] = ()) -> None:
         if self.handle.value < 0:
             raise BrokenPipeError
+        try:
+            self._send(data, handles)
+        except OSError as error:
+            if self.handle.value < 0 or error.winerror in _HUNG_UP:
+                raise BrokenPipeError(error.strerror) from None
+            raise
+
+    def _send(self, data: bytes, handles: Sequence[Handle]) -> None:
         values = []
         if handles:
             peer = Handle(_winapi.OpenProcess(_winapi.PROCESS_DUP_HANDLE, False, self.peer))
@@ -193,6 +204,10 @@ def start_python(
     return Child(process.pid, Handle.duplicate(int(process._handle)))
 
 
+def start_detached(command: list[str], link: Handle) -> Child:
+    return start_python(command, dict(os.environ), link, detached=True)
+
+
 def parent_sentinel(argument: str) -> int:
     return _winapi.OpenProcess(_winapi.SYNCHRONIZE, False, int(argument))
 
@@ -209,10 +224,14 @@ def create_memory(size: int, contents: Any = None, *, on_disk: bool = False) -> 
     return handle
 
 
-def map_memory(handle: Handle, size: int, *, private: bool = False) -> Any:
+def append_memory(handle: Handle, contents: object) -> int:
+    raise OSError("A mapping cannot grow. Nor need it: a process may have millions of handles.")
+
+
+def map_memory(handle: Handle, size: int, *, offset: int = 0, private: bool = False) -> Any:
     api: Any = _winapi
     access = api.FILE_MAP_COPY if private else api.FILE_MAP_WRITE
-    address = api.MapViewOfFile(handle.value, access, 0, 0, size)
+    address = api.MapViewOfFile(handle.value, access, offset >> 32, offset % 2**32, size)
     buffer = (ctypes.c_ubyte * size).from_address(address)
     weakref.finalize(buffer, _kernel32.UnmapViewOfFile, address).atexit = False
     return buffer

@@ -16,7 +16,7 @@ _LEASE = 12
 
 Schedule = Callable[[Callable[[], None]], object]
 
-_lock = threading.Lock()
+_lock = threading.RLock()
 _feeds: dict[str, "_Feed"] = {}
 
 

@@ -6,7 +6,7 @@ group                               those that start together, and what they are
 bootstrap                           its own side
 worker, slot                        the parent's record of it, and the bytes that say what it does
 messages, messaging, outcomes       what the two say, how it is sent, and how a task ended
-output, crash, tracebacks           what it prints, why it died, and where it raised
-queues, waiting                     items on queues and pipes; waits that cannot hang
+output, dumps, crash, tracebacks    what it prints, where it is, why it died, and where it raised
+queues, reach, waiting              items on queues and pipes; who has which; waits that cannot hang
 why                                 what a worker would be sent for an object
 """

@@ -28,8 +28,8 @@ from mpnb.base.patching import patcher
 from mpnb.state import other_picklers, settings
 from mpnb.state.modules import import_hook
 from mpnb.state.receiver import become_worker, receiver, unpack_failure
-from mpnb.system import Channel, answer_nudges, as_descriptor, flush_native_streams
-from mpnb.workers import crash
+from mpnb.system import Channel, answer_nudges, flush_native_streams
+from mpnb.workers import crash, dumps
 from mpnb.workers import slot as slots
 from mpnb.workers.environment import WorkerEnvironment
 from mpnb.workers.messages import Ready, StartFailed, StartupData, TargetRaised
@@ -96,7 +96,10 @@ def _enter_deleted_folder() -> None:
 def _settle_in(channel: Channel, startup: StartupData, inherited: dict[str, int] | None) -> None:
     channel.peer, this_worker.kind = startup.parent, startup.kind
     this_worker.parent, this_worker.slot = ParentConnection(channel), slots.attach(startup.slot)
-    this_worker.faults, this_worker.environment = as_descriptor(startup.faults), startup.environment
+    this_worker.faults, this_worker.environment = (
+        dumps.open_in_worker(startup.dump_path),
+        startup.environment,
+    )
     if startup.work:
         this_worker.work = Channel(startup.work)
         this_worker.work.peer = startup.parent

@@ -95,8 +95,6 @@ def _read_limits() -> dict[str, object]:
 
         limits["resources"] = {n: resource.getrlimit(getattr(resource, n)) for n in _LIMITS}
         limits["priority"] = os.getpriority(os.PRIO_PROCESS, 0)
-        limits["umask"] = os.umask(0o077)
-        os.umask(limits["umask"])
     if hasattr(os, "sched_getaffinity"):
         limits["cores"] = os.sched_getaffinity(0)
     return limits
@@ -108,7 +106,6 @@ def _apply_limits(limits: dict[str, Any]) -> None:
         import resource
 
         time.tzset()
-        os.umask(limits["umask"])
         with log.ignoring(OSError, ValueError, doing="setting resource limits"):
             for name, pair in limits["resources"].items():
                 resource.setrlimit(getattr(resource, name), pair)
@@ -123,6 +120,12 @@ def warn_of_crowding(group: Group, worker_environment: WorkerEnvironment) -> Non
     if threads > 1 and group.size > 1 and threads * group.size > 2 * cores and not is_overridden:
         text = f"{group.size} workers with {threads} threads each must share {cores} cores."
         journal.finding("oversubscribed", text, THREADS_FIX)
+
+
+def device_of(worker_environment: WorkerEnvironment, group: Group) -> str | None:
+    """The one of `worker_devices` that it was dealt."""
+    is_dealt = options.worker_devices and group.kind != "helper"
+    return worker_environment.variables["CUDA_VISIBLE_DEVICES"] if is_dealt else None
 
 
 def for_worker(group: Group, index: int, variables: dict[str, str]) -> WorkerEnvironment:

@@ -51,7 +51,7 @@ class Group:
         if self.forked or type(value) in paths.ATOMS:
             return value
         try:
-            return Reference(self.sender.add(value, name))
+            return Reference(self.sender.add(value, name, hands_over=self.kind != "rank"))
         except paths.Refused as refused:
             raise transfer_error(refused) from None
 

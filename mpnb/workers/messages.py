@@ -52,7 +52,7 @@ class StartupData(Message):
     options: Options
     environment: WorkerEnvironment
     slot: Handle
-    faults: Handle
+    dump_path: str
     work: Handle | None
     trackers: dict[str, Handle]
     manifest: Manifest

@@ -23,9 +23,9 @@ _OVERWRITTEN = re.compile(r"(?:\r[^\r\n]*)+(?=\r[^\r\n])")
 
 
 class Stream:
-    """One of a worker's pipes. With no `name`, its text is only kept, for a report."""
+    """One of a worker's pipes."""
 
-    def __init__(self, reader: Handle, name: str | None, origin: Origin, label: str = "") -> None:
+    def __init__(self, reader: Handle, name: str, origin: Origin, label: str = "") -> None:
         self.reader, self.name, self.origin, self.label = reader, name, origin, label
         self.text = ""
         self.has_waited = False
@@ -41,8 +41,6 @@ class Stream:
             if not data:
                 return count > 0
             self.text += self._decoder.decode(data)
-            if self.name is None:
-                self.text = self.text[-100_000:]
         return True
 
     def take(self, everything: bool) -> str:
@@ -122,7 +120,7 @@ class Pump:
         while True:
             with self._lock:
                 streams = self._streams = [
-                    s for s in self._streams if s.reader.value >= 0 or (s.text and s.name)
+                    s for s in self._streams if s.reader.value >= 0 or s.text
                 ]
                 if not streams:
                     self._running = False
@@ -141,7 +139,7 @@ class Pump:
     def _show(self, streams: Iterable[Stream], everything: bool) -> None:
         pieces: dict[tuple[Origin, str], str] = {}
         for stream in streams:
-            if stream.name and stream.text and (text := stream.take(everything)):
+            if stream.text and (text := stream.take(everything)):
                 allowance = self._allowances.setdefault(stream.origin, _Allowance())
                 other = allowance.unfinished_line and allowance.unfinished_line()
                 if other and other is not stream and other.name == stream.name:

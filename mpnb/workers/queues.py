@@ -9,6 +9,7 @@ import threading
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from mpnb.base import threads
 from mpnb.base.errors import WorkerCrash
 from mpnb.base.host import Origin, host
 from mpnb.base.patching import Stock
@@ -71,20 +72,21 @@ def put(
     stock(items, obj, block, timeout)
 
 
-def _lost_process() -> str | None:
-    """Why the last process ended, if it came to a bad end in this cell and none is left."""
-    if not history or any(
-        worker.kind != "helper" and worker.slot.since for worker in list(living.values())
+def _lost_process(reader: object) -> str | None:
+    """Why a process that had this pipe ended, if it ended badly in this cell and none is left."""
+    if any(
+        worker.kind == "process" or (worker.kind != "helper" and worker.slot.since)
+        for worker in list(living.values())
     ):
         return None
-    if any(worker.kind == "process" for worker in list(living.values())):
-        return None
-    last = history[-1]
-    if last.kind != "process" or last.ended_in is not host.origin:
-        return None
-    if last.ended_by == "stop":
-        return f"{last.name} was stopped by the user."
-    return last.report or (str(last.start_error) if last.start_error else None)
+    for worker in reversed(history.copy()):
+        if worker.ended_in is not host.origin:
+            break
+        if worker.reach and worker.reach.includes(reader):
+            if worker.ended_by == "stop":
+                return f"{worker.name} was stopped by the user."
+            return worker.report or (str(worker.start_error) if worker.start_error else None)
+    return None
 
 
 def _wait_while_there_is_hope(reader: Any) -> None:
@@ -94,19 +96,10 @@ def _wait_while_there_is_hope(reader: Any) -> None:
     misses = 0
     while not connection_ready(reader, _PATIENCE):
         # A thread of the notebook's could still be the sender, so only give up if there is none.
-        misses = misses + 1 if (reason := _lost_process()) and not _user_threads() else 0
+        reason = None if threads.are_others_at_work() else _lost_process(reader)
+        misses = misses + 1 if reason else 0
         if misses > 2:
             raise WorkerCrash(f"No process is left that could send what this waits for.\n{reason}")
-
-
-def _user_threads() -> bool:
-    def is_users(thread: Any) -> bool:
-        target = getattr(thread, "_target", None) or getattr(thread, "function", None) or thread
-        return getattr(target, "__module__", None) == "__main__" or thread.name.startswith(
-            "ThreadPool"
-        )
-
-    return any(map(is_users, threading.enumerate()))
 
 
 def _while_idle(wait: Callable[..., Any], *args: Any, **kwargs: Any) -> object:

@@ -23,11 +23,12 @@ from mpnb.serialize.thread_objects import warn_of_copies
 from mpnb.state import other_picklers
 from mpnb.state.payloads import call_roots, transfer_error
 from mpnb.state.pickled_globals import Binding, GlobalsSnapshot
-from mpnb.system import Channel, Child, Handle, output_pipe
+from mpnb.system import Channel, Child, Handle
 from mpnb.system.janitor import janitor
 from mpnb.workers import bootstrap, environment, messaging, slot
 from mpnb.workers.group import Group
 from mpnb.workers.messages import StartupData
+from mpnb.workers.reach import Reach
 from mpnb.workers.waiting import uninterrupted
 from mpnb.workers.warm import Started, pipes, start_cold, starting, warm
 from mpnb.workers.worker import Worker, end_all
@@ -126,7 +127,9 @@ def _snapshot_for(process: BaseProcess, group: Group) -> tuple[GlobalsSnapshot, 
             snapshot = group.first_snapshot = group.first_snapshot or sender.snapshot
             return snapshot, None
         try:
-            pickled = sender.add(process, lambda: _process_roots(process), for_all=False)
+            pickled = sender.add(
+                process, lambda: _process_roots(process), for_all=False, hands_over=True
+            )
         except paths.Refused as refused:
             raise transfer_error(refused) from None
         snapshot = group.first_snapshot or sender.snapshot
@@ -189,27 +192,31 @@ class Popen:
             environment.warn_of_crowding(group, worker_environment)
         trackers = {} if group.forked else _trackers(package)
         contents = {key: pickled.contents for key, pickled in snapshot.pickles.items()}
+        reach = Reach([("process", process)]) if group.kind == "process" else None
         if group.kind in ("process", "helper"):
             task = name_of(target_of(process))
+        device = environment.device_of(worker_environment, group)
         worker, script = None, scripts.running()
         try:
             with uninterrupted():
-                started = _fork(process) if group.forked else _start_interpreter(group, package)
+                started = (
+                    _fork(process) if group.forked else _start_interpreter(group, package, device)
+                )
                 with starting:
                     state, slot_handle = slot.create()
-                    faults, their_faults = output_pipe()
                     work, their_work = Channel.pair() if with_channel else (None, None)
                 worker = Worker(process.name, group, started.child, started.channel, state, task)
-                worker.connect(started.output, faults, work, label)
+                worker.connect(started.output, work, label)
                 startup = [
                     StartupData(
                         package, group.kind, bool(process.daemon), os.getpid(), preparation,
-                        options, worker_environment, slot_handle, their_faults, their_work,
+                        options, worker_environment, slot_handle, worker.dump_path, their_work,
                         trackers, snapshot.manifest, contents, key,
                         script.heading if script else None, other_picklers.dills_main(),
                     )
                 ]  # fmt: skip
-                del their_faults, their_work, contents
+                del slot_handle, their_work, trackers, contents
+                worker.reach = reach
                 worker.attend(startup, snapshot)
                 if then:
                     then(worker, work)
@@ -255,12 +262,12 @@ class Popen:
 keep_warm: list[bool] = []  # The extension fills this: a script or a worker keeps no template.
 
 
-def _start_interpreter(group: Group, package: str) -> Started:
+def _start_interpreter(group: Group, package: str, device: str | None) -> Started:
     if group.method == "forkserver" and (server := sys.modules.get(f"{package}.forkserver")):
         warm.extra_modules = [
             name for name in server._forkserver._preload_modules if name != "__main__"
         ]
-    return warm.take(group.size) or start_cold(own_output=not host.in_worker)
+    return warm.take(group.size, device) or start_cold(own_output=not host.in_worker)
 
 
 def _clean_up_after(package: str) -> None:
@@ -274,7 +281,7 @@ def _clean_up_after(package: str) -> None:
 
 def _fork(process: BaseProcess) -> Started:
     assert sys.platform != "win32"
-    from mpnb.system.posix import socket_pair
+    from mpnb.system.posix_channel import socket_pair
 
     inherited = serials.stamp_all()
     identity.before_fork()

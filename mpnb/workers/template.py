@@ -11,6 +11,7 @@ import signal
 import struct
 import sys
 import threading
+import time
 import warnings
 import weakref
 from collections.abc import Iterator
@@ -24,6 +25,7 @@ from mpnb.workers import environment, messaging
 from mpnb.workers.messages import Fork, Preload, Preloaded
 
 _STATUS = struct.Struct("<i")
+_REPORT_SECONDS = 0.25
 _FORK_SAFE_THREADS = ("jemalloc",)
 
 
@@ -192,8 +194,26 @@ def read_pid(sentinel: Handle, patience: float) -> int:
 class Forked(Child):
     """In the kernel: a child of the template, which writes its exit code to the sentinel."""
 
+    _unreported_since: float | None = None
+
     def _reap(self) -> int | None:
         if not wait_readable([self._sentinel], 0):
-            return None
+            return self._reap_without_template()
         status = os.read(self.sentinel, _STATUS.size)
         return int(_STATUS.unpack(status)[0]) if status else UNKNOWN_EXIT
+
+    def _reap_without_template(self) -> int | None:
+        """It may be stopped, or deep in an import. Linux shows a zombie's exit status."""
+        try:
+            fields = Path(f"/proc/{self.pid}/stat").read_bytes().rpartition(b")")[2].split()
+        except OSError:
+            return None
+        state, threads, status = fields[0], fields[17], fields[-1]
+        if state != b"Z" or int(threads) > 1:
+            return None
+        self._unreported_since = self._unreported_since or time.monotonic()
+        if time.monotonic() < self._unreported_since + _REPORT_SECONDS:
+            return None
+        Channel(self._sentinel).hang_up()  # So that the sentinel is ready too.
+        # Some sandboxes always show 0. A worker's slot has the code with which it ended itself.
+        return os.waitstatus_to_exitcode(int(status)) or UNKNOWN_EXIT

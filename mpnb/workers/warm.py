@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import functools
+import itertools
 import os
 import re
 import subprocess
@@ -12,14 +13,14 @@ import sys
 import threading
 import time
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from multiprocessing import spawn
 from typing import Any, NamedTuple
 
 from mpnb.base import log, threads
 from mpnb.base.log import logger
 from mpnb.base.options import options
-from mpnb.serialize import memory
+from mpnb.serialize import blocks
 from mpnb.state import imports
 from mpnb.system import Channel, Child, Handle, machine, output_pipe, quick_imports, start_python
 from mpnb.system.janitor import janitor, python_command
@@ -33,9 +34,12 @@ MAX_SPARES = 8
 _REPLACE_AFTER = 0.3  # So that new spares do not compete with workers that are just starting.
 _NEARLY_READY = 0.25
 _AHEAD = 4  # More forks than this take longer than the packing does.
+_DESCRIPTORS_TO_SPARE = 48  # Under a low limit, the last ones are for workers.
 _PATIENCE = 5.0  # For a template that has stopped answering.
 # What the interpreter or a native library reads once, as it loads.
-_READ_AT_START = re.compile(r"PYTHON|LD_|DYLD_|LANG|LC_|MALLOC_|.*_NUM_THREADS$")
+_READ_AT_START = re.compile(
+    r"PYTHON|LD_|DYLD_|LANG|LC_|MALLOC_|.*_(NUM_THREADS|VISIBLE_DEVICES|ALLOC_CONF)$"
+)
 
 starting = threading.RLock()  # A fork must not copy the handles of a start that is half done.
 
@@ -82,8 +86,9 @@ def _bundle() -> str | None:
 class WarmProcess:
     """A template or a spare."""
 
-    def __init__(self, role: str) -> None:
-        self.role, self.conditions = role, _conditions()
+    def __init__(self, role: str, device: str | None) -> None:
+        """A library may choose its GPU as it is imported, so a spare is made for one `device`."""
+        self.role, self.device, self.conditions = role, device, _conditions()
         self.started = start_cold()
         self.specs: dict[str, Any] = {}
         self.busy = threading.Lock()
@@ -98,7 +103,12 @@ class WarmProcess:
             for name, spec in list(self.specs.items())
             if spec
         )
-        return current and self.conditions == _conditions() and self.started.child.poll() is None
+        child = self.started.child
+        is_running = child.poll() is None and not machine.is_stopped(child.pid)
+        return current and is_running and self.conditions == _conditions()
+
+    def has(self, modules: list[str]) -> bool:
+        return self.specs.keys() >= set(modules)
 
     def preload(self, modules: list[str]) -> str | None:
         """Returns the name of a module that left it unsafe to fork."""
@@ -111,7 +121,8 @@ class WarmProcess:
             part for entry in warnings.filters for part in entry if type(part) is re.Pattern
         ]
         is_template = self.role == "template"
-        request = Preload(path, dict(os.environ), new, is_template, _bundle(), patterns)
+        device = {} if self.device is None else {"CUDA_VISIBLE_DEVICES": self.device}
+        request = Preload(path, {**os.environ, **device}, new, is_template, _bundle(), patterns)
         channel, answer = self.started.channel, None
         with self.busy:
             if not self.is_spent:
@@ -134,7 +145,7 @@ class WarmProcess:
 
     def request_fork(self) -> _Forking:
         assert sys.platform != "win32"
-        from mpnb.system.posix import socket_pair
+        from mpnb.system.posix_channel import socket_pair
 
         with starting:
             (channel, theirs), (sentinel, their_sentinel) = Channel.pair(), socket_pair()
@@ -212,7 +223,8 @@ class WarmStart:
             self.settled.clear()
             self._changed.notify()
             if self._thread is None:
-                self._thread = threads.start("warm", self._run, self._fail)
+                self._thread = threads.Thread("mpnb warm", self._run, self._fail)
+                self._thread.start()
 
     def _fail(self, error: RuntimeError) -> None:
         """Workers start cold until the next `prepare`."""
@@ -248,25 +260,64 @@ class WarmStart:
             ):  # Workers then start cold.
                 self._top_up(wanted)
 
+    def _devices_wanted(self) -> list[str | None]:
+        """One entry for each process that should be ready."""
+        if mode() != "spare":
+            return [None] * (mode() == "template")
+        devices: Sequence[str | None] = options.worker_devices or [None]
+        count = min(max(self._spares, len(devices)), MAX_SPARES)
+        return list(itertools.islice(itertools.cycle(devices), count))
+
     def _top_up(self, wanted: list[str]) -> None:
-        role = mode()
+        role, devices = mode(), self._devices_wanted()
+        lacking = devices.copy()
         for ready in list(self.ready):
-            if ready.role != role or not ready.is_usable():
+            if ready.role != role or ready.device not in devices or not ready.is_usable():
                 self._dismiss(ready)
-        count = {"template": 1, "spare": self._spares, None: 0}[role]
-        with self._changed:
-            while role and self.is_on and len(self.ready) < count:
-                if self.ready and machine.memory_available() < 1 << 30:
-                    break
-                self.ready.append(WarmProcess(role))
+            elif ready.device in lacking:
+                lacking.remove(ready.device)
         if sys.platform != "win32":
             from multiprocessing import resource_tracker
 
             resource_tracker.ensure_running()
         modules = [name for name in wanted if role == "spare" or name not in self._unsafe]
+        # The kernel has imported the same libraries, so no spare will be larger than it is.
+        most = machine.footprint(os.getpid())
+        if role == "spare" and not machine.has_room_for(most, len(self.ready) + len(lacking)):
+            self._fill_one_by_one(lacking, modules)
+            return
+        for device in lacking:
+            self._add(device)
         work = (functools.partial(self._preload, ready, modules) for ready in self.ready)
         for thread in [threads.start("preload", each, None) for each in work]:
             thread.join()
+
+    def _add(self, device: str | None) -> WarmProcess | None:
+        with self._changed:
+            role = mode()
+            if not (role and self.is_on) or machine.descriptors_left() < _DESCRIPTORS_TO_SPARE:
+                return None
+            self.ready.append(ready := WarmProcess(role, device))
+            return ready
+
+    def _fill_one_by_one(self, lacking: list[str | None], modules: list[str]) -> None:
+        """When memory is short. What one spare's imports cost shows whether the next would fit."""
+        cost = nothing = machine.Footprint()
+        for ready in list(self.ready):
+            if ready.has(modules) or machine.has_room_for(cost):
+                self._preload(ready, modules)
+                cost = max(cost, machine.footprint(ready.started.child.pid))
+            if not (ready.has(modules) and machine.has_room_for(nothing)):
+                self._dismiss(ready)
+                lacking = []
+        for device in lacking:
+            if not (machine.has_room_for(cost) and (new := self._add(device))):
+                return
+            self._preload(new, modules)
+            cost = max(cost, machine.footprint(new.started.child.pid))
+            if not machine.has_room_for(nothing):
+                self._dismiss(new)
+                return
 
     def _preload(self, ready: WarmProcess, modules: list[str]) -> None:
         try:
@@ -326,12 +377,12 @@ class WarmStart:
                 self._dismiss(forking.template)
         return None
 
-    def take(self, group_size: int) -> Started | None:
+    def take(self, group_size: int, device: str | None) -> Started | None:
         self._spares = min(max(2, group_size), MAX_SPARES)
         if mode() == "template":
             return self._take_fork()
         for ready in self.ready:
-            is_fit = ready.role == mode() and ready.is_usable()
+            is_fit = (ready.role, ready.device) == (mode(), device) and ready.is_usable()
             if is_fit and ready.busy.acquire(timeout=_NEARLY_READY):
                 try:
                     if self._remove(ready):
@@ -350,7 +401,7 @@ class WarmStart:
             self._changed.notify()
         for ready in self.ready:
             self._dismiss(ready)
-        memory.forget_written()
+        blocks.forget_written()
 
 
 # Parts of libraries that load on first use, and that every worker would otherwise load again.

@@ -23,12 +23,13 @@ from mpnb.serialize import paths
 from mpnb.state.payloads import report_refusal
 from mpnb.state.pickled_globals import GlobalsSnapshot
 from mpnb.state.receiver import Contents, FetchGlobals, FetchPickles, Manifest, receiver
-from mpnb.system import UNKNOWN_EXIT, Channel, Child, Handle, nudge
+from mpnb.system import HUNG_UP, UNKNOWN_EXIT, Channel, Child, Handle, nudge
 from mpnb.system.janitor import janitor
-from mpnb.workers import crash, messaging, tracebacks
+from mpnb.workers import crash, dumps, messaging, tracebacks
 from mpnb.workers.group import Group
 from mpnb.workers.messages import Ready, StartFailed, StartupData, TargetRaised
 from mpnb.workers.output import Stream, pump
+from mpnb.workers.reach import Reach
 from mpnb.workers.slot import STARTING, Slot
 
 living: dict[int, Worker] = {}
@@ -47,7 +48,8 @@ class Worker:
         self.cell = group.origin.cell
         self.started = time.time()
         self.streams: list[Stream] = []
-        self.faults: Stream | None = None
+        self.dump_path = dumps.path_for(self.pid)
+        self.reach: Reach | None = None
         self.work: Channel | None = None  # For tasks or batches.
         self.exit_code: int | None = None
         self.ended_by: str | None = None  # Set when we end it on purpose.
@@ -62,13 +64,11 @@ class Worker:
         self._thread = 0
         self._is_ready = False
 
-    def connect(
-        self, output: list[Handle], faults: Handle, work: Channel | None, label: str
-    ) -> None:
+    def connect(self, output: list[Handle], work: Channel | None, label: str) -> None:
         assert self.group
         origin, named = self.group.origin, zip(output, ("stdout", "stderr"), strict=False)
         self.streams = [Stream(reader, name, origin, label) for reader, name in named]
-        self.faults, self.work = Stream(faults, None, origin), work
+        self.work = work
         if work:
             work.peer = self.pid
 
@@ -76,10 +76,11 @@ class Worker:
         """Send the worker its `StartupData`, which comes in a list so that it can be freed."""
         self._lent = snapshot
         living[self.pid] = self
-        pump.add([*self.streams, *filter(None, [self.faults])])
+        pump.add(self.streams)
         janitor.watch(self.pid)
         sent = threading.Event()
-        threads.start("worker", functools.partial(self._serve, startup, sent), self._fail)
+        serve = functools.partial(self._serve, startup, sent)
+        threads.Thread("mpnb worker", serve, self._fail).start_or_raise()
         sent.wait(0.02)  # The notebook may be about to hold the GIL for a long time.
         if (seconds := options.start_timeout) is not None:
             threads.start_later(seconds, "start timeout", lambda: self._time_out(seconds))
@@ -90,7 +91,7 @@ class Worker:
     def _serve(self, startup: list[StartupData], sent: threading.Event) -> None:
         self._thread, child = threading.get_ident(), self.child
         assert child
-        with contextlib.suppress(EOFError, OSError):
+        with contextlib.suppress(*HUNG_UP):
             messaging.send(self._channel, startup.pop())
             sent.set()
             while True:
@@ -185,9 +186,8 @@ class Worker:
         pump.drain(self.streams)
 
     def ask_for_stack(self) -> None:
-        if (faults := self.faults) and (child := self.child):
-            pump.drain([faults])
-            faults.text = ""
+        if child := self.child:
+            dumps.clear(self.dump_path)
             nudge(child, "stack")
 
     def stack(self, deadline: float | None = None) -> str:
@@ -195,14 +195,11 @@ class Worker:
         if deadline is None:
             self.ask_for_stack()
             deadline = time.monotonic() + 1
-        seen = None
-        while (faults := self.faults) and not (seen and seen == faults.text):
-            seen = faults.text
-            if time.monotonic() > deadline:
-                break
+        seen, text = None, dumps.read(self.dump_path)
+        while self.child and not (text and text == seen) and time.monotonic() < deadline:
             time.sleep(0.005)
-            pump.drain([faults])
-        return crash.stack_text(seen or "")
+            seen, text = text, dumps.read(self.dump_path)
+        return crash.stack_text(text)
 
     @property
     def sample(self) -> str | None:
@@ -227,7 +224,7 @@ class Worker:
     def _settle(self, exit_code: int) -> None:
         if exit_code == UNKNOWN_EXIT and self.slot.finished:
             exit_code = self.slot.exit_code
-        pump.drain([*self.streams, *filter(None, [self.faults])])
+        self.drain()
         self.slot = Slot.from_buffer_copy(self.slot)
         group = self.group
         assert group
@@ -239,6 +236,7 @@ class Worker:
     def _let_go(self, exit_code: int) -> None:
         logger.debug("%s (pid %d) ended with code %d.", self.name, self.pid, exit_code)
         self.exit_code, self.ended_in = exit_code, host.origin
+        dumps.remove(self.dump_path)
         if self.work:
             self.work.hang_up()
         if self.kind != "helper":
@@ -247,7 +245,7 @@ class Worker:
             del living[self.pid]
         on_end = self.on_end
         self.ended.set()
-        self.child = self.group = self.faults = self.work = self.on_end = None
+        self.child = self.group = self.work = self.on_end = None
         self._lent = self._fetched = None
         self.streams = []
         if on_end:
@@ -255,7 +253,7 @@ class Worker:
         janitor.forget(self.pid)
 
     def _report_crash(self, exit_code: int, group: Group) -> None:
-        dump = self.faults.text if self.faults else ""
+        dump = dumps.read(self.dump_path)
         finding, cause = crash.cause(exit_code, dump, group.out_of_memory_kills)
         group.out_of_memory_kills += finding == "out_of_memory"  # Each kill explains one death.
         if self.sample:

@@ -142,7 +142,7 @@ def test_python_is_the_same_after_work_and_an_unload_as_before_the_load():
         assert kernel.value("patcher.names()") == []
         assert kernel.value("[name for name, value in after.values() if is_ours(value)]") == []
         changed = "[n for k, (n, v) in before.items() if k in after and not same(after[k][1], v)]"
-        assert kernel.value(changed) == []
+        assert set(kernel.value(changed)) <= {"inspect: getfile"}  # Which torch replaces.
         different = "[repr(set(map(repr, a)) ^ set(map(repr, b))) for a, b in zip(lists_before, lists_after) if a != b]"
         assert kernel.value(different) == []
 

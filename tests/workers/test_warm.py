@@ -94,7 +94,7 @@ def test_a_library_that_starts_a_thread_is_kept_out_of_the_template(tmp_path):
 def test_large_data_is_written_once_and_again_only_when_it_changes(kernel):
     kernel.run("""
         import numpy as np, pandas as pd
-        from mpnb.serialize import memory
+        from mpnb.serialize import blocks as memory
         frame = pd.DataFrame({"x": np.ones(1_000_000)})
         def total():
             return frame.x.sum()
@@ -113,7 +113,7 @@ def test_large_data_goes_to_disk_when_memory_is_short(kernel):
     kernel.run("""
         import numpy as np
         from mpnb.system import machine
-        from mpnb.serialize import memory
+        from mpnb.serialize import blocks as memory
         machine.memory_available = lambda: 100_000_000
         table = np.ones(10_000_000)
         assert mp.Pool(1).apply(lambda: table.sum()) == 1e7

@@ -35,7 +35,7 @@ def same(one: Any, other: Any) -> bool:
     return (kind is str or kind is int or kind is bytes) and one == other
 
 
-def _identified(key: object) -> tuple[object, ...]:
+def _identified(key: object) -> object:
     return key if type(key) is str else (type(key), key) if type(key) is int else (id(key),)
 
 

@@ -1,0 +1,98 @@
+"""multiprocessing's locks. A fork context's have no name, so a living worker could not find one.
+
+On Linux they are therefore kept in shared memory of ours, many to a descriptor.
+"""
+
+from __future__ import annotations
+
+import _multiprocessing
+import ctypes
+import itertools
+import os
+import sys
+import weakref
+from typing import Any
+
+from mpnb.base import log
+from mpnb.base.patching import Stock
+from mpnb.serialize.base_pickler import BasePickler
+from mpnb.serialize.calls import Reduction
+from mpnb.system import Handle, create_memory, map_memory
+
+_SEMAPHORE_BYTES, _TABLE_BYTES = 64, 1 << 20
+
+_libc: Any = ctypes.CDLL(None) if sys.platform == "linux" else None
+# Python closes each semaphore, and only glibc is known to ignore one that it did not open.
+_CAN_PLACE = hasattr(_libc, "gnu_get_libc_version")
+
+_locks: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()  # By semaphore.
+_mapped: dict[bytes, Any] = {}  # Never unmapped: a bound `acquire` can outlive its lock.
+
+
+class _Table:
+    """No place in it is used twice, as another process may still have the lock that was there."""
+
+    def __init__(self, token: bytes, handle: Handle) -> None:
+        self.token, self.handle, self.pid = token, handle, os.getpid()
+        self.offsets = itertools.count(0, _SEMAPHORE_BYTES)
+        handle.keep_through_fork()
+        if token not in _mapped:
+            _mapped[token] = map_memory(handle, _TABLE_BYTES)
+        self.address = ctypes.addressof(_mapped[token])
+        _tables[token] = self
+
+
+_tables: weakref.WeakValueDictionary[bytes, _Table] = weakref.WeakValueDictionary()
+_filling: list[_Table] = []
+
+
+def release() -> None:
+    _filling.clear()
+
+
+def _new_place() -> tuple[_Table, int]:
+    for table in _filling:
+        if table.pid == os.getpid() and (offset := next(table.offsets)) < _TABLE_BYTES:
+            return table, offset
+    _filling[:] = [_Table(os.urandom(8), create_memory(_TABLE_BYTES))]
+    return _new_place()
+
+
+def make_lock(stock: Stock, lock: Any, kind: int, value: int, maximum: int, *, ctx: object) -> None:
+    stock(lock, kind, value, maximum, ctx=ctx)
+    if _CAN_PLACE and lock._semlock.name is None:
+        with log.ignoring(OSError, doing="placing a lock, which then only a fork can inherit"):
+            table, offset = _new_place()
+            _libc.sem_init(ctypes.c_void_p(table.address + offset), 1, value)
+            _bind(lock, table, offset, kind, maximum)
+    _locks[id(lock._semlock)] = lock
+
+
+def _bind(lock: Any, table: _Table, offset: int, kind: int, maximum: int) -> None:
+    # With no name, `_rebuild` takes the address of a semaphore as it is.
+    lock._semlock = _multiprocessing.SemLock._rebuild(table.address + offset, kind, maximum, None)
+    lock._mpnb_place = table, offset
+    lock._make_methods()
+
+
+def reduce_semaphore(_pickler: BasePickler, semaphore: object) -> Reduction:
+    """What a lock's `acquire` and `release` are bound to."""
+    lock = _locks.get(id(semaphore))
+    return NotImplemented if lock is None else (getattr, (lock, "_semlock"))
+
+
+def reduce_lock(pickler: BasePickler, lock: Any) -> Any:
+    if not hasattr(lock, "_mpnb_place") or pickler.is_queue_item:
+        return NotImplemented
+    (table, offset), semaphore = lock._mpnb_place, lock._semlock
+    lent = pickler.once(table, lambda: pickler.lend(table.handle))
+    return _make_lock, (type(lock), table.token, lent, offset, semaphore.kind, semaphore.maxvalue)
+
+
+def _make_lock(
+    cls: type, token: bytes, handle: Handle, offset: int, kind: int, maximum: int
+) -> object:
+    lock: Any = object.__new__(cls)
+    _bind(lock, _tables.get(token) or _Table(token, handle), offset, kind, maximum)
+    lock._is_fork_ctx = False
+    return lock

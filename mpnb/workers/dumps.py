@@ -1,0 +1,41 @@
+"""Where a worker's faulthandler writes: a file, for which its parent keeps no descriptor open."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from pathlib import Path
+
+from mpnb.base import log
+from mpnb.system.janitor import janitor
+
+_MOST = 100_000
+
+
+def path_for(pid: int) -> str:
+    with log.ignoring(OSError, doing="making a folder for workers' stacks"):
+        return os.path.join(janitor.folder(), f"{pid}.stacks")
+    return ""
+
+
+def open_in_worker(path: str) -> int:
+    flags = os.O_WRONLY | os.O_APPEND | getattr(os, "O_BINARY", 0)
+    with log.ignoring(OSError, doing="making a file for this worker's stack"):
+        return os.open(path, flags | os.O_CREAT | os.O_TRUNC, 0o600)
+    return os.open(os.devnull, flags)
+
+
+def read(path: str) -> str:
+    with contextlib.suppress(OSError):
+        return Path(path).read_text("utf-8", "replace")[-_MOST:]
+    return ""
+
+
+def clear(path: str) -> None:
+    with contextlib.suppress(OSError):
+        os.truncate(path, 0)
+
+
+def remove(path: str) -> None:
+    with contextlib.suppress(OSError):
+        os.unlink(path)

@@ -1,0 +1,52 @@
+"""Which pipes and queues a process had, so that its crash ends only the waits that it dooms."""
+
+from __future__ import annotations
+
+import itertools
+from types import FunctionType
+from typing import Any
+
+from mpnb.base.patching import Stock
+from mpnb.namespace import scripts
+from mpnb.serialize import paths
+
+_LOOK_AT_START, _LOOK_LATER = 200, 20_000  # Objects. If its pipe is not among them, a wait goes on.
+_numbers = itertools.count()
+
+
+def numbered_pipe(stock: Stock, *args: object, **kwargs: object) -> Any:
+    ends, number = stock(*args, **kwargs), next(_numbers)
+    for end in ends:
+        end._mpnb_pipe = number
+    return ends
+
+
+def _pipe_of(end: object) -> object:
+    return vars(end).get("_mpnb_pipe", ("made before mpnb was loaded", id(end)))
+
+
+def _is_end(value: object) -> bool:
+    return any(base.__name__ == "_ConnectionBase" for base in type(value).__mro__)
+
+
+class Reach:
+    """It keeps none of them alive, since the notebook may close a pipe by dropping its end."""
+
+    def __init__(self, roots: paths.Roots) -> None:
+        self._pipes: set[object] = set()
+        self._names: set[str] = set()  # The globals that its code reads.
+        self._followed: set[str] = set()
+        self._look(roots, _LOOK_AT_START)
+
+    def _look(self, roots: paths.Roots, limit: int) -> None:
+        for _, value, _ in paths.walk(roots, limit, stop_at=_is_end):
+            if type(value) is FunctionType:
+                self._names |= scripts.reads_of(value).names
+            elif _is_end(value):
+                self._pipes.add(_pipe_of(value))
+
+    def includes(self, end: object) -> bool:
+        while names := self._names - self._followed:
+            self._followed |= names
+            self._look([(name, scripts.variables.get(name)) for name in names], _LOOK_LATER)
+        return _pipe_of(end) in self._pipes
