@@ -6,7 +6,7 @@ import statistics
 import sys
 import time
 
-from benchmarks import overhead
+from benchmarks import overhead, scaling
 from benchmarks.workloads import GOALS, POOL_TOOLS, POOLS, WORKLOADS
 from tests.kernel import METHODS, Kernel
 
@@ -102,6 +102,15 @@ def report(results):
     return all(row[-1] == "yes" for row in rows)
 
 
+def report_scaling(times):
+    rows = [
+        [case.title, f"{case.size:,}", show(small), show(large), f"{large / small:.1f}"]
+        for case, (small, large) in times.items()
+    ]
+    print_table(["Work", "Size", "Time", "At ten times the size", "Ratio"], *rows)
+    return all(large / small <= scaling.MOST for small, large in times.values())
+
+
 def plot(results, path):
     from matplotlib.figure import Figure
 
@@ -123,7 +132,7 @@ def plot(results, path):
 
 
 def main():
-    everything = [*WORKLOADS, "overhead"]
+    everything = [*WORKLOADS, "overhead", "scaling"]
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("--only", nargs="+", choices=everything, default=everything)
     parser.add_argument("--tools", nargs="+", choices=POOL_TOOLS, default=POOL_TOOLS)
@@ -142,6 +151,8 @@ def main():
         print_table(
             ["Cost", "Time"], *([label, show(value)] for label, value in overhead.measure().items())
         )
+    if "scaling" in arguments.only:
+        met &= report_scaling(scaling.measure())
     return int(not met)
 
 

@@ -1,7 +1,7 @@
 """Run every CUDA test, with the Python and the torch that this machine already has.
 
 Anything else that they need goes into a temporary folder. For a machine with no network, first run
-`python run.py gpu --download 3.12` elsewhere, naming its version of Python, and take `.wheels` along.
+`python run.py gpu --download 3.12` elsewhere, naming its Python, and take `.wheels` along.
 """
 
 import os

@@ -148,7 +148,7 @@ class TaskPickler(Pickler):
         name = identity.name_of(definition)
         if not name and not isinstance(definition, type):
             return None
-        self.sender.hold(definition)
+        self.sender.offer(definition)
         self.named.add(name.partition(".")[0])
         return resolve, (identity.token_of(definition), name)
 

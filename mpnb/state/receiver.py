@@ -106,6 +106,7 @@ class GlobalsReceiver:
         self.after_delivery: list[Callable[[], object]] = []
         self.after_unpacking: list[Callable[[], object]] = []
         self._bound: dict[str, int] = {}
+        self._requested: dict[int, tuple[Any, list[Any]]] = {}  # Classes, kept for good.
         self._steps_run: set[int] = set()
         self._contents: Contents = {}
         self._loading: set[int] = set()
@@ -195,11 +196,14 @@ class GlobalsReceiver:
         return bool(self._loading) and not self._loading.isdisjoint(self._closure([key]))
 
     def _collect(self, keys: Iterable[int]) -> None:
-        lacking = self._closure(keys) - self.loaded.keys() - self._contents.keys()
+        had = self.loaded, self._contents, self._requested
+        lacking = [key for key in self._closure(keys) if not any(key in each for each in had)]
         if lacking and host.ask:
             self._contents |= host.ask(FetchPickles(sorted(lacking)))
 
     def load(self, key: int) -> Any:
+        if key in self._requested:
+            self.loaded[key] = self._requested[key]
         if key not in self.loaded:
             if key in self._loading:
                 raise NameError("it is needed in order to unpack itself")
@@ -240,13 +244,12 @@ class GlobalsReceiver:
 
     def bind_with_all_they_read(self, names: Iterable[str]) -> None:
         found: dict[str, None] = {}
-        waiting = list(names)
+        waiting, seen = list(names), set[int]()
         while waiting:
             if (name := waiting.pop()) in self.due and name not in found:
                 found[name] = None
-                waiting += (
-                    n for k in self._closure([self.due[name].key]) for n in self.labels[k].names
-                )
+                seen |= (keys := self._closure([self.due[name].key]) - seen)
+                waiting += (read for key in keys for read in self.labels[key].names)
         self.bind(reversed(found))
 
     @contextlib.contextmanager
@@ -277,12 +280,15 @@ class GlobalsReceiver:
             return
         with self.unpacking():
             manifest = host.ask(FetchGlobals(names, tokens, rebinding))
-            already_due = set(self.due)
+            already_due, unlisted = set(self.due), set(manifest.steps).difference(self.labels)
             self._expect(manifest, rebinding=rebinding)
             self.bind([name for name in reversed(self.due) if name not in already_due])
             for key, label in manifest.labels.items():
                 if not set(tokens).isdisjoint(label.tokens):
                     self.load(key)
+                    if key in unlisted and not manifest.bindings:
+                        self._requested[key] = self.loaded.pop(key)
+                        del self.labels[key]
 
     def make_present(self, name: str) -> str | None:
         """Get a name if the notebook has it. Returns why not, if it cannot cross."""

@@ -75,7 +75,7 @@ class GlobalsSender(SentGlobals):
         self._sent_in_round: dict[str, int] = {}
         self._unreached = collections.deque[tuple[Reads, PickledGlobal | None, bool]]()
         self._sends_everything = False
-        self._anonymous = itertools.count()
+        self._on_request: set[PickledGlobal] = set()  # Classes that no snapshot lists.
         self.modules = ModulesSender(self)
         _living.add(self)
 
@@ -152,9 +152,7 @@ class GlobalsSender(SentGlobals):
         for value in pickled.objects:
             if self.owners.get(id(value)) is pickled and not self.modules.may_be_shared(value):
                 del self.owners[id(value)]
-        self.bindings[f"<{next(self._anonymous)}>"] = Binding(
-            1, False, pickled.reads, pickled, shares=pickled.shares
-        )
+        self._bind_unnamed(pickled)
         self._unreached.append((pickled.reads, pickled, False))
         return pickled
 
@@ -190,6 +188,7 @@ class GlobalsSender(SentGlobals):
                 journal.finding("cannot_cross", text, fix)
             return False
         self.steps.append(pickled)
+        self._snapshot = None
         self.reach(pickled.reads, pickled)
         return True
 
@@ -220,7 +219,6 @@ class GlobalsSender(SentGlobals):
         pickled = pickler.pack_global()
         if limit and pickled.size > limit:
             raise TooLarge
-        self._snapshot = None
         self.by_key[pickled.key] = pickled
         self.owners.update(dict.fromkeys(pickler.met, pickled))
         self.definers.update(dict.fromkeys(pickled.definitions, pickled))
@@ -235,12 +233,26 @@ class GlobalsSender(SentGlobals):
         with self.lock:
             pickled = self._pack(root, name, serials.now(), hands_over=hands_over)
             if for_all:
-                binding = Binding(1, False, pickled.reads, pickled, shares=pickled.shares)
-                self.bindings[f"<{next(self._anonymous)}>"] = binding
+                self._bind_unnamed(pickled)
             self.reach(pickled.reads, pickled)
             if not for_all and self.lasting:
                 self._disown(pickled)
             return pickled
+
+    def _bind_unnamed(self, pickled: PickledGlobal) -> None:
+        if (name := f"<{pickled.key}>") not in self.bindings:
+            self.bindings[name] = Binding(1, False, pickled.reads, pickled, shares=pickled.shares)
+            self._snapshot = None
+
+    def offer(self, definition: Any) -> None:
+        """For a task. A worker asks for an unnamed class, as there may be a new one each time."""
+        if identity.name_of(definition) or identity.token_of(definition) in self.definers:
+            return self.hold(definition)
+        pickled = self._pack(definition, definition.__qualname__, serials.now())
+        self._on_request.add(pickled)
+        for needed in [pickled] if pickled.shares else pickled.needs:
+            self._bind_unnamed(needed)
+        return self.reach(pickled.reads, pickled)
 
     def hold(self, definition: Any) -> None:
         """See to it that workers have a class or a named function."""
@@ -255,14 +267,15 @@ class GlobalsSender(SentGlobals):
                 return
         self.add(definition, definition.__qualname__)
 
+    def _all_pickles(self) -> list[PickledGlobal]:
+        return [*self.snapshot.pickles.values(), *self._on_request]
+
     def _wanted(self, reads: Reads, pickled: PickledGlobal | None) -> Iterator[tuple[str, bool]]:
         yield from ((name, False) for name in sorted(reads.names))
         new = reads.lookups - self.lookups
         if bytecode.QUERIES in self.lookups | new:
-            searched = list(
-                self.snapshot.pickles.values()
-                if bytecode.QUERIES in new
-                else filter(None, [pickled])
+            searched = (
+                self._all_pickles() if bytecode.QUERIES in new else [*filter(None, [pickled])]
             )
             queried = reads.queried.union(*(p.reads.queried for p in searched))
             yield from ((name, False) for name in sorted(filter(serials.is_user_name, queried)))
@@ -322,7 +335,7 @@ class GlobalsSender(SentGlobals):
         return True
 
     def _hold_subclasses(self) -> None:
-        bases = [cls for pickled in self.snapshot.pickles.values() for cls in pickled.classes]
+        bases = [cls for pickled in self._all_pickles() for cls in pickled.classes]
         subclasses: list[type] = [*itertools.chain(*map(type.__subclasses__, bases))]
         for subclass in subclasses:
             if (name := identity.name_of(subclass)) and name not in self.bindings:
@@ -407,7 +420,7 @@ class GlobalsSender(SentGlobals):
     def _drop(self, pickles: Iterable[PickledGlobal | None]) -> None:
         """Forget those of them that no current binding rests on."""
         for pickled in filter(None, list(pickles)):
-            if pickled.key not in self.snapshot.pickles:
+            if pickled.key not in self.snapshot.pickles and pickled not in self._on_request:
                 self._disown(pickled)
                 for token in pickled.definitions:
                     if self.definers.get(token) is pickled:
@@ -428,12 +441,13 @@ class GlobalsSender(SentGlobals):
     def reached(self, roots: Iterable[str]) -> dict[str, Binding]:
         """The bindings of these names, and of those that their values' code reads."""
         found: dict[str, Binding] = {}
-        waiting = list(roots)
+        waiting, seen = list(roots), set[PickledGlobal]()
         while waiting:
             if (name := waiting.pop()) not in found and (binding := self.bindings.get(name)):
                 found[name] = binding
                 waiting += binding.reads.names
-                for pickled in binding.pickled.needs if binding.pickled else ():
+                for pickled in binding.pickled.needs - seen if binding.pickled else ():
+                    seen.add(pickled)
                     waiting += pickled.reads.names
         return found
 
@@ -453,6 +467,9 @@ class GlobalsSender(SentGlobals):
     def fetch(self, names: list[str], tokens: list[str], rebinding: bool) -> GlobalsSnapshot:
         """For a worker that has found that it lacks something."""
         with self.lock:
+            offered = self._on_request & {self.definers.get(token) for token in tokens}
+            if offered and not names:
+                return GlobalsSnapshot(tuple(offered), {}, False)
             if rebinding:
                 self.refresh()
             for definition in filter(None, map(identity.find, tokens)):

@@ -43,7 +43,7 @@ void as_on_cpu(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
 
 void by_way_of_cpu(const c10::OperatorHandle& op, torch::jit::Stack* stack) { at::native::cpu_fallback(op, stack); }
 
-Tensor copy(const Tensor& source, const Tensor& target, bool = false) {
+Tensor copy_between(const Tensor& source, const Tensor& target, bool = false) {
   auto alias = [](const Tensor& tensor) {
     return at::from_blob(tensor.data_ptr(), tensor.sizes(), tensor.strides(), at::dtype(tensor.dtype()));
   };
@@ -65,9 +65,9 @@ TORCH_LIBRARY_IMPL(aten, PrivateUse1, library) {
   library.impl("empty_strided", [](Sizes sizes, Sizes strides, optional<at::ScalarType> dtype, optional<at::Layout>, optional<at::Device>, optional<bool>) {
     return Tensor(at::detail::empty_strided_generic(sizes, strides, &heap, our_keys, c10::dtype_or_default(dtype)));
   });
-  library.impl("_copy_from", copy);
+  library.impl("_copy_from", copy_between);
   library.impl("_copy_from_and_resize", [](const Tensor& source, const Tensor& target) {
-    return copy(source, target.resize_(source.sizes()));
+    return copy_between(source, target.resize_(source.sizes()));
   });
 }
 

@@ -17,6 +17,7 @@ from mpnb.cli.check.values import (
     Function,
     Instance,
     Made,
+    Replaced,
     Scope,
     Value,
     literal,
@@ -57,7 +58,7 @@ class Crossing(Portability):
         super().__init__(platform)
         self.has_own_reducers = False
         self.handover: Handover | None = None  # The one whose worker is being followed.
-        self._kernel_globals: dict[str, Value] = {}
+        self._set_in_worker = Replaced()
         self._told: set[object] = set()
 
     def hand_over(self, handover: Handover) -> None:
@@ -68,30 +69,33 @@ class Crossing(Portability):
                 if handover.pickler == "pickle":
                     self._require_importable(value, handover)
                 is_state = handover.with_mpnb and not any(value is p for p in handover.task_parts)
-                self._require_picklable(value, self._name_of(value), handover.place, is_state)
+                self._require_picklable(value, None, handover.place, is_state)
         with self._in_worker(handover):
             for function, arguments in handover.calls:
                 self.call(function, arguments, handover.place)
 
     @contextlib.contextmanager
     def _in_worker(self, handover: Handover) -> Iterator[None]:
-        before = self.handover, self._kernel_globals, self.made_by, self.doubt
-        kernel_globals = dict(self.globals)
-        self.handover, self._kernel_globals, self.made_by = handover, kernel_globals, "worker"
+        before = self.handover, self._set_in_worker, self.made_by, self.doubt
         self.doubt = Doubt.NONE if self.doubt is Doubt.DATA else self.doubt
-        try:
-            yield
-        finally:
-            self.handover, self._kernel_globals, self.made_by, self.doubt = before
-            self.globals.clear()
-            self.globals.update(kernel_globals)
+        with self.globals.recording() as replaced:
+            self.handover, self._set_in_worker, self.made_by = handover, replaced, "worker"
+            try:
+                yield
+            finally:
+                self.handover, self._set_in_worker, self.made_by, self.doubt = before
+                self.globals.undo(replaced)
 
     def name_read(self, name: str, value: Value, holder: Scope, place: Place) -> None:
         handover = self.handover
         if handover is None or handover.method == "fork" or holder.in_worker:
             return
         is_global = holder.names is self.globals
-        if handover.pickler == "dill" and is_global and self._kernel_globals.get(name) is value:
+        if (
+            handover.pickler == "dill"
+            and is_global
+            and self._set_in_worker.get(name, value) is value
+        ):
             self.needs_mpnb(handover, f"`{name}`, which is used at {place}")
         if self.doubt is Doubt.NONE:  # A global that cannot cross matters only if it is looked up.
             self._require_picklable(value, name, place, is_state=True)
@@ -114,19 +118,23 @@ class Crossing(Portability):
             self.needs_mpnb(handover, f"{what} at {part.place}")
             return
 
-    def _require_picklable(self, value: Value, name: str, place: Place, is_state: bool) -> None:
+    def _require_picklable(
+        self, value: Value, name: str | None, place: Place, is_state: bool
+    ) -> None:
         expected = self.handler_for("TransferError", "PicklingError") is not None
         if expected or self.has_own_reducers or self.doubt is Doubt.MACHINE:
             return
-        for path, part in pickled_with(value, name):
+        for path, part in pickled_with(value):
             if not isinstance(part, Made) or part.place in self._told:
                 continue
             if is_state and part.name == "generator":
                 continue  # It crosses unless it has started, which reading cannot tell.
             if kind := _uncrossable(part):
                 self._told.add(part.place)
-                what = f"{kind} made at {part.place}"
-                message = f"{f'`{path}`, {what},' if name else what} cannot be sent to a worker"
+                what, name = f"{kind} made at {part.place}", name or self._name_of(value)
+                message = (
+                    f"{f'`{name}{path}`, {what},' if name else what} cannot be sent to a worker"
+                )
                 self.report(place, "cannot_cross", message, _fix(kind, part.place))
 
     def _name_of(self, value: Value) -> str:

@@ -23,6 +23,7 @@ from mpnb.cli.check.values import (
     Items,
     Library,
     Made,
+    Names,
     OneOf,
     Scope,
     Super,
@@ -81,7 +82,7 @@ def fold(function: Callable[..., Any], operands: Sequence[Value]) -> Value:
 
 class Expressions(ABC):
     def __init__(self) -> None:
-        self.globals: dict[str, Value] = {}
+        self.globals = Names()
         self.doubt = Doubt.NONE
         self.made_by = "kernel"
         self.steps = 0
@@ -267,7 +268,7 @@ class Expressions(ABC):
     def _comprehension(
         self, node: ast.ListComp | ast.SetComp | ast.GeneratorExp | ast.DictComp, outer: Scope
     ) -> Value:
-        scope = Scope(outer.cell, {}, outer, in_worker=self.made_by == "worker")
+        scope = Scope(outer.cell, Names(), outer, in_worker=self.made_by == "worker")
         doubt = Doubt.NONE
         for loop in node.generators:
             self.assign(loop.target, self.element(self.evaluate(loop.iter, scope)), scope)
@@ -391,7 +392,7 @@ class Expressions(ABC):
         too_much = self.steps > MAX_STEPS_PER_CELL or len(self._calls) >= MAX_CALL_DEPTH
         if too_much or function in self._calls:
             return UNKNOWN
-        names = _bind(function, arguments)
+        names = Names(_bind(function, arguments))
         scope = Scope(function.place.cell, names, function.scope, function)
         scope.in_worker = self.made_by == "worker"
         self._calls.append(function)

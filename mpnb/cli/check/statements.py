@@ -5,6 +5,7 @@ import contextlib
 import dataclasses
 import enum
 from abc import abstractmethod
+from collections import ChainMap
 from collections.abc import Iterator
 
 from mpnb.cli.check.expressions import MAX_STEPS_PER_CELL, Doubt, Expressions
@@ -215,16 +216,14 @@ class Statements(Expressions):
 
     def _branches(self, blocks: list[list[ast.stmt]], scope: Scope, doubt: Doubt) -> Exit | None:
         """Follow each of several blocks of which one runs, and merge the names that they bind."""
-        before = dict(scope.names)
-        outcomes, endings = [], []
+        names, outcomes, endings = scope.names, [], []
         for body in blocks:
-            with self.doubting(doubt):
+            with self.doubting(doubt), names.recording() as replaced:
                 endings.append(self.block(body, scope))
+            bound = names.undo(replaced)
             if endings[-1] in (None, Exit.LOOP):
-                outcomes.append(dict(scope.names))
-            scope.names.clear()
-            scope.names.update(before)
-        for name in dict.fromkeys(name for outcome in outcomes for name in outcome):
+                outcomes.append(ChainMap(bound, names))
+        for name in dict.fromkeys(name for outcome in outcomes for name in outcome.maps[0]):
             first, *others = (outcome[name] for outcome in outcomes if name in outcome)
             if all(other is first or other == first for other in others):
                 scope.names[name] = first

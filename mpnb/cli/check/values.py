@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import contextlib
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -91,10 +92,43 @@ class Made(Value):
     made_by: str = "kernel"  # Or "worker", or "spawn_safe" if a worker may make it again.
 
 
+Replaced = dict[str, Value | None]  # What names were bound to. None is for nothing.
+
+
+class Names(dict[str, Value]):
+    """A branch is taken back by undoing what it bound. A copy would cost as much as all names."""
+
+    _journals: tuple[Replaced, ...] = ()
+
+    def __setitem__(self, name: str, value: Value) -> None:
+        for journal in self._journals:
+            journal.setdefault(name, self.get(name))
+        super().__setitem__(name, value)
+
+    @contextlib.contextmanager
+    def recording(self) -> Iterator[Replaced]:
+        outer, journal = self._journals, Replaced()
+        self._journals = (*outer, journal)
+        try:
+            yield journal
+        finally:
+            self._journals = outer
+
+    def undo(self, journal: Replaced) -> dict[str, Value]:
+        """Returns the bindings that were taken back."""
+        undone = {name: self[name] for name in journal if name in self}
+        for name, value in journal.items():
+            if value is None:
+                self.pop(name, None)
+            else:
+                super().__setitem__(name, value)
+        return undone
+
+
 @dataclass(eq=False)
 class Scope:
     cell: int
-    names: dict[str, Value]
+    names: Names
     parent: Scope | None = None
     function: Function | None = None
     in_worker: bool = False
@@ -122,7 +156,7 @@ class Class(Value):
     name: str
     place: Place
     bases: list[Value] = field(default_factory=list)
-    attributes: dict[str, Value] = field(default_factory=dict)
+    attributes: Names = field(default_factory=Names)
     fields: list[str] = field(default_factory=list)  # Annotated names, as a dataclass takes them.
 
     def lineage(self) -> list[Value]:
@@ -196,9 +230,9 @@ def truth(value: Value) -> bool | None:
     return True if isinstance(value, Function | Class | Bound) else None
 
 
-def pickled_with(value: Value, path: str = "") -> Iterator[tuple[str, Value]]:
+def pickled_with(value: Value) -> Iterator[tuple[str, Value]]:
     """The value and all that it is known to hold, each with the path that a user would write."""
-    seen, pending = set(), [(path, value)]
+    seen, pending = set(), [("", value)]
     for path, value in pending:
         if id(value) in seen:
             continue
