@@ -43,3 +43,40 @@ def test_whoever_waits_gets_the_error_and_the_next_run_works(kernel, broken, wor
     )
     assert "failed: ZeroDivisionError" in failed.error
     kernel.run(work)
+
+
+@pytest.mark.parametrize("work", [POOL, EXECUTOR], ids=["pool", "executor"])
+def test_whichever_thread_cannot_start_the_work_is_done_or_raises(kernel, work):
+    kernel.run(f"""
+        import itertools
+        from unittest import mock
+        stock, outcomes = threading.Thread.start, []
+        for allowed in range(12):
+            def start(thread, count=itertools.count()):
+                if next(count) >= allowed:
+                    raise RuntimeError("can't start new thread")
+                stock(thread)
+            try:
+                with mock.patch("threading.Thread.start", start):
+                    {work}
+            except RuntimeError as error:
+                outcomes.append(str(error))
+        assert outcomes and all("can't start new thread" in text for text in outcomes), outcomes
+    """)
+    kernel.run(work)
+
+
+@needs_torch
+@pytest.mark.parametrize(("method", "thread"), [("send", "outbox"), ("receive", "inbox")])
+def test_an_error_of_a_loaders_channel_is_no_hang(kernel, method, thread):
+    kernel.run(f"""
+        import errno, torch
+        from unittest import mock
+        from mpnb.system import Channel
+        def broken(*arguments, stock=Channel.{method}):
+            if threading.current_thread().name == "mpnb {thread}":
+                raise OSError(errno.ENOMEM, "Cannot allocate memory")
+            return stock(*arguments)
+    """)
+    failed = kernel.fail(f"with mock.patch.object(Channel, {method!r}, broken):\n {LOADER}")
+    assert "Cannot allocate memory" in failed.error

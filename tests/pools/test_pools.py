@@ -234,3 +234,40 @@ def test_a_deep_chain_arrives_with_the_lock_at_its_end_and_an_endless_one_is_ref
             assert pool.apply(take_the_lock, (chain,)) and not lock.acquire(False)
             assert "nested too deeply" in str(error_of(pool.apply, id, (Endless(),)))
     """)
+
+
+def test_a_class_made_for_a_task_keeps_its_state_and_costs_later_tasks_nothing(any_kernel):
+    any_kernel.run("""
+        from mpnb.state.sender import _living
+        class Base:
+            def count(self):
+                type(self).calls += STEP
+                return type(self).calls, self
+        def make():
+            class Item(Base):
+                calls = 0
+            return Item()
+        STEP, pool, items = 1, mp.Pool(1), [make() for _ in range(50)]
+        assert [pool.apply(Base.count, [item])[0] for item in items] == [1] * 50
+        STEP = 2
+        for item in items:
+            calls, copy = pool.apply(Base.count, [item])
+            assert calls == 3 and type(copy) is type(item)
+        first = items[0]
+        assert pool.apply(lambda: first.count()[0]) == 5
+        assert all(len(sender.bindings) < 20 for sender in _living)
+    """)
+
+
+def test_a_socket_in_a_global_is_the_same_one_in_each_worker(shared):
+    shared.run("""
+        import socket
+        ours, theirs = socket.socketpair()
+        for _ in range(2):
+            with mp.Pool(1) as pool:
+                pool.apply(lambda: (theirs.sendall(b"x"), theirs.close()))
+            assert ours.recv(9) == b"x"
+        theirs.sendall(b"y")
+        assert ours.recv(9) == b"y"
+        ours.close(), theirs.close()
+    """)

@@ -1,12 +1,9 @@
-"""The choice of transport, real crossings on the `lazy` device, and on CUDA where there is one."""
-
-import subprocess
-import sys
+"""The choice of transport, and real crossings on devices that need no hardware."""
 
 import pytest
 
-from mpnb.pytorch.devices import landing_index, transport
-from tests.kernel import needs_torch
+from mpnb.pytorch.devices import exportable_memory, landing_index, transport
+from tests.kernel import PRELUDE, Kernel, needs_torch
 
 
 @pytest.mark.parametrize(
@@ -24,11 +21,29 @@ from tests.kernel import needs_torch
         ("linux", "cuda", {"renumbered": True}, "host_copy"),
         ("linux", "cuda", {"setting": "host"}, "host_copy"),
         ("wsl", "cuda", {"setting": "ipc"}, "cuda_ipc"),
+        ("linux", "cuda", {"handed_over": False}, "host_copy"),
+        ("linux", "cuda", {"handed_over": False, "setting": "ipc"}, "host_copy"),
+        ("linux", "cuda", {"is_exportable": lambda: False}, "host_copy"),
     ],
 )
 def test_transport(platform, device_type, details, expected):
     details = {"from_kernel": True, "setting": "auto"} | details
     assert transport(platform=platform, device_type=device_type, **details) == expected
+
+
+@pytest.mark.parametrize(
+    ("backend", "address", "expected"),
+    [
+        ("native", 100, True),
+        ("native", 200, False),
+        ("native", 900, False),
+        ("cudaMallocAsync", 100, False),
+    ],
+)
+def test_exportable_memory(backend, address, expected):
+    segments = [{"address": n, "total_size": 100, "is_expandable": n == 200} for n in (100, 200)]
+    spans = exportable_memory(backend, lambda: segments)
+    assert bool(spans.holding(address, address + 50)) is expected
 
 
 @pytest.mark.parametrize(
@@ -69,8 +84,8 @@ EVERY_DIRECTION = """
     process.join()
     assert read(outbox.get()) == expected(6) and read(held) == expected(1)
     rows = {(row["path"], row["direction"]): row["transport"] for row in mpnb.status()["tensors"]}
-    assert rows["held", "to_worker"] == rows["argument", "to_worker"] == rows["item", "to_worker"] == DOWN
-    assert rows["result[4]", "from_worker"] == rows["item", "from_worker"] == "host_copy"
+    assert rows["argument", "to_worker"] == rows["item", "to_worker"] == DOWN
+    assert rows["held", "to_worker"] == rows["result[4]", "from_worker"] == rows["item", "from_worker"] == "host_copy"
 """
 LAZY = "import torch._lazy.ts_backend\ntorch._lazy.ts_backend.init()"
 
@@ -89,36 +104,60 @@ def test_a_device_that_the_worker_lacks_is_an_error_that_says_so(kernel):
 
 
 @pytest.fixture(scope="module")
-def cuda():
-    ask = "import torch; raise SystemExit(not torch.cuda.is_available())"
-    if subprocess.run([sys.executable, "-c", ask], capture_output=True).returncode:
-        pytest.skip("needs a CUDA GPU")
+def on_fake_device(fake_device):
+    with Kernel(env=fake_device) as kernel:
+        kernel.run(PRELUDE)
+        kernel.run(
+            "%%spawn_safe --setup\nimport fakedev, torch\nDEVICE, DOWN = 'fake', 'host_copy'"
+        )
+        yield kernel
 
 
-@pytest.mark.parametrize("setting", ["auto", "host"])
-def test_cuda_tensors_cross_in_every_direction(cuda, kernel, setting):
-    kernel.run(f"""
-        %config Mpnb.device_transport = {setting!r}
-        from mpnb.system.machine import platform_kind
-        DEVICE = "cuda"
-        DOWN = "cuda_ipc" if ({setting!r}, platform_kind()) == ("auto", "linux") else "host_copy"
+def test_storages_cross_in_every_direction(on_fake_device):
+    on_fake_device.run(EVERY_DIRECTION)
+
+
+def test_only_what_is_handed_over_may_be_shared(on_fake_device):
+    """Each tensor has its own length, and the choice of transport is watched as it is made."""
+    on_fake_device.run("""
+        from unittest import mock
+        from torch.utils.data import DataLoader, TensorDataset
+        from mpnb.pytorch import devices, storages
+        seen, ones = {}, lambda n: torch.ones(n, dtype=torch.uint8).to("fake")
+        def watch(pickler, storage, stock=storages._device_transport):
+            with mock.patch.object(devices, "transport", wraps=devices.transport) as choice:
+                chosen = stock(pickler, storage)
+            seen[storage.nbytes()] = choice.call_args.kwargs["handed_over"]
+            return chosen
+        kept = ones(1)
+        with mock.patch.object(storages, "_device_transport", watch), mp.Pool(1) as pool:
+            assert pool.apply(lambda given: len(kept) + len(given), [ones(2)]) == 3
+            (process := mp.Process(target=len, args=[ones(3)])).start(), process.join()
+            assert list(DataLoader(TensorDataset(ones(4)), 4, num_workers=1, collate_fn=len)) == [4]
+            assert mpnb.launch(len, ones(5), nprocs=1) == [5]
+        assert seen == {1: False, 2: True, 3: True, 4: True, 5: False}, seen
     """)
-    kernel.run(EVERY_DIRECTION)
-    kernel.run("""
-        def views():
-            base = torch.arange(6.0, device="cuda")
-            return base, base[2:]
-        base, view = mp.Pool(1).apply(views)
-        base[2] = -1
-        assert view.is_cuda and view[0] == -1
+
+
+def test_a_batch_on_a_device_needs_no_shared_storage(on_fake_device):
+    """As `default_collate` asks for it, up to torch 2.10."""
+    on_fake_device.run("""
+        def collate(samples):
+            storage = samples[0]._typed_storage()._new_shared(6, device=samples[0].device)
+            return str(storage.device), storage._size()
+        samples = [torch.ones(3).to("fake")] * 2
+        loader = torch.utils.data.DataLoader(samples, 2, num_workers=1, collate_fn=collate)
+        assert list(loader) == [("fake:0", 6)]
     """)
 
 
-def test_cuda_statistics_reach_every_loader_worker(cuda, kernel):
+def test_a_loan_that_is_read_where_it_was_made_is_the_object_itself(kernel):
     kernel.run("""
-        import torch
-        from torch.utils.data import DataLoader
-        std = torch.tensor([2.0], device="cuda")
-        loader = DataLoader(range(4), num_workers=2, collate_fn=lambda rows: (rows[0] / std).item())
-        assert list(loader) == list(loader) == [0, 0.5, 1, 1.5] and std.item() == 2
+        import pickle
+        from mpnb.serialize import loans
+        from mpnb.state.payloads import QueuePickler
+        class Memory: pass
+        pickler, memory = QueuePickler(None, "item"), Memory()
+        ticket = pickle.dumps(loans.lend(pickler, memory, divmod))
+        assert pickle.loads(ticket) is memory
     """)

@@ -370,3 +370,17 @@ def test_a_taken_port_is_reported(node):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         [cell] = start_on([node], "total", port=taken.getsockname()[1])
         assert "Node 0 cannot listen" in node.finish(cell).error
+
+
+def test_nothing_in_the_store_is_unpickled(nodes):
+    for kernel in nodes:
+        kernel.run("""
+            found = []
+            sys.addaudithook(lambda event, what: event == "pickle.find_class" and found.append(what[0]))
+        """)
+    assert errors(nodes, start_on(nodes, "total", numbered=False)) == ["", ""]
+    for kernel in nodes:
+        assert kernel.value("results, {name for name in found if name.startswith('torch')}") == (
+            [3],
+            set(),
+        )

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from tests.kernel import PRELUDE, Kernel
+from tests.kernel import PRELUDE, Kernel, needs_torch
 from tests.settings_rows import Row, assert_follows, compare
 
 STANDARD = {
@@ -162,3 +162,15 @@ def test_a_getter_that_fails_is_reported_once(kernel):
         assert mp.Pool(1).apply(abs, [-1]) == mp.Pool(1).apply(abs, [-1]) == 1
     """)
     assert cell.output.count("state_not_sent: The odd option of `csv` cannot be read") == 1
+
+
+@needs_torch
+def test_a_name_that_torch_lacks_costs_only_its_own_setting(kernel):
+    kernel.run("""
+        import torch
+        del torch._C._get_mkldnn_enabled, torch._C._get_flash_sdp_enabled
+        torch.set_default_dtype(torch.float64)
+        torch.backends.cudnn.benchmark = True
+        look = lambda: (torch.ones(1).dtype, torch.backends.cudnn.benchmark)
+        assert mp.Pool(1).apply(look) == (torch.float64, True)
+    """)

@@ -93,7 +93,7 @@ def test_faults(ways, count, rounds, seed):
         outcomes = kernel.value("dict(outcomes)")
         print(f"\nseed {seed}: {outcomes}")
         assert outcomes["right"]
-        wait_until(lambda: len(kernel.descendants()) <= 3)  # Template, janitor, resource tracker.
+        wait_until(lambda: len(kernel.descendants()) <= 2)  # Template and resource tracker.
         processes = kernel.descendants()
         kernel.process.kill()
         wait_until(lambda: not any(map(running, processes)))

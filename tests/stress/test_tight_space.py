@@ -1,4 +1,4 @@
-"""Real file systems that are small or full, and a temporary folder with an awkward name."""
+"""Few descriptors, file systems that are small or full, and an awkward temporary folder."""
 
 import shutil
 import subprocess
@@ -77,8 +77,7 @@ def test_a_full_disk_stops_only_what_must_write_and_says_so(tmp_path):
             from unittest import mock
             table = np.ones(10_000_000)
             with mock.patch("mpnb.system.machine.memory_available", lambda: 0), mp.Pool(1) as pool:
-                error = error_of(pool.apply, read, (0,))
-            assert "table" in str(error) and "temporary disk space" in str(error), error
+                assert pool.apply(read, (9_999_999,)) == 10_000_000
         """)
         kernel.run("os.remove('filler')")
         kernel.run(cell)
@@ -100,4 +99,21 @@ def test_a_temporary_folder_with_spaces_and_accents():
                 found = manager.list()
                 pool.apply(lambda: found.append(helpers.where()))
                 assert list(found) == ["été"]
+        """)
+
+
+@linux_only
+@pytest.mark.parametrize("method", ["spawn", "fork"])
+def test_32_workers_and_many_values_fit_in_256_descriptors(method):
+    with Kernel(method) as kernel:
+        kernel.run(PRELUDE + "import numpy as np, resource")
+        kernel.run("resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))")
+        kernel.wait_until_warm()
+        kernel.run("""
+            everyone, counts = mp.Barrier(32), [mp.Value("i", n) for n in range(300)]
+            arrays = [np.full(1 << 17, n) for n in range(300)]
+            def meet(_):
+                return everyone.wait(), int(arrays[-1][-1]), counts[-1].value
+            with mp.Pool(32) as pool:
+                assert sorted(pool.map(meet, range(32), 1)) == [(n, 299, 299) for n in range(32)]
         """)

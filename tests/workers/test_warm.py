@@ -1,11 +1,14 @@
 """A warm worker cannot be told from a cold one, and the warm path never gets in the way."""
 
-import sys
+import contextlib
+import os
+import sysconfig
+from pathlib import Path
 
 import psutil
 import pytest
 
-from tests.kernel import PRELUDE, Kernel, linux_only, running, wait_until
+from tests.kernel import PRELUDE, Kernel, linux_only, posix_only, running, wait_until
 
 MODES = [pytest.param("True", marks=linux_only), '"spares"']
 
@@ -24,9 +27,10 @@ def warmed(request, kernel):
 
 
 def test_a_warm_worker_has_the_notebooks_latest_surroundings(warmed):
+    warmed.run('%config Mpnb.worker_devices = ["7"]')
+    warmed.wait_until_warm()
     ready = helpers(warmed)
     warmed.run("""
-        %config Mpnb.worker_devices = ["7"]
         os.environ["LATE"] = "yes"
         os.umask(0o027), os.mkdir("later"), os.chdir("later")
         def look():
@@ -61,6 +65,14 @@ def test_workers_start_cold_when_the_warm_process_has_died(warmed):
     warmed.run("pool.close(); pool.join(); assert not codes()")
 
 
+@posix_only
+def test_workers_start_cold_when_the_warm_process_is_stopped(warmed):
+    for process in map(psutil.Process, helpers(warmed)):
+        process.suspend()
+        wait_until(lambda process=process: process.status() == psutil.STATUS_STOPPED)
+    assert warmed.value("mp.Pool(1).apply(abs, (-2,))") == 2
+
+
 def test_idle_ones_are_released_but_not_while_there_are_workers(warmed):
     warmed.run("""
         from mpnb.workers import warm
@@ -75,18 +87,58 @@ def test_idle_ones_are_released_but_not_while_there_are_workers(warmed):
     wait_until(lambda: not any(map(running, ready)))
 
 
+@contextlib.contextmanager
+def with_library(folder, text):
+    """A kernel that has imported an installed module called `library`."""
+    site = Path(sysconfig.get_path("purelib", f"{os.name}_user", {"userbase": folder}))
+    site.mkdir(parents=True)
+    (site / "library.py").write_text(text)
+    with Kernel(env={"PYTHONUSERBASE": str(folder)}) as kernel:
+        kernel.run(PRELUDE + f"sys.path.append({str(site)!r})\nimport multiprocessing, library")
+        yield kernel
+
+
+def test_a_spare_has_its_device_before_it_imports_anything(tmp_path):
+    record = (
+        "import os\nopen(f'{os.getpid()}.saw', 'w').write(str(os.getenv('CUDA_VISIBLE_DEVICES')))"
+    )
+    with with_library(tmp_path, record) as kernel:
+        kernel.run("%config Mpnb.warm_start = 'spares'\n%config Mpnb.worker_devices = ['3', '5']")
+        kernel.wait_until_warm()
+        ready = helpers(kernel)
+        kernel.run("""
+            both = mp.Barrier(2)
+            def look(_):
+                both.wait()
+                return Path(f"{os.getpid()}.saw").read_text(), os.environ["CUDA_VISIBLE_DEVICES"], os.getpid()
+        """)
+        seen = sorted(kernel.value("mp.Pool(2).map(look, range(2), 1)"))
+        assert [row[:2] for row in seen] == [("3", "3"), ("5", "5")]
+        assert {row[2] for row in seen} <= set(ready)
+
+
+def test_no_spare_is_added_once_imports_have_shown_that_it_would_not_fit(tmp_path):
+    with with_library(tmp_path, "held = b'x' * (200 << 20)") as kernel:
+        kernel.run("""
+            from mpnb.system import machine
+            from mpnb.workers.warm import warm
+            warm.release()
+            used = lambda: sum(machine.footprint(p.started.child.pid).resident for p in warm.ready)
+            machine.memory_available = lambda: (1 << 30) + (330 << 20) - used()
+            %config Mpnb.warm_start = 'spares'
+        """)
+        kernel.wait_until_warm()
+        assert len(helpers(kernel)) == 1
+        assert kernel.value("mp.Pool(2).map(abs, [-1, -2])") == [1, 2]
+
+
 @linux_only
 def test_a_library_that_starts_a_thread_is_kept_out_of_the_template(tmp_path):
-    site = tmp_path / "lib" / "python{}.{}".format(*sys.version_info) / "site-packages"
-    site.mkdir(parents=True)
-    (site / "threaded.py").write_text(
-        "import threading\nthread = threading.Thread(target=threading.Event().wait, daemon=True)\nthread.start()"
-    )
-    with Kernel(env={"PYTHONUSERBASE": str(tmp_path)}) as kernel:
-        kernel.run(PRELUDE + f"sys.path.append({str(site)!r})\nimport multiprocessing, threaded")
+    text = "import threading\nthread = threading.Thread(target=threading.Event().wait, daemon=True)\nthread.start()"
+    with with_library(tmp_path, text) as kernel:
         kernel.wait_until_warm()
         alive, parent = kernel.value(
-            "mp.Pool(1).apply(lambda: (threaded.thread.is_alive(), os.getppid()))"
+            "mp.Pool(1).apply(lambda: (library.thread.is_alive(), os.getppid()))"
         )
         assert alive and [parent] == helpers(kernel)
 
@@ -94,17 +146,17 @@ def test_a_library_that_starts_a_thread_is_kept_out_of_the_template(tmp_path):
 def test_large_data_is_written_once_and_again_only_when_it_changes(kernel):
     kernel.run("""
         import numpy as np, pandas as pd
-        from mpnb.serialize import blocks as memory
+        from mpnb.serialize import blocks
         frame = pd.DataFrame({"x": np.ones(1_000_000)})
         def total():
             return frame.x.sum()
-        def blocks():
-            return [written.handle for written in memory._written.values()]
+        def files():
+            return [written.handle for written in blocks._written.values()]
         assert mp.Pool(1).apply(total) == 1e6
-        [first] = blocks()
-        assert mp.Pool(1).apply(total) == 1e6 and blocks() == [first]
+        [first] = files()
+        assert mp.Pool(1).apply(total) == 1e6 and files() == [first]
         frame.iloc[777_777, 0] = 2
-        assert mp.Pool(1).apply(total) == 1e6 + 1 and first not in blocks()
+        assert mp.Pool(1).apply(total) == 1e6 + 1 and first not in files()
     """)
 
 
@@ -113,10 +165,10 @@ def test_large_data_goes_to_disk_when_memory_is_short(kernel):
     kernel.run("""
         import numpy as np
         from mpnb.system import machine
-        from mpnb.serialize import blocks as memory
+        from mpnb.serialize import blocks
         machine.memory_available = lambda: 100_000_000
         table = np.ones(10_000_000)
         assert mp.Pool(1).apply(lambda: table.sum()) == 1e7
-        [written] = memory._written.values()
+        [written] = blocks._written.values()
         assert "memfd" not in os.readlink(f"/proc/self/fd/{written.handle.value}")
     """)
