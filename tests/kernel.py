@@ -57,7 +57,6 @@ def codes():
 """
 LET_GO = """
 __import__("mpnb.monitor").monitor.stop()
-__import__("sys").modules["mpnb.workers.worker"].history.clear()  # It has tracebacks too.
 __import__("os").chdir("/")  # `%reset` fails in a folder that has been deleted.
 %reset -f
 %unload_ext mpnb
@@ -67,8 +66,9 @@ get_ipython().InteractiveTB.tb = None
 """
 # Unloading keeps these helpers for as long as any worker lives.
 COLLECT = """
-import gc, multiprocessing, mpnb.system.janitor, mpnb.workers.warm
+import gc, multiprocessing.resource_sharer, mpnb.system.janitor, mpnb.workers.warm
 multiprocessing.active_children()  # Until then it keeps each process that was never joined.
+multiprocessing.resource_sharer.stop()  # Its socket is multiprocessing's own.
 gc.collect()
 mpnb.workers.warm.warm.release()
 mpnb.system.janitor.janitor.dismiss_if_idle()

@@ -25,19 +25,24 @@ class Thread(threading.Thread):
     def __init__(self, name: str, work: Callable[[], object], on_failure: OnFailure | None) -> None:
         super().__init__(name=name, daemon=True)
         self._work, self._on_failure = work, on_failure
-        self.error: RuntimeError | None = None
 
     def start(self) -> None:
         """One that cannot start has failed, like any other."""
+        self._try_to_start()
+
+    def start_or_raise(self) -> None:
+        if error := self._try_to_start():
+            raise RuntimeError(*error.args)
+
+    def _try_to_start(self) -> RuntimeError | None:
+        """The error may be kept, so it has no traceback, which would hold the caller's frames."""
         try:
             super().start()
         except (RuntimeError, MemoryError) as cause:
-            self._fail(cause)
-
-    def start_or_raise(self) -> None:
-        self.start()
-        if self.ident is None and self.error:
-            raise self.error
+            error = self._fail(cause.with_traceback(None))
+            del self._work, self._on_failure
+            return error
+        return None
 
     def join(self, timeout: float | None = None) -> None:
         if self.ident is not None:
@@ -51,11 +56,12 @@ class Thread(threading.Thread):
         finally:
             del self._work, self._on_failure  # Its `Thread` may be kept long after.
 
-    def _fail(self, cause: BaseException) -> None:
+    def _fail(self, cause: BaseException) -> RuntimeError:
         logger.error("The thread %r failed.", self.name, exc_info=cause)
-        self.error = RuntimeError(f"The thread {self.name!r} failed: {one_line(cause)}")
-        self.error.__cause__ = cause
-        (self._on_failure or report)(self.error)
+        error = RuntimeError(f"The thread {self.name!r} failed: {one_line(cause)}")
+        error.__cause__ = cause
+        (self._on_failure or report)(error)
+        return error
 
 
 def report(error: RuntimeError) -> None:

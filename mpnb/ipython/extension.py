@@ -21,7 +21,7 @@ from mpnb.ipython.tracking import Tracker
 from mpnb.monitor.watch import watch
 from mpnb.system.janitor import janitor
 from mpnb.ui import control
-from mpnb.workers import start
+from mpnb.workers import crash, start
 from mpnb.workers.output import pump
 from mpnb.workers.warm import warm
 from mpnb.workers.worker import Worker, on_start
@@ -70,6 +70,7 @@ def load_ipython_extension(shell: InteractiveShell) -> None:
 
     on_start[:] = watch.on_start, lambda worker: _auto_show(shell, worker)
     start.keep_warm.append(True)
+    _undo.callback(crash.last_failure.clear)
     for undo in on_start.clear, warm.release, start.keep_warm.clear, pump.before_cell_ends:
         _undo.callback(undo)
     _undo.callback(single_process, False)

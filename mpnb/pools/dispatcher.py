@@ -78,6 +78,7 @@ class Dispatcher:
             self.queue.fail(error)
             end_all(filter(None, (peer.worker for peer in self._peers)), "terminate", patience=0)
         finally:
+            self.worker = self._process = self._channel = None
             self.batch.clear()
             self.finished.set()
 
@@ -124,7 +125,7 @@ class Dispatcher:
         channel.close()
         if not was_ready and (not worker.ended_by or worker.start_error):
             crash_report = worker.report or f"{worker.name} ended before it could take a task."
-            queue.could_not_start(failure or worker.start_error or WorkerCrash(crash_report))
+            queue.could_not_start(failure or worker.take_start_error() or WorkerCrash(crash_report))
         elif was_ready:
             self._after_exit(worker)
         if queue.on_break and worker.ended_by == "terminate" and not queue.is_terminated:

@@ -279,8 +279,8 @@ class MonitoredIterator:
                 waiting = [n for n, info in self._task_info.items() if info == (number,)]
                 self._remember_failure([self._context.sent[n] for n in waiting[:1]], crashed=True)
                 self._abort("a worker died")
-                if worker.start_error:
-                    raise worker.start_error
+                if start_error := worker.take_start_error():
+                    raise start_error
                 ended = (
                     "It was stopped by the user."
                     if worker.ended_by == "stop"

@@ -62,7 +62,7 @@ class IterativePickler(pickle._Pickler):
                     levels.append(steps[::-1])
                     steps.clear()
                     if len(levels) > MAX_DEPTH:
-                        raise RecursionError(f"it is nested more than {MAX_DEPTH:,} levels deep")
+                        raise RecursionError(f"it is nested too deeply: over {MAX_DEPTH:,} levels")
         finally:
             del own.save, own.memoize
             own.reducer_override = override

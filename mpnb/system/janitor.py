@@ -104,7 +104,9 @@ class Janitor:
 
     def dismiss_if_idle(self) -> None:
         with self._lock:
-            if self._channel and self.child and all(isinstance(d, str) for d in self._duties):
+            # A worker may have ended before it could tell of the end of its own workers.
+            pids = (duty for duty in self._duties if isinstance(duty, int))
+            if self._channel and self.child and not any(map(machine.exists, pids)):
                 if self._folder and os.path.isdir(self._folder) and os.listdir(self._folder):
                     return
                 self.remove_folder()

@@ -115,6 +115,14 @@ def descriptors_left() -> float:
     return hard - len(os.listdir("/dev/fd")) if 0 < hard < 2048 else math.inf
 
 
+def exists(pid: int) -> bool:
+    import psutil
+
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    return False
+
+
 def is_stopped(pid: int) -> bool:
     """By SIGSTOP, or by a debugger."""
     import psutil

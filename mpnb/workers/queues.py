@@ -82,9 +82,9 @@ def _lost_process(reader: object) -> str | None:
     for worker in reversed(history.copy()):
         if worker.ended_in is not host.origin:
             break
+        if worker.reach and worker.ended_by == "stop":  # Which is meant to end any wait.
+            return f"{worker.name} was stopped by the user."
         if worker.reach and worker.reach.includes(reader):
-            if worker.ended_by == "stop":
-                return f"{worker.name} was stopped by the user."
             return worker.report or (str(worker.start_error) if worker.start_error else None)
     return None
 

@@ -10,7 +10,7 @@ from mpnb.base.patching import Stock
 from mpnb.namespace import scripts
 from mpnb.serialize import paths
 
-_LOOK_AT_START, _LOOK_LATER = 200, 20_000  # Objects. If its pipe is not among them, a wait goes on.
+_LOOK_AT_START, _LOOK_LATER = 200, 20_000  # Objects. Beyond them it may have had any pipe.
 _numbers = itertools.count()
 
 
@@ -36,10 +36,12 @@ class Reach:
         self._pipes: set[object] = set()
         self._names: set[str] = set()  # The globals that its code reads.
         self._followed: set[str] = set()
+        self._is_partial = False
         self._look(roots, _LOOK_AT_START)
 
     def _look(self, roots: paths.Roots, limit: int) -> None:
-        for _, value, _ in paths.walk(roots, limit, stop_at=_is_end):
+        for count, (_, value, _) in enumerate(paths.walk(roots, limit, stop_at=_is_end), 1):
+            self._is_partial |= count == limit
             if type(value) is FunctionType:
                 self._names |= scripts.reads_of(value).names
             elif _is_end(value):
@@ -49,4 +51,4 @@ class Reach:
         while names := self._names - self._followed:
             self._followed |= names
             self._look([(name, scripts.variables.get(name)) for name in names], _LOOK_LATER)
-        return _pipe_of(end) in self._pipes
+        return self._is_partial or _pipe_of(end) in self._pipes

@@ -175,6 +175,12 @@ class Worker:
             )
             self.end("timeout", kill=True)
 
+    def take_start_error(self) -> BaseException | None:
+        """To raise it. It then holds the caller's frames, so the history keeps only its text."""
+        if error := self.start_error:
+            self.start_error = RuntimeError(str(error))
+        return error
+
     def direct_output(self, origin: Origin) -> None:
         if self.streams and self.streams[0].origin is not origin:
             self.drain()

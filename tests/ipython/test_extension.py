@@ -126,7 +126,7 @@ def test_python_is_the_same_after_work_and_an_unload_as_before_the_load():
         kernel.run("import concurrent.futures.process, multiprocessing.pool, dill, numpy")
         kernel.run(PYTHON_AS_IT_IS)
         kernel.run("""
-            shell = get_ipython()
+            shell, os.environ["KMP_INIT_AT_FORK"] = get_ipython(), "FALSE"  # As joblib will set it.
             shell.run_line_magic("config", ""), shell.kernel.io_loop  # What they add is not ours.
             before, lists_before = python_as_it_is()
         """)

@@ -91,6 +91,12 @@ def test_waiting_on_a_queue_for_a_dead_process_is_an_error(shared):
     assert failed.error.startswith("WorkerCrash") and "segmentation fault" in failed.output
 
 
+def test_so_it_is_when_the_queue_lies_behind_many_other_arguments(shared):
+    shared.run(DIE + "    results, rows = mp.Queue(), [[n] for n in range(1000)]")
+    cell = "mp.Process(target=die, args=(rows, results)).start()\nresults.get()"
+    assert shared.fail(cell).error.startswith("WorkerCrash")
+
+
 def test_stacks_say_where_each_worker_is(any_kernel):
     any_kernel.run("""
         def hog():
