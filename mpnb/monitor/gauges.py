@@ -10,7 +10,7 @@ from typing import Any
 
 from mpnb.base import log
 from mpnb.system import machine
-from mpnb.workers.warm import starting
+from mpnb.workers.interpreters import starting
 from mpnb.workers.worker import Worker
 
 _FRESH = 0.2

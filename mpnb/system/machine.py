@@ -118,7 +118,7 @@ def descriptors_left() -> float:
 def exists(pid: int) -> bool:
     import psutil
 
-    with contextlib.suppress(psutil.NoSuchProcess):
+    with contextlib.suppress(psutil.Error):
         return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
     return False
 

@@ -1,6 +1,7 @@
 """Worker processes, from start to end.
 
-start, warm, template               how one starts: cold, from a spare, or from the template
+start, interpreters, template       how one starts: cold, from a spare, or from the template
+warm                                which spares or template are kept ready
 environment, seeds, thread_counts   what it is told first
 group                               those that start together, and what they are all given
 bootstrap                           its own side

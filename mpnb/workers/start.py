@@ -27,10 +27,11 @@ from mpnb.system import Channel, Child, Handle
 from mpnb.system.janitor import janitor
 from mpnb.workers import bootstrap, environment, messaging, slot
 from mpnb.workers.group import Group
+from mpnb.workers.interpreters import Started, pipes, start_cold, starting
 from mpnb.workers.messages import StartupData
 from mpnb.workers.reach import Reach
 from mpnb.workers.waiting import uninterrupted
-from mpnb.workers.warm import Started, pipes, start_cold, starting, warm
+from mpnb.workers.warm import warm
 from mpnb.workers.worker import Worker, end_all
 
 if TYPE_CHECKING:
