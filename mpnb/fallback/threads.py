@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any
 from mpnb.base.threads import Thread
 from mpnb.fallback import switch
 from mpnb.namespace import ownership
+from mpnb.serialize.calls import Reduction
 from mpnb.state.payloads import pack_copy, unpack
 from mpnb.system import Handle
 from mpnb.workers import start, tracebacks, waiting
@@ -100,5 +101,5 @@ class ThreadPopen:
 
     def close(self) -> None: ...
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> Reduction:
         return type(None), ()

@@ -31,7 +31,7 @@ def _name_of(cls: type) -> Name | None:
     return name if name[0] != "__main__" and _find(name) is cls else None
 
 
-def _registered(base: Any) -> list[type]:
+def _registered(base: type) -> list[type]:
     references = abc._get_dump(base)[0]  # type: ignore[attr-defined]
     return [cls for reference in references if (cls := reference()) is not None]
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from types import FunctionType
+from types import CodeType, FunctionType
 from typing import Any
 
 from mpnb.base.host import host
@@ -22,7 +22,9 @@ def _locate(stock: Stock, definition: object, *args: Any, **kwargs: Any) -> Any:
     return stock(definition, *args, **kwargs)
 
 
-def _make_function(stock: Stock, compiled: Any, namespace: Any, *args: Any, **kwargs: Any) -> Any:
+def _make_function(
+    stock: Stock, compiled: CodeType, namespace: dict[str, object], *args: Any, **kwargs: Any
+) -> Any:
     script = scripts.of_namespace(namespace) if host.in_worker else None
     if not (script or (host.in_worker and namespace is host.main_namespace)):
         return stock(compiled, namespace, *args, **kwargs)

@@ -10,14 +10,15 @@ from types import ModuleType
 from typing import Any
 
 from mpnb.serialize.base_pickler import BasePickler
+from mpnb.serialize.calls import NOT_IMPLEMENTED, Reduction
 from mpnb.serialize.locating import NOT_ON_DISK, path_of
 from mpnb.serialize.locating import WRITABLE as WRITABLE
 from mpnb.state.settings import Entries, Table
 
 
-def reduce_hdf5(_pickler: BasePickler, node: Any) -> Any:
+def reduce_hdf5(_pickler: BasePickler, node: Any) -> Reduction:
     if type(node).__module__.partition(".")[0] != "h5py":
-        return NotImplemented
+        return NOT_IMPLEMENTED
     file = node.file
     if file.mode != "r":
         raise PicklingError(WRITABLE)

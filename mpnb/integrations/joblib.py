@@ -7,6 +7,7 @@ from typing import Any
 
 from mpnb.base.patching import Stock, patcher
 from mpnb.namespace import identity
+from mpnb.serialize.calls import NOT_IMPLEMENTED, Reduction
 from mpnb.state.payloads import pack_queue_item
 
 
@@ -16,9 +17,9 @@ def pickle_definitions(stock: Stock, pickler: Any, *args: Any, **kwargs: Any) ->
     pickler.reducer_override = _reduce_definition
 
 
-def _reduce_definition(value: object) -> Any:
+def _reduce_definition(value: object) -> Reduction:
     if not identity.is_definition(value) or identity.is_importable(value):
-        return NotImplemented
+        return NOT_IMPLEMENTED
     return pickle.loads, (pack_queue_item(value),)
 
 

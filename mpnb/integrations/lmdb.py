@@ -20,7 +20,7 @@ from typing import TYPE_CHECKING, Any
 
 from mpnb.base.host import host
 from mpnb.serialize.base_pickler import BasePickler
-from mpnb.serialize.calls import Call, Reduction
+from mpnb.serialize.calls import NOT_IMPLEMENTED, Call, Reduction
 from mpnb.serialize.locating import WRITABLE, path_named
 
 if TYPE_CHECKING:
@@ -147,7 +147,7 @@ def _owner(holds: Callable[[Any], object]) -> Any:
     return environment
 
 
-def _reduce_database(database: Any) -> Any:
+def _reduce_database(database: Any) -> Reduction:
     environment = _owner(lambda candidate: candidate.begin().stat(database))
     with environment.begin() as transaction:
         call = _database_in(environment, transaction, database)
@@ -159,7 +159,7 @@ def _main_database(environment: Environment) -> Any:
     return environment.open_db()
 
 
-def _reduce_transaction(transaction: Transaction) -> Any:
+def _reduce_transaction(transaction: Transaction) -> Reduction:
     environment = _owner(lambda candidate: transaction.stat(candidate.open_db()))
     if transaction.id() != environment.info()["last_txnid"]:
         raise PicklingError("the database has been written to since this transaction began")
@@ -178,7 +178,7 @@ def _begin(environment: Environment, database: Any, buffers: bool, number: int) 
     return transaction
 
 
-def _reduce_cursor(_cursor: Any) -> bool:
+def _reduce_cursor(_cursor: object) -> Reduction:
     raise PicklingError("a cursor does not tell its transaction; make it in the worker")
 
 
@@ -190,11 +190,11 @@ _BY_NAME = {
 }
 
 
-def _reduce(_pickler: BasePickler, value: object) -> Any:
+def _reduce(_pickler: BasePickler, value: object) -> Reduction:
     kind = type(value)
     modules = (sys.modules.get(name) for name in ("lmdb.cpython", "lmdb.cffi"))
     if all(getattr(module, kind.__name__, None) is not kind for module in modules):
-        return NotImplemented
+        return NOT_IMPLEMENTED
     return _BY_NAME[kind.__name__](value)
 
 

@@ -49,7 +49,7 @@ def _registry(
         else:
             table(loaded)[key] = value
 
-    def drop(loaded: Any, key: object) -> None:
+    def drop(loaded: ModuleType, key: object) -> None:
         table(loaded).pop(key, None)
         if key in replaced:
             table(loaded)[key] = replaced.pop(key)
@@ -57,7 +57,7 @@ def _registry(
     return Entries(module, read, put, drop, only_added=True)
 
 
-def _is_users_reducer(kind: Any, reducer: Any) -> bool:
+def _is_users_reducer(kind: type, reducer: Any) -> bool:
     is_users = is_users_code(reducer) or is_users_code(kind)
     return is_users and getattr(reducer, "__name__", "") != "reduce_ctype"
 

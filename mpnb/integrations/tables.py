@@ -67,7 +67,7 @@ def _reduce_attributes(_pickler: BasePickler, attributes: Any) -> Reduction:
     return getattr, (attributes._v_node, "_v_attrs")
 
 
-def _reduce_row(_pickler: BasePickler, _row: Any) -> bool:
+def _reduce_row(_pickler: BasePickler, _row: Any) -> Reduction:
     raise PicklingError("a table's row iterator cannot be copied; make it in the worker")
 
 

@@ -128,7 +128,7 @@ def init(stock: Stock, executor: Any, *args: Any, **kwargs: Any) -> None:
     weakref.finalize(executor, scheduler.close).atexit = False
 
 
-def leave(stock: Stock, executor: Any, kind: Any, *details: Any) -> Any:
+def leave(stock: Stock, executor: Any, kind: type | None, *details: Any) -> Any:
     """Stock `__exit__` would go on to wait for every task that the user just interrupted."""
     __tracebackhide__ = True
     stand_in = getattr(executor, "_work_ids", None)

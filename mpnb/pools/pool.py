@@ -10,7 +10,7 @@ import functools
 import itertools
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
@@ -156,8 +156,8 @@ def init(
     stock: Stock,
     pool: Any,
     processes: int | None = None,
-    initializer: Any = None,
-    initargs: Any = (),
+    initializer: Callable[..., object] | None = None,
+    initargs: Iterable[object] = (),
     maxtasksperchild: int | None = None,
     context: Any = None,
 ) -> None:

@@ -14,6 +14,7 @@ from mpnb.base import threads
 from mpnb.base.errors import TransferError
 from mpnb.base.host import host
 from mpnb.pytorch import fetching
+from mpnb.serialize.calls import Reduction
 from mpnb.state.payloads import Payload, pack_result, unpack
 from mpnb.system import HUNG_UP, Channel, Handle
 from mpnb.workers import bootstrap
@@ -77,7 +78,7 @@ class Inbox(_Queue):
     def put(self, wake_up: object) -> None:
         self._arrived.put(None)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> Reduction:
         return type(None), ()
 
 
@@ -96,7 +97,7 @@ class Requests(_Queue):
             self.worker.direct_output(host.origin)
             self.outbox.put(pack_result(request, "the sampler's index"))
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> Reduction:
         return type(None), ()
 
 
@@ -115,7 +116,7 @@ class Closing:
     def is_set(self) -> bool:
         return self._is_set
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> Reduction:
         return type(None), ()
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import reprlib
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -143,7 +144,7 @@ def next_in_the_kernel(stock: Stock, iterator: Any) -> Any:
     return next_with_something_left(iterator, lambda: stock(iterator))
 
 
-def next_with_something_left(iterator: Any, next_batch: Any) -> Any:
+def next_with_something_left(iterator: Any, next_batch: Callable[[], object]) -> Any:
     __tracebackhide__ = True
     emptied = None
     while True:

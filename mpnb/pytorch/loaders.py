@@ -344,7 +344,7 @@ class MonitoredIterator:
 
 
 @functools.cache
-def _monitored(kind: Any) -> type:
+def _monitored(kind: type) -> type:
     return type(kind.__name__, (MonitoredIterator, kind), {"__module__": kind.__module__})
 
 

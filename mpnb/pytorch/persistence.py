@@ -11,6 +11,7 @@ from mpnb.namespace import scripts, serials
 from mpnb.namespace.scripts import variables
 from mpnb.serialize import reducers
 from mpnb.serialize.base_pickler import BasePickler
+from mpnb.serialize.calls import NOT_IMPLEMENTED, Reduction
 from mpnb.serialize.inspection import survey
 from mpnb.state.sender import GlobalsSender
 from mpnb.state.staleness import SentValue, StalenessCheck
@@ -69,10 +70,10 @@ def _code_of(value: object) -> Any:
     return value.__code__ if type(value) is FunctionType else None
 
 
-def reduce_loader(pickler: BasePickler, loader: DataLoader) -> Any:
+def reduce_loader(pickler: BasePickler, loader: DataLoader) -> Reduction:
     """Without its running workers, which belong to this process."""
     if vars(loader).get("_iterator") is None:
-        return NotImplemented
+        return NOT_IMPLEMENTED
     reduction = reducers.whole_dictionary(pickler, loader)
     reduction[2]["_iterator"] = None
-    return reduction
+    return tuple(reduction)

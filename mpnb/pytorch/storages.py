@@ -18,7 +18,7 @@ from mpnb.base.options import options
 from mpnb.pytorch import devices
 from mpnb.serialize import arrays, blocks, loans
 from mpnb.serialize.base_pickler import BasePickler, Route
-from mpnb.serialize.calls import Call
+from mpnb.serialize.calls import Call, Reduction
 from mpnb.serialize.spans import LARGE, Span, Spans
 from mpnb.system import Handle, create_memory, machine, map_memory
 from mpnb.workers import crash
@@ -80,7 +80,7 @@ def _can_be_shared_again(storage: UntypedStorage) -> bool:
         return True
 
 
-def reduce_storage(pickler: BasePickler, storage: UntypedStorage) -> Any:
+def reduce_storage(pickler: BasePickler, storage: UntypedStorage) -> Reduction:
     if storage.device.type == "meta":
         return _make_meta, (storage.nbytes(),)
     how = transport(pickler, storage)
@@ -94,7 +94,7 @@ def reduce_storage(pickler: BasePickler, storage: UntypedStorage) -> Any:
     return Window(storage, 0, storage.nbytes()).reduce(pickler)
 
 
-def _make_meta(size: int) -> Any:
+def _make_meta(size: int) -> UntypedStorage:
     return torch.UntypedStorage(size, device="meta")
 
 
@@ -107,7 +107,7 @@ def _open_ipc(reduction: Any) -> object:
     return reduction[0](*reduction[1]).untyped_storage()
 
 
-def _share(pickler: BasePickler, storage: UntypedStorage) -> Any:
+def _share(pickler: BasePickler, storage: UntypedStorage) -> Reduction:
     size = storage.nbytes()
     if not storage.is_shared() and (usage := machine.shared_memory()) and usage[1] < size:
         crash.note_shared_memory_full()  # To fill it would be a bus error, in the kernel.
@@ -117,7 +117,7 @@ def _share(pickler: BasePickler, storage: UntypedStorage) -> Any:
         return torch.UntypedStorage.from_file, (os.path.abspath(storage.filename), True, size)
     if not _uses_descriptors():
         if not pickler.is_state:
-            return reductions.reduce_storage(storage)
+            return tuple(reductions.reduce_storage(storage))
         return _open_by_name, (storage._share_filename_cpu_(),)
     descriptor, _ = storage._share_fd_cpu_()
     reductions.shared_cache[reductions.fd_id(descriptor)] = reductions.StorageWeakRef(storage)
@@ -125,18 +125,18 @@ def _share(pickler: BasePickler, storage: UntypedStorage) -> Any:
     return reductions.rebuild_storage_fd, (torch.UntypedStorage, lent, size)
 
 
-def _open_by_name(address: tuple[Any, ...]) -> Any:
+def _open_by_name(address: tuple[Any, ...]) -> UntypedStorage:
     return torch.UntypedStorage._new_shared_filename_cpu(*address)
 
 
 class Window(NamedTuple):
     """A range of a storage's bytes, which arrives as a storage of its own."""
 
-    storage: Any
+    storage: UntypedStorage
     start: int
     end: int
 
-    def reduce(self, pickler: BasePickler) -> Any:
+    def reduce(self, pickler: BasePickler) -> tuple[object, ...]:
         storage, size = self.storage, self.end - self.start
         if storage.device.type != "cpu":
             on_host = as_bytes(storage)[self.start : self.end].cpu().untyped_storage()
@@ -183,7 +183,7 @@ def _copy_of(data: bytearray) -> object:
     return torch.frombuffer(data, dtype=torch.uint8).clone().untyped_storage()
 
 
-def _over(holder: Any, offset: int, size: int) -> Any:
+def _over(holder: Any, offset: int, size: int) -> UntypedStorage:
     with warnings.catch_warnings():  # That a read-only mapping is read-only, which is not news.
         warnings.simplefilter("ignore")
         buffer = arrays.as_buffer(holder)
@@ -196,7 +196,7 @@ def visible_devices() -> str | None:
     return os.environ.get("CUDA_VISIBLE_DEVICES")
 
 
-def landing_device(name: str, sender_sees: str | None) -> Any:
+def landing_device(name: str, sender_sees: str | None) -> torch.device:
     device = torch.device(name)
     if device.type == "cuda" and options.worker_devices:
         return torch.device(
@@ -215,11 +215,11 @@ def move(tensor: Tensor, name: str, sender_sees: str | None) -> Tensor:
         raise TransferError(message(headline, because=one_line(error), to_fix_it=fix)) from None
 
 
-def _to_device(on_host: Any, name: str, sender_sees: str | None) -> Any:
+def _to_device(on_host: UntypedStorage, name: str, sender_sees: str | None) -> UntypedStorage:
     return move(as_bytes(on_host), name, sender_sees).untyped_storage()
 
 
-def new_block(size: int) -> Any:
+def new_block(size: int) -> UntypedStorage:
     """A storage that can be sent from a worker with no copy, if shared memory can be had."""
     try:
         handle = create_memory(size)

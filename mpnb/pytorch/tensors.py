@@ -15,7 +15,7 @@ from mpnb.base.options import options
 from mpnb.pytorch import devices, storages
 from mpnb.serialize import paths
 from mpnb.serialize.base_pickler import BasePickler
-from mpnb.serialize.calls import Call
+from mpnb.serialize.calls import NOT_IMPLEMENTED, Call, Reduction
 from mpnb.serialize.spans import LARGE
 
 _WITHOUT_STORAGE = ("lazy", "xla")
@@ -23,16 +23,16 @@ _STOCK = (torch.Tensor.__reduce_ex__, torch.nn.Parameter.__reduce_ex__)
 _NAMED_IN_ONE_MESSAGE = 2000
 
 
-def reduce_tensor(pickler: BasePickler, tensor: Tensor) -> Any:
+def reduce_tensor(pickler: BasePickler, tensor: Tensor) -> Reduction:
     kind = type(tensor)
     if (
         kind.__reduce_ex__ not in _STOCK
         or kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
     ):
-        return NotImplemented
+        return NOT_IMPLEMENTED
     with torch._C.DisableTorchFunctionSubclass():
         if tensor.is_quantized or tensor.is_nested or tensor.is_mkldnn:
-            return tensor.detach().__reduce_ex__(2)
+            return tuple(tensor.detach().__reduce_ex__(2))
         data, how = _values(pickler, tensor)
         extras = _extras(pickler, tensor)
         if how and not (pickler.dry or pickler.local):

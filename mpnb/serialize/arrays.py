@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from mpnb.serialize import blocks, memory
 from mpnb.serialize.base_pickler import BasePickler
-from mpnb.serialize.calls import Call, Reduction
+from mpnb.serialize.calls import NOT_IMPLEMENTED, Call, Reduction
 from mpnb.serialize.spans import LARGE, Span
 
 if TYPE_CHECKING:
@@ -47,11 +47,11 @@ def _bases(array: ndarray) -> tuple[Any, Any]:
     return root, base
 
 
-def reduce_array(pickler: BasePickler, array: ndarray) -> object:
+def reduce_array(pickler: BasePickler, array: ndarray) -> Reduction:
     numpy = sys.modules["numpy"]
     plain = type(array) is numpy.ndarray or (pickler.is_state and type(array) is numpy.memmap)
     if not plain or array.dtype.hasobject or array.nbytes == 0:
-        return NotImplemented
+        return NOT_IMPLEMENTED
     return _reduce_state(pickler, array) if pickler.is_state else _reduce_message(pickler, array)
 
 
@@ -76,14 +76,14 @@ def _make_view(
     return array
 
 
-def _reduce_message(pickler: BasePickler, array: ndarray) -> Any:
+def _reduce_message(pickler: BasePickler, array: ndarray) -> Reduction:
     """A copy, as under fork, except that views which overlap still do when they arrive."""
     root, foreign = _bases(array)
     root = root if foreign is None else foreign
     planned = pickler.plan.get(id(root))
     if planned is None:
         pickler.arrays.append((root, array))
-        return NotImplemented
+        return NOT_IMPLEMENTED
     start, end = planned
     whole = pickler.once(
         root, lambda: Call(_make_bytes, bytes(memory.bytes_at(start, end - start)))
@@ -182,7 +182,7 @@ def _as_memmap(array: ndarray, reduced: tuple[Any, ...]) -> tuple[Any, ...]:
     return _make_memmap, (reduced[1], array.filename, array.offset, array.mode)
 
 
-def _make_memmap(view: tuple[Any, ...], filename: Any, offset: int, mode: str) -> Any:
+def _make_memmap(view: tuple[Any, ...], filename: str, offset: int, mode: str) -> Any:
     array = _make_view(*view).view(sys.modules["numpy"].memmap)
     array._mmap, array.filename = getattr(view[0], "_mmap", None), filename
     array.offset, array.mode = offset, mode
@@ -212,10 +212,10 @@ def _kept_by(holder: Any, buffer: Any) -> Any:
     return buffer
 
 
-def reduce_buffer(pickler: BasePickler, buffer: Any) -> Any:
+def reduce_buffer(pickler: BasePickler, buffer: Any) -> Reduction:
     """Arrow's memory, which pandas keeps its strings in."""
     if not pickler.is_state or buffer.size < LARGE:
-        return NotImplemented
+        return NOT_IMPLEMENTED
     block = blocks.block(pickler, buffer, buffer.address, buffer.size)
     return sys.modules["pyarrow"].py_buffer, (block,)
 

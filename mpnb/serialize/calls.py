@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
 
 Reduction = tuple[object, ...] | str  # As `__reduce__` gives.
+NOT_IMPLEMENTED: Reduction = NotImplemented  # Which mypy would take for `Any`.
 
 
 class Call:
     """Arrives as the result of `function(*arguments)`."""
 
-    def __init__(self, function: Callable[..., Any], *arguments: Any) -> None:
+    def __init__(self, function: Callable[..., object], *arguments: object) -> None:
         self.reduction = function, arguments
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> Reduction:
         return self.reduction

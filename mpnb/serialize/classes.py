@@ -113,7 +113,13 @@ def _without_subclass_hooks(bases: tuple[type, ...]) -> Iterator[None]:
         yield
 
 
-def _make_class(head: Any, meta: type, name: str, bases: tuple[type, ...], body: Any) -> Any:
+def _make_class(
+    head: tuple[str, str, bool],
+    meta: type,
+    name: str,
+    bases: tuple[type, ...],
+    body: dict[str, Any],
+) -> object:
     with _making:
         if (known := identity.find(head[0])) is not None:
             return known

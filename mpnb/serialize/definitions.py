@@ -18,11 +18,14 @@ from mpnb.base.host import host
 from mpnb.namespace import bytecode, identity, scripts
 from mpnb.namespace.scripts import variables
 from mpnb.serialize.base_pickler import BasePickler
+from mpnb.serialize.calls import Reduction
 
 _FUNCTION_ATTRIBUTES = (
     "__name__", "__qualname__", "__module__", "__doc__", "__defaults__", "__kwdefaults__",
     "__type_params__",
 )  # fmt: skip
+
+Heading = tuple[str | None, str, bool]
 
 expected_names: set[str] = set()  # Names that the delivery now being unpacked will bind.
 # In a worker, the receiver puts its choice here. It is given a function's code and script's prefix.
@@ -49,9 +52,7 @@ def wants_filling(token: str | None) -> bool:
     return True
 
 
-def heading(
-    pickler: BasePickler, definition: object, token: str | None
-) -> tuple[str | None, str, bool]:
+def heading(pickler: BasePickler, definition: object, token: str | None) -> Heading:
     """The arguments of `register` that follow the definition itself."""
     name = identity.name_of(definition) if token else ""
     return token, name, pickler.downward
@@ -71,7 +72,7 @@ class OtherNamespace:
     def __init__(self, namespace: dict[str, Any]) -> None:
         self.namespace = namespace
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> Reduction:
         basics = {k: self.namespace[k] for k in ("__name__", "__file__") if k in self.namespace}
         return _make_module, (basics,)
 
@@ -82,7 +83,7 @@ def _make_module(basics: dict[str, Any]) -> ModuleType:
     return module
 
 
-def _other_namespace(pickler: BasePickler, namespace: dict[str, Any]) -> Any:
+def _other_namespace(pickler: BasePickler, namespace: dict[str, Any]) -> object:
     return pickler.once(namespace, lambda: OtherNamespace(namespace))
 
 
@@ -91,7 +92,7 @@ def _is_shared(pickler: BasePickler, script: scripts.Script) -> bool:
     return pickler.downward or script.known_above or not host.in_worker
 
 
-def notebook_module() -> Any:
+def notebook_module() -> object:
     """Which is not `__main__` while a script runs."""
     main = sys.modules["__main__"]
     return main if vars(main) is host.main_namespace else scripts.View(host.main_namespace)
@@ -117,7 +118,7 @@ def reduce_module(pickler: BasePickler, module: ModuleType) -> tuple[object, ...
     return _same, (shell,), (state, listed), None, None, _fill_module
 
 
-def _same(value: object) -> Any:
+def _same(value: object) -> object:
     return value
 
 
@@ -200,7 +201,9 @@ def reduce_function(
     return _make_function, arguments, state, None, None, _fill_function
 
 
-def _make_function(head: Any, compiled: CodeType, home: object, closure: Any) -> object:
+def _make_function(
+    head: Heading, compiled: CodeType, home: object, closure: tuple[CellType, ...] | None
+) -> object:
     if (known := identity.find(head[0])) is not None:
         return known
     if isinstance(home, str):
@@ -248,7 +251,7 @@ def reduce_cached_function(
     return _make_cached, arguments, (token, vars(cached)), None, None, _fill_cached
 
 
-def _make_cached(head: Any, function: Callable[..., Any], parameters: dict[str, Any]) -> Any:
+def _make_cached(head: Heading, function: Callable[..., Any], parameters: dict[str, Any]) -> object:
     if (known := identity.find(head[0])) is not None:
         return known
     cached = functools.lru_cache(**parameters)(function)

@@ -12,13 +12,13 @@ from typing import Any
 
 from mpnb.serialize import text_files
 from mpnb.serialize.base_pickler import BasePickler
-from mpnb.serialize.calls import Call, Reduction
+from mpnb.serialize.calls import NOT_IMPLEMENTED, Call, Reduction
 from mpnb.serialize.locating import NOT_ON_DISK, path_of
 from mpnb.serialize.locating import WRITABLE as WRITABLE
 from mpnb.system import Handle, as_descriptor
 
 
-def reduce_stream(pickler: BasePickler, stream: Any) -> Any:
+def reduce_stream(pickler: BasePickler, stream: Any) -> Reduction:
     for name in ("stdout", "stderr"):
         if stream is getattr(sys, name) or stream is getattr(sys, f"__{name}__"):
             return getattr, (sys, name)
@@ -26,7 +26,7 @@ def reduce_stream(pickler: BasePickler, stream: Any) -> Any:
     if kind.__name__ == "OutStream":
         return getattr, (sys, stream.name)
     if kind.__module__ not in ("_io", "gzip", "bz2", "lzma") or hasattr(stream, "getvalue"):
-        return NotImplemented
+        return NOT_IMPLEMENTED
     if stream.closed:
         return _closed_file, (getattr(stream, "name", ""),)
     if stream.writable():

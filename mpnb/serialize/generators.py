@@ -10,11 +10,12 @@ from types import FunctionType
 from typing import Any
 
 from mpnb.serialize.base_pickler import BasePickler
+from mpnb.serialize.calls import NOT_IMPLEMENTED, Reduction
 
 
-def reduce_generator(pickler: BasePickler, generator: Any) -> Any:
+def reduce_generator(pickler: BasePickler, generator: Any) -> Reduction:
     if not pickler.is_state:  # As an argument, a result or an item, it fails under fork too.
-        return NotImplemented
+        return NOT_IMPLEMENTED
     if (state := inspect.getgeneratorstate(generator)) == inspect.GEN_CLOSED:
         return _finished, ()
     if state != inspect.GEN_CREATED:

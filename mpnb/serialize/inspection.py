@@ -12,6 +12,7 @@ from mpnb.base.host import host
 from mpnb.namespace import bytecode, identity, scripts
 from mpnb.serialize import memory, reducers
 from mpnb.serialize.base_pickler import TooLarge
+from mpnb.serialize.calls import Reduction
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -110,13 +111,13 @@ class Fingerprinter(ShallowPickler):
             self._reduced.add(id(kind))
         return self._reduce(value)
 
-    def _reduce(self, value: object) -> Any:
+    def _reduce(self, value: object) -> Reduction:
         try:
             return value.__reduce_ex__(self.protocol)
         except Exception:  # It cannot be pickled, but what holds it can still be compared.
             return str, (type(value).__name__,)
 
-    def _memory(self, storage: Any, address: int, size: int, value: Any) -> Any:
+    def _memory(self, storage: Any, address: int, size: int, value: Any) -> Reduction:
         if (storage is not None and storage.is_shared()) or memory.shared_span(address, address):
             return str, (address,)
         if size > SMALL or (storage is not None and storage.nbytes() > SMALL):
@@ -125,10 +126,10 @@ class Fingerprinter(ShallowPickler):
             return list, ((value.shape, value.tobytes()),)
         return list, ((bytes(memory.bytes_at(storage.data_ptr(), storage.nbytes())),),)
 
-    def large_memory(self, storage: Any, address: int, value: object) -> bool:
+    def large_memory(self, storage: Any, address: int, value: object) -> Reduction:
         raise TooLarge
 
-    def unreadable_tensor(self, tensor: Tensor) -> bool:
+    def unreadable_tensor(self, tensor: Tensor) -> Reduction:
         raise TooLarge
 
 

@@ -11,6 +11,7 @@ from typing import Any
 from mpnb.namespace import identity, ownership
 from mpnb.serialize import paths
 from mpnb.serialize.base_pickler import BasePickler
+from mpnb.serialize.calls import NOT_IMPLEMENTED, Reduction
 from mpnb.serialize.classes import native
 
 _IMMUTABLE: tuple[Any, ...] = (tuple, frozenset, str, bytes, int, float)
@@ -74,13 +75,13 @@ def _is_atom(value: object) -> bool:
     return type(value) in paths.ATOMS or (type(value) is tuple and all(map(_is_atom, value)))
 
 
-def _reduce_as_it_is(pickler: BasePickler, value: Any) -> Any:
+def _reduce_as_it_is(pickler: BasePickler, value: Any) -> Reduction:
     """Copy its memory, as fork does, and call no `__new__`, `__getattr__` or `__setitem__`."""
     cls = type(value)
     base = _builtin_base(cls)
     new = getattr(cls.__new__, "__code__", None)
     if base is object and new and new.co_argcount == 1 and not pickler.is_state:
-        return NotImplemented  # Such as a singleton, which as an argument becomes the worker's own.
+        return NOT_IMPLEMENTED  # Such as a singleton: as an argument it becomes the worker's own.
     own, slots = _attributes(value)
     seed: tuple[Any, ...] = ()
     items: Any = None
@@ -101,17 +102,17 @@ def _reduce_as_it_is(pickler: BasePickler, value: Any) -> Any:
     return _make, (cls, base, seed, early), (base, own, slots, items), None, None, _fill
 
 
-def _reduce_with_its_class(pickler: BasePickler, value: object) -> Any:
+def _reduce_with_its_class(pickler: BasePickler, value: object) -> Reduction:
     """A class that a library makes for one object, as pint does for a registry, cannot be
     imported. So its own pickling gives an instance of some other class."""
     if pickler.is_state and (
         not _defines(type(value), *_PROTOCOL) or pickler.can_cross(_attributes(value), value)
     ):
         return _reduce_as_it_is(pickler, value)
-    return NotImplemented
+    return NOT_IMPLEMENTED
 
 
-def _make(cls: type, base: Any, seed: tuple[Any, ...], early: dict[str, Any]) -> Any:
+def _make(cls: type, base: type, seed: tuple[Any, ...], early: dict[str, Any]) -> Any:
     value = base.__new__(cls, *seed)
     for name, item in early.items():
         with contextlib.suppress(AttributeError):
@@ -135,10 +136,10 @@ def _fill(value: object, state: tuple[Any, ...]) -> None:
         base.__init__(value, *items[: 1 + (base is collections.deque)])
 
 
-def _reduce_with_what_was_dropped(pickler: BasePickler, value: object) -> Any:
+def _reduce_with_what_was_dropped(pickler: BasePickler, value: object) -> Reduction:
     """A forked child has the attributes that `__getstate__` leaves out of saved files."""
     if not pickler.is_state:
-        return NotImplemented
+        return NOT_IMPLEMENTED
     state, (own, _) = value.__getstate__(), _attributes(value)
     if not isinstance(state, dict):
         return object.__new__, (type(value),), state
@@ -162,11 +163,11 @@ def _fill_dropped(value: Any, packed: tuple[dict[str, Any], dict[str, Any]]) -> 
             own[name] = item
 
 
-def reduce_enum_member(_pickler: BasePickler, member: enum.Enum) -> Any:
+def reduce_enum_member(_pickler: BasePickler, member: enum.Enum) -> Reduction:
     """An enum's members are among its attributes, so they must be made before it is whole."""
     cls: Any = type(member)
     if identity.is_importable(cls):
-        return NotImplemented
+        return NOT_IMPLEMENTED
     base = cls._member_type_
     if base is object:
         arguments: tuple[Any, ...] = ()
@@ -192,13 +193,13 @@ def _fill_member(member: enum.Enum, attributes: dict[str, Any]) -> None:
         vars(member).setdefault(name, value)
 
 
-def reduce_exception(pickler: BasePickler, error: BaseException) -> Any:
+def reduce_exception(pickler: BasePickler, error: BaseException) -> Reduction:
     """Plain pickle calls the class with `args`, which is wrong if it has its own `__init__`."""
     cls = type(error)
     if cls.__module__ == "builtins" or any(
         isinstance(getattr(cls, name), FunctionType) for name in ("__reduce__", "__reduce_ex__")
     ):
-        return NotImplemented
+        return NOT_IMPLEMENTED
     reduction: Any = error.__reduce__()
     _, arguments, *state = reduction
     slots = object.__getstate__(error)

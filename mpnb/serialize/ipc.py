@@ -8,19 +8,19 @@ from typing import TYPE_CHECKING, Any
 
 from mpnb.serialize import loans
 from mpnb.serialize.base_pickler import BasePickler
-from mpnb.serialize.calls import Call
+from mpnb.serialize.calls import NOT_IMPLEMENTED, Call, Reduction
 from mpnb.system import Handle
 
 if TYPE_CHECKING:
     from multiprocessing.connection import Connection
 
 
-def reduce_connection(pickler: BasePickler, connection: Connection) -> Any:
+def reduce_connection(pickler: BasePickler, connection: Connection) -> Reduction:
     flags = connection.readable, connection.writable
     if connection.closed:
         return _make_connection, (type(connection), None, *flags)
     if pickler.is_queue_item:
-        return NotImplemented
+        return NOT_IMPLEMENTED
     if sys.platform == "win32" and type(connection).__name__ != "PipeConnection":
         if not pickler.is_state:
             return NotImplemented
@@ -53,9 +53,9 @@ def _share(socket: Any, pid: int) -> Call:
     return Call(vars(sockets)["fromshare"], socket.share(pid))
 
 
-def reduce_socket(pickler: BasePickler, socket: Any) -> Any:
+def reduce_socket(pickler: BasePickler, socket: Any) -> Reduction:
     if pickler.is_queue_item or type(socket).__module__ != "socket":
-        return NotImplemented
+        return NOT_IMPLEMENTED
     if not pickler.is_state and sys.platform == "win32":
         return NotImplemented
     lent = _lend_socket(pickler, socket)

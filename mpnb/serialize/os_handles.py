@@ -44,7 +44,7 @@ def _claim(index: int) -> Handle:
     return Handle.duplicate(_unpacking.handles[index].value)
 
 
-def _detach(handle: Any) -> int:
+def _detach(handle: Handle) -> int:
     return int(handle.detach())
 
 

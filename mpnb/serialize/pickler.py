@@ -23,13 +23,16 @@ from mpnb.serialize import (
     reducers,
 )
 from mpnb.serialize.base_pickler import BasePickler, Route, TooLarge
-from mpnb.serialize.calls import Call, Reduction
+from mpnb.serialize.calls import NOT_IMPLEMENTED, Reduction
 from mpnb.serialize.iterative import IterativePickler, is_race
 from mpnb.serialize.recursion import ShallowPickler
 from mpnb.serialize.spans import plan_overlaps
 
 PACKAGES = ("multiprocessing", "multiprocess")
 _STOCK_REDUCERS: dict[type, Any] = ForkingPickler._extra_reducers  # type: ignore[attr-defined]
+
+
+Writer = ShallowPickler | IterativePickler
 
 
 class _LimitedFile(io.BytesIO):
@@ -48,14 +51,14 @@ class Pickler(BasePickler):
     _outer_popens: list[tuple[Any, Any]] | None = None
     _last: Any = None
 
-    def can_cross(self, value: object, taken_for_granted: Any) -> bool:
+    def can_cross(self, value: object, taken_for_granted: object) -> bool:
         return can_cross(value, taken_for_granted, route=self.route)
 
-    def refer(self, definition: object) -> Call | None:
+    def refer(self, definition: object) -> Reduction | None:
         """A reduction that finds the definition in the receiver, or None to send it by value."""
         return None
 
-    def _reduce(self, value: object) -> Any:
+    def _reduce(self, value: object) -> Reduction:
         kind = type(value)
         if kind is FunctionType or kind is identity.CachedFunction or issubclass(kind, type):
             return self._reduce_definition(value, kind)
@@ -78,13 +81,13 @@ class Pickler(BasePickler):
             return custom(value)
         if identity.is_native(kind) or kind.__module__ in _CLOUDPICKLE_MODULES:
             return _reduce_by_cloudpickle(value, kind)
-        return NotImplemented
+        return NOT_IMPLEMENTED
 
-    def _reduce_definition(self, definition: Any, kind: type) -> Any:
+    def _reduce_definition(self, definition: Any, kind: type) -> Reduction:
         if kind is FunctionType and definition.__globals__ is host.main_namespace:
             pass
         elif identity.is_importable(definition):
-            return NotImplemented
+            return NOT_IMPLEMENTED
         elif issubclass(kind, type):
             if identity.is_native(definition):
                 return _reduce_builtin_type(definition)
@@ -109,7 +112,7 @@ class Pickler(BasePickler):
         for context, _ in self._outer_popens:
             context.set_spawning_popen(self.lender)
 
-    def _write(self, writer: Any) -> None:
+    def _write(self, writer: Writer) -> None:
         writer.dump(self.root)
 
     def _attempt(self, writer_type: Any) -> bytes:
@@ -169,14 +172,14 @@ class Pickler(BasePickler):
 _CLOUDPICKLE_MODULES = {"logging", "typing", "dataclasses", "abc", "_weakrefset"}
 
 
-def _reduce_by_cloudpickle(value: object, kind: type) -> bool:
+def _reduce_by_cloudpickle(value: object, kind: type) -> Reduction:
     import cloudpickle
 
     reducer = cloudpickle.Pickler.dispatch_table.get(kind)
     return reducer(value) if reducer and not issubclass(kind, io.IOBase) else NotImplemented
 
 
-def _reduce_builtin_type(cls: type) -> Any:
+def _reduce_builtin_type(cls: type) -> Reduction:
     import cloudpickle
 
     if cls is type(threading.Lock()):
@@ -184,25 +187,25 @@ def _reduce_builtin_type(cls: type) -> Any:
     reduced = cloudpickle.Pickler(io.BytesIO()).reducer_override(cls)
     if reduced is NotImplemented or len(reduced) != 2:
         return builtin_types.reduce_unnamed(cls)
-    return reduced
+    return tuple(reduced)
 
 
 class Probe(Pickler):
     """Packs as for a global, but only to learn whether it can be done, and how large it is."""
 
     route, protocol, dry = Route.STATE, 5, True
-    taken_for_granted: tuple[Any, ...] = ()
+    taken_for_granted: tuple[object, ...] = ()
 
-    def _reduce(self, value: object) -> Any:
+    def _reduce(self, value: object) -> Reduction:
         if any(value is granted for granted in self.taken_for_granted):
             return tuple, ()
         return super()._reduce(value)
 
-    def can_cross(self, value: object, taken_for_granted: Any) -> bool:
+    def can_cross(self, value: object, taken_for_granted: object) -> bool:
         return can_cross(value, *self.taken_for_granted, taken_for_granted, route=self.route)
 
 
-def can_cross(value: object, *taken_for_granted: Any, route: Route = Route.STATE) -> bool:
+def can_cross(value: object, *taken_for_granted: object, route: Route = Route.STATE) -> bool:
     probe = Probe(value, "value")
     probe.taken_for_granted, probe.route = taken_for_granted, route
     try:

@@ -30,9 +30,9 @@ from mpnb.serialize import (
     sqlite,
 )
 from mpnb.serialize.base_pickler import BasePickler
-from mpnb.serialize.calls import Reduction
+from mpnb.serialize.calls import NOT_IMPLEMENTED, Reduction
 
-Reducer = Callable[[BasePickler, Any], Any]
+Reducer = Callable[[BasePickler, Any], Reduction]
 
 
 def _method(_pickler: BasePickler, method: Any) -> Reduction:
@@ -117,9 +117,9 @@ def _counter(_pickler: BasePickler, counter: Any) -> Any:
 def _type_name(*parts: str) -> Reducer:
     """For typing's named objects, which pickle would look for in `__main__`."""
 
-    def reduce(_pickler: BasePickler, value: Any) -> Any:
+    def reduce(_pickler: BasePickler, value: Any) -> Reduction:
         if value.__module__ != "__main__":
-            return NotImplemented
+            return NOT_IMPLEMENTED
         return type(value), (value.__name__, *(getattr(value, part) for part in parts))
 
     return reduce
@@ -167,7 +167,7 @@ def _global_generator(module: str, name: str) -> Reducer:
 
 
 def _refuse(reason: str) -> Reducer:
-    def refuse(_pickler: BasePickler, _value: Any) -> bool:
+    def refuse(_pickler: BasePickler, _value: object) -> Reduction:
         raise PicklingError(reason)
 
     return refuse

@@ -16,7 +16,7 @@ from typing import Any
 from mpnb.base import log
 from mpnb.base.patching import Stock
 from mpnb.serialize.base_pickler import BasePickler
-from mpnb.serialize.calls import Reduction
+from mpnb.serialize.calls import NOT_IMPLEMENTED, Reduction
 from mpnb.system import Handle, create_memory, map_memory
 
 _SEMAPHORE_BYTES, _TABLE_BYTES = 64, 1 << 20
@@ -81,9 +81,9 @@ def reduce_semaphore(_pickler: BasePickler, semaphore: object) -> Reduction:
     return NotImplemented if lock is None else (getattr, (lock, "_semlock"))
 
 
-def reduce_lock(pickler: BasePickler, lock: Any) -> Any:
+def reduce_lock(pickler: BasePickler, lock: Any) -> Reduction:
     if not hasattr(lock, "_mpnb_place") or pickler.is_queue_item:
-        return NotImplemented
+        return NOT_IMPLEMENTED
     (table, offset), semaphore = lock._mpnb_place, lock._semlock
     lent = pickler.once(table, lambda: pickler.lend(table.handle))
     return _make_lock, (type(lock), table.token, lent, offset, semaphore.kind, semaphore.maxvalue)

@@ -10,9 +10,9 @@ from mpnb.base import threads
 from mpnb.namespace import identity
 from mpnb.serialize import paths
 from mpnb.serialize.base_pickler import Route
-from mpnb.serialize.calls import Call
+from mpnb.serialize.calls import Call, Reduction
 from mpnb.serialize.iterative import ChangedMeanwhile, IterativePickler
-from mpnb.serialize.pickler import Pickler
+from mpnb.serialize.pickler import Pickler, Writer
 from mpnb.serialize.spans import Span
 from mpnb.state.modules.sender import ModulesSender
 from mpnb.state.pickled_globals import CellModules, PickledGlobal, Reference, SentGlobals
@@ -68,7 +68,7 @@ class GlobalPickler(Pickler):
         self._may_alias: dict[PickledGlobal, bool] = {}
         self._watched: list[tuple[Any, Any]] | None = None  # Containers, each with a copy.
 
-    def _write(self, writer: Any) -> None:
+    def _write(self, writer: Writer) -> None:
         self._listing = False
         if not isinstance(writer, IterativePickler) and threads.are_others_at_work():
             self._watched = []
@@ -128,7 +128,7 @@ class GlobalPickler(Pickler):
             self._stand_ins[id(value)] = call
         return self._stand_ins[id(value)]
 
-    def _reduce_definition(self, definition: object, kind: type) -> Any:
+    def _reduce_definition(self, definition: object, kind: type) -> Reduction:
         modules = self._modules
         if modules.may_know(id(definition)):
             if call := modules.stand_in(definition, self.needs):
@@ -156,7 +156,7 @@ class GlobalPickler(Pickler):
                 return span
         return None
 
-    def refer(self, definition: object) -> Any:
+    def refer(self, definition: object) -> Reduction | None:
         if named := identity.name_of(definition):
             top = named.partition(".")[0]
             self.reads.names.add(top)  # Plain pickle in the worker looks for it there.

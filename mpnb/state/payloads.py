@@ -7,7 +7,7 @@ import os
 import pickle
 from collections.abc import Callable
 from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 from mpnb.base import journal
 from mpnb.base.errors import TransferError, transfer_error_like
@@ -16,8 +16,9 @@ from mpnb.namespace import bytecode, identity, scripts, serials
 from mpnb.namespace.scripts import variables
 from mpnb.serialize import inspection, paths, thread_objects
 from mpnb.serialize.base_pickler import Route
-from mpnb.serialize.calls import Call
+from mpnb.serialize.calls import Call, Reduction
 from mpnb.serialize.os_handles import with_handles
+from mpnb.serialize.paths import Naming
 from mpnb.serialize.pickler import Pickler
 from mpnb.serialize.recursion import ShallowPickler
 from mpnb.state.receiver import require, resolve, unpack_failure
@@ -111,7 +112,7 @@ class PlainPickler(ShallowPickler):
         self._pieces: list[bytes] = []
         super().__init__(SimpleNamespace(write=self._pieces.append))
 
-    def reducer_override(self, value: object) -> str:
+    def reducer_override(self, value: object) -> NoReturn:
         raise _NotPlain
 
     def pack(self, value: object) -> bytes | None:
@@ -144,7 +145,7 @@ class TaskPickler(Pickler):
     def roots(self) -> paths.Roots:
         return _task_roots(*self.root)
 
-    def refer(self, definition: object) -> Any:
+    def refer(self, definition: object) -> Reduction | None:
         name = identity.name_of(definition)
         if not name and not isinstance(definition, type):
             return None
@@ -172,7 +173,7 @@ def pack_task(call: TaskCall, sender: GlobalsSender, named: set[str]) -> Payload
 class ResultPickler(Pickler):
     route = Route.RESULT
 
-    def refer(self, definition: object) -> Any:
+    def refer(self, definition: object) -> Reduction | None:
         name, token = identity.name_of(definition), identity.known_token(definition)
         named = bool(name)
         if not host.in_worker:
@@ -188,7 +189,7 @@ class ResultPickler(Pickler):
         return resolve, (token, name)
 
 
-def pack_result(value: object, name: Any) -> Payload:
+def pack_result(value: object, name: Naming) -> Payload:
     pickler = ResultPickler(value, name)
     try:
         return _payload(pickler, pickler.pack())
@@ -239,14 +240,14 @@ class CopyPickler(Pickler):
 
     route, local = Route.TASK, True
 
-    def refer(self, definition: object) -> Any:
+    def refer(self, definition: object) -> Reduction | None:
         if not (isinstance(definition, type) or identity.is_named(definition)):
             return None
         self.kept.append(definition)
         return resolve, (identity.token_of(definition), "")
 
 
-def pack_copy(call: Any, *, hands_over: bool = True) -> Payload | None:
+def pack_copy(call: object, *, hands_over: bool = True) -> Payload | None:
     pickler = CopyPickler(call, "task")
     pickler.hands_over = hands_over
     try:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from collections.abc import Sequence
 from functools import cached_property
 from types import FunctionType
 from typing import Any, NamedTuple, Protocol
@@ -144,10 +145,22 @@ class SentGlobals:
         return next(filter(self.inherits, names), None)
 
 
+class CellModule(Protocol):
+    name: str
+    version: int
+    setup: bool
+
+    def own_bindings(self) -> dict[str, int]: ...
+
+    def replayed_tokens(self) -> set[str]: ...
+
+    def step(self) -> tuple[object, Reads]: ...
+
+
 class CellModules(Protocol):
     """What sending asks of `%%spawn_safe`, which is built on top of it."""
 
-    def current(self) -> list[Any]: ...
+    def current(self) -> Sequence[CellModule]: ...
 
     def recipe(self, name: str, failure: paths.Failure) -> tuple[Call, Reads] | None: ...
 
@@ -156,7 +169,7 @@ class CellModules(Protocol):
     ) -> dict[str, object]: ...
 
 
-def needed_by(name: str, functions: list[FunctionType]) -> str | None:
+def needed_by(name: str, functions: Sequence[FunctionType]) -> str | None:
     for function in functions:
         if name in scripts.reads_of(function).names and (
             line := bytecode.line_reading(function.__code__, scripts.bare(name))

@@ -9,7 +9,7 @@ import sys
 import threading
 import time
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from types import FunctionType, ModuleType
 from typing import Any
 
@@ -29,6 +29,7 @@ from mpnb.state.modules.sender import ModulesSender
 from mpnb.state.modules.setups import Setups
 from mpnb.state.pickled_globals import (
     Binding,
+    CellModule,
     CellModules,
     GlobalsSnapshot,
     PickledGlobal,
@@ -106,7 +107,7 @@ class GlobalsSender(SentGlobals):
             self._run_cell_modules(self.consider_cell_modules() if runs_cell_modules else [])
         self._revision, self._cell_count = record.revision, len(record.cells)
 
-    def consider_cell_modules(self) -> list[Any]:
+    def consider_cell_modules(self) -> list[CellModule]:
         """Learn what workers will make for themselves. Returns the modules that are new."""
         due = [m for m in self._cell_modules.current() if m.version not in self._module_versions]
         for module in due:
@@ -145,7 +146,9 @@ class GlobalsSender(SentGlobals):
         if notices:
             self._add_step(functools.partial(updates.expect, notices), None)
 
-    def add_update(self, update: Any, roots: Any, after: PickledGlobal | None) -> PickledGlobal:
+    def add_update(
+        self, update: object, roots: paths.Naming, after: PickledGlobal | None
+    ) -> PickledGlobal:
         """A package's changes, which a worker unpacks only if it imports the package."""
         pickled = self._pack(update, roots, serials.now())
         pickled.needs.update(filter(None, [after]))
@@ -156,7 +159,7 @@ class GlobalsSender(SentGlobals):
         self._unreached.append((pickled.reads, pickled, False))
         return pickled
 
-    def _run_cell_modules(self, due: list[Any]) -> None:
+    def _run_cell_modules(self, due: list[CellModule]) -> None:
         for module in due:
             step, reads = module.step()
             if self._add_step(step, f"the cell of module {module.name}"):
@@ -176,7 +179,7 @@ class GlobalsSender(SentGlobals):
             for name, value in values.items():
                 self._add_step(functools.partial(settings.apply, {name: value}), f"the {name}")
 
-    def _add_step(self, step: Any, name: str | None) -> bool:
+    def _add_step(self, step: object, name: str | None) -> bool:
         parts = [(name or "", part) for part in getattr(step, "args", [step])[-1:]]
         try:
             pickled = self._pack(step, lambda: parts, serials.now())
@@ -292,7 +295,10 @@ class GlobalsSender(SentGlobals):
         return set(filter(serials.is_user_name, names))
 
     def reach(
-        self, reads: Reads, pickled: PickledGlobal | None = None, functions: Any = ()
+        self,
+        reads: Reads,
+        pickled: PickledGlobal | None = None,
+        functions: Sequence[FunctionType] = (),
     ) -> None:
         """Bind every name that this code reads, and every name that their values' code reads."""
         waiting = self._unreached  # Kept, so that what an interrupt cuts short is done next time.
@@ -341,7 +347,7 @@ class GlobalsSender(SentGlobals):
             if (name := identity.name_of(subclass)) and name not in self.bindings:
                 self.hold(subclass)
 
-    def _bind(self, name: str, candidate: bool, functions: list[FunctionType]) -> Binding:
+    def _bind(self, name: str, candidate: bool, functions: Sequence[FunctionType]) -> Binding:
         refusal = receiver.make_present(name) if host.in_worker and not candidate else None
         serial, value = serials.serial(name), variables.get(name)
         self._staleness.sent_values.pop(name, None)

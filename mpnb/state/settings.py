@@ -53,7 +53,7 @@ def accessors(module: str, getter: str, setter: str, *, spread: bool = False) ->
     """With `spread`, the setter takes the parts of a tuple."""
     get, set_ = operator.attrgetter(getter), operator.attrgetter(setter)
 
-    def apply(loaded: Any, value: Any) -> None:
+    def apply(loaded: ModuleType, value: Any) -> None:
         if value != get(loaded)():
             set_(loaded)(*(value if spread else [value]))
 
@@ -70,7 +70,7 @@ def keywords(module: str, getter: str, setter: str) -> Entries:
 def attribute(module: str, path: str) -> Setting:
     *parents, name = path.split(".")
 
-    def apply(loaded: Any, value: object) -> None:
+    def apply(loaded: ModuleType, value: object) -> None:
         setattr(functools.reduce(getattr, parents, loaded), name, value)
 
     return Setting(module, operator.attrgetter(path), apply)
@@ -85,7 +85,7 @@ def threads(
     """`chosen` gives None for the library's default, which leaves a worker its own share."""
     own: list[int] = []
 
-    def apply(loaded: Any, count: int | None) -> None:
+    def apply(loaded: ModuleType, count: int | None) -> None:
         if count is not None:
             own[:] = own or [getattr(loaded, getter)()]
             getattr(loaded, setter)(count)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import collections
 import itertools
-from typing import Any
 
 from mpnb.base.host import host
 from mpnb.namespace import serials
@@ -46,7 +45,7 @@ class Group:
             self._sender = sender
         return self._sender
 
-    def share(self, value: object, name: Any) -> Any:
+    def share(self, value: object, name: paths.Naming) -> object:
         """Pack something once for all the workers. The result stands for it in their arguments."""
         if self.forked or type(value) in paths.ATOMS:
             return value

@@ -13,6 +13,7 @@ from mpnb.base import threads
 from mpnb.base.errors import WorkerCrash
 from mpnb.base.host import Origin, host
 from mpnb.base.patching import Stock
+from mpnb.serialize.calls import Reduction
 from mpnb.state.payloads import pack_queue_item
 from mpnb.system import connection_ready
 from mpnb.workers.bootstrap import this_worker
@@ -29,7 +30,7 @@ class Packed:
     def __init__(self, data: bytes) -> None:
         self.data = data
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> Reduction:
         return pickle.loads, (self.data,)  # In case mpnb is unloaded while it waits to be sent.
 
 
@@ -89,7 +90,7 @@ def _lost_process(reader: object) -> str | None:
     return None
 
 
-def _wait_while_there_is_hope(reader: Any) -> None:
+def _wait_while_there_is_hope(reader: Connection) -> None:
     __tracebackhide__ = True
     if host.in_worker or threading.current_thread() is not threading.main_thread():
         return

@@ -19,6 +19,7 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from mpnb.base.patching import Stock, patcher
+from mpnb.serialize.calls import Reduction
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -72,7 +73,7 @@ class _Seeding(_random.Random):
 class Random(random.Random, _Seeding):
     """The global generator's class. `random.Random.seed` ends by calling the next base's."""
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> Reduction:
         return random.Random, (), self.getstate()
 
 
@@ -88,7 +89,7 @@ def _watch_numpy(module: ModuleType) -> None:
             _dealt["numpy.random"] = 0
             super()._legacy_seeding(seed)
 
-        def __reduce__(self) -> tuple[Any, ...]:
+        def __reduce__(self) -> Reduction:
             make, arguments, state = super().__reduce__()
             return make, tuple(stock if a is MT19937 else a for a in arguments), state
 

@@ -19,6 +19,7 @@ from mpnb.base.patching import Stock
 from mpnb.namespace import identity, ownership, scripts, serials
 from mpnb.namespace.cells import record
 from mpnb.serialize import paths
+from mpnb.serialize.calls import Reduction
 from mpnb.serialize.thread_objects import warn_of_copies
 from mpnb.state import other_picklers
 from mpnb.state.payloads import call_roots, transfer_error
@@ -255,7 +256,7 @@ class Popen:
     def close(self) -> None:
         self._child = None
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> Reduction:
         """An object that holds processes which it has started can still be sent to another."""
         return type(None), ()
 

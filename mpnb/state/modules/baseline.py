@@ -19,6 +19,7 @@ from typing import Any, NamedTuple
 from mpnb.namespace import identity, ownership
 from mpnb.serialize import paths
 from mpnb.serialize.base_pickler import BasePickler
+from mpnb.serialize.calls import Reduction
 from mpnb.state import imports
 from mpnb.state.modules import buffers, changes, exclusions, facets
 from mpnb.state.modules.changes import Change
@@ -206,7 +207,7 @@ def resolve(address: Address, kind: str | None = None) -> Any:
     return value
 
 
-def reduce_replaced(_pickler: BasePickler, value: object) -> Any:
+def reduce_replaced(_pickler: BasePickler, value: object) -> Reduction:
     """A built-in or a class that has been replaced in its module, and that a wrapper calls."""
     address = _address_of_replaced(value)
     return (resolve, (address,)) if address else NotImplemented

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from mpnb.serialize import memory
+from mpnb.serialize.calls import Reduction
 from mpnb.state.modules.facets import Facet, bases_of, class_dict, per_type
 from mpnb.state.modules.marks import Marker
 
@@ -45,7 +46,7 @@ class Buffer(Facet):
 
 
 class _Uncopyable:
-    def __reduce__(self) -> Any:
+    def __reduce__(self) -> Reduction:
         raise pickle.PicklingError("it has been used since its module was imported")
 
 
@@ -65,7 +66,7 @@ def _tensor_bytes(tensor: Tensor) -> Any:
     return b"%d" % tensor._version
 
 
-def _generator(name: str, take: Callable[[Any], Any], restore: Any) -> Buffer:
+def _generator(name: str, take: Callable[[Any], Any], restore: Callable[..., object]) -> Buffer:
     return Buffer(name, lambda generator: pickle.dumps(take(generator)), take, restore)
 
 

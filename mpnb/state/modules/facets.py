@@ -27,6 +27,7 @@ from typing import Any
 
 from mpnb.namespace import identity
 from mpnb.serialize import classes
+from mpnb.serialize.calls import Reduction
 from mpnb.state.modules import marks
 from mpnb.state.modules.marks import Marker
 
@@ -55,7 +56,7 @@ class Facet:
         self.name = name
         _by_name[name] = self
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> Reduction:
         return named, (self.name,)
 
     def read(self, owner: Any) -> Contents:
