@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import pickle
 import subprocess
@@ -17,7 +18,7 @@ from mpnb.namespace import ownership
 from mpnb.namespace.cells import record
 from mpnb.serialize import paths
 from mpnb.state import imports
-from mpnb.state.modules import baseline, exclusions, facets, policy
+from mpnb.state.modules import authorship, baseline, exclusions, facets, policy
 from mpnb.state.modules.baseline import Package
 from mpnb.state.modules.changes import ABSENT, UNKNOWN
 from mpnb.state.modules.facets import Contents, Facet
@@ -110,11 +111,28 @@ def _entries(packages: set[Package]) -> tuple[list[Entry], list[Any]]:
     return entries, objects
 
 
+def _may_be_rebound(entries: list[Entry], objects: list[Any]) -> set[int]:
+    """Two names that an import gives one object may have two here. One of these has the new one."""
+
+    @functools.cache
+    def stored_by(owner: int) -> set[str]:
+        values = list(facets.module_dict(objects[owner]).values())
+        return set().union(*(authorship.stores_of(v) for v in values if type(v) is FunctionType))
+
+    assigned = record.used_names.assigned
+    return {
+        number
+        for number, (owner, facet, key, _) in enumerate(entries)
+        if owner is not None
+        if key in assigned or (facet is facets.VARIABLES and key in stored_by(owner))
+    }
+
+
 def main() -> None:
     """In the new process: outline each object that is asked about."""
     with open(os.dup(1), "wb") as answer:
         os.dup2(2, 1)
-        sys.path[:], names, entries = pickle.load(sys.stdin.buffer)
+        sys.path[:], names, entries, rebound = pickle.load(sys.stdin.buffer)
         for name in names:
             imports.import_quietly(name)
         objects: list[Any] = []
@@ -125,7 +143,8 @@ def main() -> None:
                 )
             except Exception:
                 objects.append(ABSENT)
-        numbers = {id(value): number for number, value in reversed(list(enumerate(objects)))}
+        likeliest_first = sorted(range(len(objects)), key=rebound.__contains__)
+        numbers = {id(objects[number]): number for number in reversed(likeliest_first)}
         found = [value is not ABSENT for value in objects]
         outlines = [
             {
@@ -139,10 +158,10 @@ def main() -> None:
     os._exit(0)
 
 
-def _ask(names: list[str], entries: list[Entry]) -> list[Answer]:
+def _ask(names: list[str], entries: list[Entry], rebound: set[int]) -> list[Answer]:
     """Of two processes, since what they disagree on, such as a set's order, tells nothing."""
     command = python_command(__name__, os.fsdecode(spawn.get_executable()))
-    request = pickle.dumps(([p for p in sys.path if isinstance(p, str)], names, entries))
+    request = pickle.dumps(([p for p in sys.path if isinstance(p, str)], names, entries, rebound))
 
     def ask(_: int) -> Any:
         done = subprocess.run(
@@ -208,7 +227,7 @@ def verify() -> list[policy.Problem]:
         entries, objects = _entries(set(packages))
     names = [*imports.libraries(), *(name for p in packages for name in p.modules)]
     try:
-        answers = _ask(names, entries)
+        answers = _ask(names, entries, _may_be_rebound(entries, objects))
     except (OSError, subprocess.SubprocessError, pickle.PickleError, EOFError) as error:
         _unverified.clear()
         why = f"if one was made before mpnb was loaded, it could not be found ({one_line(error)})."

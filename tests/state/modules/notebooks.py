@@ -253,7 +253,9 @@ class Case:
         if not (self.is_script and self.has_living_pool):
             views.append(self.outside(state.observe))
         if self.way == "from import":
-            names = sorted(set(re.findall(r"M\.(\w+)", state.change + self.undo + state.observe)))
+            names = sorted(
+                set(re.findall(r"M\.(\w+)", f"{state.change} {self.undo} {state.observe}"))
+            )
             lines += [f"from {self.module} import {name} as {name}_{n}" for name in names]
             if not self.has_living_pool:
                 views.append(self.aliased(state.observe))

@@ -174,3 +174,8 @@ def test_replay(pytestconfig):
         outcomes += run([case for case in cases if case.number in numbers])
     show(outcome for outcome in outcomes if outcome.acceptable)
     assert_acceptable(outcomes)
+
+
+@pytest.mark.parametrize("way", ["statement", "own function"])
+def test_an_alias_that_was_parted_in_a_native_package_before_loading(way):
+    assert_acceptable(run([Case(0, "aliases parted", "native", way, "before loading", "Pool")]))
