@@ -66,7 +66,7 @@ class Held:
 
 
 def _code_of(value: object) -> Any:
-    """A snapshot leaves out a function's code, which a new definition changes."""
+    """A snapshot leaves out the code of a function from a module."""
     return value.__code__ if type(value) is FunctionType else None
 
 

@@ -21,6 +21,7 @@ from mpnb.serialize.recursion import ShallowPickler
 SMALL = 128 << 10
 _SURVEY_LIMIT = 20_000
 _SAMPLE = 2000
+_NEVER_CACHES = {FunctionType, bool, int, float, str}  # Of a class's private attributes.
 
 
 class Survey(NamedTuple):
@@ -92,7 +93,8 @@ class Fingerprinter(ShallowPickler):
         if issubclass(kind, type):
             if value.__module__ != "__main__":
                 return str, (value.__qualname__,)
-            return list, ([item for item in vars(value).items() if item[0][:1] != "_"],)
+            own = vars(value).items()
+            return list, ([(k, v) for k, v in own if k[:1] != "_" or type(v) in _NEVER_CACHES],)
         if hasattr(kind, "untyped_storage"):
             if value.device.type != "cpu" or value.layout.__str__() != "torch.strided":
                 return self.unreadable_tensor(value)

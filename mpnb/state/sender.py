@@ -41,7 +41,7 @@ from mpnb.state.staleness import SentValue, StalenessCheck
 
 _CANDIDATE_LIMIT = 4 << 20
 _CANDIDATE_ITEMS = 50_000
-_UNCHANGING = paths.ATOMS | {FunctionType, ModuleType}
+_UNCHANGING = paths.ATOMS | {ModuleType}
 _living: weakref.WeakSet[GlobalsSender] = weakref.WeakSet()
 
 

@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
+import gc
 import pickle
+import threading
 import time
 import zlib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from contextvars import ContextVar
+from types import FunctionType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from mpnb.base import log
 from mpnb.base.host import Origin, host
+from mpnb.namespace import scripts
 from mpnb.serialize import inspection, memory
 from mpnb.serialize.base_pickler import TooLarge
 from mpnb.serialize.blocks import Copies, Copy
@@ -47,6 +52,27 @@ class _Blocks(dict[Any, tuple[int, _Block]]):
         return size <= inspection.SMALL
 
 
+def _state_of_function(function: FunctionType) -> list[object]:
+    """A library's may keep caches, which change no answer."""
+    namespace = function.__globals__
+    if namespace is not host.main_namespace and not scripts.of_namespace(namespace):
+        return []
+    cells = gc.get_referents(*function.__closure__ or ())  # An empty one has none.
+    defaults = function.__defaults__, function.__kwdefaults__
+    return [hash(function.__code__), defaults, vars(function), cells]
+
+
+# What can change in objects whose pickles do not show it, by the id of their type.
+_STATE_OF: dict[int, Callable[[Any], list[object]]] = {
+    id(FunctionType): _state_of_function,
+    id(ContextVar): lambda variable: [variable.get(None)],
+    id(threading.local): lambda local: [vars(local)],
+    id(classmethod): lambda method: [method.__func__],
+    id(staticmethod): lambda method: [method.__func__],
+    id(property): lambda attribute: [attribute.fget],
+}
+
+
 class _Outliner(inspection.Fingerprinter):
     """Lists large blocks of memory, and digests the rest."""
 
@@ -55,6 +81,12 @@ class _Outliner(inspection.Fingerprinter):
         # No method of this pickler's, as that cycle would keep the value alive.
         super().__init__(self.digest, 5, buffer_callback=self.blocks.keeps_in_band)
         self.fast = limit is not None  # With no limit, only a memo ends a cycle.
+
+    def reducer_override(self, value: Any) -> Any:
+        if (state_of := _STATE_OF.get(id(type(value)))) and id(value) not in self.seen:
+            self.seen[id(value)] = value
+            return list, (state_of(value),)
+        return super().reducer_override(value)
 
     def dump_deep(self, value: object) -> None:
         writer: Any = IterativePickler(self.digest, 5, buffer_callback=self.blocks.keeps_in_band)
@@ -98,6 +130,7 @@ class SentValue:
         self._limit: int | None = inspection.SMALL
         if (outline := _outline(value, self._limit)) is None:
             self._limit, outline = None, _outline(value, None)
+        self._is_quick = bool(self._limit) and type(value) is not FunctionType
         self._digest = outline[0] if outline else None
         blocks = outline[1] if outline else []
         copies = Copies(lent if blocks else ())
@@ -110,7 +143,7 @@ class SentValue:
 
     def differs(self, value: object, *, thorough: bool = True) -> bool:
         """Unless it is `thorough`, this looks only at what is quick to compare."""
-        if self._digest is None or not (thorough or self._limit):
+        if self._digest is None or not (thorough or self._is_quick):
             return False
         if (outline := _outline(value, self._limit)) is None or outline[0] != self._digest:
             return True

@@ -90,3 +90,25 @@ def test_persistent_workers(kernel):
 def test_a_threads_object_as_an_argument(shared, call, form):
     output = shared.run(f"import queue, types\nwith mp.Pool(1) as pool:\n    {call}").output
     assert "copied_not_shared" in output and f"Manager().{form}()" in output if form else not output
+
+
+def test_a_function_whose_closure_changes_is_stale_and_one_that_is_only_called_is_not(kernel):
+    kernel.run("""
+        import functools
+        def make():
+            rate = 1
+            def change():
+                nonlocal rate
+                rate = 2
+            return change, lambda n: n * rate
+        change, scale = make()
+        @functools.singledispatch
+        def twice(n): return 2 * n
+        pool = mp.Pool(1)
+        assert pool.apply(lambda: scale(twice(1))) == 2
+    """)
+    kernel.run("scale(twice(1.5))\npool.apply(lambda: scale(twice(1)))\nassert not codes()")
+    assert (
+        "`scale` was changed in place"
+        in kernel.run("change()\npool.apply(lambda: scale(1))").output
+    )

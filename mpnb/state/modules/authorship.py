@@ -308,6 +308,15 @@ class Evidence:
         return max(filter(None, cells), default=None)
 
 
+def _stores(code: _Code, change: Change) -> bool:
+    """Itself, or through a property of the object."""
+    if change.key in code.stores:
+        return True
+    attributes = _namespace_of(change.owner) if code.stores else {}
+    setters = (p.fset for name in code.stores if type(p := attributes.get(name)) is property)
+    return any(change.key in stores_of(f) for f in setters if type(f) is FunctionType)
+
+
 def _could_make(function: FunctionType, change: Change, owners: list[Any], line: list[Any]) -> bool:
     code = _study(function.__code__)
     if change.facet is facets.VARIABLES:
@@ -318,7 +327,7 @@ def _could_make(function: FunctionType, change: Change, owners: list[Any], line:
     held = {id(owner) for owner in owners[:-1]}
     if id(function) in held or any(id(cell) in held for cell in function.__closure__ or ()):
         return True  # It is one of its own defaults, attributes or closure's variables.
-    if change.facet.is_named and not (change.key in code.stores or "__setattr__" in code.names):
+    if change.facet.is_named and not (_stores(code, change) or "__setattr__" in code.names):
         return False
     if any(id(value) in held for value in _used_by(function)):
         return True

@@ -11,7 +11,7 @@ import importlib
 import os
 import sys
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from importlib.machinery import EXTENSION_SUFFIXES
 from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple
@@ -450,6 +450,53 @@ def correct(corrections: list[tuple[Any, Facet, Contents]]) -> list[Change]:
     if gone:
         _forget(gone)
     return missed
+
+
+def _held_by(some: set[Package]) -> Iterator[tuple[Place, object]]:
+    """Each object that these packages' objects held, with the slot that held it."""
+    for facet, originals in list(_originals.items()):
+        for key, contents in list(originals.items()):
+            if (place := _places.get(key)) and (package := place[0]) in some:
+                owner = _placed[key] if key in _placed else package.modules[place[3]][0]
+                for name, value in facets.slots_of(contents):
+                    if type(value) not in paths.ATOMS:
+                        yield Place(package, owner, facet, name), value
+
+
+def rehome(former: dict[int, Package], some: set[Package]) -> set[Package]:
+    """Give these objects, which have lost their places, to other packages that hold them."""
+    heirs = set()
+    for (package, owner, facet, key), value in _held_by(some) if former else ():
+        if former.get(id(value), package) is not package and (
+            placed := _place(package, owner, facet, [(key, value)])
+        ):
+            record(package, placed)
+            package.seal()
+            heirs.add(package)
+    return heirs
+
+
+def reclaim(some: set[Package], is_rebound: Callable[[Place], bool]) -> None:
+    """A late baseline takes whoever first holds an object for its maker. Undo the likely errors:
+    a name that was rebound to its sibling's value, and a holder as remote as `mock`'s patches."""
+    remote = {}
+    for slot, value in _held_by(some):
+        place = place_of(value)
+        if place and place.package is not slot.package and place.package.is_late:
+            theirs, ours = len([*lineage(place.owner)]), len([*lineage(slot.owner)])
+            if theirs > min(max(ours, 2), 3):
+                remote[id(value)] = place.package
+    if remote:
+        _forget(set(remote))
+        rehome(remote, some)
+    for slot, value in _held_by(some):
+        place = place_of(value)
+        if place and place.owner is slot.owner and is_rebound(place) and not is_rebound(slot):
+            _places[id(value)] = slot
+
+
+def packages_by_id() -> dict[int, Package]:
+    return {key: place[0] for key, place in _places.items()}
 
 
 def remove(package: Package, names: set[str]) -> None:

@@ -171,12 +171,14 @@ def _is_found_late(change: Change) -> bool:
 found_late: set[tuple[int, Any, Any]] = set()
 
 
-def is_environments(change: Change) -> bool:
+def is_environments(change: Change, evidence: Evidence) -> bool:
     """Found late, and most likely chosen by the import itself because it ran in a notebook."""
     new = change.new
     is_code = identity.is_definition(new) or issubclass(type(new), ModuleType)
     is_librarys = is_code and not authorship.is_users_code(new)
-    return _is_found_late(change) and is_librarys
+    if not (_is_found_late(change) and is_librarys):
+        return False
+    return not (evidence.made_by_user(change) or evidence.setters(change))
 
 
 def name_of(change: Change) -> str:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import os
 import pickle
 import subprocess
@@ -19,7 +18,7 @@ from mpnb.namespace.cells import record
 from mpnb.serialize import paths
 from mpnb.state import imports
 from mpnb.state.modules import authorship, baseline, exclusions, facets, policy
-from mpnb.state.modules.baseline import Package
+from mpnb.state.modules.baseline import Package, Place
 from mpnb.state.modules.changes import ABSENT, UNKNOWN
 from mpnb.state.modules.facets import Contents, Facet
 from mpnb.system.janitor import python_command
@@ -32,6 +31,7 @@ Outline = list[tuple[Any, Any]]
 Answer = tuple[list[bool], list[dict[Facet, Outline]]]  # Which are there, and what they hold.
 
 _unverified: dict[str, None] = {}
+_rehomed: set[Package] = set()  # Verified a second time, which is the last.
 
 
 def note_early_use() -> None:
@@ -68,6 +68,8 @@ def _summary(value: Any, numbers: dict[int, int]) -> tuple[object, ...]:
     kind = type(value)
     if kind in paths.ATOMS:
         return kind.__name__, value.hex() if kind is float else value
+    if kind in (property, classmethod, staticmethod):
+        return kind.__name__, _summary(value.fget if kind is property else value.__func__, {})
     if kind is FunctionType:
         value, kind = value.__code__, CodeType
     if kind is CodeType:
@@ -111,21 +113,22 @@ def _entries(packages: set[Package]) -> tuple[list[Entry], list[Any]]:
     return entries, objects
 
 
-def _may_be_rebound(entries: list[Entry], objects: list[Any]) -> set[int]:
-    """Two names that an import gives one object may have two here. One of these has the new one."""
+class _Rebinding:
+    """Of two names for one object, or of two that an import gives one, this tells which changed."""
 
-    @functools.cache
-    def stored_by(owner: int) -> set[str]:
-        values = list(facets.module_dict(objects[owner]).values())
-        return set().union(*(authorship.stores_of(v) for v in values if type(v) is FunctionType))
+    def __init__(self) -> None:
+        self._stored: dict[int, set[str]] = {}
 
-    assigned = record.used_names.assigned
-    return {
-        number
-        for number, (owner, facet, key, _) in enumerate(entries)
-        if owner is not None
-        if key in assigned or (facet is facets.VARIABLES and key in stored_by(owner))
-    }
+    def is_likely(self, place: Place) -> bool:
+        _, owner, facet, key = place
+        if owner is None or type(key) is not str:
+            return False
+        if facet is facets.VARIABLES and id(owner) not in self._stored:
+            functions = (
+                v for v in [*facets.module_dict(owner).values()] if type(v) is FunctionType
+            )
+            self._stored[id(owner)] = set().union(*map(authorship.stores_of, functions))
+        return key in record.used_names.assigned or key in self._stored.get(id(owner), ())
 
 
 def main() -> None:
@@ -220,14 +223,22 @@ def _shuffled(entries: list[Entry], first: list[Any], second: list[Any]) -> set[
 
 def verify() -> list[policy.Problem]:
     """Correct the baseline of those libraries, once."""
-    if not _unverified:
-        return []
-    packages = [baseline.packages[name] for name in _unverified]
+    problems = []
+    while _unverified:
+        problems += _verify([baseline.packages[name] for name in _unverified])
+    return problems
+
+
+def _verify(packages: list[Package]) -> list[policy.Problem]:
+    is_rebound = _Rebinding().is_likely
     with baseline.lock:
+        baseline.reclaim(set(packages), is_rebound)
         entries, objects = _entries(set(packages))
+        places = map(baseline.place_of, objects)
+        rebound = {number for number, place in enumerate(places) if place and is_rebound(place)}
     names = [*imports.libraries(), *(name for p in packages for name in p.modules)]
     try:
-        answers = _ask(names, entries, _may_be_rebound(entries, objects))
+        answers = _ask(names, entries, rebound)
     except (OSError, subprocess.SubprocessError, pickle.PickleError, EOFError) as error:
         _unverified.clear()
         why = f"if one was made before mpnb was loaded, it could not be found ({one_line(error)})."
@@ -246,8 +257,14 @@ def verify() -> list[policy.Problem]:
                 theirs = _agreed(ours, one[facet], other[facet], is_list=isinstance(here, list))
                 if theirs != ours and not (facet is facets.MEMBERS and dict(theirs) == dict(ours)):
                     corrected.append((value, facet, _as_imported(here, ours, theirs)))
+        homes = baseline.packages_by_id() if corrected else {}
         for change in baseline.correct(corrected):
             policy.found_late.add(policy.slot_of(*change[:3]))
+        # A cell gave one library's object to another, which was then taken for its maker.
+        lost = {key: home for key, home in homes.items() if not baseline.is_placed(key)}
+        heirs = baseline.rehome(lost, set(packages))
+        _unverified.update((heir.name, None) for heir in heirs if heir not in _rehomed)
+        _rehomed.update(heirs)
     for package in packages:
         package.is_late = False
     return []

@@ -203,7 +203,8 @@ class ModulesSender:
     ) -> Draft | None:
         if package.is_own:
             return self._draft(package, [])
-        found[:] = [c for c in found if not (policy.is_environments(c) or policy.is_derived(c))]
+        found[:] = [c for c in found if not policy.is_environments(c, evidence)]
+        found[:] = [c for c in found if not policy.is_derived(c)]
         if not found:
             return self._draft(package, []) if package.name in self._last else None
         if package.is_native or package.name in exclusions.PROCESS_PACKAGES:

@@ -176,6 +176,34 @@ def test_replay(pytestconfig):
     assert_acceptable(outcomes)
 
 
-@pytest.mark.parametrize("way", ["statement", "own function"])
-def test_an_alias_that_was_parted_in_a_native_package_before_loading(way):
-    assert_acceptable(run([Case(0, "aliases parted", "native", way, "before loading", "Pool")]))
+# Cases that the quick form does not draw, in batches that share a kernel.
+RARE = {
+    "before loading": [
+        ("aliases parted", "native", "statement", "before loading"),
+        ("aliases parted", "native", "own function", "before loading"),
+        ("aliases joined", "native", "own function", "before loading"),
+        ("property", "native", "own function", "before loading"),
+        ("replaced function", "installed", "own function", "before loading"),
+        ("replaced method", "installed", "exec", "before loading"),
+    ],
+    "held by a library that was imported earlier": [
+        ("variable", "native", "mock.patch", "imported before loading"),
+        ("aliases joined", "native", "mock.patch", "before loading"),
+        ("cycle", "native", "mock.patch", "before loading"),
+    ],
+    "in place, in a script": [
+        (kind, "script", "own function", "living pool")
+        for kind in (
+            "closure cell",
+            "ContextVar",
+            "replaced defaults",
+            "replaced method",
+            "threading.local",
+        )
+    ],
+}
+
+
+@pytest.mark.parametrize("batch", RARE)
+def test_rare_cases(batch):
+    assert_acceptable(run([Case(number, *row, "Pool") for number, row in enumerate(RARE[batch])]))
