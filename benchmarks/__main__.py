@@ -33,8 +33,9 @@ def is_available(tool):
 
 def measure(name, tool, repeats):
     workload = WORKLOADS[name]
-    with Kernel("fork" if tool == "fork" else "spawn", load=tool == "mpnb") as kernel:
-        if name == "spares" and tool == "mpnb":
+    method, is_ours = "fork" if tool == "fork" else "spawn", tool == "mpnb"
+    with Kernel(method, load=is_ours, tidy=is_ours) as kernel:
+        if name == "spares" and is_ours:
             kernel.run('%config Mpnb.warm_start = "spares"')
         if tool == "spawn":
             (kernel.folder / "definitions.py").write_text(workload.definitions)
