@@ -57,6 +57,7 @@ def codes():
 """
 LET_GO = """
 __import__("mpnb.monitor").monitor.stop()
+__import__("sys").modules["mpnb.workers.worker"].history.clear()  # It has tracebacks too.
 __import__("os").chdir("/")  # `%reset` fails in a folder that has been deleted.
 %reset -f
 %unload_ext mpnb

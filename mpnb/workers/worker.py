@@ -102,7 +102,8 @@ class Worker:
 
     def _fail(self, error: RuntimeError) -> None:
         """Its thread has died, and the worker may be waiting for an answer."""
-        self.start_error, self.report = self.start_error or error, self.report or str(error)
+        self.start_error = self.start_error or RuntimeError(str(error))  # Without its frames.
+        self.report = self.report or str(error)
         exit_code = None
         if child := self.child:
             child.kill()
