@@ -110,13 +110,15 @@ class Kernel:
 
     def read(self, seconds: float = POLL_SECONDS) -> bool:
         """Take in what the kernel has sent, if anything."""
-        published, replies = self.client.iopub_channel, self.client.shell_channel
-        ready, _, _ = zmq.select([published.socket, replies.socket], [], [], seconds)
-        if replies.socket in ready:
-            reply = replies.get_msg()
+        # Up to jupyter_client 7, the channels' own sockets and methods are asynchronous.
+        channels = self.client.iopub_channel, self.client.shell_channel
+        published, replies = (zmq.Socket.shadow(each.socket.underlying) for each in channels)
+        ready, _, _ = zmq.select([published, replies], [], [], seconds)
+        if replies in ready:
+            _, reply = self.client.session.recv(replies)
             self._replies[reply["parent_header"].get("msg_id")] = reply["content"]
-        if published.socket in ready:  # Read even if no one listens, or it would fill memory.
-            message = published.get_msg()
+        if published in ready:  # Read even if no one listens, or it would fill memory.
+            _, message = self.client.session.recv(published)
             request, content = message["parent_header"].get("msg_id"), message["content"]
             if listener := self._listeners.get(request):
                 listener(message["msg_type"], content)
