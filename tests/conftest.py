@@ -36,6 +36,7 @@ def fake_device(tmp_path_factory):
     command += [
         f"-D_GLIBCXX_USE_CXX11_ABI={torch.compiled_with_cxx11_abi():d}",
         f"-I{home}/include",
+        f"-I{sys.prefix}/include",  # Where conda keeps the headers.
     ]
     subprocess.run([*command, f"-L{home}/lib", "-lc10", "-ltorch_cpu"], check=True)
     return with_path(source) | {"MPNB_TEST_DEVICE_LIBRARY": os.fspath(library)}
