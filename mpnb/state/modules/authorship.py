@@ -22,7 +22,7 @@ from mpnb.namespace.cells import record
 from mpnb.serialize import paths
 from mpnb.state import imports
 from mpnb.state.modules import baseline, exclusions, facets
-from mpnb.state.modules.changes import Change
+from mpnb.state.modules.changes import ABSENT, Change
 from mpnb.state.modules.facets import class_dict, module_dict
 
 _CALL_DEPTH = 2
@@ -247,7 +247,7 @@ class Evidence:
         if any(map(is_users_code, new_values(change))):
             return True
         if change.facet.is_named:
-            return self._assigns(change.key)
+            return self._assigns(change.key) and not _is_cached_by_getattr(change)
         return self._edit_of(change) is not None
 
     def _edit_of(self, change: Change) -> tuple[int | None] | None:
@@ -306,6 +306,18 @@ class Evidence:
             return self._used_names.assigned[change.key]  # type: ignore[no-any-return]
         cells = [setter.cell for setter in self.setters(change)] or self._edit_of(change) or []
         return max(filter(None, cells), default=None)
+
+
+def _is_cached_by_getattr(change: Change) -> bool:
+    """Its names can be any, so they may be some that the user's code assigns elsewhere."""
+    if change.facet is not facets.ATTRIBUTES or change.old is not ABSENT:
+        return False
+    lookup = _function_of(_namespace_of(change.owner).get("__getattr__"))
+    return (
+        lookup is not None
+        and "setattr" in lookup.__code__.co_names
+        and exclusions.home_of(change.new) == exclusions.home_of(lookup)
+    )
 
 
 def _stores(code: _Code, change: Change) -> bool:

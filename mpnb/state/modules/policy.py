@@ -141,6 +141,8 @@ def _judge(package: Package, change: Change, evidence: Evidence) -> int:
         return REQUIRED
     if exclusions.describes_process(module_of(change)) or is_derived(change):
         return IGNORED
+    if change.facet.is_named and change.key == "__doc__":  # As SciPy's import adds to NumPy's.
+        return IGNORED
     setters = evidence.setters(change)
     if authorship.holds_users_code(change):
         return REQUIRED if setters else OPTIONAL

@@ -145,6 +145,46 @@ def test_a_native_packages_flag_is_not_copied(kernel):
     assert ["engine._initialized" in warning for warning in not_sent(kernel)] == [True]
 
 
+@posix_only
+def test_what_a_native_package_caches_or_documents_is_no_alarm(kernel):
+    write(kernel, f"{INSTALLED}/operators.py", """
+        import ctypes
+        _library = ctypes.CDLL(None)
+        class Overload:
+            def __reduce__(self): raise TypeError("it is native")
+        class Packet:
+            def __getattr__(self, name):
+                setattr(self, name, Overload())
+                return vars(self)[name]
+        add = Packet()
+        add.__doc__ = "Adds."
+        def compute():
+            return add.out
+    """)  # fmt: skip
+    write(kernel, f"{INSTALLED}/extras.py", """
+        import operators
+        def work(): vars(operators.add)["__doc__"] += " More."
+    """)  # fmt: skip
+    kernel.run("import operators, extras, os; operators.compute(); extras.work(); os.fspath('out')")
+    assert kernel.value("in_worker(lambda: type(operators.compute()).__name__)") == "Overload"
+    assert not_sent(kernel) == []
+
+
+def test_a_librarys_container_is_not_filled_through_its_own_methods(kernel):
+    write(kernel, f"{INSTALLED}/shelves.py", """
+        class Fixed(list):
+            def extend(self, items): raise TypeError("its size is fixed")
+            append = extend
+        class Doubling(dict):
+            def __setitem__(self, key, value): super().__setitem__(key, 2 * value)
+        POOL = []
+    """)  # fmt: skip
+    kernel.run("import shelves; shelves.POOL.append(shelves.Fixed([1, 2]))")
+    kernel.run("mine = shelves.Doubling(); mine['a'] = 1")
+    assert kernel.value("in_worker(lambda: repr((shelves.POOL, mine)))") == "([[1, 2]], {'a': 2})"
+    assert not_sent(kernel) == []
+
+
 def test_a_flag_goes_with_the_import_that_it_stands_for(kernel):
     write(kernel, f"{INSTALLED}/formats/png.py", "import formats\nformats.KNOWN.append(['png'])")
     write(kernel, f"{INSTALLED}/formats/__init__.py", """
