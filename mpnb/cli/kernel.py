@@ -112,8 +112,11 @@ class Kernel:
         """Take in what the kernel has sent, if anything."""
         # Up to jupyter_client 7, the channels' own sockets and methods are asynchronous.
         channels = self.client.iopub_channel, self.client.shell_channel
-        published, replies = (zmq.Socket.shadow(each.socket.underlying) for each in channels)
-        ready, _, _ = zmq.select([published, replies], [], [], seconds)
+        sockets: list[zmq.Socket[bytes]] = [
+            zmq.Socket.shadow(channel.socket.underlying) for channel in channels
+        ]
+        published, replies = sockets
+        ready, _, _ = zmq.select(sockets, [], [], seconds)
         if replies in ready:
             _, reply = self.client.session.recv(replies)
             self._replies[reply["parent_header"].get("msg_id")] = reply["content"]
