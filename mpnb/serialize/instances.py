@@ -17,7 +17,6 @@ from mpnb.serialize.classes import native
 _IMMUTABLE: tuple[Any, ...] = (tuple, frozenset, str, bytes, int, float)
 _MAPPINGS: tuple[Any, ...] = (collections.OrderedDict, collections.defaultdict, dict)
 _BASES = (*_IMMUTABLE, *_MAPPINGS, list, set, collections.deque, object)
-_FILLERS = "append", "extend", "__setitem__"
 _PROTOCOL = [
     "__reduce__",
     "__reduce_ex__",
@@ -48,10 +47,10 @@ def reducer_for(cls: type) -> Any:
         if identity.is_native(cls):
             return None
         # Pickle would ask its `__getattr__` for `__setstate__`, before it has any attributes.
-        # It would also fill a container through methods that may refuse, or convert again.
-        hooks = "__getattr__", *(_FILLERS if base is not object else ())
-        is_hooked = _defines(cls, *hooks) and not _defines(cls, *_PROTOCOL)
-        return _reduce_with_its_class if is_hooked or not identity.is_importable(cls) else None
+        # It would also make and fill a container through methods that may refuse, or convert again.
+        is_hooked = base is not object or _defines(cls, "__getattr__", "__setattr__")
+        is_unprepared = is_hooked and not _defines(cls, *_PROTOCOL)
+        return _reduce_with_its_class if is_unprepared or not identity.is_importable(cls) else None
     if _defines(cls, *_PROTOCOL):
         is_users = getattr(cls.__getstate__, "__module__", None) == cls.__module__
         simple = base is object and not _defines(cls, "__reduce__", "__reduce_ex__", "__new__")
