@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import operator
+import sys
 from typing import Any
 
 from mpnb.base import threads
@@ -15,12 +16,14 @@ from mpnb.serialize.iterative import ChangedMeanwhile, IterativePickler
 from mpnb.serialize.pickler import Pickler, Writer
 from mpnb.serialize.spans import Span
 from mpnb.state.modules.sender import ModulesSender
+from mpnb.state.modules.updates import Update
 from mpnb.state.pickled_globals import CellModules, PickledGlobal, Reference, SentGlobals
 from mpnb.state.receiver import global_value, resolve
 
 _UNTRACKED = paths.ATOMS | {tuple, frozenset, type}
 _CONTAINERS = {list, dict, set}
 _WORTH_WATCHING = 16
+_INTERNED_AT_MOST = 64
 
 
 def _has_same_items(now: Any, then: Any) -> bool:
@@ -49,6 +52,7 @@ class GlobalPickler(Pickler):
         self.serial, self.sent = serial, sent
         self._modules, self._cell_modules = modules, cell_modules
         self.dry, self._knows = sent.dry, modules.may_know
+        self._is_update = type(root) is Update
         self._start_again()
 
     def pack_global(self) -> PickledGlobal:
@@ -65,6 +69,7 @@ class GlobalPickler(Pickler):
         self.needs: set[PickledGlobal] = set()
         self.definitions: dict[str, Any] = {}
         self._stand_ins: dict[int, Call] = {}
+        self._interned: dict[str, bytes] = {}
         self._may_alias: dict[PickledGlobal, bool] = {}
         self._watched: list[tuple[Any, Any]] | None = None  # Containers, each with a copy.
 
@@ -80,8 +85,10 @@ class GlobalPickler(Pickler):
         self._listing = True
         writer.dump(list((self.met | self._stand_ins).values()))
 
-    def persistent_id(self, value: Any) -> tuple[object, ...] | None:
+    def persistent_id(self, value: Any) -> tuple[object, ...] | bytes | None:
         kind = type(value)
+        if kind is str and self._is_update and not self._listing:
+            return self._as_interned(value)
         if self._listing or (kind in _UNTRACKED and not (kind is tuple and self._knows(id(value)))):
             return None
         if kind is Reference:
@@ -108,6 +115,14 @@ class GlobalPickler(Pickler):
             self._watch(value)
         self.met[key] = value
         return None
+
+    def _as_interned(self, text: str) -> bytes | None:
+        """A module's code may compare such a string with its own constant by `is`."""
+        if not 1 < len(text) <= _INTERNED_AT_MOST or sys.intern(text[:1] + text[1:]) is not text:
+            return None
+        if text not in self._interned:
+            self._interned[text] = text.encode(errors="surrogatepass")
+        return self._interned[text]
 
     def _watch(self, container: Any) -> None:
         if self._watched is not None and len(container) >= _WORTH_WATCHING:

@@ -73,6 +73,8 @@ class FetchPickles(Request[Contents]):
 
 class _Unpickler(pickle.Unpickler):
     def persistent_load(self, reference: Any) -> object:
+        if type(reference) is bytes:
+            return sys.intern(reference.decode(errors="surrogatepass"))
         if len(reference) == 1:  # A stand-in, which has already turned into the real thing.
             return reference[0]
         key, index = reference

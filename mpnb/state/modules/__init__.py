@@ -3,6 +3,7 @@
 facets, buffers   how to read and write the parts of an object without running its code
 marks, changes    whether any of many objects has changed, and how one has
 baseline          each package as its import left it, and what has changed since
+likeness          which of a list's elements is meant, where its order differs
 import_hook       takes the baseline as each import ends
 reference         corrects the baseline of what was imported before mpnb was loaded
 exclusions        what is not watched, since it describes the process or follows some other way

@@ -21,7 +21,7 @@ from mpnb.serialize import paths
 from mpnb.serialize.base_pickler import BasePickler
 from mpnb.serialize.calls import Reduction
 from mpnb.state import imports
-from mpnb.state.modules import buffers, changes, exclusions, facets
+from mpnb.state.modules import buffers, changes, exclusions, facets, likeness
 from mpnb.state.modules.changes import Change
 from mpnb.state.modules.facets import (
     CLASS_ATTRIBUTES,
@@ -53,6 +53,7 @@ class Address(NamedTuple):
     module: str
     steps: tuple[tuple[Facet, Any], ...] = ()
     after: tuple[str, ...] = ()  # Other imports that it takes.
+    likenesses: tuple[tuple[int, likeness.Likeness], ...] = ()  # For the steps that index a list.
 
     def __str__(self) -> str:
         return self.module + "".join(facet.text(key) for facet, key in self.steps)
@@ -185,7 +186,13 @@ def address_of(value: object) -> Address | None:
     steps = tuple((place.facet, place.key) for place in line[-2::-1])
     on_the_way = [value, *(place.owner for place in line)]
     after = (name for part in on_the_way for name in _made_by_imports.get(id(part), ()))
-    return Address(line[-1].key, steps, tuple(dict.fromkeys(after)))
+    likenesses = tuple(
+        (len(steps) - 1 - n, likeness.of(element, len(elements), original))
+        for n, (element, place) in enumerate(zip(on_the_way, line[:-1], strict=False))
+        if not place.package.is_own
+        if isinstance(elements := original(place.owner, place.facet), list)
+    )
+    return Address(line[-1].key, steps, tuple(dict.fromkeys(after)), likenesses)
 
 
 def resolve(address: Address, kind: str | None = None) -> Any:
@@ -193,10 +200,15 @@ def resolve(address: Address, kind: str | None = None) -> Any:
     value: Any = importlib.import_module(address.module)
     for name in address.after:
         imports.import_quietly(name)
+    likenesses = dict(address.likenesses)
     try:
-        for facet, key in address.steps:
+        for n, (facet, key) in enumerate(address.steps):
             before = original(value, facet)
-            if before is None or (address.after and key not in dict(facets.slots_of(before))):
+            if n in likenesses:
+                is_current = before is None or (address.after and key >= len(before))
+                elements: Any = facet.read(value) if is_current else before
+                value = likeness.find(elements, key, likenesses[n], original)
+            elif before is None or (address.after and key not in dict(facets.slots_of(before))):
                 value = facet.get(value, key)
             else:
                 value = before[key]

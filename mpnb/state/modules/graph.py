@@ -27,6 +27,8 @@ from mpnb.state.modules.setups import Setups
 from mpnb.state.staleness import SentValue
 
 _MANY = 5000  # A collection of more objects than this goes by value, and is not looked into.
+_SHALLOW = 3  # A module, its variable, and an attribute of that.
+_KEYS = 64
 _PICKLING = {"__reduce__", "__reduce_ex__", "__getstate__", "__setstate__", "__getnewargs__"}
 _crosses: dict[int, tuple[Any, bool]] = {}
 
@@ -325,10 +327,24 @@ def roots_of(edits: list[updates.Edit]) -> paths.Roots:
     """For a report on what cannot cross."""
     return [
         (policy.name_of(changes.Change(owner, facet, key, None, None)), value)
-        for owner, facet, _, put, _ in edits
+        for owner, facet, _, put, *_ in edits
         for key, value in put
         if type(value) not in paths.ATOMS
     ] or [("a module", None)]
+
+
+def identifying_keys(some: list[changes.Change]) -> tuple[object, ...]:
+    """Some that a table deep in a package held at its import, to know the worker's own by.
+
+    An import can pick up an object that had been used before it. In a worker the same address may
+    then lead to another object, such as the default that all its class's instances share.
+    """
+    owner, facet = some[0].owner, some[0].facet
+    if facet.is_named or len([*baseline.lineage(owner)]) <= _SHALLOW:
+        return ()
+    before = baseline.original(owner, facet)
+    keys = before if isinstance(before, dict) else ()
+    return tuple(key for key in keys if type(key) in paths.ATOMS)[-_KEYS:]
 
 
 def edit_for(some: list[changes.Change]) -> updates.Edit:

@@ -269,7 +269,7 @@ class ModulesSender:
     def _send(self, draft: Draft, found: list[Change], evidence: Evidence) -> list[updates.Notice]:
         package = draft.package
         try:
-            pickled = self._pack(draft)
+            pickled = self._pack(draft, evidence)
         except paths.Refused as refused:
             self._pending = {k: node for k, node in self._pending.items() if k not in draft.new}
             why = refused.failure.headline
@@ -299,9 +299,14 @@ class ModulesSender:
         changed = baseline.changes_in(package) if package.is_own else draft.chosen
         what = policy.listing([c for c in changed if not policy.is_derived(c)]) or package.name
         self.sizes.append((what, pickled.size))
-        return [updates.Notice(package.name, pickled.key, what)]
+        matters = not draft.is_whole or self._matters(package, draft, evidence)
+        return [updates.Notice(package.name, pickled.key, what, matters)]
 
-    def _pack(self, draft: Draft) -> PickledGlobal | None:
+    def _matters(self, package: Package, draft: Draft, evidence: Evidence) -> bool:
+        """Not if it all comes of first use, which a worker would repeat for itself."""
+        return any(policy.judge(package, draft.chosen + draft.inner, evidence))
+
+    def _pack(self, draft: Draft, evidence: Evidence) -> PickledGlobal | None:
         package = draft.package
         edits: list[updates.Edit] = []
         for node in draft.new.values():
@@ -311,7 +316,12 @@ class ModulesSender:
                 )
         for some in changes.by_object(draft.chosen + draft.inner):
             self._note_displaced(some)
-            edits.append(graph.edit_for(some))
+            edit = graph.edit_for(some)
+            if id(edit.owner) not in self._nodes and (keys := graph.identifying_keys(some)):
+                verdict = self._verdict(package, some, evidence)
+                if not (verdict.required or verdict.configured):
+                    edit = edit._replace(only_if_it_has=keys)
+            edits.append(edit)
         if not edits:
             return None
         self._hold_definitions(draft)
@@ -347,7 +357,9 @@ class ModulesSender:
             return
         keys = {change.key for change in some} if isinstance(before, dict) else range(len(before))
         for key, value in facets.slots_of(before):
-            if key in keys and type(value) not in paths.ATOMS and baseline.is_portable(key):
+            # An address is made of constants and keys, and must not need itself to be unpacked.
+            is_constant = not identity.is_definition(value) and baseline.is_portable(value)
+            if key in keys and baseline.is_portable(key) and not (is_constant or value is key):
                 self._displaced.setdefault(id(value), address.then(facet, key))
 
     def _commit(self, draft: Draft, pickled: PickledGlobal | None) -> None:
@@ -422,7 +434,10 @@ class ModulesSender:
         place = baseline.place_of(value)
         if place is None or place.package.is_own or not (address := baseline.address_of(value)):
             return None
-        if not graph.is_dependable(address):
+        is_constant = (
+            type(value) is tuple and len(address.steps) > 1 and baseline.is_portable(value)
+        )
+        if is_constant or not graph.is_dependable(address):
             return None
         if self._is_packing and not self._globals.dry:
             imports.note_needed(address.module)

@@ -26,7 +26,7 @@ Token = tuple[int, int]  # The sender's process id, and the object's id there.
 _objects: dict[Token, Any] = {}
 _matched: set[int] = set()
 _waiting: dict[str, list[Notice]] = {}
-_failed: set[str] = set()
+_failed: dict[str, str] = {}  # With the reason.
 _protected: set[tuple[int, str]] = set()
 # A forked worker finds in these the objects that it inherited.
 senders: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -38,6 +38,7 @@ class Edit(NamedTuple):
     dropped: list[Any]
     put: list[tuple[Any, Any]]
     keys: list[Any] | None = None  # All that it is to have, in order.
+    only_if_it_has: tuple[object, ...] = ()
 
 
 class Update(NamedTuple):
@@ -50,6 +51,7 @@ class Notice(NamedTuple):
     package: str
     pickled: int
     what: str
+    matters: bool  # Whether to warn if it cannot be applied.
 
 
 # Finding the worker's own version of an object.
@@ -165,12 +167,20 @@ def _undoing(edit: Edit) -> Edit:
     return Edit(edit.owner, edit.facet, [], list(before.items()), list(before))
 
 
+def _is_counterpart(edit: Edit) -> bool:
+    if not edit.only_if_it_has:
+        return True
+    before = baseline.original(edit.owner, edit.facet) or ()
+    return {*before, *edit.facet.read(edit.owner)}.issuperset(edit.only_if_it_has)
+
+
 def _apply(update: Update) -> None:
     for name in update.imports:
         imports.import_quietly(name)
     with contextlib.ExitStack() as undo:
         # Attributes first: a key's hash may depend on them.
-        for edit in sorted(update.edits, key=lambda edit: not edit.facet.is_named):
+        edits = filter(_is_counterpart, update.edits)
+        for edit in sorted(edits, key=lambda edit: not edit.facet.is_named):
             baseline.remember(edit.owner, edit.facet)
             undo.callback(_write, _undoing(edit))
             _write(edit)
@@ -179,12 +189,18 @@ def _apply(update: Update) -> None:
 
 def _deliver(notice: Notice) -> None:
     if notice.package in _failed:
+        _report(notice)
         return
     try:
         _apply(receiver.load(notice.pickled))
     except Exception as error:
-        _failed.add(notice.package)
-        why = f"it could not be repeated there ({one_line(error)}). They keep their own import."
+        _failed[notice.package] = one_line(error)
+        _report(notice)
+
+
+def _report(notice: Notice) -> None:
+    why = f"it could not be repeated there ({_failed[notice.package]}). They keep their own import."
+    if notice.matters:
         policy.Problem(notice.package, notice.what, None, why).report()
 
 

@@ -177,12 +177,93 @@ def test_a_librarys_container_is_not_filled_through_its_own_methods(kernel):
             append = extend
         class Doubling(dict):
             def __setitem__(self, key, value): super().__setitem__(key, 2 * value)
+        class Members(tuple):
+            def __new__(cls, *members): return super().__new__(cls, members)
         POOL = []
     """)  # fmt: skip
-    kernel.run("import shelves; shelves.POOL.append(shelves.Fixed([1, 2]))")
+    kernel.run("import shelves; shelves.POOL += shelves.Fixed([1]), shelves.Members(2, 3)")
     kernel.run("mine = shelves.Doubling(); mine['a'] = 1")
-    assert kernel.value("in_worker(lambda: repr((shelves.POOL, mine)))") == "([[1, 2]], {'a': 2})"
+    assert (
+        kernel.value("in_worker(lambda: repr([*shelves.POOL, mine]))") == "[[1], (2, 3), {'a': 2}]"
+    )
     assert not_sent(kernel) == []
+
+
+def test_what_is_learnt_of_one_object_does_not_land_on_a_shared_default(kernel):
+    write(kernel, f"{INSTALLED}/numerals/shapes.py", "import numerals\nCORNERS = [numerals.of(2)]")
+    write(kernel, f"{INSTALLED}/numerals/__init__.py", """
+        import functools
+        class Numeral:
+            default = {"whole": True}
+            def __init__(self, value): self.value, self.facts = value, self.default
+            def has(self, fact):
+                if fact not in self.facts:
+                    if self.facts is self.default:
+                        self.facts = dict(self.default)
+                    self.facts[fact] = {"even": self.value % 2 == 0, "big": self.value > 9}[fact]
+                return self.facts[fact]
+        of = functools.cache(Numeral)
+    """)  # fmt: skip
+    kernel.run("import numerals; numerals.of(2).has('big')")
+    kernel.run("import numerals.shapes; numerals.of(2).has('even')")
+    assert kernel.value("in_worker(lambda: numerals.of(3).has('even'))") is False
+    assert not_sent(kernel) == []
+
+
+def test_a_constant_that_was_replaced_is_not_looked_up_by_address(kernel):
+    write(kernel, f"{INSTALLED}/lazy.py", "RESOLVED, KINDS = (), {int: int}")
+    kernel.run("import lazy; lazy.RESOLVED = (lazy,); lazy.KINDS[int] = float")
+    assert kernel.value("in_worker(lambda: [len(lazy.RESOLVED), lazy.KINDS[int](1).hex()])")[0] == 1
+    assert not_sent(kernel) == []
+
+
+def test_a_list_in_another_order_leads_to_the_same_element(kernel):
+    write(kernel, f"{INSTALLED}/rules.py", """
+        import sys
+        class Rule:
+            def __init__(self, name): self.name, self.weight = name, 0
+        step = 1 if 'ipykernel' in sys.modules else -1  # As a set's order may differ.
+        RULES = [Rule("first"), Rule("second")][::step]
+        ACTIONS = [
+            lambda: "up",
+            lambda: "down",
+        ][::step]
+        CHOSEN = None
+    """)  # fmt: skip
+    kernel.run("import rules; rules.RULES[0].weight = 5; rules.CHOSEN = rules.ACTIONS[0]")
+    kernel.run(
+        "look = lambda: [rules.step, rules.CHOSEN(), {r.name: r.weight for r in rules.RULES}]"
+    )
+    assert kernel.value("in_worker(look)") == [-1, "up", {"first": 5, "second": 0}]
+
+
+@pytest.mark.parametrize("folder", [INSTALLED, "."])
+def test_a_string_is_still_the_constant_that_a_module_compares_it_with(kernel, folder):
+    write(kernel, f"{folder}/lexer.py", """
+        RULES = {}
+        def prepare(): RULES["text"] = "data_token"
+        def is_data(): return [RULES["text"]][0] is ["data_token"][0]
+    """)  # fmt: skip
+    kernel.run("import lexer; lexer.prepare()")
+    assert kernel.value("in_worker(lexer.is_data)") is True
+
+
+def test_first_use_that_a_worker_cannot_repeat_is_no_alarm_but_a_setting_is(kernel):
+    write(kernel, f"{INSTALLED}/proxies.py", """
+        import sys, types
+        LEVEL = 1
+        if 'ipykernel' in sys.modules:
+            PROXY = types.SimpleNamespace(resolved=None)
+        def work():
+            vars(globals().get("PROXY", work))["resolved"] = 1
+            return LEVEL
+    """)  # fmt: skip
+    kernel.run("import proxies; proxies.work()")
+    assert kernel.value("in_worker(proxies.work)") == 1
+    assert not_sent(kernel) == []
+    kernel.run("proxies.LEVEL = 2")
+    kernel.run("in_worker(proxies.work)")
+    assert ["proxies.LEVEL" in warning for warning in not_sent(kernel)] == [True]
 
 
 def test_a_flag_goes_with_the_import_that_it_stands_for(kernel):

@@ -196,6 +196,11 @@ LIBRARIES = {
             items: list[int] = pydantic.Field(min_length=1)
         return Order(items=['1']).model_dump_json(), Order.model_json_schema(), pydantic.TypeAdapter(float).validate_python('2')
     """),
+    "sympy": ("sympy", """
+        x = sympy.Symbol('x')
+        return str(sympy.integrate(sympy.sin(x) ** 2, x)), str(sympy.solve(x ** 2 - 2)), sympy.lambdify(x, x ** 2)(3), sympy.prime(50)
+    """),
+    "jinja2": ("jinja2", "return jinja2.Template('{% for a in b %}{{ a | upper }} {% endfor %}').render(b='cd')"),
     "attrs": ("attrs", "return attrs.asdict(attrs.make_class('Point', ['x'], slots=True)(1))"),
 }  # fmt: skip
 
