@@ -10,8 +10,9 @@ import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from pickle import PicklingError
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
+from mpnb.base import journal
 from mpnb.base.errors import TransferError, message
 from mpnb.serialize.base_pickler import BasePickler
 from mpnb.serialize.calls import Reduction
@@ -33,8 +34,16 @@ _PRAGMAS = (
 _ATTRIBUTES = "row_factory", "text_factory", "isolation_level", "autocommit"
 _LIMITS = range(12)
 _INNOCUOUS = 0x200000  # A flag of functions that Python cannot set.
+_DETERMINISTIC = 0x800
 _NEW_CURSOR = {"description": None, "lastrowid": None, "rowcount": -1}
 _ROWS_LEFT = "rows left"
+
+
+class Extension(NamedTuple):
+    name: str
+    kind: str  # "s" for a scalar function.
+    arguments: int = 0
+    is_deterministic: bool = False
 
 
 class Options(NamedTuple):
@@ -43,6 +52,7 @@ class Options(NamedTuple):
     pragmas: dict[str, Any]
     limits: list[int]
     switches: dict[int, bool]
+    functions: list[Extension]
 
 
 @contextlib.contextmanager
@@ -79,19 +89,18 @@ def _is_stock_like(query: Query, count: int) -> bool:
     return False
 
 
-def _extensions(query: Query) -> set[tuple[object, ...]]:
-    functions = query("pragma function_list")
-    added = {(row[0], row[4]) for row in functions if not (row[1] or row[-1] & _INNOCUOUS)}
-    added -= {
-        ("like", count)
-        for count in (2, 3)
-        if ("like", count) in added and _is_stock_like(query, count)
+def _extensions(query: Query) -> set[Extension]:
+    functions = {
+        Extension(name, kind, count, bool(flags & _DETERMINISTIC))
+        for name, is_built_in, kind, _, count, flags in query("pragma function_list")
+        if not (is_built_in or flags & _INNOCUOUS)
+        if not (name == "like" and count in (2, 3) and _is_stock_like(query, count))
     }
-    return added | {(name,) for _, name in query("pragma collation_list")}
+    return functions | {Extension(name, "collation") for _, name in query("pragma collation_list")}
 
 
 @functools.cache
-def _stock_extensions() -> set[tuple[object, ...]]:
+def _stock_extensions() -> set[Extension]:
     with contextlib.closing(sys.modules["sqlite3"].connect(":memory:")) as connection:
         return _extensions(lambda statement: connection.execute(statement).fetchall())
 
@@ -142,8 +151,9 @@ def reduce_connection(_pickler: BasePickler, connection: Any) -> Reduction:
         addresses = _addresses(query)
         if connection.in_transaction:
             raise PicklingError("it has changes that are not committed")
-        if added := _extensions(query) - _stock_extensions():
-            raise PicklingError(f"the function or collation {min(added)[0]!r} was added to it")
+        added = sorted(_extensions(query) - _stock_extensions())
+        if others := [extension.name for extension in added if extension.kind != "s"]:
+            raise PicklingError(f"the aggregate or collation {others[0]!r} was added to it")
         switches = [v for name, v in vars(sqlite3).items() if name.startswith("SQLITE_DBCONFIG_")]
         options = Options(
             addresses,
@@ -151,6 +161,7 @@ def reduce_connection(_pickler: BasePickler, connection: Any) -> Reduction:
             _pragmas(query, list(addresses)),
             [connection.getlimit(category) for category in _LIMITS],
             {switch: connection.getconfig(switch) for switch in switches},
+            added,
         )
     state = {name: getattr(connection, name) for name in _ATTRIBUTES if hasattr(connection, name)}
     return _connect, (type(connection), options), (getattr(connection, "__dict__", None), state)
@@ -172,7 +183,17 @@ def _connect(cls: type, options: Options) -> Any:
     for switch, is_on in options.switches.items():
         if connection.getconfig(switch) != is_on:
             connection.setconfig(switch, is_on)
+    for name, _, count, is_deterministic in options.functions:
+        refuse = functools.partial(_refuse_call, name)
+        connection.create_function(name, count, refuse, deterministic=is_deterministic)
     return connection
+
+
+def _refuse_call(name: str, *_: object) -> NoReturn:
+    """SQLite cannot give back a function, and SQLAlchemy adds two that few queries use."""
+    text = f"Workers do not get the function {name!r} that was added to an SQLite connection."
+    journal.finding("state_not_sent", text, "open the connection in the worker")
+    raise TransferError(text)  # SQLite drops the text, and fails the query.
 
 
 def reduce_cursor(_pickler: BasePickler, cursor: Any) -> Reduction:

@@ -117,14 +117,27 @@ def test_a_connection_keeps_its_options(notebook):
     [
         ("db.execute('insert into t values (4)')", "not committed"),
         ("db.execute('create temp table t(x)')", "temporary tables"),
-        ("db.create_function('lower', 1, str.upper)", "'lower' was added"),
-        ("db.create_function('like', 2, str.__eq__)", "'like' was added"),
+        ("db.create_aggregate('sum', 1, list)", "'sum' was added"),
+        ("db.create_collation('backwards', max)", "'backwards' was added"),
         ("db.set_authorizer(lambda *_: 0)", "authorizer"),
     ],
 )
 def test_a_connection_that_would_differ_is_refused(notebook, change, reason):
     notebook.run(f"db = database()\n{change}\nreason = refusal(db)\ndb.close()")
     assert reason in notebook.value("reason")
+
+
+@pytest.mark.parametrize(("name", "arguments"), [("lower", "'A'"), ("like", "'a', 'A'")])
+def test_an_added_function_fails_only_the_queries_that_call_it(notebook, name, arguments):
+    cell = notebook.run(f"""
+        db = database()
+        db.create_function({name!r}, len([{arguments}]), lambda *_: 7)
+        same(db, lambda db: db.execute("select * from t").fetchall())
+        error = error_of(in_worker, db, lambda db: db.execute("select {name}({arguments})").fetchall())
+        db.close()
+        assert isinstance(error, sqlite3.OperationalError), error
+    """)
+    assert f"do not get the function {name!r}" in cell.output
 
 
 def test_a_cursor_refuses_the_rows_that_were_left_and_nothing_else(notebook):
