@@ -31,6 +31,11 @@ def _defines(cls: type, *names: str) -> bool:
     return any(name in vars(base) for base in cls.__mro__ if base not in _BASES for name in names)
 
 
+def _new_needs_arguments(cls: type) -> bool:
+    new: object = cls.__new__
+    return type(new) is FunctionType and new.__code__.co_argcount - len(new.__defaults__ or ()) > 1
+
+
 def _builtin_base(cls: type) -> Any:
     base = next(filter(identity.keeps_state_in_c, cls.__mro__))
     return base if base in _BASES else None
@@ -49,6 +54,7 @@ def reducer_for(cls: type) -> Any:
         # Pickle would ask its `__getattr__` for `__setstate__`, before it has any attributes.
         # It would also make and fill a container through methods that may refuse, or convert again.
         is_hooked = base is not object or _defines(cls, "__getattr__", "__setattr__")
+        is_hooked |= _new_needs_arguments(cls)
         is_unprepared = is_hooked and not _defines(cls, *_PROTOCOL)
         return _reduce_with_its_class if is_unprepared or not identity.is_importable(cls) else None
     if _defines(cls, *_PROTOCOL):

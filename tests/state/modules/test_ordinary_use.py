@@ -240,6 +240,18 @@ ASK_WORKERS = """
 """
 
 
+def test_a_template_in_a_global_renders(kernel):
+    pytest.importorskip("jinja2")
+    kernel.run("""
+        import jinja2
+        environment = jinja2.Environment()
+        environment.filters["twice"] = lambda value: 2 * value
+        template = environment.from_string("{{ a | twice }}")
+        with mp.Pool(1) as pool:
+            assert pool.apply(lambda: template.render(a=2)) == "4"
+    """)
+
+
 def packages_of(imports):
     return {name.split()[0].partition(".")[0] for name in imports.split(",")}
 
