@@ -10,7 +10,7 @@ import textwrap
 import psutil
 import pytest
 
-from tests.kernel import Kernel, running, wait_until
+from tests.kernel import Kernel, running, wait_until, with_path
 
 pytest.importorskip("torch")
 
@@ -372,15 +372,20 @@ def test_a_taken_port_is_reported(node):
         assert "Node 0 cannot listen" in node.finish(cell).error
 
 
-def test_nothing_in_the_store_is_unpickled(nodes):
-    for kernel in nodes:
-        kernel.run("""
-            found = []
-            sys.addaudithook(lambda event, what: event == "pickle.find_class" and found.append(what[0]))
-        """)
-    assert errors(nodes, start_on(nodes, "total", numbered=False)) == ["", ""]
-    for kernel in nodes:
-        assert kernel.value("results, {name for name in found if name.startswith('torch')}") == (
-            [3],
-            set(),
-        )
+def test_nothing_in_the_store_is_unpickled(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(  # So that it hears the agents too.
+        "import sys\n"
+        "def note(event, what):\n"
+        "    if event == 'pickle.find_class':\n"
+        "        with open(__file__ + '.found', 'a') as file: print(what[0], file=file)\n"
+        "sys.addaudithook(note)"
+    )
+    with Kernel(env=with_path(tmp_path)) as one, Kernel(env=with_path(tmp_path)) as other:
+        nodes = one, other
+        for kernel in nodes:
+            kernel.run(PRELUDE)
+        assert errors(nodes, start_on(nodes, "total", numbered=False)) == ["", ""]
+        assert [kernel.value("results") for kernel in nodes] == [[3], [3]]
+    found = set((tmp_path / "sitecustomize.py.found").read_text().split())
+    assert "mpnb.pytorch.cluster" in found
+    assert not [name for name in found if name.startswith("torch.distributed")]

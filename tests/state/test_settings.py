@@ -171,6 +171,8 @@ def test_a_name_that_torch_lacks_costs_only_its_own_setting(kernel):
         del torch._C._get_mkldnn_enabled, torch._C._get_flash_sdp_enabled
         torch.set_default_dtype(torch.float64)
         torch.backends.cudnn.benchmark = True
-        look = lambda: (torch.ones(1).dtype, torch.backends.cudnn.benchmark)
-        assert mp.Pool(1).apply(look) == (torch.float64, True)
+        torch.backends.cuda.enable_math_sdp(False)
+        backends = torch.backends
+        look = lambda: (torch.ones(1).dtype, backends.cudnn.benchmark, backends.cuda.math_sdp_enabled())
+        assert mp.Pool(1).apply(look) == (torch.float64, True, False)
     """)

@@ -123,7 +123,8 @@ def test_no_spare_is_added_once_imports_have_shown_that_it_would_not_fit(tmp_pat
             from mpnb.system import machine
             from mpnb.workers.warm import warm
             warm.release()
-            used = lambda: sum(machine.footprint(p.started.child.pid).resident for p in warm.ready)
+            import psutil
+            used = lambda: sum(psutil.Process(p.started.child.pid).memory_info().rss for p in warm.ready)
             machine.memory_available = lambda: (1 << 30) + (330 << 20) - used()
             %config Mpnb.warm_start = 'spares'
         """)
