@@ -140,9 +140,10 @@ def test_only_what_is_handed_over_may_be_shared(on_fake_device):
 
 
 def test_a_batch_on_a_device_needs_no_shared_storage(on_fake_device):
-    """As `default_collate` asks for it, up to torch 2.10."""
+    """Up to torch 2.10, `default_collate` asks for it, and MPS and XPU are given the CPU's."""
     on_fake_device.run("""
         def collate(samples):
+            torch.UntypedStorage._new_shared = classmethod(lambda cls, size, device: cls._new_using_fd_cpu(size))
             storage = samples[0]._typed_storage()._new_shared(6, device=samples[0].device)
             return str(storage.device), storage._size()
         samples = [torch.ones(3).to("fake")] * 2
