@@ -357,9 +357,11 @@ class ModulesSender:
             return
         keys = {change.key for change in some} if isinstance(before, dict) else range(len(before))
         for key, value in facets.slots_of(before):
+            if key not in keys:
+                continue
             # An address is made of constants and keys, and must not need itself to be unpacked.
             is_constant = not identity.is_definition(value) and baseline.is_portable(value)
-            if key in keys and baseline.is_portable(key) and not (is_constant or value is key):
+            if baseline.is_portable(key) and not (is_constant or value is key):
                 self._displaced.setdefault(id(value), address.then(facet, key))
 
     def _commit(self, draft: Draft, pickled: PickledGlobal | None) -> None:

@@ -188,19 +188,15 @@ def _apply(update: Update) -> None:
 
 
 def _deliver(notice: Notice) -> None:
-    if notice.package in _failed:
-        _report(notice)
-        return
-    try:
-        _apply(receiver.load(notice.pickled))
-    except Exception as error:
-        _failed[notice.package] = one_line(error)
-        _report(notice)
-
-
-def _report(notice: Notice) -> None:
-    why = f"it could not be repeated there ({_failed[notice.package]}). They keep their own import."
+    if notice.package not in _failed:
+        try:
+            _apply(receiver.load(notice.pickled))
+            return
+        except Exception as error:
+            _failed[notice.package] = one_line(error)
     if notice.matters:
+        reason = _failed[notice.package]
+        why = f"it could not be repeated there ({reason}). They keep their own import."
         policy.Problem(notice.package, notice.what, None, why).report()
 
 

@@ -213,7 +213,9 @@ def test_what_is_learnt_of_one_object_does_not_land_on_a_shared_default(kernel):
 def test_a_constant_that_was_replaced_is_not_looked_up_by_address(kernel):
     write(kernel, f"{INSTALLED}/lazy.py", "RESOLVED, KINDS = (), {int: int}")
     kernel.run("import lazy; lazy.RESOLVED = (lazy,); lazy.KINDS[int] = float")
-    assert kernel.value("in_worker(lambda: [len(lazy.RESOLVED), lazy.KINDS[int](1).hex()])")[0] == 1
+    assert kernel.value(
+        "in_worker(lambda: lazy.RESOLVED == (lazy,) and lazy.KINDS == {int: float})"
+    )
     assert not_sent(kernel) == []
 
 
