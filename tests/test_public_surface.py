@@ -33,6 +33,10 @@ SETTINGS = {
     "sample_retries": [0, 3],
     "skip_bad_samples": [False, True],
     "auto_show": [False, True],
+    "reuse_workers": [True, False],
+    "task_timeout": [None, 2.5],
+    "replace_crashed_workers": [False, True],
+    "joblib": [True, False],
 }
 FIELDS = {
     schema.Snapshot: "version start_method single_process time workers tensors findings helpers reusable_bytes left_running",

@@ -16,6 +16,10 @@ class Options:
     sample_retries: int = 0
     skip_bad_samples: bool = False
     auto_show: bool = False
+    reuse_workers: bool = True
+    task_timeout: float | None = None
+    replace_crashed_workers: bool = False
+    joblib: bool = True
 
 
 options = Options()

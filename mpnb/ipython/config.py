@@ -46,6 +46,16 @@ class Mpnb(Configurable):
     auto_show = Bool(False, help="Show the dashboard under a cell that starts workers.").tag(
         config=True
     )
+    reuse_workers = Bool(
+        True, help="Where there is no template, reset a worker that ends cleanly and use it again."
+    ).tag(config=True)
+    task_timeout = Float(
+        None, allow_none=True, min=0.001, help="Seconds that one item of a pool may run."
+    ).tag(config=True)
+    replace_crashed_workers = Bool(
+        False, help="An executor survives a dead worker, and only that worker's future fails."
+    ).tag(config=True)
+    joblib = Bool(True, help="joblib's default backend runs on mpnb's workers.").tag(config=True)
 
     @classmethod
     def for_shell(cls, shell: InteractiveShell) -> Mpnb:
@@ -71,7 +81,7 @@ class Mpnb(Configurable):
     def _publish(self, change: Any) -> None:
         if change.name in Options.__dataclass_fields__:
             setattr(options, change.name, change.new)
-        if change.name in ("warm_start", "worker_devices"):
+        if change.name in ("warm_start", "worker_devices", "reuse_workers"):
             was_on = warm.is_on
             warm.release()
             if was_on:
