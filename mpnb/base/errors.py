@@ -1,4 +1,4 @@
-"""The two public exceptions, and the shape of mpnb's messages."""
+"""The public exceptions, and the shape of mpnb's messages."""
 
 from __future__ import annotations
 
@@ -46,6 +46,12 @@ def transfer_error_like(kind: type | None, text: str) -> TransferError:
 
 class WorkerCrash(_ShortTraceback, RuntimeError):
     """A `Pool` worker or a rank died."""
+
+    __module__ = "mpnb"
+
+
+class TaskTimeout(_ShortTraceback, TimeoutError):
+    """An item ran for longer than `Mpnb.task_timeout`."""
 
     __module__ = "mpnb"
 

@@ -1,4 +1,4 @@
-"""`%mpnb stacks` and `%mpnb stop`."""
+"""`%mpnb stacks`, `%mpnb stop`, and failing one item."""
 
 from __future__ import annotations
 
@@ -31,6 +31,11 @@ def stacks() -> str:
         "\n\n".join("\n".join([*names, stack]) for stack, names in by_stack.items())
         or "No workers are running."
     )
+
+
+def fail_item(worker: int, item: str) -> bool:
+    """Fail the item that a snapshot showed, and replace its worker. False if it has moved on."""
+    return False
 
 
 def stop() -> int:

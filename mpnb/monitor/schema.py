@@ -5,9 +5,20 @@ from __future__ import annotations
 from typing import Literal, TypedDict
 
 WorkerState = Literal["starting", "idle", "busy", "stalled", "exited", "crashed"]
+JobState = Literal["running", "done", "failed", "stopped"]
+
+
+class Crash(TypedDict):
+    """A worker's `report` in parts."""
+
+    cause: str  # "segmentation fault (SIGSEGV)"
+    input: str | None
+    line: str | None  # The innermost of the user's: "cell 3, line 2, in f", and its source below.
+    stack: str
 
 
 class Worker(TypedDict):
+    id: int  # A process that is used again keeps its pid, but not this.
     pid: int
     name: str
     kind: str
@@ -16,13 +27,60 @@ class Worker(TypedDict):
     state: WorkerState
     task: str | None
     sample: str | None
+    input: str | None  # What it is working on, or died of: "simulate('run-37')", "sample 78".
+    item: str | None  # For `fail_item`. None if it has no item that can be failed alone.
     busy_seconds: float | None
     tasks_done: int
     cpu_percent: float
     memory_bytes: int
     gpu_memory_bytes: int | None
     exit_code: int | None
+    ending: str | None  # In words: "finished", "stopped by the user", "raised ValueError".
     report: str | None
+    crash: Crash | None
+
+
+class Span(TypedDict):
+    """One item, or a run of quick ones. Times are on the clock of the snapshot's `time`."""
+
+    start: float
+    end: float | None  # None while it runs.
+    count: int
+    failed: bool
+    input: str | None
+
+
+class Strip(TypedDict):
+    """One worker's recent items of one job, oldest first."""
+
+    worker: int | None  # Its `id`, or None for the kernel.
+    name: str
+    spans: list[Span]
+
+
+class SlowSample(TypedDict):
+    sample: str
+    seconds: float
+
+
+class Job(TypedDict):
+    id: int
+    group: str
+    cell: int | None
+    function: str  # For an epoch, the loader's variable.
+    unit: Literal["items", "batches"]
+    state: JobState
+    in_kernel: bool
+    done: int  # Not counting those that failed.
+    failed: int
+    total: int | None
+    rate: float | None  # For each second.
+    eta_seconds: float | None
+    waiting_share: float | None
+    started: float
+    ended: float | None
+    strips: list[Strip]
+    slowest: list[SlowSample]  # The slowest first.
 
 
 class Tensor(TypedDict):
@@ -38,9 +96,12 @@ class Tensor(TypedDict):
 
 
 class Finding(TypedDict):
+    id: int
     code: str
     message: str
     fix: str
+    time: float
+    active: bool
 
 
 class Helper(TypedDict):
@@ -55,6 +116,7 @@ class Snapshot(TypedDict):
     single_process: bool
     time: float
     workers: list[Worker]
+    jobs: list[Job]
     tensors: list[Tensor]
     findings: list[Finding]
     helpers: list[Helper]

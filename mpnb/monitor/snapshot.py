@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import multiprocessing
 import time
+from typing import cast
 
 import mpnb
 from mpnb.base import journal
@@ -39,6 +40,7 @@ def _describe(worker: Worker, gpu_memory: dict[int, int]) -> schema.Worker:
     alive, working = worker.exit_code is None, state in ("busy", "stalled")
     gauge = gauges.gauge(worker)
     return {
+        "id": worker.id,
         "pid": worker.pid,
         "name": worker.name,
         "kind": worker.kind,
@@ -47,13 +49,17 @@ def _describe(worker: Worker, gpu_memory: dict[int, int]) -> schema.Worker:
         "state": state,
         "task": worker.task,
         "sample": worker.sample if working or state == "crashed" else None,
+        "input": None,
+        "item": None,
         "busy_seconds": max(0.0, time.time() - slot.since) if working and slot.since else None,
         "tasks_done": slot.done,
         "cpu_percent": gauge.cpu_percent() if alive else 0.0,
         "memory_bytes": gauge.memory if alive else 0,
         "gpu_memory_bytes": gpu_memory.get(worker.pid) if alive else None,
         "exit_code": worker.exit_code,
+        "ending": None,
         "report": worker.report or (str(worker.start_error) if worker.start_error else None),
+        "crash": None,
     }
 
 
@@ -103,8 +109,9 @@ def status() -> schema.Snapshot:
         "single_process": switch.is_on(),
         "time": time.time(),
         "workers": [_describe(worker, gpu_memory) for worker in workers],
+        "jobs": [],
         "tensors": [_tensor(*entry) for entry in journal.crossings()],
-        "findings": [{"code": c, "message": m, "fix": f} for c, m, f in journal.findings()],
+        "findings": [cast(schema.Finding, finding._asdict()) for finding in journal.findings()],
         "helpers": _helpers(),
         "reusable_bytes": blocks.reusable_bytes(),
         "left_running": list(switch.left_running.values()),

@@ -80,7 +80,7 @@ class Watch:
     def _check_stall(self, worker: Worker, progress: _Progress) -> None:
         slot, now, readings = worker.slot, time.monotonic(), gauge(worker)
         mark = slot.state, slot.done, slot.since, slot.sample
-        if mark != progress.mark or slot.state != BUSY:
+        if mark != progress.mark or slot.state != BUSY or slot.paused:
             progress.mark, progress.since, progress.cpu = mark, now, -1.0
             readings.is_stalled = False
         elif progress.cpu < 0:

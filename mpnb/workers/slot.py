@@ -19,6 +19,7 @@ class Slot(ctypes.Structure):
         ("busy_seconds", ctypes.c_double),
         ("finished", ctypes.c_int64),  # It got to the end of its code, so it did not crash.
         ("exit_code", ctypes.c_int64),
+        ("paused", ctypes.c_int64),  # At a debugger's prompt: it is neither stalled nor timed.
         ("sample", ctypes.c_char * 128),
         # Written by its parent.
         ("revoked", ctypes.c_int64),  # Begin no more tasks of batches up to this one.

@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import functools
+import itertools
 import os
 import sys
 import threading
@@ -35,6 +36,7 @@ from mpnb.workers.slot import STARTING, Slot
 living: dict[int, Worker] = {}
 history: collections.deque[Worker] = collections.deque(maxlen=128)
 on_start: list[Callable[[Worker], object]] = []
+_ids = itertools.count(1)
 
 
 class Worker:
@@ -42,7 +44,7 @@ class Worker:
         self, name: str, group: Group, child: Child, channel: Channel, slot: Slot, task: str | None
     ) -> None:
         self.name, self.pid, self.slot, self.task = name, child.pid, slot, task
-        self.kind, self.title = group.kind, group.title
+        self.id, self.kind, self.title = next(_ids), group.kind, group.title
         self.group: Group | None = group
         self.child: Child | None = child
         self.cell = group.origin.cell
