@@ -20,7 +20,7 @@ from mpnb.serialize.spans import LARGE
 
 _WITHOUT_STORAGE = ("lazy", "xla")
 _STOCK = (torch.Tensor.__reduce_ex__, torch.nn.Parameter.__reduce_ex__)
-_NAMED_IN_ONE_MESSAGE = 2000
+_SEARCHED_IN_ONE_MESSAGE = 30_000  # Objects. A module is about fifteen.
 
 
 def reduce_tensor(pickler: BasePickler, tensor: Tensor) -> Reduction:
@@ -186,29 +186,48 @@ def _is_tensor(value: object) -> bool:
     return issubclass(type(value), torch.Tensor)
 
 
-def _paths_in(pickler: BasePickler) -> dict[int, str]:
-    trails = paths.walk(pickler.roots(), _NAMED_IN_ONE_MESSAGE, stop_at=_is_tensor)
-    return {id(trail[1]): paths.text_of(trail) for trail in trails if _is_tensor(trail[1])}
+class _Names:
+    """The owner and path of each tensor in one message, which is searched only as far as needed."""
+
+    def __init__(self, roots: paths.Roots) -> None:
+        self._trails = paths.walk(roots, _SEARCHED_IN_ONE_MESSAGE, stop_at=_is_tensor)
+        self._found: dict[int, paths.Trail] = {}
+        self._unknown = roots[0][0], f"{roots[0][0]}…"
+        self.gradients: dict[int, tuple[str, str]] = {}
+
+    def of(self, tensor: Tensor) -> tuple[str, str]:
+        if id(tensor) in self.gradients:
+            return self.gradients[id(tensor)]
+        while id(tensor) not in self._found:
+            if (trail := next(self._trails, None)) is None:
+                return self._unknown
+            if _is_tensor(trail[1]):
+                self._found[id(trail[1])] = trail
+        root = trail = self._found[id(tensor)]
+        while root[2]:
+            root = root[2]
+        return root[0], paths.text_of(trail)
 
 
 def _note_crossing(pickler: BasePickler, tensor: Tensor, how: str) -> tuple[Any, ...] | None:
     """The kernel keeps the journal, so a tensor from a worker carries its own entry."""
-    if pickler.is_marked(tensor) or (host.in_worker and pickler.downward):
+    if host.in_worker and pickler.downward:
         return None
+    names: _Names = pickler.once(_Names, lambda: _Names(pickler.roots()))
+    owner, path = names.of(tensor)
     if tensor.is_leaf and tensor.grad is not None:
-        pickler.mark(tensor.grad)
-    known = pickler.once(_paths_in, lambda: _paths_in(pickler))
-    path = known.get(id(tensor)) or pickler.once(_is_tensor, lambda: f"{pickler.roots()[0][0]}…")
+        names.gradients[id(tensor.grad)] = owner, f"{path}.grad"
     source = target = str(tensor.device)
     if tensor.is_cuda and options.worker_devices:
         target = "cuda:0"
     direction: journal.Direction = "from_worker" if host.in_worker else "to_worker"
     size = tensor.numel() * tensor.element_size()
     dtype = str(tensor.dtype).removeprefix("torch.")
-    entry = journal.Crossing(path, tuple(tensor.shape), dtype, size, direction, source, target, how)
+    shape = tuple(tensor.shape)
+    entry = journal.Crossing(path, shape, dtype, size, direction, source, target, how, owner)
     if host.in_worker:
         return tuple(entry)
     pickler.on_packed.append(lambda: journal.crossed(entry))
-    if source != "cpu" and pickler.is_state:
+    if source != "cpu" and pickler.is_state and id(tensor) not in names.gradients:
         pickler.note_device_tensor(path)
     return None
