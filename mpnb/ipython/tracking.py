@@ -10,7 +10,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from mpnb.base import log
+from mpnb.base import journal, log
 from mpnb.base.host import Origin, host
 from mpnb.base.patching import patcher
 from mpnb.ipython.numbering import cell_numbers
@@ -85,6 +85,8 @@ class Tracker:
         cell = record.begin(number, functools.cache(lambda: shell.transform_cell(text)))
         self.running.append(Running(text, getattr(info, "cell_id", None), cell, host.origin))
         host.origin = CellOrigin(shell, number)
+        running = self.running[-1]
+        running.at_end.append(journal.cell_began(host.origin, running.cell_id or text))
 
     def _after_cell(self, result: Any) -> None:
         text = getattr(getattr(result, "info", None), "raw_cell", None)

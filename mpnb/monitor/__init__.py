@@ -8,7 +8,7 @@ actions, doctor          `%mpnb stacks` and `%mpnb stop`; the report on the envi
 from __future__ import annotations
 
 from mpnb.monitor.actions import fail_item, stacks, stop
-from mpnb.monitor.snapshot import states, status
+from mpnb.monitor.snapshot import jobs, states, status
 from mpnb.monitor.text import render_text
 
-__all__ = ["fail_item", "render_text", "stacks", "states", "status", "stop"]
+__all__ = ["fail_item", "jobs", "render_text", "stacks", "states", "status", "stop"]

@@ -13,8 +13,10 @@ class Crash(TypedDict):
 
     cause: str  # "segmentation fault (SIGSEGV)"
     input: str | None
-    line: str | None  # The innermost of the user's: "cell 3, line 2, in f", and its source below.
+    line: str | None  # The innermost of the user's: "cell 3, line 2, in f".
+    source: str | None
     stack: str
+    finding: int | None  # The `id` of the finding that reports it.
 
 
 class Worker(TypedDict):
@@ -24,6 +26,7 @@ class Worker(TypedDict):
     kind: str
     group: str
     cell: int | None
+    job: int | None  # The one that it works on, or last did.
     state: WorkerState
     task: str | None
     sample: str | None
@@ -65,6 +68,7 @@ class SlowSample(TypedDict):
 
 class Job(TypedDict):
     id: int
+    kind: str
     group: str
     cell: int | None
     function: str  # For an epoch, the loader's variable.
@@ -85,6 +89,7 @@ class Job(TypedDict):
 
 class Tensor(TypedDict):
     path: str
+    owner: str
     shape: list[int]
     dtype: str
     bytes: int
@@ -93,6 +98,15 @@ class Tensor(TypedDict):
     source_device: str
     target_device: str
     transport: str
+
+
+class CutTensors(TypedDict):
+    """Those of one owner that have no row."""
+
+    owner: str
+    direction: Literal["to_worker", "from_worker"]
+    count: int
+    bytes: int
 
 
 class Finding(TypedDict):
@@ -118,6 +132,7 @@ class Snapshot(TypedDict):
     workers: list[Worker]
     jobs: list[Job]
     tensors: list[Tensor]
+    tensors_cut: list[CutTensors]
     findings: list[Finding]
     helpers: list[Helper]
     reusable_bytes: int

@@ -46,6 +46,7 @@ def _describe(worker: Worker, gpu_memory: dict[int, int]) -> schema.Worker:
         "kind": worker.kind,
         "group": worker.title,
         "cell": worker.cell,
+        "job": None,
         "state": state,
         "task": worker.task,
         "sample": worker.sample if working or state == "crashed" else None,
@@ -66,6 +67,7 @@ def _describe(worker: Worker, gpu_memory: dict[int, int]) -> schema.Worker:
 def _tensor(crossing: journal.Crossing, count: int) -> schema.Tensor:
     return {
         "path": crossing.path,
+        "owner": crossing.owner,
         "shape": list(crossing.shape),
         "dtype": crossing.dtype,
         "bytes": crossing.bytes,
@@ -97,6 +99,11 @@ def states() -> list[schema.WorkerState]:
     return [_state(worker) for worker in _workers()]
 
 
+def jobs() -> list[schema.Job]:
+    """The jobs alone, without their strips."""
+    return []
+
+
 def status() -> schema.Snapshot:
     """Workers, tensors and findings, as plain data that JSON can hold."""
     workers = _workers()
@@ -111,6 +118,7 @@ def status() -> schema.Snapshot:
         "workers": [_describe(worker, gpu_memory) for worker in workers],
         "jobs": [],
         "tensors": [_tensor(*entry) for entry in journal.crossings()],
+        "tensors_cut": [cast(schema.CutTensors, cut._asdict()) for cut in journal.cut_crossings()],
         "findings": [cast(schema.Finding, finding._asdict()) for finding in journal.findings()],
         "helpers": _helpers(),
         "reusable_bytes": blocks.reusable_bytes(),
