@@ -5,9 +5,11 @@ from __future__ import annotations
 import contextlib
 import os
 import sys
-from typing import Any
+from typing import Any, Literal
 
 from mpnb.base.messages import Ask
+
+FrontEnd = Literal["notebook", "terminal", "script"]
 
 
 class Origin:
@@ -16,9 +18,14 @@ class Origin:
     cell: int | None = None
 
     def write(self, stream: str, text: str) -> None:
+        file = getattr(sys, stream)
         with contextlib.suppress(OSError, ValueError):
-            getattr(sys, stream).write(text)
-            getattr(sys, stream).flush()
+            try:
+                file.write(text)
+            except UnicodeEncodeError as error:
+                encoding = getattr(file, "encoding", error.encoding)
+                file.write(text.encode(encoding, "backslashreplace").decode(encoding))
+            file.flush()
 
 
 class Host:
@@ -28,6 +35,8 @@ class Host:
         self.main_namespace: dict[str, Any] = vars(sys.modules["__main__"])
         self.hidden: dict[str, Any] = {}  # The shell's own variables, such as `In` and `exit`.
         self.origin = Origin()
+        self.front_end: FrontEnd = "script"  # A worker has its parent's.
+        self.limits_output = True  # A notebook's page cannot take a flood. A script's output can.
         self.cell_numbers: dict[str, int] = {}  # By the file name that the shell made up for each.
         # In a worker: sends a request to the process that started it, and returns the answer.
         self.ask: Ask | None = None

@@ -43,6 +43,13 @@ class Reply(Message):
     error: Exception | None = None
 
 
+class WorkerRequest(Request[Answer]):
+    """One that needs the parent's record of the worker. If it is told, no answer is sent."""
+
+    def answer_for(self, worker: Any) -> Answer:
+        raise NotImplementedError
+
+
 class ParentConnection:
     """A worker's way to its parent, from any thread."""
 

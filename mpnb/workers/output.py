@@ -12,7 +12,7 @@ import weakref
 from collections.abc import Iterable
 
 from mpnb.base import threads
-from mpnb.base.host import Origin
+from mpnb.base.host import Origin, host
 from mpnb.system import Handle, read_available, wait_readable
 
 BURST = 400_000  # Characters that a cell's workers may print at once,
@@ -146,7 +146,9 @@ class Pump:
                     text = "\n" * (text[0] not in "\r\n") + text
                 allowance.unfinished_line = weakref.ref(stream) if stream.in_mid_line else None
                 key = stream.origin, stream.name
-                pieces[key] = pieces.get(key, "") + allowance.admit(text)
+                pieces[key] = pieces.get(key, "") + (
+                    allowance.admit(text) if host.limits_output else text
+                )
         for (origin, name), text in pieces.items():
             if text:
                 origin.write(name, text)
