@@ -3,6 +3,7 @@
 The package's map. Imports run from top to bottom only:
 
     cli             the command line, and the driver of its kernels
+    script          `enable`, and what scripts from `mpnb export` call
     ipython         the extension and its magics
     ui              the widget and the control channel: read the snapshot, send commands
     entry, patches  where a new interpreter begins; the patches to the standard library
@@ -27,22 +28,37 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from mpnb.base.errors import TransferError, WorkerCrash
+from mpnb.base.errors import TaskTimeout, TransferError, WorkerCrash
 
 if TYPE_CHECKING:
     from mpnb.fallback import single_process
     from mpnb.ipython.extension import dashboard
     from mpnb.monitor import status
+    from mpnb.pools.partial import partial_results
     from mpnb.pytorch.launcher import launch
+    from mpnb.script.enabling import enable
     from mpnb.workers.why import why
 
 __version__ = "0.1.0"
-__all__ = ["TransferError", "WorkerCrash", "dashboard", "launch", "single_process", "status", "why"]
+__all__ = [
+    "TaskTimeout",
+    "TransferError",
+    "WorkerCrash",
+    "dashboard",
+    "enable",
+    "launch",
+    "partial_results",
+    "single_process",
+    "status",
+    "why",
+]
 
 _HOMES = {
     "dashboard": "mpnb.ipython.extension",
+    "enable": "mpnb.script.enabling",
     "launch": "mpnb.pytorch.launcher",
     "load_ipython_extension": "mpnb.ipython.extension",
+    "partial_results": "mpnb.pools.partial",
     "single_process": "mpnb.fallback",
     "status": "mpnb.monitor",
     "unload_ipython_extension": "mpnb.ipython.extension",
@@ -51,6 +67,8 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
+    if name == "script":
+        return importlib.import_module("mpnb.script")
     if name not in _HOMES:
         raise AttributeError(f"module 'mpnb' has no attribute {name!r}")
     return getattr(importlib.import_module(_HOMES[name]), name)

@@ -14,14 +14,20 @@ from mpnb.monitor import schema
 
 SIGNATURES = {
     "dashboard": "()",
+    "enable": "(**settings)",
     "launch": "(fn, /, *args, nprocs=None, nnodes=1, node_rank=None, rdzv_endpoint=None, rdzv_id='none', rdzv_timeout=600, max_restarts=0)",
     "load_ipython_extension": "(shell)",
+    "partial_results": "()",
     "single_process": "(on=True)",
     "status": "()",
     "unload_ipython_extension": "(shell)",
     "why": "(obj, name=None)",
 }
-ERRORS = {"TransferError": (pickle.PicklingError, TypeError), "WorkerCrash": (RuntimeError,)}
+ERRORS = {
+    "TaskTimeout": (TimeoutError,),
+    "TransferError": (pickle.PicklingError, TypeError),
+    "WorkerCrash": (RuntimeError,),
+}
 # The default, then other values that are taken.
 SETTINGS = {
     "warm_start": [True, False, "spares"],

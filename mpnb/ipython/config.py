@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import difflib
 from typing import TYPE_CHECKING, Any
 
-from traitlets import All, Bool, Enum, Float, Int, List, TraitError, observe, validate
+from traitlets import Bool, Enum, Float, Int, List, TraitError, validate
 from traitlets.config import Config, Configurable
 
 from mpnb.base import journal
@@ -13,6 +14,8 @@ from mpnb.workers.warm import warm
 
 if TYPE_CHECKING:
     from IPython.core.interactiveshell import InteractiveShell
+
+_NAMES = Options.__dataclass_fields__
 
 
 class Mpnb(Configurable):
@@ -61,6 +64,7 @@ class Mpnb(Configurable):
     def for_shell(cls, shell: InteractiveShell) -> Mpnb:
         """IPython remembers a value that `%config` refused, and that must not stop a reload."""
         config = cls()
+        config.observe(lambda change: publish(change.name, change.new), list(_NAMES))
         for name, value in dict(shell.config.get("Mpnb", {})).items():
             try:
                 config.update_config(Config({"Mpnb": {name: value}}))
@@ -77,12 +81,26 @@ class Mpnb(Configurable):
             )
         return [str(device) for device in proposal.value]
 
-    @observe(All)
-    def _publish(self, change: Any) -> None:
-        if change.name in Options.__dataclass_fields__:
-            setattr(options, change.name, change.new)
-        if change.name in ("warm_start", "worker_devices", "reuse_workers"):
-            was_on = warm.is_on
-            warm.release()
-            if was_on:
-                warm.prepare()
+
+def publish(name: str, value: object) -> None:
+    setattr(options, name, value)
+    if name in ("warm_start", "worker_devices", "reuse_workers"):
+        was_on = warm.is_on
+        warm.release()
+        if was_on:
+            warm.prepare()
+
+
+def checked(settings: dict[str, Any]) -> dict[str, Any]:
+    """As `%config` would hold them. Nothing is changed, so one bad setting applies none."""
+    scratch = Mpnb()
+    for name, value in settings.items():
+        if name not in _NAMES:
+            nearest = difflib.get_close_matches(name.lower(), _NAMES, 1, 0.5)
+            hint = f"Did you mean {nearest[0]!r}?" if nearest else f"It has: {', '.join(_NAMES)}."
+            raise TypeError(f"mpnb has no setting {name!r}. {hint}")
+        try:
+            setattr(scratch, name, value)
+        except TraitError as error:
+            raise ValueError(str(error)) from None
+    return {name: getattr(scratch, name) for name in settings}

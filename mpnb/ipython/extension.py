@@ -2,36 +2,26 @@
 
 from __future__ import annotations
 
-import contextlib
 import sys
 import threading
 import traceback
 from typing import TYPE_CHECKING
 
-from mpnb import patches
 from mpnb.base.host import host
-from mpnb.base.options import Options, options
-from mpnb.base.patching import patcher
-from mpnb.fallback import single_process
+from mpnb.base.options import options
 from mpnb.ipython import spawn_safe
+from mpnb.ipython.activation import activate, undo
 from mpnb.ipython.config import Mpnb
 from mpnb.ipython.magics import Magics, show_dashboard
 from mpnb.ipython.origins import CellOrigin
 from mpnb.ipython.tracking import Tracker
-from mpnb.monitor.watch import watch
-from mpnb.system.janitor import janitor
 from mpnb.ui import control
-from mpnb.workers import crash, start
-from mpnb.workers.output import pump
-from mpnb.workers.warm import warm
 from mpnb.workers.worker import Worker, on_start
 
 if TYPE_CHECKING:
     from IPython.core.interactiveshell import InteractiveShell
 
     from mpnb.ui.widget import Dashboard
-
-_undo = contextlib.ExitStack()
 
 
 def dashboard() -> Dashboard:
@@ -51,29 +41,16 @@ def _auto_show(shell: InteractiveShell, worker: Worker) -> None:
 
 
 def load_ipython_extension(shell: InteractiveShell) -> None:
-    _undo.close()
+    undo.close()
     config = Mpnb.for_shell(shell)
-    _undo.callback(lambda: vars(options).update(vars(Options())))
     shell.configurables.append(config)
-    _undo.callback(shell.configurables.remove, config)
-
-    _undo.callback(janitor.dismiss_if_idle)
-    _undo.callback(patcher.undo)
-    patches.install()
-
+    undo.callback(shell.configurables.remove, config)
     tracker = Tracker(shell)
-    tracker.start()
-    _undo.callback(tracker.stop)
+    activate(tracker)
     magics = Magics(shell, tracker)
     magics.register()
-    _undo.callback(magics.unregister)
-
-    on_start[:] = watch.on_start, lambda worker: _auto_show(shell, worker)
-    start.keep_warm.append(True)
-    _undo.callback(crash.last_failure.clear)
-    for undo in on_start.clear, warm.release, start.keep_warm.clear, pump.before_cell_ends:
-        _undo.callback(undo)
-    _undo.callback(single_process, False)
+    undo.callback(magics.unregister)
+    on_start.append(lambda worker: _auto_show(shell, worker))
     if kernel := getattr(shell, "kernel", None):
         control.install(kernel)
 
@@ -86,4 +63,4 @@ def unload_ipython_extension(shell: InteractiveShell) -> None:
         for frame, _ in traceback.walk_stack(sys._getframe())
     ):
         spawn_safe.remove_all()
-    _undo.close()
+    undo.close()

@@ -45,6 +45,15 @@ class Cell:
         return any(first <= line <= last for line in self.lines_that_started_workers)
 
 
+def _uses_joblib(node: ast.AST) -> bool:
+    """A bare `import joblib` is mostly for `dump` and `load`."""
+    if type(node) is ast.keyword:
+        return node.arg == "n_jobs" and getattr(node.value, "value", 0) not in (1, None)
+    if type(node) is ast.ImportFrom and node.module in ("joblib", "sklearn.utils.parallel"):
+        return any(alias.name == "Parallel" for alias in node.names)
+    return type(node) is ast.Attribute and syntax.dotted(node) == ("joblib", "Parallel")
+
+
 class Record:
     def __init__(self) -> None:
         self.imports: dict[str, None] = {}
@@ -54,6 +63,8 @@ class Record:
         self.used_names = UsedNames()
         self.revision = 0  # Goes up when a living worker has something to catch up on.
         self.looks_parallel = False
+        self.looks_like_joblib = False
+        self.script: str | None = None  # The file whose parts are the cells, if there is no shell.
 
     def begin(self, number: int | None, source: Callable[[], str]) -> Cell:
         cell = Cell(len(self.cells), number, source)
@@ -85,6 +96,8 @@ class Record:
         if type(node) is ast.Constant:
             return
         self.used_names.note(node, cell.number)
+        if _uses_joblib(node):
+            self.looks_like_joblib = self.looks_parallel = True
         if isinstance(node, syntax.Import):
             self._read_import(node, cell, top)
         elif isinstance(node, syntax.Definition | ast.Lambda):
@@ -131,7 +144,8 @@ def running_cell_frame() -> FrameType | None:
     while frame:
         code = frame.f_code
         is_function_or_class = code.co_flags & inspect.CO_OPTIMIZED or code.co_name.isidentifier()
-        if code.co_filename in host.cell_numbers and not is_function_or_class:
+        is_cell = code.co_filename in host.cell_numbers or code.co_filename == record.script
+        if is_cell and not is_function_or_class:
             return frame
         frame = frame.f_back
     return None

@@ -1,0 +1,38 @@
+"""Turning mpnb on, as far as that is the same for a shell and for a script."""
+
+from __future__ import annotations
+
+import contextlib
+
+from mpnb import patches
+from mpnb.base.options import Options, options
+from mpnb.base.patching import patcher
+from mpnb.fallback import single_process
+from mpnb.ipython import early_pools
+from mpnb.ipython.tracking import Tracker
+from mpnb.monitor.watch import watch
+from mpnb.system.janitor import janitor
+from mpnb.workers import crash, start
+from mpnb.workers.output import pump
+from mpnb.workers.warm import warm
+from mpnb.workers.worker import on_start
+
+undo = contextlib.ExitStack()  # Closing it turns mpnb off.
+
+
+def activate(tracker: Tracker) -> None:
+    undo.callback(lambda: vars(options).update(vars(Options())))
+    undo.callback(janitor.dismiss_if_idle)
+    undo.callback(patcher.undo)
+    patches.install()
+
+    tracker.start()
+    undo.callback(tracker.stop)
+
+    on_start[:] = [watch.on_start]
+    start.keep_warm.append(True)
+    undo.callback(crash.last_failure.clear)
+    for action in on_start.clear, warm.release, start.keep_warm.clear, pump.before_cell_ends:
+        undo.callback(action)
+    undo.callback(single_process, False)
+    early_pools.warn()

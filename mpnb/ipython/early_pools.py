@@ -1,0 +1,51 @@
+"""Pools and executors that were made before mpnb was loaded, and so do without it."""
+
+from __future__ import annotations
+
+import gc
+import sys
+from concurrent.futures import ProcessPoolExecutor
+from typing import Any
+
+from mpnb.base import journal
+from mpnb.base.errors import message
+from mpnb.base.host import host
+from mpnb.serialize.pickler import PACKAGES
+
+
+def _with_subclasses(cls: type) -> set[type]:
+    return {cls}.union(*map(_with_subclasses, type.__subclasses__(cls)))
+
+
+def _is_open_and_stock(pool: Any) -> bool:
+    state = vars(pool)
+    # One from before a reload has mpnb's stand-ins.
+    if any(str(getattr(part, "__module__", "")).startswith("mpnb.") for part in state.values()):
+        return False
+    return state.get("_state") == "RUN" or state.get("_shutdown_thread") is False
+
+
+def _find() -> list[Any]:
+    if not any(f"{package}.synchronize" in sys.modules for package in PACKAGES):
+        return []  # Every pool has a lock, so this spares most notebooks the search.
+    kinds = _with_subclasses(ProcessPoolExecutor)
+    for module in filter(None, (sys.modules.get(f"{package}.pool") for package in PACKAGES)):
+        kinds |= _with_subclasses(module.Pool) - _with_subclasses(module.ThreadPool)
+    pools = (value for value in gc.get_referrers(*kinds) if type(value) in kinds)
+    return list(filter(_is_open_and_stock, pools))
+
+
+def warn() -> None:
+    for pool in _find():
+        kind = type(pool).__name__
+        names = (n for n, value in host.main_namespace.items() if value is pool and n[:1] != "_")
+        name = next(names, None)
+        ending = "shutdown" if isinstance(pool, ProcessPoolExecutor) else "terminate"
+        end_it = f"call `{name}.{ending}()`" if name else f"call its `{ending}()`"
+        text = (
+            f"{f'`{name}` ({kind})' if name else f'A {kind}'} was made before mpnb was loaded, "
+            "so mpnb does not cover it: given a function from a cell, it may still hang or break."
+        )
+        journal.say(
+            message(text, to_fix_it=f"{end_it} and make it again; next time, load mpnb first")
+        )

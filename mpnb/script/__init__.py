@@ -1,0 +1,28 @@
+"""mpnb with no IPython shell. Scripts from `mpnb export` call the names that are listed here.
+
+enabling   `mpnb.enable`, which in a notebook loads the extension instead
+tracking   reads the script, and follows it from cell to cell
+cells      what a kernel does for each cell, and mpnb's own magics
+magics     IPython's common magics
+"""
+
+from mpnb.script.cells import cell, command, may_fail, run_async, single_process, spawn_safe, unload
+from mpnb.script.magics import (
+    capture,
+    cd,
+    env,
+    matplotlib,
+    pip,
+    run_with,
+    shell,
+    shell_output,
+    time,
+    timeit,
+    writefile,
+)
+
+__all__ = [
+    "capture", "cd", "cell", "command", "env", "matplotlib", "may_fail", "pip", "run_async",
+    "run_with", "shell", "shell_output", "single_process", "spawn_safe", "time", "timeit", "unload",
+    "writefile",
+]  # fmt: skip

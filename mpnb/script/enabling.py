@@ -1,0 +1,76 @@
+"""`mpnb.enable`."""
+
+from __future__ import annotations
+
+import atexit
+import os
+import sys
+import threading
+from multiprocessing import util
+from typing import Any
+
+from mpnb import monitor
+from mpnb.base.host import host
+from mpnb.base.options import options
+from mpnb.ipython import activation, config
+from mpnb.script.tracking import tracker
+from mpnb.system.janitor import janitor
+from mpnb.workers.output import pump
+from mpnb.workers.warm import warm
+
+_exit_is_watched = False
+
+
+def enable(**settings: Any) -> None:
+    """Turn mpnb on, in a script or a notebook, and apply these settings.
+
+    It does what `%load_ext mpnb` and `%config Mpnb.NAME = VALUE` do. A later call changes only
+    the settings that it names. In a worker it does nothing.
+    """
+    checked = config.checked(settings)
+    if host.in_worker or "mpnb.entry" in sys.modules:  # A module may call this as it is imported.
+        return
+    ipython = sys.modules.get("IPython")
+    shell = ipython.get_ipython() if ipython and not tracker.is_on else None
+    if shell is None:
+        _enable_in_script(checked)
+        return
+    shell.extension_manager.load_extension("mpnb")
+    [current] = (each for each in shell.configurables if isinstance(each, config.Mpnb))
+    for name, value in checked.items():
+        shell.config.Mpnb[name] = value  # As `%config` does, so that a reload keeps it.
+        setattr(current, name, value)
+
+
+def _enable_in_script(settings: dict[str, Any]) -> None:
+    global _exit_is_watched
+    for name, value in settings.items():
+        if value != getattr(options, name):
+            config.publish(name, value)
+    if not tracker.is_on:
+        host.limits_output = False
+        activation.activate(tracker)
+    if not _exit_is_watched:
+        _exit_is_watched = True
+        watch_exit()
+
+
+def watch_exit() -> None:
+    # This runs before executors wait for their work, and `atexit` only after that.
+    threading._register_atexit(_stop_if_interrupted, os.getpid())  # type: ignore[attr-defined]
+    atexit.register(_tidy_up, os.getpid())
+
+
+def _stop_if_interrupted(pid: int) -> None:
+    error = getattr(sys, "last_value", None)
+    if os.getpid() == pid and isinstance(error, KeyboardInterrupt):
+        monitor.stop()  # A terminal's Ctrl-C would have ended stock workers.
+
+
+def _tidy_up(pid: int) -> None:
+    """The patches stay, for exit handlers that come later."""
+    if os.getpid() == pid:
+        util._exit_function()  # type: ignore[attr-defined]  # Ends pools, and joins processes.
+        pump.before_cell_ends()
+        warm.release()
+        janitor.dismiss_if_idle()

@@ -1,0 +1,137 @@
+"""Reads the running script, and follows it from cell to cell.
+
+A script is one cell, unless calls of `mpnb.script.cell` divide it.
+"""
+
+from __future__ import annotations
+
+import ast
+import functools
+import linecache
+import sys
+import traceback
+import warnings
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+from mpnb.base import log
+from mpnb.base.host import Origin, host
+from mpnb.ipython.tracking import Running, Tracker
+from mpnb.namespace import syntax
+from mpnb.namespace.cells import Cell, record
+from mpnb.state.modules import reference
+
+
+class _Part(NamedTuple):
+    first_line: int
+    statements: list[ast.stmt]
+
+
+class ScriptShell:
+    """The little that mpnb's magics need of IPython's shell."""
+
+    @property
+    def user_ns(self) -> dict[str, Any]:
+        return host.main_namespace
+
+    user_global_ns = user_ns
+
+    def ev(self, expression: str) -> Any:
+        return eval(expression, host.main_namespace)
+
+
+def _source(namespace: dict[str, Any]) -> str:
+    if isinstance(file := namespace.get("__file__"), str):
+        return "".join(linecache.getlines(file, namespace))
+    # `python -c CODE ARG…`
+    return sys.orig_argv[-len(sys.argv)] if sys.argv[:1] == ["-c"] else ""
+
+
+def _divide(source: str) -> list[_Part]:
+    parts = [_Part(0, [])]
+    with (
+        log.ignoring(SyntaxError, ValueError, RecursionError, doing="reading the script"),
+        warnings.catch_warnings(action="ignore"),  # Python has given them already.
+    ):
+        for node in ast.parse(source).body:
+            call = node.value if isinstance(node, ast.Expr) else None
+            if isinstance(call, ast.Call) and syntax.dotted(call.func) == (
+                "mpnb",
+                "script",
+                "cell",
+            ):
+                parts.append(_Part(node.lineno, []))
+            else:
+                parts[-1].statements.append(node)
+    return parts
+
+
+class ScriptTracker(Tracker):
+    def __init__(self) -> None:
+        super().__init__(ScriptShell())
+        self.is_on = False
+        self.number: int | None = None  # Of the notebook's cell that is running.
+        self._text = ""
+        self._ahead: list[_Part] = []
+
+    def start(self) -> None:
+        host.main_namespace = vars(sys.modules["__main__"])
+        self._text = _source(host.main_namespace)
+        self._ahead, self.is_on = _divide(self._text), True
+        line, part = self._line(), self._ahead.pop(0)
+        while self._ahead and self._ahead[0].first_line <= line:
+            cell = self._record(part, None)
+            self._read(part.statements)
+            record.end(cell)
+            part = self._ahead.pop(0)
+        self._begin(part)
+        # Only what has run can have changed a library behind mpnb's back.
+        self._read([node for node in part.statements if node.lineno <= line])
+        reference.note_early_use()
+        self._read([node for node in part.statements if node.lineno > line])
+
+    def stop(self) -> None:
+        self.is_on = False
+        while self.running:
+            self._end(self.running.pop(), succeeded=False)
+
+    def next_cell(self, number: int) -> None:
+        self.number = number
+        if not self.is_on:
+            return
+        ended = SimpleNamespace(raw_cell=self.running[-1].text)
+        self._after_cell(
+            SimpleNamespace(info=ended, success=True, error_in_exec=None, error_before_exec=None)
+        )
+        line, part = self._line(), _Part(0, [])
+        while self._ahead and self._ahead[0].first_line <= line:
+            part = self._ahead.pop(0)
+        self._begin(part)
+        self._read(part.statements)
+
+    def _line(self) -> int:
+        """That which the script's top level is running; 0 before it begins."""
+        lines = [
+            line
+            for frame, line in traceback.walk_stack(sys._getframe())
+            if frame.f_globals is host.main_namespace
+        ]
+        return lines[-1] if lines else 0
+
+    def _record(self, part: _Part, number: int | None) -> Cell:
+        cell = record.begin(number, functools.partial(str, self._text))
+        cell.parsed = part.statements
+        return cell
+
+    def _begin(self, part: _Part) -> None:
+        cell = self._record(part, self.number)
+        record.script = host.main_namespace.get("__file__")
+        self.running.append(Running(f"line {part.first_line}", None, cell, host.origin))
+        host.origin = Origin()
+        host.origin.cell = self.number
+
+    def _read(self, statements: list[ast.stmt]) -> None:
+        self.visit(ast.Module(statements, []))
+
+
+tracker = ScriptTracker()
