@@ -29,7 +29,7 @@ from mpnb.state import other_picklers, settings
 from mpnb.state.modules import import_hook
 from mpnb.state.receiver import become_worker, receiver, unpack_failure
 from mpnb.system import Channel, answer_nudges, flush_native_streams
-from mpnb.workers import crash, dumps
+from mpnb.workers import crash, dumps, like_a_cell
 from mpnb.workers import slot as slots
 from mpnb.workers.environment import WorkerEnvironment
 from mpnb.workers.messages import Ready, StartFailed, StartupData, TargetRaised
@@ -111,6 +111,8 @@ def _settle_in(channel: Channel, startup: StartupData, inherited: dict[str, int]
     catch_crashes()
     startup.environment.enter()
     become_worker(startup.parent, inherited, startup.script)
+    parent, slot = this_worker.parent, this_worker.slot
+    like_a_cell.enter(startup.front_end, parent, slot, forked=inherited is not None)
     for package, handle in startup.trackers.items():
         tracker = importlib.import_module(f"{package}.resource_tracker")._resource_tracker
         tracker._fd, tracker._pid = handle.detach(), None

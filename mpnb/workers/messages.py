@@ -8,6 +8,7 @@ from __future__ import annotations
 import re
 from typing import Any
 
+from mpnb.base.host import FrontEnd
 from mpnb.base.messages import Message, Request
 from mpnb.base.options import Options
 from mpnb.namespace.scripts import Heading
@@ -31,6 +32,20 @@ class Preload(Message):
 
 class BecomeTemplate(Message):
     """From now on, it takes only `Preload` and `Fork`."""
+
+
+class BecomeSpare(Message):
+    """From now on, it takes only `Preload` and `Begin`."""
+
+    reuses: bool
+
+
+class Begin(Message):
+    """The ends for a spare's next worker. Unless that is its last, it replies as the worker ends."""
+
+    channel: Handle
+    output: list[Handle]
+    is_last: bool
 
 
 class Fork(Message):
@@ -60,15 +75,30 @@ class StartupData(Message):
     process: int | None  # The pickle that holds the `Process`, unless the worker was forked.
     script: Heading | None  # The heading of the one that `%run` is running.
     dills_main: Heading | tuple[()] | None
+    front_end: FrontEnd
 
 
 # To the parent.
 
 
 class Preloaded(Message):
-    """A spare may be a worker by the time that this is read."""
+    """It has."""
 
     unsafe: str | None  # The first module that made a fork unsafe.
+
+
+class Reset(Message):
+    """A spare's worker has ended, and it is ready for another."""
+
+    imported: list[str]  # Installed modules that the worker needed, and the spare lacked.
+
+
+class Retiring(Message):
+    """A spare's worker has ended, and so will the process."""
+
+    imported: list[str]
+    reason: str
+    exit_code: int
 
 
 class Ready(Message):

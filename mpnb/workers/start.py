@@ -215,6 +215,7 @@ class Popen:
                         options, worker_environment, slot_handle, worker.dump_path, their_work,
                         trackers, snapshot.manifest, contents, key,
                         script.heading if script else None, other_picklers.dills_main(),
+                        host.front_end,
                     )
                 ]  # fmt: skip
                 del slot_handle, their_work, trackers, contents
