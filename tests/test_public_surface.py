@@ -69,10 +69,13 @@ MAGICS = [
     "%reload_ext mpnb",
 ]
 COMMANDS = {
-    "": "--version demo check doctor",
+    "": "--version demo check doctor run export autoload",
     "demo": "--lab first_fix digits device_tensors crash stuck_cell model_service ddp",
     "check": "NOTEBOOK --run --timeout --json",
     "doctor": "--full",
+    "run": "FILE ARG",
+    "export": "NOTEBOOK -o",
+    "autoload": "on off",
 }
 
 

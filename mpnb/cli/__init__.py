@@ -1,4 +1,9 @@
-"""The `mpnb` command."""
+"""The `mpnb` command. Each subcommand has a file or a folder of its name.
+
+reading     a notebook file becomes cells
+kernel      drives a throwaway kernel
+self_test   `doctor --full`
+"""
 
 from __future__ import annotations
 
@@ -7,7 +12,7 @@ import io
 import sys
 
 import mpnb
-from mpnb.cli import check, demo
+from mpnb.cli import autoload, check, demo, export, run
 
 
 def _doctor(arguments: argparse.Namespace) -> int:
@@ -25,15 +30,15 @@ def _doctor(arguments: argparse.Namespace) -> int:
 
 
 def main(arguments: list[str] | None = None) -> int:
-    for stream in sys.stdout, sys.stderr:
-        if isinstance(stream, io.TextIOWrapper):  # A Windows pipe cannot show every character.
-            stream.reconfigure(errors="backslashreplace")
     parser = argparse.ArgumentParser(prog="mpnb", description="Multiprocessing for notebooks.")
     parser.add_argument("--version", action="version", version=f"mpnb {mpnb.__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for name, module, text in [
         ("demo", demo, "run an example notebook in a real kernel, and show its output"),
         ("check", check, "say what in a notebook will break on Windows, macOS or Python 3.14"),
+        ("run", run, "run a script or a notebook with mpnb on, so that it needs no main guard"),
+        ("export", export, "write a notebook as a script that plain python can run"),
+        ("autoload", autoload, "load mpnb in every kernel, or stop doing so"),
     ]:
         command = commands.add_parser(name, help=text, description=text)
         module.add_arguments(command)
@@ -42,6 +47,11 @@ def main(arguments: list[str] | None = None) -> int:
     command.add_argument("--full", action="store_true", help="also test each part of mpnb")
     command.set_defaults(action=_doctor)
     parsed = parser.parse_args(arguments)
+    if parsed.action is run.run:  # The streams and Ctrl-C are the script's own.
+        return int(run.run(parsed))
+    for stream in sys.stdout, sys.stderr:
+        if isinstance(stream, io.TextIOWrapper):  # A Windows pipe cannot show every character.
+            stream.reconfigure(errors="backslashreplace")
     try:
         return int(parsed.action(parsed))
     except KeyboardInterrupt:

@@ -91,14 +91,18 @@ def publish(name: str, value: object) -> None:
             warm.prepare()
 
 
+def check_name(name: str) -> None:
+    if name not in _NAMES:
+        nearest = difflib.get_close_matches(name.lower(), _NAMES, 1, 0.5)
+        hint = f"Did you mean {nearest[0]!r}?" if nearest else f"It has: {', '.join(_NAMES)}."
+        raise TypeError(f"mpnb has no setting {name!r}. {hint}")
+
+
 def checked(settings: dict[str, Any]) -> dict[str, Any]:
     """As `%config` would hold them. Nothing is changed, so one bad setting applies none."""
     scratch = Mpnb()
     for name, value in settings.items():
-        if name not in _NAMES:
-            nearest = difflib.get_close_matches(name.lower(), _NAMES, 1, 0.5)
-            hint = f"Did you mean {nearest[0]!r}?" if nearest else f"It has: {', '.join(_NAMES)}."
-            raise TypeError(f"mpnb has no setting {name!r}. {hint}")
+        check_name(name)
         try:
             setattr(scratch, name, value)
         except TraitError as error:

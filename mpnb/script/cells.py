@@ -24,13 +24,13 @@ if TYPE_CHECKING:
 def cell(number: int) -> None:
     """A notebook's cell begins: living pools will catch up, and the last cell's figures close."""
     if tracker.number is None:
-        _be_like_a_kernel()
+        be_like_a_kernel()
     if inline := sys.modules.get(INLINE_BACKEND.removeprefix("module://")):
         inline.flush_figures()
     tracker.next_cell(number)
 
 
-def _be_like_a_kernel() -> None:
+def be_like_a_kernel() -> None:
     os.environ.setdefault("MPLBACKEND", INLINE_BACKEND)  # `plt.show()` must not wait for anyone.
     sys.path.insert(1, "")
     main = sys.modules["__main__"]

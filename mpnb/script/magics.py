@@ -15,7 +15,7 @@ from typing import Any
 from mpnb.workers.output import pump
 
 INLINE_BACKEND = "module://matplotlib_inline.backend_inline"
-_IN_A_PAGE = {"", "inline", "notebook", "nbagg", "widget", "ipympl"}
+IN_A_PAGE = {"", "inline", "notebook", "nbagg", "widget", "ipympl"}
 _WINDOWS = {"qt": "qtagg", "qt5": "qt5agg", "qt6": "qtagg", "tk": "tkagg", "osx": "macosx"}
 _earlier_folders: list[str] = []
 
@@ -49,33 +49,33 @@ def _run(command: str, **options: Any) -> subprocess.CompletedProcess[Any]:
     return subprocess.run(command, shell=True, executable=own_shell, **options)
 
 
-def _output_of(command: str) -> str:
-    options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "errors": "replace"}
-    return str(_run(command, **options).stdout)
+def _read(command: str) -> subprocess.CompletedProcess[str]:
+    return _run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, errors="replace")
 
 
-def _system(command: str) -> None:
+def system(command: str) -> int:
     if sys.stdout is sys.__stdout__:
-        _run(command)
-    else:  # As under `%%capture`.
-        print(_output_of(command), end="")
+        return _run(command).returncode
+    done = _read(command)  # As under `%%capture`.
+    print(done.stdout, end="")
+    return done.returncode
 
 
 def shell(command: str) -> None:
     """`!command`. As in a notebook, its failure is not an error."""
-    _system(_expand(command))
+    system(_expand(command))
 
 
 def shell_output(command: str) -> Any:
     """`lines = !command`"""
     from IPython.utils.text import SList
 
-    return SList(_output_of(_expand(command)).splitlines())
+    return SList(_read(_expand(command)).stdout.splitlines())
 
 
 def pip(arguments: str) -> None:
     """`%pip`"""
-    _system(f'"{sys.executable}" -m pip {_expand(arguments)}')
+    system(f'"{sys.executable}" -m pip {_expand(arguments)}')
 
 
 def run_with(program: str, body: str) -> None:
@@ -118,7 +118,7 @@ def matplotlib(backend: str = "") -> None:
     import matplotlib
 
     backend = backend.lower()
-    matplotlib.use(INLINE_BACKEND if backend in _IN_A_PAGE else _WINDOWS.get(backend, backend))
+    matplotlib.use(INLINE_BACKEND if backend in IN_A_PAGE else _WINDOWS.get(backend, backend))
     matplotlib.interactive(True)
 
 

@@ -12,7 +12,7 @@ from mpnb.cli.check import platforms
 from mpnb.cli.check.analysis import analyse
 from mpnb.cli.check.command import check
 from mpnb.cli.check.findings import Report
-from mpnb.cli.check.reading import Cell
+from mpnb.cli.reading import Cell
 
 ROOT = Path(__file__).parents[2]
 WINDOWS, MACOS, LINUX = EVERYWHERE = "Windows", "macOS", "Linux with Python 3.14"

@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 import mpnb.cli.check
-from mpnb.cli.check.reading import MAX_MEGABYTES
+from mpnb.cli.reading import MAX_MEGABYTES
 from tests.kernel import running, wait_until
 
 DEFINE = "import multiprocessing as mp\n\ndef carré(x):\n    return x * x"

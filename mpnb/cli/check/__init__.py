@@ -1,7 +1,7 @@
 """`mpnb check`: what in a notebook will break on Windows, on macOS or on Python 3.14.
 
 command                           takes each file through the steps below
-reading, parsing                  a file becomes cells, and a cell becomes a syntax tree
+parsing                           a cell becomes a syntax tree
 analysis                          follows the cells once for each of `platforms`
 running                           `--run`
 findings, reporting               what is said, as text or JSON

@@ -9,11 +9,11 @@ from mpnb.cli.check.findings import Finding, Place, Report
 from mpnb.cli.check.handovers import Handovers
 from mpnb.cli.check.parsing import ParsedCell, parse
 from mpnb.cli.check.platforms import PLATFORMS, Platform
-from mpnb.cli.check.reading import Cell
 from mpnb.cli.check.values import Scope
+from mpnb.cli.reading import Cell
 
 IGNORE = re.compile(r"#\s*mpnb:\s*ignore\b")
-LOADS_MPNB = re.compile(r"(?m)^\s*%(re)?load_ext +mpnb\b")
+LOADS_MPNB = re.compile(r"(?m)^\s*(%(re)?load_ext +mpnb|mpnb\.enable)\b")
 
 
 def analyse(cells: list[Cell], report: Report) -> None:

@@ -8,7 +8,7 @@ from pathlib import Path
 from mpnb.cli.check import reporting
 from mpnb.cli.check.analysis import analyse
 from mpnb.cli.check.findings import CannotCheck, Report
-from mpnb.cli.check.reading import read_cells
+from mpnb.cli.reading import CannotRead, read_cells
 
 INTERRUPTED = 130
 
@@ -33,13 +33,15 @@ def check_all(names: list[str], timeout: float | None, as_json: bool) -> int:
 def check(path: Path, timeout: float | None = None) -> Report:
     report = Report(str(path))
     try:
-        cells = read_cells(path)
+        if os.path.isdir(path):
+            raise CannotCheck("this folder holds no notebooks")
+        cells = [cell for cell in read_cells(path, "checked") if cell.runs]
         analyse(cells, report)
         if timeout is not None:
             from mpnb.cli.check.running import run_cells  # Only a run needs jupyter_client.
 
             run_cells(cells, path.absolute().parent, timeout, report)
-    except CannotCheck as error:
+    except (CannotRead, CannotCheck) as error:
         report.error = str(error)
     return report
 

@@ -130,6 +130,8 @@ class Handovers(Crossing):
             return UNKNOWN
         elif name.endswith(("extension_manager.load_extension", "mpnb.load_ipython_extension")):
             self.loaded |= package == "mpnb" or first == Constant("mpnb")
+        elif name == "mpnb.enable":
+            self.loaded = True
         elif name == "mpnb.single_process":
             switch = self._made(function, arguments, place)
             switch.attributes["before"] = Constant(self.single_process)

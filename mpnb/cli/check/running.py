@@ -13,8 +13,8 @@ from pathlib import Path
 from typing import Any
 
 from mpnb.cli.check.findings import LOAD_FIX, CannotCheck, Finding, Report
-from mpnb.cli.check.reading import Cell
 from mpnb.cli.kernel import Content, DidNotStart, Kernel
+from mpnb.cli.reading import Cell
 
 PROBE_SECONDS = 30
 INTERRUPT_SECONDS = 3

@@ -1,0 +1,152 @@
+"""What each magic becomes in a script. Text from the notebook goes in only as a literal."""
+
+from __future__ import annotations
+
+import ast
+import re
+from collections.abc import Callable
+
+from mpnb.ipython.config import check_name
+
+TO_THE_CELLS_END = "spawn_safe", "single_process"
+_ALIASES = "ls", "cat", "cp", "mv", "rm", "mkdir", "rmdir"
+_TIMEIT = re.compile(r"(?s)((?:-[nr] ?\d+(?:\s+|$))*)(.*)")
+_PAGE_SETTINGS = re.compile(r"(InlineBackend|Completer|IPCompleter)\.")
+
+
+class CannotExport(Exception):
+    """The message follows the cell's number."""
+
+
+class NotNeeded(Exception):
+    """It serves only someone who is working in the notebook."""
+
+
+def literal(text: str) -> str:
+    if not re.search(r'["\\]', text) and text.replace("\n", "").isprintable():
+        return f'"""\\\n{text}"""' if "\n" in text else f'"{text}"'
+    return repr(text)
+
+
+def _call(function: str, *texts: str, **options: object) -> str:
+    arguments = [*map(literal, texts), *(f"{name}={value}" for name, value in options.items())]
+    return f"mpnb.script.{function}({', '.join(arguments)})"
+
+
+def _given(line: str) -> list[str]:
+    return [line] if line else []
+
+
+def _no_options(magic: str, line: str) -> str:
+    if re.match(r"--?[a-zA-Z0-9]", line):
+        raise CannotExport(f"`{magic}` cannot be exported with the option {line.split()[0]}")
+    return line
+
+
+def _extension(magic: str, line: str) -> str:
+    name = line.partition("#")[0].strip()
+    if name == "autoreload":
+        raise NotNeeded
+    if name != "mpnb":
+        raise CannotExport(f"`%{magic} {name}` needs IPython")
+    return _call("unload") if magic == "unload_ext" else "mpnb.enable()"
+
+
+def _config(line: str) -> str:
+    if _PAGE_SETTINGS.match(line):
+        raise NotNeeded
+    match ast.parse(line).body:
+        case [ast.Assign([ast.Attribute(ast.Name("Mpnb"), name)], value)]:
+            try:
+                check_name(name)
+            except TypeError as error:
+                raise CannotExport(str(error)) from None
+            return f"mpnb.enable({name}={ast.get_source_segment(line, value)})"
+    raise CannotExport(f"`%config {line}` needs IPython")
+
+
+def _mpnb(line: str) -> str:
+    if line.split()[:1] == ["debug"]:
+        raise CannotExport("`%mpnb debug` needs IPython's debugger")
+    return _call("command", *_given(line))
+
+
+def _cd(line: str) -> str:
+    if quiet := re.match(r"-q\s+", line):
+        return _call("cd", _no_options("%cd", line[quiet.end() :]), quiet=True)
+    return _call("cd", *_given(_no_options("%cd", line)))
+
+
+def _timeit(magic: str, line: str, body: str | None = None) -> str:
+    found = _TIMEIT.fullmatch(line)
+    assert found
+    names = {"n": "number", "r": "repeat"}
+    options = {names[flag]: int(count) for flag, count in re.findall(r"-(\w) ?(\d+)", found[1])}
+    code = [*_given(body or ""), *_given(_no_options(magic, found[2]))]
+    for part in code:
+        ast.parse(part)
+    return _call("timeit", *code, **options)
+
+
+def _not_needed(_line: str) -> str:
+    raise NotNeeded
+
+
+_LINE_MAGICS: dict[str, Callable[[str], str]] = {
+    "mpnb": _mpnb,
+    "config": _config,
+    "cd": _cd,
+    "pwd": lambda _: '__import__("os").getcwd()',
+    "env": lambda line: _call("env", *_given(line)),
+    "set_env": lambda line: _call("env", line),
+    "matplotlib": lambda line: _call(
+        "matplotlib", *_no_options("%matplotlib", line.partition("#")[0]).split()
+    ),
+    "pip": lambda line: _call("pip", line),
+    "sx": lambda line: _call("shell_output", line),
+    "timeit": lambda line: _timeit("%timeit", line),
+    "autoreload": _not_needed,
+    "aimport": lambda line: f"import {line}" if line and "-" not in line else _not_needed(line),
+}
+
+
+def line_magic(name: str, line: str) -> str:
+    line = line.strip()
+    if name in ("load_ext", "reload_ext", "unload_ext"):
+        return _extension(name, line)
+    if name in _ALIASES:
+        return shell(f"{name} {line}".strip())
+    if name in ("pinfo", "pinfo2"):
+        raise CannotExport(f"`{line}?` needs IPython")
+    if name not in _LINE_MAGICS:
+        raise CannotExport(f"`%{name}` needs IPython")
+    return _LINE_MAGICS[name](line)
+
+
+def shell(command: str, *, keeps_output: bool = False) -> str:
+    return _call("shell_output" if keeps_output else "shell", command)
+
+
+def cell_magic(name: str, line: str, body: str) -> tuple[str, bool]:
+    """Its code, and whether the body follows as Python: indented, if the code ends in a colon."""
+    line, words = line.strip(), line.partition("#")[0].split()
+    if name in TO_THE_CELLS_END:
+        if name == "single_process" and line:
+            raise CannotExport("`%%single_process` takes no arguments")
+        return _call(name, *_given(line)), True
+    if name == "time" and not words:
+        return f"with {_call('time')}:", True
+    if name == "capture":
+        streams = {s: False for s in ("stdout", "stderr") if f"--no-{s}" in words}
+        names = [w for w in words if w not in ("--no-stdout", "--no-stderr", "--no-display")]
+        if len(names) < 2 and all(map(str.isidentifier, names)):
+            return " as ".join([f"with {_call('capture', **streams)}", *names]) + ":", True
+    if name == "timeit":
+        return _timeit("%%timeit", line, body), False
+    if name in ("writefile", "file"):
+        file, appends = re.subn(r"(?:^|\s+)(?:-a|--append)(?:\s+|$)", "", line)
+        options = {"append": True} if appends else {}
+        return _call("writefile", _no_options("%%writefile", file), body, **options), False
+    if name in ("bash", "sh") and not words:
+        return _call("run_with", name, body), False
+    raise CannotExport(f"`{f'%%{name} {line}'.strip()}` needs IPython")

@@ -1,0 +1,140 @@
+"""Takes the cells out of a notebook file, for `check`, `run` and `export`.
+
+nbformat is given only the fields that hold a cell's text. A notebook whose outputs or metadata
+would fail its validation still opens in Jupyter, so it is read all the same.
+"""
+
+import json
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+MAX_MEGABYTES = 200
+CELL_TYPES = "code", "markdown", "raw", "heading", "html"
+
+
+class CannotRead(Exception):
+    """The message is one line, and follows the path."""
+
+
+@dataclass(frozen=True)
+class Cell:
+    number: int
+    source: str
+    may_fail: bool = False  # Its author shows a failure on purpose.
+    runs: bool = True  # Not if it is text, or is tagged to be left out.
+
+
+def read_cells(path: Path, purpose: str) -> list[Cell]:
+    """Those that are not empty. `purpose` ends the sentence "only Python can be"."""
+    notebook = _parse(_read(path))
+    version = _field(notebook, "nbformat")
+    if version is None:
+        raise CannotRead("not a notebook: it is JSON, but has no nbformat version")
+    if version not in (3, 4):
+        raise CannotRead(f"nbformat {version!r:.20} is not supported, only 3 and 4")
+    if version == 3:
+        cells = [cell for sheet in _list(notebook, "worksheets") for cell in _list(sheet, "cells")]
+    else:
+        cells = _list(notebook, "cells")
+    if "python" not in (language := _language(notebook, cells)).lower():
+        raise CannotRead(f"this notebook is in {language}, and only Python can be {purpose}")
+
+    bare = [_bare(cell, number, version) for number, cell in enumerate(cells, 1)]
+    found = []
+    for number, cell in enumerate(_as_version_4(bare, version), 1):
+        source = re.sub(r"\r\n?", "\n", cell.source).removeprefix("\ufeff")
+        if source.strip():
+            found.append(
+                Cell(number, source, "raises-exception" in cell.metadata.tags, _runs(cell))
+            )
+    return found
+
+
+def _runs(cell: Any) -> bool:
+    return cell["cell_type"] == "code" and "skip-execution" not in cell["metadata"]["tags"]
+
+
+def _bare(cell: Any, number: int, version: int) -> dict[str, Any]:
+    """The cell without what nbformat need not see, and could trip over."""
+    kind, tags = _field(cell, "cell_type"), _field(cell, "metadata", "tags")
+    if kind not in CELL_TYPES:  # To pass over it could hide code.
+        raise CannotRead(f"not a valid notebook: cell {number} has cell_type {kind!r:.20}")
+    tags = [tag for tag in tags if isinstance(tag, str)] if isinstance(tags, list) else []
+    level = cell["level"] if cell.get("level") in range(1, 7) else 1
+    bare = {"cell_type": kind, "metadata": {"tags": tags}, "outputs": [], "level": int(level)}
+    key = "input" if (version, kind) == (3, "code") else "source"
+    source = "" if cell.get(key) is None else cell[key]
+    if not all(isinstance(line, str) for line in (source if type(source) is list else [source])):
+        if _runs(bare):
+            raise CannotRead(f"not a valid notebook: the source of cell {number} is not text")
+        source = ""
+    return bare | {key: source}
+
+
+def _as_version_4(cells: list[dict[str, Any]], version: int) -> list[Any]:
+    """`nbformat.reads` and `nbformat.convert` would validate, so this takes their other steps."""
+    from nbformat import v3, v4  # It is slow to import.
+    from nbformat.v4.convert import upgrade_cell
+
+    if version == 4:
+        return list(v4.to_notebook_json({"cells": cells, "metadata": {}}).cells)
+    [sheet] = v3.to_notebook_json({"worksheets": [{"cells": cells}], "metadata": {}}).worksheets
+    return list(map(upgrade_cell, sheet.cells))
+
+
+def _read(path: Path) -> bytes:
+    limit = MAX_MEGABYTES * 1_000_000
+    try:
+        if path.is_dir():
+            raise CannotRead("this is a folder, not a notebook")
+        with path.open("rb") as file:
+            # A pipe has no size to ask for, so the read is bounded too.
+            if path.stat().st_size > limit or len(content := file.read(limit + 1)) > limit:
+                raise CannotRead(f"over the limit of {MAX_MEGABYTES} MB: clear its outputs first")
+    except OSError as error:
+        raise CannotRead(f"cannot be read: {error.strerror}") from None
+    return content
+
+
+def _parse(content: bytes) -> Any:
+    try:
+        return json.loads(content)  # Given bytes, it recognises a BOM and UTF-16.
+    except UnicodeDecodeError:
+        reason = "it is not UTF-8 text"
+    except json.JSONDecodeError as error:
+        if not content.strip():
+            reason = "the file is empty"
+        elif re.search(rb"(?m)^<{7} ", content):
+            reason = "it holds an unresolved merge conflict"
+        elif content.startswith(b"version https://git-lfs"):
+            reason = "it is a Git LFS pointer (run `git lfs pull`)"
+        else:
+            reason = f"it is not valid JSON (line {error.lineno}, column {error.colno})"
+    except (ValueError, RecursionError):
+        reason = "its JSON is too deeply nested, or has a number that is too long"
+    raise CannotRead(f"not a notebook: {reason}")
+
+
+def _language(notebook: Any, cells: list[Any]) -> str:
+    claims = [
+        _field(notebook, "metadata", "kernelspec", "language"),
+        _field(notebook, "metadata", "language_info", "name"),
+        _field(notebook, "metadata", "language"),
+    ]
+    if notebook["nbformat"] == 3:
+        claims += [_field(cell, "language") for cell in cells]
+    return next((each for each in claims if each and isinstance(each, str)), "python")
+
+
+def _field(data: Any, *keys: str) -> Any:
+    for key in keys:
+        data = data.get(key) if isinstance(data, dict) else None
+    return data
+
+
+def _list(data: Any, key: str) -> list[Any]:
+    if not isinstance(found := _field(data, key), list):
+        raise CannotRead(f"not a valid notebook: it has no list of {key}")
+    return found

@@ -1,0 +1,106 @@
+"""Runs a notebook's cells in an IPython shell that has this process's own streams."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from IPython.core.displayhook import DisplayHook
+from IPython.core.interactiveshell import InteractiveShell
+from traitlets.config import Config
+
+from mpnb.base.host import host
+from mpnb.cli.export.translation import shows_value
+from mpnb.cli.reading import Cell, read_cells
+from mpnb.script import cells as like_a_kernel
+from mpnb.script import enabling, magics
+
+
+class _Values(DisplayHook):  # type: ignore[misc]
+    """A cell's value, with no `Out[3]:` before it."""
+
+    is_shown = False
+
+    def write_output_prompt(self) -> None: ...
+    def finish_displayhook(self) -> None:
+        self._is_active = False
+
+    def write_format_data(self, data: dict[str, Any], *_: object, **__: object) -> None:
+        if self.is_shown and "text/plain" in data:
+            print(data["text/plain"])
+
+
+class _Shell(InteractiveShell):  # type: ignore[misc]
+    def system(self, command: str) -> None:
+        self.user_ns["_exit_code"] = magics.system(self.var_expand(command, depth=1))
+
+    def enable_gui(self, gui: str | None = None) -> None: ...
+
+    def enable_matplotlib(self, gui: str | None = None) -> Any:
+        return super().enable_matplotlib("inline" if (gui or "") in magics.IN_A_PAGE else gui)
+
+    def init_user_ns(self) -> None:
+        super().init_user_ns()
+        for name in "exit", "quit":  # IPython's own only ask a front end to leave.
+            self.user_ns[name] = self.user_ns_hidden[name] = sys.exit
+
+    def showtraceback(self, *args: Any, **options: Any) -> None:
+        if not isinstance(sys.exception(), SystemExit):
+            with contextlib.redirect_stdout(sys.stderr):
+                super().showtraceback(*args, **options)
+
+    def showsyntaxerror(self, *args: Any, **options: Any) -> None:
+        with contextlib.redirect_stdout(sys.stderr):
+            super().showsyntaxerror(*args, **options)
+
+    def _showtraceback(self, kind: Any, error: Any, lines: list[str]) -> None:
+        print("\n".join(line.rstrip("\n") for line in lines), file=sys.stderr)
+
+
+def load(path: Path) -> Callable[[], int]:
+    return functools.partial(_run, [cell for cell in read_cells(path, "run") if cell.runs])
+
+
+def _start_shell() -> Any:
+    """It has none of the user's profile, as a nightly job on another machine would not."""
+    config = Config({"HistoryManager": {"enabled": False}})
+    shell = _Shell.instance(config=config, displayhook_class=_Values, colors="nocolor")
+    shell.InteractiveTB.set_mode("Plain")
+    like_a_kernel.be_like_a_kernel()
+    host.limits_output = False
+    enabling.enable()
+    enabling.watch_exit()
+    load_ext = shell.find_line_magic("load_ext")
+
+    def load_quietly(name: str) -> None:
+        """IPython would print that mpnb is loaded already."""
+        if name.strip() not in shell.extension_manager.loaded:
+            load_ext(name)
+
+    shell.register_magic_function(load_quietly, "line", "load_ext")
+    return shell
+
+
+def _run(cells: list[Cell]) -> int:
+    shell = _start_shell()
+    for cell in cells:
+        # Tracebacks name a cell by its count and mpnb by the history. Both get its position.
+        shell.execution_count = cell.number
+        for history in (
+            shell.history_manager.input_hist_parsed,
+            shell.history_manager.input_hist_raw,
+        ):
+            history += [""] * (cell.number - len(history))
+        shell.displayhook.is_shown = shows_value(cell.source)
+        result = shell.run_cell(cell.source, store_history=True)
+        error = result.error_before_exec or result.error_in_exec
+        if isinstance(error, SystemExit | KeyboardInterrupt):
+            sys.excepthook = lambda *_: None  # The shell has shown it.
+            raise error
+        if error is not None and not cell.may_fail:
+            return 1
+    return 0
