@@ -68,6 +68,7 @@ class _Written(NamedTuple):
 
 _files = _Files()
 _written: dict[tuple[int, int], _Written] = {}  # By address and size.
+packed_containers: dict[int, Any] = {}  # `state.containers` fills it. Each has a `size`.
 
 
 def _forget(
@@ -123,11 +124,25 @@ class Copies:
 
 
 def reusable_bytes() -> int:
-    return sum(size for _, size in list(_written))
+    containers = sum(packed.size for packed in list(packed_containers.values()))
+    return containers + sum(size for _, size in list(_written))
 
 
 def forget_written() -> None:
     _written.clear()
+    packed_containers.clear()
+
+
+def write(data: bytes) -> tuple[Handle, int]:
+    """Returns the file that has them, and their offset."""
+    return _files.write(ctypes.cast(ctypes.c_char_p(data), ctypes.c_void_p).value or 0, len(data))
+
+
+def mapped(pickler: BasePickler, file: Handle, offset: int, size: int) -> Call:
+    lent = pickler.once(file, lambda: pickler.lend(file))
+    pickler.size += size
+    # Only one process will ever read a message, so its pages need no copy when it writes.
+    return Call(_map, lent, size, offset, pickler.is_state)
 
 
 def block(
@@ -144,13 +159,9 @@ def block(
                 file, offset = _write_or_reuse(owner, address, size)
             else:
                 file, offset = pickler.once(_Files, _Files).write(address, size)
-            lent = pickler.once(file, lambda: pickler.lend(file))
+            return mapped(pickler, file, offset, size)
         except OSError:
             logger.debug("No shared memory for %d bytes: they go inline.", size, exc_info=True)
-        else:
-            pickler.size += size
-            # Only one process will ever read a message, so its pages need no copy when it writes.
-            return Call(_map, lent, size, offset, pickler.is_state)
     return bytearray(bytes_at(address, size)) if size else bytearray()
 
 

@@ -3,6 +3,7 @@
 payloads                  tasks, results and queue items, which name the globals that they need
 sender, global_pickler    in the kernel: each global pickled once for a group of workers
 pickled_globals           those pickles, and the snapshot of them that a task sees
+containers/               long lists and dicts, packed and unpacked once while they are unchanged
 receiver                  in a worker: binds them in `__main__`, and asks for those that it lacks
 imports, modules/         what the cells imported, and what has changed in it since
 settings                  the table of what only C code keeps

@@ -15,13 +15,15 @@ from mpnb.serialize.calls import Call, Reduction
 from mpnb.serialize.iterative import ChangedMeanwhile, IterativePickler
 from mpnb.serialize.pickler import Pickler, Writer
 from mpnb.serialize.spans import Span
+from mpnb.state.containers.contents import CONTAINERS, LONG, MUTABLE
+from mpnb.state.containers.packed import PackedContainer, find_or_pack
 from mpnb.state.modules.sender import ModulesSender
 from mpnb.state.modules.updates import Update
 from mpnb.state.pickled_globals import CellModules, PickledGlobal, Reference, SentGlobals
 from mpnb.state.receiver import global_value, resolve
 
-_UNTRACKED = paths.ATOMS | {tuple, frozenset, type}
-_CONTAINERS = {list, dict, set}
+_UNTRACKED = paths.ATOMS | {type}
+_MOST_NESTED = 16  # Each later list, dict and set is looked for in every one of them.
 _WORTH_WATCHING = 16
 _INTERNED_AT_MOST = 64
 
@@ -57,8 +59,10 @@ class GlobalPickler(Pickler):
 
     def pack_global(self) -> PickledGlobal:
         data = self.pack()
-        objects = list(self.met.values())
-        return PickledGlobal(self, data, self.needs, self.definitions, objects, self.sent.round)
+        objects, containers = list(self.met.values()), list(self._containers.values())
+        return PickledGlobal(
+            self, data, self.needs, self.definitions, objects, containers, self.sent.round
+        )
 
     def note_device_tensor(self, path: str) -> None:
         self.sent.device_paths.append(path)
@@ -69,6 +73,8 @@ class GlobalPickler(Pickler):
         self.needs: set[PickledGlobal] = set()
         self.definitions: dict[str, Any] = {}
         self._stand_ins: dict[int, Call] = {}
+        self._containers: dict[int, PackedContainer] = {}
+        self._nested: list[PackedContainer] = []
         self._interned: dict[str, bytes] = {}
         self._may_alias: dict[PickledGlobal, bool] = {}
         self._watched: list[tuple[Any, Any]] | None = None  # Containers, each with a copy.
@@ -89,7 +95,7 @@ class GlobalPickler(Pickler):
         kind = type(value)
         if kind is str and self._is_update and not self._listing:
             return self._as_interned(value)
-        if self._listing or (kind in _UNTRACKED and not (kind is tuple and self._knows(id(value)))):
+        if kind in _UNTRACKED or self._listing:
             return None
         if kind is Reference:
             self.needs.add(value.pickled)
@@ -102,18 +108,55 @@ class GlobalPickler(Pickler):
         ):
             self.met[key] = value
             return (call,)
-        if kind is tuple:
+        if (kind is tuple or kind is frozenset) and len(value) < LONG:
             return None
         if (pickled := self.sent.owners.get(key)) and self._can_alias(pickled):
             self.needs.add(pickled)
             return pickled.key, pickled.places[key]
+        if (self._nested or self.sent.nested) and kind in MUTABLE and (part := self._part(key)):
+            return part
         if kind is object and (name := self.sent.inherited_name_of(value)):
             return (Call(global_value, name),)
         if kind is dict and self._last is not self._looked_into and self._is_attributes(value):
             return None
-        if kind in _CONTAINERS and self._watched is not None and key not in self.met:
-            self._watch(value)
+        if kind in CONTAINERS:
+            if len(value) >= LONG and (call := self._long_container(value)):
+                return (call,)
+            if self._watched is not None and kind in MUTABLE and key not in self.met:
+                self._watch(value)
         self.met[key] = value
+        return None
+
+    def _long_container(self, value: Any) -> Call | None:
+        key = id(value)
+        if key not in self.met and not (self.dry or self.limit or self._is_update):
+            if not (packed := find_or_pack(value, self._are_unmet, self._knows)):
+                return None
+            self._containers[key], parts = packed, packed.stand_in(self)
+            self.met[key], self._stand_ins[key] = value, Call(operator.getitem, parts, -1)
+            if packed.is_nested:
+                self._nested.append(packed)
+                self.met[id(packed)], self._stand_ins[id(packed)] = packed, parts
+        return self._stand_ins[key] if key in self._containers else None
+
+    def _are_unmet(self, places: dict[int, int]) -> bool:
+        """Whether workers get the containers of these ids in no other way."""
+        if len(places) > 1 and len(self._nested) + len(self.sent.nested) >= _MOST_NESTED:
+            return False
+        others = [packed.places for packed in (*self._nested, *self.sent.nested)]
+        tables: list[dict[int, Any]] = [self.met, self.sent.owners, *others]
+        are_new = all(places.keys().isdisjoint(table.keys()) for table in tables)
+        return are_new and not any(map(self._knows, places))
+
+    def _part(self, key: int) -> tuple[object, ...] | None:
+        """A reference to a list, dict or set that is inside a long container."""
+        for packed in self._nested:
+            if key in packed.places and key != id(packed.root):
+                return (Call(operator.getitem, self._stand_ins[id(packed)], packed.places[key]),)
+        for packed, pickled in self.sent.nested.items():
+            if key in packed.places and self._can_alias(pickled):
+                self.needs.add(pickled)
+                return pickled.key, pickled.places[id(packed)], packed.places[key]
         return None
 
     def _as_interned(self, text: str) -> bytes | None:

@@ -14,6 +14,7 @@ from mpnb.namespace.bytecode import Reads
 from mpnb.serialize import inspection, paths
 from mpnb.serialize.base_pickler import BasePickler
 from mpnb.serialize.calls import Call
+from mpnb.state.containers.packed import PackedContainer, tokens_for_workers
 from mpnb.state.receiver import Bound, Label, Manifest, Pickle, Withheld
 
 _keys = itertools.count(1)
@@ -27,6 +28,7 @@ class PickledGlobal:
         needs: set[PickledGlobal],
         definitions: dict[str, Any],
         objects: list[Any],
+        containers: list[PackedContainer],
         submit: int,
     ) -> None:
         self.key = next(_keys)
@@ -36,6 +38,7 @@ class PickledGlobal:
         self.shares, self.kept = pickler.shares, pickler.kept
         # The sender's own objects, kept so that later pickles can refer to them.
         self.root, self.objects, self.spans = pickler.root, objects, pickler.spans
+        self.containers = containers
         self.fingerprint: bytes | None = None
         self.clock = 0
 
@@ -100,6 +103,7 @@ class GlobalsSnapshot:
                 if b.serial and not (b.pickled or b.inherited)
             },
             asks=self.asks or any(b.refusal and not b.candidate for _, b in bindings),
+            containers=tokens_for_workers(),
         )
 
     @cached_property
@@ -132,6 +136,7 @@ class SentGlobals:
         self.inherited, self.dry = inherited, dry
         self.round = 0
         self.owners: dict[int, PickledGlobal] = {}  # Of the objects that have been pickled, by id.
+        self.nested: dict[PackedContainer, PickledGlobal] = {}  # Their parts are not among those.
         self.definers: dict[str, PickledGlobal] = {}
         self.with_memory: list[PickledGlobal] = []
         self.device_paths: list[str] = []  # Of the tensors in it that are not on the CPU.

@@ -22,6 +22,7 @@ from mpnb.namespace import identity, scripts, serials
 from mpnb.namespace.scripts import variables
 from mpnb.serialize import definitions
 from mpnb.serialize.os_handles import with_handles
+from mpnb.state.containers import unpacked
 from mpnb.system import Handle
 
 
@@ -55,6 +56,7 @@ class Manifest(NamedTuple):
     labels: dict[int, Label]
     withheld: dict[str, Withheld]
     asks: bool
+    containers: frozenset[str]  # The tokens of those that are worth keeping for a later life.
 
 
 class FetchGlobals(Request[Manifest]):
@@ -77,8 +79,10 @@ class _Unpickler(pickle.Unpickler):
             return sys.intern(reference.decode(errors="surrogatepass"))
         if len(reference) == 1:  # A stand-in, which has already turned into the real thing.
             return reference[0]
-        key, index = reference
+        key, index, *inner = reference
         root, objects = receiver.loaded[key]
+        if inner:  # Its place in a long container.
+            return objects[index][inner[0]]
         return root if index is None else objects[index]
 
 
@@ -154,6 +158,7 @@ class GlobalsReceiver:
 
     def _expect(self, manifest: Manifest, *, rebinding: bool) -> None:
         self.labels |= manifest.labels
+        unpacked.keep_only(manifest.containers)
 
         def is_due(name: str, serial: int, key: int | None = None) -> bool:
             is_same = key is None or self._bound.get(name, key) == key

@@ -23,6 +23,7 @@ from mpnb.serialize import inspection, paths
 from mpnb.serialize.base_pickler import TooLarge
 from mpnb.serialize.spans import Spans
 from mpnb.state import imports, settings
+from mpnb.state.containers.packed import release_unwanted
 from mpnb.state.global_pickler import GlobalPickler
 from mpnb.state.modules import import_hook, updates
 from mpnb.state.modules.sender import ModulesSender
@@ -225,6 +226,9 @@ class GlobalsSender(SentGlobals):
         self.by_key[pickled.key] = pickled
         self.owners.update(dict.fromkeys(pickler.met, pickled))
         self.definers.update(dict.fromkeys(pickled.definitions, pickled))
+        self.nested.update((packed, pickled) for packed in pickled.containers if packed.is_nested)
+        if pickled.containers:  # One cell may make a new list for each epoch.
+            release_unwanted()
         if pickled.spans:
             self.with_memory.append(pickled)
         return pickled
@@ -438,10 +442,13 @@ class GlobalsSender(SentGlobals):
         for value in pickled.objects:
             if self.owners.get(id(value)) is pickled:
                 del self.owners[id(value)]
+        for packed in pickled.containers:
+            if self.nested.get(packed) is pickled:
+                del self.nested[packed]
         if pickled in self.with_memory:
             self.with_memory.remove(pickled)
         pickled.root, pickled.objects, pickled.fingerprint = None, [], None
-        pickled.spans = Spans()
+        pickled.spans, pickled.containers = Spans(), []
         vars(pickled).pop("places", None)
 
     def reached(self, roots: Iterable[str]) -> dict[str, Binding]:
@@ -493,6 +500,7 @@ class GlobalsSender(SentGlobals):
         for name, binding in self.bindings.items():
             if binding.pickled and name[0] != "<" and serials.serial(name) != binding.serial:
                 self._disown(binding.pickled)
+                self._staleness.sent_values.pop(name, None)
 
 
 def _is_plainly_large(value: Any) -> bool:
@@ -511,3 +519,4 @@ def after_cell() -> None:
             finally:
                 sender.lock.release()
     serials.release(everything=not senders)
+    release_unwanted()

@@ -19,6 +19,8 @@ from mpnb.serialize import inspection, memory
 from mpnb.serialize.base_pickler import TooLarge
 from mpnb.serialize.blocks import Copies, Copy
 from mpnb.serialize.iterative import IterativePickler
+from mpnb.state.containers import packed
+from mpnb.state.containers.packed import PackedContainer
 from mpnb.system import Handle
 
 if TYPE_CHECKING:
@@ -73,14 +75,39 @@ _STATE_OF: dict[int, Callable[[Any], list[object]]] = {
 }
 
 
-class _Outliner(inspection.Fingerprinter):
-    """Lists large blocks of memory, and digests the rest."""
+class _Containers:
+    """Those of some packed containers that a value holds, and that are as they were packed."""
 
-    def __init__(self, limit: int | None) -> None:
+    def __init__(self, among: dict[int, PackedContainer]) -> None:
+        self.among, self.found = among, dict[int, PackedContainer]()
+
+    def persistent_id(self, value: object) -> int | None:
+        if (key := id(value)) in self.among and key not in self.found:
+            if _has_changed(self.among[key]):
+                del self.among[key]
+            else:
+                self.found[key] = self.among[key]
+        return key if key in self.found else None
+
+
+def _has_changed(container: PackedContainer) -> bool:
+    """Not if its items were only replaced with equal ones."""
+    if container.is_unchanged():
+        return False
+    return _outline(container.root, None) != _outline(container.copy(), None)
+
+
+class _Outliner(inspection.Fingerprinter):
+    """Lists large blocks of memory, passes over packed containers, and digests the rest."""
+
+    def __init__(self, limit: int | None, containers: _Containers | None) -> None:
         self.digest, self.blocks = inspection.Digest(limit), _Blocks()
+        self._containers = containers if containers and containers.among else None
         # No method of this pickler's, as that cycle would keep the value alive.
         super().__init__(self.digest, 5, buffer_callback=self.blocks.keeps_in_band)
         self.fast = limit is not None  # With no limit, only a memo ends a cycle.
+        if self._containers:
+            self.persistent_id = self._containers.persistent_id  # type: ignore[method-assign]
 
     def reducer_override(self, value: Any) -> Any:
         if (state_of := _STATE_OF.get(id(type(value)))) and id(value) not in self.seen:
@@ -91,6 +118,8 @@ class _Outliner(inspection.Fingerprinter):
     def dump_deep(self, value: object) -> None:
         writer: Any = IterativePickler(self.digest, 5, buffer_callback=self.blocks.keeps_in_band)
         writer.reducer_override = self.reducer_override
+        if self._containers:
+            writer.persistent_id = self._containers.persistent_id
         writer.dump(value)
 
     def large_memory(self, storage: Any, address: int, value: Any) -> Any:
@@ -105,31 +134,36 @@ class _Outliner(inspection.Fingerprinter):
         return str, (0 if tensor.is_inference() else tensor._version,)
 
 
-def _outline(value: object, limit: int | None) -> tuple[bytes, list[_Block]] | None:
-    outliner = _Outliner(limit)
+def _outline(
+    value: object, limit: int | None, containers: _Containers | None = None
+) -> tuple[bytes, list[_Block]] | None:
+    outliner = _Outliner(limit, containers)
     with log.ignoring(Exception, TooLarge, doing="comparing a global"):
         try:
             outliner.dump(value)
         except RecursionError:
             if limit:
                 return None
-            outliner = _Outliner(limit)
+            outliner = _Outliner(limit, containers)
             outliner.dump_deep(value)
         return outliner.digest.hash.digest(), [block for _, block in outliner.blocks.values()]
     return None
 
 
 class SentValue:
-    """What a value held, in a form that keeps none of it alive.
+    """What a value held, in a form that keeps none of it alive but its packed containers.
 
-    `lent` are the handles that it was packed with. A block that was written for the workers is
-    compared with that copy, which makes taking the snapshot almost free.
+    `lent` are the handles that it was packed with. A block or a container that was packed for the
+    workers is compared with that copy, which makes taking the snapshot almost free.
     """
 
     def __init__(self, value: object, lent: Iterable[Handle] = ()) -> None:
         self._limit: int | None = inspection.SMALL
+        self._containers: dict[int, PackedContainer] = {}
         if (outline := _outline(value, self._limit)) is None:
-            self._limit, outline = None, _outline(value, None)
+            containers = _Containers(packed.by_id())
+            self._limit, outline = None, _outline(value, None, containers)
+            self._containers = containers.found
         self._is_quick = bool(self._limit) and type(value) is not FunctionType
         self._digest = outline[0] if outline else None
         blocks = outline[1] if outline else []
@@ -145,7 +179,8 @@ class SentValue:
         """Unless it is `thorough`, this looks only at what is quick to compare."""
         if self._digest is None or not (thorough or self._is_quick):
             return False
-        if (outline := _outline(value, self._limit)) is None or outline[0] != self._digest:
+        outline = _outline(value, self._limit, _Containers(dict(self._containers)))
+        if outline is None or outline[0] != self._digest:
             return True
         return thorough and not all(map(_is_same, self._blocks, outline[1]))
 

@@ -1,0 +1,143 @@
+"""The bytes of long containers, kept for as long as the notebook has them unchanged."""
+
+from __future__ import annotations
+
+import functools
+import marshal
+import os
+import pickle
+import sys
+from collections.abc import Callable
+from itertools import chain
+from types import SimpleNamespace
+from typing import Any
+
+from mpnb.base import log, threads
+from mpnb.serialize import blocks, dilled
+from mpnb.serialize.base_pickler import BasePickler
+from mpnb.serialize.calls import Call
+from mpnb.serialize.spans import LARGE
+from mpnb.state.containers import contents, unpacked
+from mpnb.state.containers.contents import Survey, Watch
+from mpnb.state.containers.unpacked import KeepContainers, Label, Stored
+from mpnb.system import machine
+
+_WORTH_KEEPING = 10_000  # Items, at any depth.
+_BYTES_OF_ITEM, _BYTES_OF_CONTAINER = 80, 200
+# The parts of the machine's memory that unpacked containers may go on taking, in one process.
+_SHARE_OF_WORKER, _SHARE_OF_TEMPLATE = 1 / 32, 1 / 8
+
+
+class PackedContainer:
+    def __init__(self, root: Any, survey: Survey, data: bytes) -> None:
+        self.root, self.size, self._length = root, len(data), len(root)
+        self._watches, self.places = survey.watches, survey.places
+        count = len(survey.places) + sum(map(len, survey.tuples))
+        footprint = len(data) + survey.count * _BYTES_OF_ITEM + count * _BYTES_OF_CONTAINER
+        self.label = Label(os.urandom(8).hex(), survey.has_sets, footprint)
+        self.is_nested = len(self.places) > (id(root) in self.places)
+        self.data: Stored | bytes = data
+        if len(data) >= LARGE:
+            with log.ignoring(OSError, doing="sharing a container's bytes"):
+                self.data = Stored(*blocks.write(data), len(data))
+        # The watch has it too, in a list.
+        self._own_references = 1 + (id(root) in self.places)
+
+    def is_unchanged(self) -> bool:
+        try:
+            return all(map(Watch.is_unchanged, self._watches))
+        except RuntimeError:  # Another thread is changing it.
+            return False
+
+    def is_wanted(self) -> bool:
+        """Lists and dicts have no weak references. The count depends on the version of Python."""
+        alone = SimpleNamespace(root=[])
+        others = sys.getrefcount(self.root) - sys.getrefcount(alone.root) + 1 - self._own_references
+        is_open = type(self.data) is not Stored or self.data.file.value >= 0  # Not after a fork.
+        return others > 0 and is_open and len(self.root) == self._length
+
+    def copy(self) -> Any:
+        """As it was when it was packed."""
+        data = self.data.read() if isinstance(self.data, Stored) else self.data
+        return unpacked.unpack(self.label, data)[0]
+
+    def stand_in(self, pickler: BasePickler) -> Call:
+        """It arrives as the list that `unpacked.take` gives."""
+        data = blocks.mapped(pickler, *self.data) if isinstance(self.data, Stored) else self.data
+        return Call(unpacked.take, self.label, data)
+
+
+_packed: dict[int, PackedContainer] = blocks.packed_containers  # By id. The latest used is last.
+_memory_limit = functools.cache(machine.memory_limit)
+
+
+def _pack(root: Any, survey: Survey) -> PackedContainer | None:
+    # marshal is the quicker, but it sorts sets, which can change the order of a worker's loop.
+    dumps: Any = functools.partial(pickle.dumps, protocol=5) if survey.has_sets else marshal.dumps
+    value = root, [watch.containers for watch in survey.watches]
+    data = survey.at_one_moment(dumps, value) if threads.are_others_at_work() else dumps(value)
+    return None if data is None or dilled.reads_in(data) else PackedContainer(root, survey, data)
+
+
+def find_or_pack(
+    root: Any, is_free: Callable[[dict[int, Any]], bool], is_known: Callable[[int], bool]
+) -> PackedContainer | None:
+    """None for what is left to pickle: it is small, or not plain, or a part of it must become an
+    object that workers get some other way. `is_free` tells that of the lists, dicts and sets in it,
+    and `is_known` of a tuple, by their ids."""
+    if (found := _packed.pop(id(root), None)) and found.is_wanted() and found.is_unchanged():
+        _packed[id(root)] = found
+        return found if not found.is_nested or is_free(found.places) else None
+    del found
+    # A thread may change a dict as it is read, and marshal takes no string of 2 GiB.
+    with log.ignoring(RuntimeError, ValueError, doing="packing a long container"):
+        survey = contents.survey(root)
+        if not survey or survey.count < _WORTH_KEEPING or not is_free(survey.places):
+            return None
+        if any(map(is_known, chain.from_iterable(survey.tuples))):
+            return None
+        if packed := _pack(root, survey):
+            _packed[id(root)] = packed
+        return packed
+    return None
+
+
+def release_unwanted() -> None:
+    """Those that the notebook has let go of, or whose length shows a change."""
+    # One may be all that holds another.
+    while unwanted := [key for key, packed in _packed.copy().items() if not packed.is_wanted()]:
+        for key in unwanted:
+            _packed.pop(key, None)
+
+
+def by_id() -> dict[int, PackedContainer]:
+    return _packed.copy()
+
+
+def _latest(share: float) -> list[PackedContainer]:
+    room, chosen = _memory_limit() * share if _packed else 0, []
+    for packed in reversed(_packed.copy().values()):
+        if packed.label.footprint <= room:
+            room -= packed.label.footprint
+            chosen.append(packed)
+    return chosen
+
+
+def tokens_for_workers() -> frozenset[str]:
+    return frozenset(packed.label.token for packed in _latest(_SHARE_OF_WORKER))
+
+
+def news_for(had: frozenset[str], *, unpacking: bool) -> KeepContainers | None:
+    """For a warm process that may hold these tokens. A template about to fork is `unpacking`."""
+    release_unwanted()
+    wanted = _latest(_SHARE_OF_TEMPLATE)
+    new = []
+    for packed in wanted if unpacking else ():
+        if packed.label.token in had:
+            continue
+        if not packed.is_unchanged():
+            _packed.pop(id(packed.root), None)
+        elif machine.has_room_for(machine.Footprint(packed.label.footprint)):
+            new.append((packed.label, packed.data))
+    tokens = had & {packed.label.token for packed in wanted} | {label.token for label, _ in new}
+    return KeepContainers(tokens, new) if tokens != had else None

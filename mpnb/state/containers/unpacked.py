@@ -1,0 +1,128 @@
+"""Containers that were unpacked before this worker began: in its template, or in an earlier life.
+
+The reset of a worker leaves this module's variables alone.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import marshal
+import pickle
+from collections.abc import Container, Iterator
+from itertools import chain
+from typing import Any, NamedTuple
+
+from mpnb.base import log
+from mpnb.base.messages import Message
+from mpnb.state.containers.contents import Watch
+from mpnb.system import Handle, map_memory
+
+Unpacked = tuple[Any, list[list[Any]]]  # The container, and the mutable ones in it, as watched.
+
+
+class Label(NamedTuple):
+    token: str
+    is_pickle: bool
+    footprint: int  # Roughly, in bytes, once it is unpacked.
+
+
+class Stored(NamedTuple):
+    """Bytes in shared memory."""
+
+    file: Handle
+    offset: int
+    size: int
+
+    def read(self) -> Any:
+        return map_memory(self.file, self.size, offset=self.offset, private=True)
+
+
+class _Kept(NamedTuple):
+    label: Label
+    unpacked: Unpacked
+    watches: list[Watch] | None  # None in a template, where nothing can change it.
+
+    def is_unchanged(self) -> bool:
+        return all(map(Watch.is_unchanged, self.watches or ()))
+
+
+_kept: dict[str, _Kept] = {}
+_taken: set[str] = set()  # In this life. Whoever asks for one again must get another copy.
+_worth_keeping: Container[str] = ()
+_may_live_again = False
+
+
+@contextlib.contextmanager
+def _uncollected() -> Iterator[None]:
+    """Unpacking makes no garbage, but would set off collection after collection."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+def unpack(label: Label, data: Any) -> Unpacked:
+    with _uncollected():
+        unpacked: Unpacked = (pickle if label.is_pickle else marshal).loads(data)
+    return unpacked
+
+
+def take(label: Label, data: Any) -> list[Any]:
+    """The mutable containers in it, in the order of their places, and then the container."""
+    is_first = label.token not in _taken
+    _taken.add(label.token)
+    if is_first and (kept := _kept.get(label.token)) and kept.is_unchanged():
+        root, groups = kept.unpacked
+    else:
+        root, groups = unpacked = unpack(label, data)
+        if is_first and _may_live_again and label.token in _worth_keeping:
+            _kept[label.token] = _Kept(label, unpacked, list(map(Watch, groups)))
+    return [*chain.from_iterable(groups), root]
+
+
+def keep_only(tokens: Container[str]) -> None:
+    """To free what a template unpacked would only make its child copy those pages."""
+    global _worth_keeping
+    _worth_keeping = tokens
+    for token, kept in list(_kept.items()):
+        if kept.watches is not None and token not in tokens:
+            del _kept[token]
+
+
+def begin_life(*, reusable: bool) -> None:
+    global _may_live_again
+    _may_live_again = reusable
+    _taken.clear()
+
+
+def end_life() -> None:
+    """A container that this life has changed may hold any of its objects."""
+    for token in _taken & _kept.keys():
+        if not _kept[token].is_unchanged():
+            del _kept[token]
+
+
+def held_bytes() -> int:
+    return sum(kept.label.footprint for kept in _kept.values())
+
+
+class KeepContainers(Message):
+    """For a template or a spare: drop all but these, and unpack the new ones. It has no reply."""
+
+    tokens: frozenset[str]
+    new: list[tuple[Label, Stored | bytes]]
+
+    def apply(self) -> None:
+        for token in _kept.keys() - self.tokens:
+            del _kept[token]
+        with _uncollected():
+            for label, data in self.new:
+                with log.ignoring(MemoryError, OSError, doing="unpacking data ahead of time"):
+                    unpacked = unpack(label, data.read() if isinstance(data, Stored) else data)
+                    _kept[label.token] = _Kept(label, unpacked, None)
+            if self.new:
+                gc.freeze()  # A collection in a child would copy the pages that they are on.
