@@ -7,10 +7,11 @@ import mmap
 import os
 import pickle
 import sys
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from mpnb.serialize import blocks, memory
-from mpnb.serialize.base_pickler import BasePickler
+from mpnb.serialize.base_pickler import BasePickler, Route
 from mpnb.serialize.calls import NOT_IMPLEMENTED, Call, Reduction
 from mpnb.serialize.spans import LARGE, Span
 
@@ -47,12 +48,31 @@ def _bases(array: ndarray) -> tuple[Any, Any]:
     return root, base
 
 
+result_reducers: list[Callable[[BasePickler, Any], Reduction]] = []  # In a library's workers.
+
+
 def reduce_array(pickler: BasePickler, array: ndarray) -> Reduction:
+    if pickler.array_reducer:
+        return pickler.array_reducer(pickler, array)
+    if result_reducers and pickler.route is Route.RESULT:
+        return result_reducers[0](pickler, array)
     numpy = sys.modules["numpy"]
     plain = type(array) is numpy.ndarray or (pickler.is_state and type(array) is numpy.memmap)
     if not plain or array.dtype.hasobject or array.nbytes == 0:
         return NOT_IMPLEMENTED
     return _reduce_state(pickler, array) if pickler.is_state else _reduce_message(pickler, array)
+
+
+def reduce_mapped(pickler: BasePickler, array: ndarray) -> Reduction:
+    """A view of a file's `memmap`, as a view of the same file."""
+    first, start, end = _bounds(array)
+    is_mapped = array.nbytes and isinstance(_bases(array)[1], mmap.mmap)
+    span = memory.shared_span(start, end) if is_mapped else None
+    if not (span and hasattr(span.holder, "filename")):
+        return NOT_IMPLEMENTED
+    if not (shared := shared_holder(pickler, start, end)):
+        return NOT_IMPLEMENTED
+    return _as_memmap(span.holder, _view(array, shared.holder, first - shared.start))
 
 
 def _view(array: ndarray, buffer: Any, offset: int) -> tuple[Any, ...]:

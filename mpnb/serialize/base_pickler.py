@@ -11,7 +11,7 @@ from mpnb.namespace.bytecode import Reads
 from mpnb.serialize import (
     paths,
 )
-from mpnb.serialize.calls import Call
+from mpnb.serialize.calls import Call, Reduction
 from mpnb.serialize.os_handles import Lender, lend_once
 from mpnb.serialize.spans import Span, Spans
 from mpnb.system import Handle
@@ -52,6 +52,7 @@ class BasePickler:
     dry = False  # Only measuring: copy no memory and move no tensor.
     local = False  # It will be unpacked in this same process.
     hands_over = False  # Its tensors are arguments or items, which torch shares with the receiver.
+    array_reducer: Callable[[BasePickler, Any], Reduction] | None = None  # A library's own rules.
     limit = 0
     size = 0  # Of what travels beside the pickle.
     inline = 0  # Bytes of tensors in the pickle itself.

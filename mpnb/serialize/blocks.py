@@ -30,7 +30,7 @@ class _Usage:
     superseded: int = 0  # Bytes that no later worker will be given.
 
 
-class _Files:
+class Files:
     """Each costs a descriptor, and is freed only as a whole. So the first few hold one block each,
     and each later one holds twice as many bytes as the one before."""
 
@@ -66,13 +66,13 @@ class _Written(NamedTuple):
     owner: weakref.ref[Any]
 
 
-_files = _Files()
+_files = Files()
 _written: dict[tuple[int, int], _Written] = {}  # By address and size.
 packed_containers: dict[int, Any] = {}  # `state.containers` fills it. Each has a `size`.
 
 
 def _forget(
-    key: tuple[int, int], table: dict[tuple[int, int], _Written] = _written, files: _Files = _files
+    key: tuple[int, int], table: dict[tuple[int, int], _Written] = _written, files: Files = _files
 ) -> None:
     """It may be called at exit, when globals are gone."""
     if (written := table.pop(key, None)) and (usage := files.usage.get(written.handle)):
@@ -158,7 +158,7 @@ def block(
             if pickler.is_state:
                 file, offset = _write_or_reuse(owner, address, size)
             else:
-                file, offset = pickler.once(_Files, _Files).write(address, size)
+                file, offset = pickler.once(Files, Files).write(address, size)
             return mapped(pickler, file, offset, size)
         except OSError:
             logger.debug("No shared memory for %d bytes: they go inline.", size, exc_info=True)

@@ -32,6 +32,7 @@ class Pickle(NamedTuple):
 
 
 Contents = dict[int, Pickle]
+_SMALL_PICKLE = 1 << 16
 
 
 class Bound(NamedTuple):
@@ -269,6 +270,51 @@ class GlobalsReceiver:
             identity.unfilled.update(self.labels[key].tokens)
             _scraps.append(self.loaded.pop(key))
         self.due |= due
+
+    @contextlib.contextmanager
+    def for_one_task(self, is_lasting: Callable[[object], bool]) -> Iterator[None]:
+        """What is delivered or assigned inside goes at the end, to be delivered afresh.
+
+        `is_lasting` picks the unpacked objects that stay, besides the steps.
+        """
+        before: set[str] = set()
+        small: Contents = {}  # Not worth asking for again.
+
+        def note() -> None:
+            before.update(variables.copy())
+            for key, (data, handles) in self._contents.items():
+                if key in self.labels and len(data) < _SMALL_PICKLE and not handles:
+                    small[key] = Pickle(data, handles)
+
+        self.after_delivery.append(note)
+        try:
+            yield
+        finally:
+            with self.lock:
+                if note in self.after_delivery:  # The delivery failed.
+                    self.after_delivery.remove(note)
+                assigned = variables.copy().keys() - before if before else set()
+                self._unbind({n for n in self._bound if n[0] != "<"} | assigned, is_lasting)
+                self._contents = small
+
+    def _unbind(self, names: set[str], is_lasting: Callable[[object], bool]) -> None:
+        for name in names - self.protected:
+            if not scripts.is_special(scripts.bare(name)):
+                variables.discard(name)
+            self.held.pop(name, None)
+            self._bound.pop(name, None)
+        self.withheld.clear()
+        self.refused.clear()
+        dropped = {
+            key
+            for key, (root, _) in self.loaded.items()
+            if key not in self._steps_run and not is_lasting(root)
+        }
+        tokens = [token for key in dropped for token in self.labels[key].tokens]
+        self.loaded = {key: pair for key, pair in self.loaded.items() if key not in dropped}
+        tokens += (identity.known_token(root) or "" for root, _ in self._requested.values())
+        self._requested.clear()
+        identity.unfilled.update(token for token in tokens if identity.find(token) is not None)
 
     def _forget_unused(self, manifest: Manifest) -> None:
         _scraps.clear()

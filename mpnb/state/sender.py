@@ -166,6 +166,7 @@ class GlobalsSender(SentGlobals):
             if self._add_step(step, f"the cell of module {module.name}"):
                 self._remove_step(self._module_steps.get(module.name))
                 self._module_steps[module.name] = self.steps[-1]
+                self.steps[-1].reads.add(reads)
             self.reach(reads)
 
     def _add_settings(self) -> None:
@@ -401,8 +402,6 @@ class GlobalsSender(SentGlobals):
     def refresh(self) -> None:
         """At each submit: catch up with what the notebook has imported and rebound."""
         self.round += 1
-        if self._unreached:
-            self.reach(Reads())
         moment = record.revision, len(record.cells)
         if self._revision is not None and (self._revision, self._cell_count) != moment:
             if self._revision != record.revision:
@@ -410,6 +409,8 @@ class GlobalsSender(SentGlobals):
             self._follow_process()
             self._merge_imports()
             self._revision, self._cell_count = moment
+        if self._unreached:
+            self.reach(Reads())
         serial = serials.serial
         rebound = [
             name
@@ -419,6 +420,25 @@ class GlobalsSender(SentGlobals):
         ]
         if rebound:
             self._rebind(rebound)
+
+    def forget_globals(self) -> None:
+        """So that the next task takes its globals, and the modules, as they are by then."""
+        with self.lock:
+            held, self._on_request = self._all_pickles(), set()
+            self.bindings = {
+                name: binding
+                for name, binding in self.bindings.items()
+                if binding.pickled and type(binding.pickled.root) is updates.Update
+            }
+            kept = [*self.steps, *filter(None, (b.pickled for b in self.bindings.values()))]
+            for pickled in set(held).difference(kept):
+                self._disown(pickled)
+            self.definers = {t: pickled for t, pickled in self.definers.items() if pickled in kept}
+            self._staleness.sent_values.clear()
+            self.lookups, self._sends_everything = set(), False
+            self._snapshot, self._cell_count = None, -1
+            self._unreached.clear()
+            self._unreached += ((pickled.reads, pickled, False) for pickled in kept)
 
     def _rebind(self, names: list[str]) -> None:
         old = {name: self.bindings.pop(name) for name in names}
