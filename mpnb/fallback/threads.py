@@ -8,7 +8,6 @@ import os
 import signal
 import sys
 import threading
-import traceback
 from multiprocessing import Pipe
 from multiprocessing.connection import _ConnectionBase
 from typing import TYPE_CHECKING, Any
@@ -71,8 +70,8 @@ class ThreadPopen:
             exit_code = (
                 request.code if isinstance(request.code, int) else int(request.code is not None)
             )
-        except BaseException:
-            text = tracebacks.with_cell_names(traceback.format_exc())
+        except BaseException as error:
+            _, text = tracebacks.describe(error)
             sys.stderr.write(f"Process {self._thread.name}:\n{text}")
         finally:
             self._end(exit_code)

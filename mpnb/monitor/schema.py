@@ -32,7 +32,8 @@ class Worker(TypedDict):
     sample: str | None
     input: str | None  # What it is working on, or died of: "simulate('run-37')", "sample 78".
     item: str | None  # For `fail_item`. None if it has no item that can be failed alone.
-    busy_seconds: float | None
+    busy_seconds: float | None  # On its task, which may be a chunk of items.
+    item_seconds: float | None
     tasks_done: int
     cpu_percent: float
     memory_bytes: int

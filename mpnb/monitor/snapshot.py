@@ -53,6 +53,7 @@ def _describe(worker: Worker, gpu_memory: dict[int, int]) -> schema.Worker:
         "input": None,
         "item": None,
         "busy_seconds": max(0.0, time.time() - slot.since) if working and slot.since else None,
+        "item_seconds": None,
         "tasks_done": slot.done,
         "cpu_percent": gauge.cpu_percent() if alive else 0.0,
         "memory_bytes": gauge.memory if alive else 0,

@@ -30,8 +30,9 @@ FIXES = {
 
 class Failure(NamedTuple):
     description: str
-    run_again: Callable[[], object]
+    run_again: Callable[[], object] | None  # None if it cannot be run again alone.
     crashed: bool
+    cell: int | None = None  # The one that gave the work.
 
 
 last_failure: list[Failure] = []

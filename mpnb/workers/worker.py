@@ -117,6 +117,8 @@ class Worker:
         match message:
             case messaging.Question(number, request):
                 messaging.send(self._channel, self._reply(number, request))
+            case messaging.WorkerRequest():
+                message.answer_for(self)
             case Ready() if self.group and not self._is_ready:
                 self._lent, self._is_ready = None, True
                 self.group.note_ready()
@@ -144,6 +146,8 @@ class Worker:
                 self.start_error = tracebacks.attach(error, traceback) if traceback else error
             case journal.ReportFinding(code, text, fix, about, show):
                 journal.finding(code, text, fix, about=about, origin=self.origin, show=show)
+            case messaging.WorkerRequest():
+                return request.answer_for(self)
             case _:
                 return request.answer()
         return None
