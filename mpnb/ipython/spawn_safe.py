@@ -29,7 +29,7 @@ _USAGE = "%%spawn_safe [NAME] [--setup]"
 _made_up: dict[str, tuple[Any, str]] = {}  # For each name that we made up: its cell's id and text.
 
 
-def _parse(line: str) -> tuple[str | None, bool]:
+def parse(line: str) -> tuple[str | None, bool]:
     words = line.partition("#")[0].split()
     names = [word for word in words if word != "--setup"]
     if unknown := [word for word in names if word.startswith("-")]:
@@ -85,7 +85,7 @@ def _write_draft(running: Running, name: str) -> Path:
 
 
 def begin(line: str, running: Running) -> None:
-    given, setup = _parse(line)
+    given, setup = parse(line)
     if given and _hides_a_module(given):
         raise UsageError(
             f"%%spawn_safe {given} would hide the real module `{given}`. Choose another name."

@@ -13,6 +13,7 @@ from mpnb.base.host import host
 from mpnb.namespace import syntax
 from mpnb.namespace.used_names import UsedNames
 
+ASYNC_CELL = "_cell_"  # In an exported script, begins the name of a cell that awaits.
 _SIGNS_OF_WORKERS = {
     "multiprocessing", "multiprocess", "ProcessPoolExecutor", "DataLoader", "process_map",
     "num_workers", "num_proc", "dataloader_num_workers", "AsyncVectorEnv", "nprocs",
@@ -144,8 +145,9 @@ def running_cell_frame() -> FrameType | None:
     while frame:
         code = frame.f_code
         is_function_or_class = code.co_flags & inspect.CO_OPTIMIZED or code.co_name.isidentifier()
-        is_cell = code.co_filename in host.cell_numbers or code.co_filename == record.script
-        if is_cell and not is_function_or_class:
+        if code.co_filename in host.cell_numbers and not is_function_or_class:
+            return frame
+        if code.co_filename == record.script and code.co_name.startswith(("<module>", ASYNC_CELL)):
             return frame
         frame = frame.f_back
     return None

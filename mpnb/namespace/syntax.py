@@ -89,8 +89,7 @@ def is_main_guard(node: ast.AST) -> bool:
 def uses_shell(node: ast.AST) -> bool:
     """Whether it is, or holds, a magic or a `!` line, or what `mpnb export` makes of one."""
     return "get_ipython" in names_read_at_once(node) or any(
-        name[:2] == ("mpnb", "script") and name[2:] not in [(), ("run_async",)]
-        for name in filter(None, map(dotted, run_at_once(node)))
+        dotted(part) == ("mpnb", "script") for part in run_at_once(node)
     )
 
 

@@ -14,11 +14,11 @@ import warnings
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
-from mpnb.base import log
+from mpnb.base import journal, log
 from mpnb.base.host import Origin, host
 from mpnb.ipython.tracking import Running, Tracker
 from mpnb.namespace import syntax
-from mpnb.namespace.cells import Cell, record
+from mpnb.namespace.cells import ASYNC_CELL, Cell, record
 from mpnb.state.modules import reference
 
 
@@ -61,6 +61,8 @@ def _divide(source: str) -> list[_Part]:
                 "cell",
             ):
                 parts.append(_Part(node.lineno, []))
+            elif isinstance(node, ast.AsyncFunctionDef) and node.name.startswith(ASYNC_CELL):
+                parts[-1].statements.extend(n for n in node.body if not isinstance(n, ast.Global))
             else:
                 parts[-1].statements.append(node)
     return parts
@@ -126,9 +128,10 @@ class ScriptTracker(Tracker):
     def _begin(self, part: _Part) -> None:
         cell = self._record(part, self.number)
         record.script = host.main_namespace.get("__file__")
-        self.running.append(Running(f"line {part.first_line}", None, cell, host.origin))
+        self.running.append(running := Running(f"line {part.first_line}", None, cell, host.origin))
         host.origin = Origin()
         host.origin.cell = self.number
+        running.at_end.append(journal.cell_began(host.origin, running.text))
 
     def _read(self, statements: list[ast.stmt]) -> None:
         self.visit(ast.Module(statements, []))

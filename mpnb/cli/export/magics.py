@@ -6,6 +6,9 @@ import ast
 import re
 from collections.abc import Callable
 
+from IPython.core.error import UsageError
+
+from mpnb.ipython import spawn_safe
 from mpnb.ipython.config import check_name
 
 TO_THE_CELLS_END = "spawn_safe", "single_process"
@@ -133,6 +136,10 @@ def cell_magic(name: str, line: str, body: str) -> tuple[str, bool]:
     if name in TO_THE_CELLS_END:
         if name == "single_process" and line:
             raise CannotExport("`%%single_process` takes no arguments")
+        try:
+            spawn_safe.parse(line)
+        except UsageError as error:
+            raise CannotExport(str(error)) from None
         return _call(name, *_given(line)), True
     if name == "time" and not words:
         return f"with {_call('time')}:", True

@@ -19,6 +19,7 @@ from mpnb.cli.export import magics
 from mpnb.cli.export.magics import CannotExport, NotNeeded
 from mpnb.cli.reading import Cell
 from mpnb.namespace import syntax
+from mpnb.namespace.cells import ASYNC_CELL
 
 # A kernel always has a running loop, so a cell can call these without awaiting anything.
 _NEED_A_LOOP = {"create_task", "ensure_future", "get_running_loop", "get_event_loop"}
@@ -220,7 +221,7 @@ def translate(cell: Cell) -> Translation:
     translator = _Translator()
     top, code = translator.cell(cell.source)
     if _needs_a_loop(code):
-        code = _as_coroutine(code, f"_cell_{cell.number}")
+        code = _as_coroutine(code, f"{ASYNC_CELL}{cell.number}")
     if cell.may_fail:
         if any("spawn_safe" in call for call in top):
             raise CannotExport("a `%%spawn_safe` cell cannot be tagged `raises-exception`")
