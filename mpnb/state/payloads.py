@@ -32,10 +32,12 @@ class Payload(NamedTuple):
     kept: Any = None  # Must stay alive until the message has been unpacked.
     shares: bool = False
     head: bytes | None = None  # If so, `data` is only a payload, for the task that this holds.
+    size: int = 0  # Of the shared memory that its handles stand for.
 
 
 def _payload(pickler: Pickler, data: bytes) -> Payload:
-    return Payload(data, pickler.handles, pickler.__dict__.get("kept"), pickler.shares)
+    kept = pickler.__dict__.get("kept")
+    return Payload(data, pickler.handles, kept, pickler.shares, size=pickler.size)
 
 
 def report_refusal(refused: paths.Refused) -> str:
