@@ -15,6 +15,7 @@ dependencies:
   - hatchling
   - ipykernel
   - ipywidgets
+  - nbformat
   - pip
   - psutil
   - threadpoolctl

@@ -1,3 +1,4 @@
+import importlib.util
 import re
 from dataclasses import fields
 
@@ -5,6 +6,7 @@ import pytest
 
 import mpnb
 from mpnb.base.options import Options
+from tests.commands import Console
 from tests.kernel import Kernel, needs_torch, posix_only
 from tests.manual import ROOT, cells_in, page
 
@@ -15,6 +17,26 @@ def test_the_code_runs(name):
     with Kernel(load="%load_ext" not in cells[0]) as kernel:
         for cell in cells:
             kernel.run(cell)
+
+
+def test_the_recipes_run():
+    *recipes, job = cells_in("recipes.md")
+    with Kernel() as kernel:
+        for cell in recipes:
+            if "torch" not in cell or importlib.util.find_spec("torch"):
+                output = kernel.run(cell).output
+                assert "%mpnb tune" not in cell or "num_workers=" in output
+        assert kernel.run(job).output == "14\n"
+        logs = "".join(path.read_text() for path in kernel.folder.glob("run-*.log"))
+        assert sorted(logs.splitlines()) == [f"starting {size}" for size in range(10)]
+
+
+def test_the_scripts_run():
+    with Console() as console:
+        [script], [shared] = cells_in("scripts.md"), cells_in("loading.md")
+        assert console.python("-c", script).stdout == "[3, 6]\n"
+        without = "import sys; sys.modules['mpnb'] = None\n"
+        assert "not installed" in console.python("-c", without + shared).stdout
 
 
 @needs_torch
@@ -31,12 +53,21 @@ def test_the_code_about_launch_runs():
 def test_the_reference_has_every_name_and_default():
     reference = page("reference.md")
     assert all(f"`mpnb.{name}" in reference for name in mpnb.__all__)
+    assert all(f".{name}(" in page("scripts.md") for name in mpnb.script.__all__)
     for field in fields(Options):
         default = repr(getattr(Options(), field.name)).replace("'", '"')
         assert f"| `{field.name}` | `{default}` |" in reference
 
 
+def anchors(path):
+    headings = re.findall(r"(?m)^#+ (.*)", path.read_text(encoding="utf-8"))
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
 def test_links_lead_somewhere():
     for path in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
-        for target in re.findall(r"\]\((?!http)([^)#]+)", path.read_text(encoding="utf-8")):
-            assert (path.parent / target).exists(), f"{path.name} links to {target}"
+        text = path.read_text(encoding="utf-8")
+        for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
+            target = path.parent / (name or path.name)
+            assert target.exists(), f"{path.name} links to {name}"
+            assert not anchor or anchor in anchors(target), f"{path.name} links to {name}#{anchor}"

@@ -70,7 +70,7 @@ MAGICS = [
 ]
 COMMANDS = {
     "": "--version demo check doctor run export autoload",
-    "demo": "--lab first_fix digits device_tensors crash stuck_cell model_service ddp",
+    "demo": "--lab first_fix digits device_tensors crash stuck_cell model_service ddp sweep",
     "check": "NOTEBOOK --run --timeout --json",
     "doctor": "--full",
     "run": "FILE ARG",
@@ -89,6 +89,11 @@ def test_functions(name):
 def test_errors_and_no_unlisted_name():
     assert all(issubclass(getattr(mpnb, n), base) for n, bases in ERRORS.items() for base in bases)
     assert set(mpnb.__all__) <= {*SIGNATURES, *ERRORS}
+
+
+def test_what_exported_scripts_call():
+    released = "capture cd cell command env matplotlib may_fail pip run_async run_with shell shell_output single_process spawn_safe time timeit unload writefile"
+    assert all(callable(getattr(mpnb.script, name)) for name in released.split())
 
 
 def test_snapshot_fields():

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import importlib.util
-import json
 import re
 import shutil
 import sys
@@ -12,6 +11,8 @@ import tempfile
 import textwrap
 from pathlib import Path
 from typing import Any
+
+from mpnb.cli.reading import Cell, read_cells
 
 _PACKAGES = {"torch": "torch", "sklearn": "scikit-learn", "matplotlib": "matplotlib"}
 _DEFAULT = "digits"
@@ -35,13 +36,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def _cells(path: Path) -> list[tuple[str, str]]:
-    cells = json.loads(path.read_bytes())["cells"]
-    return [(cell["cell_type"], "".join(cell["source"])) for cell in cells]
-
-
-def _needs(path: Path) -> dict[str, str]:
-    code = "\n".join(source for kind, source in _cells(path) if kind == "code")
+def _needs(cells: list[Cell]) -> dict[str, str]:
+    code = "\n".join(cell.source for cell in cells if cell.runs)
     imported = re.findall(r"^(?:import|from) (\w+)", code, flags=re.MULTILINE)
     return {module: package for module, package in _PACKAGES.items() if module in imported}
 
@@ -71,16 +67,16 @@ def _show(kind: str, content: dict[str, Any]) -> None:
         print(text, flush=True)
 
 
-def _execute(path: Path, folder: Path) -> int:
+def _execute(cells: list[Cell], folder: Path) -> int:
     from mpnb.cli.kernel import Kernel, plain_traceback  # jupyter_client is slow to import.
 
     with Kernel(folder) as kernel:
-        for kind, source in _cells(path):
-            if kind != "code":
-                print(f"\n{_prose(source)}", flush=True)
+        for cell in cells:
+            if not cell.runs:
+                print(f"\n{_prose(cell.source)}", flush=True)
                 continue
-            print("\n" + textwrap.indent(source, "  | ", lambda _: True), flush=True)
-            reply = kernel.wait(kernel.send(source, _show))
+            print("\n" + textwrap.indent(cell.source, "  | ", lambda _: True), flush=True)
+            reply = kernel.wait(kernel.send(cell.source, _show))
             if not reply or reply["status"] != "ok":
                 print(plain_traceback(reply) if reply else "The kernel died.", file=sys.stderr)
                 return 1
@@ -105,8 +101,8 @@ def run(arguments: argparse.Namespace) -> int:
         if _lacking(_PACKAGES | {"jupyterlab": "jupyterlab"}):
             return 2
         return _open_in_lab(paths[arguments.name or next(iter(paths))])
-    path = paths[arguments.name or _DEFAULT]
-    if _lacking(_needs(path)):
+    cells = read_cells(paths[arguments.name or _DEFAULT], "run")
+    if _lacking(_needs(cells)):
         return 2
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-        return _execute(path, Path(folder))
+        return _execute(cells, Path(folder))

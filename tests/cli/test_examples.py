@@ -12,6 +12,7 @@ import pytest
 from mpnb import cli
 from mpnb.cli import demo
 from mpnb.cli.demo import examples
+from tests.commands import notebook_text
 from tests.kernel import (
     TIMEOUT,
     Kernel,
@@ -87,6 +88,7 @@ def test_digits_learns_exactly_as_under_fork():
 
 @needs_torch
 def test_device_tensors_shows_each_route(kernel):
+    run_all(kernel, code_of("device_tensors")[:3])  # Its set-up must bear a second run.
     output = run_all(kernel, code_of("device_tensors"))
     device = kernel.value("device") + ":0"
     assert f"weights [2.0, -3.0, 0.5], on {device}" in output
@@ -134,6 +136,17 @@ def test_stuck_cell_is_rescued_by_the_switch(kernel):
     assert not status(kernel)["single_process"]
 
 
+def test_stuck_cell_leaves_no_timer_when_interrupted(kernel):
+    *before, stuck, _ = code_of("stuck_cell", ("Timer(20,", "Timer(3600,"))
+    run_all(kernel, before)
+    cell = kernel.start(stuck)
+    kernel.wait_for_output(cell, "page 4")
+    kernel.manager.interrupt_kernel()
+    assert "KeyboardInterrupt" in kernel.finish(cell).error
+    kernel.run("timer.join()")
+    assert not status(kernel)["single_process"]
+
+
 def test_stuck_cell_ends_unattended(kernel):
     rows = counted(run_all(kernel, code_of("stuck_cell", ("Timer(20,", "Timer(1,"))))
     assert [words for words, _ in rows] == [5 * page for page in range(1, 9)]
@@ -161,6 +174,62 @@ def test_ddp_ranks_share_the_data_and_agree(kernel):
     assert kernel.value("accuracy") >= 0.94
 
 
+def test_sweep_keeps_its_results_and_plots_in_a_worker(kernel):
+    *before, sweep, plot = [kernel.run(c) for c in code_of("sweep", ("sleep(0.2)", "sleep(0)"))]
+    assert "overshoot(23)" in sweep.output and "39 results kept; failed: [23]" in sweep.output
+    assert "under half is 0.22" in plot.output and "image/png" in plot.displays[0]
+    assert not any(cell.output for cell in before)
+
+
+VARYING = {
+    r"[\d.]+ (s|k?B)\b": "AMOUNT",
+    r"(?m)^.*Figure.*": "FIGURE",
+    r"(cell \d+|\S+work\.py), line \d+": "PLACE",
+    r"(Worker-|Process-|worker |pid |answered )[\d:]+": r"\1N",
+    r" +": " ",
+}
+
+
+def comparable(text):
+    """Workers print in any order."""
+    for pattern, stand_in in VARYING.items():
+        text = re.sub(pattern, stand_in, text)
+    return sorted(filter(None, map(str.strip, text.splitlines())))
+
+
+def stdout_of(kernel, cells):
+    pieces = []
+
+    def hear(kind, content):
+        if content.get("name") == "stdout":
+            pieces.append(content["text"])
+        elif kind == "display_data":
+            pieces.append(content["data"]["text/plain"] + "\n")
+
+    for cell in cells:
+        reply = kernel.wait(kernel.send(cell, hear), TIMEOUT)
+        assert reply["status"] == "ok", reply
+    return "".join(pieces)
+
+
+@pytest.mark.parametrize("name", examples())
+def test_twice_in_a_kernel_and_as_a_script(name, kernel, console, request):
+    if not request.config.getoption("--full"):
+        pytest.skip("needs --full")
+    if name == "ddp" and sys.platform == "win32":
+        pytest.skip("collectives are unconfirmed on Windows")
+    cells = [re.sub(r"\A%mpnb( status)?\Z", r"%%capture\n\g<0>", cell) for cell in code_of(name)]
+    if any("import torch" in cell for cell in cells):
+        pytest.importorskip("torch")
+    first, second = stdout_of(kernel, cells), stdout_of(kernel, cells)
+    if name != "first_fix":  # Which shows the failure that comes before mpnb is loaded.
+        again = re.sub(r"(?s)\AThe mpnb extension is already loaded.*?mpnb\n", "", second)
+        assert comparable(again) == comparable(first)
+    console.variables["CUDA_VISIBLE_DEVICES"] = "-1"
+    assert cli.main(["export", str(console.write("work.ipynb", notebook_text(*cells)))]) == 0
+    assert comparable(console.python("work.py").stdout) == comparable(first)
+
+
 def test_each_example_is_tested_and_leads_to_the_next():
     paths = list(examples().values())
     for name in examples():
@@ -175,7 +244,7 @@ def test_each_example_is_tested_and_leads_to_the_next():
 def test_a_demo_that_fails_says_so_and_stops(source, said, tmp_path, monkeypatch, capsys):
     cells = [{"cell_type": "code", "source": code} for code in (source, "'not reached'")]
     path = tmp_path / "bad.ipynb"
-    path.write_text(json.dumps({"cells": cells}))
+    path.write_text(json.dumps({"nbformat": 4, "cells": cells}))
     monkeypatch.setattr(demo, "examples", lambda: {"bad": path})
     assert cli.main(["demo", "bad"]) == 1
     out, err = capsys.readouterr()
