@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import math
 import re
+import textwrap
+import time
 
 from mpnb.base.errors import message, size_text
 from mpnb.monitor import schema
 
-_MAX_ENDED, _MAX_TENSORS = 16, 20
+_MAX_FINISHED, _MAX_ENDED, _MAX_TENSORS = 5, 16, 20
+_BAR = 10
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]")
 
 
@@ -20,65 +24,131 @@ def _table(heads: str, rows: list[list[object]]) -> str:
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
 
 
+def _duration(seconds: float) -> str:
+    if seconds < 100:
+        return f"{seconds:.1f} s" if seconds < 10 else f"{seconds:.0f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 6000 else f"{seconds / 3600:.1f} h"
+
+
+def _rate(per_second: float) -> str:
+    number, unit = per_second, "s"
+    if per_second < 0.5:
+        number, unit = (per_second * 60, "min") if per_second >= 1 / 120 else (number * 3600, "h")
+    return f"{number:.1f}/{unit}" if number < 10 else f"{number:,.0f}/{unit}"
+
+
+def _bar(job: schema.Job) -> str:
+    if not (total := job["total"]):
+        return ""
+    failed = min(_BAR, math.ceil(_BAR * job["failed"] / total))
+    done = max(0, min(_BAR, _BAR * (job["done"] + job["failed"]) // total) - failed)
+    return f"[{'#' * done + 'x' * failed:.<{_BAR}}]"
+
+
+def _job(job: schema.Job, now: float) -> list[object]:
+    state = job["state"] + (" in the kernel" if job["in_kernel"] else "")
+    done = f"{job['done']:,}" + ("" if job["total"] is None else f"/{job['total']:,}")
+    if job["state"] != "running":
+        timing = f"took {_duration((job['ended'] or now) - job['started'])}"
+    else:
+        timing = "" if job["eta_seconds"] is None else f"{_duration(job['eta_seconds'])} left"
+    rate = _rate(job["rate"]) if job["rate"] else ""
+    return [job["function"], job["cell"], state, _bar(job), done, job["failed"], rate, timing]
+
+
+def _waiting(job: schema.Job) -> str:
+    text = f"{job['function']}: {job['waiting_share']:.0%} of the loop was spent waiting for data."
+    slowest = ", ".join(f"{s['sample']} ({1000 * s['seconds']:,.0f} ms)" for s in job["slowest"])
+    return _CONTROL.sub("?", text + (f" Slowest samples: {slowest}." if slowest else ""))
+
+
+def _jobs(jobs: list[schema.Job], now: float) -> str:
+    finished = [job for job in reversed(jobs) if job["state"] != "running"]
+    shown = [job for job in jobs if job["state"] == "running"] + finished[:_MAX_FINISHED]
+    lines = [_table("Job Cell State Progress Done Failed Rate Time", [_job(j, now) for j in shown])]
+    if len(jobs) > len(shown):
+        lines.append(f"…and {len(jobs) - len(shown)} that finished earlier")
+    latest = {job["function"]: job for job in reversed(shown) if job["waiting_share"] is not None}
+    return "\n".join([*lines, *map(_waiting, latest.values())])
+
+
 def _workers(workers: list[schema.Worker]) -> str:
-    if not workers:
-        return "No workers yet."
     ended = [w for w in workers if w["exit_code"] is not None]
     hidden = {id(w) for w in ended[:-_MAX_ENDED]}
-    rows = []
+    rows: list[list[object]] = []
     for w in workers:
         alive = w["exit_code"] is None
         memory = size_text(w["memory_bytes"]) if alive else ""
         if w["gpu_memory_bytes"]:
             memory += f" + {size_text(w['gpu_memory_bytes'])} GPU"
-        state = w["state"] + (f" ({w['exit_code']})" if w["exit_code"] else "")
-        task = (w["task"] or "") + (f", sample {w['sample']}" if w["sample"] else "")
+        state = w["ending"] or w["state"]
+        if w["state"] == "crashed" and w["ending"]:
+            state = f"crashed: {state}"
         cpu = f"{w['cpu_percent']:.0f}%" if alive else ""
         if id(w) not in hidden:
-            rows.append(
-                [w["group"], w["pid"], w["cell"], state, task, w["tasks_done"], cpu, memory]
-            )
+            task = w["input"] or w["task"]
+            rows.append([w["group"], w["pid"], w["cell"], state, task, cpu, memory])
     note = f"\n…and {len(hidden)} that ended earlier" if hidden else ""
-    return _table("Group PID Cell State Task Done CPU Memory", rows) + note
+    return _table("Group PID Cell State Task CPU Memory", rows) + note
 
 
-def _tensors(tensors: list[schema.Tensor]) -> str:
-    rows = []
-    for t in sorted(tensors, key=lambda t: -t["bytes"])[:_MAX_TENSORS]:
-        via = ["host"] if t["transport"] == "host_copy" else []
-        route = " -> ".join([t["source_device"], *via, t["target_device"]])
-        way = t["direction"].replace("_", " ")
-        rows.append(
-            [
-                t["path"],
-                t["shape"],
-                t["dtype"],
-                size_text(t["bytes"]),
-                t["count"],
-                way,
-                route,
-                t["transport"],
-            ]
-        )
-    note = f"\n…and {len(tensors) - len(rows)} smaller" if len(tensors) > len(rows) else ""
-    return _table("Tensor Shape Type Size Times Direction Devices Transport", rows) + note
+def _tensor(t: schema.Tensor) -> list[object]:
+    via = ["host"] if t["transport"] == "host_copy" else []
+    route = " -> ".join([t["source_device"], *via, t["target_device"]])
+    size, way = size_text(t["bytes"]), t["direction"].replace("_", " ")
+    return [t["path"], t["shape"], t["dtype"], size, t["count"], way, route, t["transport"]]
+
+
+def _tensors(tensors: list[schema.Tensor], cut: list[schema.CutTensors]) -> str:
+    def is_on_host(t: schema.Tensor) -> bool:
+        return t["source_device"] == t["target_device"] == "cpu"
+
+    # Every owner gets a row before any gets another.
+    owners: dict[str, list[schema.Tensor]] = {}
+    for t in sorted(tensors, key=lambda t: (is_on_host(t), -t["bytes"])):
+        owners.setdefault(t["owner"], []).append(t)
+    each = max(1, _MAX_TENSORS // len(owners)) if len(tensors) > _MAX_TENSORS else _MAX_TENSORS
+    rows: list[list[object]] = []
+    notes = []
+    for owner, owned in list(owners.items())[:_MAX_TENSORS]:
+        rows += map(_tensor, owned[:each])
+        if rest := owned[each:]:
+            notes.append((owner, rest))
+    if rest := [t for owned in list(owners.values())[_MAX_TENSORS:] for t in owned]:
+        notes.append(("other owners", rest))
+    lines = [
+        f"…and {len(rest):,} more of {owner} ({size_text(sum(t['bytes'] for t in rest))})"
+        for owner, rest in notes
+    ]
+    if cut:
+        count, size = sum(c["count"] for c in cut), size_text(sum(c["bytes"] for c in cut))
+        names = textwrap.shorten(", ".join(dict.fromkeys(c["owner"] for c in cut)), 60)
+        lines.append(f"…and {count:,} more sent ({size}) that are no longer listed, of {names}")
+    table = _table("Tensor Shape Type Size Times Direction Devices Transport", rows)
+    return "\n".join([table, *(_CONTROL.sub("?", line) for line in lines)])
 
 
 def render_text(snapshot: schema.Snapshot) -> str:
     switch = "on" if snapshot["single_process"] else "off"
+    taken = time.strftime("%Y-%m-%d %H:%M:%S %z", time.localtime(snapshot["time"]))
     parts = [
         (
             f"mpnb {snapshot['version']}, start method {snapshot['start_method']}, "
-            f"single process {switch}"
+            f"single process {switch}\nSnapshot taken {taken}"
         ),
         *snapshot["left_running"],
-        _workers(snapshot["workers"]),
     ]
+    if snapshot["jobs"]:
+        parts.append(_jobs(snapshot["jobs"], snapshot["time"]))
+    parts.append(_workers(snapshot["workers"]) if snapshot["workers"] else "No workers yet.")
     if snapshot["tensors"]:
-        parts.append(_tensors(snapshot["tensors"]))
+        parts.append(_tensors(snapshot["tensors"], snapshot["tensors_cut"]))
+    findings = snapshot["findings"]
     parts += [
-        message(f"{f['code']}: {f['message']}", to_fix_it=f["fix"]) for f in snapshot["findings"]
+        message(f"{f['code']}: {f['message']}", to_fix_it=f["fix"]) for f in findings if f["active"]
     ]
+    if past := dict.fromkeys(f["code"] for f in findings if not f["active"]):
+        parts.append(f"Findings that are no longer active: {', '.join(past)}")
     if helpers := [f"{h['role']} ({size_text(h['memory_bytes'])})" for h in snapshot["helpers"]]:
         parts.append(f"Helper processes: {', '.join(helpers)}")
     return "\n\n".join(parts)

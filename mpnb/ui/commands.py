@@ -5,13 +5,24 @@ from collections.abc import Callable
 from typing import Any
 
 from mpnb import fallback, monitor
+from mpnb.base import journal
+from mpnb.base.patching import patcher
 from mpnb.fallback import switch
 
 Request = dict[str, Any]
 
+_CRASHES = ("worker_crash", "out_of_memory", "shared_memory_full")
+
 
 def _count(_: Request) -> dict[str, Any]:
-    return {"states": dict(Counter(monitor.states())), "single_process": switch.is_on()}
+    states = Counter(monitor.states())
+    active = sum(finding.active and finding.code in _CRASHES for finding in journal.findings())
+    states["crashed"] = min(states["crashed"], active)
+    return {
+        "states": dict(+states),
+        "jobs": [job for job in monitor.jobs() if job["state"] == "running"],
+        "single_process": switch.is_on(),
+    }
 
 
 def _single_process(request: Request) -> None:
@@ -22,12 +33,28 @@ def _single_process(request: Request) -> None:
     fallback.single_process(on)
 
 
+def _fail_item(request: Request) -> bool:
+    worker, item = request.get("worker"), request.get("item")
+    if type(worker) is not int or not isinstance(item, str):
+        raise ValueError("'worker' and 'item' must be a worker's id and item")
+    return monitor.fail_item(worker, item)
+
+
+def _dismiss(request: Request) -> None:
+    ids = request.get("findings")
+    if not (isinstance(ids, list) and all(type(each) is int for each in ids)):
+        raise ValueError("'findings' must be a list of ids")
+    journal.dismiss(ids)
+
+
 _COMMANDS: dict[str, Callable[[Request], object]] = {
     "status": lambda _: monitor.status(),
     "count": _count,
     "single_process": _single_process,
     "stacks": lambda _: monitor.stacks(),
     "stop": lambda _: monitor.stop(),
+    "fail_item": _fail_item,
+    "dismiss": _dismiss,
 }
 
 
@@ -38,6 +65,8 @@ def answer(request: object) -> dict[str, Any]:
     name = request.get("command")
     if not isinstance(name, str) or name not in _COMMANDS:
         return {"error": f"mpnb has no command {name!r}."}
+    if not patcher.names():  # A widget outlives the extension, and its switch would do nothing.
+        return {"error": "mpnb is not loaded: run %load_ext mpnb.", "unloaded": True}
     try:
         return {"result": _COMMANDS[name](request)}
     except Exception as error:

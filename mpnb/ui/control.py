@@ -15,6 +15,11 @@ from mpnb.ui import commands, feed
 _CARRIER = "kernel_info_request"
 
 
+def is_installed(kernel: Any) -> bool:
+    handler = getattr(kernel, "control_handlers", {}).get(_CARRIER)
+    return getattr(handler, "__module__", None) == __name__
+
+
 def install(kernel: Any) -> None:
     """Hook an ipykernel kernel."""
     try:

@@ -8,13 +8,15 @@ import anywidget
 import traitlets
 
 from mpnb import monitor
-from mpnb.ui import commands, feed
+from mpnb.ui import commands, control, feed
 
 _STATIC = Path(__file__).with_name("static")
+# JupyterLab shows this in place of the widget: see labextension/src/sidebar/output.ts.
+_OUTPUT = "application/vnd.mpnb.dashboard+json"
 
 
 class Dashboard(anywidget.AnyWidget):  # type: ignore[misc]
-    """This kernel's workers, tensors and findings, live, with the single-process switch."""
+    """This kernel's jobs, workers, tensors and findings, live, with the single-process switch."""
 
     # Text rather than paths, which anywidget would watch from a thread in a source checkout.
     _esm = (_STATIC / "widget.js").read_text("utf-8")
@@ -37,7 +39,10 @@ class Dashboard(anywidget.AnyWidget):  # type: ignore[misc]
         # The view may appear while this cell, or the next, runs: too late for it to ask.
         self._renew_feed()
         data, metadata = super()._repr_mimebundle_(**kwargs)
-        return {**data, "text/plain": monitor.render_text(snapshot)}, metadata
+        data["text/plain"] = monitor.render_text(snapshot)
+        if control.is_installed(getattr(self.comm, "kernel", None)):
+            data[_OUTPUT] = {"widget": self._key}
+        return data, metadata
 
     def close(self) -> None:
         feed.stop(self._key)

@@ -26,8 +26,10 @@ export function addCommands(
     isEnabled: () => ['loaded', 'unknown'].includes(model.watch?.presence ?? ''),
     execute: async () => {
       show();
+      const { watch } = model;
       await model.refreshNow();
-      if (panel.controls) await press(panel.controls);
+      // The user may have gone to another kernel's tab meanwhile.
+      if (panel.content.controls && watch === model.watch) await press(panel.content.controls);
     },
   });
 

@@ -20,16 +20,22 @@ export class KernelWatch {
   /** Why the kernel could not make a snapshot. */
   failure = '';
 
-  private cellRunning = false;
+  private cellRunning: boolean;
   private cellEnded = false;
   private cellNamedMpnb = false;
   private countDue = 0;
 
-  constructor(readonly kernel: Kernel.IKernelConnection) {
+  /** `widget` names a widget that the kernel need not push snapshots to. */
+  constructor(
+    readonly kernel: Kernel.IKernelConnection,
+    private readonly widget?: string,
+  ) {
+    this.cellRunning = kernel.status === 'busy';
     kernel.iopubMessage.connect(this.onPublished, this);
   }
 
-  readonly send: Send = (request) => sendOnControlChannel(this.kernel, request);
+  readonly send: Send = (request) =>
+    sendOnControlChannel(this.kernel, { ...request, widget: this.widget });
 
   /** Ask the kernel, if that could tell anything new. Returns whether it did. */
   async refresh(demand: Demand): Promise<boolean> {
@@ -45,7 +51,7 @@ export class KernelWatch {
       }
       const snapshot = demand === 'snapshot' ? await ask(this.send, { command: 'status' }) : null;
       this.count = snapshot ? countOf(snapshot) : await ask(this.send, { command: 'count' });
-      this.snapshot = snapshot;
+      this.snapshot = snapshot ?? this.snapshot;
       this.presence = 'loaded';
       this.failure = '';
     } catch (error) {
@@ -89,7 +95,8 @@ export class KernelWatch {
     }
     if (demand === 'snapshot') return true;
     const { starting, busy, stalled } = this.count?.states ?? {};
-    const mayChange = this.cellRunning || this.cellEnded || Boolean(starting || busy || stalled);
+    const working = Boolean(starting || busy || stalled || this.count?.jobs.length);
+    const mayChange = this.cellRunning || this.cellEnded || working;
     return mayChange && performance.now() >= this.countDue;
   }
 

@@ -1,25 +1,40 @@
-/** Follows the active notebook's kernel, through changes of notebook, of kernel, and restarts. */
+/** Follows a notebook's or a console's kernel, through changes of kernel and restarts. */
 
-import type { INotebookTracker, NotebookPanel } from '@jupyterlab/notebook';
 import type { Kernel } from '@jupyterlab/services';
 import { Signal } from '@lumino/signaling';
 import { Poller } from '../poller';
+import type { Client } from './clients';
 import { type Demand, KernelWatch } from './kernel-watch';
 
 const DOWN: Kernel.Status[] = ['restarting', 'autorestarting', 'terminating', 'dead'];
 
 export class WorkersModel {
   readonly changed = new Signal<this, void>(this);
-  notebook: NotebookPanel | null = null;
+  client: Client | null = null;
   watch: KernelWatch | null = null;
   private poller: Poller | null = null;
 
   constructor(
-    private readonly notebooks: INotebookTracker,
     private readonly demand: () => Demand,
-  ) {
-    notebooks.currentChanged.connect(this.follow, this);
-    this.follow();
+    private readonly widget?: string,
+  ) {}
+
+  follow(client: Client | null): void {
+    if (client !== this.client) {
+      Signal.disconnectReceiver(this);
+      client?.title.changed.connect(this.onChange, this);
+      client?.sessionContext.kernelChanged.connect(this.onChange, this);
+      client?.sessionContext.statusChanged.connect(this.onStatus, this);
+      client?.sessionContext.connectionStatusChanged.connect(this.onConnection, this);
+      client?.sessionContext.ready.then(() => this.onChange());
+      this.client = client;
+    }
+    this.onChange();
+  }
+
+  /** Whose kernel it is, as its tab says. */
+  get name(): string {
+    return this.client?.title.label ?? '';
   }
 
   refresh(): void {
@@ -32,19 +47,10 @@ export class WorkersModel {
   }
 
   private get kernel(): Kernel.IKernelConnection | null {
-    return this.notebook?.sessionContext.session?.kernel ?? null;
+    return this.client?.sessionContext.session?.kernel ?? null;
   }
 
-  private follow(): void {
-    const notebook = this.notebooks.currentWidget;
-    if (notebook !== this.notebook) {
-      if (this.notebook) Signal.disconnectBetween(this.notebook.sessionContext, this);
-      notebook?.sessionContext.kernelChanged.connect(this.follow, this);
-      notebook?.sessionContext.propertyChanged.connect(this.follow, this);
-      notebook?.sessionContext.statusChanged.connect(this.onStatus, this);
-      notebook?.sessionContext.connectionStatusChanged.connect(this.onConnection, this);
-      this.notebook = notebook;
-    }
+  private onChange(): void {
     if (this.kernel !== (this.watch?.kernel ?? null)) this.watchAfresh();
     else this.changed.emit();
   }
@@ -52,17 +58,19 @@ export class WorkersModel {
   private onStatus(_: unknown, status: Kernel.Status): void {
     if (DOWN.includes(status)) this.watchAfresh({ asking: false });
     else if (!this.poller) this.watchAfresh();
+    else if (!this.watch?.snapshot) this.changed.emit();
   }
 
   /** A request made before this is lost, and another process may be at the other end now. */
   private onConnection(_: unknown, status: Kernel.ConnectionStatus): void {
     if (status === 'connected') this.watchAfresh();
+    else this.changed.emit();
   }
 
   private watchAfresh({ asking } = { asking: true }): void {
     this.watch?.dispose();
     this.poller?.dispose();
-    const watch = this.kernel && new KernelWatch(this.kernel);
+    const watch = this.kernel && new KernelWatch(this.kernel, this.widget);
     this.watch = watch;
     // A poller of its own, so that a kernel that hangs does not hold up the next.
     this.poller = watch && asking ? new Poller(() => this.poll(watch, this.demand())) : null;

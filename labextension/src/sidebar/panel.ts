@@ -1,21 +1,18 @@
 /** The Workers tab. */
 
 import { Widget } from '@lumino/widgets';
-import type { Controls } from '../view/controls';
-import { Dashboard } from '../view/dashboard';
-import { button, element, setText } from '../view/dom';
+import { button, element, setEnabled, setText } from '../view/dom';
 import { emptyState } from '../view/empty-state';
-import { messageOf } from '../view/format';
+import { joined, messageOf } from '../view/format';
+import type { Absence } from './absence';
+import { Content } from './content';
 import { workersIcon } from './icon';
 import type { KernelWatch } from './kernel-watch';
 import type { WorkersModel } from './model';
 
 export class WorkersPanel extends Widget {
-  private readonly notebookName = element('span', 'panel-notebook');
-  private readonly content = element('div', 'panel-content');
-  private dashboard: Dashboard | null = null;
-  /** What the content was made for. */
-  private shown: { watch: KernelWatch | null; title: string } | null = null;
+  readonly content: Content;
+  private readonly whose = element('span', 'panel-kernel');
 
   constructor(private readonly model: WorkersModel) {
     super();
@@ -25,75 +22,41 @@ export class WorkersPanel extends Widget {
     this.addClass('mpnb-panel');
     this.node.role = 'region';
     this.node.ariaLabel = 'Workers';
-    const heading = element(
-      'div',
-      'panel-heading',
-      element('h2', '', 'Workers'),
-      this.notebookName,
+    this.content = new Content(
+      model,
+      () => this.isVisible,
+      (absence) => this.emptyState(absence),
     );
-    this.node.append(heading, this.content);
-    model.changed.connect(this.render, this);
-    this.render();
-  }
-
-  /** The controls, once the panel has a snapshot to show. */
-  get controls(): Controls | null {
-    return this.dashboard?.controls ?? null;
+    const heading = element('div', 'panel-heading', element('h2', '', 'Workers'), this.whose);
+    this.node.append(heading, this.content.node);
+    model.changed.connect(this.nameKernel, this);
   }
 
   protected override onAfterShow(): void {
     this.model.refresh();
   }
 
-  private render(): void {
-    const { notebook, watch } = this.model;
-    setText(this.notebookName, notebook?.title.label ?? '');
-    if (!notebook) {
-      this.showEmpty('No notebook', 'Open a notebook to see its workers.');
-    } else if (!watch || watch.kernel.status === 'dead') {
-      this.showEmpty('No kernel', 'Choose a Python kernel for this notebook.');
-    } else if (watch.presence === 'not python') {
-      this.showEmpty('Not a Python kernel', 'mpnb works in IPython kernels.');
-    } else if (watch.presence === 'not loaded') {
-      const reason = 'Load it now, or put %load_ext mpnb in the first cell.';
-      this.showEmpty('mpnb is not loaded', reason, () => this.loadButton(watch));
-    } else if (watch.snapshot) {
-      this.showDashboard(watch);
-    } else if (watch.failure) {
-      this.showEmpty('mpnb cannot read its workers', watch.failure);
-    } else {
-      this.showEmpty('Waiting for the kernel', 'It is starting, or has not answered yet.');
-    }
+  /** Opening the tab from the keyboard or the palette leaves the focus in it. */
+  protected override onActivateRequest(): void {
+    if (!this.node.matches(':focus-within')) this.content.node.focus();
   }
 
-  private replaceContent(title: string, create: () => HTMLElement): void {
+  private nameKernel(): void {
+    const { client, watch, name } = this.model;
+    setText(this.whose, joined(name, watch && client?.sessionContext.kernelDisplayName));
+  }
+
+  private emptyState([title, reason]: Absence): HTMLElement {
     const { watch } = this.model;
-    if (this.shown?.watch === watch && this.shown.title === title) return;
-    this.shown = { watch, title };
-    this.dashboard?.dispose();
-    this.dashboard = null;
-    this.content.replaceChildren(create());
-  }
-
-  private showEmpty(title: string, reason: string, extras: () => Node[] = () => []): void {
-    this.replaceContent(title, () => emptyState(title, reason, ...extras()));
-  }
-
-  private showDashboard(watch: KernelWatch): void {
-    this.replaceContent('Dashboard', () => {
-      const refresh = () => this.model.refresh();
-      this.dashboard = new Dashboard(watch.send, refresh, () => this.isVisible);
-      return this.dashboard.node;
-    });
-    if (watch.snapshot) this.dashboard?.update(watch.snapshot);
-    this.dashboard?.showFailure(watch.failure);
+    const extras = watch?.presence === 'not loaded' ? this.loadButton(watch) : [];
+    return emptyState(title, reason, ...extras);
   }
 
   private loadButton(watch: KernelWatch): Node[] {
     const outcome = element('p', 'load-outcome');
     outcome.role = 'status';
     const load = button('button', 'Load mpnb', async () => {
-      load.disabled = true;
+      setEnabled(load, false);
       setText(
         outcome,
         watch.kernel.status === 'busy' ? 'Waiting for the running cell to end.' : '',
@@ -102,9 +65,11 @@ export class WorkersPanel extends Widget {
         await watch.load();
         setText(outcome, '');
       } catch (error) {
-        setText(outcome, `${messageOf(error)}\nIs mpnb installed in this kernel’s environment?`);
+        const text = messageOf(error);
+        const missing = text.includes("No module named 'mpnb'");
+        setText(outcome, missing ? `${text}\nInstall mpnb in this kernel’s environment.` : text);
       }
-      load.disabled = false;
+      setEnabled(load, true);
       this.model.refresh();
     });
     load.classList.add('mpnb-primary');

@@ -1,13 +1,18 @@
-/** The count of workers in the status bar. */
+/** The running job and the count of workers, in the status bar. */
 
 import { Widget } from '@lumino/widgets';
-import { button, element, setShown, setText } from '../view/dom';
-import { aliveIn, headline, joined } from '../view/format';
+import { Bar } from '../view/bar';
+import { button, element, setAttribute, setShown, setText } from '../view/dom';
+import { aliveIn, failures, headline, joined, plural, progress, timeLeft } from '../view/format';
 import { workersIcon } from './icon';
 import type { WorkersModel } from './model';
 
 export class WorkerCount extends Widget {
-  private readonly text = element('span', '');
+  private readonly text = element('span', 'status-count');
+  private readonly function = element('span', 'status-function');
+  private readonly bar = new Bar();
+  private readonly progress = element('span', '');
+  private readonly job = element('span', 'status-job', this.function, this.bar.node, this.progress);
   private readonly button: HTMLButtonElement;
 
   constructor(
@@ -16,8 +21,7 @@ export class WorkerCount extends Widget {
   ) {
     super();
     this.button = button('status-item', '', onClick);
-    this.button.title = 'Show Workers';
-    this.button.append(workersIcon.element({ tag: 'span' }), this.text);
+    this.button.append(workersIcon.element({ tag: 'span' }), this.text, this.job);
     this.node.append(this.button);
     model.changed.connect(this.render, this);
     this.render();
@@ -36,5 +40,20 @@ export class WorkerCount extends Widget {
       crashed ? `${crashed} crashed` : null,
     );
     setText(this.text, text);
+    setAttribute(this.button, 'title', `Show the workers of ${this.model.name}`);
+
+    const [job, ...others] = count.jobs;
+    setShown(this.job, job !== undefined);
+    if (!job) return;
+    setText(this.function, job.function);
+    this.bar.update(job);
+    const facts = joined(
+      progress(job),
+      failures(job),
+      timeLeft(job),
+      job.in_kernel && 'in the kernel',
+      others.length > 0 && plural(others.length, 'more job'),
+    );
+    setText(this.progress, facts);
   }
 }

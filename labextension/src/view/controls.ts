@@ -1,8 +1,16 @@
 /** The switch and the buttons, with what came of pressing them. */
 
-import { ask, type Request, type Results, type Send, type Snapshot } from '../protocol';
-import { button, element, setAttribute, setNote, setShown, setText } from './dom';
-import { isAlive, messageOf, plural } from './format';
+import {
+  ask,
+  type Request,
+  type Results,
+  type Send,
+  type Snapshot,
+  type Worker,
+} from '../protocol';
+import { copyButton } from './copy';
+import { button, element, setAttribute, setEnabled, setNote, setShown, setText } from './dom';
+import { activeCrashes, isAlive, messageOf, plural } from './format';
 
 const PATIENCE_MS = 2500;
 const OUTCOME_MS = 6000;
@@ -12,11 +20,21 @@ const WAITING =
   'the command is carried out as soon as the kernel is free.';
 const AFTER_CRASH = 'A worker crashed. In a single process, the same code would crash the kernel.';
 
+export function dismissButton(what: string, onClick: () => void): HTMLButtonElement {
+  const node = button('dismiss', '×', onClick);
+  node.classList.add('mpnb-command');
+  node.title = node.ariaLabel = `Dismiss ${what}`;
+  return node;
+}
+
 export class Controls {
   private readonly toggle = button('switch', 'Single process', () => this.toggleSingleProcess());
   private readonly stacksButton = button('button', 'Stacks', () => this.showStacks());
   private readonly stopButton = button('button', 'Stop workers', () => this.stopWorkers());
-  private readonly crashWarning = element('p', 'warning');
+  private readonly endWarning: HTMLElement = dismissButton('the warning', () =>
+    this.dismiss(this.endWarning, this.crashes),
+  );
+  private readonly crashWarning = element('p', 'warning', this.endWarning, AFTER_CRASH);
   private readonly leftRunning = element('p', 'warning');
   private readonly outcome = element('p', 'outcome');
   private readonly stacksTitle = element('span', '');
@@ -28,6 +46,7 @@ export class Controls {
       'div',
       'stacks-heading',
       this.stacksTitle,
+      copyButton(this.stacksText, () => this.stacksText.textContent),
       button('button', 'Close', () => this.closeStacks()),
     ),
     this.stacksText,
@@ -47,6 +66,7 @@ export class Controls {
     this.stacks,
   );
   private on = false;
+  private crashes: number[] = [];
   private outcomeTimer = 0;
 
   /** `changed` is called when a command has made the last snapshot out of date. */
@@ -54,6 +74,7 @@ export class Controls {
     private readonly send: Send,
     private readonly changed: () => void,
   ) {
+    this.node.classList.add('mpnb-command');
     this.toggle.role = 'switch';
     this.toggle.title = 'Do the work in the kernel, including work that has already begun';
     this.stacksButton.title = 'Show where every worker is now';
@@ -67,9 +88,11 @@ export class Controls {
   update(snapshot: Snapshot): void {
     this.on = snapshot.single_process;
     setAttribute(this.toggle, 'aria-checked', String(this.on));
-    this.stacksButton.disabled = this.stopButton.disabled = !snapshot.workers.some(isAlive);
-    const crashed = snapshot.workers.some((worker) => worker.state === 'crashed');
-    setNote(this.crashWarning, crashed ? AFTER_CRASH : '');
+    const anyAlive = snapshot.workers.some(isAlive);
+    setEnabled(this.stacksButton, anyAlive);
+    setEnabled(this.stopButton, anyAlive);
+    this.crashes = [...activeCrashes(snapshot).keys()];
+    setShown(this.crashWarning, this.crashes.length > 0);
     setNote(this.leftRunning, snapshot.left_running.join('\n'));
   }
 
@@ -86,10 +109,21 @@ export class Controls {
   }
 
   stopWorkers(): Promise<void> {
-    return this.run(this.stopButton, { command: 'stop' }, (count) => {
-      this.say(`Stopped ${plural(count, 'worker')}.`);
-      this.outcomeTimer = window.setTimeout(() => this.say(''), OUTCOME_MS);
-    });
+    return this.run(this.stopButton, { command: 'stop' }, (count) =>
+      this.sayBriefly(`Stopped ${plural(count, 'worker')}.`),
+    );
+  }
+
+  /** The request names the item, so that a late click cannot fail the worker's next one. */
+  async failItem(control: HTMLElement, { id, item, input }: Worker): Promise<void> {
+    if (item === null) return;
+    await this.run(control, { command: 'fail_item', worker: id, item }, (failed) =>
+      this.sayBriefly(failed ? `Failed ${input ?? 'the item'}.` : 'That item had already ended.'),
+    );
+  }
+
+  dismiss(control: HTMLElement, findings: number[]): Promise<void> {
+    return this.run(control, { command: 'dismiss', findings }, () => {});
   }
 
   private closeStacks(): void {
@@ -100,6 +134,11 @@ export class Controls {
   private say(text: string): void {
     window.clearTimeout(this.outcomeTimer);
     setNote(this.outcome, text);
+  }
+
+  private sayBriefly(text: string): void {
+    this.say(text);
+    this.outcomeTimer = window.setTimeout(() => this.say(''), OUTCOME_MS);
   }
 
   private async run<const R extends Request>(

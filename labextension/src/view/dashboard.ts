@@ -2,29 +2,46 @@
 
 import type { Send, Snapshot, WorkerState } from '../protocol';
 import { Controls } from './controls';
-import { element, Rows, setAttribute, setNote, setShown, setText } from './dom';
+import { element, keepingFocus, mark, Rows, setAttribute, setNote, setShown, setText } from './dom';
 import { emptyState } from './empty-state';
 import { Findings } from './findings';
 import { aliveIn, bytes, countOf, duration, headline, joined, MARKS, plural } from './format';
 import { Tensors } from './tensors';
-import { WorkerGroups } from './workers';
+import { Work } from './work';
 
 const STALE_SECONDS = 4;
 const WORST_FIRST: WorkerState[] = ['crashed', 'stalled', 'busy', 'starting', 'idle'];
 
 function tallyRow() {
-  const mark = element('span', 'mark');
+  const shape = mark();
   const text = element('span', '');
-  const node = element('span', 'tally', mark, text);
-  mark.ariaHidden = 'true';
+  const node = element('span', 'tally', shape, text);
   return {
     node,
     update([state, count]: [WorkerState, number]) {
       setAttribute(node, 'data-state', state);
-      setText(mark, MARKS[state]);
+      setText(shape, MARKS[state]);
       setText(text, `${count} ${state}`);
     },
   };
+}
+
+/** What a dashboard needs of whoever shows it. */
+export interface Link {
+  send: Send;
+  /** A command has made the last snapshot out of date. */
+  refresh(): void;
+  /** While this holds, snapshots are expected, and their absence is shown. */
+  isWatched(): boolean;
+  /** Null if the host does not tell. */
+  isConnected(): boolean | null;
+}
+
+function whyQuiet(connected: boolean | null): string {
+  if (connected === null) return 'The kernel is busy in native code, or is not connected.';
+  return connected
+    ? 'The kernel is not answering: native code may be holding its GIL.'
+    : 'The connection to the kernel is lost.';
 }
 
 export class Dashboard {
@@ -37,31 +54,30 @@ export class Dashboard {
     tallyRow,
   );
   private readonly stale = element('p', 'warning');
-  private readonly findings = new Findings();
+  private readonly findings: Findings[];
   private readonly noWorkers = emptyState(
     'Nothing started yet',
-    'Run a cell that uses a Pool, a Process, a ProcessPoolExecutor or a DataLoader with workers.',
+    'Run a cell that uses a Pool, a Process, a ProcessPoolExecutor or a DataLoader with workers. ' +
+      'Those started before mpnb was loaded are not shown.',
   );
   private readonly inKernel = emptyState(
-    'Work runs in the kernel',
-    'Turn off Single process to use workers again.',
+    'Single process is on',
+    'New work runs in the kernel. Turn it off to use workers.',
   );
-  private readonly groups = new WorkerGroups();
+  private readonly work: Work;
   private readonly tensors = new Tensors();
   private readonly footer = element('p', 'footer');
   private readonly clock = window.setInterval(() => this.tick(), 1000);
   private quietSeconds = 0;
   private failure = '';
-  private firstTime: number | null = null;
-  private lastTime = 0;
+  private snapshot: Snapshot | null = null;
 
-  /** While `watched` holds, snapshots are expected, and their absence is shown. */
-  constructor(
-    send: Send,
-    refresh: () => void,
-    private readonly watched: () => boolean,
-  ) {
-    this.controls = new Controls(send, refresh);
+  constructor(private readonly link: Link) {
+    this.controls = new Controls(link.send, link.refresh);
+    const active = new Findings(this.controls, true);
+    const past = new Findings(this.controls, false);
+    this.findings = [active, past];
+    this.work = new Work(this.controls);
     this.stale.role = 'status';
     setShown(this.stale, false);
     const summary = element('div', 'summary', this.headline, this.tallies.node);
@@ -72,21 +88,35 @@ export class Dashboard {
       element(
         'div',
         'body',
-        this.findings.node,
+        active.node,
         this.noWorkers,
         this.inKernel,
-        this.groups.node,
+        this.work.node,
         this.tensors.node,
+        past.node,
         this.footer,
       ),
     );
+    this.node.tabIndex = -1;
   }
 
   update(snapshot: Snapshot): void {
+    if (snapshot === this.snapshot) return;
+    this.snapshot = snapshot;
     this.quietSeconds = 0;
-    this.firstTime ??= snapshot.time;
-    this.lastTime = snapshot.time;
     this.showFailure('');
+    this.node.toggleAttribute('data-frozen', false);
+    keepingFocus(this.node, () => this.render(snapshot));
+  }
+
+  /** Until the next update, show the last one as a record of its time, with nothing to press. */
+  freeze(reason: string): void {
+    const taken = new Date(1000 * (this.snapshot?.time ?? 0)).toLocaleString();
+    this.showFailure(`Snapshot taken ${taken}. ${reason}`);
+    keepingFocus(this.node, () => this.node.toggleAttribute('data-frozen', true));
+  }
+
+  private render(snapshot: Snapshot): void {
     const count = countOf(snapshot);
     setText(this.headline, headline(count));
     const tallies = WORST_FIRST.map((state): [WorkerState, number] => [
@@ -95,11 +125,12 @@ export class Dashboard {
     ]);
     this.tallies.update(tallies.filter(([, workers]) => workers > 0));
     this.controls.update(snapshot);
-    this.findings.update(snapshot.findings);
-    setShown(this.noWorkers, !snapshot.single_process && snapshot.workers.length === 0);
-    setShown(this.inKernel, snapshot.single_process && aliveIn(count) === 0);
-    this.groups.update(snapshot);
-    this.tensors.update(snapshot.tensors);
+    for (const findings of this.findings) findings.update(snapshot);
+    const { single_process, workers, jobs } = snapshot;
+    setShown(this.noWorkers, !single_process && workers.length + jobs.length === 0);
+    setShown(this.inKernel, single_process && aliveIn(count) + count.jobs.length === 0);
+    this.work.update(snapshot);
+    this.tensors.update(snapshot);
 
     const { helpers } = snapshot;
     const memory = helpers.reduce((sum, helper) => sum + (helper.memory_bytes ?? 0), 0);
@@ -124,14 +155,9 @@ export class Dashboard {
   }
 
   private tick(): void {
-    this.quietSeconds = this.watched() && !document.hidden ? this.quietSeconds + 1 : 0;
+    this.quietSeconds = this.link.isWatched() && !document.hidden ? this.quietSeconds + 1 : 0;
     if (this.quietSeconds < STALE_SECONDS || this.failure) return;
-    // A page exported with widget state has one snapshot, and never gets another.
-    const note =
-      this.firstTime === this.lastTime
-        ? `As of ${new Date(1000 * this.lastTime).toLocaleString()}. No kernel has answered since.`
-        : `No update for ${duration(this.quietSeconds)}. ` +
-          'The kernel is busy in native code, or is not connected.';
-    setNote(this.stale, note);
+    const reason = whyQuiet(this.link.isConnected());
+    setNote(this.stale, `No update for ${duration(this.quietSeconds)}. ${reason}`);
   }
 }

@@ -14,7 +14,28 @@ export function element<Tag extends keyof HTMLElementTagNameMap>(
 export function button(name: string, label: string, onClick: () => void): HTMLButtonElement {
   const node = element('button', name, label);
   node.type = 'button';
-  node.addEventListener('click', onClick);
+  node.addEventListener('click', () => node.ariaDisabled === 'true' || onClick());
+  return node;
+}
+
+/** Not `disabled`, which would take the focus from a button that has just been pressed. */
+export function setEnabled(node: HTMLButtonElement, enabled: boolean): void {
+  setAttribute(node, 'aria-disabled', String(!enabled));
+}
+
+export function svg<Tag extends keyof SVGElementTagNameMap>(
+  tag: Tag,
+  attributes: Record<string, string> = {},
+): SVGElementTagNameMap[Tag] {
+  const node = document.createElementNS('http://www.w3.org/2000/svg', tag);
+  for (const [name, value] of Object.entries(attributes)) node.setAttribute(name, value);
+  return node;
+}
+
+/** A state's shape. The word beside it is what a screen reader gets. */
+export function mark(): HTMLElement {
+  const node = element('span', 'mark');
+  node.ariaHidden = 'true';
   return node;
 }
 
@@ -35,6 +56,26 @@ export function setShown(node: Element, shown: boolean): void {
 export function setNote(node: Element, text: string): void {
   setText(node, text);
   setShown(node, text !== '');
+}
+
+/**
+ * Run `change`, and keep the focus in `root` if it was there. If its holder has gone, the heading of
+ * the nearest section takes it, or else `root`: never a button, which a repeated key would press.
+ */
+export function keepingFocus(root: HTMLElement, change: () => void): void {
+  const focused = () => (root.getRootNode() as Document | ShadowRoot).activeElement;
+  const holder = focused();
+  const heirs: (HTMLElement | null)[] = [];
+  if (holder instanceof HTMLElement && root.contains(holder)) {
+    heirs.push(holder);
+    for (let node = holder; node !== root; node = node.parentElement ?? root) {
+      heirs.push(node.querySelector(':scope > summary'));
+    }
+    heirs.push(root);
+  }
+  change();
+  const heir = heirs.find((node) => node?.isConnected && node.getClientRects().length > 0);
+  if (heir && heir !== focused()) heir.focus({ preventScroll: true });
 }
 
 export interface Row<Item> {
@@ -75,12 +116,20 @@ export class Rows<Item> {
 export class Section {
   readonly title = element('span', 'section-title');
   readonly detail = element('span', 'section-detail');
+  readonly heading = element('summary', '', this.title, this.detail);
   readonly node: HTMLDetailsElement;
+  private suggested: boolean | null = null;
 
   constructor(title: string, ...body: Node[]) {
     setText(this.title, title);
-    const heading = element('summary', '', this.title, this.detail);
-    this.node = element('details', 'section', heading, ...body);
+    this.node = element('details', 'section', this.heading, ...body);
     this.node.open = true;
+  }
+
+  /** Acts only on a change, so that the user's own folding lasts, and not under their focus. */
+  suggestOpen(open: boolean): void {
+    const inUse = this.node.matches(':focus-within') && !this.heading.matches(':focus');
+    if (open !== this.suggested && (open || !inUse)) this.node.open = open;
+    this.suggested = open;
   }
 }

@@ -1,4 +1,4 @@
-import type { Count, Snapshot, Worker, WorkerState } from '../protocol';
+import type { Count, Job, Snapshot, Worker, WorkerState } from '../protocol';
 
 const numbers = new Intl.NumberFormat('en-US');
 
@@ -35,8 +35,31 @@ export function duration(seconds: number): string {
   return `${rounded(seconds / 3600)} h`;
 }
 
-export function progress(done: number, perSecond: number): string {
-  return joined(`${integer(done)} done`, perSecond > 0 && `${rounded(perSecond)}/s`);
+/** For what may be over in a blink. */
+export function exactDuration(seconds: number): string {
+  if (seconds < 0.9995) return `${rounded(1000 * seconds)} ms`;
+  return seconds < 100 ? `${rounded(seconds)} s` : duration(seconds);
+}
+
+export function rate(perSecond: number): string {
+  if (perSecond >= 0.5) return `${rounded(perSecond)}/s`;
+  return perSecond >= 1 / 120 ? `${rounded(60 * perSecond)}/min` : `${rounded(3600 * perSecond)}/h`;
+}
+
+export function progress({ done, total }: Job): string {
+  return total === null ? `${integer(done)} done` : `${integer(done)} / ${integer(total)}`;
+}
+
+export function failures({ failed }: Job): string {
+  return failed ? `${integer(failed)} failed` : '';
+}
+
+export function timeLeft({ eta_seconds }: Job): string {
+  return eta_seconds === null ? '' : `${duration(Math.max(1, Math.ceil(eta_seconds)))} left`;
+}
+
+export function timeOfDay(seconds: number): string {
+  return new Date(1000 * seconds).toLocaleTimeString();
 }
 
 /** A shape for each state, so that colour is never the only sign. */
@@ -53,10 +76,26 @@ export function isAlive(worker: Worker): boolean {
   return worker.state !== 'exited' && worker.state !== 'crashed';
 }
 
+export function isRunning(job: Job): boolean {
+  return job.state === 'running';
+}
+
+/** The workers whose crash is still an active finding, by that finding's id. */
+export function activeCrashes({ workers, findings }: Snapshot): Map<number, Worker> {
+  const active = new Set(findings.filter((finding) => finding.active).map(({ id }) => id));
+  const crashes = new Map<number, Worker>();
+  for (const worker of workers) {
+    const id = worker.crash?.finding;
+    if (worker.state === 'crashed' && id != null && active.has(id)) crashes.set(id, worker);
+  }
+  return crashes;
+}
+
 export function countOf(snapshot: Snapshot): Count {
   const states: Count['states'] = {};
   for (const { state } of snapshot.workers) states[state] = (states[state] ?? 0) + 1;
-  return { states, single_process: snapshot.single_process };
+  states.crashed = activeCrashes(snapshot).size;
+  return { states, jobs: snapshot.jobs.filter(isRunning), single_process: snapshot.single_process };
 }
 
 export function aliveIn({ states }: Count): number {

@@ -1,14 +1,12 @@
-import { element, setAttribute, setText } from './dom';
+import { element, setAttribute, setText, svg } from './dom';
 import { PLOT_SECONDS, type Reading } from './history';
-
-const SVG = 'http://www.w3.org/2000/svg';
 
 /** A labelled figure beside a small plot of its recent past. */
 export class Plot {
   readonly node: HTMLElement;
   private readonly figure = element('span', 'plot-figure');
-  private readonly area = document.createElementNS(SVG, 'polygon');
-  private readonly line = document.createElementNS(SVG, 'polyline');
+  private readonly area = svg('polygon');
+  private readonly line = svg('polyline');
 
   /** `leastTop` keeps small values from filling the plot. */
   constructor(
@@ -16,12 +14,10 @@ export class Plot {
     private readonly quantity: 'cpu' | 'memory',
     private readonly leastTop: number,
   ) {
-    const svg = document.createElementNS(SVG, 'svg');
-    svg.setAttribute('viewBox', '0 0 100 100');
-    svg.setAttribute('preserveAspectRatio', 'none');
-    svg.setAttribute('aria-hidden', 'true');
-    svg.append(this.area, this.line);
-    this.node = element('span', 'plot', element('span', 'plot-label', label), svg, this.figure);
+    const plot = svg('svg', { viewBox: '0 0 100 100', preserveAspectRatio: 'none' });
+    plot.ariaHidden = 'true';
+    plot.append(this.area, this.line);
+    this.node = element('span', 'plot', element('span', 'plot-label', label), plot, this.figure);
     this.node.dataset.quantity = quantity;
   }
 

@@ -1,133 +1,145 @@
-/** Workers, under the pool or loader that they belong to. */
+/** A worker's row, under its job or under its pool or loader. */
 
-import type { Snapshot, Worker } from '../protocol';
-import { element, type Row, Rows, Section, setAttribute, setNote, setShown, setText } from './dom';
-import { bytes, duration, isAlive, joined, MARKS, plural, progress } from './format';
-import { History } from './history';
+import type { Span, Worker } from '../protocol';
+import type { Controls } from './controls';
+import { CrashReport } from './crash';
+import {
+  button,
+  element,
+  mark,
+  type Row,
+  Rows,
+  setAttribute,
+  setNote,
+  setShown,
+  setText,
+} from './dom';
+import { bytes, duration, isAlive, MARKS } from './format';
+import type { History } from './history';
 import { Plot } from './plot';
+import { type Period, Timeline } from './strip';
 
-// Less than this on one task is ordinary work, and its count would only flicker.
-const LONG_TASK_SECONDS = 2;
+// Less than this on one item is ordinary work, and its count would only flicker.
+const LONG_ITEM_SECONDS = 2;
+// An item that has taken this many times the usual may be stuck, though it uses the CPU.
+const STRAGGLING = 3;
 
-function secondsOnLongTask(worker: Worker): number {
+/** What every row needs of the dashboard. */
+export interface Context {
+  controls: Controls;
+  history: History;
+  /** Workers whose report stands among the active findings. */
+  reported: Set<Worker>;
+}
+
+export interface Entry {
+  key: string;
+  name: string;
+  /** None for the kernel, and for a worker that is shown elsewhere or no longer remembered. */
+  worker?: Worker;
+  strip?: { spans: Span[]; period: Period; usualSeconds: number };
+}
+
+export function entryOf(worker: Worker): Entry {
+  return { key: String(worker.id), name: worker.name, worker };
+}
+
+function secondsOnLongItem(worker: Worker): number {
   const seconds = (isAlive(worker) && worker.busy_seconds) || 0;
-  return seconds < LONG_TASK_SECONDS ? 0 : seconds;
+  return seconds < LONG_ITEM_SECONDS ? 0 : seconds;
 }
 
-function inTrouble(worker: Worker): boolean {
-  return worker.state === 'stalled' || worker.state === 'crashed';
+function stateText(worker: Worker): string {
+  if (worker.state === 'exited') return worker.ending ?? 'exited';
+  const seconds = secondsOnLongItem(worker);
+  return seconds ? `${worker.state} ${duration(seconds)}` : worker.state;
 }
 
-class WorkerRow implements Row<Worker> {
-  private readonly mark = element('span', 'mark');
+function isStuck(worker: Worker, usualSeconds: number): boolean {
+  return worker.state === 'stalled' || secondsOnLongItem(worker) > STRAGGLING * usualSeconds;
+}
+
+class WorkerRow implements Row<Entry> {
+  private readonly mark = mark();
   private readonly name = element('span', 'worker-name');
   private readonly state = element('span', 'worker-state');
   private readonly task = element('span', 'worker-task');
-  private readonly progress = element('span', 'worker-progress');
+  private readonly fail: HTMLElement = button('button', 'Fail item', () => {
+    if (this.worker) this.context.controls.failItem(this.fail, this.worker);
+  });
+  private readonly work = element('span', 'work', this.task, this.fail);
+  private readonly timeline = new Timeline();
   private readonly cpu = new Plot('CPU', 'cpu', 100);
   private readonly memory = new Plot('RAM', 'memory', 1e6);
   private readonly gpu = element('span', 'worker-gpu');
   private readonly usage = element('span', 'usage', this.cpu.node, this.memory.node, this.gpu);
-  private readonly report = element('pre', 'report');
+  private readonly crash = new CrashReport();
   readonly node = element(
     'li',
     'worker',
     this.mark,
     this.name,
     this.state,
-    element('span', 'work', this.task, this.progress),
+    this.work,
+    this.timeline.node,
     this.usage,
-    this.report,
+    this.crash.node,
   );
+  private worker: Worker | undefined;
 
-  constructor(private readonly history: History) {
-    this.mark.ariaHidden = 'true';
-    this.report.tabIndex = 0;
+  constructor(private readonly context: Context) {
+    this.fail.classList.add('mpnb-command');
+    this.fail.title = 'End this worker and fail only its item. The other items go on';
   }
 
-  update(worker: Worker): void {
-    setAttribute(this.node, 'data-state', worker.state);
-    setText(this.mark, MARKS[worker.state]);
-    setText(this.name, worker.name);
-    setAttribute(this.name, 'title', `${worker.name}, pid ${worker.pid}`);
-    const seconds = secondsOnLongTask(worker);
-    const code = worker.state === 'exited' && worker.exit_code ? ` (${worker.exit_code})` : '';
-    setText(this.state, seconds ? `${worker.state} ${duration(seconds)}` : worker.state + code);
+  update({ name, worker, strip }: Entry): void {
+    this.worker = worker;
+    setAttribute(this.node, 'data-state', worker?.state ?? '');
+    setText(this.mark, worker ? MARKS[worker.state] : '');
+    setText(this.name, name);
+    setAttribute(this.name, 'title', worker ? `${name}, pid ${worker.pid}` : name);
+    setText(this.state, worker ? stateText(worker) : '');
+    setShown(this.timeline.node, strip !== undefined);
+    if (strip) this.timeline.update(strip.spans, strip.period);
+    this.crash.update(worker && !this.context.reported.has(worker) ? worker : undefined);
 
-    const task = joined(worker.task, worker.sample !== null && `sample ${worker.sample}`);
-    setText(this.task, task);
-    setAttribute(this.task, 'title', task);
-    setText(this.progress, progress(worker.tasks_done, this.history.rate(worker)));
-    setNote(this.report, worker.report ?? '');
+    const alive = worker !== undefined && isAlive(worker);
+    const task = worker
+      ? (worker.input ?? (strip || worker.state === 'idle' ? null : worker.task))
+      : strip?.spans.find(({ end }) => end === null)?.input;
+    setText(this.task, task ?? '');
+    setAttribute(this.task, 'title', task ?? '');
+    // A living worker keeps the line, so that rows do not jump between items.
+    setShown(this.work, Boolean(task) || (alive && strip !== undefined));
+    const stuck = alive && worker.item !== null && isStuck(worker, strip?.usualSeconds ?? 0);
+    setShown(this.fail, stuck);
 
-    setShown(this.usage, isAlive(worker));
-    const readings = this.history.of(worker);
+    setShown(this.usage, alive);
+    if (!alive) return;
+    const readings = this.context.history.of(worker);
     this.cpu.update(readings, `${Math.round(worker.cpu_percent ?? 0)}%`);
     this.memory.update(readings, bytes(worker.memory_bytes ?? 0));
     setNote(this.gpu, worker.gpu_memory_bytes ? `GPU ${bytes(worker.gpu_memory_bytes)}` : '');
   }
 }
 
-interface Group {
-  name: string;
-  workers: Worker[];
+/** Stalled workers come first, and those that have ended last. */
+function rank({ worker }: Entry): number {
+  if (!worker) return 2;
+  return worker.state === 'stalled' ? 0 : isAlive(worker) ? 1 : 2;
 }
 
-class GroupRow implements Row<Group> {
-  private readonly rows = new Rows<Worker>(
+export class WorkerList {
+  private readonly rows = new Rows<Entry>(
     element('ul', 'list'),
-    (worker) => String(worker.pid),
-    () => new WorkerRow(this.history),
-  );
-  private readonly ended = element('p', 'footnote');
-  private readonly section = new Section('', this.rows.node, this.ended);
-  readonly node = this.section.node;
-  private wasOfInterest = true;
-
-  constructor(private readonly history: History) {
-    this.node.classList.add('mpnb-group');
-  }
-
-  update({ name, workers }: Group): void {
-    const cell = workers.findLast((worker) => worker.cell !== null)?.cell;
-    const done = workers.reduce((sum, worker) => sum + worker.tasks_done, 0);
-    const rate = workers.reduce((sum, worker) => sum + this.history.rate(worker), 0);
-    setText(this.section.title, joined(name, cell !== undefined && `cell ${cell}`));
-    setText(this.section.detail, joined(!workers.some(isAlive) && 'ended', progress(done, rate)));
-
-    // Only on a change, so that the user's own folding lasts.
-    const current = workers.filter((worker) => worker.state !== 'exited');
-    const ofInterest = current.length > 0;
-    if (ofInterest !== this.wasOfInterest) this.node.open = ofInterest;
-    this.wasOfInterest = ofInterest;
-
-    // A loader makes new workers each epoch, and the old ones would bury them.
-    const shown = ofInterest ? current : workers;
-    const left = workers.length - shown.length;
-    this.rows.update(shown.toSorted((a, b) => Number(inTrouble(b)) - Number(inTrouble(a))));
-    setNote(this.ended, left ? `and ${plural(left, 'worker')} that exited` : '');
-  }
-}
-
-export class WorkerGroups {
-  private readonly history = new History();
-  private readonly rows = new Rows<Group>(
-    element('div', 'groups'),
-    (group) => group.name,
-    () => new GroupRow(this.history),
+    ({ key }) => key,
+    () => new WorkerRow(this.context),
   );
   readonly node = this.rows.node;
 
-  update(snapshot: Snapshot): void {
-    this.history.record(snapshot);
-    const groups = new Map<string, Group>();
-    for (const worker of snapshot.workers) {
-      const group = groups.get(worker.group) ?? { name: worker.group, workers: [] };
-      group.workers.push(worker);
-      groups.set(group.name, group);
-    }
-    const running = (group: Group) => Number(group.workers.some(isAlive));
-    const newestFirst = [...groups.values()].reverse();
-    this.rows.update(newestFirst.sort((a, b) => running(b) - running(a)));
+  constructor(private readonly context: Context) {}
+
+  update(entries: Entry[]): void {
+    this.rows.update(entries.toSorted((a, b) => rank(a) - rank(b)));
   }
 }

@@ -1,6 +1,7 @@
-"use strict";(self.rspackChunkmpnb=self.rspackChunkmpnb||[]).push([[0],{18(e,n,t){var r=t(19),a=t.n(r),o=t(20),p=(t.n(o))()(a());p.push([e.id,`/* JupyterLab's theme, with stand-ins that suit light and dark hosts which lack it. */
+"use strict";(self.rspackChunkmpnb=self.rspackChunkmpnb||[]).push([[1],{20(n,e,t){var a=t(21),r=t.n(a),p=t(22),o=(t.n(p))()(r());o.push([n.id,`/* JupyterLab's theme, with stand-ins that suit light and dark hosts which lack it. */
 .mpnb-panel,
-.mpnb-widget {
+.mpnb-widget,
+.mpnb-status-item {
   --mpnb-text: var(--jp-ui-font-color1, currentColor);
   --mpnb-quiet: var(--jp-ui-font-color2, #858585);
   --mpnb-paper: var(--jp-layout-color1, transparent);
@@ -13,7 +14,10 @@
   --mpnb-bad: var(--jp-error-color1, #e0433c);
   --mpnb-small: 11px;
   --mpnb-code: var(--jp-code-font-family, monospace);
+}
 
+.mpnb-panel,
+.mpnb-widget {
   background: var(--mpnb-paper);
   color: var(--mpnb-text);
   font: var(--jp-ui-font-size1, 13px) / 1.4 var(--jp-ui-font-family, system-ui, sans-serif);
@@ -25,7 +29,8 @@
   border: 1px solid var(--mpnb-line);
 }
 
-:is(.mpnb-panel, .mpnb-widget) [hidden] {
+:is(.mpnb-panel, .mpnb-widget) [hidden],
+.mpnb-dashboard[data-frozen] .mpnb-command {
   display: none;
 }
 
@@ -130,13 +135,44 @@
   border-radius: var(--jp-border-radius, 2px);
 }
 
-.mpnb-button:disabled {
+.mpnb-button[aria-disabled="true"] {
   opacity: 0.45;
   cursor: default;
 }
 
-.mpnb-button:hover:enabled {
+.mpnb-button:where(:hover:not([aria-disabled="true"])) {
   box-shadow: inset 0 0 0 20px var(--mpnb-shade);
+}
+
+.mpnb-link,
+.mpnb-dismiss {
+  border: 0;
+  background: none;
+  font: inherit;
+  cursor: pointer;
+}
+
+.mpnb-link {
+  width: 100%;
+  padding: 4px 10px;
+  color: var(--jp-content-link-color, var(--mpnb-accent));
+  font-size: var(--mpnb-small);
+  text-align: left;
+}
+
+.mpnb-dismiss {
+  float: right;
+  width: 24px;
+  height: 24px;
+  margin: -4px -6px -4px 0;
+  padding: 0;
+  color: var(--mpnb-quiet);
+  font-size: 16px;
+  line-height: 1;
+}
+
+.mpnb-dismiss:hover {
+  background: var(--mpnb-shade);
 }
 
 .mpnb-primary {
@@ -184,7 +220,7 @@
   left: 16px;
 }
 
-.mpnb-actions [aria-busy="true"] {
+.mpnb-dashboard [aria-busy="true"] {
   opacity: 0.6;
   cursor: progress;
 }
@@ -206,10 +242,14 @@
 
 .mpnb-stacks-heading {
   display: flex;
+  gap: 6px;
   align-items: center;
-  justify-content: space-between;
   margin-top: 8px;
-  font-size: 12px;
+  font-size: var(--mpnb-small);
+}
+
+.mpnb-stacks-heading > :first-child {
+  flex: 1;
 }
 
 .mpnb-dashboard .mpnb-report {
@@ -220,8 +260,7 @@
   background: var(--mpnb-shade);
   color: inherit;
   font: var(--mpnb-small) / 1.4 var(--mpnb-code);
-  white-space: pre-wrap;
-  overflow-wrap: anywhere;
+  white-space: pre;
 }
 
 /* Sections */
@@ -284,7 +323,10 @@
 .mpnb-section-detail,
 .mpnb-footnote,
 .mpnb-footer,
-.mpnb-worker-progress,
+.mpnb-finding-time,
+.mpnb-job-place,
+.mpnb-slowest-title,
+.mpnb-tensors-cut,
 .mpnb-plot-label,
 .mpnb-tensor-layout,
 .mpnb-tensor-size,
@@ -318,9 +360,9 @@
 
 /* Findings */
 
-/* Old findings must not push the workers out of sight. */
+/* Many findings must not push the jobs out of sight. */
 .mpnb-findings .mpnb-list {
-  max-height: 240px;
+  max-height: 300px;
   overflow-y: auto;
 }
 
@@ -330,7 +372,22 @@
   font-size: 12px;
 }
 
+.mpnb-past-findings .mpnb-finding {
+  border-left-color: var(--mpnb-edge);
+}
+
+.mpnb-finding-heading {
+  display: flex;
+  gap: 4px;
+  align-items: baseline;
+}
+
+.mpnb-finding-time {
+  white-space: nowrap;
+}
+
 .mpnb-finding-code {
+  flex: 1;
   font-weight: 600;
 }
 
@@ -338,10 +395,176 @@
   text-transform: uppercase;
 }
 
-.mpnb-finding p {
+.mpnb-dashboard :is(.mpnb-finding, .mpnb-crash) p {
   margin: 2px 0 0;
   white-space: pre-wrap;
   overflow-wrap: anywhere;
+}
+
+/* Crash reports */
+
+.mpnb-dashboard :is(.mpnb-finding-frames, .mpnb-crash code) {
+  display: block;
+  margin-top: 2px;
+  padding: 2px 4px;
+  background: var(--mpnb-shade);
+  font: var(--mpnb-small) / 1.4 var(--mpnb-code);
+  white-space: pre-wrap;
+  overflow-wrap: anywhere;
+}
+
+.mpnb-crash-cause::first-letter {
+  text-transform: uppercase;
+}
+
+.mpnb-crash-stack {
+  position: relative;
+  margin-top: 4px;
+}
+
+.mpnb-crash-stack summary {
+  width: fit-content;
+  line-height: 24px;
+  cursor: pointer;
+}
+
+.mpnb-crash-stack .mpnb-button {
+  position: absolute;
+  top: 0;
+  right: 0;
+}
+
+/* Jobs */
+
+.mpnb-job > summary {
+  row-gap: 3px;
+  padding-block: 6px;
+}
+
+.mpnb-job .mpnb-section-title {
+  flex: 1;
+  font-family: var(--mpnb-code);
+}
+
+.mpnb-job[data-job-state="running"] .mpnb-section-detail {
+  color: inherit;
+  font-size: 12px;
+}
+
+.mpnb-bar {
+  display: flex;
+  width: 100%;
+  height: 6px;
+  overflow: hidden;
+  background: rgb(128 128 128 / 25%);
+}
+
+/* The total is not known. */
+.mpnb-bar[data-endless] {
+  background: repeating-linear-gradient(-45deg, rgb(128 128 128 / 40%) 0 4px, transparent 0 8px);
+}
+
+.mpnb-bar-done {
+  background: var(--mpnb-accent);
+}
+
+.mpnb-bar-failed {
+  flex: none;
+  min-width: 3px;
+  background: var(--mpnb-bad);
+}
+
+.mpnb-job:not([data-job-state="running"]) .mpnb-bar {
+  height: 3px;
+}
+
+.mpnb-job:not([data-job-state="running"]) .mpnb-bar-done {
+  background: var(--mpnb-quiet);
+}
+
+.mpnb-job-facts,
+.mpnb-job-waiting {
+  width: 100%;
+  font-size: var(--mpnb-small);
+  white-space: normal;
+}
+
+.mpnb-job-facts {
+  display: flex;
+  flex-wrap: wrap;
+  gap: 2px 8px;
+  align-items: baseline;
+}
+
+.mpnb-job-pace {
+  margin-left: auto;
+}
+
+.mpnb-job-failures {
+  font-weight: 600;
+}
+
+.mpnb-job-failures::before {
+  margin-right: 3px;
+  color: var(--mpnb-bad);
+  content: "✕" / "";
+}
+
+.mpnb-job-in-kernel {
+  padding: 0 5px;
+  border: 1px solid var(--mpnb-accent);
+  border-radius: 8px;
+}
+
+.mpnb-slowest {
+  max-width: 320px;
+  padding: 4px 10px 4px 24px;
+  font-size: var(--mpnb-small);
+}
+
+.mpnb-slow-sample {
+  display: flex;
+  gap: 8px;
+  justify-content: space-between;
+  overflow-wrap: anywhere;
+}
+
+.mpnb-slow-sample > :last-child {
+  white-space: nowrap;
+}
+
+.mpnb-strip {
+  grid-area: strip;
+  align-self: center;
+  margin: 2px 0;
+  background: var(--mpnb-shade);
+}
+
+.mpnb-strip svg {
+  display: block;
+  width: 100%;
+  height: 12px;
+  overflow: visible;
+}
+
+.mpnb-strip path {
+  vector-effect: non-scaling-stroke;
+}
+
+.mpnb-span-done {
+  fill: var(--mpnb-accent);
+  stroke: var(--mpnb-paper);
+  stroke-width: 0.7px;
+}
+
+.mpnb-span-running {
+  fill: var(--mpnb-state, var(--mpnb-good));
+  fill-opacity: 0.35;
+  stroke: var(--mpnb-state, var(--mpnb-good));
+}
+
+.mpnb-span-failed {
+  fill: var(--mpnb-bad);
 }
 
 /* Rows out of sight are not laid out, which is what keeps a thousand of them smooth. */
@@ -358,6 +581,7 @@
   grid-template-areas:
     "mark name state"
     ". work work"
+    ". strip strip"
     ". usage usage"
     "report report report";
   grid-template-columns: 14px minmax(0, 1fr) auto;
@@ -370,8 +594,10 @@
   grid-area: mark;
 }
 
-.mpnb-worker .mpnb-report {
+.mpnb-worker .mpnb-crash {
   grid-area: report;
+  min-width: 0;
+  padding-left: 14px;
 }
 
 .mpnb-worker-name,
@@ -387,8 +613,10 @@
 
 .mpnb-worker-state {
   grid-area: state;
+  max-width: 120px;
   padding-left: 8px;
-  white-space: nowrap;
+  text-align: right;
+  overflow-wrap: anywhere;
 }
 
 .mpnb-worker:is([data-state="stalled"], [data-state="crashed"]) {
@@ -403,17 +631,20 @@
   display: flex;
   grid-area: work;
   gap: 8px;
-  align-items: baseline;
+  align-items: center;
   justify-content: space-between;
   min-width: 0;
+  height: 20px;
+}
+
+.mpnb-work .mpnb-button {
+  min-height: 20px;
+  padding: 0 6px;
+  font-size: var(--mpnb-small);
 }
 
 .mpnb-worker-task {
   font: var(--mpnb-small) / 1.5 var(--mpnb-code);
-}
-
-.mpnb-worker-progress {
-  white-space: nowrap;
 }
 
 .mpnb-usage {
@@ -475,11 +706,29 @@
   font-size: 12px;
 }
 
+.mpnb-owner {
+  border-bottom: 0;
+}
+
+.mpnb-owner > summary {
+  background: none;
+}
+
+.mpnb-owner .mpnb-section-title {
+  font-family: var(--mpnb-code);
+}
+
+.mpnb-tensors-cut {
+  width: 100%;
+  padding-left: 14px;
+  white-space: normal;
+}
+
 .mpnb-tensor {
   display: grid;
   gap: 0 8px;
   align-items: baseline;
-  padding: 4px 10px;
+  padding: 4px 10px 4px 24px;
   font-size: var(--mpnb-small);
   overflow-wrap: anywhere;
 }
@@ -506,9 +755,14 @@
   .mpnb-worker {
     grid-template-areas:
       "mark name state work usage"
+      ". strip strip strip strip"
       "report report report report report";
-    grid-template-columns: 14px minmax(0, 2fr) 100px minmax(0, 4fr) 270px;
+    grid-template-columns: 14px minmax(0, 2fr) 120px minmax(0, 4fr) 270px;
     contain-intrinsic-block-size: auto 18px;
+  }
+
+  .mpnb-worker-state {
+    text-align: left;
   }
 
   .mpnb-usage {
@@ -526,12 +780,16 @@
 }
 
 @media (forced-colors: active) {
+  .mpnb-bar {
+    forced-color-adjust: none;
+  }
+
   .mpnb-switch::before,
   .mpnb-switch::after {
     outline: 1px solid;
   }
 }
-`,""]),t.d(n,{},{A:p})},21(e,n,t){var r=t(19),a=t.n(r),o=t(20),p=(t.n(o))()(a());p.push([e.id,`.mpnb-panel {
+`,""]),t.d(e,{},{A:o})},23(n,e,t){var a=t(21),r=t.n(a),p=t(22),o=(t.n(p))()(r());o.push([n.id,`.mpnb-panel {
   display: flex;
   flex-direction: column;
   min-width: var(--jp-sidebar-min-width, 250px);
@@ -540,7 +798,8 @@
 
 .mpnb-panel-heading {
   display: flex;
-  gap: 12px;
+  flex-wrap: wrap;
+  gap: 0 12px;
   align-items: baseline;
   justify-content: space-between;
   padding: 8px 10px;
@@ -555,21 +814,26 @@
   text-transform: uppercase;
 }
 
-.mpnb-panel-notebook {
-  overflow: hidden;
-  color: var(--mpnb-quiet);
+.mpnb-panel-kernel {
   font-size: var(--mpnb-small);
-  text-overflow: ellipsis;
-  white-space: nowrap;
+  overflow-wrap: anywhere;
 }
 
-.mpnb-panel-content {
+.mpnb-panel .mpnb-content {
   flex: 1;
   min-height: 0;
 }
 
 .mpnb-panel .mpnb-dashboard {
   height: 100%;
+}
+
+.mpnb-saved .mpnb-saved-table {
+  margin: 0;
+  padding: 0 10px 8px;
+  overflow-x: auto;
+  font: 12px / 1.4 var(--mpnb-code);
+  white-space: pre;
 }
 
 .mpnb-load-outcome {
@@ -590,7 +854,25 @@
   cursor: pointer;
 }
 
-.mpnb-status-item[hidden] {
+.mpnb-status-job {
+  display: flex;
+  gap: 6px;
+  align-items: center;
+  margin-left: 8px;
+}
+
+.mpnb-status-function {
+  max-width: 20ch;
+  overflow: hidden;
+  text-overflow: ellipsis;
+}
+
+.mpnb-status-job .mpnb-bar {
+  width: 60px;
+}
+
+.mpnb-status-item[hidden],
+.mpnb-status-item [hidden] {
   display: none;
 }
 
@@ -602,4 +884,4 @@
   display: block;
   width: 14px;
 }
-`,""]),t.d(n,{},{A:p})},20(e){e.exports=function(e){var n=[];return n.toString=function(){return this.map(function(n){var t="",r=void 0!==n[5];return n[4]&&(t+="@supports (".concat(n[4],") {")),n[2]&&(t+="@media ".concat(n[2]," {")),r&&(t+="@layer".concat(n[5].length>0?" ".concat(n[5]):""," {")),t+=e(n),r&&(t+="}"),n[2]&&(t+="}"),n[4]&&(t+="}"),t}).join("")},n.i=function(e,t,r,a,o){"string"==typeof e&&(e=[[null,e,void 0]]);var p={};if(r)for(var i=0;i<this.length;i++){var s=this[i][0];null!=s&&(p[s]=!0)}for(var m=0;m<e.length;m++){var l=[].concat(e[m]);r&&p[l[0]]||(void 0!==o&&(void 0===l[5]||(l[1]="@layer".concat(l[5].length>0?" ".concat(l[5]):""," {").concat(l[1],"}")),l[5]=o),t&&(l[2]&&(l[1]="@media ".concat(l[2]," {").concat(l[1],"}")),l[2]=t),a&&(l[4]?(l[1]="@supports (".concat(l[4],") {").concat(l[1],"}"),l[4]=a):l[4]="".concat(a)),n.push(l))}},n}},19(e){e.exports=function(e){return e[1]}},12(e){var n=[];function t(e){for(var t=-1,r=0;r<n.length;r++)if(n[r].identifier===e){t=r;break}return t}function r(e,r){for(var a={},o=[],p=0;p<e.length;p++){var i=e[p],s=r.base?i[0]+r.base:i[0],m=a[s]||0,l="".concat(s," ").concat(m);a[s]=m+1;var d=t(l),b={css:i[1],media:i[2],sourceMap:i[3],supports:i[4],layer:i[5]};if(-1!==d)n[d].references++,n[d].updater(b);else{var c=function(e,n){var t=n.domAPI(n);return t.update(e),function(n){n?(n.css!==e.css||n.media!==e.media||n.sourceMap!==e.sourceMap||n.supports!==e.supports||n.layer!==e.layer)&&t.update(e=n):t.remove()}}(b,r);r.byIndex=p,n.splice(p,0,{identifier:l,updater:c,references:1})}o.push(l)}return o}e.exports=function(e,a){var o=r(e=e||[],a=a||{});return function(e){e=e||[];for(var p=0;p<o.length;p++){var i=t(o[p]);n[i].references--}for(var s=r(e,a),m=0;m<o.length;m++){var l=t(o[m]);0===n[l].references&&(n[l].updater(),n.splice(l,1))}o=s}}},14(e){var n={};e.exports=function(e,t){var r=function(e){if(void 0===n[e]){var t=document.querySelector(e);if(window.HTMLIFrameElement&&t instanceof window.HTMLIFrameElement)try{t=t.contentDocument.head}catch(e){t=null}n[e]=t}return n[e]}(e);if(!r)throw Error("Couldn't find a style target. This probably means that the value for the 'insert' parameter is invalid.");r.appendChild(t)}},16(e){e.exports=function(e){var n=document.createElement("style");return e.setAttributes(n,e.attributes),e.insert(n,e.options),n}},15(e,n,t){e.exports=function(e){var n=t.nc;n&&e.setAttribute("nonce",n)}},13(e){e.exports=function(e){if("u"<typeof document)return{update:function(){},remove:function(){}};var n=e.insertStyleElement(e);return{update:function(t){var r,a,o;r="",t.supports&&(r+="@supports (".concat(t.supports,") {")),t.media&&(r+="@media ".concat(t.media," {")),(a=void 0!==t.layer)&&(r+="@layer".concat(t.layer.length>0?" ".concat(t.layer):""," {")),r+=t.css,a&&(r+="}"),t.media&&(r+="}"),t.supports&&(r+="}"),(o=t.sourceMap)&&"u">typeof btoa&&(r+="\n/*# sourceMappingURL=data:application/json;base64,".concat(btoa(unescape(encodeURIComponent(JSON.stringify(o))))," */")),e.styleTagTransform(r,n,e.options)},remove:function(){var e;null===(e=n).parentNode||e.parentNode.removeChild(e)}}}},17(e){e.exports=function(e,n){if(n.styleSheet)n.styleSheet.cssText=e;else{for(;n.firstChild;)n.removeChild(n.firstChild);n.appendChild(document.createTextNode(e))}}},11(e,n,t){var r=t(12),a=t.n(r),o=t(13),p=t.n(o),i=t(14),s=t.n(i),m=t(15),l=t.n(m),d=t(16),b=t.n(d),c=t(17),f=t.n(c),u=t(18),h={};h.styleTagTransform=f(),h.setAttributes=l(),h.insert=s().bind(null,"head"),h.domAPI=p(),h.insertStyleElement=b(),a()(u.A,h),u.A&&u.A.locals&&u.A.locals;var g=t(21),x={};x.styleTagTransform=f(),x.setAttributes=l(),x.insert=s().bind(null,"head"),x.domAPI=p(),x.insertStyleElement=b(),a()(g.A,x),g.A&&g.A.locals&&g.A.locals}}]);
+`,""]),t.d(e,{},{A:o})},22(n){n.exports=function(n){var e=[];return e.toString=function(){return this.map(function(e){var t="",a=void 0!==e[5];return e[4]&&(t+="@supports (".concat(e[4],") {")),e[2]&&(t+="@media ".concat(e[2]," {")),a&&(t+="@layer".concat(e[5].length>0?" ".concat(e[5]):""," {")),t+=n(e),a&&(t+="}"),e[2]&&(t+="}"),e[4]&&(t+="}"),t}).join("")},e.i=function(n,t,a,r,p){"string"==typeof n&&(n=[[null,n,void 0]]);var o={};if(a)for(var i=0;i<this.length;i++){var s=this[i][0];null!=s&&(o[s]=!0)}for(var m=0;m<n.length;m++){var b=[].concat(n[m]);a&&o[b[0]]||(void 0!==p&&(void 0===b[5]||(b[1]="@layer".concat(b[5].length>0?" ".concat(b[5]):""," {").concat(b[1],"}")),b[5]=p),t&&(b[2]&&(b[1]="@media ".concat(b[2]," {").concat(b[1],"}")),b[2]=t),r&&(b[4]?(b[1]="@supports (".concat(b[4],") {").concat(b[1],"}"),b[4]=r):b[4]="".concat(r)),e.push(b))}},e}},21(n){n.exports=function(n){return n[1]}},14(n){var e=[];function t(n){for(var t=-1,a=0;a<e.length;a++)if(e[a].identifier===n){t=a;break}return t}function a(n,a){for(var r={},p=[],o=0;o<n.length;o++){var i=n[o],s=a.base?i[0]+a.base:i[0],m=r[s]||0,b="".concat(s," ").concat(m);r[s]=m+1;var l=t(b),d={css:i[1],media:i[2],sourceMap:i[3],supports:i[4],layer:i[5]};if(-1!==l)e[l].references++,e[l].updater(d);else{var c=function(n,e){var t=e.domAPI(e);return t.update(n),function(e){e?(e.css!==n.css||e.media!==n.media||e.sourceMap!==n.sourceMap||e.supports!==n.supports||e.layer!==n.layer)&&t.update(n=e):t.remove()}}(d,a);a.byIndex=o,e.splice(o,0,{identifier:b,updater:c,references:1})}p.push(b)}return p}n.exports=function(n,r){var p=a(n=n||[],r=r||{});return function(n){n=n||[];for(var o=0;o<p.length;o++){var i=t(p[o]);e[i].references--}for(var s=a(n,r),m=0;m<p.length;m++){var b=t(p[m]);0===e[b].references&&(e[b].updater(),e.splice(b,1))}p=s}}},16(n){var e={};n.exports=function(n,t){var a=function(n){if(void 0===e[n]){var t=document.querySelector(n);if(window.HTMLIFrameElement&&t instanceof window.HTMLIFrameElement)try{t=t.contentDocument.head}catch(n){t=null}e[n]=t}return e[n]}(n);if(!a)throw Error("Couldn't find a style target. This probably means that the value for the 'insert' parameter is invalid.");a.appendChild(t)}},18(n){n.exports=function(n){var e=document.createElement("style");return n.setAttributes(e,n.attributes),n.insert(e,n.options),e}},17(n,e,t){n.exports=function(n){var e=t.nc;e&&n.setAttribute("nonce",e)}},15(n){n.exports=function(n){if("u"<typeof document)return{update:function(){},remove:function(){}};var e=n.insertStyleElement(n);return{update:function(t){var a,r,p;a="",t.supports&&(a+="@supports (".concat(t.supports,") {")),t.media&&(a+="@media ".concat(t.media," {")),(r=void 0!==t.layer)&&(a+="@layer".concat(t.layer.length>0?" ".concat(t.layer):""," {")),a+=t.css,r&&(a+="}"),t.media&&(a+="}"),t.supports&&(a+="}"),(p=t.sourceMap)&&"u">typeof btoa&&(a+="\n/*# sourceMappingURL=data:application/json;base64,".concat(btoa(unescape(encodeURIComponent(JSON.stringify(p))))," */")),n.styleTagTransform(a,e,n.options)},remove:function(){var n;null===(n=e).parentNode||n.parentNode.removeChild(n)}}}},19(n){n.exports=function(n,e){if(e.styleSheet)e.styleSheet.cssText=n;else{for(;e.firstChild;)e.removeChild(e.firstChild);e.appendChild(document.createTextNode(n))}}},13(n,e,t){var a=t(14),r=t.n(a),p=t(15),o=t.n(p),i=t(16),s=t.n(i),m=t(17),b=t.n(m),l=t(18),d=t.n(l),c=t(19),f=t.n(c),h=t(20),g={};g.styleTagTransform=f(),g.setAttributes=b(),g.insert=s().bind(null,"head"),g.domAPI=o(),g.insertStyleElement=d(),r()(h.A,g),h.A&&h.A.locals&&h.A.locals;var u=t(23),x={};x.styleTagTransform=f(),x.setAttributes=b(),x.insert=s().bind(null,"head"),x.domAPI=o(),x.insertStyleElement=d(),r()(u.A,x),u.A&&u.A.locals&&u.A.locals}}]);
