@@ -35,12 +35,15 @@ BATCHES = "[[0, 10], [20, 30], [40, 50], [60, 70]]"
 CRASH = """
     import faulthandler, multiprocessing as mp
 
-    def decode_frame(number):
+    def decode_frame(name):
         faulthandler._sigsegv()
 
     with mp.Pool(1) as pool:
-        pool.map(decode_frame, [0])
+        pool.map(decode_frame, ["clip-7.mp4"])
 """
+
+# Inside an ipywidgets container, JupyterLab draws the dashboard as other hosts do.
+IN_A_BOX = "import ipywidgets, mpnb; display(ipywidgets.VBox([mpnb.dashboard()]))"
 
 # The `lazy` device holds real data off the CPU, and needs no hardware.
 LAZY_DEVICE = """
@@ -76,9 +79,19 @@ HIDE_MPNB = """
 """
 
 CROWD = """
-    import multiprocessing as mp, types, torch
+    import multiprocessing as mp, types, torch, torch._lazy.ts_backend
+    torch._lazy.ts_backend.init()
 
-    model = types.SimpleNamespace(**{f"layer_{i}": torch.zeros(2, 2) for i in range(1000)})
+    def use(model=None, x=None, table=None, scale=None):
+        pass
+
     pool = mp.Pool(64)
-    pool.apply(bool, (model,))
+    pool.apply(use, (torch.nn.Transformer(8, 2, dim_feedforward=8, batch_first=True),))
+    pool.apply(use, (), {"x": torch.ones(2)})
+    pool.apply(use, (), {"x": torch.ones(3, 3).double()})
+    pool.apply(use, (), {"scale": torch.ones(2).to("lazy")})
+"""
+FLOOD = """
+    table = types.SimpleNamespace(**{f"layer_{i}": torch.zeros(2, 2) for i in range(1200)})
+    pool.apply(use, (), {"table": table})
 """

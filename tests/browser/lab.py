@@ -6,11 +6,12 @@ import uuid
 
 NOTEBOOK = "window.jupyterapp.shell.currentWidget"
 
-_RUN_CELL = f"""code => {{
+_RUN_CELL = f"""([code, again]) => {{
     const notebook = {NOTEBOOK}.content;
     const cells = notebook.model.sharedModel;
-    if (cells.cells.at(-1).getSource()) cells.addCell({{cell_type: 'code'}});
-    const index = cells.cells.length - 1;
+    if (again === null && cells.cells.at(-1).getSource()) cells.addCell({{cell_type: 'code'}});
+    const index = again ?? cells.cells.length - 1;
+    cells.cells[index].execution_count = null;
     cells.cells[index].setSource(code);
     notebook.activeCellIndex = index;
     void window.jupyterapp.commands.execute('notebook:run-cell');
@@ -41,7 +42,8 @@ class Lab:
         self.page = page
         self.sidebar = page.locator("#mpnb-workers")
         self.widget = page.locator(".mpnb-widget")
-        self.count = page.locator(".mpnb-status-item")
+        self.count = page.locator(".mpnb-status-count")
+        self.progress = page.locator(".mpnb-status-job")
         self.requests = []
         self.errors = []
         page.set_default_timeout(60_000)
@@ -101,9 +103,9 @@ class Lab:
     def click_sidebar_tab(self):
         self.page.locator(".jp-SideBar .lm-TabBar-tab[title^=Workers]").click()
 
-    def start(self, code):
-        """Run `code` in a new last cell, without waiting. Returns the cell's index."""
-        return self.page.evaluate(_RUN_CELL, textwrap.dedent(code).strip())
+    def start(self, code, again=None):
+        """Run `code` in a new last cell, or in the cell `again`. Returns the index at once."""
+        return self.page.evaluate(_RUN_CELL, [textwrap.dedent(code).strip(), again])
 
     def finish(self, index):
         """What the cell printed, gave or raised."""
@@ -117,6 +119,9 @@ class Lab:
 
     def load(self, method="spawn"):
         self.run(f"%load_ext mpnb\n%mpnb method {method}")
+
+    def save(self):
+        self.page.evaluate(f"{NOTEBOOK}.context.save()")
 
     def wait_until_stuck(self, view):
         """Until `view` shows two workers that have each been on one task for seconds."""

@@ -1,5 +1,7 @@
 """The switch and the buttons, pressed while a cell is stuck."""
 
+import re
+
 import pytest
 
 from tests.browser import cells
@@ -12,7 +14,7 @@ def open_view(lab, name):
     if name == "sidebar":
         lab.click_sidebar_tab()
     else:
-        lab.run("%mpnb")
+        lab.run(cells.IN_A_BOX)
     return getattr(lab, name)
 
 
@@ -23,13 +25,13 @@ def test_switch_finishes_a_stuck_pool_and_a_stuck_loader(lab, name):
 
     cell = lab.start(cells.STUCK_POOL)
     lab.wait_until_stuck(view)
-    expect(view.locator(".mpnb-worker-task")).to_have_text(["square", "square"])
-    expect(view.locator(".mpnb-group summary")).to_contain_text("3 done")
+    expect(view.locator(".mpnb-worker-task")).to_have_text([re.compile(r"square\([34]\)")] * 2)
+    expect(view.locator(".mpnb-job > summary")).to_contain_text("3 / 8")
     assert lab.kernel_status() == "busy"
     switch.click()
     assert cells.SQUARES in lab.finish(cell)
     expect(switch).to_be_checked()
-    expect(view).to_contain_text("Work runs in the kernel", use_inner_text=True)
+    expect(view).to_contain_text("New work runs in the kernel", use_inner_text=True)
 
     switch.press("Space")
     expect(switch).not_to_be_checked()
@@ -64,9 +66,11 @@ def test_stacks_and_stop(lab):
     expect(stacks).to_be_hidden()
 
     stop = lab.sidebar.get_by_role("button", name="Stop workers")
-    stop.click()
+    stop.press("Enter")
     expect(lab.sidebar).to_contain_text("Stopped 2 workers.")
     assert "RAISED" in lab.finish(cell)
+    expect(stop).to_be_disabled()
+    expect(stop).to_be_focused()
 
 
 def test_status_bar_and_palette_work_with_the_sidebar_closed(lab):

@@ -1,6 +1,7 @@
 """Which kernel the sidebar shows, what it says when it has none, and when it asks."""
 
 import json
+import re
 
 import pytest
 
@@ -14,7 +15,7 @@ pytestmark = pytest.mark.browser
 def test_each_empty_state_says_why(tab):
     tab.click_sidebar_tab()
     title = tab.sidebar.locator(".mpnb-empty h3:visible")
-    expect(title).to_have_text("No notebook")
+    expect(title).to_have_text("No notebook or console")
 
     tab.open_notebook()
     expect(title).to_have_text("mpnb is not loaded")
@@ -24,13 +25,19 @@ def test_each_empty_state_says_why(tab):
     tab.run(cells.HIDE_MPNB)
     load = tab.sidebar.get_by_role("button", name="Load mpnb")
     load.click()
-    expect(tab.sidebar).to_contain_text("ModuleNotFoundError")
+    expect(tab.sidebar).to_contain_text("Install mpnb")
     tab.run("sys.meta_path.remove(Hide)")
-    load.click()
+    load.press("Enter")
     expect(title).to_have_text("Nothing started yet")
+    tab.page.keyboard.press("Tab")
+    expect(tab.sidebar.get_by_role("switch")).to_be_focused()
     expect(tab.sidebar.get_by_role("button", name="Stop workers")).to_be_disabled()
 
     tab.run("%unload_ext mpnb")
+    expect(title).to_have_text("mpnb is not loaded")
+
+    tab.page.evaluate(f"void {NOTEBOOK}.sessionContext.restartKernel()")
+    expect(title).to_have_text("The kernel is restarting")
     expect(title).to_have_text("mpnb is not loaded")
 
     tab.page.evaluate(f"{NOTEBOOK}.sessionContext.shutdown()")
@@ -40,7 +47,7 @@ def test_each_empty_state_says_why(tab):
     expect(title).to_have_text("Not a Python kernel")
 
 
-def test_follows_the_active_notebook(tab):
+def test_follows_the_active_notebook_or_console(tab):
     tab.click_sidebar_tab()
     stuck = tab.open_notebook()
     # Loaded by the very cell that hangs, so the kernel is never idle in between.
@@ -57,6 +64,17 @@ def test_follows_the_active_notebook(tab):
 
     tab.switch_to(stuck)
     tab.wait_until_stuck(tab.sidebar)
+    tab.command("console:create", kernelPreference={"name": "python3"})
+    whose = tab.sidebar.locator(".mpnb-panel-kernel")
+    expect(whose).to_have_text(re.compile(r"Console \d+ · Python"))
+    tab.sidebar.get_by_role("button", name="Load mpnb").click()
+    expect(tab.count).to_have_text("No workers")
+    tab.command("mpnb:stop")
+    expect(tab.sidebar).to_contain_text("Stopped 0 workers.")
+
+    tab.switch_to(stuck)
+    expect(whose).to_have_text(f"{stuck} · Python")
+    tab.wait_until_stuck(tab.sidebar)
     expect(switch).not_to_be_checked()
     switch.click()
     assert cells.SQUARES in tab.finish(cell)
@@ -64,12 +82,13 @@ def test_follows_the_active_notebook(tab):
 
 def test_survives_a_restart(lab):
     lab.click_sidebar_tab()
-    lab.run("%mpnb")
+    lab.run(cells.IN_A_BOX)
     lab.run("import multiprocessing as mp; pool = mp.Pool(2)")
     expect(lab.count).to_have_text("2 workers")
 
     lab.page.evaluate(f"{NOTEBOOK}.sessionContext.restartKernel()")
-    expect(lab.widget).to_contain_text("kernel has ended")
+    expect(lab.widget).to_contain_text(re.compile("Snapshot taken .* kernel has ended"))
+    expect(lab.widget.get_by_role("switch")).to_be_hidden()
     expect(lab.count).to_be_hidden()
     lab.sidebar.get_by_role("button", name="Load mpnb").click()
     expect(lab.count).to_have_text("No workers")
@@ -82,16 +101,18 @@ def test_survives_a_restart(lab):
 
 def test_survives_a_reload_in_mid_cell(lab):
     lab.click_sidebar_tab()
+    lab.run("%mpnb")
     lab.start(cells.STUCK_POOL.replace("print(", "squares = ("))
     lab.wait_until_stuck(lab.sidebar)
-    lab.command("docmanager:save")
+    lab.save()
     workspace = lab.page.url.split("/workspaces/")[1].split("/")[0].split("?")[0]
     wait_until(lambda: '"current": "mpnb-workers"' in json.dumps(saved_layout(lab, workspace)))
 
     lab.page.reload()
     lab.wait_for_app()
     lab.wait_until_stuck(lab.sidebar)
-    lab.sidebar.get_by_role("switch").click()
+    lab.wait_until_stuck(lab.widget)
+    lab.widget.get_by_role("switch").click()
     assert lab.run("squares") == cells.SQUARES
 
 

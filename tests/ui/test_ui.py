@@ -1,6 +1,7 @@
 """The kernel's side of the dashboard, through the channels that a front end uses."""
 
 import os
+import re
 import subprocess
 import sys
 
@@ -11,6 +12,7 @@ from tests.browser import cells
 from tests.kernel import TIMEOUT, wait_until
 
 WIDGET = "application/vnd.jupyter.widget-view+json"
+OUTPUT = "application/vnd.mpnb.dashboard+json"
 FEEDING = "'mpnb dashboard' in str(__import__('threading').enumerate())"
 
 
@@ -62,7 +64,8 @@ def from_widget(kernel, matches):
 
 def test_switch_is_heard_while_a_cell_is_stuck(any_kernel):
     cell = start_stuck_pool(any_kernel)
-    assert ask(any_kernel, "count") == {"states": {"busy": 2}, "single_process": False}
+    count = ask(any_kernel, "count")
+    assert (count["states"], count["single_process"]) == ({"busy": 2}, False)
     ask(any_kernel, "single_process", on=True)
     assert cells.SQUARES in any_kernel.finish(cell).output
 
@@ -86,6 +89,8 @@ def test_bad_requests_get_an_error_and_change_nothing(kernel):
         {"command": "execute", "code": "ran = True"},
         {"command": "single_process"},
         {"command": "single_process", "on": "false"},
+        {"command": "fail_item", "worker": "1", "item": None},
+        {"command": "dismiss", "findings": "all"},
     ]:
         assert list(ask_kernel_info(kernel, mpnb=request)["content"]["mpnb"]) == ["error"]
     assert not ask(kernel, "status")["single_process"]
@@ -106,12 +111,14 @@ def test_only_other_requests_touch_the_busy_indicator(kernel):
 
 
 def test_unloading_unhooks_the_control_channel_and_ends_feeds(kernel):
-    show_widget(kernel)
+    widget = show_widget(kernel)
     kernel.run("%unload_ext mpnb")
+    send_to_widget(kernel, widget, {"id": "a", "command": "single_process", "on": True})
+    assert from_widget(kernel, lambda sent: "id" in sent)["unloaded"]
     assert "mpnb" not in ask_kernel_info(kernel, mpnb={"command": "count"})["content"]
     wait_until(lambda: not kernel.value(FEEDING))
     kernel.run("%load_ext mpnb")
-    assert ask(kernel, "count")["states"] == {}
+    assert ask(kernel, "count") == {"states": {}, "jobs": [], "single_process": False}
 
 
 def test_kernel_without_the_hooks_gets_a_warning():
@@ -126,7 +133,8 @@ def test_loading_does_not_import_the_widget(kernel):
 def test_saved_output_is_a_table(kernel):
     kernel.run("import multiprocessing as mp; pool = mp.Pool(2)")
     [bundle] = kernel.run("%mpnb").displays
-    assert WIDGET in bundle
+    assert WIDGET in bundle and OUTPUT in bundle
+    assert re.search(r"Snapshot taken \d{4}-\d\d-\d\d \d\d:", bundle["text/plain"])
     pids = [worker["pid"] for worker in ask(kernel, "status")["workers"]]
     assert len(pids) == 2
     assert all(str(pid) in bundle["text/plain"] for pid in pids)
