@@ -27,6 +27,7 @@ export interface Worker {
   input: string | null;
   item: string | null;
   busy_seconds: number | null;
+  item_seconds: number | null;
   tasks_done: number;
   cpu_percent: number;
   memory_bytes: number;

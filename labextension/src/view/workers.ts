@@ -45,7 +45,7 @@ export function entryOf(worker: Worker): Entry {
 }
 
 function secondsOnLongItem(worker: Worker): number {
-  const seconds = (isAlive(worker) && worker.busy_seconds) || 0;
+  const seconds = (isAlive(worker) && (worker.item_seconds ?? worker.busy_seconds)) || 0;
   return seconds < LONG_ITEM_SECONDS ? 0 : seconds;
 }
 
