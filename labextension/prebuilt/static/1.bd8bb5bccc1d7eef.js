@@ -770,7 +770,7 @@
   }
 
   .mpnb-tensor {
-    grid-template-columns: 4fr 2.5fr 2.2fr 3fr 3fr;
+    grid-template-columns: 7fr 2.5fr 2fr 2.8fr 3.4fr;
     contain-intrinsic-block-size: auto 16px;
   }
 
