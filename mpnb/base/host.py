@@ -17,6 +17,15 @@ class Origin:
 
     cell: int | None = None
 
+    @property
+    def can_clear(self) -> bool:
+        return False
+
+    def send(self, kind: str, content: dict[str, Any]) -> None:
+        """Output other than text, as a message of Jupyter's protocol."""
+        if text := content.get("data", {}).get("text/plain"):
+            self.write("stdout", f"{text}\n")
+
     def write(self, stream: str, text: str) -> None:
         file = getattr(sys, stream)
         with contextlib.suppress(OSError, ValueError):

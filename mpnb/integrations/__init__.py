@@ -17,8 +17,9 @@ from mpnb.state import settings
 LIBRARIES = (
     "sys", "abc", "codecs", "warnings", "logging",
     "accelerate", "cloudpickle", "cv2", "dill", "fastai", "gmpy2", "gymnasium", "h5py", "jax",
-    "joblib", "lmdb", "matplotlib", "netCDF4", "numba", "numexpr", "numpy", "pandas", "pyarrow",
-    "scipy", "sklearn", "stable_baselines3", "tables", "torch", "xgboost",
+    "IPython", "joblib", "lmdb", "matplotlib", "netCDF4", "numba", "numexpr", "numpy", "pandas",
+    "pyarrow", "rich", "scipy", "sklearn", "stable_baselines3", "tables",
+    "torch", "tqdm", "xgboost",
 )  # fmt: skip
 
 

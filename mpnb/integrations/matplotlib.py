@@ -9,12 +9,17 @@ import sys
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
+from mpnb.base.patching import patcher
+from mpnb.namespace import identity
 from mpnb.state.settings import Entries, Setting, Table, differs
+from mpnb.workers import display
 
 if TYPE_CHECKING:
     from matplotlib.colors import Colormap
 
 _FILE_BACKENDS = "agg", "cairo", "pdf", "pgf", "ps", "svg"  # Others need a window or a kernel.
+_INLINE_BACKENDS = "inline", "module://matplotlib_inline.backend_inline"
+_WORKERS_BACKEND = "module://mpnb.workers.figures"
 _NOT_FOR_WORKERS = "backend", "backend_fallback", "interactive"
 
 _pickled: dict[str, tuple[Any, Any]] = {}
@@ -46,6 +51,8 @@ def _read_backend(matplotlib: ModuleType) -> str | None:
 
 def _apply_backend(matplotlib: ModuleType, name: str | None) -> None:
     _put_parameter(matplotlib, "interactive", False)
+    if name is None and display.is_rich() and not identity.forked:
+        name = _WORKERS_BACKEND
     if not (name or _read_backend(matplotlib)):
         return
     if getattr(sys.modules.get("matplotlib.pyplot"), "_backend_mod", None):
@@ -95,3 +102,13 @@ SETTINGS: Table = {
     ),
     "matplotlib fonts": Setting("matplotlib.font_manager", _read_fonts, _apply_fonts),
 }
+
+
+def _replace_inline_backend(matplotlib: ModuleType) -> None:
+    """For a task that imports it itself. The kernel's MPLBACKEND has chosen."""
+    if display.is_rich() and str(dict.get(matplotlib.rcParams, "backend")) in _INLINE_BACKENDS:
+        _put_parameter(matplotlib, "backend", _WORKERS_BACKEND)
+
+
+def patch() -> None:
+    patcher.when_imported("matplotlib", "plots from workers", _replace_inline_backend)

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import difflib
 import multiprocessing
 import sys
-from collections.abc import Callable
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Iterable, Sequence
+from typing import TYPE_CHECKING, NamedTuple
 
 from IPython.core.error import UsageError
 from IPython.display import display
@@ -13,14 +14,16 @@ from IPython.display import display
 import mpnb
 from mpnb import monitor
 from mpnb.base.errors import one_line
+from mpnb.base.host import host
 from mpnb.base.patching import patcher
 from mpnb.fallback import single_process, switch
-from mpnb.ipython import spawn_safe
+from mpnb.ipython import completion, spawn_safe
+from mpnb.ipython.breakpoints import Breakpoints
+from mpnb.ipython.post_mortem import PostMortem
 from mpnb.ipython.tracking import Running, Tracker
 from mpnb.monitor.snapshot import start_method
 from mpnb.serialize.pickler import PACKAGES
 from mpnb.state import settings
-from mpnb.workers import crash
 
 if TYPE_CHECKING:
     from IPython.core.interactiveshell import InteractiveShell
@@ -29,19 +32,34 @@ CELL_MAGICS = ("spawn_safe", "single_process")
 _THE_REST_OF_THIS_CELL = "(the rest of this cell)"
 
 
+class _Command(NamedTuple):
+    run: Callable[..., object]
+    summary: str
+    argument: str = ""
+    choices: Sequence[str] = ()
+
+
+def _nearest(word: str, choices: Iterable[str]) -> str:
+    found = difflib.get_close_matches(word.lower(), list(choices), n=1)
+    return f" Did you mean {found[0]!r}?" if found else ""
+
+
 class Magics:
     def __init__(self, shell: InteractiveShell, tracker: Tracker) -> None:
         self.shell, self.tracker = shell, tracker
-        self._warned_about: object = None
-        self._commands: dict[str, tuple[Callable[..., object], bool]] = {
-            "status": (lambda: print(monitor.render_text(monitor.status())), False),
-            "method": (self._method, True),
-            "single": (self._single, True),
-            "why": (self._why, True),
-            "stacks": (lambda: print(monitor.stacks()), False),
-            "stop": (self._stop, False),
-            "debug": (self._debug, False),
-            "doctor": (self._doctor, True),
+        self._breakpoints, self._post_mortem = Breakpoints(shell, tracker), PostMortem(shell)
+        methods = multiprocessing.get_all_start_methods()
+        self._commands = {
+            "status": _Command(self._status, "jobs, workers, tensors and findings, as text"),
+            "method": _Command(self._method, "show or set the start method", "[NAME]", methods),
+            "single": _Command(self._single, "run tasks in the kernel", "on|off", ("on", "off")),
+            "why": _Command(self._why, "what is sent to a worker with this object", "EXPR"),
+            "stacks": _Command(lambda: print(monitor.stacks()), "where every worker is now"),
+            "stop": _Command(self._stop, "end this kernel's workers"),
+            "debug": _Command(self._debug, "run the latest failure again, in the debugger"),
+            "tune": _Command(self._tune, "time a few settings of a DataLoader", "LOADER"),
+            "doctor": _Command(self._doctor, "check the environment", "[--full]", ("--full",)),
+            "help": _Command(self._help, "this list"),
         }
 
     def register(self) -> None:
@@ -51,8 +69,13 @@ class Magics:
         transformers = self.shell.input_transformers_cleanup
         name = "the shell's input transformers"
         patcher.insert(name, lambda: transformers, len(transformers), self._open_up)
+        completion.install(self.shell, {name: c.choices for name, c in self._commands.items()})
+        host.front_end = "notebook" if getattr(self.shell, "kernel", None) else "terminal"
+        self._breakpoints.start()
+        self._post_mortem.start()
 
     def unregister(self) -> None:
+        self._breakpoints.stop()
         magics = self.shell.magics_manager.magics
         magics["line"].pop("mpnb", None)
         for name in CELL_MAGICS:
@@ -105,29 +128,25 @@ class Magics:
             running.at_end.append(lambda _: block.__exit__())
 
     def mpnb(self, line: str) -> None:
-        """%mpnb                show the dashboard
-        %mpnb status         workers, tensors and findings, as text
-        %mpnb method [NAME]  show or set the start method
-        %mpnb single on|off  run workers' code in the kernel
-        %mpnb why EXPR       what would cross to a worker with this object
-        %mpnb stacks         where every worker is now
-        %mpnb stop           end this kernel's workers
-        %mpnb debug          run the last failed task or sample again, in the debugger
-        %mpnb doctor         check the environment; with --full, test each part of mpnb too
-        """
+        """Show the dashboard, or run a command. `%mpnb help` lists them."""
         name, rest = [*line.split(None, 1), "", ""][:2]
-        if name != "why":
-            rest = rest.partition("#")[0]
         if not name or name.startswith("#"):
             show_dashboard(self.shell)
-        elif name not in self._commands:
-            raise UsageError(f"%mpnb has no command {name!r}. It has: {', '.join(self._commands)}.")
-        elif self._commands[name][1]:
-            self._commands[name][0](rest.strip())
+            return
+        name = "help" if name in ("-h", "--help") else name
+        if not (command := self._commands.get(name)):
+            raise UsageError(
+                f"%mpnb has no command {name!r}.{_nearest(name, self._commands)} "
+                f"It has: {', '.join(self._commands)}."
+            )
+        if command.choices or not command.argument:  # An expression may hold a `#`.
+            rest = rest.partition("#")[0]
+        if command.argument:
+            command.run(rest.strip())
         elif rest.strip():
             raise UsageError(f"%mpnb {name} takes no argument.")
         else:
-            self._commands[name][0]()
+            command.run()
 
     mpnb._ipython_magic_no_var_expand = True  # type: ignore[attr-defined]
 
@@ -138,7 +157,8 @@ class Magics:
             return
         if name not in available:
             raise UsageError(
-                f"{name!r} is not a start method here. Choose from: {', '.join(available)}."
+                f"{name!r} is not a start method here.{_nearest(name, available)} "
+                f"Choose from: {', '.join(available)}."
             )
         for package in PACKAGES:
             settings.when_imported(package, lambda m: m.set_start_method(name, force=True))
@@ -152,16 +172,23 @@ class Magics:
         else:
             print("on" if switch.is_on() else "off")
 
-    def _why(self, expression: str) -> None:
+    def _evaluate(self, command: str, expression: str, example: str) -> object:
         if not expression:
-            raise UsageError("%mpnb why needs something to look at, as in: %mpnb why dataset")
+            raise UsageError(
+                f"%mpnb {command} needs something to look at, as in: %mpnb {command} {example}"
+            )
         try:
-            value = self.shell.ev(expression)
+            return self.shell.ev(expression)
         except Exception as error:
             raise UsageError(
-                f"%mpnb why could not evaluate {expression!r}: {one_line(error)}"
+                f"%mpnb {command} could not evaluate {expression!r}: {one_line(error)}"
             ) from None
-        display(mpnb.why(value, expression))
+
+    def _why(self, expression: str) -> None:
+        display(mpnb.why(self._evaluate("why", expression, "dataset"), expression))
+
+    def _status(self) -> None:
+        print(monitor.render_text(monitor.status()))
 
     def _stop(self) -> None:
         count = monitor.stop()
@@ -177,25 +204,30 @@ class Magics:
             raise UsageError("The self-test failed. Please report the lines above.")
 
     def _debug(self) -> None:
-        if not crash.last_failure:
-            raise UsageError("No task or sample has failed yet.")
-        [failure] = crash.last_failure
-        if failure.crashed and self._warned_about is not failure:
-            self._warned_about = failure
-            warning = (
-                f"Warning: {failure.description} crashed its worker, and may crash this kernel too."
-            )
-            print(
-                warning, "Save your work, then run %mpnb debug again to go ahead.", file=sys.stderr
-            )
-            return
+        self._breakpoints.in_force = True
         try:
-            failure.run_again()
-        except Exception:
-            self.shell.showtraceback()
-            self.shell.debugger(force=True)
-        else:
-            print(f"In the kernel, {failure.description} ran without an error.")
+            self._post_mortem.debug()
+        finally:
+            self._breakpoints.in_force = False
+
+    def _tune(self, expression: str) -> None:
+        loader = self._evaluate("tune", expression, "loader")
+        if "torch" not in sys.modules:
+            raise UsageError(f"%mpnb tune takes a DataLoader, and {expression} is not one.")
+        from mpnb.pytorch.tuning import tune  # type: ignore[import-untyped,unused-ignore]
+
+        try:
+            tune(loader, expression)
+        except (TypeError, ValueError) as error:
+            raise UsageError(str(error)) from None
+
+    def _help(self) -> None:
+        rows = {"%mpnb": "show the dashboard"}
+        rows |= {f"%mpnb {name} {c.argument}": c.summary for name, c in self._commands.items()}
+        rows["%%single_process"] = "run this cell's tasks in the kernel"
+        rows["%%spawn_safe"] = "write this cell to a module that workers import"
+        width = max(map(len, rows)) + 2
+        print("\n".join(usage.ljust(width) + summary for usage, summary in rows.items()))
 
 
 def show_dashboard(shell: InteractiveShell) -> None:

@@ -6,6 +6,7 @@ import sys
 import threading
 from typing import TYPE_CHECKING, Any
 
+from mpnb.base import log
 from mpnb.base.host import Origin, host
 
 if TYPE_CHECKING:
@@ -19,9 +20,31 @@ class CellOrigin(Origin):
         self._kernel: Any = getattr(shell, "kernel", None)
         self._request = self._kernel and self._kernel.get_parent("shell")
         self._streams = {"stdout": sys.stdout, "stderr": sys.stderr}
+        self._shell, self._display_publisher = shell, shell.display_pub
+
+    def _target(self, stream: str) -> Any:
+        return getattr(sys, stream) if host.origin is self else self._streams[stream]
+
+    @property
+    def _publisher(self) -> Any:
+        return self._shell.display_pub if host.origin is self else self._display_publisher
+
+    @property
+    def can_clear(self) -> bool:
+        """Not in a terminal, nor under `%%capture`."""
+        is_direct = hasattr(self._target("stdout"), "pub_thread")
+        return bool(self._request) and is_direct and hasattr(self._publisher, "session")
+
+    def send(self, kind: str, content: dict[str, Any]) -> None:
+        if not self._request:
+            super().send(kind, content)
+        elif kind == "comm_msg" or hasattr(self._publisher, "session"):
+            self._publish(kind, content, self._target("stdout"))
+        elif "data" in content:  # Under `%%capture`.
+            self._publisher.publish(**content, update=kind == "update_display_data")
 
     def write(self, stream: str, text: str) -> None:
-        target = getattr(sys, stream) if host.origin is self else self._streams[stream]
+        target = self._target(stream)
         if not self._request or not hasattr(target, "pub_thread"):  # A terminal, or `%%capture`.
             try:
                 target.write(text)
@@ -29,9 +52,12 @@ class CellOrigin(Origin):
             except (OSError, ValueError):
                 super().write(stream, text)
             return
-        if threading.current_thread() is not target.pub_thread.thread:
-            target.flush()  # What the cell itself has printed comes first.
-        content = {"name": stream, "text": text}
-        self._kernel.session.send(
-            self._kernel.iopub_socket, "stream", content, parent=self._request
-        )
+        self._publish("stream", {"name": stream, "text": text}, target)
+
+    def _publish(self, kind: str, content: dict[str, Any], after: Any) -> None:
+        publishing = getattr(after, "pub_thread", None)
+        if publishing and threading.current_thread() is not publishing.thread:
+            after.flush()  # What the cell itself has printed comes first.
+        kernel, buffers = self._kernel, content.pop("buffers", None)
+        with log.ignoring(UnicodeError, doing="publishing output"):
+            kernel.session.send(kernel.iopub_socket, kind, content, self._request, buffers=buffers)

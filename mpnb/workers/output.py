@@ -3,21 +3,21 @@
 from __future__ import annotations
 
 import codecs
+import contextlib
+import itertools
 import os
 import re
 import sys
 import threading
 import time
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from mpnb.base import threads
-from mpnb.base.host import Origin, host
+from mpnb.base.host import Origin
 from mpnb.system import Handle, read_available, wait_readable
+from mpnb.workers.output_area import BURST, OutputArea
 
-BURST = 400_000  # Characters that a cell's workers may print at once,
-PER_SECOND = 20_000  # and how fast that allowance grows back.
-_TAIL = 1500
 _INTERVAL = 0.05  # Jupyter drops output that comes in too many messages.
 _OVERWRITTEN = re.compile(r"(?:\r[^\r\n]*)+(?=\r[^\r\n])")
 
@@ -27,6 +27,7 @@ class Stream:
 
     def __init__(self, reader: Handle, name: str, origin: Origin, label: str = "") -> None:
         self.reader, self.name, self.origin, self.label = reader, name, origin, label
+        self.source = 0  # The same for both of a worker's.
         self.text = ""
         self.has_waited = False
         self.in_mid_line = False
@@ -59,49 +60,20 @@ class Stream:
         return text
 
 
-class _Allowance:
-    def __init__(self) -> None:
-        self.left, self.as_of = float(BURST), time.monotonic()
-        self.lines_cut, self.tail = 0, ""
-        self.unfinished_line: weakref.ref[Stream] | None = None
-
-    def admit(self, text: str) -> str:
-        now = time.monotonic()
-        self.left = min(BURST, self.left + (now - self.as_of) * PER_SECOND)
-        self.as_of = now
-        if self.tail and self.left - len(text) > 2 * PER_SECOND:
-            text = self.confess() + text
-        room = 0 if self.tail else max(0, int(self.left))
-        if len(text) > room:
-            room = text.rfind("\n", 0, room) + 1 or room
-            self.lines_cut += text.count("\n", room)
-            self.tail = (self.tail + text[max(room, len(text) - _TAIL) :])[-_TAIL:]
-        self.left -= min(len(text), room)
-        return text[:room]
-
-    def confess(self) -> str:
-        if not self.tail:
-            return ""
-        tail = self.tail if len(self.tail) < _TAIL else self.tail.partition("\n")[2] or self.tail
-        cut = self.lines_cut - tail.count("\n")
-        self.lines_cut, self.tail = 0, ""
-        if cut <= 0 and len(tail) < _TAIL:
-            return tail
-        amount = f"{cut:,} lines" if cut > 0 else "part of a long line"
-        return f"\n[mpnb: workers printed too much to show; cut {amount} here]\n{tail}"
-
-
 class Pump:
     def __init__(self) -> None:
         self._streams: list[Stream] = []
         self._lock = threading.RLock()
         self._running = False
-        self._allowances: weakref.WeakKeyDictionary[Origin, _Allowance] = (
-            weakref.WeakKeyDictionary()
-        )
+        self._areas: weakref.WeakKeyDictionary[Origin, OutputArea] = weakref.WeakKeyDictionary()
+        self._sources = itertools.count()
 
-    def add(self, streams: Iterable[Stream]) -> None:
+    def add(self, streams: list[Stream]) -> None:
+        """Those of one worker."""
         with self._lock:
+            source = next(self._sources)
+            for stream in streams:
+                stream.source = source
             self._streams += streams
             if not self._running:
                 self._running = True
@@ -123,50 +95,67 @@ class Pump:
                     s for s in self._streams if s.reader.value >= 0 or s.text
                 ]
                 if not streams:
+                    for area in list(self._areas.values()):
+                        area.flush(redraw=True, update=True)
                     self._running = False
                     return
                 busy = any([stream.read() for stream in streams])  # noqa: C419 - read them all.
                 if time.monotonic() - shown > _INTERVAL or any(
                     len(s.text) > BURST for s in streams
                 ):
-                    self._show(streams, everything=False)
+                    self._gather(streams, everything=False)
+                    for area in list(self._areas.values()):
+                        area.flush()
                     shown = time.monotonic()
             if busy:
                 time.sleep(0.001)  # Leaves the lock and the GIL to others during a flood.
             else:
                 wait_readable([stream.reader for stream in streams], _INTERVAL)
 
-    def _show(self, streams: Iterable[Stream], everything: bool) -> None:
-        pieces: dict[tuple[Origin, str], str] = {}
+    def _area(self, origin: Origin) -> OutputArea:
+        if origin not in self._areas:
+            self._areas[origin] = OutputArea(origin)
+        return self._areas[origin]
+
+    def _gather(self, streams: Iterable[Stream], everything: bool) -> None:
         for stream in streams:
             if stream.text and (text := stream.take(everything)):
-                allowance = self._allowances.setdefault(stream.origin, _Allowance())
-                other = allowance.unfinished_line and allowance.unfinished_line()
-                if other and other is not stream and other.name == stream.name:
+                area, writer = self._area(stream.origin), (stream.source, stream.name)
+                other = area.unfinished_line
+                if other and other != writer and other[1] == stream.name:
                     text = "\n" * (text[0] not in "\r\n") + text
-                allowance.unfinished_line = weakref.ref(stream) if stream.in_mid_line else None
-                key = stream.origin, stream.name
-                pieces[key] = pieces.get(key, "") + (
-                    allowance.admit(text) if host.limits_output else text
-                )
-        for (origin, name), text in pieces.items():
-            if text:
-                origin.write(name, text)
+                area.write(*writer, text)
+                area.unfinished_line = writer if stream.in_mid_line else None
+
+    def _catch_up(self, streams: list[Stream]) -> None:
+        for stream in streams:
+            stream.read()
+        self._gather(streams, everything=True)
 
     def drain(self, streams: list[Stream]) -> None:
         """Show all that these have written so far."""
         with self._lock:
-            for stream in streams:
-                stream.read()
-            self._show(streams, everything=True)
+            self._catch_up(streams)
+            if streams and (area := self._areas.get(streams[0].origin)):
+                area.flush(redraw=True)  # Later, it would wipe what the cell prints next.
+
+    @contextlib.contextmanager
+    def after_text(self, streams: list[Stream]) -> Iterator[OutputArea]:
+        """For a worker's other output, which comes after what it has printed."""
+        with self._lock:
+            self._catch_up(streams)
+            yield (area := self._area(streams[0].origin))
+            area.flush()
 
     def before_cell_ends(self) -> None:
-        if self._streams or self._allowances:
+        if self._streams or self._areas:
             with self._lock:
-                self.drain(self._streams)
-                for origin, allowance in list(self._allowances.items()):
-                    if text := allowance.confess():
-                        origin.write("stdout", text)
+                self._catch_up(self._streams)
+                in_use = {stream.origin for stream in self._streams if stream.reader.value >= 0}
+                for origin, area in list(self._areas.items()):
+                    area.finish()
+                    if origin not in in_use:
+                        area.forget()
 
 
 pump = Pump()

@@ -1,0 +1,24 @@
+"""In a worker, rich's log records are lines of text, bounded and ordered as prints are."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+from mpnb.base.host import host
+from mpnb.base.patching import Stock, patcher
+
+
+def _emit(stock: Stock, handler: Any, record: Any) -> None:
+    console = handler.console
+    if not (host.in_worker and console.is_jupyter):  # As the kernel's is, and so its copy.
+        stock(handler, record)
+        return
+    with console.capture() as capture:
+        stock(handler, record)
+    lines = sys.modules["rich.text"].Text.from_ansi(capture.get()).plain.splitlines()
+    sys.stdout.write("".join(f"{line.rstrip()}\n" for line in lines))
+
+
+def patch() -> None:
+    patcher.wrap("rich.logging", "RichHandler.emit", _emit)

@@ -1,0 +1,91 @@
+"""`%mpnb debug`, and the one line that tells of it."""
+
+from __future__ import annotations
+
+import functools
+import sys
+import time
+import weakref
+from typing import TYPE_CHECKING, Any
+
+from IPython.core.error import UsageError
+
+from mpnb.base.host import is_ours
+from mpnb.base.patching import Stock, patcher
+from mpnb.workers import crash
+from mpnb.workers.prompts import console
+
+if TYPE_CHECKING:
+    from IPython.core.interactiveshell import InteractiveShell
+
+_RAISERS = "mpnb.", "multiprocess", "concurrent.futures.", "joblib."
+
+_told: weakref.WeakSet[InteractiveShell] = weakref.WeakSet()  # Kept across unloading.
+
+
+def _title(failure: crash.Failure) -> str:
+    return failure.description + ("" if failure.cell is None else f" from cell {failure.cell}")
+
+
+class PostMortem:
+    def __init__(self, shell: InteractiveShell) -> None:
+        self._shell = shell
+        self._warned_about: object = None
+
+    def start(self) -> None:
+        show = functools.partial(self._show_traceback, self._shell._showtraceback)
+        patcher.set(self._shell, "_showtraceback", show)
+
+    def _show_traceback(self, stock: Stock, kind: Any, error: Any, lines: list[str]) -> None:
+        failure = next(iter(crash.last_failure), None)
+        is_news = failure and failure.run_again and self._shell not in _told
+        if failure and is_news and _is_from_worker(error):
+            _told.add(self._shell)
+            text = f"mpnb: to debug {failure.description} in the kernel, run %mpnb debug"
+            lines = [*lines, f"\n{text}"]
+        stock(kind, error, lines)
+
+    def debug(self) -> None:
+        if console.has_waiting():  # Its prompt opens in any cell that lasts.
+            while console.has_waiting():
+                time.sleep(0.05)
+            return
+        if not crash.last_failure:
+            raise UsageError("No task or sample has failed yet.")
+        [failure] = crash.last_failure
+        _told.add(self._shell)
+        if failure.run_again is None:
+            raise UsageError(
+                f"The latest failure, {_title(failure)}, cannot be run again by itself. "
+                "Put breakpoint() in its code, or run its cell again with %%single_process."
+            )
+        if failure.crashed and self._warned_about is not failure:
+            self._warned_about = failure
+            print(
+                f"Warning: {_title(failure)} crashed its worker, and may crash this kernel too.",
+                "Save your work, then run %mpnb debug again to go ahead.",
+                file=sys.stderr,
+            )
+            return
+        print(f"Running the latest failure again in the kernel: {_title(failure)}.")
+        try:
+            failure.run_again()
+        except Exception as error:
+            frames = error.__traceback__
+            while frames and frames.tb_next and is_ours(frames.tb_frame.f_code.co_filename):
+                frames = frames.tb_next
+            shown = type(error), error.with_traceback(frames), frames
+            self._shell.showtraceback(shown, tb_offset=0)
+            self._shell.debugger(force=True)
+        else:
+            print(f"In the kernel, {failure.description} ran without an error.")
+
+
+def _is_from_worker(error: BaseException | None) -> bool:
+    """Rather than a later error of the cell's own, after it had caught a task's."""
+    traceback = getattr(error, "__traceback__", None)
+    while traceback:
+        if traceback.tb_frame.f_globals.get("__name__", "").startswith(_RAISERS):
+            return isinstance(error, Exception)
+        traceback = traceback.tb_next
+    return False
