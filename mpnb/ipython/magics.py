@@ -36,7 +36,7 @@ class _Command(NamedTuple):
     run: Callable[..., object]
     summary: str
     argument: str = ""
-    choices: Sequence[str] = ()
+    choices: Sequence[str] | None = ()  # None for an expression.
 
 
 def _nearest(word: str, choices: Iterable[str]) -> str:
@@ -53,11 +53,11 @@ class Magics:
             "status": _Command(self._status, "jobs, workers, tensors and findings, as text"),
             "method": _Command(self._method, "show or set the start method", "[NAME]", methods),
             "single": _Command(self._single, "run tasks in the kernel", "on|off", ("on", "off")),
-            "why": _Command(self._why, "what is sent to a worker with this object", "EXPR"),
+            "why": _Command(self._why, "what is sent to a worker with this object", "EXPR", None),
             "stacks": _Command(lambda: print(monitor.stacks()), "where every worker is now"),
             "stop": _Command(self._stop, "end this kernel's workers"),
             "debug": _Command(self._debug, "run the latest failure again, in the debugger"),
-            "tune": _Command(self._tune, "time a few settings of a DataLoader", "LOADER"),
+            "tune": _Command(self._tune, "time a few settings of a DataLoader", "LOADER", None),
             "doctor": _Command(self._doctor, "check the environment", "[--full]", ("--full",)),
             "help": _Command(self._help, "this list"),
         }
@@ -139,7 +139,7 @@ class Magics:
                 f"%mpnb has no command {name!r}.{_nearest(name, self._commands)} "
                 f"It has: {', '.join(self._commands)}."
             )
-        if command.choices or not command.argument:  # An expression may hold a `#`.
+        if command.choices is not None:  # An expression may hold a `#`.
             rest = rest.partition("#")[0]
         if command.argument:
             command.run(rest.strip())

@@ -1,4 +1,4 @@
-"""`%mpnb debug`, and the one line that tells of it."""
+"""A task's error as the cell shows it, and the way from there to the debugger: `%mpnb debug`."""
 
 from __future__ import annotations
 
@@ -6,13 +6,14 @@ import functools
 import sys
 import time
 import weakref
+from types import TracebackType
 from typing import TYPE_CHECKING, Any
 
 from IPython.core.error import UsageError
 
-from mpnb.base.host import is_ours
+from mpnb.base.host import host, is_ours
 from mpnb.base.patching import Stock, patcher
-from mpnb.workers import crash
+from mpnb.workers import crash, tracebacks
 from mpnb.workers.prompts import console
 
 if TYPE_CHECKING:
@@ -33,10 +34,10 @@ class PostMortem:
         self._warned_about: object = None
 
     def start(self) -> None:
-        show = functools.partial(self._show_traceback, self._shell._showtraceback)
-        patcher.set(self._shell, "_showtraceback", show)
+        for name, wrapper in ("showtraceback", _show_briefly), ("_showtraceback", self._add_hint):
+            patcher.set(self._shell, name, functools.partial(wrapper, getattr(self._shell, name)))
 
-    def _show_traceback(self, stock: Stock, kind: Any, error: Any, lines: list[str]) -> None:
+    def _add_hint(self, stock: Stock, kind: Any, error: Any, lines: list[str]) -> None:
         failure = next(iter(crash.last_failure), None)
         is_news = failure and failure.run_again and self._shell not in _told
         if failure and is_news and _is_from_worker(error):
@@ -79,6 +80,25 @@ class PostMortem:
             self._shell.debugger(force=True)
         else:
             print(f"In the kernel, {failure.description} ran without an error.")
+
+
+def _show_briefly(stock: Stock, exc_tuple: Any = None, *rest: Any, **options: Any) -> Any:
+    """Leave out the frames between the cell and its task, but none that are at fault themselves."""
+    kind, error, entry = exc_tuple or sys.exc_info()
+    entries = []
+    while entry:
+        entries.append(entry)
+        entry = entry.tb_next
+    is_in_task = type(getattr(error, "__cause__", None)).__name__.endswith("RemoteTraceback")
+    kept, left_out = None, 0
+    for entry in reversed(entries):
+        filename = entry.tb_frame.f_code.co_filename
+        if is_in_task and tracebacks.is_plumbing(filename) and entry is not entries[0]:
+            left_out += 1
+        else:
+            kept = TracebackType(kept, entry.tb_frame, entry.tb_lasti, entry.tb_lineno)
+            is_in_task |= filename in host.cell_numbers
+    return stock((kind, error, kept) if left_out else exc_tuple, *rest, **options)
 
 
 def _is_from_worker(error: BaseException | None) -> bool:

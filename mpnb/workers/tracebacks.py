@@ -12,6 +12,14 @@ from mpnb.base.host import host, is_ours, place
 from mpnb.state.receiver import explain_missing
 
 _FRAME = re.compile(r'File "(.*?)", line (\d+)')
+_PLUMBING = re.compile(
+    r"[/\\](multiprocess(ing)?[/\\](pool|process)|concurrent[/\\]futures[/\\](_base|process)|bdb)\.py$"
+)
+
+
+def is_plumbing(filename: str) -> bool:
+    """Whether its frames only lead from a cell to its task."""
+    return is_ours(filename) or bool(_PLUMBING.search(filename))
 
 
 def with_cell_names(text: str) -> str:
@@ -28,7 +36,7 @@ def describe(error: BaseException) -> tuple[BaseException, str]:
     waiting: list[traceback.TracebackException | None] = [report]
     while waiting:
         if part := waiting.pop():
-            part.stack[:] = [frame for frame in part.stack if not is_ours(frame.filename)]
+            part.stack[:] = [frame for frame in part.stack if not is_plumbing(frame.filename)]
             if isinstance(error, TransferError):
                 part.__context__ = None
             waiting += [part.__cause__, part.__context__, *(part.exceptions or ())]

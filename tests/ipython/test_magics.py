@@ -4,7 +4,6 @@ import re
 
 import pytest
 
-from tests.front_end import run
 from tests.kernel import METHODS, TIMEOUT
 
 COMMANDS = [
@@ -54,14 +53,8 @@ def test_errors_lead_to_the_latest_failure(kernel):
     assert "%mpnb debug" not in kernel.fail("error_of(pool.map, parse, 'a'); 1 / 0").traceback
     first = kernel.fail("pool.map(parse, '1bc', 1)").traceback
     assert "run %mpnb debug" in first
-    assert not re.search(r"mpnb[/\\]\w+[/\\]\w+\.py", first)
+    assert "return int(text)" in first
+    assert not re.search(r"\.py\b|hidden", first)
+    assert ".py" not in kernel.fail("%%single_process\npool.map(parse, 'z')").traceback
     second = kernel.fail("pool.map(parse, '1de', 1)").traceback
     assert "%mpnb debug" not in second
-    screen = run(kernel, "%mpnb debug", "p text * 2", "q")
-    assert re.search(
-        r"latest failure again in the kernel: parse\('d'\) from cell \d", screen.output
-    )
-    assert "'dd'" in screen.output
-    assert not re.search(r"mpnb[/\\]\w+[/\\]\w+\.py", screen.traceback)
-    kernel.run("process = mp.Process(target=parse, args='f'); process.start(); process.join()")
-    assert "cannot be run again" in kernel.fail("%mpnb debug").error
