@@ -12,6 +12,7 @@ pickler, base_pickler           the pickler, which hands each kind of object to
   ipc, semaphores, os_handles     pipes, locks and other handles of the operating system
   loans                           what must be shared anew with each process that gets it
   recursion, iterative            what is deep, or is being changed by another thread
+plain                           a quicker pickler, for messages that need none of that
 dilled, inspection              looks inside dill's bytes, and at a value without sending it
 paths, thread_objects           errors and warnings, in the user's own names
 """

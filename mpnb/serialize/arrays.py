@@ -19,11 +19,14 @@ if TYPE_CHECKING:
     from numpy import ndarray
 
 _WHOLE_BASE = 64 * LARGE  # A global view takes a base of up to this size along.
+_MAPPED = LARGE // 4  # From this size, a task's array is quicker to map than to read from a pipe.
 
 
 def _bounds(array: ndarray) -> tuple[int, int, int]:
     """The address of the first item, and the range of addresses that the array touches."""
-    first = start = end = array.__array_interface__["data"][0]
+    first = start = end = array.ctypes.data
+    if array.flags.forc:
+        return first, first, first + array.nbytes
     for length, stride in zip(array.shape, array.strides, strict=True):
         if stride < 0:
             start += (length - 1) * stride
@@ -61,6 +64,12 @@ def reduce_array(pickler: BasePickler, array: ndarray) -> Reduction:
     if not plain or array.dtype.hasobject or array.nbytes == 0:
         return NOT_IMPLEMENTED
     return _reduce_state(pickler, array) if pickler.is_state else _reduce_message(pickler, array)
+
+
+def is_plain(array: ndarray) -> bool:
+    """Whether NumPy's own pickling will do in a message that has only such arrays."""
+    is_stock = type(array) is sys.modules["numpy"].ndarray and not result_reducers
+    return is_stock and array.base is None and array.nbytes < _MAPPED
 
 
 def reduce_mapped(pickler: BasePickler, array: ndarray) -> Reduction:
@@ -103,7 +112,13 @@ def _reduce_message(pickler: BasePickler, array: ndarray) -> Reduction:
     planned = pickler.plan.get(id(root))
     if planned is None:
         pickler.arrays.append((root, array))
-        return NOT_IMPLEMENTED
+        is_sent_task = pickler.route is Route.TASK and not pickler.local
+        if not (array.nbytes >= _MAPPED and is_sent_task and array.flags.forc):
+            return NOT_IMPLEMENTED
+        if array.dtype.kind not in "biufc" or not array.dtype.isnative:
+            return NOT_IMPLEMENTED
+        block = blocks.block(pickler, root, _bounds(array)[1], array.nbytes, _MAPPED)
+        return _make_view, (block, array.shape, array.dtype, 0, array.strides, True)
     start, end = planned
     whole = pickler.once(
         root, lambda: Call(_make_bytes, bytes(memory.bytes_at(start, end - start)))

@@ -141,8 +141,8 @@ def write(data: bytes) -> tuple[Handle, int]:
 def mapped(pickler: BasePickler, file: Handle, offset: int, size: int) -> Call:
     lent = pickler.once(file, lambda: pickler.lend(file))
     pickler.size += size
-    # Only one process will ever read a message, so its pages need no copy when it writes.
-    return Call(_map, lent, size, offset, pickler.is_state)
+    # Only one process will ever read a result, so its pages need no copy when it writes.
+    return Call(_map, lent, size, offset, pickler.downward)
 
 
 def block(

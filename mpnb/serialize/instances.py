@@ -61,8 +61,27 @@ def reducer_for(cls: type) -> Any:
         is_users = getattr(cls.__getstate__, "__module__", None) == cls.__module__
         simple = base is object and not _defines(cls, "__reduce__", "__reduce_ex__", "__new__")
         return _reduce_with_what_was_dropped if is_users and simple else None
-    hazards = "__new__", "__getattr__", "__getattribute__", "__setattr__", "__hash__"
-    return _reduce_as_it_is if base is not object or _defines(cls, *hazards) else None
+    if base is not object or _defines(cls, "__new__", "__getattr__", "__getattribute__"):
+        return _reduce_as_it_is
+    is_hashed = cls.__hash__ is not None and _defines(cls, "__hash__")
+    if _defines(cls, "__slots__"):  # Pickle sets slots with `setattr`, and fills a `__dict__`.
+        return _reduce_as_it_is if is_hashed or _defines(cls, "__setattr__") else None
+    return reduce_hashable if is_hashed else None
+
+
+def pickles_itself(cls: type) -> bool:
+    own = map(identity.class_dict, cls.__mro__)
+    names = "__reduce__", "__reduce_ex__", "__getstate__"
+    return any(type(methods.get(name)) is FunctionType for methods in own for name in names)
+
+
+def holds_only_atoms(value: object) -> bool:
+    return paths.ATOMS.issuperset(map(type, vars(value).values()))
+
+
+def reduce_hashable(pickler: BasePickler, value: object) -> Reduction:
+    """Pickle needs help only in a cycle."""
+    return NOT_IMPLEMENTED if holds_only_atoms(value) else _reduce_as_it_is(pickler, value)
 
 
 def _attributes(value: object) -> tuple[Any, dict[str, Any]]:

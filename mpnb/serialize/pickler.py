@@ -8,7 +8,7 @@ import sys
 import threading
 from collections.abc import Callable
 from multiprocessing.reduction import ForkingPickler
-from types import FunctionType
+from types import BuiltinFunctionType, FunctionType
 from typing import Any
 
 from mpnb.base.host import host
@@ -50,6 +50,7 @@ class Pickler(BasePickler):
     persistent_id: Callable[[Any], Any] | None = None
     _outer_popens: list[tuple[Any, Any]] | None = None
     _last: Any = None
+    _left_to_pickle: type | None = None  # The latest such type, as there may be a long run of it.
 
     def can_cross(self, value: object, taken_for_granted: object) -> bool:
         return can_cross(value, taken_for_granted, route=self.route)
@@ -60,15 +61,16 @@ class Pickler(BasePickler):
 
     def _reduce(self, value: object) -> Reduction:
         kind = type(value)
+        if kind is self._left_to_pickle:
+            self._last = value
+            return NOT_IMPLEMENTED
         if kind is FunctionType or kind is identity.CachedFunction or issubclass(kind, type):
             return self._reduce_definition(value, kind)
         self._last = value
-        own, shared, _ = reducers.for_type(kind)
+        own, shared, _, _ = reducers.for_type(kind)
         if self._outer_popens is None and not self.is_queue_item:
             self._pose_as_popen()
-        custom = _STOCK_REDUCERS.get(kind) or copyreg.dispatch_table.get(kind)
-        if other := sys.modules.get("multiprocess.reduction"):
-            custom = custom or other.ForkingPickler._extra_reducers.get(kind)
+        custom = registered_reducer(kind)
         if shared:
             self.shares = True
             self.kept.append(value)
@@ -77,10 +79,10 @@ class Pickler(BasePickler):
         )
         if own and (not custom or yields) and (reduced := own(self, value)) is not NotImplemented:
             return reduced
-        if custom:
+        if custom := custom or cloudpickles_reducer(kind):
             return custom(value)
-        if identity.is_native(kind) or kind.__module__ in _CLOUDPICKLE_MODULES:
-            return _reduce_by_cloudpickle(value, kind)
+        if not (own or shared):
+            self._left_to_pickle = kind
         return NOT_IMPLEMENTED
 
     def _reduce_definition(self, definition: Any, kind: type) -> Reduction:
@@ -147,6 +149,7 @@ class Pickler(BasePickler):
     def _start_again(self) -> None:
         for name in self._PER_ATTEMPT:
             self.__dict__.pop(name, None)
+        self._left_to_pickle = None
 
     def pack(self) -> bytes:
         """Raises `Refused`, naming the part that cannot cross."""
@@ -169,14 +172,24 @@ class Pickler(BasePickler):
         raise failure
 
 
-_CLOUDPICKLE_MODULES = {"logging", "typing", "dataclasses", "abc", "_weakrefset"}
+_CLOUDPICKLE_MODULES = {"builtins", "logging", "typing", "dataclasses", "abc", "_weakrefset"}
 
 
-def _reduce_by_cloudpickle(value: object, kind: type) -> Reduction:
+def registered_reducer(kind: type) -> Callable[[Any], Reduction] | None:
+    found = _STOCK_REDUCERS.get(kind) or copyreg.dispatch_table.get(kind)
+    if not found and (other := sys.modules.get("multiprocess.reduction")):
+        found = other.ForkingPickler._extra_reducers.get(kind)
+    return found
+
+
+def cloudpickles_reducer(kind: type) -> Callable[[Any], Reduction] | None:
+    """It takes milliseconds to import, and has reducers only for the standard library's types."""
+    if kind.__module__ not in _CLOUDPICKLE_MODULES or kind is BuiltinFunctionType:
+        return None
     import cloudpickle
 
     reducer = cloudpickle.Pickler.dispatch_table.get(kind)
-    return reducer(value) if reducer and not issubclass(kind, io.IOBase) else NotImplemented
+    return reducer if reducer and not issubclass(kind, io.IOBase) else None
 
 
 def _reduce_builtin_type(cls: type) -> Reduction:

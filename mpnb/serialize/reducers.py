@@ -231,7 +231,7 @@ REDUCERS: dict[str, Reducer] = {
 _SHARED_MODULES = ("synchronize", "queues", "connection", "managers", "heap", "shared_memory")
 _MACHINERY = ("_thread", "threading", "concurrent", "IPython", "ipykernel", "mpnb", "socket")
 _REOPENERS = (files.__name__, sqlite.__name__, "mpnb.integrations.")
-_PER_TYPE: dict[int, tuple[Reducer | None, bool, object]] = {}
+_PER_TYPE: dict[int, tuple[Reducer | None, bool, bool, object]] = {}
 
 
 def _names(kind: type) -> list[str]:
@@ -241,14 +241,15 @@ def _names(kind: type) -> list[str]:
 
 def is_opaque(kind: type) -> bool:
     """Whether its instances are handles or machinery, and not data to look into or compare."""
-    own, shared, _ = for_type(kind)
+    own, shared, _, _ = for_type(kind)
     if own is None or shared:
         return shared
     return own.__module__.startswith(_REOPENERS) or kind.__module__.startswith(_MACHINERY)
 
 
-def for_type(kind: type) -> tuple[Reducer | None, bool, object]:
-    """A type's reducer, and whether its instances are shared between processes."""
+def for_type(kind: type) -> tuple[Reducer | None, bool, bool, object]:
+    """A type's reducer, whether its instances are shared between processes, and whether pickling
+    one runs Python code."""
     key = id(kind)
     if (found := _PER_TYPE.get(key)) is None:
         names = _names(kind)
@@ -259,6 +260,7 @@ def for_type(kind: type) -> tuple[Reducer | None, bool, object]:
             next((REDUCERS[n] for n in names if n in REDUCERS), None)
             or instances.reducer_for(kind),
             any(name.startswith(shared) for name in names),
+            instances.pickles_itself(kind),
             weakref.ref(kind, lambda _, table=_PER_TYPE: table.pop(key, None)),  # type: ignore[misc]
         )
     return found

@@ -6,21 +6,20 @@ import inspect
 import os
 import pickle
 from collections.abc import Callable
-from types import SimpleNamespace
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple
 
 from mpnb.base import journal
 from mpnb.base.errors import TransferError, transfer_error_like
 from mpnb.base.host import host
 from mpnb.namespace import bytecode, identity, scripts, serials
 from mpnb.namespace.scripts import variables
-from mpnb.serialize import inspection, paths, thread_objects
+from mpnb.serialize import dilled, inspection, paths, thread_objects
 from mpnb.serialize.base_pickler import Route
 from mpnb.serialize.calls import Call, Reduction
 from mpnb.serialize.os_handles import with_handles
 from mpnb.serialize.paths import Naming
 from mpnb.serialize.pickler import Pickler
-from mpnb.serialize.recursion import ShallowPickler
+from mpnb.serialize.plain import PlainPickler as PlainPickler
 from mpnb.state.receiver import require, resolve, unpack_failure
 from mpnb.state.sender import GlobalsSender
 from mpnb.system import Handle
@@ -103,31 +102,6 @@ def _arguments(way: int, arguments: Any) -> Any:
     return arguments[:8]  # The items of a map are alike.
 
 
-class _NotPlain(Exception):
-    pass
-
-
-class PlainPickler(ShallowPickler):
-    """Numbers, text and containers of them need none of a `Pickler`'s care, nor its cost."""
-
-    def __init__(self) -> None:
-        self._pieces: list[bytes] = []
-        super().__init__(SimpleNamespace(write=self._pieces.append))
-
-    def reducer_override(self, value: object) -> NoReturn:
-        raise _NotPlain
-
-    def pack(self, value: object) -> bytes | None:
-        try:
-            self.dump(value)
-            return b"".join(self._pieces)
-        except (_NotPlain, RecursionError):
-            return None
-        finally:
-            self._pieces.clear()
-            self.clear_memo()
-
-
 def is_stateless(function: Callable[..., Any]) -> bool:
     """Whether one unpacked copy can serve many tasks."""
     if identity.is_definition(function):
@@ -172,23 +146,30 @@ def pack_task(call: TaskCall, sender: GlobalsSender, named: set[str]) -> Payload
     return _payload(pickler, data)
 
 
+def refer_in_result(definition: object, *, is_queue_item: bool = False) -> Reduction | None:
+    name, token = identity.name_of(definition), identity.known_token(definition)
+    named = bool(name)
+    if not host.in_worker:
+        known, token = named, named and identity.token_of(definition) or None  # noqa: RUF021
+    elif token:
+        known = token not in identity.unknown_above and (named or not is_queue_item)
+    else:
+        known = named and identity.forked
+    return (resolve, (token, name)) if known else None
+
+
+def _refer_in_queue_item(definition: object) -> Reduction | None:
+    return refer_in_result(definition, is_queue_item=True)
+
+
 class ResultPickler(Pickler):
     route = Route.RESULT
 
     def refer(self, definition: object) -> Reduction | None:
-        name, token = identity.name_of(definition), identity.known_token(definition)
-        named = bool(name)
-        if not host.in_worker:
-            known, token = named, named and identity.token_of(definition) or None  # noqa: RUF021
-        elif token:
-            known = token not in identity.unknown_above and (named or not self.is_queue_item)
-        else:
-            known = named and identity.forked
-        if not known:
-            return None
-        if not isinstance(definition, type):
-            self.reads.names.add(name.partition(".")[0])
-        return resolve, (token, name)
+        reference = refer_in_result(definition, is_queue_item=self.is_queue_item)
+        if reference and not isinstance(definition, type):
+            self.reads.names.add(identity.name_of(definition).partition(".")[0])
+        return reference
 
 
 def pack_result(value: object, name: Naming) -> Payload:
@@ -224,8 +205,23 @@ def _unpack_queue_item(
     return pickle.loads(data)
 
 
+_idle_picklers: list[PlainPickler] = []  # Any thread may need one, even in the middle of a pickle.
+
+
+def _pack_plain_item(value: object) -> bytes | None:
+    try:
+        pickler = _idle_picklers.pop()
+    except IndexError:
+        pickler = PlainPickler()
+    data = pickler.pack(value, _refer_in_queue_item)
+    _idle_picklers.append(pickler)
+    return None if data is None or dilled.reads_in(data) else data
+
+
 def pack_queue_item(value: object, protocol: int | None = None) -> bytes:
     """Plain data comes out as plain pickle, which a process without mpnb can read."""
+    if protocol is None and (plain := _pack_plain_item(value)):
+        return plain
     pickler = QueuePickler(value, "item")
     pickler.protocol = protocol
     try:

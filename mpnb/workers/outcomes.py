@@ -8,7 +8,7 @@ from mpnb.base.errors import TransferError
 from mpnb.serialize import paths
 from mpnb.serialize.base_pickler import Route
 from mpnb.serialize.pickler import can_cross
-from mpnb.state.payloads import Payload, PlainPickler, pack_result, unpack
+from mpnb.state.payloads import Payload, PlainPickler, pack_result, refer_in_result, unpack
 from mpnb.state.receiver import unpack_failure
 from mpnb.system import Handle
 from mpnb.workers import crash
@@ -36,7 +36,7 @@ def read(data: bytes, handles: list[Handle], what: str) -> Outcome:
 
 
 def pack_plain(value: object, pickler: PlainPickler) -> Payload | None:
-    data = pickler.pack((value,))
+    data = pickler.pack((value,), refer_in_result)
     return Payload(data, []) if data else None
 
 

@@ -44,8 +44,8 @@ def dumps(
 
 
 def _is_stock(items: Any) -> bool:
-    methods = type(items)._start_thread, type(items)._on_queue_feeder_error
-    return all(method.__module__.startswith("multiprocess") for method in methods)
+    start, on_error = type(items)._start_thread, type(items)._on_queue_feeder_error
+    return bool(start.__module__[:12] == on_error.__module__[:12] == "multiprocess")
 
 
 _claimed_by: list[Origin | None] = [None]
@@ -92,7 +92,7 @@ def _lost_process(reader: object) -> str | None:
 
 def _wait_while_there_is_hope(reader: Connection) -> None:
     __tracebackhide__ = True
-    if host.in_worker or threading.current_thread() is not threading.main_thread():
+    if host.in_worker or threading.get_ident() != threading.main_thread().ident:
         return
     misses = 0
     while not connection_ready(reader, _PATIENCE):
