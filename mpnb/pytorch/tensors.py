@@ -20,7 +20,8 @@ from mpnb.serialize.spans import LARGE
 
 _WITHOUT_STORAGE = ("lazy", "xla")
 _STOCK = (torch.Tensor.__reduce_ex__, torch.nn.Parameter.__reduce_ex__)
-_SEARCHED_IN_ONE_MESSAGE = 30_000  # Objects. A module is about fifteen.
+# Objects searched for a tensor's name. The first search spares long lists; a module is about 15.
+_SEARCHES = 2000, 30_000
 
 
 def reduce_tensor(pickler: BasePickler, tensor: Tensor) -> Reduction:
@@ -190,7 +191,7 @@ class _Names:
     """The owner and path of each tensor in one message, which is searched only as far as needed."""
 
     def __init__(self, roots: paths.Roots) -> None:
-        self._trails = paths.walk(roots, _SEARCHED_IN_ONE_MESSAGE, stop_at=_is_tensor)
+        self._trails = (t for most in _SEARCHES for t in paths.walk(roots, most, _is_tensor))
         self._found: dict[int, paths.Trail] = {}
         self._unknown = roots[0][0], f"{roots[0][0]}…"
         self.gradients: dict[int, tuple[str, str]] = {}
@@ -202,7 +203,7 @@ class _Names:
             if (trail := next(self._trails, None)) is None:
                 return self._unknown
             if _is_tensor(trail[1]):
-                self._found[id(trail[1])] = trail
+                self._found.setdefault(id(trail[1]), trail)
         root = trail = self._found[id(tensor)]
         while root[2]:
             root = root[2]
