@@ -20,11 +20,15 @@ from mpnb.base import threads
 from mpnb.fallback import switch
 from mpnb.namespace import identity, serials
 from mpnb.namespace.scripts import variables
+from mpnb.pools import settling
+from mpnb.pools.items import Run, Stretch
 from mpnb.pools.jobs import Job, Task
+from mpnb.pools.progress import NOTABLE
 from mpnb.pools.scheduler import Scheduler, schedulers
 from mpnb.pools.task_queue import TaskQueue, fallback_hooks
 from mpnb.serialize import inspection
-from mpnb.workers import crash, waiting
+from mpnb.workers import waiting
+from mpnb.workers.slot import NO_ITEM, Slot
 from mpnb.workers.worker import end_all
 
 _GRACE = 0.1  # For the submitter to come and wait.
@@ -102,22 +106,40 @@ class _Runner:
 
     def _run(self, queue: TaskQueue, task: Task) -> None:
         __tracebackhide__ = True
+        job, slot, is_finished = task.job, Slot(item=NO_ITEM), True
+        strip, running = job.progress.strip(None), functools.partial(task.running, slot)
+
+        def keep(run: Run, stretch: Stretch) -> None:
+            settling.draw(strip, task, stretch)
+            settling.ahead(task, stretch.items, run.values[run.reported :])
+
+        run = Run(slot, keep)
+        job.progress.running_here.append(running)
         try:
+            job.progress.begin()
             self._initialize(queue)
-            outcome = True, task.run_here()
-        except KeyboardInterrupt:
-            queue.abandon([task.job], RuntimeError("This task was interrupted."))
-            raise
+            value = run.perform(task.unpack(), task.start, task.stop, task.plain is None, NOTABLE)
         except BaseException as error:
-            crash.last_failure[:] = [crash.Failure(task.job.name, task.run_here, crashed=False)]
+            run.report_finished()
+            if isinstance(error, KeyboardInterrupt):
+                queue.abandon([job], RuntimeError("This task was interrupted."), "stopped")
+                if job.finished:
+                    job.finished.cut_short(error)
+                raise
             fatal = not isinstance(error, Exception) and queue.group.kind == "pool"
             failure = RuntimeError(f"The task ended with {error!r}.") if fatal else error
-            queue.deliver(task.job.finish, task.index, False, failure)
+            stretch = run.stretch(int(bool(run.began)), time.time())
+            text = settling.draw(strip, task, stretch, failed=True)
+            settling.raised(queue, task, failure, task.start if text else None, text)
         else:
-            queue.deliver(task.job.finish, task.index, *outcome)
+            settling.draw(strip, task, run.stretch(task.stop - task.start, time.time()))
+            is_finished = settling.returned(queue, task, value)
         finally:
+            job.progress.running_here.remove(running)
             with queue.changed:
-                queue.jobs_in_kernel.remove(task.job)
+                if not is_finished:
+                    queue.in_kernel.appendleft(task)
+                queue.jobs_in_kernel.remove(job)
                 queue.changed.notify_all()
 
     def wake(self, queue: TaskQueue) -> None:
@@ -177,14 +199,20 @@ def _obstacle(tasks: list[Task]) -> str | None:
     return None
 
 
+def obstacle(scheduler: Scheduler) -> str | None:
+    """Why its unfinished work could not be handed over."""
+    if scheduler.group.forked and _runner(scheduler)._shares:
+        return switch.SHARES
+    return _obstacle(scheduler.unfinished())
+
+
 def _hand_over(scheduler: Scheduler) -> None:
     with scheduler.changed:
         jobs = [job for job in scheduler.jobs() if not job.in_kernel]
         if not jobs:
             return
-        forked_shares = scheduler.group.forked and _runner(scheduler)._shares
-        if obstacle := switch.SHARES if forked_shares else _obstacle(scheduler.unfinished()):
-            switch.leave_running(scheduler.group.title, obstacle)
+        if reason := obstacle(scheduler):
+            switch.leave_running(scheduler.group.title, reason)
             return
         scheduler.handing_over = True
     try:
@@ -195,7 +223,7 @@ def _hand_over(scheduler: Scheduler) -> None:
                 lambda: not any(dispatcher.batch for dispatcher in scheduler.dispatchers), 10
             )
             for job in scheduler.jobs():
-                job.in_kernel = True
+                job.in_kernel = job.progress.in_kernel = True
             scheduler.in_kernel.extend(scheduler.waiting)
             scheduler.waiting.clear()
     finally:

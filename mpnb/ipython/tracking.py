@@ -17,6 +17,7 @@ from mpnb.ipython.numbering import cell_numbers
 from mpnb.ipython.origins import CellOrigin
 from mpnb.monitor.snapshot import start_method
 from mpnb.namespace.cells import Cell, record
+from mpnb.pools import partial, unheard
 from mpnb.pools.scheduler import schedulers
 from mpnb.serialize import blocks
 from mpnb.state import imports, sender
@@ -96,8 +97,12 @@ class Tracker:
             if error or (result and result.error_before_exec):
                 running.cell.failed_at = _line_in_cell(error)
             if isinstance(error, KeyboardInterrupt):
-                for scheduler in list(schedulers):
-                    scheduler.interrupt(lambda job: job.origin is host.origin)
+                maps = [
+                    s.interrupt(lambda job: job.origin is host.origin) for s in list(schedulers)
+                ]
+                if any(maps) and partial.NOTE not in getattr(error, "__notes__", ()):
+                    journal.say(partial.NOTE)
+            unheard.tell_all()
             pump.before_cell_ends()
             self._end(running, succeeded=bool(result and result.success))
             if self.running:

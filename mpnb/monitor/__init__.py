@@ -1,8 +1,9 @@
 """One snapshot of the workers, and the things that can be done to all of them.
 
 schema, snapshot, text   its shape, its making, and its table
+job_rows                 the part of it that says how far each job is
 gauges, watch            readings from the operating system, and the findings that they give
-actions, doctor          `%mpnb stacks` and `%mpnb stop`; the report on the environment
+actions, doctor          stacks, stop, and failing one item; the report on the environment
 """
 
 from __future__ import annotations

@@ -5,6 +5,7 @@ from __future__ import annotations
 import time
 
 from mpnb.pools.scheduler import schedulers
+from mpnb.workers import stopping
 from mpnb.workers.slot import IDLE
 from mpnb.workers.worker import Worker, end_all, living
 
@@ -23,9 +24,9 @@ def stacks() -> str:
     for worker in workers:
         is_idle = worker.slot.state == IDLE and worker.kind != "process"
         stack = "  idle" if is_idle else worker.stack(deadline) or "  starting, or not answering"
-        sample = f", sample {worker.sample}" if worker.sample else ""
+        doing = f", {text}" if (text := worker.input) else ""
         by_stack.setdefault(stack, []).append(
-            f"{worker.name} (pid {worker.pid}, {worker.title}{sample})"
+            f"{worker.name} (pid {worker.pid}, {worker.title}{doing})"
         )
     return (
         "\n\n".join("\n".join([*names, stack]) for stack, names in by_stack.items())
@@ -35,15 +36,22 @@ def stacks() -> str:
 
 def fail_item(worker: int, item: str) -> bool:
     """Fail the item that a snapshot showed, and replace its worker. False if it has moved on."""
+    for scheduler in list(schedulers):
+        for dispatcher in scheduler.dispatchers:
+            if (its := dispatcher.worker) and its.id == worker:
+                return dispatcher.fail_item(item)
     return False
 
 
 def stop() -> int:
     """End every worker. Whoever waits for one gets an error. Returns how many there were."""
     workers = _workers()
+    if workers or any(scheduler.is_busy for scheduler in list(schedulers)):
+        stopping.note_stop()
     for worker in workers:
         worker.ended_by = worker.ended_by or "stop"
     for scheduler in list(schedulers):
         scheduler.stop()
     end_all(workers, "stop", patience=0.5)
+    stopping.wake()
     return len(workers)

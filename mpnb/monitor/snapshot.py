@@ -9,7 +9,7 @@ from typing import cast
 import mpnb
 from mpnb.base import journal
 from mpnb.fallback import switch
-from mpnb.monitor import gauges, schema
+from mpnb.monitor import gauges, job_rows, schema
 from mpnb.serialize import blocks
 from mpnb.system import machine
 from mpnb.system.janitor import janitor
@@ -28,7 +28,8 @@ def start_method() -> str:
 
 def _state(worker: Worker) -> schema.WorkerState:
     if worker.exit_code is not None:
-        return "crashed" if worker.report or worker.start_error else "exited"
+        has_died = (worker.report and not worker.has_raised) or worker.start_error
+        return "crashed" if has_died else "exited"
     state: int = worker.slot.state
     if state == BUSY and gauges.gauge(worker).is_stalled:
         return "stalled"
@@ -38,7 +39,7 @@ def _state(worker: Worker) -> schema.WorkerState:
 def _describe(worker: Worker, gpu_memory: dict[int, int]) -> schema.Worker:
     state, slot = _state(worker), worker.slot
     alive, working = worker.exit_code is None, state in ("busy", "stalled")
-    gauge = gauges.gauge(worker)
+    gauge, running = gauges.gauge(worker), worker.running() if working else None
     return {
         "id": worker.id,
         "pid": worker.pid,
@@ -46,22 +47,24 @@ def _describe(worker: Worker, gpu_memory: dict[int, int]) -> schema.Worker:
         "kind": worker.kind,
         "group": worker.title,
         "cell": worker.cell,
-        "job": None,
+        "job": worker.job,
         "state": state,
         "task": worker.task,
         "sample": worker.sample if working or state == "crashed" else None,
-        "input": None,
-        "item": None,
+        "input": running.input if running else worker.crash.input if worker.crash else None,
+        "item": running.item if running else None,
         "busy_seconds": max(0.0, time.time() - slot.since) if working and slot.since else None,
-        "item_seconds": None,
+        "item_seconds": max(0.0, time.time() - running.since)
+        if running and running.since
+        else None,
         "tasks_done": slot.done,
         "cpu_percent": gauge.cpu_percent() if alive else 0.0,
         "memory_bytes": gauge.memory if alive else 0,
         "gpu_memory_bytes": gpu_memory.get(worker.pid) if alive else None,
         "exit_code": worker.exit_code,
-        "ending": None,
+        "ending": worker.ending,
         "report": worker.report or (str(worker.start_error) if worker.start_error else None),
-        "crash": None,
+        "crash": cast(schema.Crash, worker.crash._asdict()) if worker.crash else None,
     }
 
 
@@ -102,7 +105,7 @@ def states() -> list[schema.WorkerState]:
 
 def jobs() -> list[schema.Job]:
     """The jobs alone, without their strips."""
-    return []
+    return job_rows.describe()
 
 
 def status() -> schema.Snapshot:
@@ -117,7 +120,7 @@ def status() -> schema.Snapshot:
         "single_process": switch.is_on(),
         "time": time.time(),
         "workers": [_describe(worker, gpu_memory) for worker in workers],
-        "jobs": [],
+        "jobs": job_rows.describe(with_strips=True),
         "tensors": [_tensor(*entry) for entry in journal.crossings()],
         "tensors_cut": [cast(schema.CutTensors, cut._asdict()) for cut in journal.cut_crossings()],
         "findings": [cast(schema.Finding, finding._asdict()) for finding in journal.findings()],

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import re
 import threading
 import time
 import weakref
@@ -12,8 +11,11 @@ from dataclasses import dataclass, field
 from mpnb.base import journal, threads
 from mpnb.base.errors import size_text
 from mpnb.base.options import options
+from mpnb.fallback import tasks
 from mpnb.monitor.gauges import gauge
+from mpnb.pools.scheduler import schedulers
 from mpnb.system import machine
+from mpnb.workers import crash
 from mpnb.workers.environment import THREADS_FIX
 from mpnb.workers.slot import BUSY, STARTING
 from mpnb.workers.worker import Worker, living
@@ -32,10 +34,37 @@ class _Progress:
     memory: list[tuple[float, int, int]] = field(default_factory=list)
 
 
-def _users_part(stack: str) -> str:
-    """The innermost frame that is in a cell, or else the innermost of all."""
-    frames = re.findall(r"(?m)^  \S.*(?:\n    .*)?", stack)
-    return next((f for f in reversed(frames) if f.startswith("  cell ")), "".join(frames[-1:]))
+def _can_hand_over(worker: Worker) -> bool:
+    for scheduler in list(schedulers):
+        if worker in scheduler.workers:
+            return not tasks.obstacle(scheduler)
+    return bool(worker.can_hand_over())
+
+
+def _stall_fix(worker: Worker) -> str:
+    ways = ["see where it waits with %mpnb stacks"]
+    if worker.kind in ("pool", "executor"):
+        ways.append("fail that item alone in the dashboard, or next time set Mpnb.task_timeout")
+    if _can_hand_over(worker):
+        ways.append("the Single process switch finishes the work in the kernel")
+    else:
+        ways.append("Stop in the dashboard, or Interrupt and then %mpnb stop, ends the workers")
+    return "; ".join(ways)
+
+
+def _report_stall(worker: Worker, quiet: float) -> None:
+    text = (
+        f"{worker.name} has made no progress and used no CPU "
+        f"for {quiet:.0f} s, in {worker.input or worker.task}."
+    )
+    journal.finding(
+        "stalled",
+        f"{text}\n{crash.users_frame(worker.stack())}".strip(),
+        _stall_fix(worker),
+        about=(worker.title, worker.job),
+        subject=("stalled", worker.title),
+        origin=worker.origin,
+    )
 
 
 class Watch:
@@ -46,6 +75,7 @@ class Watch:
         self._running = False
         self._progress: weakref.WeakKeyDictionary[Worker, _Progress] = weakref.WeakKeyDictionary()
         self._crowded_rounds = 0
+        self._stalled: set[str] = set()  # The titles of groups.
 
     def on_start(self, _worker: Worker) -> None:
         with self._lock:
@@ -61,6 +91,7 @@ class Watch:
         while True:
             began = time.monotonic()
             time.sleep(min(_INTERVAL * max(1, len(living) / 16), options.stall_after / 4))
+            self._end_stalls()
             with self._lock:
                 if not living:
                     self._running = False
@@ -79,7 +110,7 @@ class Watch:
 
     def _check_stall(self, worker: Worker, progress: _Progress) -> None:
         slot, now, readings = worker.slot, time.monotonic(), gauge(worker)
-        mark = slot.state, slot.done, slot.since, slot.sample
+        mark = slot.state, slot.done, slot.since, slot.item, slot.sample
         if mark != progress.mark or slot.state != BUSY or slot.paused:
             progress.mark, progress.since, progress.cpu = mark, now, -1.0
             readings.is_stalled = False
@@ -90,23 +121,15 @@ class Watch:
             readings.is_stalled = abs(cpu - progress.cpu) <= _CPU_NOISE * quiet
             progress.since, progress.cpu = now, cpu
             if readings.is_stalled:
-                doing = f"sample {worker.sample}" if worker.sample else worker.task
-                where = _users_part(worker.stack())
-                text = (
-                    f"{worker.name} has made no progress and used no CPU "
-                    f"for {quiet:.0f} s, in {doing}."
-                )
-                fix = (
-                    "see where it waits with %mpnb stacks; "
-                    "the Single process switch finishes the work in the kernel"
-                )
-                journal.finding(
-                    "stalled",
-                    f"{text}\n{where}".strip(),
-                    fix,
-                    about=worker.title,
-                    origin=worker.origin,
-                )
+                self._stalled.add(worker.title)
+                _report_stall(worker, quiet)
+
+    def _end_stalls(self) -> None:
+        if self._stalled:
+            still = {w.title for w in list(living.values()) if gauge(w).is_stalled}
+            for title in self._stalled - still:
+                journal.resolve(("stalled", title))
+            self._stalled &= still
 
     def _check_memory(self, worker: Worker, progress: _Progress) -> None:
         now, done, readings = time.monotonic(), worker.slot.done, progress.memory

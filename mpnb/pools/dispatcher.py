@@ -9,18 +9,24 @@ import threading
 import time
 from collections.abc import Callable
 from multiprocessing.process import BaseProcess
+from typing import NamedTuple
 
 from mpnb.base import threads
-from mpnb.base.errors import WorkerCrash
-from mpnb.pools import protocol
-from mpnb.pools.jobs import Task
+from mpnb.base.errors import TaskTimeout, WorkerCrash
+from mpnb.base.options import options
+from mpnb.pools import protocol, settling, unheard
+from mpnb.pools.items import Stretch
+from mpnb.pools.jobs import Job, Task
+from mpnb.pools.partial import Piece
+from mpnb.pools.progress import NOTABLE, Strip
 from mpnb.pools.protocol import Batch
 from mpnb.pools.task_queue import CLOSED, TaskQueue
 from mpnb.state.pickled_globals import GlobalsSnapshot
 from mpnb.system import HUNG_UP, Channel, Handle, nudge
 from mpnb.workers import crash, outcomes, start, tracebacks
 from mpnb.workers.outcomes import Returned
-from mpnb.workers.worker import Worker, end_all
+from mpnb.workers.slot import NO_ITEM
+from mpnb.workers.worker import Running, Worker, end_all
 
 # Tiny tasks go in batches of about this long. If one then turns out slow, an idle dispatcher
 # takes back those behind it, so that no task waits while a worker is free.
@@ -28,6 +34,16 @@ _BATCH_SECONDS = 0.005
 _MAX_BATCH, _MAX_BATCH_BYTES = 256, 1 << 16
 _SLOW = 0.02
 _INTERRUPT_PATIENCE = 1.0
+_FOR_ONE_ITEM = "task timeout", "item"  # Reasons for which a worker is ended.
+
+
+class _Verdict(NamedTuple):
+    """The item that is to fail once its worker has gone."""
+
+    task: int
+    position: int
+    running: Running
+    error: Exception
 
 
 class Dispatcher:
@@ -48,6 +64,7 @@ class Dispatcher:
         self._process: BaseProcess | None = None
         self._channel: Channel | None = None
         self._snapshot: GlobalsSnapshot | None = None
+        self._verdict: _Verdict | None = None
         self._batch_number = self._next_number = self._tasks_run = 0
         self._last_name, self._batch_size = "", 1  # How many tasks like it to send at once.
 
@@ -56,7 +73,7 @@ class Dispatcher:
         process = self._process = self._start_process()
         worker, self._channel = start.worker_of(process), start.channel_of(process)
         self._snapshot, self._tasks_run = None, 0
-        worker.on_end = self._wake
+        worker.on_end, worker.running = self._wake, self.running
         self.worker = worker
 
     def _wake(self) -> None:
@@ -125,6 +142,8 @@ class Dispatcher:
         channel.close()
         if not was_ready and (not worker.ended_by or worker.start_error):
             crash_report = worker.report or f"{worker.name} ended before it could take a task."
+            name = f"the start of a worker of {worker.title}"
+            crash.last_failure[:] = [crash.Failure(name, None, not failure, worker.cell)]
             queue.could_not_start(failure or worker.take_start_error() or WorkerCrash(crash_report))
         elif was_ready:
             self._after_exit(worker)
@@ -132,7 +151,7 @@ class Dispatcher:
             queue.on_break(WorkerCrash(f"{worker.name} (pid {worker.pid}) was terminated."))
         self.worker = self._process = self._channel = self._snapshot = None
         self._wake()
-        return was_ready and worker.ended_by in (None, "interrupt")
+        return was_ready and worker.ended_by in (None, "interrupt", *_FOR_ONE_ITEM)
 
     def _await_initializer(self, channel: Channel) -> BaseException | None:
         outcome = outcomes.read(*channel.receive(), "The initializer's error")
@@ -180,10 +199,13 @@ class Dispatcher:
         while len(self.batch) < room and queue.waiting and size < _MAX_BATCH_BYTES:
             task = queue.waiting[0]
             assert task.payload
-            alike = task.job is first.job or (
-                task.job.name == first.job.name and task.job.origin is first.job.origin
-            )
-            if not alike or task.snapshot is not first.snapshot or task.payload.handles:
+            alike = task.job.progress is first.job.progress and task.snapshot is first.snapshot
+            if (
+                not alike
+                or task.job.timeout != first.job.timeout
+                or task.start
+                or task.payload.handles
+            ):
                 break
             if queue.take_first(queue.waiting):
                 self.batch.append(task)
@@ -193,49 +215,150 @@ class Dispatcher:
             task.number = self._next_number = self._next_number + 1
         return True
 
-    def _run_batch(self, worker: Worker, channel: Channel) -> None:
-        queue, batch = self.queue, self.batch
-        first, count, began = batch[0], len(batch), time.monotonic()
+    def _send_batch(self, worker: Worker, channel: Channel) -> None:
+        tasks = self.batch.copy()
+        first, job = tasks[0], tasks[0].job
         assert first.snapshot and first.payload
-        worker.task = first.job.name
-        worker.direct_output(first.job.origin)
+        worker.task, worker.job = job.name, job.progress.id
+        worker.direct_output(job.origin)
+        job.progress.begin()
         manifest = None if first.snapshot is self._snapshot else first.snapshot.manifest
         self._snapshot = first.snapshot
-        payloads = [task.payload for task in batch.copy() if task.payload]
-        heads, bodies = [p.head for p in payloads], [p.data for p in payloads]
-        message = Batch(self._batch_number, first.number, manifest, heads, bodies)
+        payloads = [task.payload for task in tasks if task.payload]
+        # Results that were not sent die with a worker that times out, and their items run again.
+        sends_each = job.timeout is not None and first.size <= _MAX_BATCH
+        message = Batch(
+            self._batch_number,
+            first.number,
+            manifest,
+            [payload.head for payload in payloads],
+            [payload.data for payload in payloads],
+            first.start,
+            [task.stop for task in tasks],
+            any(task.plain is None for task in tasks),
+            -1 if sends_each else NOTABLE,
+        )
         channel.send(pickle.dumps(message), first.payload.handles)
-        del payloads, bodies, message
+
+    def _run_batch(self, worker: Worker, channel: Channel) -> None:
+        queue, batch = self.queue, self.batch
+        job, count, began = batch[0].job, len(batch), time.monotonic()
+        strip, quick, since, heading = job.progress.strip(worker), 0, time.time(), None
+        self._send_batch(worker, channel)
         while batch:
+            if job.timeout is not None:
+                self._await_reply(worker, channel, job.timeout)
             data, handles = channel.receive()
-            if (skipped := protocol.skipped_task(data)) is not None:
+            if data[0] == protocol.SKIPPED:
                 with queue.changed:
-                    if batch and batch[0].number == skipped:
+                    if batch and batch[0].number == protocol.skipped_task(data):
                         self._give_back(0)
                 continue
+            if data[0] == protocol.HEADING:
+                heading = protocol.read_heading(data)
+                if quick:
+                    strip.add_quick(since, max(since, heading.stretch.began), quick)
+                quick, since = 0, heading.stretch.ended
+                continue
+            task = batch[0]
+            if heading and heading.is_ahead:
+                self._keep_ahead(task, strip, heading.stretch, data, handles)
+                heading = None
+                continue
+            if not heading:
+                quick += task.stop - task.start
             if len(batch) == 1:
                 worker.drain()  # What it printed comes before what the notebook prints next.
+                if quick:
+                    strip.add_quick(since, time.time(), quick)
+                    quick = 0
             queue.results_delivered += 1
-            self._deliver(batch[0], data, handles)
-            batch.popleft()
-            self._tasks_run += 1
+            self._pop(self._deliver(task, strip, heading and heading.stretch, data, handles))
+            self._tasks_run, heading = self._tasks_run + 1, None
+        if quick:
+            strip.add_quick(since, time.time(), quick)
         fitting = int(count * _BATCH_SECONDS / max(time.monotonic() - began, 1e-6))
         most = min(2 * max(count, self._batch_size // 2), _MAX_BATCH)
-        self._last_name, self._batch_size = first.job.name, max(1, min(fitting, most))
+        self._last_name, self._batch_size = job.name, max(1, min(fitting, most))
 
-    def _deliver(self, task: Task, data: bytes, handles: list[Handle]) -> None:
-        job = task.job
-        if job.is_over:
+    def _pop(self, is_finished: bool) -> None:
+        if is_finished:
+            self.batch.popleft()
             return
+        with self.queue.changed:
+            self.queue.put_back([self.batch.popleft()])
+
+    def _keep_ahead(
+        self, task: Task, strip: Strip, stretch: Stretch, data: bytes, handles: list[Handle]
+    ) -> None:
+        settling.draw(strip, task, stretch)
+        piece: Piece = data
+        if handles:  # They must not stay open for as long as the chunk runs.
+            outcome = outcomes.read(data, handles, "The result")
+            if isinstance(outcome, Returned):
+                piece = outcome.value
+            else:
+                piece, task.error = [], task.error or outcome.error
+        settling.ahead(task, stretch.items, piece)
+
+    def _deliver(
+        self, task: Task, strip: Strip, stretch: Stretch | None, data: bytes, handles: list[Handle]
+    ) -> bool:
+        """Returns whether that is the end of the task."""
+        job = task.job
+        if job.is_over and not job.finished:
+            return True
         outcome = outcomes.read(data, handles, "The result")
         if isinstance(outcome, Returned):
-            self.queue.deliver(job.finish, task.index, True, outcome.value)
-            return
-        crash.last_failure[:] = [crash.Failure(job.name, task.run_here, crashed=False)]
-        failure = outcome.error
+            if stretch:
+                settling.draw(strip, task, stretch)
+            return settling.returned(self.queue, task, outcome.value, None if handles else data)
+        if job.is_over:
+            return True
+        position, text = None, task.input_at(0) if task.size == 1 else None
+        if stretch and stretch.items and outcome.traceback:
+            position = task.start + stretch.items - 1
+            text = settling.draw(strip, task, stretch, failed=True)
         if outcome.traceback:
-            tracebacks.attach(failure, outcome.traceback, job.remote_cause)
-        self.queue.deliver(job.finish, task.index, False, failure)
+            tracebacks.attach(outcome.error, outcome.traceback, job.remote_cause)
+        settling.raised(self.queue, task, outcome.error, position, text)
+        return True
+
+    def _await_reply(self, worker: Worker, channel: Channel, timeout: float) -> None:
+        """It goes by this process's clock, which stands still while the machine sleeps."""
+        slot, seen, since = worker.slot, None, 0.0
+        while not channel.is_readable(min(max(timeout / 20, 0.01), 0.25)):
+            if (mark := (slot.taken, slot.item)) != seen or slot.paused or slot.item == NO_ITEM:
+                seen, since = mark, time.monotonic()
+            elif time.monotonic() - since >= timeout:
+                self.fail_item("{}.{}".format(*mark), timeout)
+                return
+
+    def running(self) -> Running | None:
+        if worker := self.worker:
+            slot = worker.slot
+            for task in self.batch.copy():
+                if task.number == slot.taken:
+                    return task.running(slot)
+        return None
+
+    def fail_item(self, item: str, timeout: float | None = None) -> bool:
+        """End the worker, if it is still at that item. Only the item fails."""
+        worker, running = self.worker, self.running()
+        if not (worker and running and running.item == item) or worker.ended_by:
+            return False
+        what, stack = running.input or worker.task, worker.stack()
+        where = f"\nIts stack, most recent call last:\n{stack}" if stack else ""
+        error: Exception = WorkerCrash(f"{what} was ended by the user.{where}")
+        if timeout is not None:
+            text = f"{what} ran for more than {timeout:g} s, which is Mpnb.task_timeout."
+            error = TaskTimeout(text + where)
+        if not (still := self.running()) or still.item != item:
+            return False
+        number, position = map(int, item.split("."))
+        self._verdict = _Verdict(number, position, running, error)
+        worker.end("item" if timeout is None else "task timeout", kill=True)
+        return True
 
     def _give_back(self, after: int) -> bool:
         """Return the tasks that come after that one to the queue. Call with `changed` held."""
@@ -273,26 +396,65 @@ class Dispatcher:
         threads.start_later(_INTERRUPT_PATIENCE, "interrupt", insist)
 
     def _after_exit(self, worker: Worker) -> None:
-        queue = self.queue
+        queue, verdict = self.queue, self._verdict
         head = self.batch[0] if self.batch else None
-        error = WorkerCrash(
-            worker.report or f"{worker.name} (pid {worker.pid}) was ended before its task was."
-        )
-        unexpected = worker.ended_by not in ("hand-over", "interrupt") and not queue.is_terminated
-        if head and unexpected:
-            head.attempts += 1
-            if worker.slot.taken >= head.number or head.attempts > 1:
-                if not worker.report and not worker.ended_by:
-                    error = WorkerCrash(
-                        f"{worker.name} left {head.job.name} with exit code {worker.exit_code}."
-                    )
-                crash.last_failure[:] = [crash.Failure(head.job.name, head.run_here, crashed=True)]
-                if not queue.on_break and not head.job.is_over:
-                    queue.deliver(head.job.crashed, head.index, error)
-                    self.batch.popleft()
-        if queue.on_break and unexpected and (worker.report or head):
-            queue.on_break(error)
+        if queue.is_terminated or worker.ended_by in ("hand-over", "interrupt"):
+            pass
+        elif verdict and worker.ended_by in _FOR_ONE_ITEM:
+            # In the moment before the worker died, that item may have finished after all.
+            if head and head.number == verdict.task and head.start <= verdict.position:
+                self._end_item(worker, head, verdict, crashed=False)
+        else:
+            self._after_death(worker, head)
+        self._verdict = None
         with queue.changed:
             if queue.is_terminated:
                 self.batch.clear()
             self._give_back(-1)
+
+    def _end_item(self, worker: Worker, task: Task, verdict: _Verdict, *, crashed: bool) -> None:
+        if not task.job.is_over:
+            _, position, running, error = verdict
+            self._note_loss(worker, task.job, running, error, is_news=True)
+            self._pop(
+                settling.ended(self.queue, task, error, position, running.input, crashed=crashed)
+            )
+
+    def _note_loss(
+        self, worker: Worker, job: Job, running: Running | None, error: Exception, *, is_news: bool
+    ) -> None:
+        if running and running.item:
+            job.progress.strip(worker).add(running.since, time.time(), running.input, failed=True)
+        if is_news and not job.has_error_callback:
+            unheard.expect_to_be_raised(error, job.origin)
+
+    def _after_death(self, worker: Worker, head: Task | None) -> None:
+        queue, running = self.queue, self.running()
+        goes_on = options.replace_crashed_workers and not worker.ended_by
+        on_break = None if goes_on else queue.on_break
+        error = WorkerCrash(
+            worker.report or f"{worker.name} (pid {worker.pid}) was ended before its task was."
+        )
+        if head:
+            head.attempts += 1
+        if head and (worker.slot.taken >= head.number or head.attempts > 1):
+            job, text = head.job, running.input if running else None
+            if not worker.report and not worker.ended_by:
+                error = WorkerCrash(
+                    f"{worker.name} left {text or job.name} with exit code {worker.exit_code}."
+                )
+            position = worker.slot.item if running and running.item else None
+            if goes_on and job.finished and running and position is not None:
+                head.attempts, verdict = 0, _Verdict(head.number, position, running, error)
+                self._end_item(worker, head, verdict, crashed=True)
+            elif not job.is_over:
+                self._note_loss(
+                    worker, job, running, error, is_news=not (on_break or worker.ended_by)
+                )
+                settling.crashed(head, error, position, text)
+                queue.lost_a_task = not worker.ended_by
+                if not on_break:
+                    queue.deliver(job.crashed, head.index, error)
+                    self.batch.popleft()
+        if on_break and (worker.report or head):
+            on_break(error)

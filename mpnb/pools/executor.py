@@ -5,12 +5,15 @@ from __future__ import annotations
 import contextlib
 import threading
 import weakref
+from collections.abc import Iterable
 from concurrent.futures import InvalidStateError, process
 from typing import Any
 
 from mpnb.base.errors import one_line
 from mpnb.base.patching import Stock
 from mpnb.pools.jobs import Job
+from mpnb.pools.partial import Finished
+from mpnb.pools.progress import Progress
 from mpnb.pools.protocol import Initializer
 from mpnb.pools.scheduler import Scheduler, StandIn
 from mpnb.pools.task_queue import TERMINATED
@@ -19,11 +22,18 @@ from mpnb.workers import start, waiting
 from mpnb.workers.group import Group
 
 _private: Any = process
+_SURVIVE = (
+    "To fail only the task whose worker died, and go on with the others: "
+    "%config Mpnb.replace_crashed_workers = True"
+)
+_mapping = threading.local()  # Its `progress` is that of the `map` which this thread is in.
 
 
 class FutureJob(Job):
-    def __init__(self, pending: dict[int, Any], work_id: int) -> None:
-        super().__init__()
+    def __init__(
+        self, progress: Progress, count: int, pending: dict[int, Any], work_id: int
+    ) -> None:
+        super().__init__(progress, count)
         self.future = pending[work_id].future
         self._pending, self._id = pending, work_id  # People throttle their submits by its length.
         self._claimed = False
@@ -67,15 +77,28 @@ class _StandIn(StandIn):
     def put(self, work_id: int) -> None:
         __tracebackhide__ = True
         item = self._pending[work_id]
-        job, call = (
-            FutureJob(self._pending, work_id),
-            TaskCall(item.fn, ONCE, (item.args, item.kwargs)),
-        )
         if getattr(item.fn, "func", None) is _private._process_chunk:
             call = TaskCall(item.fn.args[0], FOR_EACH_TUPLE, item.args[0])
-        job.name = start.name_of(call.function)
+            job = self._chunk_job(item.fn, len(call.arguments), work_id)
+        else:
+            call = TaskCall(item.fn, ONCE, (item.args, item.kwargs))
+            run = self.scheduler.submitter.run_of(start.name_of(item.fn))
+            job = FutureJob(run, 1, self._pending, work_id)
         waiting.make_attentive(item.future._condition)
         self.scheduler.submitter.submit(job, call.function, iter([(0, call)]))
+
+    def _chunk_job(self, mapper: Any, size: int, work_id: int) -> FutureJob:
+        """All the chunks of one `map` come with the same `partial`, so that holds its record."""
+        if not (record := vars(mapper).get("_mpnb_map")):
+            if not (progress := vars(_mapping).pop("progress", None)):
+                (progress := Progress(start.name_of(mapper.args[0]))).close()
+            record = mapper._mpnb_map = progress, Finished(streams=True)
+        progress, finished = record
+        first, job = progress.submitted, FutureJob(progress, size, self._pending, work_id)
+        job.finished, job.first = finished, first
+        if progress.submitted == progress.total:
+            progress.close()
+        return job
 
     def _break(self, cause: BaseException) -> None:
         is_report = type(cause).__name__ == "WorkerCrash"
@@ -85,6 +108,8 @@ class _StandIn(StandIn):
             f"any more.\n{text}"
         )
         error.__cause__ = None if is_report else cause
+        if is_report and self.scheduler.lost_a_task:
+            error.add_note(_SURVIVE)
         if executor := self._executor():
             executor._broken, executor._shutdown_thread = executor._broken or str(error), True
         jobs = self.scheduler.jobs()
@@ -128,11 +153,29 @@ def init(stock: Stock, executor: Any, *args: Any, **kwargs: Any) -> None:
     weakref.finalize(executor, scheduler.close).atexit = False
 
 
+def map_(stock: Stock, executor: Any, fn: Any, *iterables: Iterable[Any], **kwargs: Any) -> Any:
+    """The total is known from the start, where the inputs have lengths."""
+    __tracebackhide__ = True
+    progress = _mapping.progress = Progress(start.name_of(fn))
+    with contextlib.suppress(Exception):
+        progress.total = min(map(len, iterables))  # type: ignore[arg-type]
+    results = None
+    try:
+        results = stock(executor, fn, *iterables, **kwargs)
+        return results
+    finally:
+        vars(_mapping).pop("progress", None)
+        if results is not None and kwargs.get("buffersize"):  # It submits as it is read.
+            weakref.finalize(results, progress.close).atexit = False
+        else:
+            progress.close()
+
+
 def leave(stock: Stock, executor: Any, kind: type | None, *details: Any) -> Any:
     """Stock `__exit__` would go on to wait for every task that the user just interrupted."""
     __tracebackhide__ = True
     stand_in = getattr(executor, "_work_ids", None)
     if kind is KeyboardInterrupt and isinstance(stand_in, _StandIn):
-        stand_in.scheduler.interrupt(lambda job: True)
+        stand_in.scheduler.interrupt(lambda job: True, details[0])
         stand_in.scheduler.terminate()
     return stock(executor, kind, *details)

@@ -6,17 +6,20 @@ the stock methods use, so those methods, subclasses and the result classes all s
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
 import os
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from types import ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from mpnb.base.patching import Stock
 from mpnb.pools import stock_pool
 from mpnb.pools.jobs import Job
+from mpnb.pools.partial import Finished
+from mpnb.pools.progress import Progress
 from mpnb.pools.protocol import Initializer
 from mpnb.pools.scheduler import Scheduler, StandIn
 from mpnb.pools.task_queue import fallback_hooks
@@ -31,9 +34,17 @@ if TYPE_CHECKING:
 
 
 class PoolJob(Job):
-    def __init__(self, result: Any, cache: dict[int, Any], module: ModuleType) -> None:
-        super().__init__()
+    def __init__(
+        self,
+        progress: Progress,
+        count: int | None,
+        result: Any,
+        cache: dict[int, Any],
+        module: ModuleType,
+    ) -> None:
+        super().__init__(progress, count)
         self._result, self._cache, self._id, self._module = result, cache, result._job, module
+        self.has_error_callback = bool(getattr(result, "_error_callback", None))
 
     @property
     def is_iterator(self) -> bool:
@@ -65,9 +76,15 @@ class PoolJob(Job):
         if self.is_iterator:  # Like any error, it takes the place of one item.
             self.finish(index, False, error)
         else:
-            self.fail(error)
+            super().crashed(index, error)
+
+    def give_up(self, why: Literal["failed", "stopped"], error: BaseException | None) -> None:
+        super().give_up(why, error)
+        self.progress.close()
 
     def all_submitted(self, count: int) -> None:
+        super().all_submitted(count)
+        self.progress.close()
         if self._id in self._cache:
             self._result._set_length(count)
 
@@ -76,14 +93,16 @@ class PoolJob(Job):
         return cause
 
 
-def _function_of_generator(tasks: Any) -> Call | None:
-    """`imap` has not called its generator yet, and to call it could block."""
+def _look_into_generator(tasks: Any) -> tuple[Call | None, int | None]:
+    """The function of an `imap` and its input's length. To call its generator could block."""
     function = None
-    while (frame := getattr(tasks, "gi_frame", None)) and "func" in frame.f_locals:
-        function, tasks = frame.f_locals["func"], frame.f_locals.get("iterable")
+    while (frame := getattr(tasks, "gi_frame", None)) and "func" in (given := frame.f_locals):
+        function, tasks = given["func"], given.get("iterable", given.get("it"))
         if start.name_of(function) not in ("mapstar", "starmapstar"):
             break
-    return function
+    with contextlib.suppress(Exception):
+        return function, len(tasks)
+    return function, None
 
 
 def _as_calls(tasks: Any, module: ModuleType) -> Iterator[tuple[int, TaskCall]]:
@@ -112,7 +131,9 @@ class _StandIn(StandIn):
             return
         tasks, set_length = item
         if set_length:
-            result, function = set_length.__self__, _function_of_generator(tasks)
+            result, (function, total) = set_length.__self__, _look_into_generator(tasks)
+            progress = Progress(start.name_of(function), total)
+            job = PoolJob(progress, None, result, self._cache, self._module)
         else:
             tasks = iter(tasks)
             if (first := next(tasks, None)) is None:
@@ -121,12 +142,21 @@ class _StandIn(StandIn):
             [(_, call)] = _as_calls([first], self._module)
             result, function = self._cache[job_id], call.function
             tasks = itertools.chain([first], tasks)
-        job = PoolJob(result, self._cache, self._module)
-        job.name = start.name_of(function)
+            job = self._job_for(result, start.name_of(function))
         condition = result._cond if job.is_iterator else result._event._cond
         waiting.make_attentive(condition, self.scheduler.raise_if_terminated)
         calls = _as_calls(tasks, self._module)
         self.scheduler.submitter.submit(job, function, calls, lazy=bool(set_length))
+
+    def _job_for(self, result: Any, name: str) -> PoolJob:
+        if not hasattr(result, "_chunksize"):
+            run = self.scheduler.submitter.run_of(name)
+            return PoolJob(run, 1, result, self._cache, self._module)
+        total = len(result._value)
+        job = PoolJob(Progress(name, total), total, result, self._cache, self._module)
+        job.finished, job.chunk_size = Finished(streams=False), result._chunksize
+        job.progress.close()
+        return job
 
 
 class _NoProcessYet:
@@ -149,7 +179,7 @@ def _make_process(factory: Callable[..., Any], context: BaseContext, **arguments
 
 def _fail_jobs(module: ModuleType, pool: Any, error: BaseException) -> None:
     for result in list(pool._cache.values()):
-        PoolJob(result, pool._cache, module).fail(error)
+        PoolJob(Progress(""), 1, result, pool._cache, module).fail(error)
 
 
 def init(
@@ -233,6 +263,8 @@ def wait_for_call(stock: Stock, pool: Pool, *args: Any, **kwargs: Any) -> Any:
     earlier = next(stand_in._module.job_counter)
     try:
         return stock(pool, *args, **kwargs)
-    except KeyboardInterrupt:
-        stand_in.scheduler.interrupt(lambda job: isinstance(job, PoolJob) and job._id > earlier)
+    except KeyboardInterrupt as cause:
+        stand_in.scheduler.interrupt(
+            lambda job: isinstance(job, PoolJob) and job._id > earlier, cause
+        )
         raise

@@ -2,17 +2,23 @@
 
 The worker begins with the outcome of its initializer. Then, for each task of each `Batch`, it
 sends an outcome, or says that the task was skipped. An empty message tells it to leave.
+
+An outcome that took a while, or is a failure, has a `Heading` before it. So has each of those in
+which a long chunk's results are sent ahead. A chunk's last outcome has the results from some
+item to the end: at least those that were not sent ahead.
 """
 
 from __future__ import annotations
 
+import pickle
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from mpnb.pools.items import Stretch
 from mpnb.state.receiver import Manifest
 
 LEAVE = b""
-_SKIPPED = b"-"  # No pickle begins so.
+SKIPPED, HEADING = b"-+"  # No pickle begins with either.
 
 
 class Initializer(NamedTuple):
@@ -26,12 +32,30 @@ class Batch(NamedTuple):
     manifest: Manifest | None  # None if it is the same as the last batch's.
     heads: list[bytes | None]  # Each task's, as in its `Payload`.
     data: list[bytes]
+    first_item: int  # In the first task, which may have been begun by another worker.
+    stops: list[int]  # Where each task's items end.
+    names_inputs: bool
+    send_after: float  # Seconds of work that make results worth sending ahead.
+
+
+class Heading(NamedTuple):
+    stretch: Stretch
+    is_ahead: bool
 
 
 def skipped(task: int) -> bytes:
     """It was not begun, because the dispatcher took it back."""
-    return _SKIPPED + b"%d" % task
+    return b"-%d" % task
 
 
-def skipped_task(reply: bytes) -> int | None:
-    return int(reply[1:]) if reply[:1] == _SKIPPED else None
+def skipped_task(reply: bytes) -> int:
+    return int(reply[1:])
+
+
+def heading(stretch: Stretch, *, is_ahead: bool) -> bytes:
+    return b"+" + pickle.dumps((*stretch, is_ahead))
+
+
+def read_heading(reply: bytes) -> Heading:
+    *stretch, is_ahead = pickle.loads(reply[1:])
+    return Heading(Stretch(*stretch), is_ahead)

@@ -16,7 +16,9 @@ from multiprocessing.process import BaseProcess
 
 from mpnb.base import threads
 from mpnb.base.errors import WorkerCrash
+from mpnb.base.host import Origin, host
 from mpnb.namespace.cells import record
+from mpnb.pools import partial
 from mpnb.pools.dispatcher import Dispatcher
 from mpnb.pools.jobs import Job
 from mpnb.pools.protocol import Initializer
@@ -25,7 +27,7 @@ from mpnb.pools.task_queue import TERMINATED, TaskQueue
 from mpnb.pools.worker_loop import serve
 from mpnb.serialize.thread_objects import warn_of_copies
 from mpnb.state.payloads import call_roots
-from mpnb.workers import start, waiting
+from mpnb.workers import start, stopping, waiting
 from mpnb.workers.group import Group
 from mpnb.workers.waiting import uninterrupted
 from mpnb.workers.worker import Worker, end_all
@@ -47,6 +49,9 @@ class Scheduler(TaskQueue):
         self.dispatchers: list[Dispatcher] = []
         self.on_process: Callable[[int, BaseProcess], object] = lambda index, process: None
         self.submitter = Submitter(self, self.start_workers_for_queue)
+        self.variables: dict[str, str] = {}  # For its workers' environment.
+        self._stopped_in: Origin | None = None  # With work left that no one was waiting for.
+        self._is_joining = self._stopped_a_map = False
         self._make_process = make_process
         self._starting = threading.RLock()
         self._shared: object = None
@@ -66,7 +71,7 @@ class Scheduler(TaskQueue):
         __tracebackhide__ = True
         arguments = self._shared_initializer(), self.group.kind == "executor"
         process = self._make_process(target=serve, args=arguments)
-        start.enlist(process, self.group, index, with_channel=True)
+        start.enlist(process, self.group, index, with_channel=True, variables=self.variables)
         process.start()
         self.on_process(index, process)
         return process
@@ -107,23 +112,37 @@ class Scheduler(TaskQueue):
     def dispatchers_finished(self) -> bool:
         return all(dispatcher.finished.is_set() for dispatcher in self.dispatchers)
 
-    def interrupt(self, which: Callable[[Job], bool]) -> None:
+    def interrupt(self, which: Callable[[Job], bool], cause: BaseException | None = None) -> bool:
+        """Returns whether that left a map with partial results."""
+        jobs = [job for job in self.jobs() if which(job) and not job.is_over]
         error = RuntimeError("The cell that gave this task was interrupted.")
-        self.abandon(filter(which, self.jobs()), error)
+        self.abandon(jobs, error, "stopped")
+        maps = [job.finished for job in jobs if job.finished]
+        for finished in maps:
+            finished.cut_short(cause)
         for dispatcher in self.dispatchers:
             dispatcher.interrupt_if_abandoned()
+        return bool(maps)
 
     def stop(self) -> None:
         error = WorkerCrash(f"The workers of {self.group.title} were stopped by the user.")
+        for job in self.jobs():
+            if not job.is_over:
+                job.progress.outcome = "stopped"
+                if self._is_joining or not waiting.attendants:  # Else the waiter gets the error.
+                    self._stopped_in = host.origin
+                self._stopped_a_map |= bool(job.finished)
         if self.on_break and self.is_busy:
             self.on_break(error)
-        self.abandon(self.jobs(), error)
+        self.abandon(self.jobs(), error, "stopped")
 
     def terminate(self) -> None:
         if os.getpid() != self._pid:
             return
         with self.changed:
             self.state = TERMINATED
+            for job in self.jobs():
+                job.give_up("stopped", None)
             self.waiting.clear()
             self.in_kernel.clear()
             self.changed.notify_all()
@@ -149,7 +168,16 @@ class Scheduler(TaskQueue):
                     lambda: not self.is_busy, seconds
                 )
 
-        waiting.attend(is_done, None)
+        self._is_joining = True
+        try:
+            waiting.attend(is_done, None)
+        finally:
+            self._is_joining = False
+        if self._stopped_in is host.origin and stopping.is_news():
+            error = WorkerCrash(f"The work of {self.group.title} was stopped by the user.")
+            if self._stopped_a_map:
+                error.add_note(partial.NOTE)
+            raise error
 
     def _release(self) -> None:
         if self.dispatchers_finished and not self.feeds:

@@ -11,8 +11,11 @@ from typing import Any, NamedTuple
 
 from mpnb.base import journal, threads
 from mpnb.base.errors import TransferError
+from mpnb.base.host import Origin, host
 from mpnb.namespace import bytecode, scripts
-from mpnb.pools.jobs import Job, Task
+from mpnb.pools import items, progress
+from mpnb.pools.jobs import Job, Task, size_of
+from mpnb.pools.progress import Progress
 from mpnb.pools.task_queue import Feed, TaskQueue, fallback_hooks
 from mpnb.serialize import dilled
 from mpnb.state import payloads
@@ -21,6 +24,7 @@ from mpnb.state.pickled_globals import GlobalsSnapshot
 
 _PACK_AHEAD = 128 << 20  # Past this, arguments are packed when their turn comes, as stock does.
 _READ_AHEAD, _READ_AHEAD_BYTES = 1024, 1 << 20  # For `imap`, whose input may have no end.
+_SMALL_ITEM = 1024  # Bytes. Up to this, the kernel reads an input from its pickle when asked.
 
 Calls = Iterator[tuple[int, TaskCall]]
 
@@ -37,22 +41,37 @@ class Submitter:
     def __init__(self, queue: TaskQueue, start_workers: Callable[[], None]) -> None:
         self.queue, self._start_workers = queue, start_workers
         self.lock = threading.RLock()
-        self._refused: collections.deque[tuple[Job, int, TransferError]] = collections.deque()
+        self._refused: collections.deque[tuple[Job, int, int, TransferError]] = collections.deque()
         self._head: _Head | None = None
         self._results_seen = 0
         self._plain = payloads.PlainPickler()
+        self._runs: dict[tuple[Origin, str], Progress] = {}
+
+    def run_of(self, name: str) -> Progress:
+        """The submits of one function from one cell count as one job."""
+        if (run := self._runs.get(key := (host.origin, name))) is None:
+            self._runs = {k: run for k, run in self._runs.copy().items() if k[0] is host.origin}
+            run = self._runs[key] = Progress(name)
+            run.close()
+        return run
 
     def submit(self, job: Job, function: Any, calls: Calls, *, lazy: bool = False) -> None:
         """Globals are packed before this returns. So are arguments, unless there are very many."""
         __tracebackhide__ = True
-        job.is_lazy = lazy
-        with self.lock:
-            job.in_kernel = in_kernel = fallback_hooks.is_on()
-            if in_kernel:
-                fallback_hooks.before_submit(job, function)
-                self._submit(job, calls, set())
-            else:
-                self._submit_to_workers(job, function, calls)
+        job.is_lazy, job.opening = lazy, items.opening_of(function)
+        if job.progress.id not in progress.listed:
+            job.progress.enlist(self.queue.group)
+        try:
+            with self.lock:
+                job.in_kernel = job.progress.in_kernel = in_kernel = fallback_hooks.is_on()
+                if in_kernel:
+                    fallback_hooks.before_submit(job, function)
+                    self._submit(job, calls, set())
+                else:
+                    self._submit_to_workers(job, function, calls)
+        except BaseException as error:
+            job.give_up("failed" if isinstance(error, Exception) else "stopped", error)
+            raise
         self._tell_of_refusals()
         if in_kernel:
             fallback_hooks.after_submit(self.queue, job)
@@ -93,19 +112,30 @@ class Submitter:
             self.queue.put(packed)
 
     def _pack(self, job: Job, index: int, call: TaskCall, named: set[str]) -> Task | None:
+        if job.is_lazy:
+            job.count_submitted(size_of(call))
         if job.in_kernel:
             payload = payloads.pack_copy(call)
-            task = Task(job, index, payload, None, None if payload else call)
+            task = Task(job, index, call, payload, None, payload and self._inputs(call, payload))
         else:
             sender = self.queue.group.sender
             try:
                 payload = self._pack_plainly(call, named) or pack_task(call, sender, named)
             except TransferError as error:
-                self._refused.append((job, index, error.with_traceback(None)))
+                self._refused.append((job, index, size_of(call), error.with_traceback(None)))
                 return None
-            task = Task(job, index, payload, sender.snapshot, None)
+            task = Task(job, index, call, payload, sender.snapshot, self._inputs(call, payload))
         self.queue.weight += task.weight
         return task
+
+    def _inputs(self, call: TaskCall, payload: Payload) -> bytes | None:
+        """Their plain pickle. Without one, the worker names each item, which tiny ones feel."""
+        size = size_of(call)
+        if len(payload.data) > size * _SMALL_ITEM:
+            return None
+        if payload.head:
+            return payload.data
+        return payloads.PlainPickler().pack(call.arguments) if size > 16 else None
 
     def _pack_plainly(self, call: TaskCall, named: set[str]) -> Payload | None:
         """For tiny tasks, packing the same function again would be most of the cost."""
@@ -132,21 +162,24 @@ class Submitter:
         """With no lock held, as an error callback may submit again."""
         while self._refused:
             with contextlib.suppress(IndexError):
-                job, index, error = self._refused.popleft()
+                job, index, size, error = self._refused.popleft()
+                job.count(0, 1, size - 1)
+                if job.finished:
+                    job.finished.cut_short()
                 if job.claim():
                     self.queue.deliver(job.finish, index, False, error)
 
-    def _feed(self, job: Job, items: Iterator[Any]) -> None:
+    def _feed(self, job: Job, feed: Iterator[Any]) -> None:
         with self.queue.changed:
-            self.queue.feeds.append(Feed(job, items))
+            self.queue.feeds.append(Feed(job, feed))
             if len(self.queue.feeds) == 1:
                 threads.start("feeder", self._run_feeds, self.queue.fail)
 
     def _run_feeds(self) -> None:
         while True:
-            job, items = self.queue.feeds[0]
+            job, feed = self.queue.feeds[0]
             try:
-                self._run_feed(job, items)
+                self._run_feed(job, feed)
             except BaseException as error:  # Such as a `SystemExit` from the user's generator.
                 self.queue.abandon([job], error)
             with self.queue.changed:
@@ -155,9 +188,9 @@ class Submitter:
                     self.queue.changed.notify_all()
                     return
 
-    def _run_feed(self, job: Job, items: Iterator[Any]) -> None:
+    def _run_feed(self, job: Job, feed: Iterator[Any]) -> None:
         queue, count, snapshots = self.queue, 0, dict[GlobalsSnapshot, GlobalsSnapshot]()
-        for item in items:
+        for item in feed:
             count += 1
             if job.is_over or queue.is_terminated:
                 return

@@ -6,7 +6,7 @@ import collections
 import threading
 import traceback
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from mpnb.base import journal
 from mpnb.pools.jobs import Job, Task
@@ -53,6 +53,7 @@ class TaskQueue:
         self.results_delivered = 0
         self.listeners = 0  # Threads that are waiting on `changed` for the queue to change.
         self.on_break: Callable[[BaseException], object] | None = None  # Executors do not recover.
+        self.lost_a_task = False  # To a crash that broke it.
         self.delivering = threading.RLock()  # Callbacks run one at a time, as stock's do.
 
     @property
@@ -95,7 +96,10 @@ class TaskQueue:
         self.weight = max(0, self.weight - task.weight) if queue or self.feeds else 0
         task.weight = 0
         is_claimed = task.number != 0  # It was given to a worker before, and came back.
-        return task if not task.job.is_over and (is_claimed or task.job.claim()) else None
+        if not task.job.is_over and (is_claimed or task.job.claim()):
+            return task
+        task.job.give_up("stopped", None)
+        return None
 
     def take(self, queue: collections.deque[Task]) -> Task | None:
         while queue:
@@ -116,10 +120,16 @@ class TaskQueue:
             except Exception:  # From a callback. In a stock pool, that hangs every later job.
                 journal.say(f"a callback of {self.group.title} failed:\n{traceback.format_exc()}")
 
-    def abandon(self, jobs: Iterable[Job], error: BaseException) -> None:
+    def abandon(
+        self,
+        jobs: Iterable[Job],
+        error: BaseException,
+        why: Literal["failed", "stopped"] = "failed",
+    ) -> None:
         jobs = [job for job in jobs if not job.is_over]
         for job in jobs:
             job.is_over = True
+            job.give_up(why, error)
         with self.changed:
             for queue in self.waiting, self.in_kernel:
                 kept = [task for task in queue if not task.job.is_over]

@@ -38,6 +38,32 @@ class Failure(NamedTuple):
 last_failure: list[Failure] = []
 
 
+class Crash(NamedTuple):
+    cause: str
+    input: str | None
+    line: str | None
+    source: str | None
+    stack: str
+    finding: int | None
+
+
+def users_frame(stack: str) -> str:
+    """The innermost frame that is in a cell, or else the innermost of all."""
+    frames = re.findall(r"(?m)^  \S.*(?:\n    .*)?", stack)
+    return next((f for f in reversed(frames) if f.startswith("  cell ")), "".join(frames[-1:]))
+
+
+def in_parts(cause: str, text: str | None, stack: str, finding: int | None) -> Crash:
+    line, _, source = users_frame(stack).partition("\n")
+    return Crash(cause, text, line.strip() or None, source.strip() or None, stack, finding)
+
+
+def last_error(traceback: str) -> str:
+    """The line of a traceback that gives its exception's type and message."""
+    found = re.findall(r"(?m)^ .*\n(\S.*)", traceback)
+    return str(found[-1] if found else traceback.strip().rpartition("\n")[2])
+
+
 def _unescape(text: str) -> str:
     return _ESCAPE.sub(lambda match: chr(int(match[1] or match[2], 16)), text)
 

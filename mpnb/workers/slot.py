@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import ctypes
+import time
 
 from mpnb.system import Handle, create_memory, map_memory
 
 STARTING, IDLE, BUSY = range(3)
+NO_ITEM = -1
+_TEXT = 256
 
 
 class Slot(ctypes.Structure):
@@ -16,7 +19,11 @@ class Slot(ctypes.Structure):
         ("done", ctypes.c_int64),
         ("taken", ctypes.c_int64),  # The number of the last task that it began.
         ("since", ctypes.c_double),
+        ("item", ctypes.c_int64),  # Where the running item is in that task, or `NO_ITEM`.
+        ("item_since", ctypes.c_double),  # Or the start of the few quick ones before it.
+        ("input", ctypes.c_char * _TEXT),  # Empty where its parent can tell what it is.
         ("busy_seconds", ctypes.c_double),
+        ("cpu_at_start", ctypes.c_double),
         ("finished", ctypes.c_int64),  # It got to the end of its code, so it did not crash.
         ("exit_code", ctypes.c_int64),
         ("paused", ctypes.c_int64),  # At a debugger's prompt: it is neither stalled nor timed.
@@ -28,10 +35,23 @@ class Slot(ctypes.Structure):
     )
 
 
+def encode(text: str) -> bytes:
+    return text.encode(errors="backslashreplace")[: _TEXT - 1]
+
+
 def create() -> tuple[Slot, Handle]:
     handle = create_memory(ctypes.sizeof(Slot))
-    return attach(handle), handle
+    slot = _map(handle)
+    slot.item = NO_ITEM
+    return slot, handle
 
 
 def attach(handle: Handle) -> Slot:
+    """In the worker."""
+    slot = _map(handle)
+    slot.cpu_at_start = time.process_time()
+    return slot
+
+
+def _map(handle: Handle) -> Slot:
     return Slot.from_buffer(map_memory(handle, ctypes.sizeof(Slot)))

@@ -11,7 +11,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 from mpnb.base import journal, threads
 from mpnb.base.errors import TransferError, one_line
@@ -26,17 +26,35 @@ from mpnb.state.pickled_globals import GlobalsSnapshot
 from mpnb.state.receiver import Contents, FetchGlobals, FetchPickles, Manifest, receiver
 from mpnb.system import HUNG_UP, UNKNOWN_EXIT, Channel, Child, Handle, nudge
 from mpnb.system.janitor import janitor
-from mpnb.workers import crash, dumps, messaging, tracebacks
+from mpnb.workers import crash, dumps, messaging, stopping, tracebacks
 from mpnb.workers.group import Group
 from mpnb.workers.messages import Ready, StartFailed, StartupData, TargetRaised
 from mpnb.workers.output import Stream, pump
 from mpnb.workers.reach import Reach
-from mpnb.workers.slot import STARTING, Slot
+from mpnb.workers.slot import NO_ITEM, STARTING, Slot
 
 living: dict[int, Worker] = {}
 history: collections.deque[Worker] = collections.deque(maxlen=128)
 on_start: list[Callable[[Worker], object]] = []
 _ids = itertools.count(1)
+
+_ENDINGS = {
+    "stop": "stopped by the user", "hand-over": "handed over", "interrupt": "interrupted",
+    "task timeout": "timed out", "item": "ended with its item", "terminate": "terminated",
+}  # fmt: skip
+
+
+class Running(NamedTuple):
+    """What a worker is in the middle of."""
+
+    item: str | None  # Tells it from any other, if it is one that can be failed alone.
+    input: str | None
+    since: float  # Zero until the item itself begins.
+    quick: int  # How many items before it have finished, and are not yet counted.
+
+
+def _nothing() -> None:
+    return None
 
 
 class Worker:
@@ -58,6 +76,14 @@ class Worker:
         self.ended_in: Origin | None = None
         self.start_error: BaseException | None = None
         self.report: str | None = None
+        self.crash: crash.Crash | None = None
+        self.ending: str | None = None  # How it ended, in words.
+        self.has_raised = False  # It is a `Process` whose target did.
+        # Whoever gives it work sets these.
+        self.job: int | None = None
+        self.subject: str | None = None  # Its job's name, where that is not `task`.
+        self.running: Callable[[], Running | None] = _nothing
+        self.can_hand_over: Callable[[], bool | None] = _nothing
         self.ended = threading.Event()
         self.on_end: Callable[[], object] | None = None
         self._channel = channel
@@ -78,6 +104,8 @@ class Worker:
         """Send the worker its `StartupData`, which comes in a list so that it can be freed."""
         self._lent = snapshot
         living[self.pid] = self
+        if not threads.is_ours():
+            stopping.note_start()
         pump.add(self.streams)
         janitor.watch(self.pid)
         sent = threading.Event()
@@ -123,7 +151,16 @@ class Worker:
                 self._lent, self._is_ready = None, True
                 self.group.note_ready()
             case TargetRaised(traceback):
-                self.report = traceback
+                self.report, self.has_raised = traceback, True
+                cause = f"raised {crash.last_error(traceback)}"
+                self.crash = crash.in_parts(cause, None, traceback, None)
+                self._remember_process(crashed=False)
+
+    def _remember_process(self, *, crashed: bool) -> None:
+        """Its arguments are not kept for `%mpnb debug`, as that would hold its pipes open."""
+        if self.kind == "process":
+            name = f"{self.task} in {self.name}"
+            crash.last_failure[:] = [crash.Failure(name, None, crashed, self.cell)]
 
     def _reply(self, number: int, request: Request[Any]) -> messaging.Reply:
         try:
@@ -218,6 +255,12 @@ class Worker:
     def sample(self) -> str | None:
         return bytes(self.slot.sample).decode(errors="replace") or None
 
+    @property
+    def input(self) -> str | None:
+        if self.crash:
+            return self.crash.input
+        return running.input if (running := self.running()) else None
+
     def end(self, reason: str, *, kill: bool = False) -> None:
         if (child := self.child) and child.poll() is None:
             self.ended_by = self.ended_by or reason
@@ -246,7 +289,22 @@ class Worker:
             self._report_crash(exit_code, group)
         self._let_go(exit_code)
 
+    def _ending(self, exit_code: int) -> str:
+        if self.crash:
+            return self.crash.cause.partition(":")[0]
+        if self.start_error:
+            return "could not start"
+        if self.ended_by == "terminate" and self.kind in ("pool", "executor", "loader"):
+            return "finished" if self.slot.item == NO_ITEM else "terminated"
+        if self.ended_by:
+            return _ENDINGS.get(self.ended_by, "terminated")
+        if self.kind in ("process", "rank") and self.slot.interrupted:
+            return "interrupted"
+        return f"exit code {exit_code}" if exit_code else "finished"
+
     def _let_go(self, exit_code: int) -> None:
+        self.ending = self._ending(exit_code)
+        self.running = self.can_hand_over = _nothing
         logger.debug("%s (pid %d) ended with code %d.", self.name, self.pid, exit_code)
         self.exit_code, self.ended_in = exit_code, host.origin
         dumps.remove(self.dump_path)
@@ -269,19 +327,32 @@ class Worker:
         dump = dumps.read(self.dump_path)
         finding, cause = crash.cause(exit_code, dump, group.out_of_memory_kills)
         group.out_of_memory_kills += finding == "out_of_memory"  # Each kill explains one death.
+        named = self.input
         if self.sample:
-            doing = f"while loading sample {self.sample}"
+            doing = f"while loading {named or f'sample {self.sample}'}"
         elif self.slot.state == STARTING:
             doing = "while starting"
         else:
             doing = f"while running {self.task}" if self.slot.since and self.task else "while idle"
         headline = f"{self.name} (pid {self.pid}) died {doing}: {cause}."
+        if named and not self.sample:
+            headline += f"\nThe input was {named}"
         stack = crash.stack_text(dump)
         self.report = headline + (f"\nIts stack, most recent call last:\n{stack}" if stack else "")
         # For a task or a sample, the report comes as an exception.
         unheard = self.kind in ("process", "helper") or (group.lasting and not self.slot.since)
         text = self.report if unheard else headline
-        journal.finding(finding, text, crash.FIXES[finding], origin=self.origin, show=unheard)
+        number = journal.finding(
+            finding,
+            text,
+            crash.FIXES[finding],
+            about=self.id,
+            subject=self.subject or self.task,
+            origin=self.origin,
+            show=unheard,
+        )
+        self.crash = crash.in_parts(cause, named, stack, number)
+        self._remember_process(crashed=True)
 
 
 def end_all(workers: Iterable[Worker], reason: str, patience: float = 1.0) -> None:

@@ -1,0 +1,78 @@
+"""Each job's row in the snapshot: its counts, with what its workers are doing this moment."""
+
+from __future__ import annotations
+
+from mpnb.monitor import schema
+from mpnb.pools.progress import Progress, listed
+from mpnb.workers.worker import Running, living
+
+_FINISHED_WITH_STRIPS, _STRIPS = 5, 16  # A living worker always has its strip.
+
+_Now = list[tuple[int | None, Running]]  # With its worker's id, or None in the kernel.
+
+
+def _running(job: Progress) -> _Now:
+    sources = [(w.id, w.running) for w in list(living.values()) if w.job == job.id]
+    here = [(None, running) for running in job.running_here.copy()]
+    return [(key, now) for key, running in [*sources, *here] if (now := running()) and now.since]
+
+
+def _strips(job: Progress, now: _Now) -> list[schema.Strip]:
+    strips, alive = job.strips.copy(), {worker.id for worker in list(living.values())}
+    recent = list(strips)[-_STRIPS:]
+    rows: list[schema.Strip] = []
+    for key, strip in strips.items():
+        if key in alive or key in recent:
+            spans = [
+                schema.Span(start=s.start, end=s.end, count=s.items, failed=s.failed, input=s.input)
+                for s in strip.spans.copy()
+            ]
+            spans += [
+                schema.Span(
+                    start=running.since, end=None, count=1, failed=False, input=running.input
+                )
+                for whose, running in now
+                if whose == key
+            ]
+            rows.append({"worker": key, "name": strip.name, "spans": spans})
+    return sorted(rows, key=lambda row: (row["worker"] is None, row["worker"]))
+
+
+def _describe(job: Progress, *, with_strips: bool) -> schema.Job:
+    is_running, total = job.is_running, job.known_total
+    done, failed, seconds = job.done, job.failed, job.seconds
+    now = _running(job) if is_running else []
+    if done == job.done:  # Or those quick items may just have been counted.
+        done += sum(running.quick for _, running in now)
+    rate = (done + failed) / seconds if done + failed and seconds > 0 else None
+    left = None if total is None else max(0, total - done - failed - job.dropped)
+    return {
+        "id": job.id,
+        "kind": job.kind,
+        "group": job.group,
+        "cell": job.cell,
+        "function": job.function,
+        "unit": job.unit,
+        "state": "running" if is_running else "done" if done == total else job.outcome,
+        "in_kernel": job.in_kernel,
+        "done": done,
+        "failed": failed,
+        "total": total,
+        "rate": rate,
+        "eta_seconds": left / rate if is_running and rate and left is not None else None,
+        "waiting_share": job.waiting_share,
+        "started": job.started,
+        "ended": None if is_running else job.ended,
+        "strips": _strips(job, now) if with_strips else [],
+        "slowest": [{"sample": sample, "seconds": seconds} for seconds, sample in job.slowest],
+    }
+
+
+def describe(*, with_strips: bool = False) -> list[schema.Job]:
+    """Oldest first."""
+    jobs = sorted(listed.copy().values(), key=lambda job: job.id)
+    recent = [job for job in jobs if not job.is_running][-_FINISHED_WITH_STRIPS:]
+    return [
+        _describe(job, with_strips=with_strips and (job.is_running or job in recent))
+        for job in jobs
+    ]
