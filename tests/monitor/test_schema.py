@@ -34,6 +34,8 @@ def fits(value, hint):
         return type(value) is list and all(fits(item, *parts) for item in value)
     if origin is typing.Literal:
         return value in parts
+    if origin in (typing.Union, types.UnionType):
+        return any(fits(value, part) for part in parts)
     return isinstance(value, (int, float) if hint is float else hint)
 
 
