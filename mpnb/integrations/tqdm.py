@@ -15,6 +15,8 @@ _FOR_NOTEBOOKS = {"tqdm.notebook", "tqdm.asyncio"}  # In a worker, `tqdm.auto` g
 class _File(io.TextIOBase):
     """What such a bar writes to, in place of the terminal."""
 
+    encoding = "utf-8"
+
     def __init__(self) -> None:
         self.line = display.Line()
 

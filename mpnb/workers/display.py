@@ -110,9 +110,11 @@ class Line:
 
     def __init__(self) -> None:
         self._id: str | None = None
-        self._text = ""
+        self._text, self._is_finished = "", False
 
     def draw(self, text: str) -> None:
+        if self._is_finished:
+            return
         is_new = self._id is None and not _free_lines
         if self._id is None:
             self._id = os.urandom(16).hex() if is_new else _free_lines.pop()
@@ -121,12 +123,11 @@ class Line:
 
     def finish(self, *, leave: bool) -> None:
         """The next bar takes the line of one that is not left."""
-        if self._id is not None:
-            self._text *= leave
+        if self._id is not None and not self._is_finished:
+            self._text, self._is_finished = self._text * leave, True
             self._show("finished bar", wait=True)
             if not leave:
                 _free_lines.append(self._id)
-            self._id = None
 
     def _show(self, kind: str, *, wait: bool) -> None:
         data = {"text/plain": self._text} if self._text else {}

@@ -63,6 +63,18 @@ def test_interrupt_gets_out_and_the_pool_lives_on(notebook):
     run(notebook, "with pool:\n    assert pool.apply(task, [1]) == 618", "c")
 
 
+def test_a_worker_that_is_killed_at_its_prompt_gives_up_its_turn(notebook):
+    if notebook.is_single:
+        pytest.skip("there is no worker")
+    screen = start(notebook, MAP.format([1]))
+    prompt(notebook, screen)
+    notebook.wait_for_output(screen, "in task")
+    [worker] = [p for p in notebook.descendants() if f"(pid {p.pid})" in screen.output]
+    worker.kill()
+    assert notebook.finish(screen).error.startswith("WorkerCrash")
+    assert "hello" in run(notebook, "print(input())", "hello").output
+
+
 def test_with_no_input_it_is_an_error(notebook):
     screen = run(notebook, MAP.format([1, 2]), fails=True)
     assert re.match(r"RuntimeError: The breakpoint at cell \d+, line 4 .* no input", screen.error)

@@ -185,6 +185,21 @@ def test_each_bar_has_a_line_and_moves(notebook, module, options):
     assert (len(screen.outputs), screen.output) == (4, "")
 
 
+def test_a_bar_that_is_broken_off_or_delayed_shows_as_in_a_cell(notebook):
+    pytest.importorskip("ipywidgets")
+    code = """
+        from tqdm.notebook import trange
+        def task():
+            list(trange(2, delay=60, dynamic_ncols=True))
+            for n in trange(4):
+                if n == 2:
+                    break
+        in_worker(task)
+    """
+    [line] = run(notebook, code).lines
+    assert line.startswith(" 50%|█████     | 2/4")
+
+
 def test_a_workers_widget_is_text_that_says_why(notebook):
     pytest.importorskip("ipywidgets")
     screen = run(notebook, "import ipywidgets\nin_worker(lambda: display(ipywidgets.IntSlider(3)))")
