@@ -6,6 +6,7 @@ import pytest
 
 import mpnb
 from mpnb.base.options import Options
+from mpnb.monitor import schema
 from tests.commands import Console
 from tests.kernel import Kernel, needs_torch, posix_only
 from tests.manual import ROOT, cells_in, page
@@ -54,6 +55,8 @@ def test_the_reference_has_every_name_and_default():
     reference = page("reference.md")
     assert all(f"`mpnb.{name}" in reference for name in mpnb.__all__)
     assert all(f".{name}(" in page("scripts.md") for name in mpnb.script.__all__)
+    for record in schema.Snapshot, schema.Worker, schema.Job, schema.Tensor, schema.Finding:
+        assert set(record.__annotations__) <= set(re.findall(r"\w+", reference))
     for field in fields(Options):
         default = repr(getattr(Options(), field.name)).replace("'", '"')
         assert f"| `{field.name}` | `{default}` |" in reference

@@ -52,7 +52,7 @@ def test_arguments_streams_and_status_are_the_scripts_own(way, console):
         "['ÉÉN', 'TWO']",
         "never joined",
     ]
-    assert done.stderr.startswith("mpnb: stale_value: `words`") and "Traceback" not in done.stderr
+    assert done.stderr.startswith("mpnb: stale_value: `words`") and done.stderr.count("\n") == 2
 
 
 @posix_only
@@ -75,7 +75,8 @@ def test_a_failing_script_reads_as_under_python(code, console):
 def test_a_notebook_has_ipython_and_stops_at_its_first_error(console):
     cells = [
         {"cell_type": "markdown", "source": "# Title"},
-        "import asyncio\nn = await asyncio.sleep(0, 6)\n!echo {n}",
+        "import asyncio\ntask = asyncio.create_task(asyncio.sleep(0, 6))",
+        "n = await task\n!echo {n}",
         "%%capture kept\n!echo hidden",
         "kept.stdout[:6]",
         "len('a call')",
@@ -86,7 +87,7 @@ def test_a_notebook_has_ipython_and_stops_at_its_first_error(console):
     ]
     done = console.mpnb("run", console.write("job.ipynb", notebook_text(*cells)), status=1)
     assert done.stdout == "6\n'hidden'\n6\n"
-    assert "IndexError" in done.stderr and "In[8]" in done.stderr.replace("In [", "In[")
+    assert "IndexError" in done.stderr and "In[9]" in done.stderr.replace("In [", "In[")
     assert done.stderr.endswith("ZeroDivisionError: division by zero\n")
 
 
@@ -109,9 +110,12 @@ def test_enable_in_a_script_follows_libraries_and_settings(console):
         helper.RATE = 2
         mpnb.enable(stall_after=100)
         def look():
-            return calendar.firstweekday(), helper.RATE, os.environ["CUDA_VISIBLE_DEVICES"]
+            from .beside import RATE
+            return calendar.firstweekday(), helper.RATE * RATE, os.environ["CUDA_VISIBLE_DEVICES"]
         with mp.get_context("spawn").Pool(1) as pool:
             print(pool.apply(look), "IPython" in sys.modules)
     """
-    done = console.python(console.write("job.py", code))
-    assert (done.stdout, done.stderr) == ("imported\nimported\n(3, 2, '5') False\n", "")
+    console.write("jobs/beside.py", "RATE = 5")
+    console.write("jobs/job.py", code)
+    done = console.python("-m", "jobs.job")
+    assert (done.stdout, done.stderr) == ("imported\nimported\n(3, 10, '5') False\n", "")

@@ -3,6 +3,8 @@
 assembly      the script as a whole: its imports, comments and cells
 translation   one cell as plain Python
 magics        what each magic becomes; `mpnb.script` has the functions that it calls
+coroutines    cells that await
+layout        replacing and indenting code
 """
 
 from __future__ import annotations

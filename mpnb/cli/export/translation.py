@@ -3,12 +3,7 @@
 from __future__ import annotations
 
 import ast
-import inspect
-import io
 import re
-import symtable
-import textwrap
-import tokenize
 import warnings
 from dataclasses import dataclass, field
 
@@ -16,15 +11,11 @@ from IPython.core.inputtransformer2 import TransformerManager
 
 from mpnb.cli.check.parsing import BARE_MAGIC
 from mpnb.cli.export import magics
+from mpnb.cli.export.coroutines import as_coroutine, needs_a_loop
+from mpnb.cli.export.layout import Edit, block, edited
 from mpnb.cli.export.magics import CannotExport, NotNeeded
 from mpnb.cli.reading import Cell
-from mpnb.namespace import syntax
 from mpnb.namespace.cells import ASYNC_CELL
-
-# A kernel always has a running loop, so a cell can call these without awaiting anything.
-_NEED_A_LOOP = {"create_task", "ensure_future", "get_running_loop", "get_event_loop"}
-
-Edit = tuple[ast.stmt | ast.expr, str]  # A piece of code, and what takes its place.
 
 
 @dataclass
@@ -36,8 +27,11 @@ class Translation:
 
 def _as_python(source: str) -> str:
     """With each magic as a call of `get_ipython()`."""
-    if BARE_MAGIC.fullmatch(source.strip()) or source.strip() in ("ls", "pwd"):
-        source = "%" + source.strip()
+    if BARE_MAGIC.fullmatch(source.strip()):
+        try:
+            ast.parse(source.strip())
+        except SyntaxError:
+            source = "%" + source.strip()
     try:
         return str(TransformerManager().transform_cell(source))
     except RuntimeError as error:  # It takes only so many magics.
@@ -52,33 +46,6 @@ def _magic_in(node: ast.AST) -> tuple[str, list[str]] | None:
             if all(type(text) is str for text in texts):
                 return method, list(map(str, texts))
     return None
-
-
-def _edited(code: str, edits: list[Edit]) -> str:
-    lines = code.encode(errors="surrogatepass").split(b"\n")  # Columns count bytes.
-    for node, text in sorted(edits, key=lambda e: (e[0].lineno, e[0].col_offset), reverse=True):
-        first, last = node.lineno - 1, (node.end_lineno or 0) - 1
-        before, after = lines[first][: node.col_offset], lines[last][node.end_col_offset :]
-        margin = before[: len(before) - len(before.lstrip())].decode()
-        text = indented(text, margin).removeprefix(margin)
-        lines[first : last + 1] = [before + text.encode(errors="surrogatepass") + after]
-    return b"\n".join(lines).decode(errors="surrogatepass")
-
-
-def indented(code: str, margin: str = "    ") -> str:
-    """But for the lines that are inside a string."""
-    inside: set[int] = set()
-    for token in tokenize.generate_tokens(io.StringIO(code).readline):
-        inside.update(range(token.start[0] + 1, token.end[0] + 1))
-    return "\n".join(
-        line if number in inside or not line.strip() else margin + line
-        for number, line in enumerate(code.split("\n"), 1)
-    )
-
-
-def _block(heading: str, body: str) -> str:
-    filled = body if ast.parse(body).body else f"{body}\npass".strip()
-    return f"{heading}\n{indented(filled)}"
 
 
 def _ends_in_value(code: str) -> bool:
@@ -131,14 +98,14 @@ class _Translator:
                     return [heading, *top], rest
                 if any("spawn_safe" in call for call in top):
                     raise CannotExport("`%%spawn_safe` must be the first line of its cell")
-                return top, _block(heading, rest)
+                return top, block(heading, rest)
         is_shown = _ends_in_value(code)
         code = self._lines(code)
         if is_shown:
             last = ast.parse(code).body[-1]
             value = ast.get_source_segment(code, last)
             is_tuple = isinstance(getattr(last, "value", None), ast.Tuple)
-            code = _edited(
+            code = edited(
                 code, [(last, f"display(({value}))" if is_tuple else f"display({value})")]
             )
         return [], code.strip("\n")
@@ -151,7 +118,7 @@ class _Translator:
                 edits.append((node, "pass" if ";" in code.split("\n")[node.lineno - 1] else ""))
             elif isinstance(node, ast.Expr | ast.Assign) and (magic := _magic_in(node.value)):
                 edits.append(self._statement(node, code, *magic))
-        return _edited(code, edits)
+        return edited(code, edits)
 
     def _statement(
         self, node: ast.Expr | ast.Assign, code: str, method: str, texts: list[str]
@@ -162,7 +129,7 @@ class _Translator:
             case "run_line_magic", ["time", line]:
                 timed = self._lines(_as_python(line)).strip()
                 targets = [ast.unparse(target) for target in getattr(node, "targets", ())]
-                return node, _block("with mpnb.script.time():", " = ".join([*targets, timed]))
+                return node, block("with mpnb.script.time():", " = ".join([*targets, timed]))
             case "run_line_magic", [name, line]:
                 try:
                     return node.value, magics.line_magic(name, line)
@@ -175,56 +142,15 @@ class _Translator:
         return node.value, str(ast.get_source_segment(code, node.value))
 
 
-def _needs_a_loop(code: str) -> bool:
-    flags = ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
-    if compile(code, "", "exec", flags, dont_inherit=True).co_flags & inspect.CO_COROUTINE:
-        return True
-    names = [
-        syntax.dotted(n.func) or ()
-        for n in syntax.run_at_once(ast.parse(code))
-        if isinstance(n, ast.Call)
-    ]
-    if any(
-        name[-1:] in [("run_until_complete",), ("run_forever",)] or name == ("asyncio", "run")
-        for name in names
-    ):
-        return False  # It runs a loop of its own.
-    return any(name[:1] == ("asyncio",) and name[-1] in _NEED_A_LOOP for name in names)
-
-
-def _as_coroutine(code: str, name: str) -> str:
-    """Its variables stay global, where workers and later cells find them."""
-    edits: list[Edit] = []
-    for node in syntax.outside_definitions(ast.parse(code)):
-        if isinstance(node, ast.ImportFrom) and node.names[0].name == "*":
-            raise CannotExport("it has both `await` and `import *`: give each a cell of its own")
-        if isinstance(node, ast.AnnAssign) and node.simple:  # A global cannot be annotated there.
-            plain = ast.Assign([node.target], node.value, lineno=0) if node.value else ast.Pass()
-            edits.append((node, ast.unparse(plain)))
-    code = _edited(code, edits)
-    heading = f"async def {name}():"
-    [scope] = (
-        s
-        for s in symtable.symtable(_block(heading, code), "", "exec").get_children()
-        if s.get_name() == name
-    )
-    names = ", ".join(sorted(s.get_name() for s in scope.get_symbols() if s.is_local()))
-    declarations = [
-        f"global {line.rstrip(',')}" for line in textwrap.wrap(names, 80, break_long_words=False)
-    ]
-    function = _block(heading, "\n".join([*declarations, code]))
-    return f"{function}\n\n\nmpnb.script.run_async({name}())"
-
-
 def translate(cell: Cell) -> Translation:
     """Raises `CannotExport` or `SyntaxError`."""
     translator = _Translator()
     top, code = translator.cell(cell.source)
-    if _needs_a_loop(code):
-        code = _as_coroutine(code, f"{ASYNC_CELL}{cell.number}")
+    if needs_a_loop(code):
+        code = as_coroutine(code, f"{ASYNC_CELL}{cell.number}")
     if cell.may_fail:
         if any("spawn_safe" in call for call in top):
             raise CannotExport("a `%%spawn_safe` cell cannot be tagged `raises-exception`")
-        code = _block("with mpnb.script.may_fail():", code)
+        code = block("with mpnb.script.may_fail():", code)
     translator.result.code = "\n".join([*top, code]).strip("\n")
     return translator.result

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import sys
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ from IPython.core.interactiveshell import InteractiveShell
 from traitlets.config import Config
 
 from mpnb.base.host import host
+from mpnb.cli.export.coroutines import needs_a_loop
 from mpnb.cli.export.translation import shows_value
 from mpnb.cli.reading import Cell, read_cells
 from mpnb.script import cells as like_a_kernel
@@ -37,6 +39,11 @@ class _Values(DisplayHook):  # type: ignore[misc]
 class _Shell(InteractiveShell):  # type: ignore[misc]
     def system(self, command: str) -> None:
         self.user_ns["_exit_code"] = magics.system(self.var_expand(command, depth=1))
+
+    def should_run_async(self, cell: str, *, transformed_cell: str | None = None, **_: Any) -> bool:
+        with contextlib.suppress(SyntaxError, ValueError), warnings.catch_warnings(action="ignore"):
+            return needs_a_loop(transformed_cell or "")
+        return False
 
     def enable_gui(self, gui: str | None = None) -> None: ...
 
@@ -70,6 +77,7 @@ def _start_shell() -> Any:
     config = Config({"HistoryManager": {"enabled": False}})
     shell = _Shell.instance(config=config, displayhook_class=_Values, colors="nocolor")
     shell.InteractiveTB.set_mode("Plain")
+    warnings.filterwarnings("ignore", "To exit: use")  # IPython's answer to `sys.exit`.
     like_a_kernel.be_like_a_kernel()
     host.limits_output = False
     enabling.enable()
