@@ -54,6 +54,7 @@ FIELDS = {
 }
 MAGICS = [
     "%mpnb",
+    "%mpnb help",
     "%mpnb status",
     "%mpnb method",
     "%mpnb method spawn",

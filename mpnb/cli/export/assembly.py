@@ -6,7 +6,7 @@ import ast
 import re
 import tokenize
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 from mpnb.cli.export.magics import CannotExport
@@ -72,10 +72,17 @@ def _names_a_module(tree: ast.AST) -> bool:
     return any(isinstance(text, str) and re.fullmatch(r"\S*\.py", text) for text in texts)
 
 
-def _enables(tree: ast.AST) -> bool:
-    """Whether it turns mpnb on, and does not only change a setting."""
-    calls = (node for node in ast.walk(tree) if isinstance(node, ast.Call))
-    return any(syntax.dotted(c.func) == ("mpnb", "enable") and not c.keywords for c in calls)
+def _loads_mpnb(trees: Iterable[ast.AST]) -> bool:
+    """Whether the notebook does so itself before it uses mpnb's magics, and not by autoload."""
+    for tree in trees:
+        calls = (node for node in ast.walk(tree) if isinstance(node, ast.Call))
+        for call in sorted(calls, key=lambda call: call.lineno):
+            match syntax.dotted(call.func):
+                case "mpnb", "enable":
+                    return not call.keywords
+                case "mpnb", "script", "command" | "spawn_safe" | "single_process" | "unload":
+                    return False
+    return False
 
 
 def assemble(cells: list[Cell], name: str) -> Script:
@@ -121,7 +128,7 @@ def assemble(cells: list[Cell], name: str) -> Script:
     top.append("import mpnb")
     if any("display" in _read(ast.walk(tree)) for tree in trees.values()):
         top.append("from IPython.display import display")
-    if not any(map(_enables, trees.values())):
+    if not _loads_mpnb(trees.values()):
         top += ["", "mpnb.enable()"]
     script.text = "\n".join([*top, "\n", *pieces]).rstrip() + "\n"
     return script

@@ -12,7 +12,7 @@ from mpnb.cli.export.magics import CannotExport
 from mpnb.namespace import syntax
 
 _NEED_A_LOOP = {"create_task", "ensure_future", "get_running_loop", "get_event_loop"}
-_RUN_A_LOOP = {"run", "run_until_complete", "run_forever"}
+_RUN_A_LOOP = {"asyncio.run", "run_until_complete", "run_forever"}
 
 
 def needs_a_loop(code: str) -> bool:
@@ -20,7 +20,8 @@ def needs_a_loop(code: str) -> bool:
     if compile(code, "", "exec", flags, dont_inherit=True).co_flags & inspect.CO_COROUTINE:
         return True
     calls = (n.func for n in syntax.run_at_once(ast.parse(code)) if isinstance(n, ast.Call))
-    names = {ast.unparse(function).rpartition(".")[2] for function in calls}
+    names = set(map(ast.unparse, calls))
+    names |= {name.rpartition(".")[2] for name in names}
     return bool(names & _NEED_A_LOOP) and not names & _RUN_A_LOOP
 
 
