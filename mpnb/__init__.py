@@ -12,6 +12,7 @@ The package's map. Imports run from top to bottom only:
     pytorch         tensors, loaders and launch
     fallback        the single-process switch
     pools           `Pool` and executors: submitting, scheduling, and the worker's loop
+    reuse           a spare's own side: how it is reset, to be another worker
     workers         processes: starting, hearing and ending them; the worker's own side
     spawn_safe      cells as modules
     state           what a worker is sent: globals, modules and settings

@@ -8,7 +8,7 @@ import sys
 from mpnb import patches
 from mpnb.system import Channel, Handle, parent_sentinel
 from mpnb.workers import bootstrap, messaging, template
-from mpnb.workers.messages import BecomeTemplate, Preload, StartupData
+from mpnb.workers.messages import BecomeSpare, BecomeTemplate, StartupData
 
 
 def main() -> None:
@@ -20,12 +20,14 @@ def main() -> None:
     while True:
         try:
             message = messaging.receive(channel)
-            if isinstance(message, Preload):
-                template.answer_preload(channel, message)
         except (EOFError, OSError):
             os._exit(0)  # Dismissed before it was needed.
         if isinstance(message, BecomeTemplate):
             os.close(sentinel)
             channel, sentinel = template.serve(channel)
+        elif isinstance(message, BecomeSpare):
+            from mpnb.reuse import lives
+
+            lives.serve(channel, sentinel)
         elif isinstance(message, StartupData):
             bootstrap.run_process(channel, message, sentinel)

@@ -11,6 +11,7 @@ from mpnb.fallback import single_process
 from mpnb.ipython import early_pools
 from mpnb.ipython.tracking import Tracker
 from mpnb.monitor.watch import watch
+from mpnb.state.modules import import_hook
 from mpnb.system.janitor import janitor
 from mpnb.workers import crash, start
 from mpnb.workers.output import pump
@@ -29,6 +30,8 @@ def activate(tracker: Tracker) -> None:
     tracker.start()
     undo.callback(tracker.stop)
 
+    import_hook.before_library[:] = [tracker.import_beside]
+    undo.callback(import_hook.before_library.clear)
     on_start[:] = [watch.on_start]
     start.keep_warm.append(True)
     undo.callback(crash.last_failure.clear)

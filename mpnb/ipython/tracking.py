@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import contextlib
 import functools
+import threading
 import traceback
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -111,6 +112,7 @@ class Tracker:
             pump.before_cell_ends()
         imports.watch_modules()
         sender.after_cell()
+        warm.release_data()
         import_hook.collect_if_due()
         self._warm_up()
         if not warm.is_on:  # Nothing else would ever release them.
@@ -122,14 +124,23 @@ class Tracker:
             action(succeeded)
 
     def _warm_up(self) -> None:
-        if self._warmed_at == record.revision:
-            return
-        if warm.is_on or (record.looks_parallel and start_method() != "fork"):
+        if self._warmed_at != record.revision and _expects_workers():
             self._warmed_at = record.revision
             warm.prepare()
 
+    def import_beside(self, library: str) -> None:
+        """Under Run All there is no pause in which to catch up with the notebook's imports."""
+        if _expects_workers() and threading.current_thread() is threading.main_thread():
+            self._warmed_at = -1
+            warm.prepare(importing=library)
+
     def method_changed(self) -> None:
         self._warmed_at = -1
+
+
+def _expects_workers() -> bool:
+    is_spawned = record.looks_parallel and start_method() != "fork"
+    return warm.is_on or is_spawned or record.looks_like_joblib
 
 
 def _line_in_cell(error: BaseException | None) -> int:

@@ -27,7 +27,7 @@ from mpnb.pools.task_queue import TERMINATED, TaskQueue
 from mpnb.pools.worker_loop import serve
 from mpnb.serialize.thread_objects import warn_of_copies
 from mpnb.state.payloads import call_roots
-from mpnb.workers import start, stopping, waiting
+from mpnb.workers import spares, start, stopping, waiting
 from mpnb.workers.group import Group
 from mpnb.workers.waiting import uninterrupted
 from mpnb.workers.worker import Worker, end_all
@@ -71,7 +71,8 @@ class Scheduler(TaskQueue):
         __tracebackhide__ = True
         arguments = self._shared_initializer(), self.group.kind == "executor"
         process = self._make_process(target=serve, args=arguments)
-        start.enlist(process, self.group, index, with_channel=True, variables=self.variables)
+        details: Any = {"variables": self.variables, "frees_memory": bool(self.tasks_per_worker)}
+        start.enlist(process, self.group, index, with_channel=True, **details)
         process.start()
         self.on_process(index, process)
         return process
@@ -146,6 +147,7 @@ class Scheduler(TaskQueue):
             self.waiting.clear()
             self.in_kernel.clear()
             self.changed.notify_all()
+        spares.let_leave(self.workers)
         end_all(self.workers, "terminate")
         if not threads.is_ours():
             for dispatcher in self.dispatchers:

@@ -195,6 +195,7 @@ def serve(initializer: Initializer, is_executor: bool) -> None:
             manifest = None
             if position == len(batch.data) - 1:
                 flush()
+                slot.state = IDLE  # Before its result can lead to a `terminate`.
             if stretch:
                 channel.send(protocol.heading(stretch, is_ahead=False))
             channel.send(reply.data, reply.handles)

@@ -157,6 +157,9 @@ class WorkerEnd(_Queue):
     def is_set(self) -> bool:
         return bool(this_worker.slot.closing)
 
+    def finish(self) -> None:
+        self._outbox.put(None)
+
 
 def run_worker(
     loop: Callable[..., Any], arguments: list[Any], ends: list[int], init_at: int
@@ -175,3 +178,4 @@ def run_worker(
         arguments[position] = end
     arguments[init_at] = initialize
     loop(*arguments)
+    end.finish()

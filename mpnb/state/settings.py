@@ -13,7 +13,7 @@ import itertools
 import operator
 import sys
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from types import ModuleType
 from typing import Any, NamedTuple
 
@@ -99,9 +99,11 @@ def unless_default(count: int, *defaults: int | None) -> int | None:
     return None if count in defaults else count
 
 
-def read() -> dict[str, Any]:
+def read(but: Container[str] = ()) -> dict[str, Any]:
     values = {}
     for name, setting in list(SETTINGS.items()):
+        if name in but:
+            continue
         module = sys.modules.get(setting.module)
         kind = type(module)
         # Any attribute of a `LazyLoader`'s module would import it.
@@ -143,6 +145,11 @@ def note_template() -> None:
 
 def last_applied(name: str) -> Any:
     return _applied.get(name)
+
+
+def change(name: str, now: object, wanted: object) -> None:
+    _applied[name] = now
+    _apply(name, wanted, sys.modules[SETTINGS[name].module])
 
 
 def _apply(name: str, value: object, module: ModuleType) -> None:

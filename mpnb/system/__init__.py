@@ -4,10 +4,12 @@ Handle                  owns a descriptor or a Windows handle
 Channel                 a two-way stream of messages that can carry handles
 Child, start_python, start_detached
                         a process that we started
+Flag                    a sentinel that we make ready ourselves
 create_memory, append_memory, map_memory
                         shared memory with no name, which goes when its last user does
 output_pipe, read_available, wait_readable, as_descriptor
                         a worker's output
+open_descriptors        this process's
 connection_ready        wait on one of multiprocessing's connections
 flush_native_streams    what C code has printed
 describe_exit           an exit code in words

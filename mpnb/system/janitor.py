@@ -6,6 +6,7 @@ No handler runs after SIGKILL, so the janitor waits for its channel to close ins
 from __future__ import annotations
 
 import atexit
+import collections
 import contextlib
 import glob
 import os
@@ -58,6 +59,8 @@ class Janitor:
         self.child: Child | None = None
         self._channel: Channel | None = None
         self._duties: dict[int | str, float] = {}  # Pids and path patterns, with when they came.
+        # A spare is watched for itself, and for each worker that it becomes.
+        self._watchers: collections.Counter[int | str] = collections.Counter()
         self._lock = threading.RLock()
         self._folder: str | None = None
 
@@ -70,6 +73,7 @@ class Janitor:
             if duty in self._duties and isinstance(duty, str):
                 return
             self._duties[duty] = time.time()
+            self._watchers[duty] += 1
             if not self._tell([Watch(duty, self._duties[duty])]):
                 self._start()
                 self._tell([Watch(*known) for known in self._duties.items()])
@@ -80,8 +84,11 @@ class Janitor:
                 host.ask(Forget(duty))
             return
         with self._lock:
-            if self._duties.pop(duty, None):
-                self._tell([Forget(duty)])
+            self._watchers[duty] -= 1
+            if self._watchers[duty] <= 0:
+                del self._watchers[duty]
+                if self._duties.pop(duty, None):
+                    self._tell([Forget(duty)])
 
     def _tell(self, messages: list[Watch | Forget]) -> bool:
         if self.child and machine.is_stopped(self.child.pid):  # Its channel would fill up.
@@ -114,6 +121,7 @@ class Janitor:
                 self.child.wait(5)
                 self._channel = self.child = None
                 self._duties.clear()
+                self._watchers.clear()
 
     def folder(self) -> str:
         """This kernel's private temporary folder."""

@@ -115,6 +115,13 @@ def descriptors_left() -> float:
     return hard - len(os.listdir("/dev/fd")) if 0 < hard < 2048 else math.inf
 
 
+def handle_count() -> int:
+    """This process's, on Windows."""
+    import psutil
+
+    return psutil.Process().num_handles() if sys.platform == "win32" else 0  # type: ignore[attr-defined,unused-ignore]
+
+
 def exists(pid: int) -> bool:
     import psutil
 

@@ -25,9 +25,26 @@ if TYPE_CHECKING:
     from multiprocessing.connection import Connection
 
 __all__ = [
-    "UNKNOWN_EXIT", "Channel", "Child", "Handle", "answer_nudges", "append_memory", "as_descriptor",
-    "connection_ready", "create_memory", "describe_exit", "flush_native_streams", "map_memory",
-    "nudge", "output_pipe", "parent_sentinel", "read_available", "start_detached", "start_python",
+    "UNKNOWN_EXIT",
+    "Channel",
+    "Child",
+    "Flag",
+    "Handle",
+    "answer_nudges",
+    "append_memory",
+    "as_descriptor",
+    "connection_ready",
+    "create_memory",
+    "describe_exit",
+    "flush_native_streams",
+    "map_memory",
+    "nudge",
+    "open_descriptors",
+    "output_pipe",
+    "parent_sentinel",
+    "read_available",
+    "start_detached",
+    "start_python",
     "wait_readable",
 ]  # fmt: skip
 
@@ -87,6 +104,14 @@ class Child:
 
     def kill(self) -> None:
         self.signal(signal.SIGKILL)
+
+
+class Flag:
+    def __init__(self) -> None:
+        self.handle, self._writer = map(Handle, os.pipe())
+
+    def set(self) -> None:
+        self._writer.close()
 
 
 def _launch(
@@ -212,6 +237,11 @@ def connection_ready(connection: Connection, timeout: float) -> bool:
 
 def as_descriptor(handle: Handle) -> int:
     return handle.detach()
+
+
+def open_descriptors() -> set[int]:
+    listed = os.listdir("/dev/fd")
+    return {int(name) for name in listed if os.path.lexists(f"/dev/fd/{name}")}  # But its own.
 
 
 def flush_native_streams() -> None:

@@ -26,9 +26,26 @@ from mpnb.base import threads
 from mpnb.system.owner import Owner
 
 __all__ = [
-    "UNKNOWN_EXIT", "Channel", "Child", "Handle", "answer_nudges", "append_memory", "as_descriptor",
-    "connection_ready", "create_memory", "describe_exit", "flush_native_streams", "map_memory",
-    "nudge", "output_pipe", "parent_sentinel", "read_available", "start_detached", "start_python",
+    "UNKNOWN_EXIT",
+    "Channel",
+    "Child",
+    "Flag",
+    "Handle",
+    "answer_nudges",
+    "append_memory",
+    "as_descriptor",
+    "connection_ready",
+    "create_memory",
+    "describe_exit",
+    "flush_native_streams",
+    "map_memory",
+    "nudge",
+    "open_descriptors",
+    "output_pipe",
+    "parent_sentinel",
+    "read_available",
+    "start_detached",
+    "start_python",
     "wait_readable",
 ]  # fmt: skip
 
@@ -171,6 +188,14 @@ class Child:
     kill = terminate
 
 
+class Flag:
+    def __init__(self) -> None:
+        self.handle = Handle(_kernel32.CreateEventW(None, True, False, None))
+
+    def set(self) -> None:
+        _kernel32.SetEvent(self.handle.value)
+
+
 def start_python(
     command: list[str],
     environment: dict[str, str],
@@ -266,6 +291,16 @@ def as_descriptor(handle: Handle) -> int:
     return msvcrt.open_osfhandle(handle.detach(), os.O_WRONLY | os.O_NOINHERIT)
 
 
+def open_descriptors() -> set[int]:
+    """The C library gives out the lowest that is free, so a few tell of any that is left open."""
+    found = set()
+    for descriptor in range(32):
+        with contextlib.suppress(OSError):
+            msvcrt.get_osfhandle(descriptor)
+            found.add(descriptor)
+    return found
+
+
 def flush_native_streams() -> None:
     ctypes.CDLL("ucrtbase").fflush(None)
 
@@ -307,7 +342,7 @@ def answer_nudges(stack_descriptor: int) -> None:
             if _winapi.WaitForMultipleObjects([e.value for e in events], False, _winapi.INFINITE):
                 signal.raise_signal(signal.SIGINT)
             else:
-                faulthandler.dump_traceback(stack_descriptor, all_threads=True)
+                faulthandler.dump_traceback(_stack_descriptor or 2, all_threads=True)
 
     threads.start("nudges", answer, None)
 

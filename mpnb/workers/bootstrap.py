@@ -49,6 +49,7 @@ class ThisWorker:
     parent: ParentConnection
     work: Channel
     faults: int
+    descriptors: list[int]
     environment: WorkerEnvironment
 
 
@@ -93,13 +94,16 @@ def _enter_deleted_folder() -> None:
         os.rmdir(folder)
 
 
-def _settle_in(channel: Channel, startup: StartupData, inherited: dict[str, int] | None) -> None:
+def _settle_in(
+    channel: Channel, startup: StartupData, inherited: dict[str, int] | None, lasts: bool
+) -> None:
     channel.peer, this_worker.kind = startup.parent, startup.kind
     this_worker.parent, this_worker.slot = ParentConnection(channel), slots.attach(startup.slot)
     this_worker.faults, this_worker.environment = (
         dumps.open_in_worker(startup.dump_path),
         startup.environment,
     )
+    this_worker.descriptors = [this_worker.faults]
     if startup.work:
         this_worker.work = Channel(startup.work)
         this_worker.work.peer = startup.parent
@@ -116,6 +120,7 @@ def _settle_in(channel: Channel, startup: StartupData, inherited: dict[str, int]
     for package, handle in startup.trackers.items():
         tracker = importlib.import_module(f"{package}.resource_tracker")._resource_tracker
         tracker._fd, tracker._pid = handle.detach(), None
+        this_worker.descriptors.append(tracker._fd)
     if inherited is None:
         importlib.import_module(f"{startup.package}.spawn").prepare(startup.preparation)
         if startup.dills_main is not None:
@@ -124,7 +129,7 @@ def _settle_in(channel: Channel, startup: StartupData, inherited: dict[str, int]
         if "dir" not in startup.preparation:
             receiver.after_imports.append(_enter_deleted_folder)
         # Freezing spares the collector, and `_wind_up`, a walk through all that was imported.
-        receiver.after_imports += [startup.environment.after_imports, gc.freeze]
+        receiver.after_imports += [startup.environment.after_imports, *[gc.freeze] * (not lasts)]
     else:
         startup.environment.after_imports()
         if startup.kind in ("pool", "executor"):  # Which later cells bring up to date.
@@ -162,10 +167,33 @@ def run_process(
     process: Any = None,
     inherited: Any = None,
 ) -> NoReturn:
-    """A forked worker brings its `process`, and the serial numbers of what it `inherited`."""
+    exit_with(run_worker(channel, startup, sentinel, process, inherited))
+
+
+def exit_with(exit_code: int) -> NoReturn:
+    os._exit(exit_code & 0xFF if sys.platform != "win32" else exit_code)
+
+
+def close_descriptors() -> None:
+    this_worker.work.close()
+    for descriptor in this_worker.descriptors:
+        os.close(descriptor)
+
+
+def run_worker(
+    channel: Channel,
+    startup: StartupData,
+    sentinel: int,
+    process: Any = None,
+    inherited: Any = None,
+    *,
+    lasts: bool = False,
+) -> int:
+    """Returns the exit code. A forked worker brings its `process`, and the serial numbers of what
+    it `inherited`. A process that `lasts` may be another worker afterwards."""
     exit_code, forked = 1, process is not None
     try:
-        _settle_in(channel, startup, inherited)
+        _settle_in(channel, startup, inherited, lasts)
         kind, contents = startup.kind, startup.contents
         startup.contents = {}
         try:
@@ -194,11 +222,12 @@ def run_process(
         exit_code = process._bootstrap(parent_sentinel=sentinel)
         this_worker.slot.done += kind in ("process", "rank")
         _wind_up(forked)
-    finally:
-        flush()
-        with contextlib.suppress(AttributeError):
-            this_worker.slot.exit_code, this_worker.slot.finished = exit_code, 1
-        os._exit(exit_code & 0xFF if sys.platform != "win32" else exit_code)
+    except BaseException:
+        logger.debug("This worker could not go on.", exc_info=True)
+    flush()
+    with contextlib.suppress(AttributeError):
+        this_worker.slot.exit_code, this_worker.slot.finished = exit_code, 1
+    return exit_code
 
 
 def _wind_up(forked: bool) -> None:

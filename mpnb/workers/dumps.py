@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import os
 from pathlib import Path
 
@@ -10,11 +11,12 @@ from mpnb.base import log
 from mpnb.system.janitor import janitor
 
 _MOST = 100_000
+_numbers = itertools.count()  # A spare is one worker after another.
 
 
 def path_for(pid: int) -> str:
     with log.ignoring(OSError, doing="making a folder for workers' stacks"):
-        return os.path.join(janitor.folder(), f"{pid}.stacks")
+        return os.path.join(janitor.folder(), f"{pid}-{next(_numbers)}.stacks")
     return ""
 
 

@@ -2,18 +2,29 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import re
 import subprocess
 import sys
 import threading
-import time
 import warnings
 from multiprocessing import spawn
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from mpnb.base import log, threads
-from mpnb.system import Channel, Child, Handle, machine, output_pipe, quick_imports, start_python
+from mpnb.base.messages import Message
+from mpnb.state.containers import packed
+from mpnb.system import (
+    HUNG_UP,
+    Channel,
+    Child,
+    Handle,
+    machine,
+    output_pipe,
+    quick_imports,
+    start_python,
+)
 from mpnb.system.janitor import janitor, python_command
 from mpnb.workers import environment, messaging, template
 from mpnb.workers.messages import BecomeTemplate, Fork, Preload, Preloaded
@@ -72,62 +83,90 @@ def _bundle() -> str | None:
 class WarmProcess:
     """A template or a spare."""
 
-    def __init__(self, role: str, device: str | None) -> None:
+    role: ClassVar[str]
+
+    def __init__(self, device: str | None, become: Message) -> None:
         """A library may choose its GPU as it is imported, so a spare is made for one `device`."""
-        self.role, self.device, self.conditions = role, device, _conditions()
+        self.device, self.conditions = device, _conditions()
         self.started = start_cold()
+        self.pid = self.started.child.pid
         self.specs: dict[str, Any] = {}
-        self.busy = threading.Lock()
         self.is_spent = False
-        janitor.watch(self.started.child.pid)
-        if role == "template":
-            messaging.send(self.started.channel, BecomeTemplate())
+        self.patience = _PATIENCE
+        self._containers = frozenset[str]()
+        janitor.watch(self.pid)
+        messaging.send(self.started.channel, become)
 
     def is_usable(self) -> bool:
-        current = all(
-            getattr(sys.modules.get(name), "__spec__", None) is spec
-            for name, spec in list(self.specs.items())
-            if spec
-        )
-        child = self.started.child
-        is_running = child.poll() is None and not machine.is_stopped(child.pid)
-        return current and is_running and self.conditions == _conditions()
+        for name, spec in list(self.specs.items()):
+            now = _spec_of(name)
+            if spec and now is not spec:
+                return False
+            self.specs[name] = now  # It had none if the notebook was only beginning to import it.
+        is_running = self.started.child.poll() is None and not machine.is_stopped(self.pid)
+        return is_running and not self.is_spent and self.conditions == _conditions()
 
     def has(self, modules: list[str]) -> bool:
         return self.specs.keys() >= set(modules)
 
-    def preload(self, modules: list[str]) -> str | None:
-        """Returns the name of a module that left it unsafe to fork."""
+    def request_for(self, modules: list[str]) -> Preload | None:
+        """For those that it has not been asked to import."""
         new = [name for name in modules if name not in self.specs]
         if not new:
             return None
-        self.specs |= {name: getattr(sys.modules.get(name), "__spec__", None) for name in new}
+        self.specs |= {name: _spec_of(name) for name in new}
         path = [folder for folder in sys.path if isinstance(folder, str)]
         patterns = [
             part for entry in warnings.filters for part in entry if type(part) is re.Pattern
         ]
-        is_template = self.role == "template"
         device = {} if self.device is None else {"CUDA_VISIBLE_DEVICES": self.device}
-        request = Preload(path, {**os.environ, **device}, new, is_template, _bundle(), patterns)
-        channel, answer = self.started.channel, None
-        with self.busy:
-            if not self.is_spent:
-                messaging.send(channel, request)
-            if self.role == "template":
-                answer = self._preloaded()
-                self.is_spent = answer.unsafe is not None
-        # A spare can be taken while it imports, as that still beats starting from nothing.
-        while answer is None and not self.is_spent:
-            with self.busy:
-                if not self.is_spent and channel.is_readable(0):
-                    answer = self._preloaded()
-            time.sleep(0.02)
-        return answer.unsafe if answer else None
+        is_template = self.role == "template"
+        return Preload(path, {**os.environ, **device}, new, is_template, _bundle(), patterns)
 
-    def _preloaded(self) -> Preloaded:
-        answer = messaging.receive(self.started.channel)
-        assert isinstance(answer, Preloaded)
-        return answer
+    def update_containers(self, *, unpacking: bool) -> bool:
+        """Returns whether it has more data to unpack, which only later forks will have."""
+        if not (news := packed.news_for(self._containers, unpacking=unpacking)):
+            return False
+        self._containers = news.tokens
+        self.patience = _PATIENCE + sum(label.footprint for label, _ in news.new) / 1e7
+        if self.is_usable():  # One that is stopped would never read it.
+            with contextlib.suppress(*HUNG_UP):
+                messaging.send(self.started.channel, news)
+        return bool(news.new)
+
+    def dismiss(self) -> None:
+        raise NotImplementedError
+
+
+def _spec_of(name: str) -> object:
+    return getattr(sys.modules.get(name), "__spec__", None)
+
+
+class Template(WarmProcess):
+    role = "template"
+
+    def __init__(self) -> None:
+        super().__init__(None, BecomeTemplate())
+        self.busy = threading.Lock()
+
+    def preload(self, modules: list[str]) -> str | None:
+        """Returns the name of a module that left it unsafe to fork."""
+        if not (request := self.request_for(modules)):
+            return None
+        with self.busy:
+            messaging.send(self.started.channel, request)
+            answer = messaging.receive(self.started.channel)
+            assert isinstance(answer, Preloaded)
+            self.is_spent = answer.unsafe is not None
+        return answer.unsafe
+
+    def update_containers(self, *, unpacking: bool) -> bool:
+        if not self.busy.acquire(blocking=False):
+            return False
+        try:
+            return super().update_containers(unpacking=unpacking)
+        finally:
+            self.busy.release()
 
     def request_fork(self) -> Forking:
         assert sys.platform != "win32"
@@ -142,12 +181,10 @@ class WarmProcess:
         return Forking(self, channel, sentinel, readers)
 
     def dismiss(self) -> None:
-        """A template stays until its last child has ended."""
+        """It stays until its last child has ended."""
         child = self.started.child
         self.started.channel.hang_up()
-        if self.role == "spare" or not any(
-            isinstance(w.child, template.Forked) for w in list(living.values())
-        ):
+        if not any(isinstance(w.child, template.Forked) for w in list(living.values())):
             child.kill()
 
         def reap() -> None:
@@ -163,11 +200,11 @@ class WarmProcess:
 class Forking(NamedTuple):
     """A process that the template has been asked for. It ends if this is dropped."""
 
-    template: WarmProcess
+    template: Template
     channel: Channel
     sentinel: Handle
     output: list[Handle]
 
     def result(self) -> Started:
-        pid = template.read_pid(self.sentinel, _PATIENCE)
+        pid = template.read_pid(self.sentinel, self.template.patience)
         return Started(template.Forked(pid, self.sentinel), self.channel, self.output)

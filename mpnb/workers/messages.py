@@ -35,13 +35,15 @@ class BecomeTemplate(Message):
 
 
 class BecomeSpare(Message):
-    """From now on, it takes only `Preload` and `Begin`."""
+    """From now on, it takes only `Preload`, `TakeCheckpoint` and `Begin`."""
 
-    reuses: bool
+
+class TakeCheckpoint(Message):
+    """Of the state to which it is reset after each worker. It replies with `Preloaded`."""
 
 
 class Begin(Message):
-    """The ends for a spare's next worker. Unless that is its last, it replies as the worker ends."""
+    """The ends for a spare's next worker. Unless that is its last, it replies at the end."""
 
     channel: Handle
     output: list[Handle]

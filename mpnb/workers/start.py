@@ -179,6 +179,7 @@ class Popen:
         index: int = 0,
         *,
         with_channel: bool = False,
+        frees_memory: bool = False,
         variables: dict[str, str] | None = None,
         label: str = "",
         task: str | None = None,
@@ -198,12 +199,15 @@ class Popen:
         if group.kind in ("process", "helper"):
             task = name_of(target_of(process))
         device = environment.device_of(worker_environment, group)
+        # People end these in order to get memory back.
+        is_last = frees_memory or group.kind not in ("pool", "executor", "loader")
         worker, script = None, scripts.running()
         try:
             with uninterrupted():
-                started = (
-                    _fork(process) if group.forked else _start_interpreter(group, package, device)
-                )
+                if group.forked:
+                    started = _fork(process)
+                else:
+                    started = _start_interpreter(group, package, device, is_last=is_last)
                 with starting:
                     state, slot_handle = slot.create()
                     work, their_work = Channel.pair() if with_channel else (None, None)
@@ -265,12 +269,14 @@ class Popen:
 keep_warm: list[bool] = []  # The extension fills this: a script or a worker keeps no template.
 
 
-def _start_interpreter(group: Group, package: str, device: str | None) -> Started:
+def _start_interpreter(group: Group, package: str, device: str | None, *, is_last: bool) -> Started:
     if group.method == "forkserver" and (server := sys.modules.get(f"{package}.forkserver")):
         warm.extra_modules = [
             name for name in server._forkserver._preload_modules if name != "__main__"
         ]
-    return warm.take(group.size, device) or start_cold(own_output=not host.in_worker)
+    is_warm = keep_warm and not host.in_worker
+    started = warm.take(group.size, device, is_last=is_last) if is_warm else None
+    return started or start_cold(own_output=not host.in_worker)
 
 
 def _clean_up_after(package: str) -> None:

@@ -19,6 +19,7 @@ from pathlib import Path
 from typing import Any
 
 from mpnb.state import imports, settings
+from mpnb.state.containers.unpacked import KeepContainers
 from mpnb.system import UNKNOWN_EXIT, Channel, Child, Handle, wait_readable
 from mpnb.system.quick_imports import quick_imports
 from mpnb.workers import environment, messaging
@@ -37,7 +38,7 @@ def _preload(request: Preload) -> str | None:
     """In a template or a spare."""
     sys.path[:], modules, check = request.path, request.modules, request.must_stay_forkable
     os.environ.update(request.variables)
-    with quick_imports(request.bundle), _uncollected():
+    with quick_imports(request.bundle), uncollected():
         for name in modules:
             if name not in sys.modules:
                 with _silenced():
@@ -48,12 +49,12 @@ def _preload(request: Preload) -> str | None:
             imports.import_quietly("numpy.random")  # It loads on first use, in every worker.
             environment.native_thread_pools()
     if check:
-        _disown_exit_handlers()
+        disown_exit_handlers()
         settings.note_template()
     return None
 
 
-def _disown_exit_handlers() -> None:
+def disown_exit_handlers() -> None:
     """As after any fork: they are for what the parent made, such as a library's temporary files."""
     finalize: Any = weakref.finalize
     atexit._clear()
@@ -64,7 +65,7 @@ def _disown_exit_handlers() -> None:
 
 
 @contextlib.contextmanager
-def _uncollected() -> Iterator[None]:
+def uncollected() -> Iterator[None]:
     """Imports make many objects and little garbage, so collecting only slows them."""
     gc.disable()
     try:
@@ -142,6 +143,8 @@ def serve(channel: Channel) -> tuple[Channel, int]:
             message = messaging.receive(channel)
             if isinstance(message, Preload):
                 answer_preload(channel, message)
+            elif isinstance(message, KeepContainers):
+                message.apply()
             elif isinstance(message, Fork):
                 if not (pid := _fork_worker(message.channel, message.sentinel, message.output)):
                     return Channel(message.channel), message.sentinel.detach()

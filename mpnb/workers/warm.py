@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import collections
 import contextlib
-import functools
 import itertools
 import os
 import sys
@@ -17,17 +16,22 @@ from mpnb.base.log import logger
 from mpnb.base.options import options
 from mpnb.serialize import blocks
 from mpnb.state import imports
+from mpnb.state.modules import exclusions
 from mpnb.system import machine
-from mpnb.workers.interpreters import Forking, Started, WarmProcess
+from mpnb.workers.interpreters import Forking, Started, Template, WarmProcess
 from mpnb.workers.slot import STARTING
+from mpnb.workers.spares import Spare
 from mpnb.workers.worker import living
 
 IDLE_SECONDS = 600.0
-MAX_SPARES = 8
 _REPLACE_AFTER = 0.3  # So that new spares do not compete with workers that are just starting.
+_DUE_BACK = 5.0  # A spare that has been a worker for longer than this is replaced.
+_IMPORT_PATIENCE = 30.0  # For a template that is importing what a cold worker would have to.
 _NEARLY_READY = 0.25
 _AHEAD = 4  # More forks than this take longer than the packing does.
 _DESCRIPTORS_TO_SPARE = 48  # Under a low limit, the last ones are for workers.
+# Parts of libraries that load on first use, and that every worker would otherwise load again.
+_LAZY = ("multiprocessing.synchronize", "multiprocessing.resource_tracker", "decimal")
 
 
 def mode() -> str | None:
@@ -44,8 +48,12 @@ class WarmStart:
         self._wanted: list[str] | None = None
         self._due: float | None = None
         self._unsafe: set[str] = set()
+        self._also_needed: dict[str, None] = {}
         self._thread: threads.Thread | None = None
-        self._spares = 2
+        self._group_sizes = collections.deque([2], maxlen=16)
+        self._lent: dict[Spare, float] = {}  # Those that may come back, and since when.
+        self._expects_more = False  # The notebook is in the midst of its imports.
+        self._come_back = True  # As the last one did.
         self._ahead: collections.deque[Forking] = collections.deque()
         self._used = time.monotonic()
         self.settled = threading.Event()
@@ -54,15 +62,19 @@ class WarmStart:
     def is_on(self) -> bool:
         return self._wanted is not None
 
-    def prepare(self, delay: float = 0.0) -> None:
-        """Get ready, in the background, for workers that need what the notebook has imported."""
+    def _modules(self) -> list[str]:
+        modules = ["cloudpickle", *imports.libraries(), *self.extra_modules, *self._also_needed]
+        return modules + [name for name in _LAZY if name in sys.modules]
+
+    def prepare(self, delay: float = 0.0, *, importing: str | None = None) -> None:
+        """Get ready, in the background, for workers that need what the notebook has imported,
+        and what it is `importing` at this moment."""
         if mode() is None:
             return
-        modules = ["cloudpickle", *imports.libraries(), *self.extra_modules]
-        modules += [name for name in _LAZY if name in sys.modules]
+        modules = self._modules() + [importing] * bool(importing)
         with self._changed:
-            self._wanted, self._used = modules, time.monotonic()
-            self._due = self._used + delay
+            self._wanted, self._used = [*filter(None, modules)], time.monotonic()
+            self._due, self._expects_more = self._used + delay, bool(importing)
             self.settled.clear()
             self._changed.notify()
             if self._thread is None:
@@ -87,7 +99,9 @@ class WarmStart:
                     elif now - self._used > IDLE_SECONDS:
                         self.release()
                         break
-                    self._changed.wait(self._due - now if self._due else IDLE_SECONDS / 10)
+                    wait = self._due - now if self._due else IDLE_SECONDS / 10
+                    self._changed.wait(min(wait, _DUE_BACK / 4) if self._lent else wait)
+                    self._write_off_overdue()
                 if self._wanted is None:
                     self._thread = None
                     self.settled.set()
@@ -98,27 +112,34 @@ class WarmStart:
                     self._due = time.monotonic() + _REPLACE_AFTER
                     continue
                 self._due, wanted = None, self._wanted
-            with log.ignoring(
-                OSError, EOFError, doing="preparing workers"
-            ):  # Workers then start cold.
+            # Workers then start cold.
+            with log.ignoring(OSError, EOFError, doing="preparing workers"):
                 self._top_up(wanted)
+
+    def _write_off_overdue(self) -> None:
+        now = time.monotonic()
+        for spare, since in list(self._lent.items()):
+            if spare.is_spent or now - since > _DUE_BACK:
+                del self._lent[spare]
+                self._due = self._due or now
 
     def _devices_wanted(self) -> list[str | None]:
         """One entry for each process that should be ready."""
         if mode() != "spare":
             return [None] * (mode() == "template")
         devices: Sequence[str | None] = options.worker_devices or [None]
-        count = min(max(self._spares, len(devices)), MAX_SPARES)
+        count = min(max(*self._group_sizes, 2, len(devices)), max(8, machine.cores()))
         return list(itertools.islice(itertools.cycle(devices), count))
 
     def _top_up(self, wanted: list[str]) -> None:
         role, devices = mode(), self._devices_wanted()
-        lacking = devices.copy()
-        for ready in list(self.ready):
+        for ready in self.ready:
             if ready.role != role or ready.device not in devices or not ready.is_usable():
                 self._dismiss(ready)
-            elif ready.device in lacking:
-                lacking.remove(ready.device)
+        with self._changed:
+            present = [*self.ready, *(self._lent if self._come_back else ())]
+        had = collections.Counter(process.device for process in present)
+        lacking = list((collections.Counter(devices) - had).elements())
         if sys.platform != "win32":
             from multiprocessing import resource_tracker
 
@@ -131,48 +152,69 @@ class WarmStart:
             return
         for device in lacking:
             self._add(device)
-        work = (functools.partial(self._preload, ready, modules) for ready in self.ready)
-        for thread in [threads.start("preload", each, None) for each in work]:
-            thread.join()
+        self._preload(self.ready, modules)
+        for ready in self.ready:  # The notebook's imports may have been larger than they looked.
+            if role == "spare" and not machine.has_room_for(machine.Footprint()):
+                self._dismiss(ready)
+
+    def _make(self, device: str | None) -> WarmProcess | None:
+        if not mode() or machine.descriptors_left() < _DESCRIPTORS_TO_SPARE:
+            return None
+        if mode() == "template":
+            return Template()
+        return Spare(device, self._take_back)
 
     def _add(self, device: str | None) -> WarmProcess | None:
         with self._changed:
-            role = mode()
-            if not (role and self.is_on) or machine.descriptors_left() < _DESCRIPTORS_TO_SPARE:
-                return None
-            self.ready.append(ready := WarmProcess(role, device))
-            return ready
+            if made := self.is_on and self._make(device):
+                self.ready = [*self.ready, made]
+            return made or None
 
     def _fill_one_by_one(self, lacking: list[str | None], modules: list[str]) -> None:
         """When memory is short. What one spare's imports cost shows whether the next would fit."""
         cost = nothing = machine.Footprint()
-        for ready in list(self.ready):
+        for ready in self.ready:
             if ready.has(modules) or machine.has_room_for(cost):
-                self._preload(ready, modules)
-                cost = max(cost, machine.footprint(ready.started.child.pid))
+                self._preload([ready], modules)
+                cost = max(cost, machine.footprint(ready.pid))
             if not (ready.has(modules) and machine.has_room_for(nothing)):
                 self._dismiss(ready)
                 lacking = []
         for device in lacking:
             if not (machine.has_room_for(cost) and (new := self._add(device))):
                 return
-            self._preload(new, modules)
-            cost = max(cost, machine.footprint(new.started.child.pid))
+            self._preload([new], modules)
+            cost = max(cost, machine.footprint(new.pid))
             if not machine.has_room_for(nothing):
                 self._dismiss(new)
                 return
 
-    def _preload(self, ready: WarmProcess, modules: list[str]) -> None:
+    def _preload(self, some: list[WarmProcess], modules: list[str]) -> None:
+        """They import side by side, and this waits for them all."""
+        for process in some:
+            if isinstance(process, Template):
+                self._preload_template(process, modules)
+            elif isinstance(process, Spare):
+                process.preload(
+                    modules, checkpoint=options.reuse_workers and not self._expects_more
+                )
+        for process in some:
+            # With more to import, this gives way, so that they are told of it at once.
+            while isinstance(process, Spare) and not process.wait_until_imported(0.05):
+                if self._due and self._due <= time.monotonic() and len(some) > 1:
+                    return
+
+    def _preload_template(self, template: Template, modules: list[str]) -> None:
         try:
-            unsafe = ready.preload(modules)
+            unsafe = template.preload(modules)
         except (OSError, EOFError):
-            logger.debug("The %s was lost while it imported.", ready.role, exc_info=True)
-            self._dismiss(ready)
+            logger.debug("The template was lost while it imported.", exc_info=True)
+            self._dismiss(template)
             return
         if unsafe:
             logger.debug("%s is kept out of the template: it makes a fork unsafe.", unsafe)
             self._unsafe.add(unsafe)
-            self._dismiss(ready)
+            self._dismiss(template)
             self._due = time.monotonic()
 
     def _remove(self, ready: WarmProcess) -> bool:
@@ -185,10 +227,13 @@ class WarmStart:
         if self._remove(ready):
             ready.dismiss()
 
+    # From the template.
+
     def _request_forks(self, count: int, patience: float) -> list[Forking]:
         for ready in self.ready:
-            is_fit = ready.role == mode() == "template" and ready.is_usable()
-            if is_fit and ready.busy.acquire(timeout=patience):
+            if not (isinstance(ready, Template) and mode() == "template" and ready.is_usable()):
+                continue
+            if ready.busy.acquire(timeout=patience):
                 try:
                     if ready in self.ready and not ready.is_spent:
                         return [ready.request_fork() for _ in range(count)]
@@ -198,9 +243,20 @@ class WarmStart:
                     ready.busy.release()
         return []
 
+    def _await_template(self) -> None:
+        """It began its imports before a cold worker could, so it will be done sooner."""
+        deadline = time.monotonic() + min(_IMPORT_PATIENCE, options.start_timeout or 1e9)
+        unsafe = len(self._unsafe)
+        while self.is_on and len(self._unsafe) == unsafe and (now := time.monotonic()) < deadline:
+            is_stuck = any(machine.is_stopped(ready.pid) for ready in self.ready)
+            if (self._due or 0) > now or is_stuck or self.settled.wait(0.05):
+                return
+
     @contextlib.contextmanager
     def forking_ahead(self, count: int) -> Iterator[None]:
         """The template forks while the kernel is comparing modules and packing."""
+        if mode() == "template" and not self.settled.is_set():
+            self._await_template()
         self._ahead += self._request_forks(min(count, _AHEAD), 0)
         try:
             yield
@@ -208,6 +264,9 @@ class WarmStart:
             self._ahead.clear()
 
     def _take_fork(self) -> Started | None:
+        for ready in self.ready:
+            if isinstance(ready, Template) and ready.update_containers(unpacking=True):
+                self._ahead.clear()
         try:
             requested = [self._ahead.popleft()]
         except IndexError:
@@ -220,23 +279,57 @@ class WarmStart:
                 self._dismiss(forking.template)
         return None
 
-    def take(self, group_size: int, device: str | None) -> Started | None:
-        self._spares = min(max(2, group_size), MAX_SPARES)
-        if mode() == "template":
-            return self._take_fork()
-        for ready in self.ready:
-            is_fit = (ready.role, ready.device) == (mode(), device) and ready.is_usable()
-            if is_fit and ready.busy.acquire(timeout=_NEARLY_READY):
-                try:
-                    if self._remove(ready):
-                        ready.is_spent = True
-                        return ready.started
-                finally:
-                    ready.busy.release()
-        return None
+    # From spares.
+
+    def _take_spare(self, device: str | None, *, is_last: bool) -> Started | None:
+        """One that is still importing will be done sooner than a new one."""
+        fit = [s for s in self.ready if isinstance(s, Spare) and s.device == device]
+        fit.sort(key=lambda spare: (not spare.is_ready, bool(spare.lives) == is_last))
+        spare = next((each for each in fit if each.is_usable() and self._remove(each)), None)
+        if spare is None and not is_last and isinstance(made := self._make(device), Spare):
+            spare = made
+        if spare is None:
+            return None
+        if not is_last:
+            spare.preload(self._modules(), checkpoint=True)
+            with self._changed:
+                self._lent[spare] = time.monotonic()
+        return spare.lend(is_last=is_last)
+
+    def _take_back(self, spare: Spare, imported: list[str]) -> bool:
+        """Its worker has ended. Returns whether it is kept."""
+        needed = [name for name in imported if _may_import_ahead(name, spare)]
+        with self._changed:
+            self._lent.pop(spare, None)
+            self._also_needed |= dict.fromkeys(needed)
+            self._come_back = not spare.is_spent
+            # One set may be out for long, while another comes and goes.
+            is_wanted = len(self.ready) < 2 * len(self._devices_wanted()) and mode() == "spare"
+            is_wanted &= self.is_on and options.reuse_workers
+            if is_wanted and not spare.is_spent and machine.has_room_for(machine.Footprint()):
+                self.ready = [*self.ready, spare]
+                return True
+            if self.is_on:
+                self._wanted = [*(self._wanted or ()), *needed]
+                self._due = time.monotonic()
+                self.settled.clear()
+                self._changed.notify()
+            return False
+
+    def take(self, group_size: int, device: str | None, *, is_last: bool) -> Started | None:
+        """With `is_last`, the process ends with this worker."""
+        self._group_sizes.append(group_size)
+        if mode() == "spare":
+            return self._take_spare(device, is_last=is_last or not options.reuse_workers)
+        return self._take_fork()
 
     def after_start(self) -> None:
         self.prepare(_REPLACE_AFTER)
+
+    def release_data(self) -> None:
+        """What the notebook has let go of."""
+        for ready in self.ready:
+            ready.update_containers(unpacking=False)
 
     def release(self) -> None:
         with self._changed:
@@ -247,8 +340,14 @@ class WarmStart:
         blocks.forget_written()
 
 
-# Parts of libraries that load on first use, and that every worker would otherwise load again.
-_LAZY = ("multiprocessing.synchronize", "multiprocessing.resource_tracker", "decimal")
+def _may_import_ahead(name: str, spare: Spare) -> bool:
+    """Not a library that only a task imports: the task may first set variables that it reads."""
+    package = exclusions.package_of(name)
+    if package in exclusions.KERNEL_PACKAGES - {"mpnb"}:
+        return False
+    is_part = package == "mpnb" or package in map(exclusions.package_of, list(spare.specs))
+    return name in sys.modules or is_part or (spare.is_spent and package in sys.stdlib_module_names)
+
 
 warm = WarmStart()
 if sys.platform != "win32":

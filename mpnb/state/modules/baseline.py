@@ -142,6 +142,10 @@ def place_of(value: object) -> Place | None:
 is_placed = _places.__contains__  # By id.
 
 
+def places_any(ids: dict[int, Any]) -> bool:
+    return not ids.keys().isdisjoint(_places.keys())
+
+
 def original(owner: Any, facet: Facet) -> Contents | None:
     return _originals[facet].get(id(owner))
 
@@ -505,6 +509,11 @@ def reclaim(some: set[Package], is_rebound: Callable[[Place], bool]) -> None:
         place = place_of(value)
         if place and place.owner is slot.owner and is_rebound(place) and not is_rebound(slot):
             _places[id(value)] = slot
+
+
+def tables() -> list[dict[int, Any]]:
+    """Its largest dicts. Their entries are replaced, and never changed."""
+    return [_places, _placed, *_originals.values()]
 
 
 def packages_by_id() -> dict[int, Package]:

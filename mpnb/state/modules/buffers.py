@@ -27,8 +27,11 @@ class Buffer(Facet):
         state: Callable[[Any], Any],
         take: Callable[[Any], Any] | None = None,
         restore: Callable[[Any, Any], object] | None = None,
+        *,
+        is_small: bool = False,
     ) -> None:
         super().__init__(name)
+        self.is_small = is_small
         self._state, self._take, self._restore = state, take, restore
 
     def read(self, owner: Any) -> dict[Any, Any]:
@@ -67,7 +70,9 @@ def _tensor_bytes(tensor: Tensor) -> Any:
 
 
 def _generator(name: str, take: Callable[[Any], Any], restore: Callable[..., object]) -> Buffer:
-    return Buffer(name, lambda generator: pickle.dumps(take(generator)), take, restore)
+    return Buffer(
+        name, lambda generator: pickle.dumps(take(generator)), take, restore, is_small=True
+    )
 
 
 def _stock(owner: Any, method: str) -> Any:

@@ -16,7 +16,7 @@ from collections.abc import Callable, Iterable, Iterator
 from types import FrameType, ModuleType
 from typing import TYPE_CHECKING, Any
 
-from mpnb.base import journal
+from mpnb.base import journal, log
 from mpnb.base.errors import one_line
 from mpnb.base.patching import Stock, patcher
 from mpnb.namespace import ownership
@@ -35,6 +35,7 @@ _SELDOM = 1 << 20
 _PATIENCE = 5  # Seconds. The thread that has the lock may be waiting for this import.
 
 after_import: list[Callable[[], object]] = []
+before_library: list[Callable[[str], object]] = []  # As the user's code begins to import one.
 strays: set[str] = set()  # In `sys.modules`, but not put there by an import.
 _known: set[str] = set()
 
@@ -68,6 +69,7 @@ class _Import(threading.local):
     """The outermost one that this thread is in."""
 
     depth = 0
+    is_in_library = False
     importer = ""
     recording: Recording | None = None
     loaded: list[str]
@@ -192,10 +194,27 @@ def _load_unlocked(stock: Stock, spec: ModuleSpec) -> Any:
         _never_failing(_begin, spec.name)
         if not ownership.is_users_file(spec.name, spec.origin):
             _import.at_end.enter_context(_fewer_collections())
-    module = stock(spec)
+    was_in_library = _import.is_in_library
+    if before_library and not (was_in_library or ownership.is_users_file(spec.name, spec.origin)):
+        _import.is_in_library = True
+        _announce(spec.name)
+    try:
+        module = stock(spec)
+    finally:
+        _import.is_in_library = was_in_library
     if _import.recording:
         _import.loaded.append(spec.name)
     return module
+
+
+def _announce(name: str) -> None:
+    package = exclusions.package_of(name)
+    if package in sys.stdlib_module_names or package in exclusions.KERNEL_PACKAGES:
+        return
+    if _import.importer == "__main__" or ownership.is_users(_import.importer):
+        for listener in before_library:
+            with log.ignoring(Exception, doing=f"announcing the import of {name}"):
+                listener(name)
 
 
 def _unknown() -> set[str]:

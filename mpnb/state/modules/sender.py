@@ -391,6 +391,10 @@ class ModulesSender:
     def _token(self, value: Any) -> updates.Token:
         return self._pid, id(value)
 
+    def may_know_any(self, keys: dict[int, Any]) -> bool:
+        tables: list[dict[int, Any]] = [self._nodes, self._pending, self._displaced]
+        return baseline.places_any(keys) or any(keys.keys() & table.keys() for table in tables)
+
     def may_know(self, key: int) -> bool:
         return (
             baseline.is_placed(key)

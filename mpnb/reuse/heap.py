@@ -1,0 +1,234 @@
+"""A checkpoint of every Python object that the loaded modules reach, and the way back to it.
+
+`sys.modules` is one of them, so to go back also forgets the modules that were imported since.
+"""
+
+from __future__ import annotations
+
+import _thread
+import collections
+import functools
+import gc
+import operator
+import sys
+import weakref
+from collections.abc import Callable, Iterable
+from types import FunctionType, ModuleType
+from typing import Any
+
+from mpnb.namespace import identity
+from mpnb.state.modules import buffers, changes, facets, marks
+from mpnb.state.modules.buffers import Buffer
+from mpnb.state.modules.facets import Contents, Facet
+
+_BATCH = 128
+_IMMUTABLE_TYPE = 1 << 8
+_Cache: Any = type(functools.cache(len))
+_LOCKS: dict[type, Callable[[Any], bool]] = {
+    _thread.LockType: operator.methodcaller("locked"),
+    _thread.RLock: operator.methodcaller("_is_owned"),
+}
+_FUNCTION_PARTS = operator.attrgetter("__code__", "__defaults__", "__kwdefaults__")
+
+
+class Irreversible(Exception):
+    """Something has changed that cannot be put back. Its text says what."""
+
+
+class _Batch:
+    """Objects that are checked together, at the speed of C."""
+
+    def __init__(self, facet: Facet, owners: list[Any], saved: list[Any]) -> None:
+        self.facet, self.owners, self.saved = facet, owners, saved
+        self.marker = facet.marker(owners)
+        self.mark = self.marker()
+
+    def contents(self, index: int) -> Contents:
+        saved = self.saved[index]
+        if type(saved) is not tuple:
+            return saved  # type: ignore[no-any-return]
+        # Most objects are bare functions, and a tuple takes a quarter of the room.
+        return dict(zip(("__code__", "__defaults__", "__kwdefaults__"), saved, strict=True))
+
+
+def _differences(owner: Any, facet: Facet, saved: Contents) -> list[changes.Change]:
+    return changes.between(owner, facet, facet.read(owner), saved)
+
+
+def _put_back(owner: Any, facet: Facet, saved: Contents) -> bool:
+    found = _differences(owner, facet, saved)
+    for change in found:
+        if change.moved or change.new is changes.ABSENT:
+            facet.drop(owner, change.key)
+    for change in found:
+        if change.new is not changes.ABSENT:
+            facet.put(owner, change.key, change.new)
+    return bool(found)
+
+
+@facets.per_type
+def _facets_of_instances(kind: type) -> tuple[Facet, ...]:
+    return (*facets.of_instances(kind), *buffers.of_instances(kind))
+
+
+def _held_by_cache(cache: Any) -> list[Any]:
+    """A bounded one keeps its dict in step with a list in C, so that must not be written to."""
+    parts = gc.get_referents(cache)
+    if cache.cache_info().maxsize is None:
+        return parts
+    links = (part for part in parts if type(part) is dict)
+    table = next((d for d in links if all("_lru_list" in type(v).__name__ for v in d.values())), 0)
+    return [part for part in parts if part is not table]
+
+
+class Heap:
+    def __init__(self, left_alone: Iterable[object], not_entered: Iterable[dict[Any, Any]]) -> None:
+        """`not_entered` are dicts that are put back, but whose values are never changed."""
+        self._read: dict[Facet, tuple[list[Any], list[Any]]] = collections.defaultdict(
+            lambda: ([], [])
+        )
+        self._locks: list[Any] = []
+        self._caches: list[Any] = []
+        self._buffers: list[tuple[Any, Buffer, Contents, object]] = []
+        self._classes: list[tuple[Any, type]] = []
+        # Its entries are dropped by their objects' deaths, which may come after a roll-back.
+        seen = {id(weakref.finalize._registry), *map(id, left_alone)}  # type: ignore[attr-defined]
+        for table in not_entered:
+            seen.add(id(table))
+            self._save(table, facets.ITEMS)
+        self._walk(seen)
+        self._batches = [
+            _Batch(facet, owners[start : start + _BATCH], saved[start : start + _BATCH])
+            for facet, (owners, saved) in self._read.items()
+            for start in range(0, len(owners), _BATCH)
+        ]
+        del self._read
+        self._held_locks = self._locked()
+        self._misses = [cache.cache_info().misses for cache in self._caches]
+        # Those that have changed once are likely to again, so they are compared one by one.
+        self._restless: list[tuple[Any, Facet, Contents]] = []
+
+    def _save(self, owner: Any, facet: Facet) -> Contents:
+        contents = facet.read(owner)
+        if not facet.is_fixed:
+            owners, saved = self._read[facet]
+            owners.append(owner)
+            saved.append(contents)
+        return contents
+
+    def _walk(self, seen: set[int]) -> None:
+        visitors: dict[int, Callable[[Any, list[Any]], object] | None] = {}
+        layer: list[Any] = [sys.modules]
+        self._kept: list[Any] = []  # Or another object could be given the id of one.
+        while layer:
+            below: list[Any] = []
+            for value in layer:
+                try:
+                    visit = visitors[id(type(value))]
+                except KeyError:
+                    visit = visitors[id(type(value))] = self._visitor(type(value))
+                    below.append(type(value))
+                if visit and id(value) not in seen:
+                    seen.add(id(value))
+                    visit(value, below)
+            self._kept, layer = [self._kept, layer], below
+        self._kept = []
+
+    def _visitor(self, kind: type) -> Callable[[Any, list[Any]], object] | None:
+        if kind is FunctionType:
+            return self._visit_function
+        if kind is tuple or kind is frozenset:
+            return lambda value, below: below.extend(value)
+        if issubclass(kind, type):
+            return self._visit_class
+        if issubclass(kind, ModuleType):
+            return lambda module, below: below.append(identity.module_dict(module))
+        if kind is _Cache:
+            return self._visit_cache
+        if any(kind is lock for lock in _LOCKS):
+            return lambda lock, _: self._locks.append(lock)
+        if some := _facets_of_instances(kind):
+            return functools.partial(self._visit, some)
+        return None
+
+    def _visit(self, some: tuple[Facet, ...], owner: Any, below: list[Any]) -> None:
+        for facet in some:
+            if isinstance(facet, Buffer):
+                copy = facet.export(owner, None) if facet.is_small else None
+                self._buffers.append((owner, facet, facet.read(owner), copy))
+                continue
+            contents = self._save(owner, facet)
+            if not facet.is_named:
+                below += contents
+            if type(contents) is dict:
+                below += contents.values()
+        if not type(owner).__flags__ & _IMMUTABLE_TYPE:
+            self._classes.append((owner, type(owner)))
+
+    def _visit_function(self, function: Any, below: list[Any]) -> None:
+        parts: Any = _FUNCTION_PARTS(function)
+        below += parts[1:]
+        below += function.__closure__ or ()
+        if marks.has_attributes(function):
+            parts = facets.FUNCTION.read(function)
+            below += parts.values()
+        owners, saved = self._read[facets.FUNCTION]
+        owners.append(function)
+        saved.append(parts)
+
+    def _visit_class(self, cls: Any, below: list[Any]) -> None:
+        below += facets.bases_of(cls)
+        if not vars(type)["__flags__"].__get__(cls) & _IMMUTABLE_TYPE:
+            contents: Any = self._save(cls, facets.CLASS_ATTRIBUTES)
+            below += contents.values()
+
+    def _visit_cache(self, cache: Any, below: list[Any]) -> None:
+        below += _held_by_cache(cache)
+        if cache.cache_info().maxsize is not None:
+            self._caches.append(cache)
+
+    def _locked(self) -> list[bool]:
+        return [_LOCKS[type(lock)](lock) for lock in self._locks]
+
+    def _find_restless(self) -> None:
+        for number, batch in enumerate(self._batches):
+            if batch.marker() == batch.mark:
+                continue
+            facet, owners, saved = batch.facet, [], []
+            for index, owner in enumerate(batch.owners):
+                if _differences(owner, facet, contents := batch.contents(index)):
+                    self._restless.append((owner, facet, contents))
+                else:
+                    owners.append(owner)
+                    saved.append(batch.saved[index])
+            self._batches[number] = _Batch(facet, owners, saved)
+        self._batches = [batch for batch in self._batches if batch.owners]
+
+    def roll_back(self, *, thoroughly: bool = True) -> list[Any]:
+        """Returns the objects that had changed. Unless `thoroughly`, it looks only at those that
+        have changed before."""
+        if thoroughly:
+            self._check_c_state()
+            self._find_restless()
+        # Nothing is freed until all is back, since a finalizer could run amid the writes.
+        displaced = [facet.read(owner) for owner, facet, _ in self._restless]
+        changed = [entry for entry in self._restless if _put_back(*entry)]
+        del displaced
+        if any(_differences(*entry) for entry in changed if entry[1].name == "context"):
+            raise Irreversible("a context variable was set")
+        return [owner for owner, _, _ in changed]
+
+    def _check_c_state(self) -> None:
+        if self._locked() != self._held_locks:
+            raise Irreversible("a module's lock is still held")
+        if not all(type(owner) is kind for owner, kind in self._classes):
+            raise Irreversible("an object's class was replaced")
+        for owner, facet, digest, copy in self._buffers:
+            if facet.read(owner) != digest:
+                if copy is None:
+                    raise Irreversible(f"a module's {facet.name} was changed")
+                facet.put(owner, None, copy)
+        for number, cache in enumerate(self._caches):
+            if cache.cache_info().misses != self._misses[number]:
+                cache.cache_clear()
+                self._misses[number] = 0

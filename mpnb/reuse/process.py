@@ -1,0 +1,148 @@
+"""What the interpreter and the operating system keep for a process, outside Python's objects."""
+
+from __future__ import annotations
+
+import abc
+import faulthandler
+import os
+import signal
+import sys
+import warnings
+from typing import Any
+
+import psutil
+
+from mpnb.base.patching import Stock, patcher
+from mpnb.reuse.heap import Irreversible
+from mpnb.state import settings
+from mpnb.workers import environment
+
+# torch's loader puts in handlers from C, of which `signal.getsignal` knows nothing.
+_SET_FROM_C = "SIGTERM", "SIGSEGV", "SIGBUS", "SIGFPE"
+_IDENTITY = "getuid", "geteuid", "getgid", "getegid", "getgroups", "getpgrp"
+
+
+def _fixed() -> list[object]:
+    """What is not put back, because a process may not be allowed to."""
+    process, tools = psutil.Process(), getattr(sys, "monitoring", None)
+    return [
+        [getattr(os, name)() for name in _IDENTITY if hasattr(os, name)],
+        process.nice(),
+        process.cpu_affinity() if sys.platform == "win32" else None,
+        tools and [tools.get_tool(number) for number in range(6)],
+    ]
+
+
+def _thread_counts() -> list[tuple[Any, Any]]:
+    """Each library's getter and setter."""
+    torch = sys.modules.get("torch")
+    pairs = [(torch.get_num_threads, torch.set_num_threads)] if torch else []
+    if torch or "numpy" in sys.modules:
+        pools = environment.native_thread_pools().lib_controllers
+        pairs += [(pool.get_num_threads, pool.set_num_threads) for pool in pools]
+    return pairs
+
+
+def _registries() -> list[tuple[Any, list[type]]]:
+    classes: list[Any] = [object]
+    for cls in classes:
+        classes += [sub for sub in type.__subclasses__(cls) if sub.__base__ is cls]
+    abstract = (c for c in classes if issubclass(type(c), abc.ABCMeta) and "_abc_impl" in vars(c))
+    return [(cls, _registered(cls)) for cls in abstract]
+
+
+def _registered(cls: type) -> list[type]:
+    references = abc._get_dump(cls)[0]  # type: ignore[attr-defined]
+    return sorted((known for each in references if (known := each()) is not None), key=id)
+
+
+class ProcessState:
+    def __init__(self) -> None:
+        self._variables = dict(os.environ)
+        self._assigned: set[str] = set()
+        self._handlers = {number: signal.getsignal(number) for number in signal.valid_signals()}
+        self._threads = [(read, write, read()) for read, write in _thread_counts()]
+        self._registries, self._token = _registries(), abc.get_cache_token()
+        self._fixed = _fixed()
+        self._settings = self._read_settings()
+
+    @staticmethod
+    def _read_settings() -> dict[str, Any]:
+        # To search for virtual subclasses is slow, and they are put back here.
+        return settings.read(but={"virtual subclasses"})
+
+    def watch(self) -> None:
+        """`os.environ` does not show what `os.putenv` has done."""
+
+        def note(stock: Stock, name: Any, *value: object) -> None:
+            stock(name, *value)
+            self._assigned.add(os.fsdecode(name))
+
+        patcher.wrap("os", "putenv", note)
+        patcher.wrap("os", "unsetenv", note)
+
+    def silence(self) -> None:
+        """Stop whatever could run the last worker's code."""
+        sys.settrace(None)
+        sys.setprofile(None)
+        sys.set_asyncgen_hooks(None, None)
+        faulthandler.cancel_dump_traceback_later()
+        faulthandler.disable()
+        signal.set_wakeup_fd(-1)
+        if sys.platform != "win32":
+            for timer in signal.ITIMER_REAL, signal.ITIMER_VIRTUAL, signal.ITIMER_PROF:
+                signal.setitimer(timer, 0)
+            faulthandler.unregister(signal.SIGURG)
+        for number, handler in self._handlers.items():
+            is_changed = signal.getsignal(number) is not handler
+            if handler is not None and (is_changed or getattr(number, "name", "") in _SET_FROM_C):
+                signal.signal(number, handler)
+        if sys.platform != "win32":
+            signal.pthread_sigmask(signal.SIG_SETMASK, ())
+
+    def restore_thread_counts(self) -> None:
+        """Before the heap, which takes a note of each call."""
+        for read, write, count in self._threads:
+            if read() != count:
+                write(count)
+
+    def restore(self) -> bool:
+        """After the heap. Returns whether that took the setters of libraries, which change it."""
+        os.chdir(os.path.abspath(os.sep))  # On Windows, a folder in use cannot be removed.
+        for name in self._assigned:
+            if name in self._variables:
+                os.putenv(name, self._variables[name])
+            else:
+                os.unsetenv(name)
+        self._assigned.clear()
+        if abc.get_cache_token() != self._token:
+            self._restore_registries()
+        warnings._filters_mutated()  # type: ignore[attr-defined]
+        if _fixed() != self._fixed:
+            raise Irreversible("the process's priority, user or tracing was changed")
+        return self._restore_settings()
+
+    def _restore_registries(self) -> None:
+        for cls, before in self._registries:
+            abc._reset_caches(cls)  # type: ignore[attr-defined]
+            if list(map(id, _registered(cls))) != list(map(id, before)):
+                abc._reset_registry(cls)  # type: ignore[attr-defined]
+                for subclass in before:
+                    abc.ABCMeta.register(cls, subclass)
+        self._token = abc.get_cache_token()
+
+    def _changed_settings(self) -> dict[str, Any]:
+        now = self._read_settings()
+        return {
+            name: now[name][1]
+            for name, (_, value) in self._settings.items()
+            if settings.differs(now[name][1], value)
+        }
+
+    def _restore_settings(self) -> bool:
+        changed = self._changed_settings()
+        for name, value in changed.items():
+            settings.change(name, value, self._settings[name][1])
+        if changed and (left := self._changed_settings()):
+            raise Irreversible(f"the {next(iter(left))} cannot be put back")
+        return bool(changed)
