@@ -46,8 +46,10 @@ ROWS = {
     "3.13": Row("3.13", "2.14", variables={"MPNB_TEST_WARM": "template"}),
     "3.14": Row("3.14", "2.10", variables=NO_METHOD),
     "3.15": Row("3.15", None, variables=NO_METHOD),
-    # Later builds of pydantic need a library that Wine 8 lacks.
-    "wine": Row("3.11", "2.13", ["pydantic==2.6.*"], variables=PATIENT, windows=True),
+    # Later builds of these two need a library that Wine 8 lacks.
+    "wine": Row(
+        "3.11", "2.13", ["pydantic==2.6.*", "jsonschema<4.18"], variables=PATIENT, windows=True
+    ),
 }
 
 WINE = {

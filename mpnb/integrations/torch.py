@@ -8,9 +8,11 @@ from collections.abc import Iterable
 from types import ModuleType
 from typing import Any
 
+from mpnb import reuse
 from mpnb.base.patching import patcher
 from mpnb.serialize import reducers
 from mpnb.state.settings import Entries, Setting, Table, accessors, threads
+from mpnb.system import Handle
 from mpnb.workers import thread_counts
 
 # Each has a `_get_` and a `_set_` in `torch._C`. A version or a build may lack some.
@@ -171,10 +173,29 @@ SETTINGS: Table = {
 }
 
 
-def _attach(_torch: ModuleType) -> None:
+def _gpu_in_use() -> str | None:
+    torch = sys.modules["torch"]
+    if torch.cuda.is_initialized() or torch.xpu.is_initialized():
+        return "it has opened a GPU"
+    # MPS has no such flag. Its allocator's smallest heap is twice this.
+    has_heap = torch.backends.mps.is_available() and torch.mps.driver_allocated_memory() > 4 << 20
+    return "it has used the GPU" if has_heap else None
+
+
+def _close_handle(watchdog: Any) -> None:
+    """On Windows. torch leaves that to the process's end."""
+    Handle(getattr(watchdog, "manager_handle", -1)).close()
+
+
+def _attach(torch: ModuleType) -> None:
     from mpnb.pytorch import fetching, loaders, support  # Each of them imports torch.
 
     reducers.extend(support.REDUCERS)
+    reuse.checks.append(_gpu_in_use)
+    patcher.record("the check for torch's GPUs", lambda: reuse.checks.remove(_gpu_in_use))
+    patcher.wrap("torch", "set_num_interop_threads", reuse.irreversibly)
+    if sys.platform == "win32":
+        patcher.set(torch.utils.data._utils.worker.ManagerWatchdog, "__del__", _close_handle)
     data = "torch.utils.data"
     iterator = "_MultiProcessingDataLoaderIter"
     patcher.wrap(f"{data}.dataloader", f"{iterator}.__init__", loaders.init)

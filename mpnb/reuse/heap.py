@@ -9,6 +9,7 @@ import _thread
 import collections
 import functools
 import gc
+import itertools
 import operator
 import sys
 import weakref
@@ -21,7 +22,7 @@ from mpnb.state.modules import buffers, changes, facets, marks
 from mpnb.state.modules.buffers import Buffer
 from mpnb.state.modules.facets import Contents, Facet
 
-_BATCH = 128
+_BATCH = 256
 _IMMUTABLE_TYPE = 1 << 8
 _Cache: Any = type(functools.cache(len))
 _LOCKS: dict[type, Callable[[Any], bool]] = {
@@ -43,6 +44,15 @@ class _Batch:
         self.marker = facet.marker(owners)
         self.mark = self.marker()
 
+    def is_unchanged(self) -> bool:
+        return self.marker() == self.mark
+
+    def part(self, indices: list[int], *, is_marked: bool = True) -> _Batch:
+        owners, saved = [self.owners[n] for n in indices], [self.saved[n] for n in indices]
+        part = _Batch(self.facet, owners, saved)
+        part.mark = part.mark if is_marked else None
+        return part
+
     def contents(self, index: int) -> Contents:
         saved = self.saved[index]
         if type(saved) is not tuple:
@@ -51,19 +61,29 @@ class _Batch:
         return dict(zip(("__code__", "__defaults__", "__kwdefaults__"), saved, strict=True))
 
 
-def _differences(owner: Any, facet: Facet, saved: Contents) -> list[changes.Change]:
-    return changes.between(owner, facet, facet.read(owner), saved)
+def _is_same(now: Any, saved: Any) -> bool:
+    if len(now) != len(saved) or not all(map(operator.is_, now, saved)):
+        return False
+    return type(now) is list or all(map(operator.is_, now.values(), saved.values()))
 
 
-def _put_back(owner: Any, facet: Facet, saved: Contents) -> bool:
-    found = _differences(owner, facet, saved)
-    for change in found:
-        if change.moved or change.new is changes.ABSENT:
-            facet.drop(owner, change.key)
-    for change in found:
-        if change.new is not changes.ABSENT:
-            facet.put(owner, change.key, change.new)
-    return bool(found)
+def _put_back(owner: Any, facet: Facet, now: Any, saved: Any) -> bool:
+    """Returns whether anything differed."""
+    dropped: list[Any]
+    if type(now) is dict and len(now) >= len(saved) and all(map(operator.is_, now, saved)):
+        # As usual, keys have only been added. A large table is then compared at the speed of C.
+        dropped = list(itertools.islice(now, len(saved), None))
+        differs = map(operator.is_not, now.values(), saved.values())
+        put = list(itertools.compress(saved.items(), differs))
+    else:
+        found = changes.between(owner, facet, now, saved)
+        dropped = [change.key for change in found if change.moved or change.new is changes.ABSENT]
+        put = [(change.key, change.new) for change in found if change.new is not changes.ABSENT]
+    for key in dropped:
+        facet.drop(owner, key)
+    for key, value in put:
+        facet.put(owner, key, value)
+    return bool(dropped or put)
 
 
 @facets.per_type
@@ -90,23 +110,25 @@ class Heap:
         self._locks: list[Any] = []
         self._caches: list[Any] = []
         self._buffers: list[tuple[Any, Buffer, Contents, object]] = []
-        self._classes: list[tuple[Any, type]] = []
+        self._instances: list[Any] = []
         # Its entries are dropped by their objects' deaths, which may come after a roll-back.
         seen = {id(weakref.finalize._registry), *map(id, left_alone)}  # type: ignore[attr-defined]
         for table in not_entered:
             seen.add(id(table))
             self._save(table, facets.ITEMS)
         self._walk(seen)
+        marks.read_with_numpy()
         self._batches = [
             _Batch(facet, owners[start : start + _BATCH], saved[start : start + _BATCH])
             for facet, (owners, saved) in self._read.items()
             for start in range(0, len(owners), _BATCH)
         ]
         del self._read
+        self._classes = list(map(type, self._instances))
         self._held_locks = self._locked()
         self._misses = [cache.cache_info().misses for cache in self._caches]
         # Those that have changed once are likely to again, so they are compared one by one.
-        self._restless: list[tuple[Any, Facet, Contents]] = []
+        self._restless: list[_Batch] = []
 
     def _save(self, owner: Any, facet: Facet) -> Contents:
         contents = facet.read(owner)
@@ -119,7 +141,7 @@ class Heap:
     def _walk(self, seen: set[int]) -> None:
         visitors: dict[int, Callable[[Any, list[Any]], object] | None] = {}
         layer: list[Any] = [sys.modules]
-        self._kept: list[Any] = []  # Or another object could be given the id of one.
+        met = []  # Kept, or another object could be given the id of one.
         while layer:
             below: list[Any] = []
             for value in layer:
@@ -131,8 +153,8 @@ class Heap:
                 if visit and id(value) not in seen:
                     seen.add(id(value))
                     visit(value, below)
-            self._kept, layer = [self._kept, layer], below
-        self._kept = []
+            met.append(layer)
+            layer = below
 
     def _visitor(self, kind: type) -> Callable[[Any, list[Any]], object] | None:
         if kind is FunctionType:
@@ -153,6 +175,9 @@ class Heap:
 
     def _visit(self, some: tuple[Facet, ...], owner: Any, below: list[Any]) -> None:
         for facet in some:
+            if facet is facets.CONTEXT_VALUE:  # Each worker runs in a context of its own.
+                below += facets.slots_of(facet.read(owner))
+                continue
             if isinstance(facet, Buffer):
                 copy = facet.export(owner, None) if facet.is_small else None
                 self._buffers.append((owner, facet, facet.read(owner), copy))
@@ -163,7 +188,7 @@ class Heap:
             if type(contents) is dict:
                 below += contents.values()
         if not type(owner).__flags__ & _IMMUTABLE_TYPE:
-            self._classes.append((owner, type(owner)))
+            self._instances.append(owner)
 
     def _visit_function(self, function: Any, below: list[Any]) -> None:
         parts: Any = _FUNCTION_PARTS(function)
@@ -191,18 +216,20 @@ class Heap:
         return [_LOCKS[type(lock)](lock) for lock in self._locks]
 
     def _find_restless(self) -> None:
-        for number, batch in enumerate(self._batches):
-            if batch.marker() == batch.mark:
+        batches, self._batches = self._batches, []
+        for batch in batches:
+            if batch.is_unchanged():
+                self._batches.append(batch)
                 continue
-            facet, owners, saved = batch.facet, [], []
+            calm = []
             for index, owner in enumerate(batch.owners):
-                if _differences(owner, facet, contents := batch.contents(index)):
-                    self._restless.append((owner, facet, contents))
+                if _is_same(batch.facet.read(owner), batch.contents(index)):
+                    calm.append(index)
                 else:
-                    owners.append(owner)
-                    saved.append(batch.saved[index])
-            self._batches[number] = _Batch(facet, owners, saved)
-        self._batches = [batch for batch in self._batches if batch.owners]
+                    self._restless.append(batch.part([index], is_marked=False))
+            # If none differs, one is often written to, and smaller batches will close in on it.
+            size = max(1, len(calm) // 16 if len(calm) == len(batch.owners) else len(calm))
+            self._batches += [batch.part(calm[n : n + size]) for n in range(0, len(calm), size)]
 
     def roll_back(self, *, thoroughly: bool = True) -> list[Any]:
         """Returns the objects that had changed. Unless `thoroughly`, it looks only at those that
@@ -210,18 +237,21 @@ class Heap:
         if thoroughly:
             self._check_c_state()
             self._find_restless()
+        touched = [n for n, batch in enumerate(self._restless) if not batch.is_unchanged()]
         # Nothing is freed until all is back, since a finalizer could run amid the writes.
-        displaced = [facet.read(owner) for owner, facet, _ in self._restless]
-        changed = [entry for entry in self._restless if _put_back(*entry)]
-        del displaced
-        if any(_differences(*entry) for entry in changed if entry[1].name == "context"):
-            raise Irreversible("a context variable was set")
-        return [owner for owner, _, _ in changed]
+        displaced = [self._restless[n].facet.read(self._restless[n].owners[0]) for n in touched]
+        changed = []
+        for number, now in zip(touched, displaced, strict=True):
+            batch = self._restless[number]
+            if _put_back(batch.owners[0], batch.facet, now, batch.contents(0)):
+                changed += batch.owners
+            self._restless[number] = batch.part([0])
+        return changed
 
     def _check_c_state(self) -> None:
         if self._locked() != self._held_locks:
             raise Irreversible("a module's lock is still held")
-        if not all(type(owner) is kind for owner, kind in self._classes):
+        if not all(map(operator.is_, map(type, self._instances), self._classes)):
             raise Irreversible("an object's class was replaced")
         for owner, facet, digest, copy in self._buffers:
             if facet.read(owner) != digest:

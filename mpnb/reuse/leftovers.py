@@ -6,13 +6,14 @@ import gc
 import os
 import sys
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from types import FunctionType, ModuleType
 from typing import Any
 
 import psutil
 
 from mpnb.namespace import identity, ownership
+from mpnb.reuse import checks
 from mpnb.reuse.heap import Irreversible
 from mpnb.state.modules import baseline, exclusions, facets
 from mpnb.state.receiver import receiver
@@ -32,9 +33,6 @@ _CONTAINERS = dict, list, set, tuple
 _THREAD_PATIENCE = 0.2
 _GROWTH = 256 << 20  # Or half of its size, if that is more.
 _HANDLES = 200  # On Windows, where the system opens some of its own.
-
-# Integrations add to these. Each returns what it has found, or None.
-checks: list[Callable[[], str | None]] = []
 
 
 def _is_doubtful(name: str) -> bool:

@@ -11,15 +11,17 @@ import threading
 from types import ModuleType
 from typing import Any, NoReturn
 
+from mpnb.base import log
 from mpnb.base.host import host
 from mpnb.base.patching import Stock, patcher
 from mpnb.namespace import identity, ownership
-from mpnb.reuse import leftovers
+from mpnb.reuse import checks, irreversibly, leftovers
 from mpnb.reuse.heap import Heap, Irreversible
 from mpnb.reuse.leftovers import Leftovers
 from mpnb.reuse.process import ProcessState
 from mpnb.serialize import paths
 from mpnb.serialize.pickler import PACKAGES
+from mpnb.state import settings
 from mpnb.state.containers import unpacked
 from mpnb.state.modules import baseline, facets
 from mpnb.system import HUNG_UP, Channel, Handle, answer_nudges, as_descriptor
@@ -70,9 +72,10 @@ class Checkpoint:
         template.disown_exit_handlers()
         self._nowhere = open(os.devnull, "r+b", 0)  # noqa: SIM115
         answer_nudges(self._nowhere.fileno())  # On Windows, its thread lasts as the process does.
+        self._process = ProcessState()
+        settings.note_template()
+        self._leftovers = Leftovers()
         with template.uncollected():
-            self._leftovers = Leftovers()
-            self._process = ProcessState()
             self._heap = Heap([vars(unpacked)], baseline.tables())
         self._leftovers.measure(unpacked.held_bytes())
 
@@ -100,14 +103,14 @@ class Checkpoint:
             patcher.wrap(f"{package}.util", "_close_stdin", lambda _: None)
         for module, name in ("sys", "addaudithook"), ("os", "register_at_fork"):
             if hasattr(sys.modules[module], name):
-                patcher.wrap(module, name, _irreversibly)
+                patcher.wrap(module, name, irreversibly)
 
     def _end_threads(self, stock: Stock) -> None:
         """Stock marks the main thread as ended, for good."""
         for call in reversed(threading._threading_atexits):  # type: ignore[attr-defined]
             call()
         if not all(thread.daemon for thread in self._leftovers.threads()):
-            leftovers.checks.append(lambda: "a thread outlived the worker's own code")
+            checks.append(lambda: "a thread outlived the worker's own code")
             stock()
 
     def _reset(self, channel: Channel) -> None:
@@ -136,6 +139,7 @@ class Checkpoint:
         for descriptor in 0, 1, 2:
             os.dup2(self._nowhere.fileno(), descriptor)
         self._leftovers.check_after_reset(changed, unpacked.held_bytes())
+        gc.freeze()  # What is left is the checkpoint's, and data that is kept.
 
     @staticmethod
     def _check_survivors() -> None:
@@ -151,11 +155,6 @@ def _is_forgotten(definition: Any) -> bool:
     return home == "__main__" or not (home in sys.modules or is_stock)
 
 
-def _irreversibly(stock: Stock, *args: Any, **kwargs: Any) -> Any:
-    leftovers.checks.append(lambda: f"{stock.__name__} was called")
-    return stock(*args, **kwargs)
-
-
 def serve(control: Channel, sentinel: int) -> NoReturn:
     checkpoint: Checkpoint | None = None
     with contextlib.suppress(*HUNG_UP):
@@ -165,7 +164,8 @@ def serve(control: Channel, sentinel: int) -> NoReturn:
                     checkpoint = None
                     template.answer_preload(control, request)
                 case TakeCheckpoint():
-                    checkpoint = Checkpoint()
+                    with log.ignoring(Exception, doing="taking a checkpoint"):
+                        checkpoint = Checkpoint()
                     messaging.send(control, Preloaded(None))
                 case unpacked.KeepContainers() as news:
                     news.apply()
@@ -173,9 +173,8 @@ def serve(control: Channel, sentinel: int) -> NoReturn:
                     _redirect(output)
                     unpacked.begin_life(reusable=not is_last)
                     channel = Channel(handle)
-                    if is_last:
+                    if is_last or not checkpoint:
                         bootstrap.run_process(channel, _startup(channel), sentinel)
-                    assert checkpoint
                     outcome = checkpoint.live(channel, sentinel)
                     messaging.send(control, outcome)
                     if isinstance(outcome, Retiring):

@@ -68,8 +68,8 @@ class ProcessState:
 
     @staticmethod
     def _read_settings() -> dict[str, Any]:
-        # To search for virtual subclasses is slow, and they are put back here.
-        return settings.read(but={"virtual subclasses"})
+        # These are slow to read. The first is put back here, and the second with the heap.
+        return settings.read(but={"virtual subclasses", "logging configuration"})
 
     def watch(self) -> None:
         """`os.environ` does not show what `os.putenv` has done."""

@@ -88,13 +88,14 @@ def test_idle_ones_are_released_but_not_while_there_are_workers(warmed):
 
 
 @contextlib.contextmanager
-def with_library(folder, text):
+def with_library(folder, text, first=""):
     """A kernel that has imported an installed module called `library`."""
     site = Path(sysconfig.get_path("purelib", f"{os.name}_user", {"userbase": folder}))
     site.mkdir(parents=True)
     (site / "library.py").write_text(text)
     with Kernel(env={"PYTHONUSERBASE": str(folder)}) as kernel:
-        kernel.run(PRELUDE + f"sys.path.append({str(site)!r})\nimport multiprocessing, library")
+        kernel.run(f"{PRELUDE}sys.path.append({str(site)!r})\n{first}")
+        kernel.run("import multiprocessing, library")
         yield kernel
 
 
@@ -131,6 +132,25 @@ def test_no_spare_is_added_once_imports_have_shown_that_it_would_not_fit(tmp_pat
         kernel.wait_until_warm()
         assert len(helpers(kernel)) == 1
         assert kernel.value("mp.Pool(2).map(abs, [-1, -2])") == [1, 2]
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_a_library_is_imported_beside_the_notebook(tmp_path, mode):
+    text = """
+import os, sys, time
+if "ipykernel" not in sys.modules:
+    open("begun", "w").close()
+while not os.path.exists("begun"):
+    time.sleep(0.01)
+"""
+    with with_library(tmp_path, text, f"%config Mpnb.warm_start = {mode}") as kernel:
+        ready = helpers(kernel)
+        assert kernel.value("mp.Pool(1).apply(lambda: {os.getpid(), os.getppid()})") & set(ready)
+
+
+def test_a_notebook_with_no_sign_of_workers_gets_no_process(kernel):
+    kernel.run("import numpy")
+    assert not kernel.descendants()
 
 
 @linux_only

@@ -373,7 +373,7 @@ ATTRIBUTES, SLOTS = _Attributes("attributes"), _Slots("slots")
 FUNCTION, CLOSURE = _FunctionParts("function"), _Closure("closure")
 DISPATCH = _Dispatch("dispatch")
 CLASS, MEMBERS, THREAD_LOCAL = _Class("class"), _Members("members"), _ThreadLocal("thread-local")
-ITEMS = _Items("items")
+ITEMS, CONTEXT_VALUE = _Items("items"), _ContextValue("context")
 
 _OF_BASE: dict[type, Facet | None] = {
     object: None,
@@ -386,7 +386,7 @@ _OF_BASE: dict[type, Facet | None] = {
     set: MEMBERS,
     CellType: _Cell("cell"),
     threading.local: THREAD_LOCAL,
-    contextvars.ContextVar: _ContextValue("context"),
+    contextvars.ContextVar: CONTEXT_VALUE,
     tuple: _Elements("tuple"),
     MappingProxyType: _Proxied("proxied"),
     functools.partial: _Parts("partial", functools.partial, "func", "args", "keywords"),

@@ -52,9 +52,22 @@ def _function_offsets() -> list[int]:
 _VERSION, _FUNCTION = _version_offsets(), _function_offsets()
 
 
+_numpy: list[Any] = []
+
+
+def read_with_numpy() -> None:
+    """Several times faster. For a process in which no code of the user's can have patched it."""
+    _numpy[:] = filter(None, [sys.modules.get("numpy")])
+
+
 def _of_fields(objects: Sequence[Any], offsets: list[int]) -> Marker:
     starts = [address // _WORD for address in map(id, objects)]
-    read = operator.itemgetter(*[start + offset for offset in offsets for start in starts])
+    places = [start + offset for start in starts for offset in offsets]
+    if _numpy:
+        words = _numpy[0].frombuffer(_memory[1:], "uintp")  # It takes address 0 for no memory.
+        indices = _numpy[0].array(places, "intp") - 1
+        return lambda: objects and words.take(indices).tobytes()
+    read = operator.itemgetter(*places)
     return lambda: objects and read(_memory)  # Which also keeps them alive.
 
 
