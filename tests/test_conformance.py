@@ -5,7 +5,8 @@ says what the cell's output must hold.
 
 MPNB_TEST_METHODS picks start methods (such as `spawn,fork`, or `default` for none), and
 MPNB_TEST_WARM picks how workers start: `template` or `spares`, which waits after each cell until
-they are ready, or `off`. MPNB_TEST_SHELL=terminal pastes the cells into terminal IPython, and
+they are ready; `reused`, which is spares that have been workers before; or `off`.
+MPNB_TEST_SHELL=terminal pastes the cells into terminal IPython, and
 MPNB_TEST_PROFILE=macos imitates macOS.
 """
 
@@ -22,7 +23,7 @@ from tests.kernel import METHODS, UNDER_WINE, Kernel
 ROOT = Path(__file__).parent / "conformance"
 CHOSEN = os.environ.get("MPNB_TEST_METHODS", ",".join(METHODS)).split(",")
 WARM = os.environ.get("MPNB_TEST_WARM", "")
-WARM_SETTING = {"spares": '"spares"', "off": "False"}
+WARM_SETTING = {"spares": '"spares"', "reused": '"spares"', "off": "False"}
 
 CAUSED_BY_FORK = {
     "dataset_holds_open_npz",
@@ -71,6 +72,22 @@ def open_shell(method, env):
     return Terminal(method)
 
 
+def use_the_spares(kernel, text):
+    """With the notebook's libraries, and leaving no record of it."""
+    kernel.run(f"""
+        def _use():
+            import multiprocessing, os, sys
+            with multiprocessing.get_context("spawn").Pool(2) as pool:
+                pool.map(lambda n: os.environ.update(STRAY="1"), range(2), 1)
+            if {"import torch" in text}:
+                import torch
+                list(torch.utils.data.DataLoader([1, 2], num_workers=2, multiprocessing_context="spawn"))
+            sys.modules["mpnb.workers.worker"].history.clear()
+        _use()
+        del _use
+    """)
+
+
 @pytest.mark.parametrize(("path", "method"), CASES)
 def test_notebook(path, method, request):
     if path.parent.name.startswith("hard") and sys.platform == "win32":
@@ -93,8 +110,10 @@ def test_notebook(path, method, request):
     with open_shell(None if method == "default" else method, env) as kernel:
         if WARM in WARM_SETTING:
             kernel.run(f"%config Mpnb.warm_start = {WARM_SETTING[WARM]}")
+        if WARM == "reused":
+            use_the_spares(kernel, text)
         for code in cells_of(text):
-            if WARM in ("template", "spares"):
+            if WARM in ("template", "spares", "reused"):
                 kernel.wait_until_warm()
             output = kernel.run(code).output
             for expected in re.findall(r"^# prints: (.*)$", code, flags=re.MULTILINE):
