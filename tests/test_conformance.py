@@ -1,7 +1,8 @@
 """Runs the self-checking notebooks in conformance/, each in a kernel of its own.
 
 They are in percent format: `# %%` separates cells, `# %name` is a magic, and `# prints: TEXT`
-says what the cell's output must hold.
+says what the cell's output must hold. `# shows: TEXT` says the same of its displays, and
+`# types: TEXT` answers its next prompt.
 
 MPNB_TEST_METHODS picks start methods (such as `spawn,fork`, or `default` for none), and
 MPNB_TEST_WARM picks how workers start: `template` or `spares`, which waits after each cell until
@@ -18,6 +19,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.front_end import run_marked
 from tests.kernel import METHODS, UNDER_WINE, Kernel
 
 ROOT = Path(__file__).parent / "conformance"
@@ -42,7 +44,7 @@ def applies(path, method):
     if method != "fork":
         return True
     if "features" in path.parts:
-        return "handed_over" in path.stem
+        return "handed_over" in path.stem or path.parent.name == "like_a_cell"
     return path.stem not in CAUSED_BY_FORK
 
 
@@ -92,7 +94,7 @@ def use_the_spares(kernel, text):
 def test_notebook(path, method, request):
     if path.parent.name.startswith("hard") and sys.platform == "win32":
         pytest.skip("needs POSIX")
-    if path.parent.name == "fake_device" and os.environ.get("MPNB_TEST_SHELL"):
+    if path.parent.name in ("fake_device", "like_a_cell") and os.environ.get("MPNB_TEST_SHELL"):
         pytest.skip("needs a kernel")
     if UNDER_WINE and path.stem in PREVENTED_BY_WINE:
         pytest.skip("Wine cannot run Gloo")
@@ -100,7 +102,9 @@ def test_notebook(path, method, request):
         pytest.skip("Windows cannot delete a process's working folder")
     text = path.read_text(encoding="utf-8")
     for package in re.findall(
-        r"^(?:import|from) (torch|h5py|multiprocess|dill|joblib|mpmath)\b", text, flags=re.MULTILINE
+        r"^(?:import|from) (torch|h5py|multiprocess|dill|joblib|mpmath|rich|matplotlib)\b",
+        text,
+        flags=re.MULTILINE,
     ):
         if not importlib.util.find_spec(package):
             pytest.skip(f"{package} is not installed")
@@ -115,6 +119,7 @@ def test_notebook(path, method, request):
         for code in cells_of(text):
             if WARM in ("template", "spares", "reused"):
                 kernel.wait_until_warm()
-            output = kernel.run(code).output
+            is_marked = re.search("^# (types|shows): ", code, flags=re.MULTILINE)
+            output = run_marked(kernel, code) if is_marked else kernel.run(code).output
             for expected in re.findall(r"^# prints: (.*)$", code, flags=re.MULTILINE):
                 assert expected in output

@@ -154,10 +154,12 @@ class Plan(NamedTuple):
     locations: dict[str, Location]
     modules: list[str]
     used_names: UsedNames
+    main: dict[str, str]  # Under `python -m`, relative imports need `__package__`.
 
     def __call__(self) -> None:
         """In the worker."""
         sys.path[:] = self.path
+        host.main_namespace.update(self.main)
         _finder.locations.update(self.locations)
         # Behind the patches' hook, which must see the import of an editable torch too.
         position = sys.meta_path.index(patcher) + 1 if patcher in sys.meta_path else 0
@@ -188,9 +190,9 @@ def import_quietly(name: str) -> None:
 
 
 def plan() -> Plan:
-    return Plan(
-        [p for p in sys.path if isinstance(p, str)], _locations(), imported(), record.used_names
-    )
+    path, namespace = [p for p in sys.path if isinstance(p, str)], host.main_namespace
+    main = {n: namespace[n] for n in ("__package__", "__doc__") if type(namespace.get(n)) is str}
+    return Plan(path, _locations(), imported(), record.used_names, main)
 
 
 class _AsItWas(SourceFileLoader):

@@ -46,7 +46,7 @@ LEFT_ALONE: dict[str, set[str]] = {
     "_py_warnings": {"filters"},
     "random": {"_inst"},
     "tempfile": {"_name_sequence"},
-    "linecache": {"cache", "_interactive_cache"},
+    "linecache": {"cache", "_interactive_cache", "_ipython_cache"},
     "re": {"_cache", "_cache2"},
     "base64": {
         "_b32tab2", "_b32rev", "_b85chars", "_b85chars2", "_b85dec", "_a85chars", "_a85chars2",
