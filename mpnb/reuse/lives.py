@@ -8,6 +8,7 @@ import gc
 import os
 import sys
 import threading
+import weakref
 from types import ModuleType
 from typing import Any, NoReturn
 
@@ -59,6 +60,13 @@ def _redirect(output: list[Handle]) -> None:
         os.close(source)
 
 
+def _make_arena(stock: Stock, arena: Any, *args: Any, **kwargs: Any) -> None:
+    """The memory of a `Value` or a `Barrier`. Stock leaves its descriptor to the process's end."""
+    stock(arena, *args, **kwargs)
+    if hasattr(arena, "fd"):
+        weakref.finalize(arena, os.close, arena.fd).atexit = False
+
+
 def _startup(channel: Channel) -> StartupData:
     startup = messaging.receive(channel)
     assert isinstance(startup, StartupData)
@@ -101,6 +109,7 @@ class Checkpoint:
         sys.stdin = open(0, closefd=False)  # noqa: SIM115
         for package in filter(sys.modules.__contains__, PACKAGES):
             patcher.wrap(f"{package}.util", "_close_stdin", lambda _: None)
+            patcher.wrap(f"{package}.heap", "Arena.__init__", _make_arena)
         for module, name in ("sys", "addaudithook"), ("os", "register_at_fork"):
             if hasattr(sys.modules[module], name):
                 patcher.wrap(module, name, irreversibly)
