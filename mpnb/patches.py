@@ -14,11 +14,11 @@ from typing import Any
 from mpnb import integrations
 from mpnb.base.host import host
 from mpnb.base.patching import Stock, patcher
-from mpnb.pools import executor, pool
+from mpnb.pools import executor, partial, pool
 from mpnb.serialize import memory, semaphores
 from mpnb.serialize.pickler import PACKAGES
 from mpnb.state.modules import import_hook
-from mpnb.workers import queues, reach, seeds, start, thread_counts, waiting
+from mpnb.workers import queues, reach, seeds, start, stopping, thread_counts, waiting
 
 
 def _patch_multiprocessing(package: str) -> None:
@@ -37,6 +37,9 @@ def _patch_multiprocessing(package: str) -> None:
     wrap("queues", "JoinableQueue.put", queues.put)
     wrap("queues", "Queue.get", queues.get)
     wrap("queues", "SimpleQueue.get", queues.get)
+    wrap("process", "BaseProcess.join", stopping.join)
+    wrap("synchronize", "Condition.wait", stopping.wait)
+    wrap("managers", "BaseProxy._callmethod", stopping.call_method)
     wrap("connection", "Pipe", reach.numbered_pipe)
     wrap("util", "get_temp_dir", _temporary_folder)
     wrap("connection", "_ConnectionBase.send", queues.send)
@@ -78,6 +81,8 @@ def _name_semaphores(module: ModuleType) -> None:
 def _patch_futures() -> None:
     patcher.wrap("concurrent.futures.process", "ProcessPoolExecutor.__init__", executor.init)
     patcher.wrap("concurrent.futures.process", "ProcessPoolExecutor.__exit__", executor.leave)
+    patcher.wrap("concurrent.futures.process", "ProcessPoolExecutor.map", executor.map_)
+    patcher.record("the partial results", partial.last.clear)
     patcher.wrap("concurrent.futures._base", "_create_and_install_waiters", waiting.install_waiter)
 
 

@@ -132,6 +132,9 @@ def exists(pid: int) -> bool:
 
 def is_stopped(pid: int) -> bool:
     """By SIGSTOP, or by a debugger."""
+    if sys.platform == "linux":  # Asked twice for each worker, and psutil takes five times as long.
+        with contextlib.suppress(OSError), open(f"/proc/{pid}/stat", "rb", 0) as file:
+            return file.read(200).rpartition(b") ")[2][:1] in (b"T", b"t")
     import psutil
 
     with contextlib.suppress(psutil.Error):

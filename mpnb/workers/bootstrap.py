@@ -152,6 +152,7 @@ def _run_reporting(run: Callable[..., Any], process: BaseProcess) -> None:
     try:
         run()
     except KeyboardInterrupt:
+        this_worker.slot.interrupted = 1
         sys.exit(1)
     except Exception as error:
         _, text = crash.describe(error)
@@ -220,7 +221,7 @@ def run_worker(
             this_worker.slot.state, this_worker.slot.since = slots.BUSY, time.time()
         atexit.register(sys.modules[f"{startup.package}.util"]._exit_function)
         exit_code = process._bootstrap(parent_sentinel=sentinel)
-        this_worker.slot.done += kind in ("process", "rank")
+        this_worker.slot.done += kind in ("process", "rank") and not this_worker.slot.interrupted
         _wind_up(forked)
     except BaseException:
         logger.debug("This worker could not go on.", exc_info=True)

@@ -294,6 +294,8 @@ def _fork(process: BaseProcess) -> Started:
 
     inherited = serials.stamp_all()
     identity.before_fork()
+    if "get_ipython" in host.hidden:
+        importlib.import_module("mpnb.workers.shell")  # Or each child would, for itself.
     bootstrap.flush()
     with starting:
         (channel, theirs), (sentinel, their_sentinel) = Channel.pair(), socket_pair()
