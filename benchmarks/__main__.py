@@ -1,13 +1,14 @@
 """Runs the workloads, prints a Markdown report, and exits with 1 if a goal is missed."""
 
 import argparse
+import contextlib
 import importlib.util
 import statistics
 import sys
 import time
 
-from benchmarks import overhead, scaling
-from benchmarks.workloads import GOALS, POOL_TOOLS, POOLS, WORKLOADS
+from benchmarks import data, overhead, scaling
+from benchmarks.workloads import GOALS, OURS, POOL_TOOLS, POOLS, WORKLOADS
 from tests.kernel import METHODS, Kernel
 
 READING_PAUSE = 5
@@ -28,21 +29,42 @@ del batches
 
 
 def is_available(tool):
+    if tool in OURS:
+        return tool == "spares" or sys.platform == "linux"
     return tool in METHODS if tool in ("fork", "spawn") else importlib.util.find_spec(tool)
+
+
+@contextlib.contextmanager
+def kernel_for(workload, tool):
+    """With the cells that define `timed`."""
+    is_ours = tool in OURS
+    with Kernel("fork" if tool == "fork" else "spawn", load=is_ours, tidy=is_ours) as kernel:
+        if tool == "spares":
+            kernel.run('%config Mpnb.warm_start = "spares"')
+        if tool == "spawn":
+            (kernel.folder / "definitions.py").write_text(workload.definitions)
+        definitions = "from definitions import *" if tool == "spawn" else workload.definitions
+        pools = [POOLS[tool]] if workload.tools == POOL_TOOLS else []
+        yield kernel, [definitions, *pools, workload.setup + _TIMED]
+
+
+def run_all(workload, tool):
+    with kernel_for(workload, tool) as (kernel, cells):
+        began = time.perf_counter()
+        for cell in cells:
+            kernel.run(cell)
+        assert kernel.value("step()") == workload.expected
+        return time.perf_counter() - began
 
 
 def measure(name, tool, repeats):
     workload = WORKLOADS[name]
-    method, is_ours = "fork" if tool == "fork" else "spawn", tool == "mpnb"
-    with Kernel(method, load=is_ours, tidy=is_ours) as kernel:
-        if name == "spares" and is_ours:
-            kernel.run('%config Mpnb.warm_start = "spares"')
-        if tool == "spawn":
-            (kernel.folder / "definitions.py").write_text(workload.definitions)
-        kernel.run("from definitions import *" if tool == "spawn" else workload.definitions)
-        if workload.tools == POOL_TOOLS:
-            kernel.run(POOLS[tool])
-        kernel.run(workload.setup + _TIMED)
+    if workload.is_run_all:
+        count = min(repeats, 3 if tool == "spawn" else 5)
+        return {"median": statistics.median(run_all(workload, tool) for _ in range(count))}
+    with kernel_for(workload, tool) as (kernel, cells):
+        for cell in cells:
+            kernel.run(cell)
         times = []
         # Steps that take seconds vary little, so they are repeated less.
         while len(times) < repeats and (
@@ -82,25 +104,29 @@ def report(results):
     ]
     print_table(["Median time", *POOL_TOOLS], *rows)
     rows = []
-    for name, measure, peer, most in GOALS:
+    for name, tool, measure, peer, most in GOALS:
         tools = results.get(name, {})
-        if measure in tools.get(peer, ()) and "mpnb" in tools:
-            ours, theirs = tools["mpnb"][measure], tools[peer][measure]
-            figures = f"{show(ours, measure)} / {show(theirs, measure)}"
-            verdict = "yes" if ours / theirs <= most else "NO"
-            rows.append(
-                [
-                    WORKLOADS[name].title,
-                    measure,
-                    peer,
-                    figures,
-                    f"{ours / theirs:.3f}",
-                    f"{most:.3g}",
-                    verdict,
-                ]
-            )
-    print_table(["Workload", "Measure", "Peer", "mpnb / peer", "Ratio", "Goal", "Met"], *rows)
-    return all(row[-1] == "yes" for row in rows)
+        if measure in tools.get(peer, ()) and tool in tools:
+            title = f"{WORKLOADS[name].title}, {'template' if tool == 'mpnb' else tool}, {measure}"
+            rows.append((title, peer, tools[tool][measure], tools[peer][measure], most, measure))
+    return report_ratios(rows)
+
+
+def report_ratios(rows):
+    """Each is a title, a peer, mpnb's figure, the peer's, and the most that their ratio may be."""
+    table = [
+        [
+            title,
+            peer,
+            f"{show(ours, *measure)} / {show(theirs, *measure)}",
+            f"{ours / theirs:.3f}",
+            f"{most:.3g}" if most else "",
+            "NO" if most and ours / theirs > most else "yes",
+        ]
+        for title, peer, ours, theirs, most, *measure in rows
+    ]
+    print_table(["Workload", "Peer", "mpnb / peer", "Ratio", "Goal", "Met"], *table)
+    return all(row[-1] == "yes" for row in table)
 
 
 def report_scaling(times):
@@ -121,7 +147,7 @@ def plot(results, path):
     for panel, (name, tools) in zip(panels, results.items(), strict=True):
         times = [figures["median"] for figures in tools.values()]
         bars = panel.barh(
-            list(tools), times, color=["#e8710a" if t == "mpnb" else "#9aa0a6" for t in tools]
+            list(tools), times, color=["#e8710a" if t in OURS else "#9aa0a6" for t in tools]
         )
         panel.bar_label(bars, map(show, times), padding=3, fontsize=8)
         panel.set_title(WORKLOADS[name].title, loc="left", fontsize=10)
@@ -133,7 +159,7 @@ def plot(results, path):
 
 
 def main():
-    everything = [*WORKLOADS, "overhead", "scaling"]
+    everything = [*WORKLOADS, "data", "overhead", "scaling"]
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("--only", nargs="+", choices=everything, default=everything)
     parser.add_argument("--tools", nargs="+", choices=POOL_TOOLS, default=POOL_TOOLS)
@@ -148,6 +174,8 @@ def main():
     met = not results or report(results)
     if arguments.plot:
         plot(results, arguments.plot)
+    if "data" in arguments.only:
+        met &= report_ratios(data.measure())
     if "overhead" in arguments.only:
         print_table(
             ["Cost", "Time"], *([label, show(value)] for label, value in overhead.measure().items())

@@ -2,8 +2,10 @@
 
 from dataclasses import dataclass
 
-LOADER_TOOLS = ("fork", "spawn", "mpnb")
-POOL_TOOLS = ("fork", "spawn", "loky", "multiprocess", "mpire", "mpnb")
+# "mpnb" is the template, and "spares" is what mpnb uses on Windows and macOS.
+OURS = ("mpnb", "spares")
+LOADER_TOOLS = ("fork", "spawn", *OURS)
+POOL_TOOLS = ("fork", "spawn", "loky", "multiprocess", "mpire", *OURS)
 
 # How each tool gives a pool of two, and maps over it one item to a task.
 _STOCK_POOL = """
@@ -15,6 +17,7 @@ POOLS = {
     "fork": _STOCK_POOL,
     "spawn": _STOCK_POOL,
     "mpnb": _STOCK_POOL,
+    "spares": _STOCK_POOL,
     "loky": """
 import loky
 new_pool = lambda: loky.ProcessPoolExecutor(2)
@@ -44,6 +47,7 @@ class Workload:
     expected: object
     pause: float = 0.0  # Before each step, as well as the 5 s before the first.
     weighs_workers: bool = False
+    is_run_all: bool = False  # Each step has a new kernel, and its cells are timed too.
 
 
 _DATASET = """
@@ -71,7 +75,7 @@ def step():
 
 WORKLOADS = {
     "epoch": Workload(
-        "An epoch of 8 small batches",
+        "An epoch of 8 small batches, one after another",
         LOADER_TOOLS,
         _DATASET.format(read=0),
         _EPOCH.format(payload=None),
@@ -93,9 +97,17 @@ WORKLOADS = {
         _EPOCH.format(payload="[f'/data/images/{n:07}.jpg' for n in range(1_000_000)]"),
         2016 + 64 * 24,
     ),
-    "spares": Workload(
-        "An epoch after 5 s of other work, with spares",
-        ("spawn", "mpnb"),
+    "run_all": Workload(
+        "Run All: import torch, then six epochs",
+        LOADER_TOOLS,
+        _DATASET.format(read=0),
+        _EPOCH.format(payload=None) + "step = lambda epoch=step: sum(epoch() for _ in range(6))",
+        6 * 2016,
+        is_run_all=True,
+    ),
+    "pause": Workload(
+        "An epoch after 5 s of other work",
+        ("spawn", "spares"),
         _DATASET.format(read=0),
         _EPOCH.format(payload=None),
         2016,
@@ -126,20 +138,28 @@ WORKLOADS = {
     ),
 }
 
-# Workload, measure, peer, and the most that mpnb may take as a share of the peer's.
+# Workload, tool, measure, peer, and the most that the tool may take as a share of the peer's.
 GOALS = [
-    ("epoch", "median", "spawn", 1 / 20),
-    ("epoch", "median", "fork", 2),
-    ("epoch", "first", "spawn", 1 / 10),
-    ("epoch", "memory", "spawn", 1 / 4),
-    ("array", "median", "spawn", 1 / 10),
-    ("array", "memory", "spawn", 1 / 10),
-    ("paths", "median", "spawn", 1),
-    ("spares", "median", "spawn", 1 / 10),
-    ("pool", "median", "spawn", 1 / 25),
-    ("pool", "median", "loky", 1 / 25),
-    ("pool", "median", "fork", 2),
-    ("tiny", "median", "spawn", 1.25),
-    ("tiny", "median", "loky", 1 / 2),
-    ("global", "median", "loky", 1 / 25),
+    ("epoch", "mpnb", "median", "spawn", 1 / 20),
+    ("epoch", "mpnb", "median", "fork", 2),
+    ("epoch", "mpnb", "first", "spawn", 1 / 10),
+    ("epoch", "mpnb", "memory", "spawn", 1 / 4),
+    ("epoch", "spares", "median", "fork", 2),
+    ("epoch", "spares", "median", "spawn", 1 / 10),
+    ("run_all", "mpnb", "median", "fork", 1.4),
+    ("run_all", "spares", "median", "fork", 2.5),
+    ("array", "mpnb", "median", "spawn", 1 / 10),
+    ("array", "mpnb", "memory", "spawn", 1 / 10),
+    ("paths", "mpnb", "median", "spawn", 1),
+    ("paths", "mpnb", "median", "fork", 2.5),
+    ("paths", "spares", "median", "fork", 2.5),
+    ("pause", "spares", "median", "spawn", 1 / 10),
+    ("pool", "mpnb", "median", "spawn", 1 / 25),
+    ("pool", "mpnb", "median", "loky", 1 / 25),
+    ("pool", "mpnb", "median", "fork", 2),
+    ("pool", "spares", "median", "fork", 3),
+    ("pool", "spares", "median", "spawn", 1 / 10),
+    ("tiny", "mpnb", "median", "spawn", 1.25),
+    ("tiny", "mpnb", "median", "loky", 1 / 2),
+    ("global", "mpnb", "median", "loky", 1 / 25),
 ]

@@ -71,7 +71,7 @@ class Scheduler(TaskQueue):
         __tracebackhide__ = True
         arguments = self._shared_initializer(), self.group.kind == "executor"
         process = self._make_process(target=serve, args=arguments)
-        details: Any = {"variables": self.variables, "frees_memory": bool(self.tasks_per_worker)}
+        details = {"variables": self.variables, "frees_memory": bool(self.tasks_per_worker)}
         start.enlist(process, self.group, index, with_channel=True, **details)
         process.start()
         self.on_process(index, process)
