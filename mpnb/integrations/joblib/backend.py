@@ -1,0 +1,121 @@
+"""The backend. It takes its number of workers, batch sizes and nesting from loky's."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from joblib import parallel as registry
+from joblib.parallel import FallbackToBackend, LokyBackend, SequentialBackend
+
+from mpnb.base.options import options
+from mpnb.base.patching import patcher
+from mpnb.integrations.joblib import workers
+from mpnb.integrations.joblib.calls import Outcome, ParallelCall
+from mpnb.integrations.joblib.memmaps import Memmaps
+from mpnb.serialize.calls import Reduction
+
+NAME = "mpnb"
+_IDLE_SECONDS = 300  # As loky's.
+
+
+def _is_on() -> bool:
+    return options.joblib and NAME in registry.BACKENDS
+
+
+class MpnbBackend(LokyBackend):  # type: ignore[misc]
+    parallel: Any = None
+    _call: ParallelCall | None = None
+
+    def __new__(cls, **arguments: Any) -> Any:
+        return super().__new__(cls) if _is_on() else LokyBackend(**arguments)
+
+    def __init__(self, **arguments: Any) -> None:
+        super().__init__(**arguments)
+        self._arguments = arguments
+
+    def _made_with(self) -> dict[str, Any]:
+        threads = self.inner_max_num_threads
+        return self._arguments | {
+            "nesting_level": self.nesting_level,
+            "inner_max_num_threads": threads,
+        }
+
+    def __reduce__(self) -> Reduction:
+        """What is saved must not need mpnb, and loky's is the same backend but for its workers."""
+        return copy.copy, (LokyBackend(**self._made_with()),)
+
+    def configure(self, n_jobs: int = 1, parallel: Any = None, **given: Any) -> int:
+        # One that `parallel_config` holds may serve several calls at once, so each gets its own.
+        if not _is_on() or self.parallel not in (None, parallel):
+            raise FallbackToBackend(type(self)(**self._made_with()))
+        if (size := int(self.effective_n_jobs(n_jobs))) == 1:
+            raise FallbackToBackend(SequentialBackend(nesting_level=self.nesting_level))
+        self.parallel, self._size, self._given = parallel, size, self._arguments | given
+        if "timeout" in self._given:
+            raise ValueError("Give `timeout` to Parallel, or `idle_worker_timeout` to the backend.")
+        return size
+
+    def _thread_limits(self) -> dict[str, str]:
+        variables: dict[str, str] = self._prepare_worker_env(n_jobs=self._size)
+        if options.threads_per_worker and self.inner_max_num_threads is None:
+            variables |= dict.fromkeys(self.MAX_NUM_THREADS_VARS, str(options.threads_per_worker))
+        return variables
+
+    def start_call(self) -> None:
+        given = self._given
+        wanted = workers.Wanted(
+            self._size, self._thread_limits(), given.get("initializer"), given.get("initargs", ())
+        )
+        memmaps = Memmaps(given["max_nbytes"], given["mmap_mode"], given["temp_folder"])
+        if (idle := given.get("idle_worker_timeout")) is None:
+            idle = _IDLE_SECONDS
+        nested, _ = self.get_nested_backend()
+        self._call = ParallelCall(self.parallel, wanted, memmaps, nested, idle)
+
+    def submit(self, func: Any, callback: Callable[[Outcome], object]) -> None:
+        __tracebackhide__ = True
+        if call := self._call:
+            call.submit(func.items, callback)
+
+    apply_async = submit  # Its name before joblib 1.5.
+
+    @contextlib.contextmanager
+    def retrieval_context(self) -> Iterator[None]:
+        __tracebackhide__ = True
+        if self._call:
+            self._call.retrieve()
+        yield
+
+    def retrieve_result_callback(self, out: Outcome) -> Any:
+        __tracebackhide__ = True
+        if not out.succeeded:
+            raise out.value
+        return out.value
+
+    def stop_call(self) -> None:
+        call, self._call = self._call, None
+        if call:
+            call.end()
+
+    def abort_everything(self, ensure_ready: bool = True) -> None:
+        self.stop_call()
+
+    def terminate(self) -> None:
+        self.reset_batch_stats()
+
+
+def register() -> None:
+    """A default that the user has registered stays."""
+
+    def undo() -> None:
+        registry.BACKENDS.pop(NAME, None)
+        if registry.DEFAULT_BACKEND == NAME:
+            registry.DEFAULT_BACKEND = "loky"
+        workers.dismiss()
+
+    is_loky = registry.BACKENDS[registry.DEFAULT_BACKEND] is LokyBackend
+    registry.register_parallel_backend(NAME, MpnbBackend, make_default=is_loky)
+    patcher.record("joblib's default backend", undo)

@@ -1,0 +1,109 @@
+"""A worker's side: thread limits, nested calls, and fresh globals for each batch."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from joblib.parallel import parallel_config
+
+from mpnb.integrations.joblib import memmaps
+from mpnb.pools import worker_loop
+from mpnb.serialize import arrays, reducers
+from mpnb.serialize.base_pickler import BasePickler
+from mpnb.serialize.calls import Reduction
+from mpnb.state import settings
+from mpnb.state.modules.updates import Update
+from mpnb.state.receiver import Manifest, receiver
+from mpnb.workers.environment import native_thread_pools
+
+_VARIABLES = {
+    "openmp": "OMP_NUM_THREADS",
+    "openblas": "OPENBLAS_NUM_THREADS",
+    "mkl": "MKL_NUM_THREADS",
+    "blis": "BLIS_NUM_THREADS",
+}
+
+
+class Runner:
+    """Calls one item. `nested` is the backend for any `Parallel` inside it."""
+
+    def __init__(self, nested: Any, arguments: memmaps.Memmaps | None = None) -> None:
+        self.nested, self.memmaps = nested, arguments
+
+    def __call__(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        __tracebackhide__ = True
+        if not _batches:  # In the kernel.
+            with parallel_config(backend=self.nested, n_jobs=None):
+                return function(*args, **kwargs)
+        if _batches[0].nested is not self.nested:  # Once, as it costs more than a tiny item.
+            _batches[0].nest(self.nested)
+        return function(*args, **kwargs)
+
+
+def _reduce_runner(pickler: BasePickler, runner: Runner) -> Reduction:
+    """It comes first in a task, and gives the rest of the pickle joblib's rules."""
+    pickler.hands_over = False  # A tensor is copied, as loky copies it.
+    if runner.memmaps:
+        pickler.array_reducer = runner.memmaps.reduce
+    return Runner, (runner.nested,)
+
+
+reducers.extend({f"{__name__}.Runner": _reduce_runner})
+
+
+class _Batches:
+    """loky pickles the globals with each batch, so no batch sees what another did to them."""
+
+    def __init__(self) -> None:
+        self.nested: Any = None
+        self._manifest: Manifest | None = None
+        self._undo = contextlib.ExitStack()
+
+    def nest(self, backend: Any) -> None:
+        self.nested = backend
+        self._undo.enter_context(parallel_config(backend=backend, n_jobs=None))
+
+    @contextlib.contextmanager
+    def around(self, manifest: Manifest | None) -> Iterator[Manifest | None]:
+        self._manifest, self.nested = manifest or self._manifest, None
+        with receiver.for_one_task(lambda root: type(root) is Update), self._undo:
+            yield self._manifest
+
+
+_batches: list[_Batches] = []
+
+
+def _limit_threads(variables: dict[str, str]) -> None:
+    """A worker that was started ahead has loaded its libraries without these variables."""
+    os.environ.update(variables)
+    counts = {name: int(text) for name, text in variables.items() if text.isdecimal() and int(text)}
+    if "numpy" in sys.modules:
+        for library in native_thread_pools().lib_controllers:
+            if count := counts.get(_VARIABLES.get(library.internal_api, "")):
+                library.set_num_threads(count)
+    for module, name in ("torch", "OMP_NUM_THREADS"), ("numexpr", "NUMEXPR_NUM_THREADS"):
+        if name in counts:
+            settings.when_imported(module, functools.partial(_set_threads, counts[name]))
+    if numba := sys.modules.get("numba"):
+        numba.config.reload_config()
+
+
+def _set_threads(count: int, library: Any) -> None:
+    library.set_num_threads(count)
+
+
+def initialize(
+    parent: int, variables: dict[str, str], initializer: Callable[..., object] | None, *given: Any
+) -> None:
+    if os.getpid() != parent:  # In single-process mode, this runs in the kernel.
+        _limit_threads(variables)
+        arrays.result_reducers[:] = [memmaps.reduce_result]
+        _batches[:] = [_Batches()]
+        worker_loop.around_task[:] = [_batches[0].around]
+    if initializer:
+        initializer(*given)
