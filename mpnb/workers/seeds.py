@@ -8,13 +8,14 @@ functions stay as they are: Numba and pickle know them by identity.
 from __future__ import annotations
 
 import _random
+import contextlib
 import ctypes
 import functools
 import hashlib
 import os
 import random
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
@@ -62,6 +63,16 @@ def deal() -> dict[str, int]:
         digest = hashlib.blake2b(b"%d " % _dealt[name] + state, digest_size=8).digest()
         seeds[name] = int.from_bytes(digest) >> 1
     return seeds
+
+
+@contextlib.contextmanager
+def unspent() -> Iterator[None]:
+    """Workers that start within it do not change the seeds of later ones."""
+    before = dict(_dealt)
+    try:
+        yield
+    finally:
+        _dealt.update(before)
 
 
 class _Seeding(_random.Random):
