@@ -13,10 +13,11 @@ from types import FrameType
 from typing import Any
 
 from mpnb.base.errors import message
-from mpnb.base.host import host, is_ours, place
+from mpnb.base.host import host, place
 from mpnb.state.receiver import asking_builtins
 from mpnb.workers import display, messaging, prompts
 from mpnb.workers.prompts import NoLine
+from mpnb.workers.tracebacks import is_plumbing
 
 # ipykernel puts IPython's subclass in its place, which reads the kernel's socket.
 _Pdb: Any = next(base for base in pdb.Pdb.__mro__ if base.__module__ == "pdb")
@@ -76,8 +77,8 @@ class _Debugger(_Pdb):  # type: ignore[misc]
     def get_stack(self, frame: FrameType | None, traceback: Any) -> tuple[list[Any], int]:
         """From the task down."""
         stack, index = super().get_stack(frame, traceback)
-        ours = [n for n, (each, _) in enumerate(stack[:index]) if is_ours(each.f_code.co_filename)]
-        first = max(ours, default=-1) + 1
+        above = [is_plumbing(each.f_code.co_filename) for each, _ in stack[:index]]
+        first = max((n + 1 for n, is_hidden in enumerate(above) if is_hidden), default=0)
         return stack[first:], index - first
 
     def set_continue(self) -> None:
@@ -85,11 +86,13 @@ class _Debugger(_Pdb):  # type: ignore[misc]
         super().set_continue()
 
     def user_return(self, frame: FrameType, value: object) -> None:
-        self._is_at_end = frame.f_back is None or is_ours(frame.f_back.f_code.co_filename)
+        self._is_at_end = frame.f_back is None or is_plumbing(frame.f_back.f_code.co_filename)
         super().user_return(frame, value)
         self._is_at_end = False
 
     def interaction(self, frame: FrameType, traceback: Any) -> None:
+        if self._goes_on:  # To a breakpoint that was set at the prompt.
+            self._terminal.stop = self._terminal.stop._replace(since=time.time())
         self._goes_on = False
         if host.in_worker:  # The user may name any global.
             host.main_namespace["__builtins__"] = asking_builtins()

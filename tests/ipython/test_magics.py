@@ -4,6 +4,7 @@ import re
 
 import pytest
 
+from tests.front_end import run
 from tests.kernel import METHODS, TIMEOUT
 
 COMMANDS = [
@@ -18,6 +19,7 @@ COMMANDS = [
     "doctor",
     "help",
 ]
+PLUMBING = r"mpnb[/\\]\w+[/\\]\w+\.py|pool\.py|hidden"
 
 
 def completions(kernel, code):
@@ -54,7 +56,16 @@ def test_errors_lead_to_the_latest_failure(kernel):
     first = kernel.fail("pool.map(parse, '1bc', 1)").traceback
     assert "run %mpnb debug" in first
     assert "return int(text)" in first
-    assert not re.search(r"\.py\b|hidden", first)
-    assert ".py" not in kernel.fail("%%single_process\npool.map(parse, 'z')").traceback
+    assert not re.search(PLUMBING, first)
+    in_kernel = kernel.fail("%%single_process\npool.map(parse, 'z')").traceback
+    assert not re.search(PLUMBING, in_kernel)
     second = kernel.fail("pool.map(parse, '1de', 1)").traceback
     assert "%mpnb debug" not in second
+    screen = run(kernel, "%mpnb debug", "p text * 2", "q")
+    assert re.search(
+        r"latest failure again in the kernel: parse\('d'\) from cell \d", screen.output
+    )
+    assert "'dd'" in screen.output
+    assert not re.search(PLUMBING, screen.traceback)
+    kernel.run("process = mp.Process(target=parse, args='f'); process.start(); process.join()")
+    assert "cannot be run again" in kernel.fail("%mpnb debug").error

@@ -31,7 +31,7 @@ def notebook(request):
 
 
 def test_it_shows_the_cell_and_the_task_goes_on(notebook):
-    typed = "p UNNAMED", "ll", "where", "n", "secret = -x", "n", "n"
+    typed = "p UNNAMED", "ll", "where", "n", "secret = -x", "return", "n"
     screen = run(notebook, MAP.format([2]), *typed)
     assert re.search(r"> cell \d+, line [45], in task\(\)", screen.output)
     assert "'not in the task'" in screen.output

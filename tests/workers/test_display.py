@@ -255,3 +255,28 @@ def test_magics_see_locals_and_globals(notebook):
 def test_a_magic_of_the_kernels_is_refused_by_name_and_line(notebook, magic):
     cell = notebook.fail(f"def task():\n    pass\n    {magic}\nin_worker(task)")
     assert re.match(rf"RuntimeError: {magic.split()[0]} \(cell \d+, line 3\)", cell.error)
+
+
+def test_a_reused_worker_does_it_all_again_and_keeps_no_figure():
+    pytest.importorskip("matplotlib")
+    pytest.importorskip("tqdm")
+    with Kernel() as kernel:
+        kernel.run(f'{PRELUDE}\n%config Mpnb.warm_start = "spares"')
+        kernel.run("""
+            import multiprocessing, matplotlib.pyplot as plt
+            from tqdm.auto import trange
+            def task(n):
+                plt.plot([n]); plt.show(); plt.figure()
+                list(trange(2, leave=False))
+                lines = !echo {n}{WORD}
+                display(lines[0].strip())
+                breakpoint()
+                return os.getpid()
+            pids = []
+        """)
+        for n in range(4):
+            kernel.wait_until_warm()
+            code = f"WORD = 'x{n}'\nwith mp.Pool(1) as pool: pids.append(pool.apply(task, [{n}]))"
+            screen = run(kernel, code, "c")
+            assert screen.lines[:2] == ["image/png", f"'{n}x{n}'"]
+        print(kernel.value("pids"), kernel.value("mpnb.status()['helpers']"))
