@@ -1,16 +1,20 @@
 """Runs the workloads, prints a Markdown report, and exits with 1 if a goal is missed."""
 
 import argparse
+import compileall
 import contextlib
 import importlib.util
 import statistics
 import sys
 import time
 
-from benchmarks import data, overhead, scaling
+import mpnb
+from benchmarks import data, joblib_calls, overhead, scaling
 from benchmarks.workloads import GOALS, OURS, POOL_TOOLS, POOLS, WORKLOADS
 from tests.kernel import METHODS, Kernel
 
+WORKLOADS |= joblib_calls.WORKLOADS
+GOALS += joblib_calls.GOALS
 READING_PAUSE = 5
 _TIMED = """
 import time
@@ -166,6 +170,7 @@ def main():
     parser.add_argument("--repeats", type=int, default=15)
     parser.add_argument("--plot", help="where to save a PNG of the times")
     arguments = parser.parse_args()
+    compileall.compile_dir(mpnb.__path__[0], quiet=1)  # As installing it does.
     results = {}
     for name in filter(arguments.only.__contains__, WORKLOADS):
         tools = [t for t in WORKLOADS[name].tools if t in arguments.tools and is_available(t)]

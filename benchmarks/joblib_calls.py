@@ -47,10 +47,10 @@ WORKLOADS = {
 }
 
 GOALS = [
-    ("joblib", "first", "loky", 1),
-    ("joblib", "median", "loky", 1),
-    ("joblib-tiny", "median", "loky", 1),
-    ("joblib-argument", "median", "loky", 1),
-    ("joblib-search", "first", "loky", 1),
-    ("joblib-search", "median", "loky", 1),
+    ("joblib", "mpnb", "first", "loky", 1),
+    ("joblib", "mpnb", "median", "loky", 1),
+    ("joblib-tiny", "mpnb", "median", "loky", 1),
+    ("joblib-argument", "mpnb", "median", "loky", 1),
+    ("joblib-search", "mpnb", "first", "loky", 1),
+    ("joblib-search", "mpnb", "median", "loky", 1),
 ]

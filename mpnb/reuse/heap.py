@@ -18,7 +18,7 @@ from types import FunctionType, ModuleType
 from typing import Any
 
 from mpnb.namespace import identity
-from mpnb.state.modules import buffers, changes, facets, marks
+from mpnb.state.modules import baseline, buffers, changes, facets, marks
 from mpnb.state.modules.buffers import Buffer
 from mpnb.state.modules.facets import Contents, Facet
 
@@ -41,11 +41,16 @@ class _Batch:
 
     def __init__(self, facet: Facet, owners: list[Any], saved: list[Any]) -> None:
         self.facet, self.owners, self.saved = facet, owners, saved
+        self._classes = list(map(type, owners))
         self.marker = facet.marker(owners)
         self.mark = self.marker()
 
     def is_unchanged(self) -> bool:
-        return self.marker() == self.mark
+        if self.marker() == self.mark:
+            return True
+        if not all(map(operator.is_, map(type, self.owners), self._classes)):
+            raise Irreversible("an object's class was replaced")
+        return False
 
     def part(self, indices: list[int], *, is_marked: bool = True) -> _Batch:
         owners, saved = [self.owners[n] for n in indices], [self.saved[n] for n in indices]
@@ -102,18 +107,16 @@ def _held_by_cache(cache: Any) -> list[Any]:
 
 
 class Heap:
-    def __init__(self, left_alone: Iterable[object], not_entered: Iterable[dict[Any, Any]]) -> None:
-        """`not_entered` are dicts that are put back, but whose values are never changed."""
+    def __init__(self, left_alone: Iterable[object]) -> None:
         self._read: dict[Facet, tuple[list[Any], list[Any]]] = collections.defaultdict(
             lambda: ([], [])
         )
         self._locks: list[Any] = []
         self._caches: list[Any] = []
         self._buffers: list[tuple[Any, Buffer, Contents, object]] = []
-        self._instances: list[Any] = []
         # Its entries are dropped by their objects' deaths, which may come after a roll-back.
         seen = {id(weakref.finalize._registry), *map(id, left_alone)}  # type: ignore[attr-defined]
-        for table in not_entered:
+        for table in baseline.tables():
             seen.add(id(table))
             self._save(table, facets.ITEMS)
         self._walk(seen)
@@ -124,7 +127,6 @@ class Heap:
             for start in range(0, len(owners), _BATCH)
         ]
         del self._read
-        self._classes = list(map(type, self._instances))
         self._held_locks = self._locked()
         self._misses = [cache.cache_info().misses for cache in self._caches]
         # Those that have changed once are likely to again, so they are compared one by one.
@@ -167,6 +169,8 @@ class Heap:
             return lambda module, below: below.append(identity.module_dict(module))
         if kind is _Cache:
             return self._visit_cache
+        if kind is baseline.Batch:  # They are many, and never change.
+            return None
         if any(kind is lock for lock in _LOCKS):
             return lambda lock, _: self._locks.append(lock)
         if some := _facets_of_instances(kind):
@@ -187,8 +191,6 @@ class Heap:
                 below += contents
             if type(contents) is dict:
                 below += contents.values()
-        if not type(owner).__flags__ & _IMMUTABLE_TYPE:
-            self._instances.append(owner)
 
     def _visit_function(self, function: Any, below: list[Any]) -> None:
         parts: Any = _FUNCTION_PARTS(function)
@@ -251,8 +253,6 @@ class Heap:
     def _check_c_state(self) -> None:
         if self._locked() != self._held_locks:
             raise Irreversible("a module's lock is still held")
-        if not all(map(operator.is_, map(type, self._instances), self._classes)):
-            raise Irreversible("an object's class was replaced")
         for owner, facet, digest, copy in self._buffers:
             if facet.read(owner) != digest:
                 if copy is None:

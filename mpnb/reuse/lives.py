@@ -24,7 +24,7 @@ from mpnb.serialize import paths
 from mpnb.serialize.pickler import PACKAGES
 from mpnb.state import settings
 from mpnb.state.containers import unpacked
-from mpnb.state.modules import baseline, facets
+from mpnb.state.modules import facets
 from mpnb.system import HUNG_UP, Channel, Handle, answer_nudges, as_descriptor
 from mpnb.workers import bootstrap, messaging, template
 from mpnb.workers.bootstrap import this_worker
@@ -84,7 +84,7 @@ class Checkpoint:
         settings.note_template()
         self._leftovers = Leftovers()
         with template.uncollected():
-            self._heap = Heap([vars(unpacked)], baseline.tables())
+            self._heap = Heap([vars(unpacked)])
         self._leftovers.measure(unpacked.held_bytes())
 
     def live(self, channel: Channel, sentinel: int) -> Reset | Retiring:

@@ -62,7 +62,7 @@ class Address(NamedTuple):
         return self._replace(steps=(*self.steps, (facet, key)))
 
 
-class _Batch:
+class Batch:
     """Objects that are checked together, at the speed of C."""
 
     def __init__(self, facet: Facet, owners: list[Any]) -> None:
@@ -80,7 +80,7 @@ class Package:
         # What its functions imported when they ran, with the names that those functions use.
         self.lazy_imports: dict[str, set[str]] = {}
         self.changed: dict[tuple[int, Facet], Any] = {}
-        self._batches: list[_Batch] = []
+        self._batches: list[Batch] = []
         self.unmarked: dict[Facet, list[Any]] = collections.defaultdict(list)
 
     def seal(self) -> None:
@@ -89,7 +89,7 @@ class Package:
             facet, owners = self.unmarked.popitem()
             size = _MODULES_IN_A_BATCH if facet is VARIABLES else _BATCH
             starts = range(0, len(owners), size)
-            self._batches += [_Batch(facet, owners[start : start + size]) for start in starts]
+            self._batches += [Batch(facet, owners[start : start + size]) for start in starts]
 
     def poll(self) -> list[tuple[Any, Facet]]:
         """Its objects that have been seen to change. They are read in full from then on."""
@@ -101,7 +101,7 @@ class Package:
             except RuntimeError:  # Another thread is changing one.
                 pass
             # Marked before they are read, so that a change in between shows the next time.
-            fresh = _Batch(facet, batch.owners)
+            fresh = Batch(facet, batch.owners)
             unchanged = (o for o in batch.owners if (id(o), facet) not in self.changed)
             dirty = {(id(o), facet): o for o in unchanged if differences(o, facet)}
             self.changed |= dirty
@@ -112,7 +112,7 @@ class Package:
         self.poll()
         self.changed = {key: owner for key, owner in self.changed.items() if key[0] not in ids}
         self._batches = [
-            _Batch(batch.facet, owners)
+            Batch(batch.facet, owners)
             for batch in self._batches
             if (owners := [owner for owner in batch.owners if id(owner) not in ids])
         ]
