@@ -18,7 +18,7 @@ from mpnb.namespace import ownership
 from mpnb.serialize.calls import Reduction
 from mpnb.state.payloads import pack_copy, unpack
 from mpnb.system import Handle
-from mpnb.workers import start, tracebacks, waiting
+from mpnb.workers import crash, start, tracebacks, waiting
 
 if TYPE_CHECKING:
     from multiprocessing.process import BaseProcess
@@ -72,6 +72,7 @@ class ThreadPopen:
             )
         except BaseException as error:
             _, text = tracebacks.describe(error)
+            crash.last_failure[:] = [crash.Failure(self._thread.name, None, crashed=False)]
             sys.stderr.write(f"Process {self._thread.name}:\n{text}")
         finally:
             self._end(exit_code)

@@ -188,7 +188,7 @@ def _close_handle(watchdog: Any) -> None:
 
 
 def _attach(torch: ModuleType) -> None:
-    from mpnb.pytorch import fetching, loaders, support  # Each of them imports torch.
+    from mpnb.pytorch import fetching, loaders, metering, support  # Each of them imports torch.
 
     reducers.extend(support.REDUCERS)
     reuse.checks.append(_gpu_in_use)
@@ -200,7 +200,8 @@ def _attach(torch: ModuleType) -> None:
     iterator = "_MultiProcessingDataLoaderIter"
     patcher.wrap(f"{data}.dataloader", f"{iterator}.__init__", loaders.init)
     iterator = "_SingleProcessDataLoaderIter"
-    patcher.wrap(f"{data}.dataloader", f"{iterator}._next_data", fetching.next_in_the_kernel)
+    patcher.wrap(f"{data}.dataloader", f"{iterator}.__init__", metering.init_without_workers)
+    patcher.wrap(f"{data}.dataloader", f"{iterator}._next_data", metering.next_without_workers)
     patcher.wrap(f"{data}._utils.fetch", "_MapDatasetFetcher.fetch", fetching.fetch_samples)
     patcher.wrap(f"{data}._utils.worker", "ExceptionWrapper.__init__", fetching.wrap_error)
     patcher.wrap("torch.storage", "TypedStorage._new_shared", fetching.allocate_batch)

@@ -18,7 +18,7 @@ from mpnb.ipython.numbering import cell_numbers
 from mpnb.ipython.origins import CellOrigin
 from mpnb.monitor.snapshot import start_method
 from mpnb.namespace.cells import Cell, record
-from mpnb.pools import partial, unheard
+from mpnb.pools import partial, progress, unheard
 from mpnb.pools.scheduler import schedulers
 from mpnb.serialize import blocks
 from mpnb.state import imports, sender
@@ -104,6 +104,7 @@ class Tracker:
                 if any(maps) and partial.NOTE not in getattr(error, "__notes__", ()):
                     journal.say(partial.NOTE)
             unheard.tell_all()
+            progress.leave_epochs()
             pump.before_cell_ends()
             self._end(running, succeeded=bool(result and result.success))
             if self.running:

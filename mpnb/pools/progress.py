@@ -12,7 +12,6 @@ from typing import Literal, NamedTuple
 
 from mpnb.base import journal
 from mpnb.base.host import host
-from mpnb.workers.group import Group
 from mpnb.workers.worker import Running, Worker
 
 _MAX_FINISHED, _MAX_STRIPS, _MAX_SPANS = 50, 256, 40
@@ -22,6 +21,13 @@ listed: dict[int, Progress] = {}  # Oldest first.
 _ids = itertools.count(1)
 if sys.platform != "win32":
     os.register_at_fork(after_in_child=listed.clear)
+
+
+def leave_epochs() -> None:
+    """As a cell ends, which may have broken out of a loop. One that goes on is held again."""
+    for job in list(listed.values()):
+        if job.unit == "batches" and not job.is_waited_for:
+            job.close()
 
 
 class Span(NamedTuple):
@@ -61,7 +67,7 @@ class Progress:
 
     unit: Literal["items", "batches"] = "items"
     id, kind, group = 0, "", ""
-    in_kernel = False
+    in_kernel = is_waited_for = was_stopped = False
     waiting_share: float | None = None
     slowest: tuple[tuple[float, str], ...] = ()
 
@@ -76,8 +82,8 @@ class Progress:
         self._holders = {id(self)}
         self._worked, self._since = 0.0, 0.0
 
-    def enlist(self, group: Group) -> None:
-        self.id, self.kind, self.group = self.id or next(_ids), group.kind, group.title
+    def enlist(self, kind: str, group: str) -> None:
+        self.id, self.kind, self.group = self.id or next(_ids), kind, group
         listed[self.id] = self
         if len(listed) > _MAX_FINISHED:
             finished = [job.id for job in list(listed.values()) if not job.is_running]

@@ -60,7 +60,7 @@ class Submitter:
         __tracebackhide__ = True
         job.is_lazy, job.opening = lazy, items.opening_of(function)
         if job.progress.id not in progress.listed:
-            job.progress.enlist(self.queue.group)
+            job.progress.enlist(self.queue.group.kind, self.queue.group.title)
         try:
             with self.lock:
                 job.in_kernel = job.progress.in_kernel = in_kernel = fallback_hooks.is_on()

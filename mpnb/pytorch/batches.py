@@ -14,12 +14,13 @@ from mpnb.base import threads
 from mpnb.base.errors import TransferError
 from mpnb.base.host import host
 from mpnb.pytorch import fetching
+from mpnb.pytorch.metering import Fetched, Meter
 from mpnb.serialize.calls import Reduction
 from mpnb.state.payloads import Payload, pack_result, unpack
 from mpnb.system import HUNG_UP, Channel, Handle
 from mpnb.workers import bootstrap
 from mpnb.workers.bootstrap import this_worker
-from mpnb.workers.slot import BUSY, IDLE
+from mpnb.workers.slot import BUSY, IDLE, NO_ITEM
 from mpnb.workers.worker import Worker
 
 
@@ -46,17 +47,18 @@ class Outbox:
 class Inbox(_Queue):
     """In the notebook: the batches of all the workers."""
 
-    def __init__(self) -> None:
-        self._arrived: queue.SimpleQueue[tuple[bytes, list[Handle]] | RuntimeError | None] = (
-            queue.SimpleQueue()
-        )
+    def __init__(self, meter: Meter) -> None:
+        self._arrived: queue.SimpleQueue[
+            tuple[Worker, bytes, list[Handle]] | RuntimeError | None
+        ] = queue.SimpleQueue()
+        self._meter = meter
         self.readers: list[threads.Thread] = []
 
     def listen(self, worker: Worker, channel: Channel, outbox: Outbox) -> None:
         def read() -> None:
             with contextlib.suppress(*HUNG_UP):
                 while True:
-                    self._arrived.put(channel.receive())
+                    self._arrived.put((worker, *channel.receive()))
             outbox.put(None)
             worker.wait()
             outbox.thread.join()
@@ -71,8 +73,11 @@ class Inbox(_Queue):
         match self._arrived.get(timeout=timeout):
             case RuntimeError() as error:
                 raise error
-            case data, handles:
-                return unpack(data, handles, "A batch")
+            case worker, data, handles:
+                reply, fetched = unpack(data, handles, "A batch")
+                if fetched:
+                    self._meter.note_fetched(worker, reply[0], Fetched(*fetched))
+                return reply
         return None, None
 
     def put(self, wake_up: object) -> None:
@@ -131,6 +136,8 @@ class WorkerEnd(_Queue):
 
     def __init__(self) -> None:
         self._outbox = Outbox(this_worker.work, _die)
+        slot, self._cpu = this_worker.slot, 0.0
+        slot.cpu_to_start = time.process_time() - slot.cpu_at_start
 
     def get(self, timeout: float | None = None) -> Any:
         slot = this_worker.slot
@@ -139,18 +146,24 @@ class WorkerEnd(_Queue):
             request = unpack(*this_worker.work.receive(), "The sampler's index")
         except EOFError:
             slot.closing, request = 1, None
-        slot.state, slot.since = BUSY, time.time()
+        slot.state, slot.since, slot.item, fetching.timed.slowest = BUSY, time.time(), 0, []
+        slot.cpu_between += time.process_time() - (self._cpu or time.process_time())
         return request
 
     def put(self, reply: tuple[Any, Any]) -> None:
         slot = this_worker.slot
-        slot.busy_seconds += time.time() - slot.since
-        slot.done += type(reply[0]) is int
-        slot.sample = b""
+        (number, batch), ended, self._cpu = reply, time.time(), time.process_time()
+        slot.busy_seconds += ended - slot.since
+        slot.done += type(number) is int
+        slot.sample, slot.input, slot.item = b"", b"", NO_ITEM
+        fetched, kind = None, type(batch).__name__
+        if type(number) is int and kind != "_IterableDatasetStopIteration":
+            fetched = slot.since, ended, kind == "ExceptionWrapper", fetching.timed.slowest
         try:
-            payload = pack_result(reply, lambda: [("batch", reply[1])])
+            payload = pack_result((reply, fetched), lambda: [("batch", batch)])
         except TransferError:
-            payload = pack_result((reply[0], fetching.without_what_cannot_cross(reply[1])), "error")
+            reply = number, fetching.without_what_cannot_cross(batch)
+            payload = pack_result((reply, fetched), "error")
         bootstrap.flush()
         self._outbox.put(payload)
 

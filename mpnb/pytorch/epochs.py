@@ -12,6 +12,7 @@ from mpnb.system import machine
 from mpnb.workers.worker import Worker
 
 _NOTICEABLE_SECONDS = 0.5
+_LONG_WAIT, _LONG_WAIT_SO_FAR, _SLOW_BATCH = 2.0, 20.0, 0.01  # Seconds.
 _NOTICEABLE_GROWTH = 8 << 20
 
 
@@ -23,14 +24,20 @@ class History:
     epochs: int = 0
     waited: float = 0.0
     fetching: float = 0.0
+    overhead: float = 0.0
     memory: list[int] = field(default_factory=list)
 
-    def note_times(self, waited: float, fetching: float) -> None:
+    def note_times(self, waited: float, fetching: float, cpu: float) -> None:
+        """`cpu` went on starting workers and passing batches.
+
+        A wait beyond that is for a free core, and would have been as long without workers.
+        """
+        self.overhead += min(waited, cpu)
         self.epochs += 1
         self.waited += waited
         self.fetching += fetching
         margin = _NOTICEABLE_SECONDS * (4 if self.epochs == 1 else 1)  # One epoch can be bad luck.
-        if self.waited > 2 * self.fetching + margin:
+        if self.overhead > 2 * self.fetching + margin:
             text = (
                 f"The loop waited {self.waited:.1f} s for workers that spent only "
                 f"{self.fetching:.1f} s loading {self.name}."
@@ -55,6 +62,56 @@ class History:
 
 
 history_of = functools.lru_cache(maxsize=64)(History)
+
+
+@dataclass
+class Pace:
+    """Of one loader in one cell, leaving out each epoch's first batch."""
+
+    name: str
+    cell: int | None
+    batches: int = 0
+    waited: float = 0.0
+    looped: float = 0.0
+    loading: float = 0.0
+
+    def note(self, waited: float, looped: float) -> None:
+        self.batches += 1
+        self.waited += waited
+        self.looped += looped
+
+    def judge(
+        self,
+        variable: str | None,
+        workers: int,
+        slowest: tuple[tuple[float, str], ...],
+        *,
+        is_over: bool,
+    ) -> None:
+        if self.waited < (_LONG_WAIT if is_over else _LONG_WAIT_SO_FAR):
+            return
+        share, each = self.waited / (self.waited + self.looped), self.waited / self.batches
+        # More workers help only if those that there are were loading for all that time.
+        if (
+            share > 0.5
+            and each > _SLOW_BATCH
+            and self.loading > 0.7 * self.waited * max(1, workers)
+        ):
+            text = (
+                f"The loop spent {share:.0%} of its time waiting for {self.name}, "
+                f"{each * 1000:.0f} ms for each batch, with num_workers={workers}."
+            )
+            if slowest:
+                text += f" The slowest was {slowest[0][1]}, at {slowest[0][0] * 1000:.0f} ms."
+            fix = (
+                f"%mpnb tune {variable or 'LOADER'} finds the best num_workers; "
+                "or do less in __getitem__, by preparing or caching the samples"
+            )
+            journal.finding("loader_is_bottleneck", text, fix, about=self.name)
+        self.batches, self.waited, self.looped, self.loading = 0, 0.0, 0.0, 0.0
+
+
+pace_of = functools.lru_cache(maxsize=64)(Pace)
 
 
 def note_device_tensors(paths: list[str]) -> None:

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import bisect
 import reprlib
 import sys
+import threading
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -13,9 +16,19 @@ from mpnb.base import journal, log
 from mpnb.base.errors import TransferError, one_line
 from mpnb.base.options import options
 from mpnb.base.patching import Stock
-from mpnb.pytorch import storages
-from mpnb.workers import crash, tracebacks
+from mpnb.pytorch import naming, storages
+from mpnb.workers import crash, inputs, tracebacks
 from mpnb.workers.bootstrap import this_worker
+from mpnb.workers.slot import encode
+
+_SLOW, _SLOWEST = 0.001, 5  # Samples that take fewer seconds are not listed.
+
+
+class _Timed(threading.local):
+    slowest: list[tuple[float, str]] | None = None  # Of the batch that is being read, if wanted.
+
+
+timed = _Timed()
 
 
 class NothingLeft:
@@ -49,41 +62,74 @@ def _read_patiently(dataset: Any, key: object, failures: list[Any]) -> list[obje
             if not options.skip_bad_samples or isinstance(crash.describe(error)[0], TransferError):
                 raise
             failures.append(torch._utils.ExceptionWrapper(where="in every sample of the dataset"))
-            text = (
-                f"Sample {_key_text(key).decode(errors='replace')} was left out: {one_line(error)}"
-            )
+            text = f"S{naming.sample_text(dataset, key)[1:]} was left out: {one_line(error)}"
             print(f"mpnb: {text}", file=sys.stderr)
             fix = "mend or remove the sample; %config Mpnb.skip_bad_samples = False raises instead"
-            journal.finding("sample_skipped", text, fix, about=type(dataset).__name__, show=False)
+            about = type(naming.underneath(dataset, key)[0]).__name__
+            journal.finding("sample_skipped", text, fix, about=about, show=False)
     return []
+
+
+def _note_time(slowest: list[tuple[float, str]], seconds: float, dataset: Any, key: object) -> None:
+    if len(slowest) < _SLOWEST or seconds > slowest[0][0]:
+        bisect.insort(slowest, (seconds, naming.sample_text(dataset, key)))
+        del slowest[:-_SLOWEST]
+
+
+def _read_together(stock: Stock, fetcher: Any, index: Any) -> Any:
+    __tracebackhide__ = True
+    text = naming.sample_text(fetcher.dataset, index)
+    if this_worker.kind == "loader":
+        this_worker.slot.sample = (b"in " + _key_text(index))[:127]
+        this_worker.slot.input = encode(text)
+    try:
+        return stock(fetcher, index)
+    except Exception as error:
+        _blame(error, text)
+        raise
+
+
+def _blame(error: Exception, text: str) -> None:
+    """A worker's error gets its note in the notebook: torch would put it in the message."""
+    if this_worker.kind == "loader":
+        this_worker.slot.input = encode(text)
+    else:
+        inputs.add_note(error, f"The input was {text}")
 
 
 def fetch_samples(stock: Stock, fetcher: Any, index: Any) -> Any:
     __tracebackhide__ = True
     slot = this_worker.slot if this_worker.kind == "loader" else None
     patient = options.sample_retries or options.skip_bad_samples
-    dataset = fetcher.dataset
-    if slot is None and not patient:
+    dataset, slowest = fetcher.dataset, timed.slowest
+    if slot is None and slowest is None and not patient:
         return stock(fetcher, index)
     if fetcher.auto_collation and not _reads_one_by_one(dataset):
-        if slot is not None:
-            slot.sample = (b"in " + _key_text(index))[:127]
         if not patient:
-            return stock(fetcher, index)
+            return _read_together(stock, fetcher, index)
         with log.ignoring(Exception, doing="reading a batch, which is now read sample by sample"):
-            return stock(fetcher, index)
-    samples, failures = [], list[Any]()
+            return _read_together(stock, fetcher, index)
+    samples, failures, clock = [], list[Any](), time.perf_counter
+    is_subset, began = isinstance(dataset, torch.utils.data.Subset), clock()
     for key in index if fetcher.auto_collation else [index]:
         if slot is not None:
             slot.sample = _key_text(key)
-        if patient:
-            samples += _read_patiently(dataset, key, failures)
-        else:
-            samples.append(dataset[key])
+            slot.input = encode(naming.sample_text(dataset, key)) if is_subset else b""
+        try:
+            if patient:
+                samples += _read_patiently(dataset, key, failures)
+            else:
+                samples.append(dataset[key])
+        except Exception as error:
+            _blame(error, naming.sample_text(dataset, key))
+            raise
+        if (now := clock()) - began > _SLOW and slowest is not None:
+            _note_time(slowest, now - began, dataset, key)
+        began = now
     if failures and not samples:
         return NothingLeft(failures[-1])
     if slot is not None:
-        slot.sample = b""
+        slot.sample = slot.input = b""
     return fetcher.collate_fn(samples if fetcher.auto_collation else samples[0])
 
 
@@ -108,6 +154,7 @@ def wrap_error(stock: Stock, wrapper: Any, exc_info: Any = None, *args: Any, **k
     if this_worker.kind == "loader" and error is not None:
         error, wrapper.exc_msg = crash.describe(error)
         wrapper.exc_type, wrapper.error = type(error), error
+        wrapper.input = this_worker.slot.input.decode(errors="replace")
 
 
 def without_what_cannot_cross(data: Any) -> Any:
@@ -121,6 +168,16 @@ def without_what_cannot_cross(data: Any) -> Any:
 
 def raise_from_worker(wrapper: Any) -> None:
     """As torch does, unless torch would turn it into a `RuntimeError`, or it is mpnb's own."""
+    __tracebackhide__ = True
+    try:
+        _raise_wrapped(wrapper)
+    except Exception as error:
+        if text := getattr(wrapper, "input", None):
+            inputs.add_note(error, f"The input was {text}")
+        raise
+
+
+def _raise_wrapped(wrapper: Any) -> None:
     __tracebackhide__ = True
     error: Any = getattr(wrapper, "error", None)
     if isinstance(error, TransferError):
@@ -136,12 +193,6 @@ def raise_from_worker(wrapper: Any) -> None:
 def apply_thread_setting() -> None:
     if options.threads_per_worker:
         torch.set_num_threads(options.threads_per_worker)
-
-
-def next_in_the_kernel(stock: Stock, iterator: Any) -> Any:
-    """With `num_workers=0`, samples are skipped too."""
-    __tracebackhide__ = True
-    return next_with_something_left(iterator, lambda: stock(iterator))
 
 
 def next_with_something_left(iterator: Any, next_batch: Callable[[], object]) -> Any:

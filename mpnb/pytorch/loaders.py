@@ -11,6 +11,7 @@ import functools
 import inspect
 import queue
 import time
+import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -25,6 +26,7 @@ from mpnb.namespace.bytecode import Reads
 from mpnb.namespace.cells import record
 from mpnb.pytorch import batches, epochs, fetching, persistence
 from mpnb.pytorch.kernel_loading import KernelLoading
+from mpnb.pytorch.metering import Meter
 from mpnb.serialize.inspection import survey
 from mpnb.system import Channel
 from mpnb.workers import crash, start, why
@@ -46,8 +48,8 @@ why.PARTS[dataloader.DataLoader] = persistence.parts_of
 class _Context:
     """What the iterator takes for a multiprocessing context."""
 
-    def __init__(self, real: Any, group: Group) -> None:
-        self._real, self.group = real, group
+    def __init__(self, real: Any, group: Group, meter: Meter) -> None:
+        self._real, self.group, self._meter = real, group, meter
         self.inbox: batches.Inbox | None = None
         self.requests: list[batches.Requests] = []
         self.sent: dict[int, Any] = {}  # The indices of each batch that has not been yielded.
@@ -55,7 +57,7 @@ class _Context:
 
     def Queue(self) -> Any:
         if self.inbox is None:
-            self.inbox = batches.Inbox()
+            self.inbox = batches.Inbox(self._meter)
             return self.inbox
         self.requests.append(batches.Requests(self.sent))
         return self.requests[-1]
@@ -93,6 +95,7 @@ class _Context:
     def _connect(self, worker: Worker, channel: Channel) -> None:
         assert self.inbox
         requests = self.requests[-1]
+        self._meter.employ(worker)
         requests.worker, requests.outbox = worker, batches.Outbox(channel, self.inbox.fail)
         self.inbox.listen(worker, channel, requests.outbox)
 
@@ -137,6 +140,7 @@ class MonitoredIterator:
         self._shutdown = True  # Until there is something to shut down.
         if switch.is_on():
             dataloader._BaseDataLoaderIter.__init__(self, loader)
+            self._meter.new_epoch(loader, None)
             self._workers = list[Any]()
             self._loading = KernelLoading(self, self._init)
             dataloader._BaseDataLoaderIter._reset(self, loader, first_iter=True)
@@ -144,7 +148,11 @@ class MonitoredIterator:
         began, real = time.perf_counter(), loader.multiprocessing_context or torch.multiprocessing
         record.note_workers_started()
         group = Group("loader", loader.num_workers, real.get_start_method())
-        self._context = context = _Context(real, group)
+        if self._meter.variable:
+            group.title += f" ({self._meter.variable})"
+        self._meter.new_epoch(loader, group.title)
+        self._context = context = _Context(real, group, self._meter)
+        cpu = time.thread_time()
         self._history = epochs.history_of(type(loader.dataset).__name__)
         # A start that happens once is no reason to do without workers.
         self._is_one_off = not self._history.epochs or (
@@ -167,6 +175,11 @@ class MonitoredIterator:
         self._worker_pids_set = False
         self._began, self._fetched_before = began, 0.0
         self._waited = 0.0 if self._is_one_off else time.perf_counter() - began
+        self._cpu = 0.0 if self._is_one_off else time.thread_time() - cpu
+        self._workers_cpu_before = 0.0
+        self._meter.note_start(time.perf_counter() - began, [])
+        for worker in context.workers:
+            worker.can_hand_over = functools.partial(_can_hand_over, weakref.ref(self))
 
     def _reset(self: Any, loader: DataLoader, first_iter: bool = False) -> None:
         __tracebackhide__ = True
@@ -175,6 +188,7 @@ class MonitoredIterator:
             self._begin(self._stock_init, loader)
         elif self._loading:
             dataloader._BaseDataLoaderIter._reset(self, loader, first_iter)
+            self._meter.new_epoch(loader, None)
             self._left = {}
             self._loading.new_epoch()
         else:
@@ -182,12 +196,16 @@ class MonitoredIterator:
                 self._held.warn_if_stale(loader)
             self._context.sent.clear()
             self._began = time.perf_counter()
+            if not first_iter:
+                self._meter.new_epoch(loader, self._context.group.title)
             try:
                 super()._reset(loader, first_iter)  # type: ignore[misc]
+                if not first_iter:
+                    self._meter.note_start(time.perf_counter() - self._began, self._context.workers)
             except _HandOver:
                 self._reset(loader)
             except KeyboardInterrupt:
-                self._abort("it was interrupted")
+                self._abort("it was interrupted", "interrupt")
                 raise
 
     def _abort(self: Any, reason: str, ended_by: str = "terminate") -> None:
@@ -199,7 +217,9 @@ class MonitoredIterator:
 
     def _next_data(self: Any) -> Any:
         __tracebackhide__ = True
-        return fetching.next_with_something_left(self, self._next_batch)
+        return self._meter.next(
+            functools.partial(fetching.next_with_something_left, self, self._next_batch)
+        )
 
     def _next_batch(self: Any) -> Any:
         __tracebackhide__ = True
@@ -210,7 +230,7 @@ class MonitoredIterator:
                 f"This DataLoader iterator cannot go on, as {self._broken}. "
                 "Iterate over the loader again."
             )
-        began = time.perf_counter()
+        began, cpu = time.perf_counter(), time.thread_time()
         starting = self._is_one_off and any(w.slot.state == STARTING for w in self._context.workers)
         try:
             self._check_switch()
@@ -218,10 +238,12 @@ class MonitoredIterator:
         except _HandOver:
             self._hand_over()
         except KeyboardInterrupt:
-            self._abort("it was interrupted")
+            self._abort("it was interrupted", "interrupt")
             raise
         finally:
-            self._waited += 0 if starting else time.perf_counter() - began
+            if not starting:
+                self._waited += time.perf_counter() - began
+                self._cpu += time.thread_time() - cpu
             if not self._task_info and not self._broken:
                 self._end_epoch()
         return self._next_in_kernel()
@@ -229,10 +251,15 @@ class MonitoredIterator:
     def _end_epoch(self: Any) -> None:
         workers = self._context.workers
         fetched = sum(worker.slot.busy_seconds for worker in workers)
-        if fetched == self._fetched_before or host.in_worker:
+        if fetched == self._fetched_before or not self._meter.is_shown:
             return
-        self._history.note_times(self._waited, fetched - self._fetched_before)
-        self._waited, self._fetched_before = 0.0, fetched
+        theirs = max(
+            w.slot.cpu_between + (0 if self._is_one_off else w.slot.cpu_to_start) for w in workers
+        )
+        cpu = self._cpu + theirs - self._workers_cpu_before
+        self._history.note_times(self._waited, fetched - self._fetched_before, cpu)
+        self._waited = self._cpu = 0.0
+        self._fetched_before, self._workers_cpu_before = fetched, theirs
         if self._persistent_workers or time.perf_counter() - self._began > 1:
             self._history.note_memory(workers)
         for worker in workers:
@@ -249,10 +276,10 @@ class MonitoredIterator:
         fetching.raise_from_worker(data)
 
     def _remember_failure(self: Any, indices: list[Any], *, crashed: bool) -> None:
+        again, name = None, f"a batch of {type(self._dataset).__name__}"
         if indices and self._dataset_kind == _DatasetKind.Map:
             again = functools.partial(KernelLoading(self, self._init).fetch, indices[-1])
-            name = f"a batch of {type(self._dataset).__name__}"
-            crash.last_failure[:] = [crash.Failure(name, again, crashed)]
+        crash.last_failure[:] = [crash.Failure(name, again, crashed, host.origin.cell)]
 
     def _try_get_data(self: Any, timeout: float = 1.0) -> tuple[bool, object]:
         __tracebackhide__ = True
@@ -277,7 +304,11 @@ class MonitoredIterator:
         for number, worker in enumerate(self._context.workers):
             if worker.ended.is_set() and (self._workers_status[number] or self._persistent_workers):
                 waiting = [n for n, info in self._task_info.items() if info == (number,)]
-                self._remember_failure([self._context.sent[n] for n in waiting[:1]], crashed=True)
+                if worker.ended_by == "stop":
+                    self._meter.note_stop()
+                else:
+                    lost = [self._context.sent[n] for n in waiting[:1]]
+                    self._remember_failure(lost, crashed=True)
                 self._abort("a worker died")
                 if start_error := worker.take_start_error():
                     raise start_error
@@ -293,16 +324,17 @@ class MonitoredIterator:
 
     # The fallback.
 
+    def _obstacle(self: Any) -> str | None:
+        if self._dataset_kind == _DatasetKind.Iterable:
+            return "an iterable dataset cannot be taken up in mid-stream"
+        if self._shares is None:
+            self._shares = self._reaches_shared_things()
+        return switch.SHARES if self._shares else None
+
     def _check_switch(self: Any) -> None:
         if not switch.is_on():
             return
-        if self._shares is None:
-            self._shares = self._reaches_shared_things()
-        if self._dataset_kind == _DatasetKind.Iterable:
-            reason = "an iterable dataset cannot be taken up in mid-stream"
-        elif self._shares:
-            reason = switch.SHARES
-        else:
+        if not (reason := self._obstacle()):
             raise _HandOver
         switch.leave_running(self._context.group.title, reason)
 
@@ -337,10 +369,20 @@ class MonitoredIterator:
         index, *loaded = (
             self._left.pop(next(iter(self._left))) if self._left else [self._next_index()]
         )
-        data = loaded[0] if loaded else self._loading.fetch(index)
-        if isinstance(data, torch._utils.ExceptionWrapper):
-            fetching.raise_from_worker(data)
+        try:
+            fetch = functools.partial(self._loading.fetch, index)
+            data = loaded[0] if loaded else self._meter.in_kernel(fetch)
+            if isinstance(data, torch._utils.ExceptionWrapper):
+                fetching.raise_from_worker(data)
+        except Exception as error:
+            if not isinstance(error, StopIteration):
+                self._remember_failure([index], crashed=False)
+            raise
         return _utils.pin_memory.pin_memory(data) if self._pin_memory else data
+
+
+def _can_hand_over(reference: weakref.ref[Any]) -> bool:
+    return (iterator := reference()) is not None and not iterator._obstacle()
 
 
 @functools.cache
@@ -367,4 +409,5 @@ def init(stock: Stock, iterator: Any, loader: DataLoader) -> None:
         return
     if not isinstance(iterator, MonitoredIterator):
         iterator.__class__ = _monitored(iterator.__class__)
+    iterator._meter = Meter(iterator, loader)
     iterator._begin(stock, loader)

@@ -24,6 +24,8 @@ class Slot(ctypes.Structure):
         ("input", ctypes.c_char * _TEXT),  # Empty where its parent can tell what it is.
         ("busy_seconds", ctypes.c_double),
         ("cpu_at_start", ctypes.c_double),
+        ("cpu_to_start", ctypes.c_double),  # A loader's, until it could take a batch.
+        ("cpu_between", ctypes.c_double),  # And since, on anything but loading.
         ("finished", ctypes.c_int64),  # It got to the end of its code, so it did not crash.
         ("exit_code", ctypes.c_int64),
         ("paused", ctypes.c_int64),  # At a debugger's prompt: it is neither stalled nor timed.

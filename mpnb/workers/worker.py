@@ -37,6 +37,7 @@ living: dict[int, Worker] = {}
 history: collections.deque[Worker] = collections.deque(maxlen=128)
 on_start: list[Callable[[Worker], object]] = []
 _ids = itertools.count(1)
+_inherited: list[Worker] = []
 
 _ENDINGS = {
     "stop": "stopped by the user", "hand-over": "handed over", "interrupt": "interrupted",
@@ -370,6 +371,7 @@ def end_all(workers: Iterable[Worker], reason: str, patience: float = 1.0) -> No
 
 def _forget_all() -> None:
     living.clear()
+    _inherited.extend(history)  # To free them would copy every page that they are on.
     history.clear()
     on_start.clear()
 

@@ -1,0 +1,174 @@
+"""An epoch as a job: its batches, the time that its loop waits, and its slowest samples."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import time
+import weakref
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from mpnb.base.host import host
+from mpnb.base.patching import Stock
+from mpnb.pools.progress import Progress
+from mpnb.pytorch import epochs, fetching, naming
+from mpnb.workers.worker import Running, Worker
+
+_SLOWEST = 5
+UNMETERED = "_mpnb_unmetered"  # An attribute of the loaders that `%mpnb tune` tries.
+
+
+class Fetched(NamedTuple):
+    """Comes with each batch from a worker."""
+
+    began: float
+    ended: float
+    failed: bool
+    slowest: list[tuple[float, str]]
+
+
+class Meter:
+    """One iterator's. A persistent loader has the same iterator for every epoch."""
+
+    def __init__(self, iterator: Any, loader: Any) -> None:
+        self.variable = naming.variable_of(loader)
+        self.name = self.variable or f"DataLoader({type(loader.dataset).__name__})"
+        self.is_shown = not (host.in_worker or hasattr(loader, UNMETERED))
+        self._num_workers = loader.num_workers
+        self._epoch = Progress(self.name)
+        self._waited = self._looped = self._returned_at = 0.0
+        weakref.finalize(iterator, self.leave).atexit = False
+
+    def new_epoch(self, loader: Any, title: str | None) -> None:
+        """With no `title` of a group of workers, the kernel loads."""
+        self.leave()
+        epoch = self._epoch = Progress(self.name)
+        epoch.unit, epoch.outcome, epoch.in_kernel = "batches", "stopped", title is None
+        with contextlib.suppress(Exception):
+            # To ask for an iterable dataset's length makes torch warn if it proves too small.
+            if not hasattr(loader, "_dataset_kind") or loader._dataset_kind == 0:
+                epoch.total = len(loader._index_sampler)
+        self._waited = self._looped = 0.0
+        self._returned_at, self._pace = 0.0, epochs.pace_of(self.name, host.origin.cell)
+        if self.is_shown:
+            epoch.enlist("loader", title or self.name)
+            epoch.begin()
+
+    def note_start(self, seconds: float, workers: list[Worker]) -> None:
+        self._waited += seconds
+        self._returned_at = time.perf_counter()
+        for worker in workers:
+            self.employ(worker)
+
+    def employ(self, worker: Worker) -> None:
+        worker.job, worker.subject = self._epoch.id, self.name
+        self._epoch.strip(worker)
+        if not worker.ended.is_set():
+            worker.running = functools.partial(_running, worker)
+
+    def note_fetched(self, worker: Worker | None, number: int, fetched: Fetched) -> None:
+        epoch, (began, ended, failed, slowest) = self._epoch, fetched
+        if began >= epoch.started:  # Not one that was read ahead for the epoch before.
+            epoch.strip(worker).add(began, ended, f"batch {number}", failed=failed)
+            self._pace.loading += ended - began
+            if slowest:
+                worst = {text: seconds for seconds, text in sorted([*epoch.slowest, *slowest])}
+                ranked = sorted(((seconds, text) for text, seconds in worst.items()), reverse=True)
+                epoch.slowest = tuple(ranked[:_SLOWEST])
+
+    def in_kernel(self, fetch: Callable[[], Any]) -> Any:
+        __tracebackhide__ = True
+        epoch, began, failed = self._epoch, time.time(), True
+        number = epoch.done + epoch.failed
+
+        def running() -> Running:
+            return Running(None, f"batch {number}", began, 0)
+
+        epoch.in_kernel = True
+        epoch.strip(None)
+        epoch.running_here.append(running)
+        outer, fetching.timed.slowest = fetching.timed.slowest, []
+        try:
+            batch, failed = fetch(), False
+            return batch
+        except StopIteration:
+            began = 0
+            raise
+        finally:
+            epoch.running_here.remove(running)
+            slowest, fetching.timed.slowest = fetching.timed.slowest or [], outer
+            self.note_fetched(None, number, Fetched(began, time.time(), failed, slowest))
+
+    def next(self, next_batch: Callable[[], Any]) -> Any:
+        __tracebackhide__ = True
+        epoch, began = self._epoch, time.perf_counter()
+        looped = began - self._returned_at if self._returned_at and epoch.is_running else 0
+        epoch.hold(epoch)
+        epoch.begin()
+        epoch.is_waited_for = True
+        try:
+            batch = next_batch()
+        except StopIteration:
+            epoch.outcome = "failed" if epoch.failed else "done"
+            epoch.total = epoch.done + epoch.failed
+            self._note_wait(began, looped)
+            self._judge(is_over=True)
+            epoch.close()
+            raise
+        except BaseException as error:
+            if isinstance(error, Exception) and not epoch.was_stopped:
+                epoch.failed, epoch.outcome = epoch.failed + 1, "failed"
+            epoch.close()
+            raise
+        finally:
+            epoch.is_waited_for = False
+        waited = self._note_wait(began, looped)
+        if epoch.done:  # The first waits for workers to start.
+            self._pace.note(waited, looped)
+            self._judge(is_over=False)
+        epoch.done += 1
+        return batch
+
+    def _note_wait(self, began: float, looped: float) -> float:
+        self._returned_at = time.perf_counter()
+        self._waited += (waited := self._returned_at - began)
+        self._looped += looped
+        self._epoch.waiting_share = self._waited / (self._waited + self._looped or 1)
+        return waited
+
+    def _judge(self, *, is_over: bool) -> None:
+        if self.is_shown and not (self._epoch.in_kernel and self._num_workers):
+            self._pace.judge(self.variable, self._num_workers, self._epoch.slowest, is_over=is_over)
+
+    def note_stop(self) -> None:
+        self._epoch.was_stopped = True
+
+    def leave(self) -> None:
+        self._epoch.close()
+
+
+def _running(worker: Worker) -> Running | None:
+    slot = worker.slot
+    if not slot.since:
+        return None
+    text = slot.input.decode(errors="replace") or (worker.sample and f"sample {worker.sample}")
+    return Running(None, text, slot.since, 0)
+
+
+def init_without_workers(stock: Stock, iterator: Any, loader: Any) -> None:
+    __tracebackhide__ = True
+    stock(iterator, loader)
+    if not host.in_worker:
+        iterator._mpnb_meter = Meter(iterator, loader)
+        iterator._mpnb_meter.new_epoch(loader, None)
+
+
+def next_without_workers(stock: Stock, iterator: Any) -> Any:
+    """With `num_workers=0`, samples are skipped and batches are counted too."""
+    __tracebackhide__ = True
+    fetch = functools.partial(stock, iterator)
+    if meter := vars(iterator).get("_mpnb_meter"):
+        fetch = functools.partial(meter.in_kernel, fetch)
+        return meter.next(functools.partial(fetching.next_with_something_left, iterator, fetch))
+    return fetching.next_with_something_left(iterator, fetch)

@@ -1,0 +1,151 @@
+"""`%mpnb tune`: times a loader with several numbers of workers.
+
+Its dataset and its sampler run only in other processes, so nothing in the notebook changes.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+import time
+import warnings
+from concurrent.futures import ProcessPoolExecutor
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils.data import DataLoader, IterableDataset
+
+from mpnb.base.errors import one_line
+from mpnb.fallback import switch
+from mpnb.pytorch.metering import UNMETERED
+from mpnb.system import machine
+from mpnb.workers import seeds
+
+_SECONDS, _BATCHES = 2.0, 200  # A trial ends at whichever comes first.
+_MOST_WORKERS = 16
+_CLOSE = 1.1  # A simpler setting wins unless it takes this many times as long.
+
+_parts: list[Any] = []  # In the worker that loads alone.
+
+
+class _Trial(NamedTuple):
+    workers: int
+    first: float  # Seconds until the first batch.
+    each: float  # And for each later one.
+
+    def epoch(self, batches: int, *, is_persistent: bool = False) -> float:
+        at_once = max(1, self.workers)
+        turn = self.each * at_once
+        first = min(self.first, turn) if is_persistent else self.first
+        return first + turn * (math.ceil(batches / at_once) - 1)
+
+
+def _time(options: dict[str, Any], indices: list[Any], workers: int) -> _Trial:
+    at_once = max(1, workers)
+    indices = list(itertools.islice(itertools.cycle(indices), _BATCHES + 2 * at_once))
+    order: dict[str, Any] = {"sampler": indices, "batch_size": None}
+    if (options := dict(options)).pop("is_batched"):
+        order = {"batch_sampler": indices}
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "This DataLoader will create")
+        loader = DataLoader(**options, **order, num_workers=workers, generator=torch.Generator())
+        setattr(loader, UNMETERED, True)
+        began = time.perf_counter()
+        batches = iter(loader)
+    arrivals: list[float] = []
+    try:
+        for _ in batches:
+            arrivals.append(time.perf_counter())
+            # Whole turns of all the workers, from when the last of them has started.
+            turns, rest = divmod(len(arrivals), at_once)
+            if not rest and turns > 2 and arrivals[-1] - arrivals[at_once - 1] > _SECONDS:
+                break
+    finally:
+        if abort := getattr(batches, "_abort", None):
+            abort("it has been timed")
+    timed = arrivals[min(at_once, len(arrivals)) - 1 :]
+    if len(timed) < 2:
+        raise RuntimeError("too few of its batches could be loaded")
+    return _Trial(workers, timed[0] - began, (timed[-1] - timed[0]) / (len(timed) - 1))
+
+
+def _hold(options: dict[str, Any], sampler: Any) -> None:
+    _parts[:] = options, sampler
+
+
+def load_without_workers(trials: int) -> tuple[_Trial | None, list[Any]]:
+    """Also draws batches for the other trials, so that none finds the same files in a cache."""
+    options, sampler = _parts
+    indices = list(itertools.islice(sampler, trials * _BATCHES))
+    return _time(options, indices, 0) if indices else None, indices
+
+
+def _trials(loader: DataLoader[Any], counts: list[int]) -> list[_Trial]:
+    names = "dataset", "collate_fn", "worker_init_fn"
+    options = {name: getattr(loader, name) for name in names}
+    options["is_batched"] = loader.batch_sampler is not None
+    context, given = loader.multiprocessing_context, (options, loader._index_sampler)
+    with ProcessPoolExecutor(1, context, _hold, given) as executor:
+        alone, indices = executor.submit(load_without_workers, len(counts) + 1).result()
+    if alone is None:
+        raise RuntimeError("it has no batches")
+    options |= {"multiprocessing_context": context, "pin_memory": loader.pin_memory}
+    step = len(indices) // (len(counts) + 1)
+    return [
+        alone,
+        *(_time(options, indices[n * step :], count) for n, count in enumerate(counts, 1)),
+    ]
+
+
+def _seconds(seconds: float) -> str:
+    return f"{seconds * 1000:.0f} ms" if seconds < 1 else f"{seconds:.1f} s"
+
+
+def _report(loader: DataLoader[Any], name: str, trials: list[_Trial]) -> str:
+    try:
+        batches, span = len(loader), "an epoch"
+    except TypeError:
+        batches, span = 1000, "1000 batches"
+    rows = [["num_workers", "first batch", "batches/s", span, "with persistent_workers", ""]]
+    settings = []
+    for trial in trials:
+        seconds = [trial.epoch(batches), trial.epoch(batches, is_persistent=True)]
+        settings += [(False, trial.workers, seconds[0])]
+        settings += [(True, trial.workers, seconds[1])] * bool(trial.workers)
+        rate = f"{1 / max(trial.each, 1e-9):,.1f}"
+        now = "(now)" * (trial.workers == loader.num_workers)
+        kept = _seconds(seconds[1]) if trial.workers else ""
+        rows.append(
+            [str(trial.workers), _seconds(trial.first), rate, _seconds(seconds[0]), kept, now]
+        )
+    least = min(seconds for *_, seconds in settings)
+    is_persistent, workers, _ = min(s for s in settings if s[2] <= _CLOSE * least + 0.05)
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    table = "\n".join("  ".join(map(str.rjust, row, widths)).rstrip() for row in rows)
+    best = f"num_workers={workers}" + ", persistent_workers=True" * is_persistent
+    return (
+        f"{table}\n\nTimes for {span} are estimates, for a loop that does nothing else.\n"
+        f"Best: {name} = DataLoader(..., {best})"
+    )
+
+
+def tune(loader: object, name: str) -> None:
+    if not isinstance(loader, DataLoader):
+        raise TypeError(f"%mpnb tune takes a DataLoader, and {name} is a {type(loader).__name__}.")
+    if isinstance(loader.dataset, IterableDataset):
+        raise ValueError(
+            f"{name} has an iterable dataset, which every worker reads anew. "
+            "Another num_workers could give other samples, so its times cannot be compared."
+        )
+    if switch.is_on():
+        raise ValueError("%mpnb tune needs workers. Run %mpnb single off first.")
+    cores = machine.cores()
+    tried = {min(count, _MOST_WORKERS) for count in (2, 4, cores // 2 or 1, cores)}
+    counts = sorted((tried | {loader.num_workers}) - {0})
+    print(f"Timing {name} with {', '.join(map(str, [0, *counts]))} workers...", flush=True)
+    try:
+        with seeds.unspent():
+            trials = _trials(loader, counts)
+    except Exception as error:
+        raise RuntimeError(f"{name} could not be timed: {one_line(error)}") from error
+    print(_report(loader, name, trials))
