@@ -81,6 +81,7 @@ class Finished:
                 self._left_out = True
                 return
             self._room -= size
+            piece = piece[:]  # The executor empties its list as it goes.
         self.pieces[index] = piece
 
     def cut_short(self, error: BaseException | None = None) -> None:

@@ -92,11 +92,8 @@ class Pace:
             return
         share, each = self.waited / (self.waited + self.looped), self.waited / self.batches
         # More workers help only if those that there are were loading for all that time.
-        if (
-            share > 0.5
-            and each > _SLOW_BATCH
-            and self.loading > 0.7 * self.waited * max(1, workers)
-        ):
+        were_busy = self.loading > self.waited * max(1, workers) / 2
+        if share > 0.5 and each > _SLOW_BATCH and were_busy:
             text = (
                 f"The loop spent {share:.0%} of its time waiting for {self.name}, "
                 f"{each * 1000:.0f} ms for each batch, with num_workers={workers}."

@@ -28,6 +28,16 @@ class Fetched(NamedTuple):
     slowest: list[tuple[float, str]]
 
 
+def _length(sampler: Any) -> int | None:
+    """Only of torch's own. Another's `__len__` may draw its batches, and use up random numbers."""
+    for part in sampler, getattr(sampler, "sampler", sampler):
+        if type(part).__module__.partition(".")[0] not in ("torch", "builtins", "numpy"):
+            return None
+    with contextlib.suppress(Exception):
+        return len(sampler)
+    return None
+
+
 class Meter:
     """One iterator's. A persistent loader has the same iterator for every epoch."""
 
@@ -45,10 +55,7 @@ class Meter:
         self.leave()
         epoch = self._epoch = Progress(self.name)
         epoch.unit, epoch.outcome, epoch.in_kernel = "batches", "stopped", title is None
-        with contextlib.suppress(Exception):
-            # To ask for an iterable dataset's length makes torch warn if it proves too small.
-            if not hasattr(loader, "_dataset_kind") or loader._dataset_kind == 0:
-                epoch.total = len(loader._index_sampler)
+        epoch.total = _length(loader._index_sampler)
         self._waited = self._looped = 0.0
         self._returned_at, self._pace = 0.0, epochs.pace_of(self.name, host.origin.cell)
         if self.is_shown:

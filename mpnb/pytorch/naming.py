@@ -5,7 +5,9 @@ from __future__ import annotations
 import contextlib
 import inspect
 import operator
+import sys
 from collections.abc import Iterator, Mapping
+from types import FrameType
 from typing import Any
 
 from torch.utils.data import Subset
@@ -32,6 +34,16 @@ def _names(loader: object, variables: Mapping[str, Any]) -> Iterator[str]:
                 yield from (f"{name}.{key}" for key, part in own if part is loader)
 
 
+def _local_name(loader: object, frame: FrameType) -> str | None:
+    """Before 3.13, `f_locals` is the dict that `locals()` gives, and it keeps the values alive."""
+    if not {"locals", "vars", "exec"}.isdisjoint(frame.f_code.co_names) or sys.gettrace():
+        return None
+    name = next(_names(loader, variables := frame.f_locals), None)
+    if type(variables) is dict:
+        variables.clear()
+    return name
+
+
 def variable_of(loader: object) -> str | None:
     """The notebook's name for it, or else that of the outermost function of the user's."""
     names = _names(loader, host.main_namespace)
@@ -42,7 +54,7 @@ def variable_of(loader: object) -> str | None:
         module = str(frame.f_globals.get("__name__")).partition(".")[0]
         is_function = frame.f_code.co_flags & inspect.CO_NEWLOCALS
         if is_function and (module == "__main__" or ownership.is_users(module)):
-            name = next(_names(loader, frame.f_locals), name)
+            name = _local_name(loader, frame) or name
     return name
 
 
