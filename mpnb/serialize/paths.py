@@ -14,6 +14,7 @@ from typing import Any
 from mpnb.base.errors import message, one_line
 from mpnb.base.host import host
 from mpnb.namespace import identity, serials
+from mpnb.serialize.locating import WRITABLE
 
 Roots = list[tuple[str, Any]]
 Naming = str | Callable[[], Roots]  # What the user calls a value, or its parts with their names.
@@ -160,6 +161,9 @@ def explain(error: Exception, culprit: Any, roots: Roots, downward: bool) -> Ref
         cause = None
     if isinstance(error, MemoryError) or getattr(error, "errno", 0) in (errno.ENOSPC, errno.ENOMEM):
         fix = f"free some memory or temporary disk space,\n{WITHOUT_WORKERS}"
+    elif cause == WRITABLE and (downward or not host.in_worker):
+        fix = "open a file for each worker, in a cell that starts with %%spawn_safe --setup,\n"
+        fix += WITHOUT_WORKERS
     elif "through inheritance" in str(error):
         fix = "make it a global or an argument of the process, or use a Manager's"
     elif not downward and host.in_worker:

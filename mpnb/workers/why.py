@@ -1,4 +1,4 @@
-"""`mpnb.why`: what would cross with an object, how large it is, and what cannot cross."""
+"""`mpnb.why`: what a worker would be sent with an object, its size, and what cannot be pickled."""
 
 from __future__ import annotations
 
@@ -44,8 +44,8 @@ class Report:
 
     def _headline(self) -> str:
         if self.problems:
-            return f"{self.subject} reaches something that cannot cross to a worker."
-        return f"{self.subject} can cross to a worker, with {size_text(self.bytes)} in all."
+            return f"{self.subject} reaches something that cannot be sent to a worker."
+        return f"{self.subject} can be sent to a worker, with {size_text(self.bytes)} in all."
 
     def _table(self) -> list[list[str]]:
         def texts(row: Row) -> list[str]:
@@ -102,7 +102,7 @@ def why(obj: Any, name: str | None = None) -> Report:
             continue
         value = variables[key]
         notes = {
-            "cannot cross": binding.refusal,
+            "cannot be pickled": binding.refusal,
             "made in each worker": binding.inherited or binding.rebuilt,
             "stays shared": binding.shares,
             "imported": type(value).__name__ == "module"
@@ -114,7 +114,7 @@ def why(obj: Any, name: str | None = None) -> Report:
         rows.append(Row(scripts.bare(key), paths.type_name(value), size, note))
         if binding.refusal and not binding.candidate:
             problems.append(binding.refusal)
-    rows.sort(key=lambda row: (row.note != "cannot cross", -row.bytes))
+    rows.sort(key=lambda row: (row.note != "cannot be pickled", -row.bytes))
     return Report(subject, rows, problems, *_modules())
 
 
