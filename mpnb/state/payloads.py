@@ -208,20 +208,17 @@ def _unpack_queue_item(
 _idle_picklers: list[PlainPickler] = []  # Any thread may need one, even in the middle of a pickle.
 
 
-def _pack_plain_item(value: object) -> bytes | None:
-    try:
-        pickler = _idle_picklers.pop()
-    except IndexError:
-        pickler = PlainPickler()
-    data = pickler.pack(value, _refer_in_queue_item)
-    _idle_picklers.append(pickler)
-    return None if data is None or dilled.reads_in(data) else data
-
-
 def pack_queue_item(value: object, protocol: int | None = None) -> bytes:
     """Plain data comes out as plain pickle, which a process without mpnb can read."""
-    if protocol is None and (plain := _pack_plain_item(value)):
-        return plain
+    if protocol is None:
+        try:
+            plain = _idle_picklers.pop()
+        except IndexError:
+            plain = PlainPickler()
+        quick = plain.pack(value, _refer_in_queue_item)
+        _idle_picklers.append(plain)
+        if quick and not dilled.reads_in(quick):
+            return quick
     pickler = QueuePickler(value, "item")
     pickler.protocol = protocol
     try:

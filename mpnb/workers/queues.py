@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import pickle
 import queue
@@ -16,6 +17,7 @@ from mpnb.base.patching import Stock
 from mpnb.serialize.calls import Reduction
 from mpnb.state.payloads import pack_queue_item
 from mpnb.system import connection_ready
+from mpnb.workers import stopping
 from mpnb.workers.bootstrap import this_worker
 from mpnb.workers.slot import BUSY, IDLE
 from mpnb.workers.worker import history, living
@@ -27,6 +29,8 @@ _PATIENCE = 0.25
 
 
 class Packed:
+    __slots__ = ("data",)
+
     def __init__(self, data: bytes) -> None:
         self.data = data
 
@@ -38,14 +42,17 @@ def dumps(
     stock: Stock, cls: type, value: object, protocol: int | None = None, *args: Any, **kwargs: Any
 ) -> Any:
     __tracebackhide__ = True
+    if type(value) is Packed:
+        return value.data
     if not cls.__module__.startswith("multiprocess"):  # Another engine's subclass.
         return stock(cls, value, protocol, *args, **kwargs)
-    return memoryview(value.data if type(value) is Packed else pack_queue_item(value, protocol))
+    return memoryview(pack_queue_item(value, protocol))
 
 
-def _is_stock(items: Any) -> bool:
-    start, on_error = type(items)._start_thread, type(items)._on_queue_feeder_error
-    return bool(start.__module__[:12] == on_error.__module__[:12] == "multiprocess")
+@functools.lru_cache(16)
+def _is_stock(kind: Any) -> bool:
+    methods = kind._start_thread, kind._on_queue_feeder_error
+    return all(method.__module__.startswith("multiprocess") for method in methods)
 
 
 _claimed_by: list[Origin | None] = [None]
@@ -65,12 +72,15 @@ def put(
 ) -> None:
     """Stock pickles later, in a thread: the item may have changed, and if it fails it is lost."""
     __tracebackhide__ = True
-    if _is_stock(items) and not items._closed:
+    if _is_stock(type(items)) and not items._closed:
         if not block and items.full():
             raise queue.Full
         obj = Packed(pack_queue_item(obj))
         _claim_output()
-    stock(items, obj, block, timeout)
+    if not host.in_worker and block and timeout is None and items.full():
+        stopping.in_slices(functools.partial(stock, items, obj, True), queue.Full)
+    else:
+        stock(items, obj, block, timeout)
 
 
 def _lost_process(reader: object) -> str | None:
@@ -96,6 +106,7 @@ def _wait_while_there_is_hope(reader: Connection) -> None:
         return
     misses = 0
     while not connection_ready(reader, _PATIENCE):
+        stopping.check()
         # A thread of the notebook's could still be the sender, so only give up if there is none.
         reason = None if threads.are_others_at_work() else _lost_process(reader)
         misses = misses + 1 if reason else 0
@@ -118,7 +129,12 @@ def get(stock: Stock, items: Any, *args: Any, **kwargs: Any) -> Any:
         return _while_idle(stock, items, *args, **kwargs)
     if not args and not kwargs and not getattr(items, "_closed", False):
         _wait_while_there_is_hope(items._reader)
-    return stock(items, *args, **kwargs)
+    try:
+        return stock(items, *args, **kwargs)
+    except queue.Empty:
+        if args[0] if args else kwargs.get("block", True):  # So that a loop of such waits ends too.
+            stopping.check()
+        raise
 
 
 def receive(stock: Stock, connection: Connection) -> Any:
