@@ -123,6 +123,14 @@ UNDER_FORK = {
         199_990_000,
         most=1.25,
     ),
+    "rows": Case(
+        "20,000 arguments that are rows of a matrix",
+        "import numpy as np\nmatrix = np.arange(20_000).repeat(100).reshape(-1, 100)\n"
+        "def task(row):\n    return int(row[0])"
+        + _MAP.format(items="matrix", total="sum(results)"),
+        199_990_000,
+        most=1.25,
+    ),
     "large_arrays": Case(
         "100 arguments that are arrays of 2 MB",
         "import numpy as np\narrays = [np.full(250_000, n) for n in range(100)]\n"

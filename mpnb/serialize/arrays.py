@@ -66,10 +66,23 @@ def reduce_array(pickler: BasePickler, array: ndarray) -> Reduction:
     return _reduce_state(pickler, array) if pickler.is_state else _reduce_message(pickler, array)
 
 
-def is_plain(array: ndarray) -> bool:
-    """Whether NumPy's own pickling will do in a message that has only such arrays."""
-    is_stock = type(array) is sys.modules["numpy"].ndarray and not result_reducers
-    return is_stock and array.base is None and array.nbytes < _MAPPED
+class PlainArrays:
+    """The arrays of one message, while NumPy's own pickling will do: none is large, or overlaps."""
+
+    def __init__(self) -> None:
+        self._ndarray = sys.modules["numpy"].ndarray
+        self._ends: dict[int, int] = {}  # Of the last view of each owner, by id. -1 for itself.
+
+    def admits(self, array: ndarray) -> bool:
+        if type(array) is not self._ndarray or array.nbytes >= _MAPPED or result_reducers:
+            return False
+        if (base := array.base) is None:
+            return self._ends.setdefault(id(array), -1) < 0
+        if type(base) is not self._ndarray or base.base is not None or not array.flags.forc:
+            return False
+        start, last_end = array.ctypes.data, self._ends.get(id(base), 0)
+        self._ends[id(base)] = start + array.nbytes
+        return bool(0 <= last_end <= start)  # As the rows of a matrix come.
 
 
 def reduce_mapped(pickler: BasePickler, array: ndarray) -> Reduction:

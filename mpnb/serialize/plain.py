@@ -27,10 +27,13 @@ class PlainPickler(ShallowPickler):
         self._kinds: set[int] = set()  # Found to be plain, in this message. By id.
         self._importable: dict[int, object] = {}  # Pickle checks that they still are.
         self._refer: Refer | None = None
+        self._arrays: arrays.PlainArrays | None = None
         super().__init__(SimpleNamespace(write=self._pieces.append))
 
     def reducer_override(self, value: Any) -> Any:
         kind = type(value)
+        if self._arrays and self._arrays.admits(value):
+            return NOT_IMPLEMENTED
         if id(kind) in self._kinds or id(value) in self._importable:
             return NOT_IMPLEMENTED
         if kind is FunctionType or kind is BuiltinFunctionType or issubclass(kind, type):
@@ -43,7 +46,11 @@ class PlainPickler(ShallowPickler):
         elif own is instances.reduce_hashable:
             if not instances.holds_only_atoms(value):
                 raise _NotPlain
-        elif own is not arrays.reduce_array or not arrays.is_plain(value):
+        elif own is arrays.reduce_array and not self._arrays:
+            self._arrays = arrays.PlainArrays()
+            if not self._arrays.admits(value):
+                raise _NotPlain
+        else:
             raise _NotPlain
         return NOT_IMPLEMENTED
 
@@ -62,7 +69,7 @@ class PlainPickler(ShallowPickler):
 
     def pack(self, value: object, refer: Refer | None = None) -> bytes | None:
         """`refer` finds a notebook's class in the receiver. None if the value is not plain."""
-        self._refer = refer
+        self._refer, self._arrays = refer, None
         try:
             self.dump(value)
             return b"".join(self._pieces)

@@ -130,7 +130,7 @@ class GlobalPickler(Pickler):
     def _long_container(self, value: Any) -> Call | None:
         key = id(value)
         if key not in self.met and not (self.dry or self.limit or self._is_update):
-            if not (packed := find_or_pack(value, self._are_unmet, self._knows)):
+            if not (packed := find_or_pack(value, self._are_unmet, self._modules.may_know_any)):
                 return None
             self._containers[key], parts = packed, packed.stand_in(self)
             self.met[key], self._stand_ins[key] = value, Call(operator.getitem, parts, -1)
@@ -146,7 +146,7 @@ class GlobalPickler(Pickler):
         others = [packed.places for packed in (*self._nested, *self.sent.nested)]
         tables: list[dict[int, Any]] = [self.met, self.sent.owners, *others]
         are_new = all(places.keys().isdisjoint(table.keys()) for table in tables)
-        return are_new and not any(map(self._knows, places))
+        return are_new and not self._modules.may_know_any(places)
 
     def _part(self, key: int) -> tuple[object, ...] | None:
         """A reference to a list, dict or set that is inside a long container."""

@@ -363,7 +363,8 @@ class GlobalsReceiver:
             for key, label in list(self.labels.items()):
                 if token in label.tokens and key not in self._loading:
                     self.load(key)
-            if identity.find(token) is None:
+            is_outdated = token in identity.unfilled and not self._loading
+            if is_outdated or identity.find(token) is None:
                 self.fetch([], [token])
             return identity.find(token)
 

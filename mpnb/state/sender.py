@@ -394,7 +394,8 @@ class GlobalsSender(SentGlobals):
     def _note_sent_value(self, name: str, value: object, pickles: list[PickledGlobal]) -> None:
         if self.lasting and type(value) not in _UNCHANGING:
             lent = (handle for pickled in pickles for handle in pickled.handles)
-            self._staleness.sent_values[name] = SentValue(value, lent)
+            just_packed = pickles[0].containers if pickles else []
+            self._staleness.sent_values[name] = SentValue(value, lent, just_packed)
             self._sent_in_round[name] = self.round
 
     # Living workers.
@@ -438,7 +439,7 @@ class GlobalsSender(SentGlobals):
             self.lookups, self._sends_everything = set(), False
             self._snapshot, self._cell_count = None, -1
             self._unreached.clear()
-            self._unreached += ((pickled.reads, pickled, False) for pickled in kept)
+            self._unreached += ((p.reads, p, False) for p in self.snapshot.pickles.values())
 
     def _rebind(self, names: list[str]) -> None:
         old = {name: self.bindings.pop(name) for name in names}

@@ -19,7 +19,7 @@ from mpnb.serialize import inspection, memory
 from mpnb.serialize.base_pickler import TooLarge
 from mpnb.serialize.blocks import Copies, Copy
 from mpnb.serialize.iterative import IterativePickler
-from mpnb.state.containers import packed
+from mpnb.state.containers import digests, packed
 from mpnb.state.containers.packed import PackedContainer
 from mpnb.system import Handle
 
@@ -78,12 +78,15 @@ _STATE_OF: dict[int, Callable[[Any], list[object]]] = {
 class _Containers:
     """Those of some packed containers that a value holds, and that are as they were packed."""
 
-    def __init__(self, among: dict[int, PackedContainer]) -> None:
+    def __init__(
+        self, among: dict[int, PackedContainer], unchanged: Iterable[PackedContainer] = ()
+    ) -> None:
         self.among, self.found = among, dict[int, PackedContainer]()
+        self._unchanged = set(unchanged)
 
     def persistent_id(self, value: object) -> int | None:
         if (key := id(value)) in self.among and key not in self.found:
-            if _has_changed(self.among[key]):
+            if self.among[key] not in self._unchanged and _has_changed(self.among[key]):
                 del self.among[key]
             else:
                 self.found[key] = self.among[key]
@@ -139,6 +142,8 @@ def _outline(
 ) -> tuple[bytes, list[_Block]] | None:
     outliner = _Outliner(limit, containers)
     with log.ignoring(Exception, TooLarge, doing="comparing a global"):
+        if not (limit or (containers and containers.persistent_id(value))):
+            value = digests.of_rows(value) or value
         try:
             outliner.dump(value)
         except RecursionError:
@@ -157,11 +162,16 @@ class SentValue:
     workers is compared with that copy, which makes taking the snapshot almost free.
     """
 
-    def __init__(self, value: object, lent: Iterable[Handle] = ()) -> None:
+    def __init__(
+        self,
+        value: object,
+        lent: Iterable[Handle] = (),
+        just_packed: Iterable[PackedContainer] = (),
+    ) -> None:
         self._limit: int | None = inspection.SMALL
         self._containers: dict[int, PackedContainer] = {}
         if (outline := _outline(value, self._limit)) is None:
-            containers = _Containers(packed.by_id())
+            containers = _Containers(packed.by_id(), just_packed)
             self._limit, outline = None, _outline(value, None, containers)
             self._containers = containers.found
         self._is_quick = bool(self._limit) and type(value) is not FunctionType

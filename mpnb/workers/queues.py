@@ -72,7 +72,8 @@ def put(
 ) -> None:
     """Stock pickles later, in a thread: the item may have changed, and if it fails it is lost."""
     __tracebackhide__ = True
-    if _is_stock(type(items)) and not items._closed:
+    kind: Any = type(items)
+    if _is_stock(kind) and not items._closed:
         if not block and items.full():
             raise queue.Full
         obj = Packed(pack_queue_item(obj))

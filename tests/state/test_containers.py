@@ -7,8 +7,8 @@ import threading
 import pytest
 
 from mpnb.serialize import blocks
-from mpnb.state.containers import contents, packed, unpacked
-from tests.kernel import PRELUDE, Kernel, linux_only
+from mpnb.state.containers import contents, digests, packed, unpacked
+from tests.kernel import METHODS, PRELUDE, Kernel, linux_only
 
 # The kernel runs this too. An edit changes one element, often to one that is equal to it.
 EDITS = """
@@ -156,6 +156,24 @@ def test_shared_parts_and_the_order_of_sets_survive():
     assert len(contents.survey([[[]] * 2] * 2).places) == 3
 
 
+@pytest.mark.parametrize("name", ["paths", "numbers", "index", "groups", "instances"])
+def test_a_digest_changes_just_when_the_value_does(name):
+    row = type("Row", (), {"__module__": "__main__"})
+    rng, value = random.Random(name), edits["make"](1500).get(name)
+    if name == "instances":
+        value = [row() for _ in range(1500)]
+        for n, instance in enumerate(value):
+            instance.number = n
+    editable = list(map(vars, value)) if name == "instances" else value
+    assert digests.of_rows(value) == digests.of_rows(value) is not None
+    for _ in range(40):
+        before = repr(editable), digests.of_rows(value)
+        edits["edit"](rng.choice(editable) if name == "instances" else editable, rng)
+        if before[1] is None:  # It is no longer flat.
+            break
+        assert (repr(editable) == before[0]) == (digests.of_rows(value) == before[1])
+
+
 # In real workers.
 
 ROUNDS = """
@@ -180,17 +198,45 @@ def rounds(seed):
 """
 
 
-@pytest.mark.parametrize("warm_start", [pytest.param(True, marks=linux_only), "spares"])
-def test_random_edits_on_either_side_give_forks_answer(warm_start, request):
-    seed, answers = request.config.getoption("--seed"), []
-    for method in ["spawn", *["fork"] * (warm_start is True)]:
-        with Kernel(method, load=method == "spawn", tidy=method == "spawn") as kernel:
-            kernel.run(PRELUDE + EDITS + ROUNDS)
-            if method == "spawn":
-                kernel.run(f"%config Mpnb.warm_start = {warm_start!r}")
-                kernel.wait_until_warm()
-            answers.append(kernel.value(f"rounds({seed})"))
-    assert answers[0] == answers[-1]
+WARM_STARTS = [pytest.param(True, marks=linux_only), "spares"]
+
+
+@pytest.fixture(scope="module")
+def forks_answer(request):
+    if "fork" not in METHODS:
+        return None
+    with Kernel("fork", load=False, tidy=False) as kernel:
+        kernel.run(PRELUDE + EDITS + ROUNDS)
+        return kernel.value(f"rounds({request.config.getoption('--seed')})")
+
+
+@pytest.mark.parametrize("warm_start", WARM_STARTS)
+def test_random_edits_on_either_side_give_forks_answer(warm_start, kernel, forks_answer, request):
+    kernel.run(f"%config Mpnb.warm_start = {warm_start!r}\n" + EDITS + ROUNDS)
+    kernel.wait_until_warm()
+    answer = kernel.value(f"rounds({request.config.getoption('--seed')})")
+    assert answer == forks_answer or "fork" not in METHODS
+
+
+@pytest.mark.parametrize("warm_start", WARM_STARTS)
+def test_a_later_worker_has_what_was_unpacked_before(warm_start, kernel):
+    kernel.run(f"%config Mpnb.warm_start = {warm_start!r}")
+    kernel.wait_until_warm()
+    kernel.run("""
+        words = [f"word {n}" for n in range(200_000)]
+        def kept():
+            return list(sys.modules["mpnb.state.containers.unpacked"]._kept.values())
+        def was_kept():
+            return any(entry.unpacked[0] is words for entry in kept()), id(words), words[-1]
+        def once(task):
+            with mp.Pool(1) as pool:
+                return pool.apply(task)
+        until(lambda: (seen := once(was_kept))[0] and seen == once(was_kept))
+        words[-1] = "changed"
+        assert once(was_kept)[2] == "changed"
+        del words
+    """)
+    kernel.run("until(lambda: not once(lambda: len(kept())))")
 
 
 def test_parts_stay_one_object_whichever_is_met_first(shared):
@@ -224,7 +270,8 @@ def test_a_part_that_is_a_modules_object_is_the_workers_own(shared):
     """)
 
 
-def test_a_living_pool_warns_only_of_a_real_change(kernel):
+def test_a_living_pool_warns_only_of_a_real_change(any_kernel):
+    kernel = any_kernel
     kernel.run("""
         table = {n: [float(n)] for n in range(30_000)}
         pool, read = mp.Pool(1), lambda: table[5]

@@ -5,7 +5,10 @@ Identity decides, since `1 == 1.0`. No step runs Python code for each item.
 
 from __future__ import annotations
 
+import array
 import ctypes
+import functools
+import math
 import operator
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -15,7 +18,7 @@ from typing import Any, NamedTuple
 LONG = 1000
 MUTABLE = frozenset({list, dict, set})
 CONTAINERS = MUTABLE | {tuple, frozenset}
-_LEAVES = frozenset({str, int, float, bool, bytes, type(None)})
+LEAVES = frozenset({str, int, float, bool, bytes, type(None)})
 _MAX_DEPTH = 20
 _WORD = ctypes.sizeof(ctypes.c_void_p)
 
@@ -40,19 +43,49 @@ def _list_holds(container: list[object], items: tuple[object, ...]) -> bool:
     return list(map(_memcmp, if_as_long, [_first_item(items)], [len(items) * _WORD])) == [0]
 
 
-def _version(mapping: object) -> int:
-    return ctypes.c_uint64.from_address(id(mapping) + object.__basicsize__ + _WORD).value
+class _Versions:
+    """Until Python 3.14, the word after a dict's length counts its changes."""
+
+    _start = object.__basicsize__ + _WORD
+    _words: Any = memoryview((ctypes.c_char * (sys.maxsize // 8 * 8)).from_address(_start))
+    _words = _words.cast("B").cast("Q")
+
+    def __init__(self, dicts: Sequence[object]) -> None:
+        self._places = array.array("Q", map(operator.rshift, map(id, dicts), repeat(3)))
+        self._seen = self._read()
+
+    def _read(self) -> array.array[int]:
+        return array.array("Q", map(self._words.__getitem__, self._places))
+
+    def are_same(self) -> bool:
+        return self._read() == self._seen
 
 
-def _dicts_have_versions() -> bool:
-    """Until Python 3.14, a number after a dict's length counts its changes."""
-    probe = {"a": 0}
-    before = _version(probe)
-    probe["a"] = 1
-    return _version(probe) != before and sys.version_info < (3, 14)
+def _is_counted(probe: object, change: Callable[[int], object]) -> bool:
+    """Again and again, since Python takes shortcuts in code that has run often."""
+    if sys.version_info >= (3, 14) or _WORD != 8:
+        return False
+    for value in range(1, 64):
+        versions = _Versions([probe])
+        change(value)
+        if versions.are_same():
+            return False
+    return True
 
 
-_HAS_VERSIONS = _dicts_have_versions()
+@functools.cache
+def _dicts_with_versions() -> float:
+    """The length from which they can be trusted. A short one may be an instance's attributes."""
+
+    class Instance:
+        def assign(self, value: int) -> None:
+            self.a = value
+
+    plain, instance = dict[str, int](), Instance()
+    instance.assign(0)
+    if not _is_counted(plain, functools.partial(plain.__setitem__, "a")):
+        return math.inf
+    return 0 if _is_counted(vars(instance), instance.assign) else LONG
 
 
 def _items_of(containers: Sequence[Any]) -> Iterator[object]:
@@ -68,10 +101,9 @@ class Watch:
 
     def __init__(self, containers: Sequence[Any]) -> None:
         self.containers = containers
-        # The version of a short dict may not count what is assigned to an instance's attributes.
-        are_long = len(containers) < LONG and min(map(len, containers)) >= LONG
-        self._kind = type(containers[0]) if are_long else None
-        self._versions = list(map(_version, containers)) if self._kind is dict else None
+        self._kind = type(containers[0])
+        is_counted = self._kind is dict and min(map(len, containers)) >= _dicts_with_versions()
+        self._versions = _Versions(containers) if is_counted else None
         self.items, self.lengths = map(tuple, self.readers())
 
     def readers(self) -> list[Iterable[Any]]:
@@ -81,7 +113,7 @@ class Watch:
         return lengths == self.lengths and _are_same(items, self.items)
 
     def is_unchanged(self) -> bool:
-        if _HAS_VERSIONS and self._versions and self._versions == [*map(_version, self.containers)]:
+        if self._versions and self._versions.are_same():
             return True
         if self._kind is list and len(self.containers) == 1:
             return _list_holds(self.containers[0], self.items)
@@ -127,7 +159,7 @@ def survey(root: Any) -> Survey | None:
                 kinds = set(map(type, items))
             except TypeError:  # A metaclass can make a class unhashable.
                 return None
-            if not kinds <= _LEAVES | CONTAINERS:
+            if not kinds <= LEAVES | CONTAINERS:
                 return None
             for inner in kinds & CONTAINERS:
                 is_inner = map(operator.is_, map(type, items), repeat(inner))

@@ -8,7 +8,6 @@ import os
 import pickle
 import sys
 from collections.abc import Callable
-from itertools import chain
 from types import SimpleNamespace
 from typing import Any
 
@@ -26,6 +25,8 @@ _WORTH_KEEPING = 10_000  # Items, at any depth.
 _BYTES_OF_ITEM, _BYTES_OF_CONTAINER = 80, 200
 # The parts of the machine's memory that unpacked containers may go on taking, in one process.
 _SHARE_OF_WORKER, _SHARE_OF_TEMPLATE = 1 / 32, 1 / 8
+
+AskById = Callable[[dict[int, Any]], bool]
 
 
 class PackedContainer:
@@ -79,22 +80,20 @@ def _pack(root: Any, survey: Survey) -> PackedContainer | None:
     return None if data is None or dilled.reads_in(data) else PackedContainer(root, survey, data)
 
 
-def find_or_pack(
-    root: Any, is_free: Callable[[dict[int, Any]], bool], is_known: Callable[[int], bool]
-) -> PackedContainer | None:
+def find_or_pack(root: Any, are_free: AskById, are_any_known: AskById) -> PackedContainer | None:
     """None for what is left to pickle: it is small, or not plain, or a part of it must become an
-    object that workers get some other way. `is_free` tells that of the lists, dicts and sets in it,
-    and `is_known` of a tuple, by their ids."""
+    object that workers get some other way. `are_free` is asked of the lists, dicts and sets in it,
+    and `are_any_known` of its tuples."""
     if (found := _packed.pop(id(root), None)) and found.is_wanted() and found.is_unchanged():
         _packed[id(root)] = found
-        return found if not found.is_nested or is_free(found.places) else None
+        return found if not found.is_nested or are_free(found.places) else None
     del found
     # A thread may change a dict as it is read, and marshal takes no string of 2 GiB.
     with log.ignoring(RuntimeError, ValueError, doing="packing a long container"):
         survey = contents.survey(root)
-        if not survey or survey.count < _WORTH_KEEPING or not is_free(survey.places):
+        if not survey or survey.count < _WORTH_KEEPING or not are_free(survey.places):
             return None
-        if any(map(is_known, chain.from_iterable(survey.tuples))):
+        if any(map(are_any_known, survey.tuples)):
             return None
         if packed := _pack(root, survey):
             _packed[id(root)] = packed
