@@ -7,9 +7,11 @@ import sys
 
 import pytest
 
+from mpnb.pools import progress
 from mpnb.ui import control
 from tests.browser import cells
 from tests.kernel import TIMEOUT, wait_until
+from tests.manual import ROOT
 
 WIDGET = "application/vnd.jupyter.widget-view+json"
 OUTPUT = "application/vnd.mpnb.dashboard+json"
@@ -124,6 +126,11 @@ def test_unloading_unhooks_the_control_channel_and_ends_feeds(kernel):
 def test_kernel_without_the_hooks_gets_a_warning():
     with pytest.warns(RuntimeWarning, match="control channel"):
         control.install(object())
+
+
+def test_front_end_knows_when_a_strip_is_full():
+    source = (ROOT / "labextension/src/view/strip.ts").read_text("utf-8")
+    assert f"MAX_SPANS = {progress.Strip('').spans.maxlen};" in source
 
 
 def test_loading_does_not_import_the_widget(kernel):

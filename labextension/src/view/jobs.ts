@@ -68,7 +68,7 @@ function slowSampleRow(): Row<SlowSample> {
 export class JobRow implements Row<JobItem> {
   private readonly bar = new Bar();
   private readonly place = element('span', 'job-place');
-  private readonly inKernel = element('span', 'job-in-kernel', 'in the kernel');
+  private readonly inKernel = element('span', 'job-in-kernel');
   private readonly failures = element('span', 'job-failures');
   private readonly pace = element('span', 'job-pace');
   private readonly waiting = element('span', 'job-waiting');
@@ -109,7 +109,7 @@ export class JobRow implements Row<JobItem> {
     setText(this.section.detail, progress(job) + unit);
     this.bar.update(job);
     setText(this.place, job.cell === null ? job.group : `cell ${job.cell}`);
-    setShown(this.inKernel, job.in_kernel);
+    setNote(this.inKernel, job.in_kernel ? 'in the kernel' : '');
     setNote(this.failures, failures(job));
     setText(this.pace, pace(job, now));
     const share = job.waiting_share === null ? null : Math.round(100 * job.waiting_share);

@@ -5,6 +5,8 @@ import { element, setAttribute, svg } from './dom';
 import { exactDuration, joined, plural } from './format';
 
 const WIDTH = 1000;
+// As in mpnb/pools/progress.py.
+const MAX_SPANS = 40;
 
 /** The time that all of a job's strips show. */
 export interface Period {
@@ -16,13 +18,9 @@ export function periodOf(job: Job, now: number): Period {
   const end = job.ended ?? now;
   const strips = job.strips.map(({ spans }) => spans).filter((spans) => spans.length > 0);
   const firsts = (some: Span[][]) => some.map((spans) => spans[0]?.start ?? end);
-  const kept = strips.flat().reduce((sum, { count }) => sum + count, 0);
-  const most = Math.max(...strips.map((spans) => spans.length));
-  // The longest strips lose their oldest items, and that time must not look idle.
-  const start =
-    kept < job.done + job.failed && most > 0
-      ? Math.max(...firsts(strips.filter((spans) => spans.length >= most - 1)))
-      : Math.min(...firsts(strips));
+  // A full strip has lost its oldest items, and that time must not look idle.
+  const full = strips.filter((spans) => spans.length >= MAX_SPANS);
+  const start = full.length ? Math.max(...firsts(full)) : Math.min(...firsts(strips));
   return { start: Math.min(start, end - 0.001), end };
 }
 
@@ -54,6 +52,7 @@ export class Timeline {
 
   constructor() {
     const picture = svg('svg', { viewBox: `0 0 ${WIDTH} 10`, preserveAspectRatio: 'none' });
+    picture.ariaHidden = 'true';
     picture.append(this.done, this.running, this.failed);
     this.node.append(picture);
     this.node.role = 'img';

@@ -403,7 +403,7 @@
 
 /* Crash reports */
 
-.mpnb-dashboard :is(.mpnb-finding-frames, .mpnb-crash code) {
+.mpnb-dashboard :is(.mpnb-finding-frames, .mpnb-crash code):not([hidden]) {
   display: block;
   margin-top: 2px;
   padding: 2px 4px;
