@@ -256,6 +256,8 @@ def test_exception_types_are_lokys(notebook):
     assert notebook.value("type(error_of(each, abs, items())) is LookupError")
     refusal = "error_of(each, id, [threading.current_thread()])"
     assert notebook.value(f"isinstance({refusal}, pickle.PicklingError)")
+    notebook.run("leaving = (n if n < 20 else sys.exit(3) for n in range(30))")
+    assert "SystemExit" in notebook.fail("list(each(abs, leaving, return_as='generator'))").error
     assert notebook.fail("each(sys.exit, [3])").error == "SystemExit: 3"
     assert notebook.value("each(abs, [-1, -2])") == [1, 2]
 

@@ -85,9 +85,11 @@ class MpnbBackend(LokyBackend):  # type: ignore[misc]
     @contextlib.contextmanager
     def retrieval_context(self) -> Iterator[None]:
         __tracebackhide__ = True
-        if self._call:
-            self._call.retrieve()
+        if call := self._call:
+            call.retrieve()
         yield
+        if call and call.failure:
+            raise call.failure
 
     def retrieve_result_callback(self, out: Outcome) -> Any:
         __tracebackhide__ = True

@@ -75,6 +75,7 @@ class ParallelCall:
         self._workers: workers.Workers | None = None
         self._unfinished = self._stops = 0
         self._is_over = False
+        self.failure: RuntimeError | None = None
 
     def submit(self, items: list[Item], callback: Callback) -> None:
         """joblib holds its lock meanwhile."""
@@ -99,7 +100,9 @@ class ParallelCall:
         self._stops = borrowed.scheduler.stops
         borrowed.prepare()
         if self._has_thread:
-            threads.Thread("mpnb joblib call", self._call_back_until_over, None).start_or_raise()
+            threads.Thread(
+                "mpnb joblib call", self._call_back_until_over, self._fail
+            ).start_or_raise()
         return borrowed
 
     def _call_back(self, seconds: float | None) -> bool:
@@ -128,6 +131,10 @@ class ParallelCall:
     def _call_back_until_over(self) -> None:
         while not self._is_over:
             self._call_back(None)
+
+    def _fail(self, error: RuntimeError) -> None:
+        """Such as by a `SystemExit` from the user's generator. joblib would wait for ever."""
+        self.failure, self._parallel._aborting = error, True
 
     def retrieve(self) -> None:
         """joblib would poll. This wakes at once, and runs the tasks in single-process mode."""

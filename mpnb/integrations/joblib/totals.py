@@ -27,9 +27,8 @@ def at_first_batch(parallel: Any, size: int) -> int | None:
         return int(total)
     items = getattr(parallel, "_original_iterator", None)
     ready = getattr(getattr(parallel, "_ready_batches", None), "queue", None)
-    if type(items) is not GeneratorType or ready is None or not items.gi_frame:
+    if type(items) is GeneratorType and items.gi_frame and _yields_once_for_each(items.gi_code):
+        items = items.gi_frame.f_locals.get(".0")
+    if ready is None or type(items) not in _COUNTED:
         return None
-    source = items.gi_frame.f_locals.get(".0")
-    if type(source) not in _COUNTED or not _yields_once_for_each(items.gi_code):
-        return None
-    return size + sum(map(len, ready)) + operator.length_hint(source)
+    return size + sum(map(len, ready)) + operator.length_hint(items)

@@ -94,12 +94,10 @@ class Workers:
                 time.sleep(0.002)
 
     def give_back(self, idle_timeout: float) -> None:
+        if self._calls == 1 and self.scheduler.dispatchers and self.scheduler.state == OPEN:
+            self._group.sender.forget_globals()  # So that the notebook can free them.
         with _changed:
             self._calls -= 1
-            if self._calls:
-                return
-            if self.scheduler.dispatchers and self.scheduler.state == OPEN:
-                self._group.sender.forget_globals()  # So that the notebook can free them.
             is_sooner = time.monotonic() + idle_timeout < self._idle_until
             self._idle_until = time.monotonic() + idle_timeout
             if is_sooner or self not in _current:
