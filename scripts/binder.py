@@ -32,7 +32,7 @@ SHOWS = {
     "05_stuck_cell": ["20 words, counted by SpawnPoolWorker", "40 words, counted by MainProcess"],
     "06_model_service": ["has loaded the model", "accuracy 9"],
     "07_ddp": ["2 ranks, identical weights: True", "accuracy 9"],
-    "08_sweep": ["overshoot(23)", "39 results kept", "<Figure"],
+    "08_sweep": ["overshoot(31)", "39 results kept", "<Figure"],
 }
 
 

@@ -176,8 +176,8 @@ def test_ddp_ranks_share_the_data_and_agree(kernel):
 
 def test_sweep_keeps_its_results_and_plots_in_a_worker(kernel):
     *before, sweep, plot = [kernel.run(c) for c in code_of("sweep", ("sleep(0.2)", "sleep(0)"))]
-    assert "overshoot(23)" in sweep.output and "39 results kept; failed: [23]" in sweep.output
-    assert "under half is 0.22" in plot.output and "image/png" in plot.displays[0]
+    assert "overshoot(31)" in sweep.output and "39 results kept; failed: [31]" in sweep.output
+    assert "under half is 0.23" in plot.output and "image/png" in plot.displays[0]
     assert not any(cell.output for cell in before)
 
 

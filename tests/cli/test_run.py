@@ -66,6 +66,12 @@ def test_ctrl_c_ends_it_and_its_workers(way, console):
     assert done.stderr.count("Traceback") == 1 and "KeyboardInterrupt" in done.stderr
 
 
+def test_a_crash_that_no_one_asked_about_is_reported(console):
+    code = "import multiprocessing as mp, os\npool = mp.Pool(1)\npool.apply_async(os._exit, [77]).wait()"
+    done = console.mpnb("run", console.write("job.py", SPAWN + code))
+    assert not done.stdout and done.stderr.count("exit code 77") == 1
+
+
 @pytest.mark.parametrize("code", ["def f():\n    1 / 0\nf()", "x = = 1"])
 def test_a_failing_script_reads_as_under_python(code, console):
     path = console.write("job.py", code)
