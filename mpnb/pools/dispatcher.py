@@ -4,19 +4,18 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import functools
 import pickle
 import threading
 import time
 from collections.abc import Callable
 from multiprocessing.process import BaseProcess
-from typing import NamedTuple
 
 from mpnb.base import threads
-from mpnb.base.errors import TaskTimeout, WorkerCrash
-from mpnb.base.options import options
-from mpnb.pools import protocol, settling, unheard
+from mpnb.base.errors import WorkerCrash
+from mpnb.pools import losses, protocol, settling
 from mpnb.pools.items import Stretch
-from mpnb.pools.jobs import Job, Task
+from mpnb.pools.jobs import Task
 from mpnb.pools.partial import Piece
 from mpnb.pools.progress import NOTABLE, Strip
 from mpnb.pools.protocol import Batch
@@ -25,7 +24,6 @@ from mpnb.state.pickled_globals import GlobalsSnapshot
 from mpnb.system import HUNG_UP, Channel, Handle, nudge
 from mpnb.workers import crash, outcomes, start, tracebacks
 from mpnb.workers.outcomes import Returned
-from mpnb.workers.slot import NO_ITEM
 from mpnb.workers.worker import Running, Worker, end_all
 
 # Tiny tasks go in batches of about this long. If one then turns out slow, an idle dispatcher
@@ -34,16 +32,6 @@ _BATCH_SECONDS = 0.005
 _MAX_BATCH, _MAX_BATCH_BYTES = 256, 1 << 16
 _SLOW = 0.02
 _INTERRUPT_PATIENCE = 1.0
-_FOR_ONE_ITEM = "task timeout", "item"  # Reasons for which a worker is ended.
-
-
-class _Verdict(NamedTuple):
-    """The item that is to fail once its worker has gone."""
-
-    task: int
-    position: int
-    running: Running
-    error: Exception
 
 
 class Dispatcher:
@@ -64,7 +52,7 @@ class Dispatcher:
         self._process: BaseProcess | None = None
         self._channel: Channel | None = None
         self._snapshot: GlobalsSnapshot | None = None
-        self._verdict: _Verdict | None = None
+        self._verdict: losses.Verdict | None = None
         self._batch_number = self._next_number = self._tasks_run = 0
         self._last_name, self._batch_size = "", 1  # How many tasks like it to send at once.
 
@@ -151,7 +139,7 @@ class Dispatcher:
             queue.on_break(WorkerCrash(f"{worker.name} (pid {worker.pid}) was terminated."))
         self.worker = self._process = self._channel = self._snapshot = None
         self._wake()
-        return was_ready and worker.ended_by in (None, "interrupt", *_FOR_ONE_ITEM)
+        return was_ready and worker.ended_by in (None, "interrupt", *losses.FOR_ONE_ITEM)
 
     def _await_initializer(self, channel: Channel) -> BaseException | None:
         outcome = outcomes.read(*channel.receive(), "The initializer's error")
@@ -246,8 +234,9 @@ class Dispatcher:
         strip, quick, since, heading = job.progress.strip(worker), 0, time.time(), None
         self._send_batch(worker, channel)
         while batch:
-            if job.timeout is not None:
-                self._await_reply(worker, channel, job.timeout)
+            while job.timeout and (item := losses.overdue_item(worker, channel, job.timeout)):
+                if self.fail_item(item, job.timeout):
+                    break
             data, handles = channel.receive()
             if data[0] == protocol.SKIPPED:
                 with queue.changed:
@@ -324,16 +313,6 @@ class Dispatcher:
         settling.raised(self.queue, task, outcome.error, position, text)
         return True
 
-    def _await_reply(self, worker: Worker, channel: Channel, timeout: float) -> None:
-        """It goes by this process's clock, which stands still while the machine sleeps."""
-        slot, seen, since = worker.slot, None, 0.0
-        while not channel.is_readable(min(max(timeout / 20, 0.01), 0.25)):
-            if (mark := (slot.taken, slot.item)) != seen or slot.paused or slot.item == NO_ITEM:
-                seen, since = mark, time.monotonic()
-            elif time.monotonic() - since >= timeout:
-                self.fail_item("{}.{}".format(*mark), timeout)
-                return
-
     def running(self) -> Running | None:
         if worker := self.worker:
             slot = worker.slot
@@ -343,22 +322,8 @@ class Dispatcher:
         return None
 
     def fail_item(self, item: str, timeout: float | None = None) -> bool:
-        """End the worker, if it is still at that item. Only the item fails."""
-        worker, running = self.worker, self.running()
-        if not (worker and running and running.item == item) or worker.ended_by:
-            return False
-        what, stack = running.input or worker.task, worker.stack()
-        where = f"\nIts stack, most recent call last:\n{stack}" if stack else ""
-        error: Exception = WorkerCrash(f"{what} was ended by the user.{where}")
-        if timeout is not None:
-            text = f"{what} ran for more than {timeout:g} s, which is Mpnb.task_timeout."
-            error = TaskTimeout(text + where)
-        if not (still := self.running()) or still.item != item:
-            return False
-        number, position = map(int, item.split("."))
-        self._verdict = _Verdict(number, position, running, error)
-        worker.end("item" if timeout is None else "task timeout", kill=True)
-        return True
+        worker, note = self.worker, functools.partial(setattr, self, "_verdict")
+        return worker is not None and losses.condemn(worker, item, timeout, note)
 
     def _give_back(self, after: int) -> bool:
         """Return the tasks that come after that one to the queue. Call with `changed` held."""
@@ -396,65 +361,16 @@ class Dispatcher:
         threads.start_later(_INTERRUPT_PATIENCE, "interrupt", insist)
 
     def _after_exit(self, worker: Worker) -> None:
-        queue, verdict = self.queue, self._verdict
+        queue, verdict, self._verdict = self.queue, self._verdict, None
         head = self.batch[0] if self.batch else None
-        if queue.is_terminated or worker.ended_by in ("hand-over", "interrupt"):
-            pass
-        elif verdict and worker.ended_by in _FOR_ONE_ITEM:
-            # In the moment before the worker died, that item may have finished after all.
-            if head and head.number == verdict.task and head.start <= verdict.position:
-                self._end_item(worker, head, verdict, crashed=False)
-        else:
-            self._after_death(worker, head)
-        self._verdict = None
+        if verdict and worker.ended_by in losses.FOR_ONE_ITEM:
+            if head and not queue.is_terminated:
+                self._pop(losses.carry_out(queue, worker, head, verdict))
+        elif worker.ended_by not in ("hand-over", "interrupt") and not queue.is_terminated:
+            is_over = losses.after_death(queue, worker, head, self.running())
+            if head:
+                self._pop(is_over or queue.is_terminated)
         with queue.changed:
             if queue.is_terminated:
                 self.batch.clear()
             self._give_back(-1)
-
-    def _end_item(self, worker: Worker, task: Task, verdict: _Verdict, *, crashed: bool) -> None:
-        if not task.job.is_over:
-            _, position, running, error = verdict
-            self._note_loss(worker, task.job, running, error, is_news=True)
-            self._pop(
-                settling.ended(self.queue, task, error, position, running.input, crashed=crashed)
-            )
-
-    def _note_loss(
-        self, worker: Worker, job: Job, running: Running | None, error: Exception, *, is_news: bool
-    ) -> None:
-        if running and running.item:
-            job.progress.strip(worker).add(running.since, time.time(), running.input, failed=True)
-        if is_news and not job.has_error_callback:
-            unheard.expect_to_be_raised(error, job.origin)
-
-    def _after_death(self, worker: Worker, head: Task | None) -> None:
-        queue, running = self.queue, self.running()
-        goes_on = options.replace_crashed_workers and not worker.ended_by
-        on_break = None if goes_on else queue.on_break
-        error = WorkerCrash(
-            worker.report or f"{worker.name} (pid {worker.pid}) was ended before its task was."
-        )
-        if head:
-            head.attempts += 1
-        if head and (worker.slot.taken >= head.number or head.attempts > 1):
-            job, text = head.job, running.input if running else None
-            if not worker.report and not worker.ended_by:
-                error = WorkerCrash(
-                    f"{worker.name} left {text or job.name} with exit code {worker.exit_code}."
-                )
-            position = worker.slot.item if running and running.item else None
-            if goes_on and job.finished and running and position is not None:
-                head.attempts, verdict = 0, _Verdict(head.number, position, running, error)
-                self._end_item(worker, head, verdict, crashed=True)
-            elif not job.is_over:
-                self._note_loss(
-                    worker, job, running, error, is_news=not (on_break or worker.ended_by)
-                )
-                settling.crashed(head, error, position, text)
-                queue.lost_a_task = not worker.ended_by
-                if not on_break:
-                    queue.deliver(job.crashed, head.index, error)
-                    self.batch.popleft()
-        if on_break and (worker.report or head):
-            on_break(error)

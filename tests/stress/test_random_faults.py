@@ -72,6 +72,70 @@ TRIALS = """
 """
 
 
+SWEEPS = """
+    import collections, random
+    from mpnb import monitor
+    %config Mpnb.replace_crashed_workers = True
+    def work(n, fates):
+        if (fate := fates.get(n)) == "crash":
+            os._exit(9)
+        time.sleep(1000 if fate == "hang" else fate or 0)
+        return n * n
+    def meddle(stop, pauses, ends_hangs):
+        for pause in pauses:
+            if stop.wait(pause):
+                return
+            for worker in mpnb.status()["workers"]:
+                hangs = ends_hangs and (worker["item_seconds"] or 0) > 0.3
+                if worker["item"] and (hangs or pause < 0.002):
+                    monitor.fail_item(worker["id"], worker["item"])
+    def sweep(way, calls, size):
+        if way == "pool":
+            with mp.Pool(2, maxtasksperchild=chance.choice([None, 3])) as pool:
+                return pool.starmap(work, calls, size)
+        with Executor(2) as executor:
+            # Unlike the futures that `map` holds, these are not cancelled by the first error.
+            futures = [executor.submit(work, *call) for call in calls]
+        for future in futures:
+            assert not future.exception() or isinstance(future.exception(), ERRORS)
+        return {n: f.result() for n, f in enumerate(futures) if not f.exception()}
+    ERRORS = mpnb.TaskTimeout, mpnb.WorkerCrash
+    outcomes = collections.Counter()
+    def trial():
+        count, timeout = 40, chance.choice([None, 0.4])
+        get_ipython().run_line_magic("config", f"Mpnb.task_timeout = {timeout}")
+        fates = {n: chance.choice([0.002, 0.015]) for n in chance.sample(range(count), 15)}
+        bad = {n: chance.choice(["crash", "hang"]) for n in chance.sample(range(count), chance.randrange(4))}
+        way, size = chance.choice(["pool", "pool", "executor"]), chance.choice([1, 7, count])
+        print(way, size, timeout, bad, flush=True)
+        stop, own = threading.Event(), random.Random(chance.random())
+        meddler = threading.Thread(target=meddle, args=(stop, iter(lambda: own.uniform(0, 0.03), None), not timeout))
+        meddler.start()
+        try:
+            results = sweep(way, [(n, fates | bad) for n in range(count)], size)
+        except ERRORS:
+            results = mpnb.partial_results()
+        finally:
+            stop.set(), meddler.join()
+        results = dict(enumerate(results)) if type(results) is list else results
+        job = mpnb.status()["jobs"][-1]
+        assert all(result == n * n and n not in bad for n, result in results.items()), results
+        assert (job["done"], job["failed"]) == (len(results), count - len(results)), job
+        assert job["state"] == ("done" if len(results) == count else "failed"), job
+        outcomes.update(right=len(results), bad=len(bad), ended=job["failed"] - len(bad))
+"""
+
+
+def test_timeouts_and_single_items_that_are_ended(rounds, seed):
+    """Each item has its own result or is counted as failed, and never both."""
+    with Kernel() as kernel:
+        for cell in PRELUDE, SWEEPS, f"chance = random.Random({seed})":
+            kernel.run(cell)
+        for _ in range(rounds(100)):
+            kernel.run("trial()")
+        print(f"\nseed {seed}: {kernel.value('dict(outcomes)')}")
+
+
 @pytest.mark.parametrize(
     ("ways", "count"),
     [
