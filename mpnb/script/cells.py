@@ -6,6 +6,7 @@ import contextlib
 import functools
 import os
 import sys
+import tempfile
 import traceback
 from collections.abc import Awaitable, Iterator
 from importlib.machinery import ModuleSpec
@@ -33,6 +34,7 @@ def cell(number: int) -> None:
 def be_like_a_kernel() -> None:
     os.environ.setdefault("MPLBACKEND", INLINE_BACKEND)  # `plt.show()` must not wait for anyone.
     sys.path.insert(1, "")
+    tempfile.gettempdir()  # A kernel has chosen its own before the first cell.
     main = sys.modules["__main__"]
     if main.__spec__ is None:  # With this name, a worker started without mpnb does not run it.
         main.__spec__ = ModuleSpec("__main__", None)

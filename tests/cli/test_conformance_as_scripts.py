@@ -10,9 +10,7 @@ from tests.kernel import UNDER_WINE
 from tests.test_conformance import PREVENTED_BY_WINE, ROOT, cells_of
 
 ALWAYS = {
-    ("run", "helpers_across_cells"),
     ("run_py", "process_subclass_global_queues"),
-    ("export", "patched_module_attributes"),
     ("export", "setup_runs_once_in_every_worker"),
 }
 PARITY = sorted(ROOT.glob("parity/*.py"))

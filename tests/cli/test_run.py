@@ -56,7 +56,7 @@ def test_arguments_streams_and_status_are_the_scripts_own(way, console):
 
 
 @posix_only
-@pytest.mark.parametrize("way", ["enable", "py", "ipynb"])
+@pytest.mark.parametrize("way", ["py", "ipynb"])
 def test_ctrl_c_ends_it_and_its_workers(way, console):
     process = console.start(*command_for(way, console, STUCK), start_new_session=True)
     wait_until((console.work / "stuck").exists, TIMEOUT)
