@@ -58,8 +58,9 @@ def _job(job: schema.Job, now: float) -> list[object]:
 
 def _waiting(job: schema.Job) -> str:
     text = f"{job['function']}: {job['waiting_share']:.0%} of the loop was spent waiting for data."
-    slowest = ", ".join(f"{s['sample']} ({1000 * s['seconds']:,.0f} ms)" for s in job["slowest"])
-    return _CONTROL.sub("?", text + (f" Slowest samples: {slowest}." if slowest else ""))
+    slowest = [f"{1000 * s['seconds']:>8,.0f} ms  {s['sample']}" for s in job["slowest"]]
+    lines = [f"{text} Slowest:" if slowest else text, *slowest]
+    return "\n".join(_CONTROL.sub("?", line) for line in lines)
 
 
 def _jobs(jobs: list[schema.Job], now: float) -> str:

@@ -167,4 +167,4 @@ def test_slow_loader_shows_its_waiting_share_and_slowest_samples(tab):
     job = tab.sidebar.locator(".mpnb-job")
     expect(job).to_contain_text(re.compile(r"train_loader6 / 6 batches.*\d\d% of the loop"))
     job.locator("summary").first.click()
-    expect(job.locator(".mpnb-slow-sample").first).to_contain_text("sample 7")
+    expect(job.locator(".mpnb-slow-sample").first).to_have_text(re.compile(r"^sample 7\d"))

@@ -25,7 +25,7 @@ def tensor(owner, rest, size, device="cpu"):
 
 def test_running_jobs_come_first_and_old_ones_are_counted():
     sweep = {"done": 370, "failed": 1, "total": 1000, "rate": 0.25, "eta_seconds": 2516}
-    slow = {"waiting_share": 0.62, "slowest": [{"sample": "7", "seconds": 0.6}]}
+    slow = {"waiting_share": 0.62, "slowest": [{"sample": "sample 7", "seconds": 0.6}]}
     lines = table(
         jobs=[
             job("simulate", "running", **sweep),
@@ -41,9 +41,10 @@ def test_running_jobs_come_first_and_old_ones_are_counted():
         "loader 3 stopped 4 0 took 2.5 s",
         "old 3 done [##########] 4/4 0 took 2.5 s",
     ]
-    assert lines[start + 8 : start + 10] == [
+    assert lines[start + 8 : start + 11] == [
         "…and 2 that finished earlier",
-        "loader: 62% of the loop was spent waiting for data. Slowest samples: 7 (600 ms).",
+        "loader: 62% of the loop was spent waiting for data. Slowest:",
+        "600 ms sample 7",
     ]
 
 

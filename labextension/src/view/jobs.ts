@@ -59,7 +59,7 @@ function slowSampleRow(): Row<SlowSample> {
   return {
     node: element('li', 'slow-sample', sample, seconds),
     update(slow) {
-      setText(sample, `sample ${slow.sample}`);
+      setText(sample, slow.sample);
       setText(seconds, exactDuration(slow.seconds));
     },
   };
