@@ -22,9 +22,14 @@ _WHOLE_BASE = 64 * LARGE  # A global view takes a base of up to this size along.
 _MAPPED = LARGE // 4  # From this size, a task's array is quicker to map than to read from a pipe.
 
 
+def _address(array: ndarray) -> int:
+    """The first field of NumPy's public structure. Its own ways to read it take far longer."""
+    return ctypes.c_size_t.from_address(id(array) + object.__basicsize__).value
+
+
 def _bounds(array: ndarray) -> tuple[int, int, int]:
     """The address of the first item, and the range of addresses that the array touches."""
-    first = start = end = array.ctypes.data
+    first = start = end = _address(array)
     if array.flags.forc:
         return first, first, first + array.nbytes
     for length, stride in zip(array.shape, array.strides, strict=True):
@@ -80,7 +85,7 @@ class PlainArrays:
             return self._ends.setdefault(id(array), -1) < 0
         if type(base) is not self._ndarray or base.base is not None or not array.flags.forc:
             return False
-        start, last_end = array.ctypes.data, self._ends.get(id(base), 0)
+        start, last_end = _address(array), self._ends.get(id(base), 0)
         self._ends[id(base)] = start + array.nbytes
         return bool(0 <= last_end <= start)  # As the rows of a matrix come.
 

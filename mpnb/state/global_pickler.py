@@ -16,13 +16,14 @@ from mpnb.serialize.iterative import ChangedMeanwhile, IterativePickler
 from mpnb.serialize.pickler import Pickler, Writer
 from mpnb.serialize.spans import Span
 from mpnb.state.containers.contents import CONTAINERS, LONG, MUTABLE
-from mpnb.state.containers.packed import PackedContainer, find_or_pack
+from mpnb.state.containers.packed import DICT_LIKE, PackedContainer, find_or_pack
 from mpnb.state.modules.sender import ModulesSender
 from mpnb.state.modules.updates import Update
 from mpnb.state.pickled_globals import CellModules, PickledGlobal, Reference, SentGlobals
 from mpnb.state.receiver import global_value, resolve
 
 _UNTRACKED = paths.ATOMS | {type}
+_MAY_BE_LONG = CONTAINERS | DICT_LIKE
 _MOST_NESTED = 16  # Each later list, dict and set is looked for in every one of them.
 _WORTH_WATCHING = 16
 _INTERNED_AT_MOST = 64
@@ -119,7 +120,7 @@ class GlobalPickler(Pickler):
             return (Call(global_value, name),)
         if kind is dict and self._last is not self._looked_into and self._is_attributes(value):
             return None
-        if kind in CONTAINERS:
+        if kind in _MAY_BE_LONG:
             if len(value) >= LONG and (call := self._long_container(value)):
                 return (call,)
             if self._watched is not None and kind in MUTABLE and key not in self.met:
@@ -132,8 +133,8 @@ class GlobalPickler(Pickler):
         if key not in self.met and not (self.dry or self.limit or self._is_update):
             if not (packed := find_or_pack(value, self._are_unmet, self._modules.may_know_any)):
                 return None
-            self._containers[key], parts = packed, packed.stand_in(self)
-            self.met[key], self._stand_ins[key] = value, Call(operator.getitem, parts, -1)
+            self._containers[key], self.met[key] = packed, value
+            self._stand_ins[key], parts = packed.stand_ins(self)
             if packed.is_nested:
                 self._nested.append(packed)
                 self.met[id(packed)], self._stand_ins[id(packed)] = packed, parts

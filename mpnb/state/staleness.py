@@ -97,7 +97,8 @@ def _has_changed(container: PackedContainer) -> bool:
     """Not if its items were only replaced with equal ones."""
     if container.is_unchanged():
         return False
-    return _outline(container.root, None) != _outline(container.copy(), None)
+    now = dict(container.root) if isinstance(container.root, dict) else container.root
+    return _outline(now, None) != _outline(container.copy(), None)
 
 
 class _Outliner(inspection.Fingerprinter):

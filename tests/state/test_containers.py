@@ -259,6 +259,24 @@ def test_parts_stay_one_object_whichever_is_met_first(shared):
     """)
 
 
+def test_counters_and_defaultdicts_keep_their_kind_and_their_parts(shared):
+    shared.run("""
+        import collections
+        counts = collections.Counter(range(20_000))
+        groups = collections.defaultdict(list, {n: [n] for n in range(20_000)})
+        seventh = groups[7]
+        def use():
+            counts[3] += 1
+            groups[7].append(0)
+            return counts.most_common(1), groups["new"], len(groups), seventh, counts["none"]
+        for n in range(3):
+            with mp.Pool(1) as pool:
+                assert pool.apply(use) == ([(3, 2 + n)], [], 20_001, [7, 0], 0)
+            counts[3] += 1
+        assert mpnb.status()["reusable_bytes"] > 400_000
+    """)
+
+
 def test_a_part_that_is_a_modules_object_is_the_workers_own(shared):
     (shared.folder / "palette.py").write_text("RED = [255, 0, 0]")
     shared.run("""
@@ -290,7 +308,7 @@ def test_a_living_pool_warns_only_of_a_real_change(any_kernel):
 def test_what_the_notebook_lets_go_of_is_freed(shared):
     shared.wait_until_warm()
     shared.run("""
-        %reset_selective -f ^(rows|by_id|words|after|before|pixels)$
+        %reset_selective -f ^(rows|by_id|words|after|before|pixels|counts|groups)$
         held = lambda: mpnb.status()["reusable_bytes"]
         marker, sizes = "".join(["a", "marker"]), []
         unshared = sys.getrefcount(marker)

@@ -91,7 +91,7 @@ def _dicts_with_versions() -> float:
 def _items_of(containers: Sequence[Any]) -> Iterator[object]:
     """They are all of one type."""
     items: Iterator[object] = chain.from_iterable(containers)
-    if type(containers[0]) is dict:
+    if isinstance(containers[0], dict):
         return chain(items, chain.from_iterable(map(dict.values, containers)))
     return items
 
@@ -101,7 +101,7 @@ class Watch:
 
     def __init__(self, containers: Sequence[Any]) -> None:
         self.containers = containers
-        self._kind = type(containers[0])
+        self._kind = dict if isinstance(containers[0], dict) else type(containers[0])
         is_counted = self._kind is dict and min(map(len, containers)) >= _dicts_with_versions()
         self._versions = _Versions(containers) if is_counted else None
         self.items, self.lengths = map(tuple, self.readers())
@@ -140,7 +140,8 @@ class Survey(NamedTuple):
 def survey(root: Any) -> Survey | None:
     """None unless it holds only numbers, text, and containers of them with no cycle."""
     watches, tuples, places = list[Watch](), list[dict[int, object]](), dict[int, int]()
-    level, count, has_sets = {type(root): {id(root): root}}, 0, False
+    level = {dict if isinstance(root, dict) else type(root): {id(root): root}}
+    count, has_sets = 0, False
     for _ in range(_MAX_DEPTH):
         below: dict[type, dict[int, Any]] = {}
         for kind, by_id in level.items():

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import collections
 import functools
 import marshal
+import operator
 import os
 import pickle
 import sys
@@ -21,6 +23,8 @@ from mpnb.state.containers.contents import Survey, Watch
 from mpnb.state.containers.unpacked import KeepContainers, Label, Stored
 from mpnb.system import machine
 
+DICT_LIKE = frozenset({collections.defaultdict, collections.Counter})
+_PLAIN_FACTORIES = None, list, dict, set, int, float, str
 _WORTH_KEEPING = 10_000  # Items, at any depth.
 _BYTES_OF_ITEM, _BYTES_OF_CONTAINER = 80, 200
 # The parts of the machine's memory that unpacked containers may go on taking, in one process.
@@ -62,10 +66,14 @@ class PackedContainer:
         data = self.data.read() if isinstance(self.data, Stored) else self.data
         return unpacked.unpack(self.label, data)[0]
 
-    def stand_in(self, pickler: BasePickler) -> Call:
-        """It arrives as the list that `unpacked.take` gives."""
+    def stand_ins(self, pickler: BasePickler) -> tuple[Call, Call]:
+        """For the container, and for the list that `unpacked.take` gives."""
         data = blocks.mapped(pickler, *self.data) if isinstance(self.data, Stored) else self.data
-        return Call(unpacked.take, self.label, data)
+        parts = Call(unpacked.take, self.label, data)
+        whole, kind = Call(operator.getitem, parts, -1), type(self.root)
+        if kind is collections.defaultdict:
+            return Call(kind, self.root.default_factory, whole), parts
+        return Call(kind, whole) if kind is collections.Counter else whole, parts
 
 
 _packed: dict[int, PackedContainer] = blocks.packed_containers  # By id. The latest used is last.
@@ -76,6 +84,10 @@ def _pack(root: Any, survey: Survey) -> PackedContainer | None:
     # marshal is the quicker, but it sorts sets, which can change the order of a worker's loop.
     dumps: Any = functools.partial(pickle.dumps, protocol=5) if survey.has_sets else marshal.dumps
     value = root, [watch.containers for watch in survey.watches]
+    if type(root) in DICT_LIKE:
+        items = survey.watches[0].items
+        plain = dict(zip(items[: len(items) // 2], items[len(items) // 2 :], strict=True))
+        value = plain, [[plain], *value[1][1:]]
     data = survey.at_one_moment(dumps, value) if threads.are_others_at_work() else dumps(value)
     return None if data is None or dilled.reads_in(data) else PackedContainer(root, survey, data)
 
@@ -84,6 +96,9 @@ def find_or_pack(root: Any, are_free: AskById, are_any_known: AskById) -> Packed
     """None for what is left to pickle: it is small, or not plain, or a part of it must become an
     object that workers get some other way. `are_free` is asked of the lists, dicts and sets in it,
     and `are_any_known` of its tuples."""
+    factory = root.default_factory if type(root) is collections.defaultdict else None
+    if not any(factory is plain for plain in _PLAIN_FACTORIES):  # It may hold the dict.
+        return None
     if (found := _packed.pop(id(root), None)) and found.is_wanted() and found.is_unchanged():
         _packed[id(root)] = found
         return found if not found.is_nested or are_free(found.places) else None
