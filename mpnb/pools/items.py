@@ -72,20 +72,23 @@ class Run:
                     slot.input = encode(input_text(opening, way, arguments))
                 slot.item = 0
                 return function(*arguments[0], **arguments[1])
-            for position in range(first, stop):
-                if now > due and values:
-                    slot.item, self.last_began = NO_ITEM, began
-                    self._report(self, self.stretch(len(values) - self.reported, now))
-                    self.reported = len(values)
-                    slot.item_since = self.began = now = clock()
-                    due = now + seconds
-                item, began = arguments[position], now
-                if names:
-                    slot.input = encode(input_text(opening, way, item))
-                slot.item = position
-                values.append(function(item) if way == FOR_EACH else function(*item))
-                now = clock()
-            return values
+            items = enumerate(arguments[first:stop], first)
+            one_each = way == FOR_EACH
+            while True:
+                for slot.item, item in items:  # Tiny items feel each line of this.
+                    if names:
+                        slot.input = encode(input_text(opening, way, item))
+                    began = now
+                    values.append(function(item) if one_each else function(*item))
+                    if (now := clock()) > due:
+                        break
+                if len(values) == stop - first:
+                    return values
+                slot.item, self.last_began = NO_ITEM, began
+                self._report(self, self.stretch(len(values) - self.reported, now))
+                self.reported = len(values)
+                slot.item_since = self.began = now = clock()
+                due = now + seconds
         finally:
             slot.item, self.last_began = NO_ITEM, began
 

@@ -8,18 +8,22 @@ from mpnb.pools import partial
 from mpnb.pools.items import Stretch
 from mpnb.pools.jobs import Task
 from mpnb.pools.partial import Piece
-from mpnb.pools.progress import Strip
+from mpnb.pools.progress import NOTABLE, Strip
 from mpnb.pools.task_queue import TaskQueue
 from mpnb.workers import crash, inputs
 
+_RERAISES = "_helper_reraises_exception("  # The task by which `imap` passes on its input's error.
+
 
 def draw(strip: Strip, task: Task, stretch: Stretch, *, failed: bool = False) -> str | None:
-    """The stretch begins at the task's `start`. Returns the input of its last item."""
+    """The stretch begins at the task's `start`. Returns the input of an item that failed."""
     if not stretch.items:
         return None
     if stretch.items > 1:
         strip.add_quick(stretch.began, stretch.last_began, stretch.items - 1)
-    text = stretch.input or task.input_at(task.start + stretch.items - 1)
+    text = stretch.input
+    if not text and (failed or stretch.ended - stretch.last_began >= NOTABLE):
+        text = task.input_at(task.start + stretch.items - 1)
     strip.add(stretch.last_began, stretch.ended, text, failed=failed)
     return text
 
@@ -60,7 +64,10 @@ def returned(queue: TaskQueue, task: Task, value: Any, pickled: bytes | None = N
 
 def _whole(task: Task, pieces: dict[int, Piece], last: list[Any]) -> list[Any]:
     job, begins = task.job, task.stop - len(last)
-    values = [v for start, piece in pieces.items() if start < begins for v in partial.read(piece)]
+    values: list[Any] = []
+    for start, piece in pieces.items():
+        if start < begins:
+            values += partial.read(piece)
     values += last
     if job.finished and not job.finished.streams:  # The same objects, in place of their pickles.
         offset = job.first + task.index * job.chunk_size
@@ -100,7 +107,7 @@ def raised(
     """As without mpnb, the rest of its chunk is not run."""
     if task.job.is_over:
         return
-    if text:
+    if text and not text.startswith(_RERAISES):
         inputs.add_note(error, f"The input was {text}")
     _note_failure(task, error, position, text, crashed=False)
     task.job.count(0, 1, task.left - 1)

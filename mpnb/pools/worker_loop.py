@@ -32,7 +32,7 @@ from mpnb.workers.slot import BUSY, IDLE
 # An initializer may put one here. It is given a task's manifest, and gives the one to use.
 around_task: list[Callable[[Manifest | None], AbstractContextManager[Manifest | None]]] = []
 
-_CHEAP_TO_REPEAT = 1 << 20  # Bytes of results.
+_CHEAP_TO_REPEAT, _FEW = 1 << 20, 10_000  # Bytes of results, and their number.
 
 
 def _as_pools_refuse(refusal: TransferError, value: object) -> TransferError:
@@ -103,8 +103,8 @@ class _Runner:
 
     def _rest(self, values: list[Any]) -> list[Any]:
         """Results that share an object, or one that changed later, must be pickled together."""
-        repeat = self._sent_bytes < _CHEAP_TO_REPEAT or _share_parts(values)
-        return values if repeat else values[self._sent :]
+        is_cheap = self._sent_bytes < _CHEAP_TO_REPEAT and self._sent < _FEW
+        return values if is_cheap or _share_parts(values) else values[self._sent :]
 
     def run(
         self, batch: Batch, position: int, manifest: Manifest | None, handles: list[Handle]
