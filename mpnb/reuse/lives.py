@@ -143,6 +143,7 @@ class Checkpoint:
             self._heap.roll_back()
             gc.collect()
         self._check_survivors()
+        template.disown_exit_handlers()
         bootstrap.flush()
         channel.close()
         for descriptor in 0, 1, 2:

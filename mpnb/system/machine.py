@@ -117,9 +117,11 @@ def descriptors_left() -> float:
 
 def handle_count() -> int:
     """This process's, on Windows."""
+    if sys.platform != "win32":
+        return 0
     import psutil
 
-    return psutil.Process().num_handles() if sys.platform == "win32" else 0  # type: ignore[attr-defined,unused-ignore]
+    return psutil.Process().num_handles()
 
 
 def exists(pid: int) -> bool:

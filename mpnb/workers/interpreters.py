@@ -121,7 +121,8 @@ class WarmProcess:
         ]
         device = {} if self.device is None else {"CUDA_VISIBLE_DEVICES": self.device}
         is_template = self.role == "template"
-        return Preload(path, {**os.environ, **device}, new, is_template, _bundle(), patterns)
+        variables = {**os.environ, **device}
+        return Preload(path, variables, new, is_template, _bundle(), patterns, _folder())
 
     def update_containers(self, *, unpacking: bool) -> bool:
         """Returns whether it has more data to unpack, which only later forks will have."""
@@ -136,6 +137,12 @@ class WarmProcess:
 
     def dismiss(self) -> None:
         raise NotImplementedError
+
+
+def _folder() -> str:
+    with contextlib.suppress(FileNotFoundError):
+        return os.getcwd()
+    return os.sep
 
 
 def _spec_of(name: str) -> object:

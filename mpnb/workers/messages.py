@@ -28,6 +28,7 @@ class Preload(Message):
     must_stay_forkable: bool
     bundle: str | None
     patterns: list[re.Pattern[str]]  # To unpickle them compiles them, for the workers to come.
+    folder: str  # A library may read its settings from the working folder.
 
 
 class BecomeTemplate(Message):

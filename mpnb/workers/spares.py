@@ -160,6 +160,8 @@ class Spare(WarmProcess):
         with self.changed:
             self.life = life
             self._advance()
+            if self.started.channel.handle.value < 0:  # It has died since it was chosen.
+                life.finish(self.started.child.wait() or 0)
         return Started(life, channel, readers)
 
     def take_back(self, life: Life) -> None:

@@ -38,6 +38,8 @@ def _preload(request: Preload) -> str | None:
     """In a template or a spare."""
     sys.path[:], modules, check = request.path, request.modules, request.must_stay_forkable
     os.environ.update(request.variables)
+    with contextlib.suppress(OSError):
+        os.chdir(request.folder)
     with quick_imports(request.bundle), uncollected():
         for name in modules:
             if name not in sys.modules:

@@ -3,6 +3,7 @@
 import pytest
 
 from tests.kernel import PRELUDE, Kernel, linux_only, needs_torch, posix_only
+from tests.workers.test_warm import helpers, with_library
 
 START = """
 %config Mpnb.warm_start = "spares"
@@ -17,7 +18,7 @@ def is_kept(pid):
 # Each line dirties the process, and `look` would see it.
 DIRT = """
 import abc, atexit, builtins, codecs, collections.abc, contextvars, copyreg, csv, decimal, fractions, functools, gc
-import json, locale, logging, mimetypes, random, re, socket, string, tempfile, textwrap, warnings
+import json, logging, mimetypes, random, re, socket, string, tempfile, textwrap, warnings
 import numpy as np
 Path("own.py").write_text("items = []\\nclass Kind:\\n    count = 0")
 Path("unseen.py").write_text("items = []")
@@ -182,6 +183,18 @@ def test_finalizers_have_run_and_output_is_shown_when_the_block_is_left(reusing)
     assert cell.output == "and again\nfinalized\ndeleted\nafter\n"
 
 
+def test_each_life_flushes_its_log(reusing):
+    reusing.run("""
+        import logging.handlers
+        def task(text):
+            buffer = logging.handlers.MemoryHandler(9, target=logging.FileHandler("log"))
+            logging.getLogger().addHandler(buffer)
+            logging.warning(text)
+        assert all(is_kept(in_a_worker(task, text)[0]) for text in "abc")
+        assert Path("log").read_text().split() == [*"abc"]
+    """)
+
+
 def test_the_notebooks_object_is_not_finalized_in_a_worker(reusing):
     reusing.run("""
         class Folder:
@@ -268,8 +281,6 @@ def test_epoch_after_epoch_takes_no_more_memory_or_descriptors(kernel, request):
 
 
 def test_a_pool_that_ends_before_a_worker_has_begun_loses_no_spare(tmp_path):
-    from tests.workers.test_warm import helpers, with_library
-
     # Only the notebook, and the first spare to get there, may finish this import.
     text = """
 import os, sys, time
