@@ -237,6 +237,19 @@ def test_an_error_names_its_input_and_ends_the_other_tasks(notebook):
     assert notebook.value("len(pids())") == 2
 
 
+def test_inputs_are_named_in_long_batches_and_in_refusals(notebook):
+    notebook.run("""
+        def invert(n):
+            return 1 / n, type(joblib.parallel.get_active_backend()[0]).__name__
+        error = error_of(each, invert, range(-30, 70), batch_size=50)
+    """)
+    assert notebook.value("error.__notes__") == ["The input was invert(0)"]
+    assert notebook.value("set(each(invert, [2] * 100, batch_size=50))") == {
+        (0.5, "ThreadingBackend")
+    }
+    assert "n['owner']" in notebook.fail("each(invert, [{'owner': threading.Thread()}])").error
+
+
 def test_exception_types_are_lokys(notebook):
     notebook.run("""
         import pickle, socket

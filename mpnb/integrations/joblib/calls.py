@@ -17,12 +17,14 @@ from mpnb.base.errors import WorkerCrash
 from mpnb.base.host import host
 from mpnb.integrations.joblib import totals, workers
 from mpnb.integrations.joblib.memmaps import Memmaps
-from mpnb.integrations.joblib.tasks import Runner
+from mpnb.integrations.joblib.tasks import Runner, UniformRunner
 from mpnb.pools.items import FOR_EACH_CALL
 from mpnb.pools.jobs import Job
 from mpnb.pools.progress import Progress
-from mpnb.state.payloads import TaskCall
+from mpnb.state.payloads import FOR_EACH_TUPLE, TaskCall
 from mpnb.workers import start, waiting
+
+_FEW = 16  # A longer batch is one of tiny items, whose every microsecond shows.
 
 
 class Outcome(NamedTuple):
@@ -89,8 +91,17 @@ class ParallelCall:
         if scheduler.stops != self._stops:  # At a moment when none of its batches was there.
             scheduler.abandon([batch], WorkerCrash("joblib's workers were stopped by the user."))
             return
-        task = TaskCall(self._runner, FOR_EACH_CALL, items)
-        scheduler.submitter.submit(batch, self._runner, iter([(0, task)]))
+        task = self._task_for(items)
+        scheduler.submitter.submit(batch, task.function, iter([(0, task)]))
+
+    def _task_for(self, items: list[Item]) -> TaskCall:
+        first = items[0][0]
+        if len(items) > _FEW:
+            arguments = [args for each, args, kwargs in items if each is first and not kwargs]
+            if len(arguments) == len(items):
+                runner = UniformRunner(self._runner.nested, self._arrays, first)
+                return TaskCall(runner, FOR_EACH_TUPLE, arguments)
+        return TaskCall(self._runner, FOR_EACH_CALL, items)
 
     def _begin(self, items: list[Item]) -> workers.Workers:
         __tracebackhide__ = True

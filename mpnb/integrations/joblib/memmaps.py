@@ -19,7 +19,7 @@ from typing import TYPE_CHECKING, Any
 from mpnb.serialize import arrays, blocks
 from mpnb.serialize.base_pickler import BasePickler
 from mpnb.serialize.calls import NOT_IMPLEMENTED, Reduction
-from mpnb.system import Handle, map_memory
+from mpnb.system import Handle, machine, map_memory
 from mpnb.system.janitor import janitor
 
 if TYPE_CHECKING:
@@ -72,7 +72,12 @@ class Memmaps:
     def _write(self, array: ndarray) -> tuple[Handle | str, int]:
         """To memory, unless the user has said where, or its changes are to be shared."""
         if not (self._parent or self._mode in _SHARED_MODES):
-            return self._memory.write(array.__array_interface__["data"][0], array.nbytes)
+            address, size = array.__array_interface__["data"][0], array.nbytes
+            # Kept for later calls while the array lives, if there is memory to spare.
+            if size + blocks.reusable_bytes() < machine.memory_available() / 4:
+                owner = array.base if type(array.base) is type(array) else array
+                return blocks.write_or_reuse(owner, address, size)
+            return self._memory.write(address, size)
         if self._folder is None:
             parent = os.path.abspath(os.path.expanduser(self._parent or tempfile.gettempdir()))
             os.makedirs(parent, exist_ok=True)

@@ -19,6 +19,7 @@ from mpnb.serialize.calls import Reduction
 from mpnb.state import settings
 from mpnb.state.modules.updates import Update
 from mpnb.state.receiver import Manifest, receiver
+from mpnb.workers import start
 from mpnb.workers.environment import native_thread_pools
 
 _VARIABLES = {
@@ -45,11 +46,27 @@ class Runner:
         return function(*args, **kwargs)
 
 
+class UniformRunner(Runner):
+    """For items that have one function and no keywords, and so need only their arguments."""
+
+    def __init__(self, nested: Any, arguments: memmaps.Memmaps | None, function: Any) -> None:
+        super().__init__(nested, arguments)
+        self.function, self.__name__ = function, start.name_of(function)
+
+    def __call__(self, *args: Any) -> Any:  # type: ignore[override]
+        __tracebackhide__ = True
+        if _batches and _batches[0].nested is self.nested:
+            return self.function(*args)
+        return super().__call__(self.function, args, {})
+
+
 def _reduce_runner(pickler: BasePickler, runner: Runner) -> Reduction:
     """It comes first in a task, and gives the rest of the pickle joblib's rules."""
     pickler.hands_over = False  # A tensor is copied, as loky copies it.
     if runner.memmaps:
         pickler.array_reducer = runner.memmaps.reduce
+    if isinstance(runner, UniformRunner):
+        return UniformRunner, (runner.nested, None, runner.function)
     return Runner, (runner.nested,)
 
 
