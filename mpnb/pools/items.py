@@ -11,8 +11,6 @@ from mpnb.state.payloads import FOR_EACH, FOR_EACH_TUPLE, ONCE
 from mpnb.workers import inputs, start
 from mpnb.workers.slot import NO_ITEM, Slot, encode
 
-FOR_EACH_CALL = 3  # As `FOR_EACH_TUPLE`, where each tuple is `(function, args, kwargs)`.
-
 
 class Stretch(NamedTuple):
     """Items in a row. All but the last were quick."""

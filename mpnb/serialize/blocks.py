@@ -83,7 +83,7 @@ def _forget(
                     table.pop(other, None)
 
 
-def _write_or_reuse(owner: object, address: int, size: int) -> tuple[Handle, int]:
+def write_or_reuse(owner: object, address: int, size: int) -> tuple[Handle, int]:
     """Comparing is several times faster than writing fresh pages, and it proves no change."""
     key = address, size
     written = _written.get(key)
@@ -156,7 +156,7 @@ def block(
     if size >= large:
         try:
             if pickler.is_state:
-                file, offset = _write_or_reuse(owner, address, size)
+                file, offset = write_or_reuse(owner, address, size)
             else:
                 file, offset = pickler.once(Files, Files).write(address, size)
             return mapped(pickler, file, offset, size)

@@ -68,7 +68,8 @@ def call_roots(function: object, args: Any, kwargs: dict[str, Any]) -> paths.Roo
 
 
 # A task is a function, one of these ways of calling it, and what to call it with.
-ONCE, FOR_EACH, FOR_EACH_TUPLE = range(3)
+# `FOR_EACH_CALL` is as `FOR_EACH_TUPLE`, where each tuple is `(function, args, kwargs)`.
+ONCE, FOR_EACH, FOR_EACH_TUPLE, FOR_EACH_CALL = range(4)
 
 
 class TaskCall(NamedTuple):
@@ -89,6 +90,8 @@ def perform(function: Callable[..., Any], way: int, arguments: Any) -> Any:
 def _task_roots(function: Callable[..., Any], way: int, arguments: Any) -> paths.Roots:
     if way == ONCE:
         return call_roots(function, *arguments)
+    if way == FOR_EACH_CALL:
+        return [root for call in arguments[:1000] for root in call_roots(*call)]
     calls = [
         item if way == FOR_EACH_TUPLE and isinstance(item, tuple | list) else (item,)
         for item in arguments[:1000]

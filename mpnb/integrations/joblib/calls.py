@@ -18,10 +18,9 @@ from mpnb.base.host import host
 from mpnb.integrations.joblib import totals, workers
 from mpnb.integrations.joblib.memmaps import Memmaps
 from mpnb.integrations.joblib.tasks import Runner, UniformRunner
-from mpnb.pools.items import FOR_EACH_CALL
 from mpnb.pools.jobs import Job
 from mpnb.pools.progress import Progress
-from mpnb.state.payloads import FOR_EACH_TUPLE, TaskCall
+from mpnb.state.payloads import FOR_EACH_CALL, FOR_EACH_TUPLE, TaskCall
 from mpnb.workers import start, waiting
 
 _FEW = 16  # A longer batch is one of tiny items, whose every microsecond shows.
