@@ -53,7 +53,7 @@ class UniformRunner(Runner):
         super().__init__(nested, arguments)
         self.function, self.__name__ = function, start.name_of(function)
 
-    def __call__(self, *args: Any) -> Any:  # type: ignore[override]
+    def __call__(self, *args: Any) -> Any:
         __tracebackhide__ = True
         if _batches and _batches[0].nested is self.nested:
             return self.function(*args)
