@@ -85,6 +85,7 @@ def use_the_spares(kernel, text):
                 import torch
                 list(torch.utils.data.DataLoader([1, 2], num_workers=2, multiprocessing_context="spawn"))
             sys.modules["mpnb.workers.worker"].history.clear()
+            sys.modules["mpnb.pools.progress"].listed.clear()
         _use()
         del _use
     """)
