@@ -82,9 +82,7 @@ def _workers(workers: list[schema.Worker]) -> str:
         memory = size_text(w["memory_bytes"]) if alive else ""
         if w["gpu_memory_bytes"]:
             memory += f" + {size_text(w['gpu_memory_bytes'])} GPU"
-        state = w["ending"] or w["state"]
-        if w["state"] == "crashed" and w["ending"]:
-            state = f"crashed: {state}"
+        state = ": ".join(filter(None, [w["state"], w["ending"]]))
         cpu = f"{w['cpu_percent']:.0f}%" if alive else ""
         if id(w) not in hidden:
             task = w["input"] or w["task"]

@@ -31,7 +31,7 @@ from mpnb.workers.group import Group
 from mpnb.workers.messages import Ready, StartFailed, StartupData, TargetRaised
 from mpnb.workers.output import Stream, pump
 from mpnb.workers.reach import Reach
-from mpnb.workers.slot import NO_ITEM, STARTING, Slot
+from mpnb.workers.slot import IDLE, NO_ITEM, STARTING, Slot
 
 living: dict[int, Worker] = {}
 history: collections.deque[Worker] = collections.deque(maxlen=128)
@@ -329,19 +329,23 @@ class Worker:
         finding, cause = crash.cause(exit_code, dump, group.out_of_memory_kills)
         group.out_of_memory_kills += finding == "out_of_memory"  # Each kill explains one death.
         named = self.input
+        # It is marked idle just before it sends its last result, and clears `since` just after.
+        may_be_idle = self.slot.state == IDLE or not self.slot.since
         if self.sample:
             doing = f"while loading {named or f'sample {self.sample}'}"
         elif self.slot.state == STARTING:
             doing = "while starting"
+        elif not self.task or (may_be_idle and not (self.slot.since and self.running())):
+            doing = "while idle"
         else:
-            doing = f"while running {self.task}" if self.slot.since and self.task else "while idle"
+            doing = f"while running {self.task}"
         headline = f"{self.name} (pid {self.pid}) died {doing}: {cause}."
         if named and not self.sample:
             headline += f"\nThe input was {named}"
         stack = crash.stack_text(dump)
         self.report = headline + (f"\nIts stack, most recent call last:\n{stack}" if stack else "")
         # For a task or a sample, the report comes as an exception.
-        unheard = self.kind in ("process", "helper") or (group.lasting and not self.slot.since)
+        unheard = self.kind in ("process", "helper") or (group.lasting and may_be_idle)
         text = self.report if unheard else headline
         number = journal.finding(
             finding,

@@ -29,7 +29,8 @@ def fits(value, hint):
     origin, parts = typing.get_origin(hint), typing.get_args(hint)
     if typing.is_typeddict(hint):
         fields = typing.get_type_hints(hint)
-        return value.keys() == fields.keys() and all(fits(value[k], fields[k]) for k in fields)
+        is_alike = type(value) is dict and value.keys() == fields.keys()
+        return is_alike and all(fits(value[k], fields[k]) for k in fields)
     if origin is list:
         return type(value) is list and all(fits(item, *parts) for item in value)
     if origin is typing.Literal:
