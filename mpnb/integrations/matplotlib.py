@@ -9,6 +9,7 @@ import sys
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
+from mpnb.base.host import host
 from mpnb.base.patching import patcher
 from mpnb.namespace import identity
 from mpnb.state.settings import Entries, Setting, Table, differs
@@ -44,16 +45,21 @@ def _drop_parameter(matplotlib: ModuleType, name: str) -> None:
     _put_parameter(matplotlib, name, dict.get(matplotlib.rcParamsDefault, name))
 
 
-def _read_backend(matplotlib: ModuleType) -> str | None:
+def _file_backend(matplotlib: ModuleType) -> str | None:
     name = str(dict.get(matplotlib.rcParams, "backend"))
     return name if name.lower() in _FILE_BACKENDS else None
 
 
+def _read_backend(matplotlib: ModuleType) -> str | None:
+    """A notebook's must differ from a template's, or it would not be applied."""
+    return _file_backend(matplotlib) or (_WORKERS_BACKEND if host.front_end == "notebook" else None)
+
+
 def _apply_backend(matplotlib: ModuleType, name: str | None) -> None:
     _put_parameter(matplotlib, "interactive", False)
-    if name is None and display.is_rich() and not identity.forked:
-        name = _WORKERS_BACKEND
-    if not (name or _read_backend(matplotlib)):
+    if name == _WORKERS_BACKEND and identity.forked:
+        name = None
+    if not (name or _file_backend(matplotlib)):
         return
     if getattr(sys.modules.get("matplotlib.pyplot"), "_backend_mod", None):
         matplotlib.use(name or "agg")

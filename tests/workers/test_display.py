@@ -104,6 +104,8 @@ def test_plots_show_in_the_kernels_format(notebook):
     """
     notebook.run("%config InlineBackend.figure_format = 'svg'")
     assert run(notebook, code).lines == ["image/svg+xml"] * 2
+    notebook.wait_until_warm()  # The next worker has matplotlib before it has a notebook.
+    assert run(notebook, code).lines == ["image/svg+xml"] * 2
     notebook.run("""
         plt.close(plt.figure())
         __import__("matplotlib_inline").backend_inline.set_matplotlib_formats("retina")
