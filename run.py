@@ -21,7 +21,7 @@ TORCH = "torch==2.13.0"  # For this environment only. mpnb itself never chooses 
 
 COMMANDS = {
     "demo": ("demo", ["mpnb", "demo"]),
-    "test": ("test", ["pytest", "--numprocesses", str(min(4, os.cpu_count() or 1))]),
+    "test": ("test", ["pytest", "--numprocesses", str(min(4, (os.cpu_count() or 1) + 1))]),
     "bench": ("bench", ["benchmarks"]),
     "stress": ("test", ["pytest", "tests/stress", "--full", "--verbose", "--capture=no"]),
     "matrix": (None, ["scripts.matrix"]),  # It makes environments of its own.
