@@ -1,4 +1,4 @@
-"""The backend. It takes its number of workers, batch sizes and nesting from loky's."""
+"""The backend. It takes its number of workers, longest batches and nesting from loky's."""
 
 from __future__ import annotations
 
@@ -19,6 +19,7 @@ from mpnb.serialize.calls import Reduction
 
 NAME = "mpnb"
 _IDLE_SECONDS = 300  # As loky's.
+_FEW, _TINY_SECONDS = 4, 0.01
 
 
 def _is_on() -> bool:
@@ -28,6 +29,7 @@ def _is_on() -> bool:
 class MpnbBackend(LokyBackend):  # type: ignore[misc]
     parallel: Any = None
     _call: ParallelCall | None = None
+    _effective_batch_size: int
 
     def __new__(cls, **arguments: Any) -> Any:
         return super().__new__(cls) if _is_on() else LokyBackend(**arguments)
@@ -57,6 +59,12 @@ class MpnbBackend(LokyBackend):  # type: ignore[misc]
         if "timeout" in self._given:
             raise ValueError("Give `timeout` to Parallel, or `idle_worker_timeout` to the backend.")
         return size
+
+    def compute_batch_size(self) -> int:
+        """loky doubles it. This doubles it twice, once many items have proved to be tiny."""
+        if self._effective_batch_size >= _FEW and 0 < self._smoothed_batch_duration < _TINY_SECONDS:
+            self._effective_batch_size *= 2
+        return int(super().compute_batch_size())
 
     def _thread_limits(self) -> dict[str, str]:
         variables: dict[str, str] = self._prepare_worker_env(n_jobs=self._size)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+import operator
 from collections.abc import Container
 from typing import Any, NamedTuple
 
@@ -50,9 +52,8 @@ def between(
         if unchanged and not (stale and any(id(value) in stale for value in new)):
             return []
         return [Change(owner, facet, None, old, new)]
-    if not stale and pointers(old.values()) == pointers(new.values()):  # noqa: SIM102
-        if pointers(old) == pointers(new):
-            return []
+    if not stale and pointers(new).startswith(pointers(old)):  # As usual, no key has gone or moved.
+        return _in_step(owner, facet, old, new)
     before = {_identified(key): (n, key, value) for n, (key, value) in enumerate(old.items())}
     changes, last = [], -1
     for key, value in new.items():
@@ -62,6 +63,14 @@ def between(
         if moved or id(value) in stale or not same(was, value):
             changes.append(Change(owner, facet, key, was, value, moved))
     return [Change(owner, facet, key, was, ABSENT) for _, key, was in before.values()] + changes
+
+
+def _in_step(owner: Any, facet: Facet, old: dict[Any, Any], new: dict[Any, Any]) -> list[Change]:
+    """Only the slots that hold another object cost a step of Python."""
+    before = [*old.values(), *itertools.repeat(ABSENT, len(new) - len(old))]
+    slots = zip(new, before, new.values(), strict=True)
+    others = itertools.compress(slots, map(operator.is_not, before, new.values()))
+    return [Change(owner, facet, key, was, now) for key, was, now in others if not same(was, now)]
 
 
 def by_object(changes: list[Change]) -> list[list[Change]]:
