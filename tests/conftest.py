@@ -12,12 +12,8 @@ from tests.quick import is_quick
 
 def pytest_addoption(parser):
     parser.addoption("--quick", action="store_true", help="run a few tests of every package")
-    parser.addoption(
-        "--full",
-        action="store_true",
-        help="run tests/stress and tests/state/modules at full length",
-    )
-    parser.addoption("--seed", type=int, default=0, help="for tests/stress and tests/state/modules")
+    parser.addoption("--full", action="store_true", help="run the long tests at their full length")
+    parser.addoption("--seed", type=int, default=0, help="for the tests that choose at random")
 
 
 def pytest_collection_modifyitems(config, items):

@@ -1,6 +1,6 @@
 """Arrays in arguments and results, by joblib's rules.
 
-A large argument is written once for a call, and arrives as a `numpy.memmap`. A view of the user's
+A large argument is written once, and arrives as a `numpy.memmap`. A view of the user's
 own `memmap` stays a view of its file. Any other array is a copy that overlaps nothing.
 """
 
