@@ -68,9 +68,10 @@ class WorkerEnvironment:
     pool_threads: int | None
     torch_threads: int | None
     hash_seed: str
+    is_inherited: bool = False  # By fork. `variables` are then only those to add.
 
     def enter(self) -> None:
-        for name in os.environ.keys() - self.variables.keys():
+        for name in () if self.is_inherited else os.environ.keys() - self.variables.keys():
             del os.environ[name]
         os.environ.update({k: v for k, v in self.variables.items() if os.environ.get(k) != v})
         hash_seed[0] = self.hash_seed
@@ -129,11 +130,11 @@ def device_of(worker_environment: WorkerEnvironment, group: Group) -> str | None
 
 
 def for_worker(group: Group, index: int, variables: dict[str, str]) -> WorkerEnvironment:
-    variables = {**os.environ, **variables}
+    variables = dict(variables) if group.forked else {**os.environ, **variables}
     if (devices := options.worker_devices) and group.kind != "helper":
         turn = next(_devices_dealt) if group.kind == "process" else index
         variables["CUDA_VISIBLE_DEVICES"] = devices[turn % len(devices)]
     threads = thread_limits(group)
     if group.forked:
-        return WorkerEnvironment(variables, {}, {}, *threads, hash_seed[0])
+        return WorkerEnvironment(variables, {}, {}, *threads, hash_seed[0], is_inherited=True)
     return WorkerEnvironment(variables, _read_limits(), seeds.deal(), *threads, hash_seed[0])
