@@ -42,7 +42,7 @@ PATIENT = {"MPNB_TEST_TIMEOUT": "300", "PYTEST_TIMEOUT": "600"}
 ROWS = {
     "oldest": Row("3.11", OLDEST_TORCH, oldest(PROJECT["dependencies"]), {"MPNB_TEST_WARM": "off"}),
     "terminal": Row("3.11", "2.13", variables={"MPNB_TEST_SHELL": "terminal"}),
-    "3.12": Row("3.12", "2.13", ["ipykernel==6.*"], {"MPNB_TEST_WARM": "spares"}),
+    "3.12": Row("3.12", "2.13", ["ipykernel==6.*"], {"MPNB_TEST_WARM": "reused"}),
     "3.13": Row("3.13", "2.14", variables={"MPNB_TEST_WARM": "template"}),
     "3.14": Row("3.14", "2.10", variables=NO_METHOD),
     "3.15": Row("3.15", None, variables=NO_METHOD),

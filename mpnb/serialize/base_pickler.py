@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from types import FunctionType
 from typing import Any, Generic, TypeVar
 
@@ -53,6 +53,8 @@ class BasePickler:
     local = False  # It will be unpacked in this same process.
     hands_over = False  # Its tensors are arguments or items, which torch shares with the receiver.
     array_reducer: Callable[[BasePickler, Any], Reduction] | None = None  # A library's own rules.
+    # A function that goes by value, and reads one of these module variables, takes copies along.
+    withheld: Container[tuple[str, str]] = ()
     limit = 0
     size = 0  # Of what travels beside the pickle.
     inline = 0  # Bytes of tensors in the pickle itself.

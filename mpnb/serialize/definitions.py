@@ -181,8 +181,10 @@ def reduce_function(
     if namespace is host.main_namespace:
         pickler.note_function(function, reads)
         pickler.reads.add_text(tuple(a for a in attributes["__annotations__"].values()))
-    elif identity.is_importable_module(module_name) and (
-        getattr(sys.modules[namespace["__name__"]], "__dict__", None) is namespace
+    elif (
+        identity.is_importable_module(module_name)
+        and getattr(sys.modules[namespace["__name__"]], "__dict__", None) is namespace
+        and not any((module_name, name) in pickler.withheld for name in reads.names)
     ):
         home = module_name
     elif (script := scripts.of_function(function)) and _is_shared(pickler, script):

@@ -18,7 +18,7 @@ def pytest_configure():
 
 
 def pytest_collection_modifyitems(items):
-    listed = re.findall(r"(?m)^\| `(test_\w+)`", LIBRARIES.read_text(encoding="utf-8"))
+    listed = re.findall(r"`(test_[\w\[\]-]+)`", LIBRARIES.read_text(encoding="utf-8"))
     for item in items:
-        if item.originalname in listed:
-            item.add_marker(pytest.mark.xfail(reason="it asserts loky itself", strict=True))
+        if item.originalname in listed or item.name in listed:
+            item.add_marker(pytest.mark.xfail(reason="it needs loky itself", strict=True))

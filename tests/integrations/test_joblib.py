@@ -5,6 +5,7 @@ import importlib.util
 import pytest
 
 from tests.kernel import PRELUDE, Kernel, needs_torch, posix_only
+from tests.workers.test_warm import with_library
 
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("joblib"), reason="needs joblib")
 
@@ -399,3 +400,17 @@ def test_scikit_learn_gives_lokys_scores(kernel):
     assert kernel.value("last_job()") == ("_fit_and_score", "done", 5, 5)
     assert kernel.value("codes()") == []
     kernel.run("joblib.externals.loky.get_reusable_executor(reuse=True).shutdown()")
+
+
+def test_a_librarys_local_function_has_its_globals_as_under_loky(tmp_path):
+    text = """
+import threading
+def reader(value):
+    global helper, chosen
+    helper, chosen = threading.Thread(), value  # A package that holds a thread is not sent.
+    return lambda _: chosen
+"""
+    with with_library(tmp_path, text) as kernel:
+        kernel.run(CELL)
+        for value in "first", "second":
+            assert kernel.value(f"each(library.reader({value!r}), range(2))") == [value] * 2

@@ -18,6 +18,7 @@ from mpnb.serialize.base_pickler import BasePickler
 from mpnb.serialize.calls import Reduction
 from mpnb.state import settings
 from mpnb.state.modules.updates import Update
+from mpnb.state.payloads import TaskPickler
 from mpnb.state.receiver import Manifest, receiver
 from mpnb.workers import start
 from mpnb.workers.environment import native_thread_pools
@@ -63,6 +64,8 @@ class UniformRunner(Runner):
 def _reduce_runner(pickler: BasePickler, runner: Runner) -> Reduction:
     """It comes first in a task, and gives the rest of the pickle joblib's rules."""
     pickler.hands_over = False  # A tensor is copied, as loky copies it.
+    if isinstance(pickler, TaskPickler):  # loky gives every local function its globals.
+        pickler.withheld = pickler.sender.modules.withheld
     if runner.memmaps:
         pickler.array_reducer = runner.memmaps.reduce
     if isinstance(runner, UniformRunner):

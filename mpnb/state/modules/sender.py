@@ -30,7 +30,7 @@ from mpnb.state.modules import (
 from mpnb.state.modules.authorship import Evidence, new_values
 from mpnb.state.modules.baseline import Address, Package
 from mpnb.state.modules.changes import ABSENT, Change
-from mpnb.state.modules.facets import Contents, Facet
+from mpnb.state.modules.facets import VARIABLES, Contents, Facet
 from mpnb.state.modules.graph import Node, Walk
 from mpnb.state.modules.policy import Problem
 from mpnb.state.modules.setups import Setups
@@ -76,6 +76,7 @@ class ModulesSender:
         self._sent: set[tuple[int, Facet, Any]] = set()
         self._displaced: dict[int, Address] = {}
         self._diverged: set[int] = set()
+        self.withheld: set[tuple[str, str]] = set()  # Variables, each with its module's name.
         self._specs: dict[str, object] = {}
         self._last: dict[str, PickledGlobal] = {}
         self._setups = Setups([], before=False)
@@ -178,6 +179,7 @@ class ModulesSender:
         if not forked:
             self.problems += reference.verify()
         self._setups, self._diverged, evidence = setups, set(), Evidence()
+        self.withheld = set()
         for some in setups.done_in_workers():
             self._hold(some)
         drafts, notices = [], []
@@ -263,6 +265,7 @@ class ModulesSender:
         self.problems.append(Problem(package.name, policy.listing(some), cell, why))
 
     def _note_withheld(self, some: list[Change]) -> None:
+        self.withheld |= {(c.owner.__name__, c.key) for c in some if c.facet is VARIABLES}
         for owner in {id(change.owner): change.owner for change in some}.values():
             self._diverged |= {id(owner), *(id(place.owner) for place in baseline.lineage(owner))}
 
