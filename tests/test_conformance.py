@@ -83,7 +83,7 @@ def use_the_spares(kernel, text):
                 pool.map(lambda n: os.environ.update(STRAY="1"), range(2), 1)
             if {"import torch" in text}:
                 import torch
-                list(torch.utils.data.DataLoader([1, 2], num_workers=2, multiprocessing_context="spawn"))
+                list(torch.utils.data.DataLoader([1, 2], None, num_workers=2, multiprocessing_context="spawn"))
             sys.modules["mpnb.workers.worker"].history.clear()
             sys.modules["mpnb.pools.progress"].listed.clear()
         _use()
