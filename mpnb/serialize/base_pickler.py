@@ -115,6 +115,11 @@ class BasePickler:
             lend_once(handle) if self.is_queue_item and not self.dry else self.lender.lend(handle)
         )
 
+    def lend_copy(self, value: int) -> Call:
+        """Of a descriptor or a handle that the user owns."""
+        self.lender.duplicates.append(duplicate := Handle.duplicate(value))
+        return self.lend(duplicate)
+
     def check_room(self, size: int) -> None:
         """Before something large is copied."""
         if self.limit and self.size + size > self.limit:

@@ -51,7 +51,7 @@ def _lend(pickler: BasePickler, file: Any) -> Call:
     descriptor = file.fileno()
     if sys.platform == "win32":
         descriptor = importlib.import_module("msvcrt").get_osfhandle(descriptor)
-    return pickler.lend(Handle.duplicate(descriptor))
+    return pickler.lend_copy(descriptor)
 
 
 def _reduce_appending(pickler: BasePickler, stream: Any) -> Reduction:

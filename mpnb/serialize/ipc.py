@@ -30,7 +30,7 @@ def reduce_connection(pickler: BasePickler, connection: Connection) -> Reduction
         finally:
             borrowed.detach()
     else:
-        lent = pickler.lend(Handle.duplicate(connection.fileno()))
+        lent = pickler.lend_copy(connection.fileno())
     return _make_connection, (type(connection), lent, *flags)
 
 
@@ -45,7 +45,7 @@ def _lend_socket(pickler: BasePickler, socket: sockets.socket) -> Call:
     """Arrives as something whose `detach` gives a socket's number."""
     if sys.platform == "win32":
         return loans.lend(pickler, socket.dup(), _share)
-    return pickler.lend(Handle.duplicate(socket.fileno()))
+    return pickler.lend_copy(socket.fileno())
 
 
 def _share(socket: Any, pid: int) -> Call:

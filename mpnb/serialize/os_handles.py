@@ -28,13 +28,15 @@ class Lender:
 
     def __init__(self) -> None:
         self.handles: list[Handle] = []
+        self.duplicates: list[Handle] = []  # Those among them that copy the user's own.
 
     def lend(self, handle: Handle) -> Call:
         self.handles.append(handle)
         return Call(_claim, len(self.handles) - 1)
 
     def duplicate_for_child(self, value: int) -> Call:
-        return Call(_detach, self.lend(Handle.duplicate(value)))
+        self.duplicates.append(duplicate := Handle.duplicate(value))
+        return Call(_detach, self.lend(duplicate))
 
     def DupFd(self, duplicate: Call) -> Any:
         return duplicate.reduction[1][0]

@@ -169,7 +169,10 @@ class Pickler(BasePickler):
             for action in made.get("on_packed", ()):
                 action()
             return data
-        raise failure
+        try:
+            raise failure
+        finally:
+            del failure  # A cycle would keep every caller's frame, and the pipes that they hold.
 
 
 _CLOUDPICKLE_MODULES = {"builtins", "logging", "typing", "dataclasses", "abc", "_weakrefset"}

@@ -33,6 +33,7 @@ class PickledGlobal:
     ) -> None:
         self.key = next(_keys)
         self.data, self.handles, self.size = data, pickler.handles, len(data) + pickler.size
+        self.duplicates = pickler.lender.duplicates
         self.needs, self.definitions, self.round = needs, definitions, submit
         self.reads, self.functions, self.classes = pickler.reads, pickler.functions, pickler.classes
         self.shares, self.kept = pickler.shares, pickler.kept

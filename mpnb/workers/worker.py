@@ -149,13 +149,22 @@ class Worker:
             case messaging.WorkerRequest():
                 message.answer_for(self)
             case Ready() if self.group and not self._is_ready:
-                self._lent, self._is_ready = None, True
+                self._is_ready = True
+                self._end_loan()
                 self.group.note_ready()
             case TargetRaised(traceback):
                 self.report, self.has_raised = traceback, True
                 cause = f"raised {crash.last_error(traceback)}"
                 self.crash = crash.in_parts(cause, None, traceback, None)
                 self._remember_process(crashed=False)
+
+    def _end_loan(self) -> None:
+        """Our copy of a pipe's end would hide the end of file, so no collector is waited for."""
+        lent, self._lent = self._lent, None
+        if lent and self.kind in ("process", "helper"):
+            for pickled in lent.pickles.values():
+                for handle in pickled.duplicates:
+                    handle.close()
 
     def _remember_process(self, *, crashed: bool) -> None:
         """Its arguments are not kept for `%mpnb debug`, as that would hold its pipes open."""
@@ -309,6 +318,7 @@ class Worker:
         logger.debug("%s (pid %d) ended with code %d.", self.name, self.pid, exit_code)
         self.exit_code, self.ended_in = exit_code, host.origin
         dumps.remove(self.dump_path)
+        self._end_loan()
         if self.work:
             self.work.hang_up()
         if self.kind != "helper":
@@ -318,7 +328,7 @@ class Worker:
         on_end = self.on_end
         self.ended.set()
         self.child = self.group = self.work = self.on_end = None
-        self._lent = self._fetched = None
+        self._fetched = None
         self.streams = []
         if on_end:
             on_end()

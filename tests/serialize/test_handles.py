@@ -188,3 +188,22 @@ def test_an_hdf5_file_keeps_its_cache(notebook):
         with h5py.File("a.h5", rdcc_nbytes=12345) as file:
             same(file["x"], lambda x: (x[:].tolist(), x.file.id.get_access_plist().get_cache()))
     """)
+
+
+def test_a_pipe_ends_with_its_process_whoever_holds_the_frames_of_its_start(kernel):
+    kernel.run("""
+        from multiprocessing.connection import wait
+        class Witness:
+            def __reduce__(self):
+                frame = sys._getframe()
+                while frame := frame.f_back:
+                    self.frames.append(frame)
+                return int, ()
+        witness, (reader, writer) = Witness(), mp.Pipe(duplex=False)
+        witness.frames = []
+        process = mp.Process(target=lambda end, _: end.send(1), args=(writer, witness))
+        process.start(), writer.close(), process.join()
+        assert reader.recv() == 1 and witness.frames
+        assert wait([reader], 20) and isinstance(error_of(reader.recv), EOFError)
+        del witness
+    """)

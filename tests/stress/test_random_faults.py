@@ -87,7 +87,7 @@ SWEEPS = """
                 return
             for worker in mpnb.status()["workers"]:
                 hangs = ends_hangs and (worker["item_seconds"] or 0) > 0.3
-                if worker["item"] and (hangs or pause < 0.002):
+                if worker["item"] and (hangs or pause < 0.003):
                     monitor.fail_item(worker["id"], worker["item"])
     def sweep(way, calls, size):
         if way == "pool":
@@ -104,7 +104,7 @@ SWEEPS = """
     def trial():
         count, timeout = 40, chance.choice([None, 0.4])
         get_ipython().run_line_magic("config", f"Mpnb.task_timeout = {timeout}")
-        fates = {n: chance.choice([0.002, 0.015]) for n in chance.sample(range(count), 15)}
+        fates = {n: chance.choice([0.002, 0.015, 0.015, 0.1]) for n in chance.sample(range(count), 15)}
         bad = {n: chance.choice(["crash", "hang"]) for n in chance.sample(range(count), chance.randrange(4))}
         way, size = chance.choice(["pool", "pool", "executor"]), chance.choice([1, 7, count])
         print(way, size, timeout, bad, flush=True)

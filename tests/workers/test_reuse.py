@@ -248,6 +248,7 @@ def test_nor_is_one_that_is_busy_stopped_or_there_to_free_memory(reusing):
 
 @needs_torch
 @linux_only
+@pytest.mark.timeout(1000)
 def test_epoch_after_epoch_takes_no_more_memory_or_descriptors(kernel, request):
     epochs = 1000 if request.config.getoption("--full") else 30
     kernel.run(START)
