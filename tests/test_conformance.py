@@ -102,6 +102,8 @@ def test_notebook(path, method, request):
     if sys.platform == "win32" and path.stem == "working_folder_deleted":
         pytest.skip("Windows cannot delete a process's working folder")
     text = path.read_text(encoding="utf-8")
+    if sys.version_info >= (3, 15) and "dill.dumps" in text:
+        pytest.skip("dill cannot pickle a function on this Python, with or without mpnb")
     for package in re.findall(
         r"^(?:import|from) (torch|h5py|multiprocess|dill|joblib|mpmath|rich|matplotlib)\b",
         text,
