@@ -26,7 +26,8 @@ def fake_device(tmp_path_factory):
     """The variables under which `import fakedev` gives torch a device with real storages."""
     if sys.platform != "linux" or not shutil.which("g++"):
         pytest.skip("needs g++ on Linux")
-    torch, source = pytest.importorskip("torch"), Path(__file__).with_name("device")
+    torch = pytest.importorskip("torch", minversion="2.10")  # The C++ interface that it uses.
+    source = Path(__file__).with_name("device")
     home, library = Path(torch.__file__).parent, tmp_path_factory.mktemp("device") / "device.so"
     command = ["g++", "-std=c++20", "-shared", "-fPIC", source / "device.cpp", "-o", library]
     command += [
