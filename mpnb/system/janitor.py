@@ -22,6 +22,7 @@ from mpnb.base.host import host
 from mpnb.base.messages import Request
 from mpnb.system import Channel, Child, Handle, machine, start_detached
 
+_REMOVAL_PATIENCE = 10.0
 _PACKAGE_PARENT = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
 
 
@@ -135,7 +136,8 @@ class Janitor:
     def remove_folder(self) -> None:
         if self._folder:
             shutil.rmtree(self._folder, ignore_errors=True)
-            self._folder = None
+            if not os.path.exists(self._folder):  # Or else it is left to the janitor.
+                self._folder = None
 
 
 janitor = Janitor()
@@ -169,8 +171,16 @@ def main() -> None:
                 process.kill()
                 ended.append(process)
     psutil.wait_procs(ended, timeout=0.5)
-    for duty in duties:
-        for path in glob.glob(duty) if isinstance(duty, str) else ():
+    _remove([path for duty in duties if isinstance(duty, str) for path in glob.glob(duty)])
+
+
+def _remove(paths: list[str]) -> None:
+    """Windows keeps a file for as long as a dying process has it open."""
+    deadline = time.monotonic() + _REMOVAL_PATIENCE
+    while paths and time.monotonic() < deadline:
+        for path in paths:
             shutil.rmtree(path, ignore_errors=True)
             with contextlib.suppress(OSError):
                 os.unlink(path)
+        paths = list(filter(os.path.lexists, paths))
+        time.sleep(0.1 * bool(paths))
