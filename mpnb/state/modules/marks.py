@@ -34,12 +34,12 @@ def _words(value: object) -> list[int]:
 
 
 def _version_offsets() -> list[int]:
-    """Python 3.14 no longer counts."""
+    """Python 3.14 no longer counts, and 3.13 misses a store to an instance's attribute."""
     probe = {"a": 0}
     before = _words(probe)
     probe["a"] = 1
     found = [n for n, word in enumerate(_words(probe)) if word != before[n]]
-    return found if len(found) == 1 and _WORD == 8 and sys.version_info < (3, 14) else []
+    return found if len(found) == 1 and _WORD == 8 and sys.version_info < (3, 13) else []
 
 
 def _function_offsets() -> list[int]:
