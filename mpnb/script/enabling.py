@@ -21,6 +21,9 @@ from mpnb.workers.warm import warm
 _exit_is_watched = False
 
 
+_EXIT_PATIENCE = 5.0
+
+
 def enable(**settings: Any) -> None:
     """Turn mpnb on, in a script or a notebook, and apply these settings.
 
@@ -72,5 +75,8 @@ def _tidy_up(pid: int) -> None:
     if os.getpid() == pid:
         util._exit_function()  # type: ignore[attr-defined]  # Ends pools, and joins processes.
         pump.before_cell_ends()
+        was_warm = warm.is_on
         warm.release()
+        if was_warm:  # Its thread may be making a folder or a process that no one would remove.
+            warm.settled.wait(_EXIT_PATIENCE)
         janitor.dismiss_if_idle()
