@@ -18,10 +18,8 @@ from mpnb.system.janitor import janitor
 from mpnb.workers.output import pump
 from mpnb.workers.warm import warm
 
-_exit_is_watched = False
-
-
 _EXIT_PATIENCE = 5.0
+_exit_is_watched = False
 
 
 def enable(**settings: Any) -> None:
