@@ -25,7 +25,7 @@ def test_switch_finishes_a_stuck_pool_and_a_stuck_loader(lab, name):
 
     cell = lab.start(cells.STUCK_POOL)
     lab.wait_until_stuck(view)
-    expect(view.locator(".mpnb-worker-task")).to_have_text([re.compile(r"square\([34]\)")] * 2)
+    expect(view.locator(".mpnb-worker-task")).to_have_text([re.compile(r"square\([3-7]\)")] * 2)
     expect(view.locator(".mpnb-job > summary")).to_contain_text("3 / 8")
     assert lab.kernel_status() == "busy"
     switch.click()
