@@ -117,8 +117,7 @@ class BasePickler:
 
     def lend_copy(self, value: int) -> Call:
         """Of a descriptor or a handle that the user owns."""
-        self.lender.duplicates.append(duplicate := Handle.duplicate(value))
-        return self.lend(duplicate)
+        return self.lend(self.lender.duplicate(value))
 
     def check_room(self, size: int) -> None:
         """Before something large is copied."""

@@ -34,9 +34,12 @@ class Lender:
         self.handles.append(handle)
         return Call(_claim, len(self.handles) - 1)
 
+    def duplicate(self, value: int) -> Handle:
+        self.duplicates.append(handle := Handle.duplicate(value))
+        return handle
+
     def duplicate_for_child(self, value: int) -> Call:
-        self.duplicates.append(duplicate := Handle.duplicate(value))
-        return Call(_detach, self.lend(duplicate))
+        return Call(_detach, self.lend(self.duplicate(value)))
 
     def DupFd(self, duplicate: Call) -> Any:
         return duplicate.reduction[1][0]
