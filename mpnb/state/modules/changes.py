@@ -67,6 +67,8 @@ def between(
 
 def _in_step(owner: Any, facet: Facet, old: dict[Any, Any], new: dict[Any, Any]) -> list[Change]:
     """Only the slots that hold another object cost a step of Python."""
+    if pointers(old.values()) == pointers(new.values()):
+        return []
     before = [*old.values(), *itertools.repeat(ABSENT, len(new) - len(old))]
     slots = zip(new, before, new.values(), strict=True)
     others = itertools.compress(slots, map(operator.is_not, before, new.values()))
