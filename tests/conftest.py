@@ -1,5 +1,6 @@
 import os
 import shutil
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -14,6 +15,11 @@ def pytest_addoption(parser):
     parser.addoption("--quick", action="store_true", help="run a few tests of every package")
     parser.addoption("--full", action="store_true", help="run the long tests at their full length")
     parser.addoption("--seed", type=int, default=0, help="for the tests that choose at random")
+
+
+def pytest_configure():
+    # A shell's background job ignores Ctrl-C, and would hand that on to all that the tests start.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_collection_modifyitems(config, items):

@@ -1,4 +1,3 @@
-import functools
 import json
 import os
 import signal
@@ -33,11 +32,7 @@ def test_lab_opens_copies_on_the_named_demo(tmp_path, page):
     env = {"HOME": str(tmp_path), "JUPYTER_CONFIG_DIR": str(tmp_path), "PATH": os.environ["PATH"]}
     env["BROWSER"] = f"sh -c 'echo $0 > {opened}' %s"  # The address that a user's browser gets.
     command = [sys.executable, "-m", "mpnb", "demo", "stuck_cell", "--lab"]
-    # A shell's background job ignores Ctrl-C, and hands that on.
-    heed_interrupts = functools.partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
-    server = psutil.Popen(
-        command, cwd=tmp_path, env=env, stdin=subprocess.DEVNULL, preexec_fn=heed_interrupts
-    )
+    server = psutil.Popen(command, cwd=tmp_path, env=env, stdin=subprocess.DEVNULL)
     family = [server]
     try:
         address = wait_until(lambda: opened.exists() and opened.read_text().strip(), TIMEOUT)
