@@ -38,6 +38,7 @@ after_import: list[Callable[[], object]] = []
 before_library: list[Callable[[str], object]] = []  # As the user's code begins to import one.
 strays: set[str] = set()  # In `sys.modules`, but not put there by an import.
 _known: set[str] = set()
+_importing: set[int] = set()  # Threads.
 
 
 class Recording:
@@ -143,7 +144,8 @@ def _never_failing(action: Callable[..., None], name: str, *rest: Any) -> None:
 
 def _begin(name: str) -> None:
     """To check every package would slow a library's lazy imports, which seldom reach further."""
-    _note_strays()
+    if not _is_another_importing():
+        _note_strays()
     importer = _import.importer = _importer(sys._getframe())
     package = baseline.packages.get(importer)
     affected: Iterable[Package | None] = baseline.packages.values()
@@ -156,7 +158,7 @@ def _begin(name: str) -> None:
 
 def _end(name: str, recording: Recording) -> None:
     effects = recording.changes()
-    new = dict.fromkeys(_import.loaded) | dict.fromkeys(_unknown())
+    new = dict.fromkeys([*_import.loaded, *(() if _is_another_importing() else _unknown())])
     baseline.add(new)
     _known.update(new)
     for package, some in effects:
@@ -191,6 +193,8 @@ def _find_and_load(stock: Stock, name: str, *rest: Any) -> Any:
 def _load_unlocked(stock: Stock, spec: ModuleSpec) -> Any:
     if _switch.is_on and _import.depth and not _import.at_end:
         _import.at_end = contextlib.ExitStack()
+        _import.at_end.callback(_importing.discard, threading.get_ident())
+        _importing.add(threading.get_ident())
         _never_failing(_begin, spec.name)
         if not ownership.is_users_file(spec.name, spec.origin):
             _import.at_end.enter_context(_fewer_collections())
@@ -215,6 +219,12 @@ def _announce(name: str) -> None:
         for listener in before_library:
             with log.ignoring(Exception, doing=f"announcing the import of {name}"):
                 listener(name)
+
+
+def _is_another_importing() -> bool:
+    """Then what is new in `sys.modules` may be that thread's, and is left for its import's end."""
+    others = _importing - {threading.get_ident()}
+    return bool(others and others & sys._current_frames().keys())  # A fork leaves them behind.
 
 
 def _unknown() -> set[str]:

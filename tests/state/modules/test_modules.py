@@ -384,3 +384,23 @@ def test_a_new_object_is_not_taken_for_one_that_an_import_freed(kernel):
     write(kernel, f"{INSTALLED}/later.py", "import shop\nBOXES = [shop.Box() for _ in range(50)]")
     kernel.run("import shop\nimport sweeper\nimport later\nfor box in later.BOXES: box.rate = 5")
     assert kernel.value("in_worker(lambda: [box.rate for box in later.BOXES])") == [5] * 50
+
+
+def test_an_import_leaves_another_threads_unfinished_import_to_that_thread(kernel):
+    sources = {
+        "brief": "import __main__ as m\nm.began.set()\nassert m.loaded.wait(60)",
+        "registry": "NAMES = []",
+        "lengthy": "import __main__ as m, registry\nm.loaded.set()\nm.thread.join()\n"
+        "registry.NAMES.append('lengthy')",
+    }
+    for name, source in sources.items():
+        (kernel.folder / f"{name}.py").write_text(source)
+    kernel.run("""
+        from mpnb.state.modules import baseline
+        began, loaded = threading.Event(), threading.Event()
+        thread = threading.Thread(target=__import__, args=["brief"])
+        thread.start()
+        assert began.wait(60)
+        import lengthy
+    """)
+    assert kernel.value("len(baseline.changes_in(baseline.packages['registry']))") == 0
