@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import contextlib
 import os
 import sys
 import threading
@@ -62,9 +63,17 @@ def watch_exit() -> None:
     atexit.register(_tidy_up, os.getpid())
 
 
-def _stop_if_interrupted(pid: int) -> None:
+def _was_ended_by_interrupt() -> bool:
+    """A prompt or an event loop that shows an error and goes on also leaves it in `last_value`."""
     error = getattr(sys, "last_value", None)
-    if os.getpid() == pid and isinstance(error, KeyboardInterrupt):
+    has_prompt = sys.flags.inspect or sys.argv[:1] in ([""], ["-"])
+    if has_prompt or not isinstance(error, KeyboardInterrupt) or not error.__traceback__:
+        return False
+    return error.__traceback__.tb_frame.f_back is None
+
+
+def _stop_if_interrupted(pid: int) -> None:
+    if os.getpid() == pid and _was_ended_by_interrupt():
         monitor.stop()  # A terminal's Ctrl-C would have ended stock workers.
 
 
@@ -78,3 +87,8 @@ def _tidy_up(pid: int) -> None:
         if was_warm:  # Its thread may be making a folder or a process that no one would remove.
             warm.settled.wait(_EXIT_PATIENCE)
         janitor.dismiss_if_idle()
+        if _was_ended_by_interrupt():
+            # Python forgets to exit by the signal when any thread runs a string, as the import of
+            # a `namedtuple` does. A string that raises this reminds it.
+            with contextlib.suppress(KeyboardInterrupt):
+                exec("raise KeyboardInterrupt")

@@ -25,8 +25,12 @@ multiprocessing.Process(target=lambda: print("never joined")).start()
 sys.exit(7)
 """
 STUCK = """
-import time
+import collections, threading, time
 from concurrent.futures import ProcessPoolExecutor
+def import_late():
+    threading.main_thread().join()
+    collections.namedtuple("Late", "")
+threading.Thread(target=import_late).start()
 def stick():
     open("stuck", "w").close()
     time.sleep(3600)
@@ -56,14 +60,26 @@ def test_arguments_streams_and_status_are_the_scripts_own(way, console):
 
 
 @posix_only
-@pytest.mark.parametrize("way", ["py", "ipynb"])
+@pytest.mark.parametrize("way", ["enable", "py", "ipynb"])
 def test_ctrl_c_ends_it_and_its_workers(way, console):
     process = console.start(*command_for(way, console, STUCK), start_new_session=True)
     wait_until((console.work / "stuck").exists, TIMEOUT)
     os.killpg(process.pid, signal.SIGINT)
     done = console.finish(process)
-    assert (done.returncode, done.stdout) == (-signal.SIGINT, "")
+    assert (done.returncode, done.stdout) == (-signal.SIGINT, ""), done.stderr
     assert done.stderr.count("Traceback") == 1 and "KeyboardInterrupt" in done.stderr
+
+
+def test_an_interrupt_that_was_only_shown_does_not_stop_the_work(console):
+    code = """
+import code, concurrent.futures, time
+def finish():
+    time.sleep(0.2)
+    print("finished")
+code.InteractiveInterpreter().runsource("raise KeyboardInterrupt")
+concurrent.futures.ProcessPoolExecutor(1).submit(finish)
+"""
+    assert console.python(*command_for("enable", console, code)).stdout == "finished\n"
 
 
 def test_a_crash_that_no_one_asked_about_is_reported(console):
