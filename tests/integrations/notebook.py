@@ -5,7 +5,7 @@ import importlib.util
 
 import pytest
 
-from tests.kernel import Kernel
+from tests.kernel import ABOUT_LOAD, Kernel
 
 _OFFLINE = {
     "HF_HUB_OFFLINE": "1",
@@ -39,4 +39,4 @@ def workers(kernel, kind=None):
 def findings(kernel):
     """But for those about speed, which depend on the machine."""
     seen = kernel.value("__import__('mpnb').status()['findings']")
-    return [f for f in seen if f["code"] not in ("workers_slower_than_none", "oversubscribed")]
+    return [f for f in seen if f["code"] not in ABOUT_LOAD - {"stalled"}]

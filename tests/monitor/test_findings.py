@@ -24,7 +24,8 @@ def test_a_healthy_run_raises_none(any_kernel):
             pool.map(compute, [1.6, 0.1])
         loader = DataLoader(TensorDataset(torch.ones(320, 1000)), 32, num_workers=2, collate_fn=collate, persistent_workers=True)
         for epoch in range(4):
-            assert len(list(loader)) == 10
+            # A loop with no work of its own does wait for its loader, for long on a busy machine.
+            assert len([compute(0.04) for batch in loader]) == 10
         requests.put(None)
         server.join()
         mp.Process(target=stick, daemon=True).start()

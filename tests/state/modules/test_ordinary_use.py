@@ -9,6 +9,7 @@ import textwrap
 
 import pytest
 
+from tests.kernel import ABOUT_LOAD
 from tests.state.modules.support import StateKernel
 
 # Each row is what it imports, and the body of a function whose result is the same in any process.
@@ -218,8 +219,6 @@ HABITS = {
     "pd.DataFrame({'a': [1, 2]})": "pandas",
 }
 
-# These rest on how busy the machine is, and say nothing of a module's state.
-ABOUT_LOAD = {"oversubscribed", "workers_slower_than_none", "loader_is_bottleneck", "stalled"}
 
 ASK_WORKERS = """
     import multiprocessing, traceback
