@@ -19,6 +19,7 @@ from typing import Any
 
 from mpnb.namespace import identity
 from mpnb.state.modules import baseline, buffers, changes, facets, marks
+from mpnb.state.modules.batches import Batch
 from mpnb.state.modules.buffers import Buffer
 from mpnb.state.modules.facets import Contents, Facet
 
@@ -55,7 +56,7 @@ class _Batch:
     def part(self, indices: list[int], *, is_marked: bool = True) -> _Batch:
         owners, saved = [self.owners[n] for n in indices], [self.saved[n] for n in indices]
         part = _Batch(self.facet, owners, saved)
-        part.mark = part.mark if is_marked else None
+        part.mark = part.mark if is_marked else ()
         return part
 
     def contents(self, index: int) -> Contents:
@@ -120,7 +121,6 @@ class Heap:
             seen.add(id(table))
             self._save(table, facets.ITEMS)
         self._walk(seen)
-        marks.read_with_numpy()
         self._batches = [
             _Batch(facet, owners[start : start + _BATCH], saved[start : start + _BATCH])
             for facet, (owners, saved) in self._read.items()
@@ -169,7 +169,7 @@ class Heap:
             return lambda module, below: below.append(identity.module_dict(module))
         if kind is _Cache:
             return self._visit_cache
-        if kind is baseline.Batch:  # They are many, and never change.
+        if kind is Batch:  # They are many, and never change.
             return None
         if any(kind is lock for lock in _LOCKS):
             return lambda lock, _: self._locks.append(lock)

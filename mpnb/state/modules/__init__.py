@@ -1,7 +1,8 @@
 """Modules as the notebook has them: a worker imports each afresh, and is given what differs.
 
 facets, buffers   how to read and write the parts of an object without running its code
-marks, changes    whether any of many objects has changed, and how one has
+marks, batches    whether any of many objects has changed
+changes           how one has
 baseline          each package as its import left it, and what has changed since
 likeness          which of a list's elements is meant, where its order differs
 import_hook       takes the baseline as each import ends

@@ -11,7 +11,7 @@ import importlib
 import os
 import sys
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from importlib.machinery import EXTENSION_SUFFIXES
 from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple
@@ -22,6 +22,7 @@ from mpnb.serialize.base_pickler import BasePickler
 from mpnb.serialize.calls import Reduction
 from mpnb.state import imports
 from mpnb.state.modules import buffers, changes, exclusions, facets, likeness
+from mpnb.state.modules.batches import Batch, Batches, Summary
 from mpnb.state.modules.changes import Change
 from mpnb.state.modules.facets import (
     CLASS_ATTRIBUTES,
@@ -62,15 +63,6 @@ class Address(NamedTuple):
         return self._replace(steps=(*self.steps, (facet, key)))
 
 
-class Batch:
-    """Objects that are checked together, at the speed of C."""
-
-    def __init__(self, facet: Facet, owners: list[Any]) -> None:
-        self.facet, self.owners = facet, owners
-        self.marker = facet.marker(owners)
-        self.mark = self.marker()
-
-
 class Package:
     def __init__(self, name: str, *, is_own: bool) -> None:
         self.name, self.is_own = name, is_own
@@ -80,7 +72,8 @@ class Package:
         # What its functions imported when they ran, with the names that those functions use.
         self.lazy_imports: dict[str, set[str]] = {}
         self.changed: dict[tuple[int, Facet], Any] = {}
-        self._batches: list[Batch] = []
+        self.calm: Batches = ()  # They have never changed.
+        self._restless: list[Batch] = []
         self.unmarked: dict[Facet, list[Any]] = collections.defaultdict(list)
 
     def seal(self) -> None:
@@ -89,33 +82,44 @@ class Package:
             facet, owners = self.unmarked.popitem()
             size = _MODULES_IN_A_BATCH if facet is VARIABLES else _BATCH
             starts = range(0, len(owners), size)
-            self._batches += [Batch(facet, owners[start : start + size]) for start in starts]
+            self.calm += tuple(Batch(facet, owners[start : start + size]) for start in starts)
 
-    def poll(self) -> list[tuple[Any, Facet]]:
-        """Its objects that have been seen to change. They are read in full from then on."""
-        for index, batch in enumerate(self._batches):
-            facet = batch.facet
-            try:
-                if batch.marker() == batch.mark:
-                    continue
-            except RuntimeError:  # Another thread is changing one.
-                pass
-            # Marked before they are read, so that a change in between shows the next time.
-            fresh = Batch(facet, batch.owners)
-            unchanged = (o for o in batch.owners if (id(o), facet) not in self.changed)
-            dirty = {(id(o), facet): o for o in unchanged if differences(o, facet)}
-            self.changed |= dirty
-            self._batches[index] = fresh
+    def poll(self, unchanged: Container[int] = ()) -> list[tuple[Any, Facet]]:
+        """Its objects that have been seen to change. They are read in full from then on.
+
+        `unchanged` is from `survey`.
+        """
+        for index, batch in enumerate(self._restless):
+            if not batch.is_unchanged():
+                self._restless[index] = self._look_into(batch)
+        for batch in () if id(self.calm) in unchanged else self.calm:
+            if not batch.is_unchanged():
+                self._restless.append(self._look_into(batch))
+                self.calm = tuple(other for other in self.calm if other is not batch)
         return [(owner, facet) for (_, facet), owner in list(self.changed.items())]
 
+    def is_as_imported(self, unchanged: Container[int]) -> bool:
+        """Whether `survey` has shown that a poll would find nothing."""
+        return id(self.calm) in unchanged and not (self.changed or self._restless or self.is_own)
+
+    def _look_into(self, batch: Batch) -> Batch:
+        # Marked before they are read, so that a change in between shows the next time.
+        fresh = Batch(facet := batch.facet, batch.owners)
+        unchanged = (o for o in batch.owners if (id(o), facet) not in self.changed)
+        self.changed |= {(id(o), facet): o for o in unchanged if differences(o, facet)}
+        return fresh
+
     def unwatch(self, ids: set[int]) -> None:
+        def without(batches: Iterable[Batch]) -> Iterator[Batch]:
+            for batch in batches:
+                if owners := [owner for owner in batch.owners if id(owner) not in ids]:
+                    yield Batch(batch.facet, owners)
+
         self.poll()
         self.changed = {key: owner for key, owner in self.changed.items() if key[0] not in ids}
-        self._batches = [
-            Batch(batch.facet, owners)
-            for batch in self._batches
-            if (owners := [owner for owner in batch.owners if id(owner) not in ids])
-        ]
+        self.calm, self._restless = tuple(without(self.calm)), list(without(self._restless))
+        if not self.is_own:
+            _summary.clear()  # It would keep them alive.
 
 
 class Place(NamedTuple):
@@ -132,6 +136,12 @@ _placed: dict[int, Any] = {}  # Kept alive, or a new object could be given the i
 _originals: dict[Facet, dict[int, Contents]] = collections.defaultdict(dict)
 _made_by_imports: dict[int, list[str]] = {}  # Other than their own modules'.
 _remembered: list[Any] = []
+_summary = Summary()
+
+
+def survey() -> set[int]:
+    """Spares the polls that follow most of their work. Call with `lock` held."""
+    return _summary.unchanged([package.calm for package in packages.values() if not package.is_own])
 
 
 def place_of(value: object) -> Place | None:

@@ -45,7 +45,7 @@ class Buffer(Facet):
         self._restore(owner, value)
 
     def marker(self, owners: list[Any]) -> Marker:
-        return lambda: list(map(self.read, owners))
+        return lambda: (list(map(self.read, owners)),)
 
 
 class _Uncopyable:

@@ -11,13 +11,20 @@ import ctypes
 import gc
 import itertools
 import operator
+import struct
 import sys
 from collections.abc import Callable, Iterable, Sequence
+from types import ModuleType
 from typing import Any
 
-Marker = Callable[[], object]
+from mpnb.namespace import identity
 
+Mark = tuple[Any, ...]  # Of bytes and lists, each of which goes through the objects in order.
+Marker = Callable[[], Mark]
+
+_MANY = 256
 _WORD = ctypes.sizeof(ctypes.c_void_p)
+_LIST_ITEMS = list.__basicsize__ // _WORD - 2  # Only its capacity comes after.
 _memory: Any = memoryview((ctypes.c_char * (sys.maxsize // _WORD * _WORD)).from_address(0))
 _memory = _memory.cast("B").cast("P")
 
@@ -52,51 +59,56 @@ def _function_offsets() -> list[int]:
 _VERSION, _FUNCTION = _version_offsets(), _function_offsets()
 
 
-_numpy: list[Any] = []
-
-
-def read_with_numpy() -> None:
-    """Several times faster. For a process in which no code of the user's can have patched it."""
-    _numpy[:] = filter(None, [sys.modules.get("numpy")])
+def _ndarray() -> Any:
+    """NumPy's, if it has been imported. No patch can have changed a type that is written in C."""
+    numpy = sys.modules.get("numpy")
+    found = vars(numpy).get("ndarray") if type(numpy) is ModuleType else None
+    return found if type(found) is type and identity.is_native(found) else None
 
 
 def _of_fields(objects: Sequence[Any], offsets: list[int]) -> Marker:
-    starts = [address // _WORD for address in map(id, objects)]
-    places = [start + offset for start in starts for offset in offsets]
-    if _numpy:
-        words = _numpy[0].frombuffer(_memory[1:], "uintp")  # It takes address 0 for no memory.
-        indices = _numpy[0].array(places, "intp") - 1
-        return lambda: objects and words.take(indices).tobytes()
-    read = operator.itemgetter(*places)
-    return lambda: objects and read(_memory)  # Which also keeps them alive.
+    if not objects:
+        return lambda: (b"",)
+    # It is several times faster, but each call may lose the GIL to a busy thread.
+    if len(objects) >= _MANY and (ndarray := _ndarray()):
+        words = ndarray(len(_memory) - 1, "P", _memory[1:])  # It takes address 0 for no memory.
+        indices = ndarray((len(objects), 1), "p", pointers(objects)) // _WORD + offsets - 1
+        return lambda: (objects and words.take(indices).tobytes(),)
+    places = [address // _WORD + offset for address in map(id, objects) for offset in offsets]
+    read, pack = operator.itemgetter(*places), struct.Struct(f"{len(places)}P").pack
+    if len(places) == 1:
+        return lambda: (objects and pack(read(_memory)),)
+    return lambda: (objects and pack(*read(_memory)),)  # Which also keeps them alive.
+
+
+def _referents(objects: Sequence[Any]) -> bytes:
+    found = gc.get_referents(*objects)
+    return ctypes.string_at(_memory[id(found) // _WORD + _LIST_ITEMS], len(found) * _WORD)
 
 
 def of_referents(objects: Sequence[Any]) -> Marker:
-    return lambda: pointers(gc.get_referents(*objects))
+    return lambda: (_referents(objects),)
 
 
 def of_containers(containers: Sequence[Any], length: Callable[[Any], int]) -> Marker:
-    return lambda: (pointers(gc.get_referents(*containers)), list(map(length, containers)))
+    return lambda: (_referents(containers), list(map(length, containers)))
 
 
-def of_contents(dicts: Sequence[Any]) -> object:
+def of_contents(dicts: Sequence[Any]) -> Mark:
     # The collector skips a dict's keys if they are all strings.
     keys = itertools.chain.from_iterable(map(dict.keys, dicts))
-    return pointers(gc.get_referents(*dicts)), pointers(keys), list(map(dict.__len__, dicts))
+    return _referents(dicts), pointers(keys), list(map(dict.__len__, dicts))
 
 
 def of_dicts(dicts: Sequence[Any]) -> Marker:
-    return _of_fields(dicts, _VERSION) if _VERSION and dicts else lambda: of_contents(dicts)
+    return _of_fields(dicts, _VERSION) if _VERSION else lambda: of_contents(dicts)
 
 
 def of_namespaces(dicts: Sequence[Any]) -> Marker:
     if _VERSION:
         return of_dicts(dicts)
     # A name that replaces another comes last.
-    return lambda: (
-        pointers(gc.get_referents(*dicts)),
-        pointers([next(reversed(names), None) for names in dicts]),
-    )
+    return lambda: (_referents(dicts), pointers([next(reversed(names), None) for names in dicts]))
 
 
 def of_functions(functions: Sequence[Any]) -> Marker:
@@ -110,4 +122,12 @@ def has_attributes(function: object) -> bool:
 
 
 def both(one: Marker, other: Marker) -> Marker:
-    return lambda: (one(), other())
+    return lambda: one() + other()
+
+
+def joined(marks: Iterable[Mark]) -> Mark:
+    """What one marker for all their objects would have given."""
+    return tuple(
+        b"".join(parts) if type(parts[0]) is bytes else [*itertools.chain.from_iterable(parts)]
+        for parts in zip(*marks, strict=True)
+    )

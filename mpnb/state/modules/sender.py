@@ -86,9 +86,13 @@ class ModulesSender:
 
     # What has changed.
 
-    def _changes_of(self, package: Package) -> list[Change]:
+    def _worth_a_look(self, unchanged: set[int]) -> list[Package]:
+        packages = list(baseline.packages.values())
+        return [p for p in packages if not p.is_as_imported(unchanged) or p.name in self._last]
+
+    def _changes_of(self, package: Package, unchanged: set[int]) -> list[Change]:
         found = []
-        for owner, facet in package.poll():
+        for owner, facet in package.poll(unchanged):
             held = self._held.get((id(owner), facet), baseline.original(owner, facet))
             some = changes.between(owner, facet, held, self._setups.read(owner, facet))  # type: ignore[arg-type]
             found += [change for change in some if not policy.is_kernels(change)]
@@ -153,16 +157,17 @@ class ModulesSender:
         imports.watch_modules()
         import_hook.catch_up()
         with baseline.lock:
-            for package in list(baseline.packages.values()):
+            unchanged = baseline.survey()
+            for package in self._worth_a_look(unchanged):
                 # The fork is exact regardless. `catch_up` reports what cannot be compared.
                 with log.ignoring(Exception, doing=f"noting what fork gives of {package.name}"):
-                    self._inherit(package)
+                    self._inherit(package, unchanged)
 
-    def _inherit(self, package: Package) -> None:
+    def _inherit(self, package: Package, unchanged: set[int]) -> None:
         if package.is_own:
             self._commit(self._draft(package, []), None)
             return
-        found = self._changes_of(package)
+        found = self._changes_of(package, unchanged)
         self._hold(found)
         if found and not (package.is_native or package.name in exclusions.PROCESS_PACKAGES):
             self._commit(self._draft(package, found), None)
@@ -185,9 +190,10 @@ class ModulesSender:
         drafts, notices = [], []
         try:
             with baseline.lock:
-                for package in list(baseline.packages.values()):
+                unchanged = baseline.survey()
+                for package in self._worth_a_look(unchanged):
                     try:
-                        found = [] if package.is_own else self._changes_of(package)
+                        found = [] if package.is_own else self._changes_of(package, unchanged)
                         if draft := self._first_draft(package, found, evidence):
                             drafts.append((draft, found))
                     except Exception as error:  # One odd object must not stop every pool.
