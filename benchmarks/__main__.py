@@ -61,6 +61,27 @@ def run_all(workload, tool):
         return time.perf_counter() - began
 
 
+def seconds_of_step(kernel, workload):
+    seconds, result = kernel.value("timed()")
+    assert result == workload.expected, f"{workload.title} gave {result}"
+    return seconds
+
+
+def measure_in_turns(name, tools, repeats):
+    """For peers so close that a drift in the machine's speed would decide between them."""
+    workload, kernels, times = WORKLOADS[name], {}, {}
+    with contextlib.ExitStack() as stack:
+        for tool in tools:
+            kernels[tool], cells = stack.enter_context(kernel_for(workload, tool))
+            for cell in cells:
+                kernels[tool].run(cell)
+            time.sleep(READING_PAUSE)
+            times[tool] = [seconds_of_step(kernels[tool], workload)]
+        for tool in tools * repeats:
+            times[tool].append(seconds_of_step(kernels[tool], workload))
+    return {tool: {"median": statistics.median(t[1:]), "first": t[0]} for tool, t in times.items()}
+
+
 def measure(name, tool, repeats):
     workload = WORKLOADS[name]
     if workload.is_run_all:
@@ -75,9 +96,7 @@ def measure(name, tool, repeats):
             len(times) < 3 or sum(times) + workload.pause * len(times) < 5
         ):
             time.sleep(workload.pause if times else READING_PAUSE)
-            seconds, result = kernel.value("timed()")
-            assert result == workload.expected, f"{tool} gave {result} for {name}"
-            times.append(seconds)
+            times.append(seconds_of_step(kernel, workload))
         figures = {"median": statistics.median(times), "first": times[0]}
         if workload.weighs_workers and sys.platform == "linux":
             kernel.run(_WEIGH)
@@ -175,7 +194,10 @@ def main():
     for name in filter(arguments.only.__contains__, WORKLOADS):
         tools = [t for t in WORKLOADS[name].tools if t in arguments.tools and is_available(t)]
         print(f"{name}: {', '.join(tools)}", file=sys.stderr)
-        results[name] = {tool: measure(name, tool, arguments.repeats) for tool in tools}
+        if name in joblib_calls.WORKLOADS:
+            results[name] = measure_in_turns(name, tools, 2 * arguments.repeats)
+        else:
+            results[name] = {tool: measure(name, tool, arguments.repeats) for tool in tools}
     met = not results or report(results)
     if arguments.plot:
         plot(results, arguments.plot)

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from numpy import ndarray
 
 _WHOLE_BASE = 64 * LARGE  # A global view takes a base of up to this size along.
-_MAPPED = LARGE // 4  # From this size, a task's array is quicker to map than to read from a pipe.
+MAPPED = LARGE // 4  # From this size, a task's array is quicker to map than to read from a pipe.
 
 
 def _address(array: ndarray) -> int:
@@ -79,7 +79,7 @@ class PlainArrays:
         self._ends: dict[int, int] = {}  # Of the last view of each owner, by id. -1 for itself.
 
     def admits(self, array: ndarray) -> bool:
-        if type(array) is not self._ndarray or array.nbytes >= _MAPPED or result_reducers:
+        if type(array) is not self._ndarray or array.nbytes >= MAPPED or result_reducers:
             return False
         if (base := array.base) is None:
             return self._ends.setdefault(id(array), -1) < 0
@@ -90,16 +90,35 @@ class PlainArrays:
         return bool(0 <= last_end <= start)  # As the rows of a matrix come.
 
 
+def is_mapped(array: ndarray) -> bool:
+    return bool(array.nbytes) and isinstance(_bases(array)[1], mmap.mmap)
+
+
 def reduce_mapped(pickler: BasePickler, array: ndarray) -> Reduction:
     """A view of a file's `memmap`, as a view of the same file."""
+    if not is_mapped(array):
+        return NOT_IMPLEMENTED
     first, start, end = _bounds(array)
-    is_mapped = array.nbytes and isinstance(_bases(array)[1], mmap.mmap)
-    span = memory.shared_span(start, end) if is_mapped else None
+    span = memory.shared_span(start, end)
     if not (span and hasattr(span.holder, "filename")):
         return NOT_IMPLEMENTED
     if not (shared := shared_holder(pickler, start, end)):
         return NOT_IMPLEMENTED
     return _as_memmap(span.holder, _view(array, shared.holder, first - shared.start))
+
+
+def reduce_repeated(pickler: BasePickler, array: ndarray) -> Reduction:
+    """A copy of one that many tasks are given. Its bytes are written once, and then compared."""
+    first, start, end = _bounds(array)
+    if end - start > 2 * array.nbytes:
+        return NOT_IMPLEMENTED
+    try:
+        where = blocks.write_or_reuse(_bases(array)[0], start, end - start)
+    except OSError:  # There is no room for it.
+        return NOT_IMPLEMENTED
+    block = blocks.mapped(pickler, *where, end - start)
+    view = Call(_make_view, block, array.shape, array.dtype, first - start, array.strides, False)
+    return type(array).copy, (view, "F" if array.flags.fnc else "C")
 
 
 def _view(array: ndarray, buffer: Any, offset: int) -> tuple[Any, ...]:
@@ -131,11 +150,11 @@ def _reduce_message(pickler: BasePickler, array: ndarray) -> Reduction:
     if planned is None:
         pickler.arrays.append((root, array))
         is_sent_task = pickler.route is Route.TASK and not pickler.local
-        if not (array.nbytes >= _MAPPED and is_sent_task and array.flags.forc):
+        if not (array.nbytes >= MAPPED and is_sent_task and array.flags.forc):
             return NOT_IMPLEMENTED
         if array.dtype.kind not in "biufc" or not array.dtype.isnative:
             return NOT_IMPLEMENTED
-        block = blocks.block(pickler, root, _bounds(array)[1], array.nbytes, _MAPPED)
+        block = blocks.block(pickler, root, _bounds(array)[1], array.nbytes, MAPPED)
         return _make_view, (block, array.shape, array.dtype, 0, array.strides, True)
     start, end = planned
     whole = pickler.once(

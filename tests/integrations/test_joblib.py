@@ -198,6 +198,29 @@ def test_small_arrays_are_separate_copies_that_keep_their_byte_order(notebook):
 
 
 @needs_torch
+@pytest.mark.parametrize(
+    "view", ["table", "table.T", "table[:, :-1]", "table[::-1]", "table.astype('>f8')"]
+)
+def test_an_array_that_every_task_is_given_is_its_own_copy_as_it_was_then(notebook, view):
+    notebook.run(f"""
+        table = np.arange(50_000.0).reshape(500, 100)
+        given, expected = {view}, []
+        def describe(a):
+            return type(a).__name__, a.dtype.str, a.shape, a.flags.fnc, hash(tuple(a.flat))
+        def spoil(a):
+            found = describe(a), a.flags.forc
+            a[:] = 0
+            return found
+        def calls():
+            for n in range(6):
+                given[3, 4] = n // 2
+                expected.append((describe(given), True))
+                yield delayed(spoil)(given)
+    """)
+    notebook.run("found = [r for call in calls() for r in Parallel(2)([call] * 3)]")
+    assert notebook.value("found") == [e for e in notebook.value("expected") for _ in range(3)]
+
+
 def test_a_tensor_argument_is_a_copy_as_with_loky(kernel):
     kernel.run(CELL + "import torch\nweights = torch.zeros(3)")
     assert kernel.value("each(lambda w: w.add_(1).tolist(), [weights] * 3)") == [[1, 1, 1]] * 3

@@ -28,6 +28,9 @@ if TYPE_CHECKING:
 _SHARED_MODES = ("r+", "w+", "readwrite", "write")
 _READ_ONLY_MODES = ("r", "readonly")
 
+# Arguments that one call gave to several tasks, as a search does its data. By id.
+_repeated: weakref.WeakValueDictionary[int, ndarray] = weakref.WeakValueDictionary()
+
 
 def reduce_result(pickler: BasePickler, array: ndarray) -> Reduction:
     numpy = sys.modules["numpy"]
@@ -41,8 +44,13 @@ def reduce_result(pickler: BasePickler, array: ndarray) -> Reduction:
     return reduced
 
 
+def _has_room_for(size: int) -> bool:
+    """To be kept for later calls, while its array lives."""
+    return size + blocks.reusable_bytes() < machine.memory_available() / 4
+
+
 class Memmaps:
-    """The large arguments of one call."""
+    """The arrays among the arguments of one call."""
 
     def __init__(self, max_nbytes: int | None, mode: str | None, parent: Any) -> None:
         self._max_nbytes, self._mode = max_nbytes, mode
@@ -50,12 +58,13 @@ class Memmaps:
         self._folder: str | None = None
         self._memory = blocks.Files()
         self._written: dict[int, tuple[weakref.ref[Any], Handle | str, int]] = {}
+        self._copied: weakref.WeakValueDictionary[int, ndarray] = weakref.WeakValueDictionary()
 
     def reduce(self, pickler: BasePickler, array: ndarray) -> Reduction:
         numpy = sys.modules["numpy"]
         is_plain = type(array) in (numpy.ndarray, numpy.memmap) and not array.dtype.hasobject
         if not is_plain or self._max_nbytes is None or array.nbytes <= max(self._max_nbytes, 0):
-            return reduce_result(pickler, array)
+            return self._reduce_copy(pickler, array) if is_plain else NOT_IMPLEMENTED
         if (mapped := arrays.reduce_mapped(pickler, array)) is not NOT_IMPLEMENTED:
             return mapped
         order = "F" if array.flags.fnc else "C"
@@ -69,12 +78,24 @@ class Memmaps:
         )
         return _map, (source, offset, array.nbytes, array.shape, array.dtype, order, self._mode)
 
+    def _reduce_copy(self, pickler: BasePickler, array: ndarray) -> Reduction:
+        is_plain = type(array) is sys.modules["numpy"].ndarray and not pickler.local
+        if array.nbytes >= arrays.MAPPED and is_plain and not arrays.is_mapped(array):
+            if (key := id(array)) not in _repeated:
+                if key in self._copied and _has_room_for(array.nbytes):
+                    _repeated[key] = array
+                self._copied[key] = array
+            if key in _repeated:
+                reduced = arrays.reduce_repeated(pickler, array)
+                if reduced is not NOT_IMPLEMENTED:
+                    return reduced
+        return reduce_result(pickler, array)
+
     def _write(self, array: ndarray) -> tuple[Handle | str, int]:
         """To memory, unless the user has said where, or its changes are to be shared."""
         if not (self._parent or self._mode in _SHARED_MODES):
             address, size = array.__array_interface__["data"][0], array.nbytes
-            # Kept for later calls while the array lives, if there is memory to spare.
-            if size + blocks.reusable_bytes() < machine.memory_available() / 4:
+            if _has_room_for(size):
                 owner = array.base if type(array.base) is type(array) else array
                 return blocks.write_or_reuse(owner, address, size)
             return self._memory.write(address, size)

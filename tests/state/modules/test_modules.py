@@ -54,6 +54,18 @@ def test_data_that_an_import_does_not_repeat(kernel):
     assert not_sent(kernel) == []
 
 
+def test_each_change_to_a_package_that_has_long_been_unchanged_is_seen(kernel):
+    write(kernel, f"{INSTALLED}/rates.py", """
+        RATE, STEPS = 1, [1]
+        def look(scale=1):
+            return RATE, STEPS, scale
+    """)  # fmt: skip
+    kernel.run("import numpy, rates")
+    for change in "rates.RATE = 2", "rates.STEPS.append(2)", "rates.look.__defaults__ = (3,)":
+        kernel.run(f"for _ in range(4):\n    in_worker(rates.look)\n{change}")
+        assert kernel.value("in_worker(rates.look)") == kernel.value("rates.look()")
+
+
 def test_a_living_pool_keeps_what_its_initializer_set_and_gets_the_rest(any_kernel):
     kernel = any_kernel
     write(kernel, "shop.py", """
