@@ -210,7 +210,10 @@ class Dispatcher:
         worker.task, worker.job = job.name, job.progress.id
         worker.direct_output(job.origin)
         job.progress.begin()
-        manifest = None if first.snapshot is self._snapshot else first.snapshot.manifest
+        manifest, contents = None, {}
+        if first.snapshot is not self._snapshot:
+            had = self._snapshot or self.queue.group.first_snapshot
+            manifest, contents = first.snapshot.manifest, first.snapshot.small_pickles(since=had)
         self._snapshot = first.snapshot
         payloads = [task.payload for task in tasks if task.payload]
         # Results that were not sent die with a worker that times out, and their items run again.
@@ -219,6 +222,7 @@ class Dispatcher:
             self._batch_number,
             first.number,
             manifest,
+            contents,
             [payload.head for payload in payloads],
             [payload.data for payload in payloads],
             first.start,

@@ -15,7 +15,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from mpnb.pools.items import Stretch
-from mpnb.state.receiver import Manifest
+from mpnb.state.receiver import Contents, Manifest
 
 LEAVE = b""
 SKIPPED, HEADING = b"-+"  # No pickle begins with either.
@@ -30,6 +30,7 @@ class Batch(NamedTuple):
     number: int
     first_task: int  # The others' numbers follow on from it.
     manifest: Manifest | None  # None if it is the same as the last batch's.
+    contents: Contents  # Of its new pickles, those that are not worth a request.
     heads: list[bytes | None]  # Each task's, as in its `Payload`.
     data: list[bytes]
     first_item: int  # In the first task, which may have been begun by another worker.

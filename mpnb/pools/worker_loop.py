@@ -118,7 +118,7 @@ class _Runner:
             # The parent sends each manifest once, so one that fails is kept for the next task.
             if manifest := manifest or self._undelivered:
                 self._heads, self._undelivered = {}, manifest
-                receiver.receive(manifest)
+                receiver.receive(manifest, batch.contents)
                 self._undelivered = None
             call = unpack(batch.data[position], handles, "The task")
             handles.clear()

@@ -15,7 +15,7 @@ from mpnb.serialize import inspection, paths
 from mpnb.serialize.base_pickler import BasePickler
 from mpnb.serialize.calls import Call
 from mpnb.state.containers.packed import PackedContainer, tokens_for_workers
-from mpnb.state.receiver import Bound, Label, Manifest, Pickle, Withheld
+from mpnb.state.receiver import Bound, Contents, Label, Manifest, Pickle, Withheld
 
 _keys = itertools.count(1)
 
@@ -110,6 +110,11 @@ class GlobalsSnapshot:
     @cached_property
     def shares(self) -> bool:
         return any(binding.shares and not binding.candidate for binding in self.bindings.values())
+
+    def small_pickles(self, since: GlobalsSnapshot | None) -> Contents:
+        had = since.pickles if since else {}
+        new = {key: pickled.contents for key, pickled in self.pickles.items() if key not in had}
+        return {key: each for key, each in new.items() if each.is_small}
 
     def rebound(self) -> list[str]:
         """The names whose values in the notebook are no longer the ones in this frame."""

@@ -30,9 +30,12 @@ class Pickle(NamedTuple):
     data: bytes
     handles: list[Handle]
 
+    @property
+    def is_small(self) -> bool:
+        return len(self.data) < 1 << 16 and not self.handles
+
 
 Contents = dict[int, Pickle]
-_SMALL_PICKLE = 1 << 16
 
 
 class Bound(NamedTuple):
@@ -282,9 +285,9 @@ class GlobalsReceiver:
 
         def note() -> None:
             before.update(variables.copy())
-            for key, (data, handles) in self._contents.items():
-                if key in self.labels and len(data) < _SMALL_PICKLE and not handles:
-                    small[key] = Pickle(data, handles)
+            small.update(
+                {k: p for k, p in self._contents.items() if k in self.labels and p.is_small}
+            )
 
         self.after_delivery.append(note)
         try:

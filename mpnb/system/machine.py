@@ -149,8 +149,8 @@ def umask() -> int | None:
     """`os.umask` reads it only by setting it, which another thread's new file would suffer."""
     if sys.platform == "win32":
         return None
-    with contextlib.suppress(OSError, TypeError):
-        return int(re.search(rb"Umask:\s*(\d+)", Path("/proc/self/status").read_bytes())[1], 8)  # type: ignore[index]
+    with contextlib.suppress(OSError, IndexError), open("/proc/self/status", "rb", 0) as file:
+        return int(file.read(200).split(b"\nUmask:")[1].split()[0], 8)
     with log.ignoring(OSError, doing="reading the umask"):
         os.mkdir(probe := Path(tempfile.gettempdir(), f"mpnb-{os.urandom(8).hex()}"))
         try:

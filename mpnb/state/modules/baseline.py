@@ -73,7 +73,7 @@ class Package:
         self.lazy_imports: dict[str, set[str]] = {}
         self.changed: dict[tuple[int, Facet], Any] = {}
         self.calm: Batches = ()  # They have never changed.
-        self._restless: list[Batch] = []
+        self.restless: list[Batch] = []
         self.unmarked: dict[Facet, list[Any]] = collections.defaultdict(list)
 
     def seal(self) -> None:
@@ -89,18 +89,14 @@ class Package:
 
         `unchanged` is from `survey`.
         """
-        for index, batch in enumerate(self._restless):
+        for index, batch in enumerate(self.restless):
             if not batch.is_unchanged():
-                self._restless[index] = self._look_into(batch)
+                self.restless[index] = self._look_into(batch)
         for batch in () if id(self.calm) in unchanged else self.calm:
             if not batch.is_unchanged():
-                self._restless.append(self._look_into(batch))
+                self.restless.append(self._look_into(batch))
                 self.calm = tuple(other for other in self.calm if other is not batch)
         return [(owner, facet) for (_, facet), owner in list(self.changed.items())]
-
-    def is_as_imported(self, unchanged: Container[int]) -> bool:
-        """Whether `survey` has shown that a poll would find nothing."""
-        return id(self.calm) in unchanged and not (self.changed or self._restless or self.is_own)
 
     def _look_into(self, batch: Batch) -> Batch:
         # Marked before they are read, so that a change in between shows the next time.
@@ -117,7 +113,7 @@ class Package:
 
         self.poll()
         self.changed = {key: owner for key, owner in self.changed.items() if key[0] not in ids}
-        self.calm, self._restless = tuple(without(self.calm)), list(without(self._restless))
+        self.calm, self.restless = tuple(without(self.calm)), list(without(self.restless))
         if not self.is_own:
             _summary.clear()  # It would keep them alive.
 

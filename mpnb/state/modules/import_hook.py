@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import gc
 import importlib
+import itertools
 import sys
 import threading
 import traceback
@@ -237,7 +238,7 @@ def _unknown() -> set[str]:
         is_ours = lock is None or lock.owner == threading.get_ident()
         return is_ours or not getattr(spec, "_initializing", False)
 
-    return set(filter(is_whole, sys.modules.keys() - _known))
+    return set(filter(is_whole, [*itertools.filterfalse(_known.__contains__, sys.modules)]))
 
 
 def _note_strays() -> None:

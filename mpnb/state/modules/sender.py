@@ -87,8 +87,12 @@ class ModulesSender:
     # What has changed.
 
     def _worth_a_look(self, unchanged: set[int]) -> list[Package]:
-        packages = list(baseline.packages.values())
-        return [p for p in packages if not p.is_as_imported(unchanged) or p.name in self._last]
+        sent = self._last
+        return [
+            p
+            for p in list(baseline.packages.values())
+            if id(p.calm) not in unchanged or p.changed or p.restless or p.is_own or p.name in sent
+        ]
 
     def _changes_of(self, package: Package, unchanged: set[int]) -> list[Change]:
         found = []
