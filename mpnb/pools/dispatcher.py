@@ -224,13 +224,16 @@ class Dispatcher:
             manifest,
             contents,
             [payload.head for payload in payloads],
-            [payload.data for payload in payloads],
+            [payload.data if len(payload.data) < _MAX_BATCH_BYTES else b"" for payload in payloads],
             first.start,
             [task.stop for task in tasks],
             any(task.plain is None for task in tasks),
             -1 if sends_each else NOTABLE,
         )
         channel.send(pickle.dumps(message), first.payload.handles)
+        for payload, inside in zip(payloads, message.data, strict=True):
+            if not inside:  # Which saves a copy on each side.
+                channel.send(payload.data)
 
     def _run_batch(self, worker: Worker, channel: Channel) -> None:
         queue, batch = self.queue, self.batch

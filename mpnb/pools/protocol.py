@@ -32,7 +32,7 @@ class Batch(NamedTuple):
     manifest: Manifest | None  # None if it is the same as the last batch's.
     contents: Contents  # Of its new pickles, those that are not worth a request.
     heads: list[bytes | None]  # Each task's, as in its `Payload`.
-    data: list[bytes]
+    data: list[bytes]  # A long one is empty here, and follows as a message of its own.
     first_item: int  # In the first task, which may have been begun by another worker.
     stops: list[int]  # Where each task's items end.
     names_inputs: bool

@@ -174,11 +174,12 @@ def serve(initializer: Initializer, is_executor: bool) -> None:
     while True:
         try:
             data, handles = channel.receive()
+            if data == protocol.LEAVE:
+                return
+            batch: Batch = pickle.loads(data)
+            batch.data[:] = [inside or channel.receive()[0] for inside in batch.data]
         except EOFError:
             return
-        if data == protocol.LEAVE:
-            return
-        batch: Batch = pickle.loads(data)
         del data
         runner.held.clear()
         runner.batch, manifest, slot.state = batch.number, batch.manifest, BUSY

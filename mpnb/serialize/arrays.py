@@ -71,23 +71,38 @@ def reduce_array(pickler: BasePickler, array: ndarray) -> Reduction:
     return _reduce_state(pickler, array) if pickler.is_state else _reduce_message(pickler, array)
 
 
+class NotPlain(Exception):
+    """The message needs a `Pickler`."""
+
+
 class PlainArrays:
     """The arrays of one message, while NumPy's own pickling will do: none is large, or overlaps."""
 
     def __init__(self) -> None:
-        self._ndarray = sys.modules["numpy"].ndarray
+        self.ndarray = sys.modules["numpy"].ndarray
         self._ends: dict[int, int] = {}  # Of the last view of each owner, by id. -1 for itself.
+        self._dtype: Any = None  # The latest plain one, as there may be a long run of it.
+        self._start: Any = ()
 
-    def admits(self, array: ndarray) -> bool:
-        if type(array) is not self._ndarray or array.nbytes >= MAPPED or result_reducers:
-            return False
+    def reduce(self, array: ndarray) -> Reduction:
+        """As NumPy does, whose own way takes twice as long."""
+        flags, size = array.flags, array.nbytes
+        if size >= MAPPED or result_reducers:
+            raise NotPlain
         if (base := array.base) is None:
-            return self._ends.setdefault(id(array), -1) < 0
-        if type(base) is not self._ndarray or base.base is not None or not array.flags.forc:
-            return False
-        start, last_end = _address(array), self._ends.get(id(base), 0)
-        self._ends[id(base)] = start + array.nbytes
-        return bool(0 <= last_end <= start)  # As the rows of a matrix come.
+            if self._ends.setdefault(id(array), -1) >= 0:
+                raise NotPlain
+        elif type(base) is not self.ndarray or base.base is not None or not flags.forc:
+            raise NotPlain
+        elif 0 <= self._ends.get(key := id(base), 0) <= (start := _address(array)):
+            self._ends[key] = start + size  # As the rows of a matrix come.
+        else:
+            raise NotPlain
+        if (dtype := array.dtype) is self._dtype and flags.carray:
+            return *self._start, (1, array.shape, dtype, False, array.tobytes())
+        if dtype.kind in "biufc" and dtype.isnative:
+            self._dtype, self._start = dtype, self._start or self.ndarray(0).__reduce__()[:2]
+        return NOT_IMPLEMENTED
 
 
 def is_mapped(array: ndarray) -> bool:

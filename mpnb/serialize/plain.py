@@ -8,15 +8,12 @@ from typing import Any
 
 from mpnb.namespace import identity
 from mpnb.serialize import arrays, instances, reducers
+from mpnb.serialize.arrays import NotPlain
 from mpnb.serialize.calls import NOT_IMPLEMENTED, Reduction
 from mpnb.serialize.pickler import cloudpickles_reducer, registered_reducer
 from mpnb.serialize.recursion import ShallowPickler
 
 Refer = Callable[[type], Reduction | None]
-
-
-class _NotPlain(Exception):
-    pass
 
 
 class PlainPickler(ShallowPickler):
@@ -32,37 +29,36 @@ class PlainPickler(ShallowPickler):
 
     def reducer_override(self, value: Any) -> Any:
         kind = type(value)
-        if self._arrays and self._arrays.admits(value):
-            return NOT_IMPLEMENTED
+        if self._arrays and kind is self._arrays.ndarray:
+            return self._arrays.reduce(value)
         if id(kind) in self._kinds or id(value) in self._importable:
             return NOT_IMPLEMENTED
         if kind is FunctionType or kind is BuiltinFunctionType or issubclass(kind, type):
             return self._reduce_definition(value, kind)
         own, shared, runs_code, _ = reducers.for_type(kind)
         if shared or runs_code or registered_reducer(kind):
-            raise _NotPlain
+            raise NotPlain
         if own is None and kind is not identity.CachedFunction and not cloudpickles_reducer(kind):
             self._kinds.add(id(kind))
         elif own is instances.reduce_hashable:
             if not instances.holds_only_atoms(value):
-                raise _NotPlain
+                raise NotPlain
         elif own is arrays.reduce_array and not self._arrays:
             self._arrays = arrays.PlainArrays()
-            if not self._arrays.admits(value):
-                raise _NotPlain
+            return self.reducer_override(value)
         else:
-            raise _NotPlain
+            raise NotPlain
         return NOT_IMPLEMENTED
 
     def _reduce_definition(self, definition: Any, kind: type) -> Reduction:
         is_class = issubclass(kind, type)
         if is_class and definition.__module__ == "__main__":
             if not (reference := self._refer and self._refer(definition)):
-                raise _NotPlain
+                raise NotPlain
             self._importable[id(reference[0])] = reference[0]
             return reference
         if not identity.is_importable(definition):
-            raise _NotPlain
+            raise NotPlain
         if identity.is_native(definition) if is_class else kind is BuiltinFunctionType:
             self._importable[id(definition)] = definition
         return NOT_IMPLEMENTED

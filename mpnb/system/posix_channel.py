@@ -187,4 +187,5 @@ class Channel:
     def close(self) -> None:
         self._socket.detach()
         self.handle.close()
+        self.handle.keep_through_fork()  # Or a child would copy its page, to close nothing.
         self._handles.clear()

@@ -28,14 +28,11 @@ if TYPE_CHECKING:
 _PATIENCE = 0.25
 
 
-class Packed:
-    __slots__ = ("data",)
-
-    def __init__(self, data: bytes) -> None:
-        self.data = data
+class Packed(tuple[bytes]):
+    __slots__ = ()
 
     def __reduce__(self) -> Reduction:
-        return pickle.loads, (self.data,)  # In case mpnb is unloaded while it waits to be sent.
+        return pickle.loads, tuple(self)  # In case mpnb is unloaded while it waits to be sent.
 
 
 def dumps(
@@ -43,7 +40,7 @@ def dumps(
 ) -> Any:
     __tracebackhide__ = True
     if type(value) is Packed:
-        return value.data
+        return value[0]
     if not cls.__module__.startswith("multiprocess"):  # Another engine's subclass.
         return stock(cls, value, protocol, *args, **kwargs)
     return memoryview(pack_queue_item(value, protocol))
@@ -76,9 +73,10 @@ def put(
     if _is_stock(kind) and not items._closed:
         if not block and items.full():
             raise queue.Full
-        obj = Packed(pack_queue_item(obj))
-        _claim_output()
-    if not host.in_worker and block and timeout is None and items.full():
+        obj = Packed((pack_queue_item(obj),))
+        if living:
+            _claim_output()
+    if not host.ask and block and timeout is None and items.full():
         stopping.in_slices(functools.partial(stock, items, obj, True), queue.Full)
     else:
         stock(items, obj, block, timeout)
@@ -103,7 +101,7 @@ def _lost_process(reader: object) -> str | None:
 
 def _wait_while_there_is_hope(reader: Connection) -> None:
     __tracebackhide__ = True
-    if host.in_worker or threading.get_ident() != threading.main_thread().ident:
+    if threading.get_ident() != threading.main_thread().ident:
         return
     misses = 0
     while not connection_ready(reader, _PATIENCE):
@@ -128,7 +126,8 @@ def get(stock: Stock, items: Any, *args: Any, **kwargs: Any) -> Any:
     __tracebackhide__ = True
     if this_worker.kind == "process":
         return _while_idle(stock, items, *args, **kwargs)
-    if not args and not kwargs and not getattr(items, "_closed", False):
+    may_wait = not (args or kwargs or host.ask or getattr(items, "_closed", False))
+    if may_wait and not connection_ready(items._reader, 0):
         _wait_while_there_is_hope(items._reader)
     try:
         return stock(items, *args, **kwargs)
@@ -142,7 +141,7 @@ def receive(stock: Stock, connection: Connection) -> Any:
     __tracebackhide__ = True
     if this_worker.kind == "process":
         return _while_idle(stock, connection)
-    if not hasattr(connection, "_mpnb_foreign") and connection.readable:
+    if not (host.in_worker or hasattr(connection, "_mpnb_foreign")) and connection.readable:
         _wait_while_there_is_hope(connection)
     return stock(connection)
 

@@ -53,6 +53,9 @@ class _Publisher(DisplayPublisher):  # type: ignore[misc]
         display.show("clear_output", {"wait": bool(wait)})
 
 
+_publisher = _Publisher()  # Before any fork, since to make it there would copy a hundred pages.
+
+
 def get() -> Any:
     with _lock:
         if not _shell:
@@ -98,7 +101,7 @@ def adopt(shell: Any) -> None:
 
 
 def _adapt(shell: Any) -> None:
-    patcher.set(shell, "display_pub", _Publisher())
+    patcher.set(shell, "display_pub", _publisher)
     for name, replacement in ("_find_with_lazy_load", _find_magic), ("var_expand", _expand):
         patcher.set(shell, name, functools.partial(replacement, getattr(shell, name)))
 

@@ -296,7 +296,9 @@ def _fork(process: BaseProcess) -> Started:
     identity.before_fork()
     if "get_ipython" in host.hidden:
         importlib.import_module("mpnb.workers.shell")  # Or each child would, for itself.
-    bootstrap.flush()
+    # ipykernel's takes two round trips to its thread, even with nothing to send.
+    if any(getattr(stream, "_flush_pending", True) for stream in (sys.stdout, sys.stderr)):
+        bootstrap.flush()
     with starting:
         (channel, theirs), (sentinel, their_sentinel) = Channel.pair(), socket_pair()
         readers, writers = pipes(0 if host.in_worker else 2)
