@@ -13,6 +13,7 @@ inputs, stopping                    its task's input in words; the waits that St
 like_a_cell, forked_kernel          what it has of a cell's, short of the kernel's sockets
 display, figures, shell             its displays and bars, its plots, and its IPython for magics
 debugger, prompts                   its pdb, and whose turn it is at the keyboard
-queues, reach, waiting              items on queues and pipes; who has which; waits that cannot hang
+queues, feeding, reach              items on queues and pipes; how they are written; who has which
+waiting                             waits that cannot hang
 why                                 what a worker would be sent for an object
 """

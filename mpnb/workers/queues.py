@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import os
-import pickle
 import queue
 import threading
 from collections.abc import Callable
@@ -14,11 +13,11 @@ from mpnb.base import threads
 from mpnb.base.errors import WorkerCrash
 from mpnb.base.host import Origin, host
 from mpnb.base.patching import Stock
-from mpnb.serialize.calls import Reduction
 from mpnb.state.payloads import pack_queue_item
 from mpnb.system import connection_ready
-from mpnb.workers import stopping
+from mpnb.workers import feeding, stopping
 from mpnb.workers.bootstrap import this_worker
+from mpnb.workers.feeding import Packed
 from mpnb.workers.slot import BUSY, IDLE
 from mpnb.workers.worker import history, living
 
@@ -26,13 +25,6 @@ if TYPE_CHECKING:
     from multiprocessing.connection import Connection
 
 _PATIENCE = 0.25
-
-
-class Packed(tuple[bytes]):
-    __slots__ = ()
-
-    def __reduce__(self) -> Reduction:
-        return pickle.loads, tuple(self)  # In case mpnb is unloaded while it waits to be sent.
 
 
 def dumps(
@@ -74,6 +66,8 @@ def put(
         if not block and items.full():
             raise queue.Full
         obj = Packed((pack_queue_item(obj),))
+        if items._thread is None:
+            feeding.prepare(items)
         if living:
             _claim_output()
     if not host.ask and block and timeout is None and items.full():

@@ -27,10 +27,35 @@ class Key:
 
 @pytest.mark.parametrize(
     "value",
-    [[Point(1), Point([2])], {Key(1)}, Pair(1, "a"), np.float64(2), [MATRIX, MATRIX], list(MATRIX)],
+    [[Point(1), Point([2])], {Key(1)}, Pair(1, "a"), np.float64(2), [MATRIX, MATRIX]],
 )
 def test_ordinary_values_come_out_as_pickle_writes_them(value):
     assert PlainPickler().pack(value) == pickle.dumps(value)
+
+
+def frozen(array):
+    array.flags.writeable = False
+    return array
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: list(MATRIX),
+        lambda: [MATRIX + n for n in range(3)],
+        lambda: [np.asfortranarray(MATRIX + n) for n in range(3)],
+        lambda: [np.arange(3).astype(kind) for kind in ("i4", "i4", ">i4", ">i4", "i4", "U2", "O")],
+        lambda: [np.ones(2), frozen(np.ones(2)), np.array(1.0), np.ones((0, 2)), np.ones(500)],
+    ],
+)
+def test_a_run_of_arrays_arrives_as_it_does_by_pickle(make):
+    def described(data):
+        return [
+            (a.tolist(), a.dtype.str, a.shape, a.flags.fnc, a.flags.writeable)
+            for a in pickle.loads(data)
+        ]
+
+    assert described(PlainPickler().pack(make())) == described(pickle.dumps(make()))
 
 
 @pytest.mark.parametrize(

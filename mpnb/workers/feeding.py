@@ -1,0 +1,57 @@
+"""A queue's items on their way from `put` to the pipe, which its feeder thread writes to."""
+
+from __future__ import annotations
+
+import collections
+import pickle
+import struct
+import sys
+from typing import Any
+
+from mpnb.serialize.calls import Reduction
+
+_LENGTH = struct.Struct("!i")  # What comes before each message of a `Connection`.
+_ATOMIC = 512  # The least that POSIX writes whole, even if the writer is killed.
+_PIPE_SIZE = 1 << 16
+
+
+class Packed(tuple[bytes]):
+    """An item that `put` has pickled."""
+
+    __slots__ = ()
+
+    def __reduce__(self) -> Reduction:
+        return pickle.loads, tuple(self)  # In case mpnb is unloaded while it waits to be sent.
+
+
+class _Writer:
+    """Writes a backlog of tiny items several to a system call.
+
+    Longer writes fill a pipe less tightly, so this waits until a reader has shown itself.
+    Before that, the program may be counting on the pipe to hold all that it has put.
+    """
+
+    def __init__(self, connection: Any, backlog: collections.deque[Any]) -> None:
+        self._connection, self._backlog, self._written = connection, backlog, 0
+
+    def send_bytes(self, data: Any) -> None:
+        backlog, size = self._backlog, _LENGTH.size + len(data)
+        parts: list[bytes] = []
+        while self._written > _PIPE_SIZE and backlog and type(backlog[0]) is Packed:
+            [following] = backlog[0]
+            if (size := size + _LENGTH.size + len(following)) > _ATOMIC:
+                break
+            parts += _LENGTH.pack(len(following)), backlog.popleft()[0]
+        if parts:
+            self._connection._check_closed()
+            self._connection._send(b"".join([_LENGTH.pack(len(data)), data, *parts]))
+        else:
+            self._connection.send_bytes(data)
+            self._written += len(data)
+
+
+def prepare(items: Any) -> None:
+    """Before its feeder starts. On Windows, each write is one message."""
+    send = items._send_bytes
+    if sys.platform != "win32" and getattr(send, "__module__", "").startswith("multiprocess"):
+        items._send_bytes = _Writer(send.__self__, items._buffer).send_bytes
