@@ -61,6 +61,16 @@ def run_all(workload, tool):
         return time.perf_counter() - began
 
 
+def measure_run_all(name, tools, repeats):
+    """In turns. Spawn is slow, and so varies little."""
+    times = {tool: [] for tool in tools}
+    for turn in range(min(repeats, 7)):
+        for tool in tools:
+            if tool != "spawn" or turn < 3:
+                times[tool].append(run_all(WORKLOADS[name], tool))
+    return {tool: {"median": statistics.median(some)} for tool, some in times.items()}
+
+
 def seconds_of_step(kernel, workload):
     seconds, result = kernel.value("timed()")
     assert result == workload.expected, f"{workload.title} gave {result}"
@@ -84,9 +94,6 @@ def measure_in_turns(name, tools, repeats):
 
 def measure(name, tool, repeats):
     workload = WORKLOADS[name]
-    if workload.is_run_all:
-        count = min(repeats, 3 if tool == "spawn" else 5)
-        return {"median": statistics.median(run_all(workload, tool) for _ in range(count))}
     with kernel_for(workload, tool) as (kernel, cells):
         for cell in cells:
             kernel.run(cell)
@@ -196,6 +203,8 @@ def main():
         print(f"{name}: {', '.join(tools)}", file=sys.stderr)
         if name in joblib_calls.WORKLOADS:
             results[name] = measure_in_turns(name, tools, 2 * arguments.repeats)
+        elif WORKLOADS[name].is_run_all:
+            results[name] = measure_run_all(name, tools, arguments.repeats)
         else:
             results[name] = {tool: measure(name, tool, arguments.repeats) for tool in tools}
     met = not results or report(results)

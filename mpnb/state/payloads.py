@@ -55,7 +55,10 @@ def unpack(data: bytes, handles: list[Handle], what: str) -> Any:
         return with_handles(handles, pickle.loads, data) if handles else pickle.loads(data)
     except (Exception, SystemExit) as error:
         failure = unpack_failure(what, error)
-    raise failure
+    try:
+        raise failure
+    finally:
+        del failure  # A cycle would keep the data and its handles.
 
 
 def call_roots(function: object, args: Any, kwargs: dict[str, Any]) -> paths.Roots:

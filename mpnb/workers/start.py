@@ -95,7 +95,9 @@ def popen(method: str, stock: Stock, process: Any) -> Any:
 
 def starting_soon(group: Group, count: int) -> contextlib.AbstractContextManager[None]:
     """Around the packing for this many workers, and their start."""
-    return contextlib.nullcontext() if group.forked else warm.forking_ahead(count)
+    if group.forked:
+        return contextlib.nullcontext()
+    return warm.forking_ahead(count, lambda: group.sender)
 
 
 def enlist(process: Any, group: Group, index: int = 0, **details: Any) -> None:

@@ -9,7 +9,7 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from mpnb.base import log, threads
 from mpnb.base.log import logger
@@ -253,9 +253,11 @@ class WarmStart:
                 return
 
     @contextlib.contextmanager
-    def forking_ahead(self, count: int) -> Iterator[None]:
-        """The template forks while the kernel is comparing modules and packing."""
+    def forking_ahead(self, count: int, compare_modules: Callable[[], object]) -> Iterator[None]:
+        """The template forks, or ends its imports, while the kernel is comparing and packing."""
         if mode() == "template" and not self.settled.is_set():
+            if self.is_on and (self._due or 0) <= time.monotonic():
+                compare_modules()
             self._await_template()
         self._ahead += self._request_forks(min(count, _AHEAD), 0)
         try:
