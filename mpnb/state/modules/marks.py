@@ -71,9 +71,10 @@ def _of_fields(objects: Sequence[Any], offsets: list[int]) -> Marker:
         return lambda: (b"",)
     # It is several times faster, but each call may lose the GIL to a busy thread.
     if len(objects) >= _MANY and (ndarray := _ndarray()):
-        words = ndarray(len(_memory) - 1, "P", _memory[1:])  # It takes address 0 for no memory.
+        # It takes address 0 for no memory. The array gets no name, as its repr would be a crash.
+        take = ndarray(len(_memory) - 1, "P", _memory[1:]).take
         indices = ndarray((len(objects), 1), "p", pointers(objects)) // _WORD + offsets - 1
-        return lambda: (objects and words.take(indices).tobytes(),)
+        return lambda: (objects and take(indices).tobytes(),)
     places = [address // _WORD + offset for address in map(id, objects) for offset in offsets]
     read, pack = operator.itemgetter(*places), struct.Struct(f"{len(places)}P").pack
     if len(places) == 1:

@@ -45,3 +45,9 @@ def test_a_change_shows_whenever_it_is_made(name, size, asked_before):
     assert not groups[2][0].is_unchanged()
     for _ in range(3):
         assert id(groups[2]) not in summary.unchanged(list(groups))
+
+
+def test_a_traceback_may_print_a_markers_variables():
+    pytest.importorskip("numpy")
+    batch = Batch(facets.ITEMS, [{} for _ in range(300)])
+    assert all(repr(cell.cell_contents) for cell in batch.marker.__closure__)
