@@ -197,7 +197,6 @@ def test_small_arrays_are_separate_copies_that_keep_their_byte_order(notebook):
     assert notebook.value("[(w.tolist(), w.dtype.byteorder) for w in windows]") == expected
 
 
-@needs_torch
 @pytest.mark.parametrize(
     "view", ["table", "table.T", "table[:, :-1]", "table[::-1]", "table.astype('>f8')"]
 )
@@ -221,6 +220,7 @@ def test_an_array_that_every_task_is_given_is_its_own_copy_as_it_was_then(notebo
     assert notebook.value("found") == [e for e in notebook.value("expected") for _ in range(3)]
 
 
+@needs_torch
 def test_a_tensor_argument_is_a_copy_as_with_loky(kernel):
     kernel.run(CELL + "import torch\nweights = torch.zeros(3)")
     assert kernel.value("each(lambda w: w.add_(1).tolist(), [weights] * 3)") == [[1, 1, 1]] * 3
