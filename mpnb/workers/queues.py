@@ -70,7 +70,7 @@ def put(
             feeding.prepare(items)
         if living:
             _claim_output()
-    if not host.ask and block and timeout is None and items.full():
+    if not host.in_worker and block and timeout is None and items.full():
         stopping.in_slices(functools.partial(stock, items, obj, True), queue.Full)
     else:
         stock(items, obj, block, timeout)
@@ -95,7 +95,7 @@ def _lost_process(reader: object) -> str | None:
 
 def _wait_while_there_is_hope(reader: Connection) -> None:
     __tracebackhide__ = True
-    if threading.get_ident() != threading.main_thread().ident:
+    if host.in_worker or threading.get_ident() != threading.main_thread().ident:
         return
     misses = 0
     while not connection_ready(reader, _PATIENCE):
@@ -120,8 +120,7 @@ def get(stock: Stock, items: Any, *args: Any, **kwargs: Any) -> Any:
     __tracebackhide__ = True
     if this_worker.kind == "process":
         return _while_idle(stock, items, *args, **kwargs)
-    may_wait = not (args or kwargs or host.ask or getattr(items, "_closed", False))
-    if may_wait and not connection_ready(items._reader, 0):
+    if not args and not kwargs and not getattr(items, "_closed", False):
         _wait_while_there_is_hope(items._reader)
     try:
         return stock(items, *args, **kwargs)
@@ -135,7 +134,7 @@ def receive(stock: Stock, connection: Connection) -> Any:
     __tracebackhide__ = True
     if this_worker.kind == "process":
         return _while_idle(stock, connection)
-    if not (host.in_worker or hasattr(connection, "_mpnb_foreign")) and connection.readable:
+    if not hasattr(connection, "_mpnb_foreign") and connection.readable:
         _wait_while_there_is_hope(connection)
     return stock(connection)
 
