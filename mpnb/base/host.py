@@ -16,6 +16,7 @@ class Origin:
     """The cell that gave some work, and so the place where that work's output belongs."""
 
     cell: int | None = None
+    was_interrupted = False
 
     @property
     def can_clear(self) -> bool:

@@ -98,6 +98,7 @@ class Tracker:
             if error or (result and result.error_before_exec):
                 running.cell.failed_at = _line_in_cell(error)
             if isinstance(error, KeyboardInterrupt):
+                host.origin.was_interrupted = True
                 maps = [
                     s.interrupt(lambda job: job.origin is host.origin) for s in list(schedulers)
                 ]

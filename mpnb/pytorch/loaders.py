@@ -145,6 +145,14 @@ class MonitoredIterator:
             self._loading = KernelLoading(self, self._init)
             dataloader._BaseDataLoaderIter._reset(self, loader, first_iter=True)
             return
+        try:
+            self._start_workers(stock, loader)
+        except BaseException:
+            self._abort("its workers could not be started")
+            raise
+
+    def _start_workers(self: Any, stock: Stock, loader: DataLoader) -> None:
+        __tracebackhide__ = True
         began, real = time.perf_counter(), loader.multiprocessing_context or torch.multiprocessing
         record.note_workers_started()
         group = Group("loader", loader.num_workers, real.get_start_method())
@@ -158,21 +166,15 @@ class MonitoredIterator:
         self._is_one_off = not self._history.epochs or (
             mode() == "template" and not warm.settled.is_set()
         )
-        try:
-            with start.starting_soon(group, group.size):
-                sender = group.sender
-                stock(self, _WithContext(loader, context))
-        except BaseException:
-            self._abort("its workers could not be started")
-            raise
+        with start.starting_soon(group, group.size):
+            sender = group.sender
+            stock(self, _WithContext(loader, context))
+        self._hide_workers_from_torch()
         context.finish_starting()
         if loader.persistent_workers:
             self._held = persistence.Held(loader, sender, group.title)
         self._shares = None if group.forked else sender.snapshot.shares
         epochs.note_device_tensors(sender.device_paths)
-        # torch's SIGCHLD handler would raise at any line of the notebook, and name only a pid.
-        _utils.signal_handling._remove_worker_pids(id(self))
-        self._worker_pids_set = False
         self._began, self._fetched_before = began, 0.0
         self._waited = 0.0 if self._is_one_off else time.perf_counter() - began
         self._cpu = 0.0 if self._is_one_off else time.thread_time() - cpu
@@ -181,9 +183,15 @@ class MonitoredIterator:
         for worker in context.workers:
             worker.can_hand_over = functools.partial(_can_hand_over, weakref.ref(self))
 
+    def _hide_workers_from_torch(self: Any) -> None:
+        """Its SIGCHLD handler would raise at any line of the notebook, and name only a pid."""
+        with contextlib.suppress(ValueError):  # It does not know of them.
+            _utils.signal_handling._remove_worker_pids(id(self))
+        self._worker_pids_set = False
+
     def _reset(self: Any, loader: DataLoader, first_iter: bool = False) -> None:
         __tracebackhide__ = True
-        if not first_iter and (self._broken or switch.is_on() != bool(self._loading)):
+        if not first_iter and self._must_start_again():
             self._abort("it was started again")
             self._begin(self._stock_init, loader)
         elif self._loading:
@@ -195,6 +203,7 @@ class MonitoredIterator:
             if self._held and not first_iter:
                 self._held.warn_if_stale(loader)
             self._context.sent.clear()
+            self._origin = host.origin
             self._began = time.perf_counter()
             if not first_iter:
                 self._meter.new_epoch(loader, self._context.group.title)
@@ -208,12 +217,29 @@ class MonitoredIterator:
                 self._abort("it was interrupted", "interrupt")
                 raise
 
+    def _must_start_again(self: Any) -> bool:
+        if self._broken or switch.is_on() != bool(self._loading):
+            return True
+        # An interrupt in the loop's body left them reading ahead, which may never end.
+        return not self._loading and self._origin.was_interrupted and self._tasks_outstanding > 0
+
     def _abort(self: Any, reason: str, ended_by: str = "terminate") -> None:
         self._broken = reason
         if self._context:
+            self._hide_workers_from_torch()
             end_all(self._context.workers, ended_by, patience=0)
             with contextlib.suppress(AttributeError):  # The constructor did not get far.
                 self._shutdown_workers()
+
+    def __next__(self: Any) -> Any:
+        __tracebackhide__ = True
+        try:
+            self._origin = host.origin
+            return super().__next__()  # type: ignore[misc]
+        except KeyboardInterrupt:  # Wherever it fell, a batch may have been lost with it.
+            if not self._loading:
+                self._abort("it was interrupted", "interrupt")
+            raise
 
     def _next_data(self: Any) -> Any:
         __tracebackhide__ = True
@@ -237,9 +263,6 @@ class MonitoredIterator:
             return super()._next_data()  # type: ignore[misc]
         except _HandOver:
             self._hand_over()
-        except KeyboardInterrupt:
-            self._abort("it was interrupted", "interrupt")
-            raise
         finally:
             if not starting:
                 self._waited += time.perf_counter() - began

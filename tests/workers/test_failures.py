@@ -153,33 +153,74 @@ def test_an_interrupt_is_quiet_and_the_next_run_works(any_kernel, cell):
     """)
 
 
-@needs_torch
-def test_a_persistent_loader_works_again_after_an_interrupt_or_a_crash(kernel):
-    kernel.run(
-        DIE
-        + """
-    from torch.utils.data import DataLoader, random_split
+MOODY = """
+    from torch.utils.data import DataLoader
     class Moody:
         def __len__(self):
             return 6
         def __getitem__(self, index):
             if index == 3 and Path("hang").exists():
-                stick()
+                stick("hung")
             if index == 3 and Path("crash").exists():
                 die()
             return index
-    loader = DataLoader(Moody(), batch_size=2, num_workers=2, persistent_workers=True)
+    new_loader = lambda: DataLoader(Moody(), batch_size=2, num_workers=2, persistent_workers=True)
+    loader = new_loader()
     epoch = lambda: [batch.tolist() for batch in loader]
     Path("hang").touch()
-    """
-    )
-    interrupted = kernel.interrupt("epoch()")
+"""
+
+
+@needs_torch
+def test_a_persistent_loader_works_again_after_an_interrupt_or_a_crash(kernel):
+    kernel.run(DIE + MOODY)
+    interrupted = kernel.interrupt("""
+        batches = iter(loader)
+        next(batches)
+        is_waiting = lambda: batches._meter._epoch.is_waited_for and Path("hung").exists()
+        threading.Thread(target=lambda: (until(is_waiting), Path("stuck").touch())).start()
+        next(batches)
+    """)
     assert (
         interrupted.error.startswith("KeyboardInterrupt") and "Traceback" not in interrupted.output
     )
     kernel.run("assert not mp.active_children()\nPath('hang').rename('crash')")
     assert "sample 3: segmentation fault" in kernel.fail("epoch()").error
     assert kernel.value("Path('crash').unlink() or epoch()") == [[0, 1], [2, 3], [4, 5]]
+
+
+@needs_torch
+def test_an_interrupt_ends_a_loaders_workers_wherever_in_the_iterator_it_falls(any_kernel):
+    any_kernel.run(MOODY)
+    any_kernel.run("""
+        import pytest
+        def interrupt_in(name):
+            def trace(frame, *_):
+                if frame.f_code.co_qualname == name:
+                    raise KeyboardInterrupt
+            sys.settrace(trace)
+        starting = "_MultiProcessingDataLoaderIter._reset", "Held.__init__"
+        for name in *starting, "record_function.__enter__", "Meter.next", "Meter._note_wait":
+            loader = new_loader()
+            with pytest.raises(KeyboardInterrupt):
+                interrupt_in(name)
+                epoch()
+            assert not mp.active_children(), name
+    """)
+    assert "it was interrupted" in any_kernel.fail("next(loader._iterator)").error
+    assert any_kernel.value("Path('hang').unlink() or epoch()") == [[0, 1], [2, 3], [4, 5]]
+
+
+@needs_torch
+def test_after_an_interrupt_in_the_loop_no_epoch_waits_for_what_was_read_ahead(kernel):
+    kernel.run(MOODY)
+    kernel.interrupt("for batch in loader: until(Path('hung').exists), stick()")
+    assert kernel.value("Path('hang').unlink() or epoch()") == [[0, 1], [2, 3], [4, 5]]
+
+    workers = kernel.value("{child.pid for child in mp.active_children()}")
+    kernel.interrupt("batches = iter(loader)\nfor batch in batches: stick()")
+    assert kernel.value("next(batches).tolist(), epoch()") == ([2, 3], [[0, 1], [2, 3], [4, 5]])
+    assert kernel.value("{child.pid for child in mp.active_children()}") == workers
 
 
 def test_a_slow_start_is_an_error_only_when_a_timeout_is_set(kernel):
