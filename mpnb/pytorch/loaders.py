@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
+import os
 import queue
 import time
 import weakref
@@ -131,11 +132,13 @@ class MonitoredIterator:
     _loading: KernelLoading | None = None
     _broken: str | None = None
     _held: persistence.Held | None = None
+    _owner: int | None = None
 
     def _begin(self: Any, stock: Stock, loader: DataLoader) -> None:
         __tracebackhide__ = True
         self._stock_init, self._init = stock, loader.worker_init_fn
         self._context = self._loading = self._broken = None
+        self._owner = os.getpid()
         self._left: dict[int, tuple[Any, ...]] = {}
         self._shutdown = True  # Until there is something to shut down.
         if switch.is_on():
@@ -230,6 +233,10 @@ class MonitoredIterator:
             end_all(self._context.workers, ended_by, patience=0)
             with contextlib.suppress(AttributeError):  # The constructor did not get far.
                 self._shutdown_workers()
+
+    def _shutdown_workers(self: Any) -> None:
+        if self._owner == os.getpid():  # A forked worker may collect one that it inherited.
+            super()._shutdown_workers()  # type: ignore[misc]
 
     def __next__(self: Any) -> Any:
         __tracebackhide__ = True

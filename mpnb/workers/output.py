@@ -79,6 +79,10 @@ class Pump:
                 self._running = True
                 threads.start("output", self._run, self._fail)
 
+    def is_held_here(self) -> bool:
+        """The collector can run anyone's finalizer in a thread that is carrying output."""
+        return bool(self._lock._is_owned())  # type: ignore[attr-defined]
+
     def _fail(self, error: RuntimeError) -> None:
         """A worker that prints then gets an error, where it would have waited for ever."""
         with self._lock:

@@ -283,7 +283,8 @@ class Worker:
         if (exit_code := child.wait(timeout)) is None:
             return None
         self._channel.hang_up()
-        if threading.get_ident() != self._thread and not sys.is_finalizing():
+        is_in_the_way = threading.get_ident() == self._thread or pump.is_held_here()
+        if not is_in_the_way and not sys.is_finalizing():
             self.ended.wait(5)
         return exit_code if self.exit_code is None else self.exit_code
 

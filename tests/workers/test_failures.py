@@ -223,6 +223,42 @@ def test_after_an_interrupt_in_the_loop_no_epoch_waits_for_what_was_read_ahead(k
     assert kernel.value("{child.pid for child in mp.active_children()}") == workers
 
 
+GARBAGE = """
+    import gc
+    Path("hang").unlink()
+    gc.disable()
+    epoch()
+    loader.itself = loader
+    del loader
+"""
+
+
+@needs_torch
+def test_a_loader_that_is_collected_while_output_is_carried_waits_for_no_thread(kernel):
+    kernel.run(MOODY + GARBAGE)
+    kernel.run("""
+        from mpnb.workers import output, worker
+        waiting = []
+        for each in worker.living.values():
+            each.ended.wait = lambda _: waiting.append(threading.current_thread())
+        with output.pump._lock:
+            gc.collect()
+            assert len(worker.living) == 2 and not mp.active_children()
+        assert threading.main_thread() not in waiting
+        until(lambda: not worker.living)
+    """)
+
+
+@needs_torch
+@linux_only
+def test_a_forked_worker_leaves_alone_a_loader_that_it_collects():
+    with Kernel("fork") as kernel:
+        kernel.run(PRELUDE)
+        kernel.run(MOODY + GARBAGE)
+        assert not kernel.run("with mp.Pool(1) as pool: pool.apply(gc.collect)").output
+        assert kernel.value("len(mp.active_children())") == 2
+
+
 def test_a_slow_start_is_an_error_only_when_a_timeout_is_set(kernel):
     kernel.run("%config Mpnb.start_timeout = 0.5")
     assert "did not start within 0.5 s" in kernel.fail("mp.Pool(1, stick).apply(abs, (1,))").error
