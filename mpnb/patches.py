@@ -35,7 +35,7 @@ def _patch_multiprocessing(package: str) -> None:
     wrap("reduction", "ForkingPickler.dumps", queues.dumps)
     wrap("queues", "Queue.put", queues.put)
     wrap("queues", "JoinableQueue.put", queues.put)
-    wrap("queues", "Queue.get", queues.get)
+    wrap("queues", "Queue.get", queues.get_from_queue)
     wrap("queues", "SimpleQueue.get", queues.get)
     wrap("process", "BaseProcess.join", stopping.join)
     wrap("synchronize", "Condition.wait", stopping.wait)

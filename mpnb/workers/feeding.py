@@ -1,9 +1,11 @@
-"""A queue's items on their way from `put` to the pipe, which its feeder thread writes to."""
+"""A queue's items on their way through its pipe: from `put` to the feeder thread, and to `get`."""
 
 from __future__ import annotations
 
 import collections
+import os
 import pickle
+import select
 import struct
 import sys
 from typing import Any
@@ -11,6 +13,7 @@ from typing import Any
 from mpnb.serialize.calls import Reduction
 
 _LENGTH = struct.Struct("!i")  # What comes before each message of a `Connection`.
+_LONG_LENGTH = struct.Struct("!Q")  # And after a length of -1, for one of 2 GB or more.
 _ATOMIC = 512  # The least that POSIX writes whole, even if the writer is killed.
 _PIPE_SIZE = 1 << 16
 
@@ -55,3 +58,30 @@ def prepare(items: Any) -> None:
     send = items._send_bytes
     if sys.platform != "win32" and getattr(send, "__module__", "").startswith("multiprocess"):
         items._send_bytes = _Writer(send.__self__, items._buffer).send_bytes
+
+
+def take_waiting(items: Any) -> bytes | None:
+    """The next item's pickle, if it is there now: a `get` that cannot wait, for stock's cost."""
+    if sys.platform == "win32":
+        return None
+    connection, lock, poller = items._reader, items._rlock, select.poll()
+    if items._closed or (descriptor := connection._handle) is None:
+        return None
+    poller.register(descriptor, select.POLLIN)
+    if not lock.acquire(False):
+        return None
+    try:
+        if not poller.poll(0):
+            return None
+        if len(header := os.read(descriptor, _LENGTH.size)) < _LENGTH.size:
+            header += connection._recv(_LENGTH.size - len(header)).getvalue()
+        [size] = _LENGTH.unpack(header)
+        if size == -1:
+            [size] = _LONG_LENGTH.unpack(connection._recv(_LONG_LENGTH.size).getvalue())
+        data = os.read(descriptor, size) if size <= _ATOMIC else b""
+        if len(data) < size:
+            data += connection._recv(size - len(data)).getvalue()
+    finally:
+        lock.release()
+    items._sem.release()
+    return data

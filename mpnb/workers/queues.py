@@ -130,6 +130,14 @@ def get(stock: Stock, items: Any, *args: Any, **kwargs: Any) -> Any:
         raise
 
 
+def get_from_queue(stock: Stock, items: Any, *args: Any, **kwargs: Any) -> Any:
+    __tracebackhide__ = True
+    kind: Any = type(items)
+    if args or kwargs or not _is_stock(kind) or (data := feeding.take_waiting(items)) is None:
+        return get(stock, items, *args, **kwargs)
+    return stock.__globals__["_ForkingPickler"].loads(data)
+
+
 def receive(stock: Stock, connection: Connection) -> Any:
     __tracebackhide__ = True
     if this_worker.kind == "process":

@@ -1,5 +1,7 @@
 """Tiny items that are written several at a time arrive one by one, whole and in order."""
 
+from tests.kernel import posix_only
+
 
 def test_a_backlog_of_mixed_items_from_two_processes(any_kernel):
     any_kernel.run("""
@@ -33,4 +35,40 @@ def test_a_process_ends_unread_if_a_pipe_would_hold_its_items_without_mpnb(any_k
         process.start()
         process.join()
         assert [items.get() for _ in range(count)] == list(range(1000, 1000 + count))
+    """)
+
+
+def test_readers_that_share_a_bounded_queue_get_each_item_once(any_kernel):
+    any_kernel.run("""
+        def consume(items):
+            return list(iter(items.get, None))
+        def produce(items):
+            for item in [*range(6000), None, None]:
+                items.put(item)
+        items, theirs = mp.Queue(50), mp.Queue()
+        mp.Process(target=produce, args=(items,)).start()
+        mp.Process(target=lambda: theirs.put(consume(items))).start()
+        assert sorted(consume(items) + theirs.get()) == list(range(6000))
+        assert items.empty() and not items.full()
+    """)
+
+
+@posix_only
+def test_an_item_that_comes_in_pieces_or_never_is_read_as_without_mpnb(kernel):
+    kernel.run("""
+        import pickle, struct
+        data, items = pickle.dumps("whole"), mp.Queue()
+        short, long = struct.pack("!i", len(data)) + data, struct.pack("!iQ", -1, len(data)) + data
+        def finish(rest):
+            until(lambda: not items._reader.poll())
+            os.write(items._writer.fileno(), rest)
+        for message, cut in (short, 2), (short, 4), (short, 9), (long, 6):
+            items._sem.acquire()
+            os.write(items._writer.fileno(), message[:cut])
+            threading.Thread(target=finish, args=(message[cut:],)).start()
+            assert items.get() == "whole"
+        items._writer.close()
+        assert type(error_of(items.get)) is type(error_of(items.get)) is EOFError
+        items.close()
+        assert type(error_of(items.get)) is ValueError
     """)
