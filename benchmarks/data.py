@@ -193,18 +193,18 @@ def _unchanged(case, repeats):
 
 
 def _under_fork(case, repeats):
-    """The CPU time of the kernel and its workers: the best of steps taken in turns."""
+    """The CPU time of the kernel and its workers: medians of steps taken in turns."""
     with Kernel("fork", load=False, tidy=False) as stock, Kernel("fork") as loaded:
         for kernel in stock, loaded:
             kernel.run(_CLOCKS + case.code)
         times = [
             [_seconds(k, case, "cpu_seconds") for k in (loaded, stock)] for _ in range(repeats)
         ]
-    ours, theirs = map(min, zip(*times, strict=True))
+    ours, theirs = map(statistics.median, zip(*times, strict=True))
     yield f"{case.title}, under fork", "CPU time without mpnb", ours, theirs, case.most
 
 
-def measure(names=(*UNCHANGED, *UNDER_FORK), repeats=7):
+def measure(names=(*UNCHANGED, *UNDER_FORK), repeats=15):
     """Rows of a title, a peer, mpnb's seconds, the peer's, and the most that their ratio may be."""
     for name in names:
         if name in UNCHANGED:
