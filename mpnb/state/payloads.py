@@ -108,8 +108,16 @@ def _arguments(way: int, arguments: Any) -> Any:
     return arguments[:8]  # The items of a map are alike.
 
 
+class Relay:
+    """It calls `function`, keeps nothing between calls, and has no say in how they are pickled."""
+
+    function: Callable[..., Any]
+
+
 def is_stateless(function: Callable[..., Any]) -> bool:
     """Whether one unpacked copy can serve many tasks."""
+    if issubclass(type(function), Relay):
+        return is_stateless(function.function)  # type: ignore[attr-defined]
     if identity.is_definition(function):
         if identity.is_named(function) or identity.is_importable(function):
             return True

@@ -113,6 +113,36 @@ def test_each_batch_gets_fresh_globals(notebook):
     assert notebook.value("each(train, range(6), batch_size=1)") == [(1, 1, 1, 1, True)] * 6
 
 
+def test_each_batch_gets_its_function_and_globals_as_they_are_when_it_is_dispatched(notebook):
+    notebook.run("""
+        def changing(function, change):
+            for n in range(4):
+                change(n)
+                yield delayed(function)(n)
+        def run(function, change):
+            lazily = Parallel(2, batch_size=1, pre_dispatch=1)
+            return lazily(changing(function, change))[::3]
+        def closure():
+            held = [0]
+            return run(lambda n: held[0], lambda n: held.insert(0, n))
+    """)
+    assert notebook.value("closure()") == [0, 3]
+    assert notebook.value("run(lambda n: level, lambda n: globals().update(level=n))") == [0, 3]
+
+
+def test_a_global_can_be_freed_once_the_call_is_over(notebook):
+    notebook.run("""
+        import gc, weakref
+        table = np.ones(500_000)
+        def look_up(n):
+            return table[n]
+        assert each(look_up, range(4)) == [1] * 4
+        alive = weakref.ref(table)
+        del table
+    """)
+    notebook.run("until(lambda: gc.collect() >= 0 and alive() is None)")
+
+
 def test_a_function_that_a_module_holds_finds_its_globals_in_every_call(notebook):
     notebook.run("""
         import string
@@ -343,6 +373,11 @@ def test_threads_and_nested_calls(notebook):
     assert notebook.value("each(limits, [0])") == [(str(share), {share})]
     notebook.run("with parallel_config('mpnb', inner_max_num_threads=2): seen = each(limits, [0])")
     assert notebook.value("seen") == [("2", {2})]
+    notebook.run(
+        "from unittest import mock\nthree = mock.patch.dict(os.environ, OMP_NUM_THREADS='3')"
+    )
+    notebook.run("with three: seen = each(limits, [0])")
+    assert notebook.value("seen[0][0], each(limits, [0])[0][0]") == ("3", str(share))
 
 
 def test_idle_workers_leave(notebook):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import os
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -16,10 +17,13 @@ from mpnb.integrations.joblib import workers
 from mpnb.integrations.joblib.calls import Outcome, ParallelCall
 from mpnb.integrations.joblib.memmaps import Memmaps
 from mpnb.serialize.calls import Reduction
+from mpnb.system import machine
 
 NAME = "mpnb"
 _IDLE_SECONDS = 300  # As loky's.
 _FEW, _TINY_SECONDS = 4, 0.01
+
+_limits: dict[tuple[object, ...], dict[str, str]] = {}
 
 
 def _is_on() -> bool:
@@ -67,7 +71,11 @@ class MpnbBackend(LokyBackend):  # type: ignore[misc]
         return int(super().compute_batch_size())
 
     def _thread_limits(self) -> dict[str, str]:
-        variables: dict[str, str] = self._prepare_worker_env(n_jobs=self._size)
+        names = *self.MAX_NUM_THREADS_VARS, self.TBB_ENABLE_IPC_VAR, "LOKY_MAX_CPU_COUNT"
+        given = self._size, self.inner_max_num_threads, machine.cores(), *map(os.getenv, names)
+        if given not in _limits:  # Counting cores reads files, which a small call would feel.
+            _limits[given] = self._prepare_worker_env(n_jobs=self._size)
+        variables = dict(_limits[given])
         if options.threads_per_worker and self.inner_max_num_threads is None:
             variables |= dict.fromkeys(self.MAX_NUM_THREADS_VARS, str(options.threads_per_worker))
         return variables

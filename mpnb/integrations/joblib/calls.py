@@ -6,6 +6,7 @@ thread that waits for the results does, or one of the call's own if it must be f
 
 from __future__ import annotations
 
+import itertools
 import queue
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -17,13 +18,15 @@ from mpnb.base.errors import WorkerCrash
 from mpnb.base.host import host
 from mpnb.integrations.joblib import totals, workers
 from mpnb.integrations.joblib.memmaps import Memmaps
-from mpnb.integrations.joblib.tasks import Runner, UniformRunner
+from mpnb.integrations.joblib.tasks import AtomRunner, Runner, UniformRunner
 from mpnb.pools.jobs import Job
 from mpnb.pools.progress import Progress
-from mpnb.state.payloads import FOR_EACH_CALL, FOR_EACH_TUPLE, TaskCall
+from mpnb.serialize.paths import ATOMS
+from mpnb.state.payloads import FOR_EACH_CALL, FOR_EACH_TUPLE, TaskCall, is_stateless
 from mpnb.workers import start, waiting
 
 _FEW = 16  # A longer batch is one of tiny items, whose every microsecond shows.
+_ATOMS = frozenset(map(id, ATOMS))  # A metaclass may have no hash.
 
 
 class Outcome(NamedTuple):
@@ -72,6 +75,7 @@ class ParallelCall:
         self.finished: queue.SimpleQueue[tuple[Callback, Outcome] | None] = queue.SimpleQueue()
         self._parallel, self._wanted, self._idle_timeout = parallel, wanted, idle
         self._arrays, self._runner = arrays, Runner(nested, arrays)
+        self._for_atoms: AtomRunner | None = None
         self._has_thread = parallel.return_generator or parallel.timeout is not None
         self._workers: workers.Workers | None = None
         self._unfinished = self._stops = 0
@@ -95,9 +99,15 @@ class ParallelCall:
 
     def _task_for(self, items: list[Item]) -> TaskCall:
         first = items[0][0]
-        if len(items) > _FEW:
-            arguments = [args for each, args, kwargs in items if each is first and not kwargs]
-            if len(arguments) == len(items):
+        arguments = [args for each, args, kwargs in items if each is first and not kwargs]
+        if len(arguments) == len(items):
+            kinds = map(id, map(type, itertools.chain.from_iterable(arguments)))
+            if _ATOMS.issuperset(kinds) and is_stateless(first):
+                # While it is the same one, it is packed only once.
+                if not self._for_atoms or self._for_atoms.function is not first:
+                    self._for_atoms = AtomRunner(self._runner.nested, self._arrays, first)
+                return TaskCall(self._for_atoms, FOR_EACH_TUPLE, arguments)
+            if len(items) > _FEW:
                 runner = UniformRunner(self._runner.nested, self._arrays, first)
                 return TaskCall(runner, FOR_EACH_TUPLE, arguments)
         return TaskCall(self._runner, FOR_EACH_CALL, items)

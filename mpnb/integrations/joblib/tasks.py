@@ -18,7 +18,7 @@ from mpnb.serialize.base_pickler import BasePickler
 from mpnb.serialize.calls import Reduction
 from mpnb.state import settings
 from mpnb.state.modules.updates import Update
-from mpnb.state.payloads import TaskPickler
+from mpnb.state.payloads import Relay, TaskPickler
 from mpnb.state.receiver import Manifest, receiver
 from mpnb.workers import start
 from mpnb.workers.environment import native_thread_pools
@@ -59,6 +59,10 @@ class UniformRunner(Runner):
         if _batches and _batches[0].nested is self.nested:
             return self.function(*args)
         return super().__call__(self.function, args, {})
+
+
+class AtomRunner(UniformRunner, Relay):
+    """For arguments that are numbers and text, to which none of joblib's rules apply."""
 
 
 def _reduce_runner(pickler: BasePickler, runner: Runner) -> Reduction:

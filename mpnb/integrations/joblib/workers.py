@@ -96,6 +96,7 @@ class Workers:
     def give_back(self, idle_timeout: float) -> None:
         if self._calls == 1 and self.scheduler.dispatchers and self.scheduler.state == OPEN:
             self._group.sender.forget_globals()  # So that the notebook can free them.
+            self.scheduler.submitter.release()
         with _changed:
             self._calls -= 1
             is_sooner = time.monotonic() + idle_timeout < self._idle_until
