@@ -30,6 +30,7 @@ from mpnb.state.payloads import call_roots
 from mpnb.workers import spares, start, stopping, waiting
 from mpnb.workers.group import Group
 from mpnb.workers.waiting import uninterrupted
+from mpnb.workers.output import pump
 from mpnb.workers.worker import Worker, end_all
 
 schedulers: weakref.WeakSet[Scheduler] = weakref.WeakSet()
@@ -149,7 +150,7 @@ class Scheduler(TaskQueue):
             self.changed.notify_all()
         spares.let_leave(self.workers)
         end_all(self.workers, "terminate")
-        if not threads.is_ours():
+        if not (threads.is_ours() or pump.is_held_here()):
             for dispatcher in self.dispatchers:
                 dispatcher.finished.wait(2 * dispatcher.thread.is_alive())
 

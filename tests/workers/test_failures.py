@@ -249,6 +249,24 @@ def test_a_loader_that_is_collected_while_output_is_carried_waits_for_no_thread(
     """)
 
 
+def test_nor_does_a_pool(kernel):
+    kernel.run("""
+        import gc
+        from mpnb.workers import output, worker
+        gc.disable()
+        pool, waiting = mp.Pool(2), []
+        pool.map(abs, [1, 2])
+        for dispatcher in pool._terminate._callback.__self__.dispatchers:
+            dispatcher.finished.wait = waiting.append
+        pool.itself = pool
+        del pool
+        with output.pump._lock:
+            gc.collect()
+            assert not mp.active_children() and not waiting
+        until(lambda: not worker.living)
+    """)
+
+
 @needs_torch
 @linux_only
 def test_a_forked_worker_leaves_alone_a_loader_that_it_collects():
