@@ -311,7 +311,7 @@ def record(package: Package, waiting: list[Any]) -> None:
         package.is_native or package.name in exclusions.PROCESS_PACKAGES
     )
     for owner in waiting:
-        for facet in facets_of(owner):
+        for facet in () if owner is exclusions.FINALIZERS else facets_of(owner):
             try:
                 contents = facet.read(owner)
             except Exception:  # A half-made object, or one that another thread is changing.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from types import FunctionType, MethodType
 from typing import Any
 
@@ -85,6 +86,9 @@ LEFT_ALONE: dict[str, set[str]] = {
     "matplotlib": {"rcParams", "rcParamsOrig", "rcParamsDefault", "colormaps"},
     "matplotlib._pylab_helpers": {"Gcf"},
 }  # fmt: skip
+
+# No module's variable holds it. Each worker's start changes it, and torch fills it with hundreds.
+FINALIZERS: object = weakref.finalize._registry  # type: ignore[attr-defined]
 
 _MACHINERY = KERNEL_PACKAGES - {"__main__", "__mp_main__", "traitlets"} | {
     "threading", "multiprocessing", "multiprocess", "concurrent", "asyncio", "selectors", "socket",

@@ -416,3 +416,18 @@ def test_an_import_leaves_another_threads_unfinished_import_to_that_thread(kerne
         import lengthy
     """)
     assert kernel.value("len(baseline.changes_in(baseline.packages['registry']))") == 0
+
+
+def test_the_notebooks_finalizers_are_neither_compared_nor_sent(kernel):
+    kernel.run("""
+        import weakref
+        from mpnb.state.modules import baseline
+        class Thing: ...
+        thing = Thing()
+        finalizer = weakref.finalize(thing, print, "finalized")
+        def callbacks():
+            return [entry.func for entry in weakref.finalize._registry.values()]
+        with mp.Pool(1) as pool:
+            assert not pool.apply(lambda: print in callbacks())
+        assert finalizer.alive and not baseline.packages["weakref"].changed and not codes()
+    """)
