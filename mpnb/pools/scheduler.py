@@ -29,8 +29,8 @@ from mpnb.serialize.thread_objects import warn_of_copies
 from mpnb.state.payloads import call_roots
 from mpnb.workers import spares, start, stopping, waiting
 from mpnb.workers.group import Group
-from mpnb.workers.waiting import uninterrupted
 from mpnb.workers.output import pump
+from mpnb.workers.waiting import uninterrupted
 from mpnb.workers.worker import Worker, end_all
 
 schedulers: weakref.WeakSet[Scheduler] = weakref.WeakSet()
