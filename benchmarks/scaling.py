@@ -45,7 +45,7 @@ CASES = [
         "Cells that `mpnb check` reads",
         2_000,
         """
-import json, pathlib
+import json, nbformat, pathlib  # The import can take seconds, which would hide the growth.
 from mpnb.cli.check.command import check
 kinds = [
     "def f{n}(x):\\n    return x + v{n}", "v{n} = [{n}]", "class C{n}:\\n    size = {n}",
