@@ -16,6 +16,7 @@ from tests.kernel import METHODS, Kernel
 WORKLOADS |= joblib_calls.WORKLOADS
 GOALS += joblib_calls.GOALS
 READING_PAUSE = 5
+ROUNDS = 5
 _TIMED = """
 import time
 def timed():
@@ -77,9 +78,9 @@ def seconds_of_step(kernel, workload):
     return seconds
 
 
-def measure_in_turns(name, tools, repeats):
-    """For peers so close that a drift in the machine's speed would decide between them."""
-    workload, kernels, times = WORKLOADS[name], {}, {}
+def times_in_turns(workload, tools, repeats):
+    """Each tool's first step, and then its later ones."""
+    kernels, times = {}, {}
     with contextlib.ExitStack() as stack:
         for tool in tools:
             kernels[tool], cells = stack.enter_context(kernel_for(workload, tool))
@@ -89,7 +90,22 @@ def measure_in_turns(name, tools, repeats):
             times[tool] = [seconds_of_step(kernels[tool], workload)]
         for tool in tools * repeats:
             times[tool].append(seconds_of_step(kernels[tool], workload))
-    return {tool: {"median": statistics.median(t[1:]), "first": t[0]} for tool, t in times.items()}
+    return times
+
+
+def measure_in_turns(name, tools, repeats):
+    """For peers so close that a drift in the machine's speed would decide between them.
+
+    So would one process's luck: the same C code runs up to 3% faster or slower in each.
+    """
+    rounds = [times_in_turns(WORKLOADS[name], tools, repeats) for _ in range(ROUNDS)]
+    return {
+        tool: {
+            "median": statistics.median(t for times in rounds for t in times[tool][1:]),
+            "first": statistics.median(times[tool][0] for times in rounds),
+        }
+        for tool in tools
+    }
 
 
 def measure(name, tool, repeats):
@@ -202,7 +218,7 @@ def main():
         tools = [t for t in WORKLOADS[name].tools if t in arguments.tools and is_available(t)]
         print(f"{name}: {', '.join(tools)}", file=sys.stderr)
         if name in joblib_calls.WORKLOADS:
-            results[name] = measure_in_turns(name, tools, 2 * arguments.repeats)
+            results[name] = measure_in_turns(name, tools, arguments.repeats)
         elif WORKLOADS[name].is_run_all:
             results[name] = measure_run_all(name, tools, arguments.repeats)
         else:
