@@ -74,6 +74,7 @@ class Tracker:
         shell.events.unregister("post_run_cell", self._after_cell)
         while self.running:
             self._end(self.running.pop(), succeeded=False)
+        sender.after_cell()  # The end of this one will not be heard of.
 
     def visit(self, tree: ast.AST) -> ast.AST:
         with log.ignoring(RecursionError, doing="reading a cell"):

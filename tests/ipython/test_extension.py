@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from tests.kernel import Kernel, needs_torch
+from tests.kernel import METHODS, Kernel, needs_torch
 
 
 @pytest.mark.parametrize(
@@ -88,6 +88,19 @@ def test_unloading_undoes_every_patch():
         """)
         assert "not found" in kernel.fail("%mpnb status").error
         assert not [p for p in kernel.descendants() if "from mpnb" in " ".join(p.cmdline())]
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_a_list_that_the_unloading_cell_deletes_is_freed(method):
+    with Kernel(method) as kernel:
+        kernel.run("""
+            import gc, multiprocessing, weakref
+            rows = [{1, 2}]
+            row, pool = weakref.ref(rows[0]), multiprocessing.Pool(1)
+            assert pool.apply(lambda: len(rows)) == 1
+        """)
+        kernel.run("del rows\n%unload_ext mpnb")
+        kernel.run("gc.collect()\nassert row() is None")
 
 
 PYTHON_AS_IT_IS = """
