@@ -5,12 +5,12 @@ from __future__ import annotations
 import collections
 import os
 import pickle
-import select
 import struct
 import sys
 from typing import Any
 
 from mpnb.serialize.calls import Reduction
+from mpnb.system import connection_ready
 
 _LENGTH = struct.Struct("!i")  # What comes before each message of a `Connection`.
 _LONG_LENGTH = struct.Struct("!Q")  # And after a length of -1, for one of 2 GB or more.
@@ -64,14 +64,13 @@ def take_waiting(items: Any) -> bytes | None:
     """The next item's pickle, if it is there now: a `get` that cannot wait, for stock's cost."""
     if sys.platform == "win32":
         return None
-    connection, lock, poller = items._reader, items._rlock, select.poll()
+    connection, lock = items._reader, items._rlock
     if items._closed or (descriptor := connection._handle) is None:
         return None
-    poller.register(descriptor, select.POLLIN)
     if not lock.acquire(False):
         return None
     try:
-        if not poller.poll(0):
+        if not connection_ready(connection, 0):
             return None
         if len(header := os.read(descriptor, _LENGTH.size)) < _LENGTH.size:
             header += connection._recv(_LENGTH.size - len(header)).getvalue()
