@@ -212,6 +212,13 @@ def test_run_makes_a_finding_of_a_stock_pool_that_hangs(findings, tmp_path):
     assert sys.platform == "win32" or (found["line"] == 3 and "`carré`" in found["message"])
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX")
+def test_run_names_the_line_of_a_hang_that_outlasts_one_interrupt(findings, tmp_path):
+    cell = "import time\ntry: time.sleep(600)\nexcept KeyboardInterrupt: pass\ntime.sleep(600)"
+    [found] = findings("--run", "--timeout", 5, write(tmp_path, cell))
+    assert (found["code"], found["line"]) == ("hang", 4)
+
+
 @pytest.mark.parametrize(
     ("ending", "code"),
     [

@@ -107,8 +107,8 @@ def _run_cell(kernel: Kernel, cell: Cell, timeout: float) -> tuple[Finding | Non
         fix = "run this cell by hand: native code crashed, memory ran out, or it ends the process"
         return Finding(cell.number, None, "kernel_died", "the kernel died under spawn", fix), False
 
-    kernel.manager.interrupt_kernel()
-    reply = kernel.wait(request, INTERRUPT_SECONDS)
+    # A kernel that waits on a stock Pool now and then sleeps through the first.
+    reply = _interrupt(kernel, request) or _interrupt(kernel, request)
     if match := lost_task():
         message = f"hangs under spawn: a Pool worker could not find `{match[1] or match[2]}`"
         fix = LOAD_FIX
@@ -117,6 +117,12 @@ def _run_cell(kernel: Kernel, cell: Cell, timeout: float) -> tuple[Finding | Non
         fix = "if it is only slow, raise --timeout; `%mpnb stacks` shows where workers are stuck"
     line = _failed_line(kernel, cell) if reply else None
     return Finding(cell.number, line, "hang", message, fix), reply is not None
+
+
+def _interrupt(kernel: Kernel, request: str) -> Content | None:
+    if kernel.is_alive():
+        kernel.manager.interrupt_kernel()
+    return kernel.wait(request, INTERRUPT_SECONDS)
 
 
 def _error(cell: Cell, reply: Content, line: int | None) -> Finding:
