@@ -13,7 +13,7 @@ from typing import Any
 
 from mpnb.namespace.ownership import is_users_code
 from mpnb.serialize import reducers
-from mpnb.state.modules import baseline
+from mpnb.state.modules import addresses
 from mpnb.state.settings import Entries, Setting, Table, accessors, attribute
 from mpnb.system import machine
 
@@ -213,5 +213,5 @@ SETTINGS: Table = {
 
 
 REDUCERS = dict.fromkeys(
-    ["builtins.builtin_function_or_method", reducers.REPLACED_CLASS], baseline.reduce_replaced
+    ["builtins.builtin_function_or_method", reducers.REPLACED_CLASS], addresses.reduce_replaced
 )

@@ -22,7 +22,7 @@ from mpnb.pools import partial, progress, unheard
 from mpnb.pools.scheduler import schedulers
 from mpnb.serialize import blocks
 from mpnb.state import imports, sender
-from mpnb.state.modules import import_hook, reference
+from mpnb.state.modules import comparison, import_hook
 from mpnb.workers.output import pump
 from mpnb.workers.warm import warm
 
@@ -60,7 +60,8 @@ class Tracker:
             with contextlib.suppress(SyntaxError, ValueError, RecursionError):
                 record.read(ast.parse(source))
             record.end(cell)
-        reference.note_early_use()
+        imports.note_early_imports()
+        comparison.note_early_use()
         host.origin = CellOrigin(shell, len(history) - 1)
         last = len(shell.ast_transformers)
         patcher.insert("the shell's AST transformers", lambda: shell.ast_transformers, last, self)

@@ -1,6 +1,6 @@
 """What is known of the notebook, in the kernel and in workers.
 
-cells, used_names, syntax   the cells that have run, and what their statements say
+cells, syntax               the cells that have run, and what their statements say
 bytecode                    which globals a piece of code reads
 serials                     which names have been rebound
 scripts                     the namespaces that `%run` leaves

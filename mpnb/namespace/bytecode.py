@@ -37,6 +37,7 @@ class Reads:
     stores: set[str] = field(default_factory=set)
     lookups: set[str] = field(default_factory=set)
     queried: set[str] = field(default_factory=set)  # Words after an `@`, as in a pandas query.
+    packages: set[str] = field(default_factory=set)  # That it needs, of which the user's matter.
 
     def add(self, other: Reads) -> None:
         self.names |= other.names
@@ -44,6 +45,7 @@ class Reads:
         self.stores |= other.stores
         self.lookups |= other.lookups
         self.queried |= other.queried
+        self.packages |= other.packages
 
     def add_text(self, constant: object, *, words: bool = True) -> None:
         """Without `words`, a string that is one word is taken for a key, and not for a formula."""
@@ -76,6 +78,8 @@ def reads_of(code: CodeType) -> Reads:
             reads.names.add(argument)
             if argument in _LOOKUP_BY_NAME:
                 reads.lookups.add(_LOOKUP_BY_NAME[argument])
+        elif operation == "IMPORT_NAME":
+            reads.packages.add(argument.partition(".")[0])
         elif operation == "STORE_GLOBAL":
             reads.stores.add(argument)
         elif operation in ("LOAD_ATTR", "LOAD_METHOD") and argument in _LOOKUP_BY_ATTRIBUTE:

@@ -11,9 +11,9 @@ from types import FrameType
 
 from mpnb.base.host import host
 from mpnb.namespace import syntax
-from mpnb.namespace.used_names import UsedNames
 
 ASYNC_CELL = "_cell_"  # In an exported script, begins the name of a cell that awaits.
+_SEARCHED = 200  # Cells.
 _SIGNS_OF_WORKERS = {
     "multiprocessing", "multiprocess", "ProcessPoolExecutor", "DataLoader", "process_map",
     "num_workers", "num_proc", "dataloader_num_workers", "AsyncVectorEnv", "nprocs",
@@ -61,7 +61,6 @@ class Record:
         self.cells: list[Cell] = []
         self.running: list[Cell] = []
         self.last_mention: dict[str, tuple[int, int]] = {}  # Outside definitions: order and line.
-        self.used_names = UsedNames()
         self.revision = 0  # Goes up when a living worker has something to catch up on.
         self.looks_parallel = False
         self.looks_like_joblib = False
@@ -96,7 +95,6 @@ class Record:
             return
         if type(node) is ast.Constant:
             return
-        self.used_names.note(node, cell.number)
         if _uses_joblib(node):
             self.looks_like_joblib = self.looks_parallel = True
         if isinstance(node, syntax.Import):
@@ -134,6 +132,17 @@ class Record:
         if name not in self.imports:
             self.imports[name] = None
             self.revision += 1
+
+    def last_cell_naming(self, names: set[str]) -> int | None:
+        """The last that assigns or calls an attribute or a function with one of these names."""
+        for cell in reversed(self.cells[-_SEARCHED:]):
+            for node in (node for statement in cell.statements() for node in ast.walk(statement)):
+                used = node.func if isinstance(node, ast.Call) else node
+                is_target = used is not node or not isinstance(getattr(node, "ctx", ast.Load()), ast.Load)
+                name = used.attr if isinstance(used, ast.Attribute) else getattr(used, "id", None)
+                if is_target and name in names:
+                    return cell.number
+        return None
 
     def note_workers_started(self) -> None:
         if self.running and (frame := running_cell_frame()):

@@ -88,6 +88,7 @@ class Script:
             stores=qualified(reads.stores),
             lookups=reads.lookups - blind,
             queried=qualified(reads.queried),
+            packages=reads.packages,
         )
 
 

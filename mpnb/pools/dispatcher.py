@@ -120,6 +120,8 @@ class Dispatcher:
             was_ready = failure is None
             while was_ready and self._tasks_run != queue.tasks_per_worker and self._take(worker):
                 self._run_batch(worker, channel)
+                if queue.is_spent and queue.is_spent(worker):
+                    break
             channel.send(protocol.LEAVE)
         except HUNG_UP:
             if worker.wait(5) is None and worker.child:  # Alive, but of no use without its channel.

@@ -222,10 +222,8 @@ class Submitter:
         if task and task.snapshot and job.snapshot and task.snapshot is not job.snapshot:
             # It may need more than the job had, but nothing that was rebound after the submit.
             if task.snapshot not in snapshots:
-                bindings = task.snapshot.bindings | job.snapshot.bindings
-                snapshots[task.snapshot] = GlobalsSnapshot(
-                    task.snapshot.steps, bindings, task.snapshot.asks
-                )
+                earlier = {n: b for n, b in job.snapshot.bindings.items() if n[0] != "<"}
+                snapshots[task.snapshot] = task.snapshot.with_bindings(earlier)
             task.snapshot = snapshots[task.snapshot]
         return task
 

@@ -13,6 +13,7 @@ from mpnb.pools.jobs import Job, Task
 from mpnb.pools.protocol import Initializer
 from mpnb.state.payloads import TaskCall
 from mpnb.workers.group import Group
+from mpnb.workers.worker import Worker
 
 OPEN, CLOSED, TERMINATED = "open", "closed", "terminated"
 
@@ -41,6 +42,8 @@ class TaskQueue:
         self, group: Group, initializer: Initializer, tasks_per_worker: int | None
     ) -> None:
         self.group, self.initializer, self.tasks_per_worker = group, initializer, tasks_per_worker
+        # Asked after each batch. A worker for which it holds is replaced.
+        self.is_spent: Callable[[Worker], bool] | None = None
         self.changed = threading.Condition()
         self.state = OPEN
         self.feeds: collections.deque[Feed] = collections.deque()

@@ -20,7 +20,6 @@ from mpnb.pools.items import Run, Stretch
 from mpnb.pools.progress import NOTABLE
 from mpnb.pools.protocol import Batch, Initializer
 from mpnb.state import other_picklers
-from mpnb.state.modules import updates
 from mpnb.state.payloads import FOR_EACH, ONCE, Payload, PlainPickler, TaskCall, unpack
 from mpnb.state.receiver import Manifest, protecting, receiver
 from mpnb.system import Handle
@@ -45,7 +44,7 @@ def _as_pools_refuse(refusal: TransferError, value: object) -> TransferError:
 
 def _initialize(function: Callable[..., object], arguments: tuple[Any, ...]) -> None:
     stores = scripts.reads_of(function).stores if type(function) is FunctionType else set()
-    with protecting(stores), updates.protecting():
+    with protecting(stores):
         function(*arguments)
 
 

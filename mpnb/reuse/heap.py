@@ -18,9 +18,10 @@ from types import FunctionType, ModuleType
 from typing import Any
 
 from mpnb.namespace import identity
-from mpnb.state.modules import baseline, buffers, changes, facets, marks
+from mpnb.reuse import buffers
+from mpnb.reuse.buffers import Buffer
+from mpnb.state.modules import baseline, changes, facets, native_state
 from mpnb.state.modules.batches import Batch
-from mpnb.state.modules.buffers import Buffer
 from mpnb.state.modules.facets import Contents, Facet
 
 _BATCH = 256
@@ -30,41 +31,10 @@ _LOCKS: dict[type, Callable[[Any], bool]] = {
     _thread.LockType: operator.methodcaller("locked"),
     _thread.RLock: operator.methodcaller("_is_owned"),
 }
-_FUNCTION_PARTS = operator.attrgetter("__code__", "__defaults__", "__kwdefaults__")
 
 
 class Irreversible(Exception):
     """Something has changed that cannot be put back. Its text says what."""
-
-
-class _Batch:
-    """Objects that are checked together, at the speed of C."""
-
-    def __init__(self, facet: Facet, owners: list[Any], saved: list[Any]) -> None:
-        self.facet, self.owners, self.saved = facet, owners, saved
-        self._classes = list(map(type, owners))
-        self.marker = facet.marker(owners)
-        self.mark = self.marker()
-
-    def is_unchanged(self) -> bool:
-        if self.marker() == self.mark:
-            return True
-        if not all(map(operator.is_, map(type, self.owners), self._classes)):
-            raise Irreversible("an object's class was replaced")
-        return False
-
-    def part(self, indices: list[int], *, is_marked: bool = True) -> _Batch:
-        owners, saved = [self.owners[n] for n in indices], [self.saved[n] for n in indices]
-        part = _Batch(self.facet, owners, saved)
-        part.mark = part.mark if is_marked else ()
-        return part
-
-    def contents(self, index: int) -> Contents:
-        saved = self.saved[index]
-        if type(saved) is not tuple:
-            return saved  # type: ignore[no-any-return]
-        # Most objects are bare functions, and a tuple takes a quarter of the room.
-        return dict(zip(("__code__", "__defaults__", "__kwdefaults__"), saved, strict=True))
 
 
 def _is_same(now: Any, saved: Any) -> bool:
@@ -121,16 +91,15 @@ class Heap:
             seen.add(id(table))
             self._save(table, facets.ITEMS)
         self._walk(seen)
-        self._batches = [
-            _Batch(facet, owners[start : start + _BATCH], saved[start : start + _BATCH])
-            for facet, (owners, saved) in self._read.items()
-            for start in range(0, len(owners), _BATCH)
-        ]
+        self._batches: list[Batch] = []
+        self._classes: dict[Batch, list[type]] = {}
+        for facet, (owners, saved) in self._read.items():
+            self._add_batches(facet, owners, saved)
         del self._read
         self._held_locks = self._locked()
         self._misses = [cache.cache_info().misses for cache in self._caches]
         # Those that have changed once are likely to again, so they are compared one by one.
-        self._restless: list[_Batch] = []
+        self._restless: list[tuple[Any, Facet, Contents]] = []
 
     def _save(self, owner: Any, facet: Facet) -> Contents:
         contents = facet.read(owner)
@@ -183,8 +152,8 @@ class Heap:
                 below += facets.slots_of(facet.read(owner))
                 continue
             if isinstance(facet, Buffer):
-                copy = facet.export(owner, None) if facet.is_small else None
-                self._buffers.append((owner, facet, facet.read(owner), copy))
+                if not native_state.is_foreign_memory(owner):
+                    self._buffers.append((owner, facet, facet.read(owner), facet.copy_of(owner)))
                 continue
             contents = self._save(owner, facet)
             if not facet.is_named:
@@ -193,15 +162,9 @@ class Heap:
                 below += contents.values()
 
     def _visit_function(self, function: Any, below: list[Any]) -> None:
-        parts: Any = _FUNCTION_PARTS(function)
-        below += parts[1:]
-        below += function.__closure__ or ()
-        if marks.has_attributes(function):
-            parts = facets.FUNCTION.read(function)
-            below += parts.values()
-        owners, saved = self._read[facets.FUNCTION]
-        owners.append(function)
-        saved.append(parts)
+        below += function.__defaults__, function.__kwdefaults__, *(function.__closure__ or ())
+        self._save(function, facets.FUNCTION)
+        below += self._save(function, facets.FUNCTION_ATTRIBUTES).values()  # type: ignore[union-attr]
 
     def _visit_class(self, cls: Any, below: list[Any]) -> None:
         below += facets.bases_of(cls)
@@ -218,20 +181,24 @@ class Heap:
         return [_LOCKS[type(lock)](lock) for lock in self._locks]
 
     def _find_restless(self) -> None:
-        batches, self._batches = self._batches, []
-        for batch in batches:
-            if batch.is_unchanged():
-                self._batches.append(batch)
-                continue
-            calm = []
-            for index, owner in enumerate(batch.owners):
-                if _is_same(batch.facet.read(owner), batch.contents(index)):
-                    calm.append(index)
+        for batch in [batch for batch in self._batches if not batch.is_unchanged()]:
+            facet, owners, saved = batch.facet, [], []
+            if not all(map(operator.is_, map(type, batch.owners), self._classes.pop(batch))):
+                raise Irreversible("an object's class was replaced")
+            for owner, contents in batch.items():
+                if _is_same(facet.read(owner), contents):
+                    owners.append(owner)
+                    saved.append(contents)
                 else:
-                    self._restless.append(batch.part([index], is_marked=False))
-            # If none differs, one is often written to, and smaller batches will close in on it.
-            size = max(1, len(calm) // 16 if len(calm) == len(batch.owners) else len(calm))
-            self._batches += [batch.part(calm[n : n + size]) for n in range(0, len(calm), size)]
+                    self._restless.append((owner, facet, contents))
+            self._batches.remove(batch)
+            self._add_batches(facet, owners, saved)
+
+    def _add_batches(self, facet: Facet, owners: list[Any], saved: list[Any]) -> None:
+        for start in range(0, len(owners), _BATCH):
+            batch = Batch(facet, owners[start : start + _BATCH], saved[start : start + _BATCH])
+            self._batches.append(batch)
+            self._classes[batch] = list(map(type, batch.owners))
 
     def roll_back(self, *, thoroughly: bool = True) -> list[Any]:
         """Returns the objects that had changed. Unless `thoroughly`, it looks only at those that
@@ -239,16 +206,13 @@ class Heap:
         if thoroughly:
             self._check_c_state()
             self._find_restless()
-        touched = [n for n, batch in enumerate(self._restless) if not batch.is_unchanged()]
         # Nothing is freed until all is back, since a finalizer could run amid the writes.
-        displaced = [self._restless[n].facet.read(self._restless[n].owners[0]) for n in touched]
-        changed = []
-        for number, now in zip(touched, displaced, strict=True):
-            batch = self._restless[number]
-            if _put_back(batch.owners[0], batch.facet, now, batch.contents(0)):
-                changed += batch.owners
-            self._restless[number] = batch.part([0])
-        return changed
+        displaced = [facet.read(owner) for owner, facet, _ in self._restless]
+        return [
+            owner
+            for (owner, facet, saved), now in zip(self._restless, displaced, strict=True)
+            if not _is_same(now, saved) and _put_back(owner, facet, now, saved)
+        ]
 
     def _check_c_state(self) -> None:
         if self._locked() != self._held_locks:

@@ -19,7 +19,8 @@ from mpnb.base.host import Origin, host
 from mpnb.ipython.tracking import Running, Tracker
 from mpnb.namespace import syntax
 from mpnb.namespace.cells import ASYNC_CELL, Cell, record
-from mpnb.state.modules import reference
+from mpnb.state import imports
+from mpnb.state.modules import comparison
 
 
 class _Part(NamedTuple):
@@ -89,7 +90,8 @@ class ScriptTracker(Tracker):
         self._begin(part)
         # Only what has run can have changed a library behind mpnb's back.
         self._read([node for node in part.statements if node.lineno <= line])
-        reference.note_early_use()
+        imports.note_early_imports()
+        comparison.note_early_use()
         self._read([node for node in part.statements if node.lineno > line])
 
     def stop(self) -> None:

@@ -23,8 +23,7 @@ MAPPED = LARGE // 4  # From this size, a task's array is quicker to map than to 
 
 
 def _address(array: ndarray) -> int:
-    """The first field of NumPy's public structure. Its own ways to read it take far longer."""
-    return ctypes.c_size_t.from_address(id(array) + object.__basicsize__).value
+    return array.__array_interface__["data"][0]  # type: ignore[no-any-return]
 
 
 def _bounds(array: ndarray) -> tuple[int, int, int]:
@@ -252,16 +251,18 @@ def shared_holder(pickler: BasePickler, start: int, end: int) -> Span | None:
     if span is None or not hasattr(span.holder, "filename"):
         return span
     array = span.holder
-    if array.mode == "c" or array.filename is None or not os.path.exists(array.filename):
+    if array.mode == "c" or (file := memory.file_mapped_by(array)) is None:
         return None  # Its contents are this process's own, or the file has no name any more.
     offset = array.offset - array.offset % mmap.ALLOCATIONGRANULARITY
-    arguments = os.fspath(array.filename), array.mode, offset, span.end - span.start
+    arguments = os.fspath(array.filename), file, array.mode, offset, span.end - span.start
     return span._replace(holder=pickler.once(array._mmap, lambda: Call(_map_file, *arguments)))
 
 
-def _map_file(path: str, mode: str, offset: int, size: int) -> object:
+def _map_file(path: str, file: memory.FileId, mode: str, offset: int, size: int) -> object:
     import numpy
 
+    if memory.file_id(path) != file:
+        raise pickle.UnpicklingError(f"{path} has been replaced since the notebook mapped it")
     return numpy.memmap(path, "uint8", "r" if mode == "r" else "r+", offset, (size,))
 
 

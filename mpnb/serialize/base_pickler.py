@@ -7,6 +7,7 @@ from collections.abc import Callable, Container
 from types import FunctionType
 from typing import Any, Generic, TypeVar
 
+from mpnb.namespace import ownership
 from mpnb.namespace.bytecode import Reads
 from mpnb.serialize import (
     paths,
@@ -50,6 +51,7 @@ class BasePickler:
     route: Route
     protocol: int | None = None
     dry = False  # Only measuring: copy no memory and move no tensor.
+    follows_pickle = False  # Globals obey `__getstate__` too, and are not mended to be as fork's.
     local = False  # It will be unpacked in this same process.
     hands_over = False  # Its tensors are arguments or items, which torch shares with the receiver.
     array_reducer: Callable[[BasePickler, Any], Reduction] | None = None  # A library's own rules.
@@ -127,6 +129,11 @@ class BasePickler:
     def note_function(self, function: FunctionType, reads: Reads) -> None:
         self.reads.add(reads)
         self.functions.append(function)
+
+    def note_module(self, name: str) -> None:
+        """One that the receiver will import."""
+        if self.downward and ownership.is_users(name):
+            self.reads.packages.add(name.partition(".")[0])
 
     def note_class(self, cls: type) -> None:
         self.classes.append(cls)

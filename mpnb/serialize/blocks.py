@@ -69,6 +69,7 @@ class _Written(NamedTuple):
 _files = Files()
 _written: dict[tuple[int, int], _Written] = {}  # By address and size.
 packed_containers: dict[int, Any] = {}  # `state.containers` fills it. Each has a `size`.
+argument_files: dict[int, Any] = {}  # As the joblib integration does this.
 
 
 def _forget(
@@ -124,13 +125,14 @@ class Copies:
 
 
 def reusable_bytes() -> int:
-    containers = sum(packed.size for packed in list(packed_containers.values()))
-    return containers + sum(size for _, size in list(_written))
+    kept = [*packed_containers.values(), *argument_files.values()]
+    return sum(each.size for each in kept) + sum(size for _, size in list(_written))
 
 
 def forget_written() -> None:
     _written.clear()
     packed_containers.clear()
+    argument_files.clear()
 
 
 def write(data: bytes) -> tuple[Handle, int]:

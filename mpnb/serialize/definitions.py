@@ -17,6 +17,7 @@ from typing import Any
 from mpnb.base.host import host
 from mpnb.namespace import bytecode, identity, scripts
 from mpnb.namespace.scripts import variables
+from mpnb.serialize import caches
 from mpnb.serialize.base_pickler import BasePickler
 from mpnb.serialize.calls import Reduction
 
@@ -104,6 +105,7 @@ def reduce_module(pickler: BasePickler, module: ModuleType) -> tuple[object, ...
         return notebook_module, ()
     listed = sys.modules.get(name) is module
     if listed and identity.is_importable_module(name):
+        pickler.note_module(name)
         pickler.reads.names.update(namespace.get("__notebook_names__", ()))
         return importlib.import_module, (name,)
     for alias, other in list(sys.modules.items()):
@@ -187,6 +189,7 @@ def reduce_function(
         and not any((module_name, name) in pickler.withheld for name in reads.names)
     ):
         home = module_name
+        pickler.note_module(namespace["__name__"])
     elif (script := scripts.of_function(function)) and _is_shared(pickler, script):
         home = script
         reads = bytecode.Reads()
@@ -250,7 +253,10 @@ def reduce_cached_function(
     pickler: BasePickler, cached: Any, token: str | None
 ) -> tuple[object, ...]:
     arguments = heading(pickler, cached, token), cached.__wrapped__, cached.cache_parameters()
-    return _make_cached, arguments, (token, vars(cached)), None, None, _fill_cached
+    entries = caches.entries_of(cached) if pickler.is_state else []
+    if entries and not pickler.can_cross(entries, cached):
+        entries = [entry for entry in entries if pickler.can_cross(entry, cached)]
+    return _make_cached, arguments, (token, vars(cached), entries), None, None, _fill_cached
 
 
 def _make_cached(head: Heading, function: Callable[..., Any], parameters: dict[str, Any]) -> object:
@@ -261,6 +267,8 @@ def _make_cached(head: Heading, function: Callable[..., Any], parameters: dict[s
     return cached
 
 
-def _fill_cached(cached: Any, state: tuple[str | None, dict[str, Any]]) -> None:
-    if wants_filling(state[0]):
-        vars(cached).update(state[1])
+def _fill_cached(cached: Any, state: tuple[str | None, dict[str, Any], list[caches.Entry]]) -> None:
+    token, attributes, entries = state
+    if wants_filling(token):
+        vars(cached).update(attributes)
+        caches.fill(cached, entries)

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from mpnb.base.host import host
 from mpnb.namespace import bytecode, identity, scripts
-from mpnb.serialize import memory, reducers
+from mpnb.serialize import arrays, memory, reducers
 from mpnb.serialize.base_pickler import TooLarge
 from mpnb.serialize.calls import Reduction
 
@@ -36,10 +36,14 @@ def survey(value: Any) -> Survey:
     while waiting and len(seen) < _SURVEY_LIMIT:
         value = waiting.pop()
         kind = type(value)
-        if id(value) in seen or issubclass(kind, ModuleType):
+        if id(value) in seen:
             continue
         seen.add(id(value))
+        if issubclass(kind, ModuleType):
+            reads.packages.add(str(identity.module_dict(value).get("__name__")).partition(".")[0])
+            continue
         if identity.is_definition(value) and identity.is_importable(value):
+            reads.packages.add(value.__module__.partition(".")[0])
             continue
         shares |= reducers.for_type(kind)[1] or (
             hasattr(kind, "_type_") and hasattr(value, "_wrapper")
@@ -99,6 +103,8 @@ class Fingerprinter(ShallowPickler):
             if value.device.type != "cpu" or value.layout.__str__() != "torch.strided":
                 return self.unreadable_tensor(value)
             return self._memory(value.untyped_storage(), value.data_ptr(), value.nbytes, value)
+        if hasattr(kind, "__array_interface__") and hasattr(kind, "base") and arrays.is_mapped(value):
+            return str, (value.__array_interface__["data"][0],)  # To read it could be fatal.
         if hasattr(kind, "__array_interface__") and not value.dtype.hasobject and value.ndim:
             return self._memory(None, value.__array_interface__["data"][0], value.nbytes, value)
         is_code = identity.is_definition(value) or issubclass(kind, ModuleType)

@@ -17,6 +17,7 @@ from mpnb.serialize.classes import native
 _IMMUTABLE: tuple[Any, ...] = (tuple, frozenset, str, bytes, int, float)
 _MAPPINGS: tuple[Any, ...] = (collections.OrderedDict, collections.defaultdict, dict)
 _BASES = (*_IMMUTABLE, *_MAPPINGS, list, set, collections.deque, object)
+_PLAIN = (*_BASES, bool, type(None))
 _PROTOCOL = [
     "__reduce__",
     "__reduce_ex__",
@@ -164,8 +165,8 @@ def _fill(value: object, state: tuple[Any, ...]) -> None:
 
 
 def _reduce_with_what_was_dropped(pickler: BasePickler, value: object) -> Reduction:
-    """A forked child has the attributes that `__getstate__` leaves out of saved files."""
-    if not pickler.is_state:
+    """A forked child has the attributes that `__getstate__` leaves out of saved files, or empties."""
+    if not pickler.is_state or pickler.follows_pickle:
         return NOT_IMPLEMENTED
     state, (own, _) = value.__getstate__(), _attributes(value)
     if not isinstance(state, dict):
@@ -173,9 +174,16 @@ def _reduce_with_what_was_dropped(pickler: BasePickler, value: object) -> Reduct
     dropped = {
         name: item
         for name, item in (own or {}).items()
-        if item is not None and state.get(name) is None and pickler.can_cross(item, value)
+        if item is not None and state.get(name) is not item
+        if not _is_left_to_each_worker(item, value) and pickler.can_cross(item, value)
     }
     return object.__new__, (type(value),), (state, dropped), None, None, _fill_dropped
+
+
+def _is_left_to_each_worker(item: object, owner: object) -> bool:
+    """Code that spawns without mpnb drops a random generator so that no two workers share it."""
+    is_generator = type(item).__name__ in ("Random", "RandomState", "Generator")
+    return is_generator and identity.is_importable(type(owner))
 
 
 def _fill_dropped(value: Any, packed: tuple[dict[str, Any], dict[str, Any]]) -> None:
@@ -186,7 +194,8 @@ def _fill_dropped(value: Any, packed: tuple[dict[str, Any], dict[str, Any]]) -> 
     else:
         own.update(state)
     for name, item in dropped.items():
-        if own.get(name) is None:
+        # What `__setstate__` has opened afresh stays. Plain data is as the notebook has it.
+        if type(own.get(name)) in _PLAIN or (name in state and own.get(name) is state[name]):
             own[name] = item
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import gc
+import os
 import sys
 import weakref
 from typing import Any
@@ -26,6 +27,8 @@ def address_of(buffer: Any) -> int:
 # `SharedMemory` blocks and `numpy.memmap` arrays, by id, so that an address can be traced to one.
 _mappings: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 _missed: list[type] = []
+FileId = tuple[int, int]
+_mapped_files: weakref.WeakKeyDictionary[Any, FileId | None] = weakref.WeakKeyDictionary()
 
 
 def track_mappings_of(kind: type) -> None:
@@ -51,7 +54,35 @@ def note_unlinked(stock: Stock, shared: Any) -> None:
 def note_memmap(stock: Stock, *args: Any, **kwargs: Any) -> Any:
     array = stock(*args, **kwargs)
     _mappings[id(array)] = array
+    if array.filename is not None and array._mmap is not None:
+        _mapped_files[array._mmap] = file_id(array.filename)
     return array
+
+
+def file_id(path: Any) -> FileId | None:
+    try:
+        status = os.stat(path)
+    except OSError:
+        return None
+    return status.st_dev, status.st_ino
+
+
+def _is_replaced(mapping: Any) -> bool:
+    """For one that was made before mpnb was loaded. Windows cannot replace a mapped file."""
+    with contextlib.suppress(OSError), open("/proc/self/maps") as regions:
+        start = f"{address_of(mapping):x}-"
+        return any(line.startswith(start) and line.endswith("(deleted)\n") for line in regions)
+    return False
+
+
+def file_mapped_by(array: Any) -> FileId | None:
+    """Of a `numpy.memmap`: its file, if its name still leads to that one."""
+    if array.filename is None or (now := file_id(array.filename)) is None:
+        return None
+    if (mapping := array._mmap) in _mapped_files:
+        return now if _mapped_files[mapping] == now else None
+    is_same = mapping.size() == os.path.getsize(array.filename) and not _is_replaced(mapping)
+    return now if is_same else None
 
 
 def shared_span(start: int, end: int) -> Span | None:

@@ -89,6 +89,7 @@ class Pickler(BasePickler):
         if kind is FunctionType and definition.__globals__ is host.main_namespace:
             pass
         elif identity.is_importable(definition):
+            self.note_module(definition.__module__)
             return NOT_IMPLEMENTED
         elif issubclass(kind, type):
             if identity.is_native(definition):

@@ -1,29 +1,42 @@
 """Keeps the C pickler from overflowing the stack, however high the recursion limit has been set.
 
-Python 3.11 counts calls in C against that limit. Later versions guard the stack themselves.
+Python 3.11 counts calls in C against that limit. Later versions guard the stack themselves. To lower
+the limit would reach the user's other threads too, so the depth is checked as the pickler works.
 """
 
 from __future__ import annotations
 
-import ctypes
+import itertools
 import pickle
+import re
 import sys
+from collections.abc import Callable
+from typing import Any
 
-_SAFE_DEPTH = 1000
-
-
-class _ThreadState(ctypes.Structure):
-    """How 3.11's begins. `sys.setrecursionlimit` would reach the user's other threads too."""
-
-    _fields_ = (
-        ("links", ctypes.c_void_p * 3),
-        ("flags", ctypes.c_int * 2),
-        ("recursion_remaining", ctypes.c_int),
-        ("recursion_limit", ctypes.c_int),
-    )
+_SAFE_DEPTH = 3000  # As jedi leaves the limit.
+_CHECK_EVERY = 256  # Objects.
 
 
-_thread_state = ctypes.PYFUNCTYPE(ctypes.c_void_p)(("PyThreadState_Get", ctypes.pythonapi))
+def _depth() -> int:
+    """Of this thread's calls, those in C among them. Python tells it only in refusing a limit."""
+    try:
+        sys.setrecursionlimit(1)
+    except RecursionError as refusal:
+        return int(re.findall(r"depth (\d+)", str(refusal))[0])
+    raise AssertionError("a call is under way, so a limit of 1 is too low")
+
+
+class _DepthCheck:
+    """Stands in for a pickler's `persistent_id`, which is called for every object."""
+
+    def __init__(self, inner: Callable[[Any], Any] | None) -> None:
+        self.inner, self.most = inner, 0
+        self._is_due = itertools.cycle([False] * _CHECK_EVERY + [True]).__next__
+
+    def __call__(self, value: object) -> object:
+        if self._is_due() and _depth() > self.most:
+            raise RecursionError("maximum recursion depth exceeded while pickling an object")
+        return self.inner(value) if self.inner else None
 
 
 class ShallowPickler(pickle.Pickler):
@@ -32,15 +45,9 @@ class ShallowPickler(pickle.Pickler):
     if sys.version_info < (3, 12):
 
         def dump(self, obj: object) -> None:
-            if sys.getrecursionlimit() <= 3 * _SAFE_DEPTH:  # As jedi leaves it.
-                return pickle.Pickler.dump(self, obj)
-            state = _ThreadState.from_address(_thread_state())
-            # A thread learns of a new limit only when it reaches the old one.
-            left = state.recursion_remaining + sys.getrecursionlimit() - state.recursion_limit
-            withheld = max(0, left - _SAFE_DEPTH)
-            state.recursion_limit = sys.getrecursionlimit()
-            state.recursion_remaining = left - withheld
-            try:
-                return pickle.Pickler.dump(self, obj)
-            finally:
-                state.recursion_remaining += withheld
+            check: Any = getattr(self, "persistent_id", None)
+            if type(check) is not _DepthCheck and sys.getrecursionlimit() > _SAFE_DEPTH:
+                self.persistent_id = check = _DepthCheck(check)  # type: ignore[method-assign]
+            if type(check) is _DepthCheck:
+                check.most = _depth() + _SAFE_DEPTH // 2
+            pickle.Pickler.dump(self, obj)

@@ -37,6 +37,8 @@ Reducer = Callable[[BasePickler, Any], Reduction]
 
 def _method(_pickler: BasePickler, method: Any) -> Reduction:
     owner, name = method.__self__, getattr(method.__func__, "__name__", "")
+    if type(owner).__name__ == "OutStream":  # In a worker, the stream is of another class.
+        return getattr, (owner, name)
     # A library's own method goes by name. In a cycle, a cell's class may not be whole yet.
     cls = owner if isinstance(owner, type) else type(owner)
     found = getattr(cls, name, None)

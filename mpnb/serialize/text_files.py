@@ -4,89 +4,88 @@ from __future__ import annotations
 
 import codecs
 import contextlib
-import ctypes
-import functools
 import gc
 import io
 from pickle import PicklingError, UnpicklingError
 from typing import Any, NamedTuple
 
-_PIECE = 1 << 20
+_PIECE, _AHEAD = 1 << 20, 256
+_NEWLINES = ("", "\n", "\r", "\r\n")
 
 
 class Position(NamedTuple):
-    cookie: int | None  # From `tell`, which `next` turns off.
-    end: int  # How many bytes have been decoded.
-    ahead: str  # The text from those that has not been given out yet.
+    cookie: int  # From `tell`.
+    ahead: str  # The text that comes next, by which to know that the file has not changed.
 
 
-def _words(text: io.TextIOWrapper) -> list[int]:
-    count = io.TextIOWrapper.__basicsize__ // ctypes.sizeof(ctypes.c_size_t)
-    return list((ctypes.c_size_t * count).from_address(id(text)))
-
-
-def _strings(text: io.TextIOWrapper) -> dict[int, str]:
-    return {id(part): part for part in gc.get_referents(text) if type(part) is str}
-
-
-@functools.cache
-def _layout() -> tuple[int, int]:
-    """Which words of the C struct hold the rule and the decoded text, found on a known file."""
-    sample = io.TextIOWrapper(io.BytesIO(b"x" * 100), "ascii", newline="\r\n")
-    sample.read(37)
-    words, strings = _words(sample), _strings(sample)
-    values = [strings.get(word) for word in words]
-    with contextlib.suppress(ValueError):
-        rule, decoded = values.index("\r\n"), values.index("x" * 100)
-        if words[decoded + 1] == 37:
-            return rule, decoded
-    raise PicklingError("this version of Python hides the options of an open text file")
+def _strings(text: io.TextIOWrapper) -> list[str]:
+    """Its encoding, its newline rule unless that is None, its error handler, and what it read."""
+    return [part for part in gc.get_referents(text) if type(part) is str]
 
 
 def newline_of(text: io.TextIOWrapper) -> str | None:
-    # A word is only compared with the addresses of known objects. It is never followed.
-    address = _words(text)[_layout()[0]]
-    return _strings(text)[address] if address else None
+    second = _strings(text)[1]
+    return second if second in _NEWLINES else None
+
+
+def _decoded(text: io.TextIOWrapper) -> str:
+    """The last piece that it decoded, of which it may have given out any part."""
+    return "".join(_strings(text)[2 + (newline_of(text) is not None) :])
+
+
+def _can_tell(text: Any) -> bool:
+    """`next` turns `tell` off. A `flush` makes it answer again, as if nothing was read ahead."""
+    try:
+        return bool(text.tell() != text.buffer.tell() or not _decoded(text))
+    except OSError:
+        return False
 
 
 def position_of(text: Any) -> Position:
-    index = _layout()[1]
-    address, used = _words(text)[index : index + 2]
-    ahead = _strings(text)[address][used:] if address else ""
+    if not _can_tell(text):
+        _find_position(text)
+    cookie = text.tell()
+    ahead = text.read(_AHEAD) if _decoded(text) else ""
+    if ahead:
+        text.seek(cookie)
+    return Position(cookie, ahead)
+
+
+def _find_position(text: Any) -> None:
+    """Leave it where it is, but able to tell where that is."""
+    end, decoded = text.buffer.tell(), _decoded(text)
     try:
-        cookie = text.tell()
-    except OSError:
-        cookie = None
-    end = text.buffer.tell()
-    # A `flush` after `next` makes `tell` answer again, as if nothing had been read ahead.
-    return Position(None if ahead and cookie == end else cookie, end, ahead)
+        count, last = _decode_until(text, end, len(decoded))
+    finally:
+        text.buffer.seek(end)
+    if last != decoded:
+        raise PicklingError("it has changed since the notebook read from it")
+    # What it gives before it turns to the file again is what it had read ahead.
+    with contextlib.suppress(UnicodeError):
+        while text.read(1) and text.buffer.tell() == end:
+            count -= 1
+    text.seek(0)
+    while count > 0 and (piece := text.read(min(count, _PIECE))):
+        count -= len(piece)
 
 
-def resume(text: io.TextIOWrapper, position: Position) -> None:
-    if position.cookie is None or not _continues(text, position.cookie, position.ahead):
-        left = _count_characters(text, position.end) - len(position.ahead)
-        text.seek(0)
-        while left > 0 and (piece := text.read(min(left, _PIECE))):
-            left -= len(piece)
-        if left or not _continues(text, text.tell(), position.ahead):
-            name = getattr(text, "name", "a text file")
-            raise UnpicklingError(f"{name} has changed since the notebook read from it")
-
-
-def _continues(text: io.TextIOWrapper, cookie: int, ahead: str) -> bool:
-    text.seek(cookie)
-    found = text.read(len(ahead))
-    text.seek(cookie)
-    return found == ahead
-
-
-def _count_characters(text: Any, end: int) -> int:
+def _decode_until(text: Any, end: int, kept: int) -> tuple[int, str]:
+    """How many characters come before that byte, and the last of them."""
     decoder: Any = codecs.getincrementaldecoder(text.encoding)(text.errors or "strict")
     if not (newline := newline_of(text)):
         decoder = io.IncrementalNewlineDecoder(decoder, translate=newline is None)
-    text.seek(0)
-    count = 0
+    text.buffer.seek(0)
+    count, last = 0, ""
     while end > 0 and (piece := text.buffer.read(min(end, _PIECE))):
         end -= len(piece)
-        count += len(decoder.decode(piece))
-    return count
+        count += len(new := decoder.decode(piece))
+        last = (last + new)[-kept:] if kept else ""
+    return count, last
+
+
+def resume(text: io.TextIOWrapper, position: Position) -> None:
+    text.seek(position.cookie)
+    if text.read(len(position.ahead)) != position.ahead:
+        name = getattr(text, "name", "a text file")
+        raise UnpicklingError(f"{name} has changed since the notebook read from it")
+    text.seek(position.cookie)

@@ -16,7 +16,7 @@ from mpnb.base.host import host
 from mpnb.namespace import identity, serials
 from mpnb.namespace.bytecode import Reads
 from mpnb.serialize.calls import Call
-from mpnb.state.modules import setups
+from mpnb.state.modules import updates
 from mpnb.state.receiver import global_value, receiver
 
 # What this worker ran and made again, so that workers of its own can do the same.
@@ -85,10 +85,8 @@ class Run:
             raise self.failure.with_traceback(self._failed_at)
         runs[self.name] = self
         publish(self.name, self.file, self.names, self.pinned)
-        if self.setup:
-            self._set_up()
-        else:
-            self._replay()
+        with updates.running_cell(self.name, is_setup=self.setup):
+            self._set_up() if self.setup else self._replay()
         for name, serial in self.own.items():
             receiver.held[name] = serial
             receiver.due.pop(name, None)
@@ -97,9 +95,8 @@ class Run:
         receiver.bind_with_all_they_read(self.reads)
         host.main_namespace.update(self.inputs)
         try:
-            with setups.recorded(self.name):
-                for statement in self.statements:
-                    _execute(statement)
+            for statement in self.statements:
+                _execute(statement)
         except Exception as error:
             if self.began >= receiver.forked_at:
                 self.failure, self._failed_at = error, error.__traceback__

@@ -9,7 +9,7 @@ from typing import Any
 
 from mpnb.base import threads
 from mpnb.namespace import identity
-from mpnb.serialize import paths
+from mpnb.serialize import paths, sets
 from mpnb.serialize.base_pickler import Route
 from mpnb.serialize.calls import Call, Reduction
 from mpnb.serialize.iterative import ChangedMeanwhile, IterativePickler
@@ -18,7 +18,7 @@ from mpnb.serialize.spans import Span
 from mpnb.state.containers.contents import CONTAINERS, LONG, MUTABLE
 from mpnb.state.containers.packed import DICT_LIKE, PackedContainer, find_or_pack
 from mpnb.state.modules.sender import ModulesSender
-from mpnb.state.modules.updates import Update
+from mpnb.state.modules.updates import Values
 from mpnb.state.pickled_globals import CellModules, PickledGlobal, Reference, SentGlobals
 from mpnb.state.receiver import global_value, resolve
 
@@ -41,6 +41,7 @@ def _has_same_items(now: Any, then: Any) -> bool:
 class GlobalPickler(Pickler):
     route, protocol = Route.STATE, 5
     _looked_into: Any = None
+    _users_sets: set[int] | None = None
 
     def __init__(
         self,
@@ -54,16 +55,15 @@ class GlobalPickler(Pickler):
         super().__init__(root, name)
         self.serial, self.sent = serial, sent
         self._modules, self._cell_modules = modules, cell_modules
-        self.dry, self._knows = sent.dry, modules.may_know
-        self._is_update = type(root) is Update
+        self.dry, self._knows, self.follows_pickle = sent.dry, modules.may_know, sent.follows_pickle
+        self._is_update = type(root) is Values
         self._start_again()
 
     def pack_global(self) -> PickledGlobal:
         data = self.pack()
         objects, containers = list(self.met.values()), list(self._containers.values())
-        return PickledGlobal(
-            self, data, self.needs, self.definitions, objects, containers, self.sent.round
-        )
+        parts = self.needs, self.definitions, objects, containers, self.borrowed
+        return PickledGlobal(self, data, *parts, self.sent.round)
 
     def note_device_tensor(self, path: str) -> None:
         self.sent.device_paths.append(path)
@@ -73,7 +73,8 @@ class GlobalPickler(Pickler):
         self.met: dict[int, Any] = {}
         self.needs: set[PickledGlobal] = set()
         self.definitions: dict[str, Any] = {}
-        self._stand_ins: dict[int, Call] = {}
+        self.borrowed: dict[str, object] = {}
+        self._stand_ins: dict[int, Any] = {}
         self._containers: dict[int, PackedContainer] = {}
         self._nested: list[PackedContainer] = []
         self._interned: dict[str, bytes] = {}
@@ -109,13 +110,17 @@ class GlobalPickler(Pickler):
         ):
             self.met[key] = value
             return (call,)
-        if (kind is tuple or kind is frozenset) and len(value) < LONG:
+        is_ordered_set = kind in sets.SETS and self._keeps_order(value)
+        if (kind is tuple or kind is frozenset) and len(value) < LONG and not is_ordered_set:
             return None
         if (pickled := self.sent.owners.get(key)) and self._can_alias(pickled):
             self.needs.add(pickled)
             return pickled.key, pickled.places[key]
         if (self._nested or self.sent.nested) and kind in MUTABLE and (part := self._part(key)):
             return part
+        if is_ordered_set:
+            self.met[key] = value
+            return (self._stand_ins.setdefault(key, self._stand_ins.get(key) or sets.stand_in(value)),)
         if kind is object and (name := self.sent.inherited_name_of(value)):
             return (Call(global_value, name),)
         if kind is dict and self._last is not self._looked_into and self._is_attributes(value):
@@ -128,9 +133,16 @@ class GlobalPickler(Pickler):
         self.met[key] = value
         return None
 
+    def _keeps_order(self, value: Any) -> bool:
+        if self.follows_pickle or not sets.has_own_order(value):
+            return False
+        if self._users_sets is None:
+            self._users_sets = sets.held_by_the_user(self.root)
+        return id(value) in self._users_sets
+
     def _long_container(self, value: Any) -> Call | None:
         key = id(value)
-        if key not in self.met and not (self.dry or self.limit or self._is_update):
+        if key not in self.met and not (self.dry or self.limit):
             if not (packed := find_or_pack(value, self._are_unmet, self._modules.may_know_any)):
                 return None
             self._containers[key], self.met[key] = packed, value
@@ -182,18 +194,17 @@ class GlobalPickler(Pickler):
 
     def _stand_in(self, value: object) -> Call | None:
         if id(value) not in self._stand_ins:
-            if not (call := self._modules.stand_in(value, self.needs)):
+            if not (call := self._modules.stand_in(value, self)):
                 return None
             self._stand_ins[id(value)] = call
         return self._stand_ins[id(value)]
 
     def _reduce_definition(self, definition: object, kind: type) -> Reduction:
         modules = self._modules
-        if modules.may_know(id(definition)):
-            if call := modules.stand_in(definition, self.needs):
-                return call.reduction
-            if modules.goes_by_value(definition):
-                return self.refer(definition) or self.by_value(definition, kind)
+        if modules.may_know(id(definition)) and (call := modules.stand_in(definition, self)):
+            return call.reduction
+        if not modules.is_as_imported(definition):
+            return self.refer(definition) or self.by_value(definition, kind)
         return super()._reduce_definition(definition, kind)
 
     def _can_alias(self, pickled: PickledGlobal) -> bool:

@@ -4,11 +4,15 @@ from __future__ import annotations
 
 import ast
 import contextlib
+import functools
 import importlib
 import importlib.util
+import itertools
 import multiprocessing
 import os
+import re
 import sys
+from collections.abc import Callable, Iterable
 from importlib.machinery import ExtensionFileLoader, ModuleSpec, SourceFileLoader
 from types import CodeType, ModuleType
 from typing import Any, NamedTuple
@@ -19,7 +23,7 @@ from mpnb.base.patching import patcher
 from mpnb.namespace import identity, scripts
 from mpnb.namespace.cells import record
 from mpnb.namespace.ownership import file_of, is_users
-from mpnb.namespace.used_names import UsedNames
+from mpnb.state import hashes, surroundings, write_guard
 from mpnb.system.quick_imports import quick_imports
 
 _MAX_SOURCE = 1 << 20
@@ -29,6 +33,7 @@ class Location(NamedTuple):
     file: str
     folders: list[str] | None
     source: bytes | None  # Only if the file no longer holds what the notebook is running.
+    run: tuple[int, int]  # Differs each time that the module is run: a process's id, and a count.
 
 
 class _Sighting(NamedTuple):
@@ -38,8 +43,10 @@ class _Sighting(NamedTuple):
 
 
 _seen: set[str] = set()
+_runs = itertools.count()
 _needed: dict[str, None] = {}
-_script_sources: dict[str, bytes] = {}
+_scripts_read: set[str] = set()
+on_reload: list[Callable[[str], object]] = []
 _users_modules: dict[str, _Sighting] = {}
 
 
@@ -64,7 +71,8 @@ def _sight(name: str) -> None:
     elif type(spec.loader) not in (SourceFileLoader, ExtensionFileLoader):
         return
     folders = spec.submodule_search_locations
-    location = Location(file, folders and list(map(os.path.abspath, folders)), source)
+    run = os.getpid(), next(_runs)
+    location = Location(file, folders and list(map(os.path.abspath, folders)), source, run)
     _users_modules[name] = _Sighting(spec, location, version)
     record.revision += 1  # No `import` may have shown it, as with `%%cython`.
 
@@ -91,23 +99,38 @@ def own_modules() -> list[str]:
     return list(_users_modules.keys() | _finder.locations.keys())
 
 
-def own_sources() -> list[bytes]:
-    sources = [source for _, (_, _, source), _ in list(_users_modules.values()) if source]
-    return sources + list(_script_sources.values())
+def _sources_of(package: str) -> list[bytes]:
+    sightings = list(_users_modules.items())
+    found = (s.location.source for name, s in sightings if name.partition(".")[0] == package)
+    return list(filter(None, found))
+
+
+@functools.lru_cache(maxsize=4096)
+def _words_in_imports(source: bytes) -> frozenset[str]:
+    lines = re.findall(rb"\b(?:import|from) [\w., ]+", source)
+    return frozenset(map(bytes.decode, re.findall(rb"\w+", b" ".join(lines))))
+
+
+def imported_by(package: str) -> set[str]:
+    """The names that one of the user's packages may import. A worker asks for any that is missed."""
+    return set().union(*map(_words_in_imports, _sources_of(package)))
+
+
+def mentions(package: str, word: bytes) -> bool:
+    return any(word in source for source in _sources_of(package))
 
 
 def _read_scripts() -> None:
     """A script's imports count as the cells' do."""
     for script in scripts.known():
         file = script.namespace.get("__file__")
-        if script.prefix not in _script_sources and isinstance(file, str):
-            _script_sources[script.prefix] = b""
+        if script.prefix not in _scripts_read and isinstance(file, str):
+            _scripts_read.add(script.prefix)
             with (
                 log.ignoring(OSError, SyntaxError, ValueError, doing=f"reading {file}"),
                 open(file, "rb") as text,
             ):
-                source = _script_sources[script.prefix] = text.read(_MAX_SOURCE)
-                record.read_imports(ast.parse(source))
+                record.read_imports(ast.parse(text.read(_MAX_SOURCE)))
 
 
 def _locations() -> dict[str, Location]:
@@ -116,10 +139,10 @@ def _locations() -> dict[str, Location]:
     for name, (_, location, version) in list(_users_modules.items()):
         unchanged = _version(location.file) == version
         found[name] = location._replace(source=None) if unchanged else location
-    return found
+    return found | _finder.locations
 
 
-def imported() -> list[str]:
+def _imported() -> list[str]:
     """In the cells' order. A module bound some other way, as by `importlib`, comes last."""
     _read_scripts()
     names = dict(record.imports)
@@ -129,47 +152,89 @@ def imported() -> list[str]:
     return [name for name in names if identity.is_importable_module(name)]
 
 
-def note_needed(name: str) -> None:
-    """A module that workers must import to be given its package's changes."""
-    _needed[name] = None
+def note_early_imports() -> None:
+    """As mpnb is loaded: the libraries that the user's modules have imported."""
+    watch_modules()
+    for own in list(_users_modules):
+        for value in list(identity.module_dict(sys.modules[own]).values()):
+            if type(value) is ModuleType:
+                record.note_import(value.__name__)
+            elif identity.is_definition(value) and identity.is_importable(value):
+                record.note_import(value.__module__)
+
+
+def note_needed(names: Iterable[str]) -> None:
+    """Modules that workers must import to be given their packages' changes."""
+    _needed.update(dict.fromkeys(names))
 
 
 def libraries() -> list[str]:
     """The installed modules that the cells import, directly or through the user's own."""
-    names = dict.fromkeys(imported())
-    for own in list(_users_modules):
-        for value in list(getattr(sys.modules.get(own), "__dict__", {}).values()):
-            if type(value) is ModuleType:
-                names[value.__name__] = None
-            elif identity.is_definition(value) and identity.is_importable(value):
-                names[value.__module__] = None
+    names = dict.fromkeys(_imported())
     packages = {name.partition(".")[0] for name in names}
     names |= {name: None for name in list(_needed) if name.partition(".")[0] in packages}
     installed = (name for name in names if file_of(sys.modules.get(name)))
     return [name for name in installed if not is_users(name) and not name.startswith("mpnb")]
 
 
+def _is_imported_at_start(name: str) -> bool:
+    """The user's modules wait until the work needs them. An extension's effects cannot be seen."""
+    return not is_users(name) or not (file_of(sys.modules[name]) or "").endswith((".py", ".pyc"))
+
+
+def is_made_by_hand(name: str) -> bool:
+    """Whether something that is in `sys.modules` without an import is no part of a library."""
+    top, module = name.partition(".")[0], sys.modules.get(name)
+    if not top.isidentifier() or top.startswith("_"):
+        return False
+    is_librarys = top != name and identity.is_importable_module(top) and not is_users(top)
+    return not is_librarys or not issubclass(type(module), ModuleType)
+
+
 class Plan(NamedTuple):
     path: list[str]
     locations: dict[str, Location]
     modules: list[str]
-    used_names: UsedNames
+    surroundings: dict[str, surroundings.Difference]
+    kernels_hash: int
     main: dict[str, str]  # Under `python -m`, relative imports need `__package__`.
 
     def __call__(self) -> None:
         """In the worker."""
         sys.path[:] = self.path
         host.main_namespace.update(self.main)
+        outdated = [name for name, new in self.locations.items() if _run_of(name) not in (None, new.run)]
         _finder.locations.update(self.locations)
+        hashes.adopt(self.kernels_hash)
+        surroundings.of_parent = self.surroundings
         # Behind the patches' hook, which must see the import of an editable torch too.
         position = sys.meta_path.index(patcher) + 1 if patcher in sys.meta_path else 0
         patcher.insert("the finder of the user's modules", lambda: sys.meta_path, position, _finder)
         for folder in self.path:  # A warm worker may have listed it before a module was added.
             sys.path_importer_cache.pop(folder, None)
-        record.imports, record.used_names = dict.fromkeys(self.modules), self.used_names
+        record.imports = dict.fromkeys(self.modules)
         with quick_imports():
             for name in self.modules:
-                import_quietly(name)
+                import_ahead(name)
+        for name in outdated:
+            _finder.reloading = name
+            for reload in on_reload:
+                reload(name)
+
+
+def _run_of(name: str) -> tuple[int, int] | None:
+    """Which of the parent's runs of a module this worker has repeated or inherited, if any."""
+    if name not in sys.modules:
+        return None
+    if location := _finder.locations.get(name):
+        return location.run
+    sighting = _users_modules.get(name)
+    return sighting.location.run if sighting and sighting.location.run[0] != os.getpid() else None
+
+
+def import_ahead(name: str) -> None:
+    """Import a library that no task has asked for, unless that would change the user's files."""
+    write_guard.import_ahead(name, import_quietly)
 
 
 def put(name: str, module: ModuleType) -> None:
@@ -192,7 +257,8 @@ def import_quietly(name: str) -> None:
 def plan() -> Plan:
     path, namespace = [p for p in sys.path if isinstance(p, str)], host.main_namespace
     main = {n: namespace[n] for n in ("__package__", "__doc__") if type(namespace.get(n)) is str}
-    return Plan(path, _locations(), imported(), record.used_names, main)
+    locations, modules = _locations(), list(filter(_is_imported_at_start, _imported()))
+    return Plan(path, locations, modules, surroundings.differences(), hashes.kernels(), main)
 
 
 class _AsItWas(SourceFileLoader):
@@ -207,12 +273,14 @@ class _Finder:
 
     def __init__(self) -> None:
         self.locations: dict[str, Location] = {}
+        self.reloading = ""  # The module that is being run again because the notebook's was.
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
         if (location := self.locations.get(name)) is None:
             return None
         loader = None
-        if location.source is not None and target is None:
+        if location.source is not None and (target is None or name == self.reloading):
+            self.reloading = ""
             loader = _AsItWas(name, location.file)
             loader.source = location.source
         return importlib.util.spec_from_file_location(

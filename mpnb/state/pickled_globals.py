@@ -29,6 +29,7 @@ class PickledGlobal:
         definitions: dict[str, Any],
         objects: list[Any],
         containers: list[PackedContainer],
+        borrowed: dict[str, object],
         submit: int,
     ) -> None:
         self.key = next(_keys)
@@ -40,6 +41,7 @@ class PickledGlobal:
         # The sender's own objects, kept so that later pickles can refer to them.
         self.root, self.objects, self.spans = pickler.root, objects, pickler.spans
         self.containers = containers
+        self.borrowed = borrowed  # The own packages whose objects it holds, each with its state.
         self.fingerprint: bytes | None = None
         self.clock = 0
 
@@ -77,9 +79,16 @@ class GlobalsSnapshot:
     """Everything that a group's workers should hold at one moment. It never changes."""
 
     def __init__(
-        self, steps: tuple[PickledGlobal, ...], bindings: dict[str, Binding], asks: bool
+        self,
+        steps: tuple[PickledGlobal, ...],
+        bindings: dict[str, Binding],
+        asks: bool,
+        modules: object = None,
     ) -> None:
-        self.steps, self.bindings, self.asks = steps, bindings, asks
+        self.steps, self.bindings, self.asks, self.modules = steps, bindings, asks, modules
+
+    def with_bindings(self, more: dict[str, Binding]) -> GlobalsSnapshot:
+        return GlobalsSnapshot(self.steps, self.bindings | more, self.asks, self.modules)
 
     @cached_property
     def pickles(self) -> dict[int, PickledGlobal]:
@@ -105,6 +114,8 @@ class GlobalsSnapshot:
             },
             asks=self.asks or any(b.refusal and not b.candidate for _, b in bindings),
             containers=tokens_for_workers(),
+            hashes=any(scripts.bare(name) == "hash" for name, _ in bindings),
+            modules=self.modules,
         )
 
     @cached_property
@@ -147,6 +158,7 @@ class SentGlobals:
         self.with_memory: list[PickledGlobal] = []
         self.device_paths: list[str] = []  # Of the tensors in it that are not on the CPU.
         self.replayed: set[str] = set()
+        self.follows_pickle = False  # As joblib's workers do, whose reference is loky and not fork.
 
     def inherits(self, name: str) -> bool:
         return self.inherited.get(name) == serials.serial(name)
@@ -160,6 +172,7 @@ class CellModule(Protocol):
     name: str
     version: int
     setup: bool
+    names: set[str]
 
     def own_bindings(self) -> dict[str, int]: ...
 

@@ -22,6 +22,7 @@ from mpnb.namespace import identity, scripts, serials
 from mpnb.namespace.scripts import variables
 from mpnb.serialize import definitions
 from mpnb.serialize.os_handles import with_handles
+from mpnb.state import hashes
 from mpnb.state.containers import unpacked
 from mpnb.system import Handle
 
@@ -61,6 +62,8 @@ class Manifest(NamedTuple):
     withheld: dict[str, Withheld]
     asks: bool
     containers: frozenset[str]  # The tokens of those that are worth keeping for a later life.
+    hashes: bool  # Whether the notebook's code calls `hash`.
+    modules: Any = None  # A `Catalogue`.
 
 
 class FetchGlobals(Request[Manifest]):
@@ -115,6 +118,9 @@ class GlobalsReceiver:
         self.after_imports: list[Callable[[], object]] = []
         self.after_delivery: list[Callable[[], object]] = []
         self.after_unpacking: list[Callable[[], object]] = []
+        self.on_manifest: list[Callable[[Any], object]] = []  # Each is given its `modules`.
+        self.pinned: set[int] = set()  # Pickles that are kept whether or not a manifest lists them.
+        self.is_running_steps = False
         self._bound: dict[str, int] = {}
         self._requested: dict[int, tuple[Any, list[Any]]] = {}  # Classes, kept for good.
         self._steps_run: set[int] = set()
@@ -148,11 +154,9 @@ class GlobalsReceiver:
             self._expect(manifest, rebinding=True)
             steps = [key for key in manifest.steps if key not in self._steps_run]
             self._collect([*steps, *(key for _, key in self.due.values())])
-            for key in steps:
-                self.load(key)()
-                self._steps_run.add(key)
-                while self.after_imports:  # Which are always the first step.
-                    self.after_imports.pop(0)()
+            self._run(steps)
+            for action in self.after_unpacking:  # A global may be something that a module holds.
+                action()
             self.bind(reversed(list(self.due)))
             last = None if then is None else self.load(then)
             self._forget_unused(manifest)
@@ -160,8 +164,21 @@ class GlobalsReceiver:
                 self.after_delivery.pop()()
             return last
 
+    def _run(self, steps: list[int]) -> None:
+        self.is_running_steps = True
+        try:
+            for key in steps:
+                self.load(key)()
+                self._steps_run.add(key)
+                while self.after_imports:  # Which are always the first step.
+                    self.after_imports.pop(0)()
+        finally:
+            self.is_running_steps = False
+
     def _expect(self, manifest: Manifest, *, rebinding: bool) -> None:
         self.labels |= manifest.labels
+        for listener in self.on_manifest:
+            listener(manifest.modules)
         unpacked.keep_only(manifest.containers)
 
         def is_due(name: str, serial: int, key: int | None = None) -> bool:
@@ -180,7 +197,7 @@ class GlobalsReceiver:
         for name, (serial, reason) in manifest.withheld.items():
             if is_due(name, serial):
                 self._withhold(name, reason)
-        if manifest.asks:
+        if manifest.asks or (manifest.hashes and not identity.forked):
             host.main_namespace["__builtins__"] = asking_builtins()
 
     def _withhold(self, name: str, reason: str | None) -> None:
@@ -326,16 +343,21 @@ class GlobalsReceiver:
             for name, key in self._bound.items()
             if name[0] != "<" or name in manifest.bindings
         }
-        used = self._closure([*self._bound.values(), *manifest.labels])
+        used = self._closure([*self._bound.values(), *manifest.labels, *self.pinned])
         self.labels = {key: label for key, label in self.labels.items() if key in used}
         self.loaded = {key: pickled for key, pickled in self.loaded.items() if key in used}
 
     def fetch(self, names: list[str], tokens: list[str], *, rebinding: bool = False) -> None:
         """Ask the parent for names and definitions, and for what they reach."""
+        self.request(FetchGlobals(names, tokens, rebinding), tokens, rebinding=rebinding)
+
+    def request(
+        self, request: Request[Manifest], tokens: Iterable[str] = (), *, rebinding: bool = False
+    ) -> None:
         if not host.ask:
             return
         with self.unpacking():
-            manifest = host.ask(FetchGlobals(names, tokens, rebinding))
+            manifest = host.ask(request)
             already_due, unlisted = set(self.due), set(manifest.steps).difference(self.labels)
             self._expect(manifest, rebinding=rebinding)
             self.bind([name for name in reversed(self.due) if name not in already_due])
@@ -446,7 +468,7 @@ _asking: dict[str, _AskingBuiltins] = {}
 def asking_builtins(prefix: str = "") -> _AskingBuiltins:
     if prefix not in _asking:
         _asking[prefix] = _AskingBuiltins(vars(builtins))
-        _asking[prefix].prefix = prefix
+        _asking[prefix].prefix, _asking[prefix]["hash"] = prefix, hashes.watched_hash
     return _asking[prefix]
 
 
@@ -461,7 +483,7 @@ def _builtins_for(code: CodeType, prefix: str) -> Any:
     if not (lacking or _asking):
         return None
     doubtful = {name for home, name in map(scripts.split, lacking) if home == prefix}
-    doubtful |= {"eval", "exec"} if _asking else set()
+    doubtful |= {"eval", "exec", "hash"} if _asking else set()
     return asking_builtins(prefix) if _mentions(code, doubtful) else vars(builtins)
 
 

@@ -25,9 +25,8 @@ from mpnb.serialize.spans import Spans
 from mpnb.state import imports, settings
 from mpnb.state.containers.packed import release_unwanted
 from mpnb.state.global_pickler import GlobalPickler
-from mpnb.state.modules import import_hook, updates
+from mpnb.state.modules import baseline, import_hook, updates
 from mpnb.state.modules.sender import ModulesSender
-from mpnb.state.modules.setups import Setups
 from mpnb.state.pickled_globals import (
     Binding,
     CellModule,
@@ -40,9 +39,11 @@ from mpnb.state.pickled_globals import (
 from mpnb.state.receiver import receiver
 from mpnb.state.staleness import SentValue, StalenessCheck
 
+_UPDATE = "<module "  # Begins the name under which a module's update is bound.
 _CANDIDATE_LIMIT = 4 << 20
 _CANDIDATE_ITEMS = 50_000
 _UNCHANGING = paths.ATOMS | {ModuleType}
+_has_told_of_rebinding: list[bool] = []
 _living: weakref.WeakSet[GlobalsSender] = weakref.WeakSet()
 
 
@@ -71,12 +72,14 @@ class GlobalsSender(SentGlobals):
         self._strays: dict[str, Any] = {}
         self._settings: dict[str, Any] = {}
         self._module_versions: set[int] = set()
+        self._made_by_cells: dict[str, set[str]] = {}  # Names, by the cell module that makes them.
         self._module_steps: dict[str, PickledGlobal] = {}
         self._runs_cell_modules = False
         self._staleness = StalenessCheck()
         self._sent_in_round: dict[str, int] = {}
         self._unreached = collections.deque[tuple[Reads, PickledGlobal | None, bool]]()
         self._sends_everything = False
+        self._handed_on: list[PickledGlobal] = []
         self._on_request: set[PickledGlobal] = set()  # Classes that no snapshot lists.
         self.modules = ModulesSender(self)
         _living.add(self)
@@ -85,7 +88,7 @@ class GlobalsSender(SentGlobals):
     def snapshot(self) -> GlobalsSnapshot:
         if self._snapshot is None:
             asks = bytecode.EVALUATES in self.lookups
-            self._snapshot = GlobalsSnapshot(tuple(self.steps), dict(self.bindings), asks)
+            self._snapshot = GlobalsSnapshot(tuple(self.steps), dict(self.bindings), asks, self.modules.catalogue)
         return self._snapshot
 
     # The state of the process.
@@ -114,28 +117,23 @@ class GlobalsSender(SentGlobals):
         for module in due:
             self._module_versions.add(module.version)
             self.inherited |= module.own_bindings()
+            self._made_by_cells[module.name] = module.names
             self.replayed |= module.replayed_tokens()
         return due
 
     def _follow_process(self) -> None:
-        """Modules are packed first, so that a global which is one of their objects stays one."""
         due = self.consider_cell_modules() if self._runs_cell_modules else []
-        has_setup = any(module.setup for module in due)
-        notices = self.modules.catch_up(Setups(due, before=has_setup), forked=self._forked)
+        self.modules.catch_up()
+        self._snapshot = None
         self._add_settings()
         self._add_strays()
-        if has_setup:  # Such a cell may need what earlier ones configured.
-            self._announce(notices)
         self._run_cell_modules(due)
-        if has_setup:
-            notices = self.modules.catch_up(Setups(due, before=False), forked=self._forked)
-        self._announce(notices)
-        while self.modules.problems:
-            self.modules.problems.pop(0).report()
+        self._rebind_borrowers()
+        self.reach(Reads())
 
     def _add_strays(self) -> None:
-        """What the user's code has put in `sys.modules` itself, such as a mock."""
-        for name in sorted(import_hook.strays if "modules" in record.used_names.edited else ()):
+        """What has been put in `sys.modules` by hand, such as a mock."""
+        for name in sorted(filter(imports.is_made_by_hand, import_hook.strays)):
             module = sys.modules.get(name)
             if module is not None and self._strays.get(name) is not module:
                 self._strays[name] = module
@@ -143,22 +141,35 @@ class GlobalsSender(SentGlobals):
                     functools.partial(imports.put, name, module), f"sys.modules[{name!r}]"
                 )
 
-    def _announce(self, notices: list[updates.Notice]) -> None:
-        if notices:
-            self._add_step(functools.partial(updates.expect, notices), None)
-
-    def add_update(
-        self, update: object, roots: paths.Naming, after: PickledGlobal | None
-    ) -> PickledGlobal:
-        """A package's changes, which a worker unpacks only if it imports the package."""
-        pickled = self._pack(update, roots, serials.now())
-        pickled.needs.update(filter(None, [after]))
-        for value in pickled.objects:
-            if self.owners.get(id(value)) is pickled and not self.modules.may_be_shared(value):
+    def pack_for_module(self, root: object, roots: paths.Naming) -> PickledGlobal:
+        """Pack a module's changes, which a worker unpacks only if it imports the module."""
+        pickled = self._pack(root, roots, serials.now())
+        for value in pickled.objects:  # A global that is code must not depend on all of them.
+            is_code = identity.is_definition(value) or issubclass(type(value), ModuleType)
+            if (is_code or self.modules.may_know(id(value))) and self.owners.get(id(value)) is pickled:
                 del self.owners[id(value)]
-        self._bind_unnamed(pickled)
         self._unreached.append((pickled.reads, pickled, False))
         return pickled
+
+    def set_update(self, module: str, update: PickledGlobal) -> None:
+        old = self.bindings.get(name := f"{_UPDATE}{module}>")
+        shares = any(pickled.shares for pickled in update.needs)
+        self.bindings[name], self._snapshot = Binding(1, False, update.reads, update, shares=shares), None
+        self._drop([old and old.pickled])
+
+    def cells_defining(self, pickled: PickledGlobal) -> frozenset[str]:
+        """The cell modules that workers must run before they can unpack it."""
+        made = self._made_by_cells.items()
+        return frozenset(name for name, names in made if names & pickled.reads.names)
+
+    def _rebind_borrowers(self) -> None:
+        """Those that hold objects of an own package, which workers now get in another way."""
+        bindings = self.bindings.items()
+        if names := [n for n, b in bindings if n[0] != "<" and b.pickled and self._is_outdated(b.pickled)]:
+            self._rebind(names)
+
+    def _is_outdated(self, pickled: PickledGlobal) -> bool:
+        return any(self.modules.state_of(name) != was for name, was in pickled.borrowed.items())
 
     def _run_cell_modules(self, due: list[CellModule]) -> None:
         for module in due:
@@ -240,6 +251,11 @@ class GlobalsSender(SentGlobals):
         """Pack something that is not a global, with all that it reaches. Raises `Refused`."""
         with self.lock:
             pickled = self._pack(root, name, serials.now(), hands_over=hands_over)
+            if pickled.borrowed:
+                self.reach(pickled.reads, pickled)
+            if self._is_outdated(pickled):
+                self._drop([pickled])
+                pickled = self._pack(root, name, serials.now(), hands_over=hands_over)
             if for_all:
                 self._bind_unnamed(pickled)
             self.reach(pickled.reads, pickled)
@@ -310,6 +326,7 @@ class GlobalsSender(SentGlobals):
         waiting.append((reads, pickled, False))
         while waiting:
             reads, pickled, doubtful = waiting[0]
+            self.modules.reach(reads.packages)
             self._sends_everything |= bytecode.INDEXES_GLOBALS in reads.lookups
             for name, candidate in list(self._wanted(reads, pickled)):
                 candidate |= doubtful
@@ -331,7 +348,13 @@ class GlobalsSender(SentGlobals):
             if not reads.lookups <= self.lookups:
                 self.lookups, self._snapshot = self.lookups | reads.lookups, None
             waiting.popleft()
-        if bytecode.LISTS_SUBCLASSES in self.lookups:
+        if self.modules.send_due():
+            self._snapshot = None
+            self._rebind_borrowers()
+            self.reach(Reads())
+        while self.modules.problems and not self.dry:
+            self.modules.problems.pop(0).report()
+        if bytecode.LISTS_SUBCLASSES in self.lookups or self.modules.lists_subclasses:
             self._hold_subclasses()
 
     def _forget_if_changed(self, name: str) -> bool:
@@ -347,6 +370,7 @@ class GlobalsSender(SentGlobals):
 
     def _hold_subclasses(self) -> None:
         bases = [cls for pickled in self._all_pickles() for cls in pickled.classes]
+        bases += self.modules.listed_classes()
         subclasses: list[type] = [*itertools.chain(*map(type.__subclasses__, bases))]
         for subclass in subclasses:
             if (name := identity.name_of(subclass)) and name not in self.bindings:
@@ -395,7 +419,8 @@ class GlobalsSender(SentGlobals):
         if self.lasting and type(value) not in _UNCHANGING:
             lent = (handle for pickled in pickles for handle in pickled.handles)
             just_packed = pickles[0].containers if pickles else []
-            self._staleness.sent_values[name] = SentValue(value, lent, just_packed)
+            is_inherited = not pickles  # To read all of it would cost more than the fork does.
+            self._staleness.sent_values[name] = SentValue(value, lent, just_packed, sampled=is_inherited)
             self._sent_in_round[name] = self.round
 
     # Living workers.
@@ -420,18 +445,25 @@ class GlobalsSender(SentGlobals):
             if host.hidden.get(name, serials.MISSING) is not variables.get(name)
         ]
         if rebound:
+            self._tell_of_rebinding(rebound)
             self._rebind(rebound)
+
+    def _tell_of_rebinding(self, names: list[str]) -> None:
+        """Without mpnb, forked workers would have kept the old value. That is said once."""
+        if self._forked and not _has_told_of_rebinding and not host.in_worker:
+            _has_told_of_rebinding.append(True)
+            journal.say(
+                f"`{scripts.bare(names[0])}` was assigned again after this pool was made. Its workers "
+                "get the new value, where without mpnb they would keep the old one."
+            )
 
     def forget_globals(self) -> None:
         """So that the next task takes its globals, and the modules, as they are by then."""
         with self.lock:
             held, self._on_request = self._all_pickles(), set()
-            self.bindings = {
-                name: binding
-                for name, binding in self.bindings.items()
-                if binding.pickled and type(binding.pickled.root) is updates.Update
-            }
+            self.bindings = {n: b for n, b in self.bindings.items() if n.startswith(_UPDATE)}
             kept = [*self.steps, *filter(None, (b.pickled for b in self.bindings.values()))]
+            kept += [need for pickled in kept for need in pickled.needs if type(need.root) is updates.Values]
             for pickled in set(held).difference(kept):
                 self._disown(pickled)
             self.definers = {t: pickled for t, pickled in self.definers.items() if pickled in kept}
@@ -511,10 +543,26 @@ class GlobalsSender(SentGlobals):
             self.reach(Reads(names=set(names)))
             return self.snapshot
 
+    def fetch_modules(self, request: updates.FetchModules) -> GlobalsSnapshot:
+        """For a worker that has imported a module that nothing showed it would, or another way."""
+        with self.lock:
+            self.modules.answer(request)
+            self._snapshot = None
+            self.reach(Reads())
+            return self.snapshot
+
     def successor(self) -> GlobalsSender:
         """A sender for the same workers that keeps nothing alive, once they have it all."""
         sent = {name: b.serial for name, b in self.bindings.items() if b.pickled}
-        return GlobalsSender(self._cell_modules, self.inherited | sent)
+        successor = GlobalsSender(self._cell_modules, self.inherited | sent)
+        successor.modules.take_over(self.modules)
+        # A worker fetches a module's changes when it imports the module, which may be much later.
+        for_modules = {n: b for n, b in self.bindings.items() if n.startswith(_UPDATE)}
+        successor._handed_on = [*GlobalsSnapshot((), for_modules, False).pickles.values(), *self._handed_on]
+        for pickled in successor._handed_on:
+            self._disown(pickled)
+            successor.by_key[pickled.key] = pickled
+        return successor
 
     def _sweep(self) -> None:
         self._staleness.wake()
@@ -539,5 +587,6 @@ def after_cell() -> None:
                 sender._sweep()
             finally:
                 sender.lock.release()
+    baseline.release()
     serials.release(everything=not senders)
     release_unwanted()

@@ -13,7 +13,7 @@ import itertools
 import operator
 import sys
 import warnings
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Iterator
 from types import ModuleType
 from typing import Any, NamedTuple
 
@@ -38,12 +38,15 @@ class Entries(NamedTuple):
     put: Callable[[Any, Any, Any], object]
     drop: Callable[[Any, Any], object] | None = None  # For a key that is no longer there.
     only_added: bool = False  # A new worker is given every entry, without being read first.
+    is_put_back: Callable[[Any], bool] = lambda _key: True  # After an import that has changed it.
 
 
 Table = dict[str, Setting | Entries]
 SETTINGS: Table = {}
 
 _CHANGE_NOTHING = sys.stdlib_module_names | {"mpnb", "__mp_main__"}
+
+_ADDED_TO = {"virtual subclasses"}  # What an import adds to these stays.
 
 _applied: dict[str, Any] = {}
 _in_template: list[tuple[dict[str, Any], str]] = []  # Its values, and the last module it imported.
@@ -150,6 +153,24 @@ def last_applied(name: str) -> Any:
 def change(name: str, now: object, wanted: object) -> None:
     _applied[name] = now
     _apply(name, wanted, sys.modules[SETTINGS[name].module])
+
+
+@contextlib.contextmanager
+def kept() -> Iterator[None]:
+    """Around a worker's import of an own module. The notebook's settings came after that module
+    ran there, so whatever it sets here is put back."""
+    before = {name: value for name, (_, value) in read(but=_ADDED_TO).items()} if _applied else None
+    try:
+        yield
+    finally:
+        for name, (module, now) in read(but=_ADDED_TO).items() if before else ():
+            wanted = before.get(name, _applied.get(name, now))  # type: ignore[union-attr]
+            if isinstance(entries := SETTINGS[name], Entries):
+                for key in wanted.keys() & now.keys():
+                    if entries.is_put_back(key) and differs(wanted[key], now[key]):
+                        entries.put(sys.modules[module], key, wanted[key])
+            elif differs(wanted, now):
+                entries.apply(sys.modules[module], wanted)
 
 
 def _apply(name: str, value: object, module: ModuleType) -> None:

@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 _BURST, _SHARE = 0.02, 0.05  # Seconds that comparing may take at once, and its share of the time.
+_PIECES, _PIECE = 64, 1024  # Of a block that is only sampled: how many, and how many bytes in each.
 
 
 class _Block(NamedTuple):
@@ -36,7 +37,10 @@ class _Block(NamedTuple):
     address: int | None  # None if they are not in one piece.
     size: int
 
-    def checksum(self) -> int:
+    def checksum(self, *, sampled: bool = False) -> int:
+        if sampled:
+            starts = range(0, self.size - _PIECE, self.size // _PIECES) if self.address else ()
+            return zlib.crc32(b"".join(memory.bytes_at((self.address or 0) + n, _PIECE) for n in starts))
         if self.address is not None:
             return zlib.crc32(memory.bytes_at(self.address, self.size))
         is_buffer = type(self.owner) is pickle.PickleBuffer
@@ -156,11 +160,21 @@ def _outline(
     return None
 
 
+def _sample(value: Any) -> tuple[bytes, list[int]]:
+    """A digest of its length and its first bytes, and checksums of pieces of its large blocks."""
+    outliner = _Outliner(inspection.SMALL, None)
+    with log.ignoring(Exception, TooLarge, doing="sampling a global"):
+        outliner.dump([len(value) if type(value) in (list, dict, set) else 0, value])
+    blocks = (block for _, block in outliner.blocks.values())
+    return outliner.digest.hash.digest(), [block.checksum(sampled=True) for block in blocks]
+
+
 class SentValue:
     """What a value held, in a form that keeps none of it alive but its packed containers.
 
     `lent` are the handles that it was packed with. A block or a container that was packed for the
-    workers is compared with that copy, which makes taking the snapshot almost free.
+    workers is compared with that copy, which makes taking the snapshot almost free. A large value
+    that is `sampled` is hardly read, and so a small change to it may be missed.
     """
 
     def __init__(
@@ -168,10 +182,18 @@ class SentValue:
         value: object,
         lent: Iterable[Handle] = (),
         just_packed: Iterable[PackedContainer] = (),
+        *,
+        sampled: bool = False,
     ) -> None:
         self._limit: int | None = inspection.SMALL
         self._containers: dict[int, PackedContainer] = {}
-        if (outline := _outline(value, self._limit)) is None:
+        self._compared_in: Origin | None = None
+        self._taken_in: Origin | None = host.origin
+        outline = _outline(value, self._limit)
+        self._sample = _sample(value) if sampled and (outline is None or outline[1]) else None
+        if self._sample:
+            return
+        if outline is None:
             containers = _Containers(packed.by_id(), just_packed)
             self._limit, outline = None, _outline(value, None, containers)
             self._containers = containers.found
@@ -183,11 +205,11 @@ class SentValue:
             (block.address and copies.of(block.address, block.size)) or block.checksum()
             for block in blocks
         ]
-        self._compared_in: Origin | None = None
-        self._taken_in: Origin | None = host.origin
 
     def differs(self, value: object, *, thorough: bool = True) -> bool:
         """Unless it is `thorough`, this looks only at what is quick to compare."""
+        if self._sample:
+            return thorough and _sample(value) != self._sample
         if self._digest is None or not (thorough or self._is_quick):
             return False
         outline = _outline(value, self._limit, _Containers(dict(self._containers)))

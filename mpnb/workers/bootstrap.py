@@ -26,7 +26,7 @@ from mpnb.base.log import logger
 from mpnb.base.options import options
 from mpnb.base.patching import patcher
 from mpnb.state import other_picklers, settings
-from mpnb.state.modules import import_hook
+from mpnb.state.modules import baseline, native_state, updates
 from mpnb.state.receiver import become_worker, receiver, unpack_failure
 from mpnb.system import Channel, answer_nudges, flush_native_streams
 from mpnb.workers import crash, dumps, like_a_cell
@@ -109,12 +109,12 @@ def _settle_in(
         this_worker.work.peer = startup.parent
     host.ask, host.origin = this_worker.parent.ask, Origin()
     vars(options).update(vars(startup.options))
-    if startup.is_daemon:
-        import_hook.rest()
     _open_streams(inherited is not None)
     catch_crashes()
     startup.environment.enter()
     become_worker(startup.parent, inherited, startup.script)
+    updates.begin(forked=inherited is not None)
+    native_state.worker_number[0] = startup.environment.number
     parent, slot = this_worker.parent, this_worker.slot
     like_a_cell.enter(startup.front_end, parent, slot, forked=inherited is not None)
     for package, handle in startup.trackers.items():
@@ -208,6 +208,7 @@ def run_worker(
             report_start_failure(failure, text if in_cell else "")
             raise
         del contents
+        updates.note_started()
         receiver.at_start = dict(receiver.held)
         this_worker.parent.tell(Ready())
         logger.debug("This %s worker has unpacked what it was given.", kind)
@@ -242,6 +243,7 @@ def _wind_up(forked: bool) -> None:
     if forked:
         return  # The buffers that it inherited are the notebook's to write.
     files = [value for value in gc.get_objects() if issubclass(type(value), _FILE)]
+    files += filter(None, (reference() for reference in baseline.files))  # They may be frozen.
     for file in sorted(files, key=lambda file: not isinstance(file, io.TextIOWrapper)):
         with log.ignoring(Exception, doing="flushing a file"):
             file.flush()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 import os
 import sys
@@ -24,7 +23,7 @@ _LIMITS = ("RLIMIT_NOFILE", "RLIMIT_AS", "RLIMIT_CORE", "RLIMIT_CPU", "RLIMIT_DA
 
 _own_seed = os.environ.get("PYTHONHASHSEED", "")
 hash_seed = [_own_seed if _own_seed.isdigit() else str(int.from_bytes(os.urandom(3)) + 1)]
-_devices_dealt = itertools.count()
+_devices_dealt, _numbers = itertools.count(), itertools.count()
 
 
 def interpreter_environment() -> dict[str, str]:
@@ -68,6 +67,7 @@ class WorkerEnvironment:
     pool_threads: int | None
     torch_threads: int | None
     hash_seed: str
+    number: int
     is_inherited: bool = False  # By fork. `variables` are then only those to add.
 
     def enter(self) -> None:
@@ -85,8 +85,7 @@ class WorkerEnvironment:
             native_thread_pools().limit(limits=self.pool_threads)
         if count := self.torch_threads:
             settings.when_imported("torch", lambda torch: torch.set_num_threads(count))
-        for name, seed in self.seeds.items():
-            settings.when_imported(name, functools.partial(seeds.apply, name, seed))
+        seeds.adopt(self.seeds)
 
 
 def _read_limits() -> dict[str, object]:
@@ -136,5 +135,5 @@ def for_worker(group: Group, index: int, variables: dict[str, str]) -> WorkerEnv
         variables["CUDA_VISIBLE_DEVICES"] = devices[turn % len(devices)]
     threads = thread_limits(group)
     if group.forked:
-        return WorkerEnvironment(variables, {}, {}, *threads, hash_seed[0], is_inherited=True)
-    return WorkerEnvironment(variables, _read_limits(), seeds.deal(), *threads, hash_seed[0])
+        return WorkerEnvironment(variables, {}, {}, *threads, hash_seed[0], next(_numbers), is_inherited=True)
+    return WorkerEnvironment(variables, _read_limits(), seeds.deal(), *threads, hash_seed[0], next(_numbers))

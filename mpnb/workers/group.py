@@ -32,6 +32,7 @@ class Group:
         self.out_of_memory_kills = machine.out_of_memory_kills()
         self.sharing_cores = size if kind in ("pool", "executor", "rank") else 1
         self.started = 0
+        self.follows_pickle = False
         self._sender: GlobalsSender | None = None
         self._ready = 0
 
@@ -41,6 +42,7 @@ class Group:
             sender = GlobalsSender(
                 cell_modules, serials.stamp_all() if self.forked else None, lasting=self.lasting
             )
+            sender.follows_pickle = self.follows_pickle
             sender.prepare(forked=self.forked, runs_cell_modules=self.kind != "helper")
             self._sender = sender
         return self._sender

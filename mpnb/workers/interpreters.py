@@ -14,6 +14,7 @@ from typing import Any, ClassVar, NamedTuple
 
 from mpnb.base import log, threads
 from mpnb.base.messages import Message
+from mpnb.state import surroundings
 from mpnb.state.containers import packed
 from mpnb.system import (
     HUNG_UP,
@@ -31,10 +32,6 @@ from mpnb.workers.messages import BecomeTemplate, Fork, Preload, Preloaded
 from mpnb.workers.worker import living
 
 _PATIENCE = 5.0  # For a template that has stopped answering.
-# What the interpreter or a native library reads once, as it loads.
-_READ_AT_START = re.compile(
-    r"PYTHON|LD_|DYLD_|LANG|LC_|MALLOC_|.*_(NUM_THREADS|VISIBLE_DEVICES|ALLOC_CONF)$"
-)
 
 starting = threading.RLock()  # A fork must not copy the handles of a start that is half done.
 if sys.platform != "win32":
@@ -70,7 +67,7 @@ def start_cold(*, own_output: bool = True) -> Started:
 
 
 def _conditions() -> tuple[object, ...]:
-    variables = {name: os.getenv(name) for name in filter(_READ_AT_START.match, os.environ)}
+    variables = {name: os.getenv(name) for name in filter(surroundings.READ_AT_START.match, os.environ)}
     return spawn.get_executable(), variables
 
 
@@ -122,7 +119,7 @@ class WarmProcess:
         device = {} if self.device is None else {"CUDA_VISIBLE_DEVICES": self.device}
         is_template = self.role == "template"
         variables = {**os.environ, **device}
-        return Preload(path, variables, new, is_template, _bundle(), patterns, _folder())
+        return Preload(path, variables, new, is_template, _bundle(), patterns, _folder(), surroundings.differences())
 
     def update_containers(self, *, unpacking: bool) -> bool:
         """Returns whether it has more data to unpack, which only later forks will have."""

@@ -13,6 +13,7 @@ from mpnb.base.messages import Message, Request
 from mpnb.base.options import Options
 from mpnb.namespace.scripts import Heading
 from mpnb.state.receiver import Contents, Manifest
+from mpnb.state.surroundings import Difference
 from mpnb.system import Handle
 from mpnb.workers.environment import WorkerEnvironment
 
@@ -29,6 +30,7 @@ class Preload(Message):
     bundle: str | None
     patterns: list[re.Pattern[str]]  # To unpickle them compiles them, for the workers to come.
     folder: str  # A library may read its settings from the working folder.
+    surroundings: dict[str, Difference]
 
 
 class BecomeTemplate(Message):
@@ -64,7 +66,6 @@ class StartupData(Message):
 
     package: str
     kind: str
-    is_daemon: bool
     parent: int
     preparation: dict[str, Any]
     options: Options

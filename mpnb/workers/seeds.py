@@ -21,6 +21,8 @@ from typing import TYPE_CHECKING, Any
 
 from mpnb.base.patching import Stock, patcher
 from mpnb.serialize.calls import Reduction
+from mpnb.state import settings
+from mpnb.state.modules import import_hook
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -34,10 +36,40 @@ _GENERATORS: dict[str, tuple[Callable[[Any], Any], Callable[[Any, int], object]]
     "torch": (lambda m: _tensor_bytes(m.get_rng_state()), lambda m, seed: _seed_torch(m, seed)),
 }
 _dealt = dict.fromkeys(_GENERATORS, 0)
+_STATES = {
+    "random": ("getstate", "setstate"),
+    "numpy.random": ("get_state", "set_state"),
+    "torch": ("get_rng_state", "set_rng_state"),
+}
 
 
-def apply(name: str, seed: int, module: ModuleType) -> None:
+def _apply(name: str, seed: int, module: ModuleType) -> None:
     _GENERATORS[name][1](module, seed)
+
+
+def adopt(seeds: dict[str, int]) -> None:
+    """In a worker: seed each global generator, once its library has been imported."""
+    for name, seed in seeds.items():
+        settings.when_imported(name, functools.partial(_apply, name, seed))
+    import_hook.around_own_import.append(functools.partial(_undisturbed, seeds))
+
+
+@contextlib.contextmanager
+def _undisturbed(seeds: dict[str, int], _module: str) -> Iterator[None]:
+    """A module that seeds as it is imported would give every worker the same numbers."""
+    if import_hook.own_imports_under_way():
+        yield
+        return
+    loaded = [name for name in seeds if name in sys.modules]
+    states = {name: getattr(sys.modules[name], _STATES[name][0])() for name in loaded}
+    try:
+        yield
+    finally:
+        for name in seeds.keys() & sys.modules.keys():
+            if name in states:
+                getattr(sys.modules[name], _STATES[name][1])(states[name])
+            else:
+                _apply(name, seeds[name], sys.modules[name])
 
 
 def _seed_torch(torch: ModuleType, seed: int) -> None:

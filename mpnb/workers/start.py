@@ -140,7 +140,7 @@ def _snapshot_for(process: BaseProcess, group: Group) -> tuple[GlobalsSnapshot, 
         if group.lasting:
             group.first_snapshot = snapshot
     own = {"<process>": Binding(1, False, pickled.reads, pickled)}
-    return GlobalsSnapshot(snapshot.steps, snapshot.bindings | own, snapshot.asks), pickled.key
+    return snapshot.with_bindings(own), pickled.key
 
 
 def _preparation(package: str, process: Any) -> dict[str, object]:
@@ -217,7 +217,7 @@ class Popen:
                 worker.connect(started.output, work, label)
                 startup = [
                     StartupData(
-                        package, group.kind, bool(process.daemon), os.getpid(), preparation,
+                        package, group.kind, os.getpid(), preparation,
                         options, worker_environment, slot_handle, worker.dump_path, their_work,
                         trackers, snapshot.manifest, contents, key,
                         script.heading if script else None, other_picklers.dills_main(),

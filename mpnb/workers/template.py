@@ -18,7 +18,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from mpnb.state import imports, settings
+from mpnb.state import imports, settings, surroundings
 from mpnb.state.containers.unpacked import KeepContainers
 from mpnb.system import UNKNOWN_EXIT, Channel, Child, Handle, wait_readable
 from mpnb.system.quick_imports import quick_imports
@@ -38,13 +38,14 @@ def _preload(request: Preload) -> str | None:
     """In a template or a spare."""
     sys.path[:], modules, check = request.path, request.modules, request.must_stay_forkable
     os.environ.update(request.variables)
+    surroundings.of_parent = request.surroundings
     with contextlib.suppress(OSError):
         os.chdir(request.folder)
     with quick_imports(request.bundle), uncollected():
         for name in modules:
             if name not in sys.modules:
                 with _silenced():
-                    imports.import_quietly(name)
+                    imports.import_ahead(name)
                 if check and not _is_safe_to_fork():
                     return name
         if "numpy" in sys.modules or "torch" in sys.modules:

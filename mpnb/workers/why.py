@@ -14,7 +14,6 @@ from mpnb.namespace.bytecode import Reads
 from mpnb.namespace.scripts import variables
 from mpnb.serialize import paths
 from mpnb.spawn_safe import cell_modules
-from mpnb.state.modules.setups import Setups
 from mpnb.state.sender import GlobalsSender
 
 _MAX_ROWS = 60
@@ -115,12 +114,14 @@ def why(obj: Any, name: str | None = None) -> Report:
         if binding.refusal and not binding.candidate:
             problems.append(binding.refusal)
     rows.sort(key=lambda row: (row.note != "cannot be pickled", -row.bytes))
-    return Report(subject, rows, problems, *_modules())
+    return Report(subject, rows, problems, *_modules(sender.modules.reached))
 
 
-def _modules() -> tuple[list[Row], list[str]]:
-    """What workers are given of modules, whatever their task, and what they cannot be."""
+def _modules(reached: set[str]) -> tuple[list[Row], list[str]]:
+    """What workers are given of the modules that they would import, and what they cannot be."""
     sender = GlobalsSender(cell_modules, dry=True)
-    sender.modules.catch_up(Setups(sender.consider_cell_modules(), before=False), forked=False)
+    sender.consider_cell_modules()
+    sender.modules.reach(reached)
+    sender.modules.catch_up()
     rows = [Row(what, "module state", size, "") for what, size in sender.modules.sizes]
     return rows, [f"state_not_sent: {problem}" for problem in sender.modules.problems]

@@ -21,6 +21,7 @@ from mpnb.base.messages import Message, Request
 from mpnb.base.options import options
 from mpnb.namespace import identity
 from mpnb.serialize import paths
+from mpnb.state.modules.updates import FetchModules
 from mpnb.state.payloads import report_refusal
 from mpnb.state.pickled_globals import GlobalsSnapshot
 from mpnb.state.receiver import Contents, FetchGlobals, FetchPickles, Manifest, receiver
@@ -187,6 +188,10 @@ class Worker:
         match request:
             case FetchGlobals():
                 return self._fetch_globals(request)
+            case FetchModules():
+                assert self.group
+                self._fetched = self.group.sender.fetch_modules(request)
+                return self._fetched.manifest
             case FetchPickles(keys):
                 return self._fetch_pickles(keys)
             case StartFailed(error, traceback):

@@ -6,6 +6,7 @@ own `memmap` stays a view of its file. Any other array is a copy that overlaps n
 
 from __future__ import annotations
 
+import contextlib
 import glob
 import mmap
 import os
@@ -19,12 +20,13 @@ from typing import TYPE_CHECKING, Any
 from mpnb.serialize import arrays, blocks
 from mpnb.serialize.base_pickler import BasePickler
 from mpnb.serialize.calls import NOT_IMPLEMENTED, Reduction
-from mpnb.system import Handle, machine, map_memory
+from mpnb.system import machine
 from mpnb.system.janitor import janitor
 
 if TYPE_CHECKING:
     from numpy import ndarray
 
+_PLENTY = 2_000_000_000  # Bytes.
 _SHARED_MODES = ("r+", "w+", "readwrite", "write")
 _READ_ONLY_MODES = ("r", "readonly")
 
@@ -49,15 +51,53 @@ def _has_room_for(size: int) -> bool:
     return size + blocks.reusable_bytes() < machine.memory_available() / 4
 
 
+def _usual_folder(size: int) -> str:
+    """As loky chooses: shared memory, if there is plenty."""
+    with contextlib.suppress(OSError):
+        if shutil.disk_usage(machine.SHARED_MEMORY).free > max(_PLENTY, 2 * size):
+            return machine.SHARED_MEMORY
+    return tempfile.gettempdir()
+
+
+def _remove(folder: str, mapping: list[Any], pid: int) -> None:
+    mapping.clear()
+    if os.getpid() == pid:
+        shutil.rmtree(folder, ignore_errors=True)
+        if not os.path.exists(folder):  # Windows keeps a file that a task still maps.
+            janitor.forget(glob.escape(folder))
+
+
+class _File:
+    """An array in a file that `joblib.load` can read. The file goes when this does."""
+
+    def __init__(self, array: ndarray, parent: Any) -> None:
+        joblib = sys.modules["joblib"]
+        parent = os.path.abspath(os.path.expanduser(parent or _usual_folder(array.nbytes)))
+        os.makedirs(parent, exist_ok=True)
+        folder, self._mapping = tempfile.mkdtemp(prefix="mpnb-joblib-", dir=parent), list[Any]()
+        janitor.watch(glob.escape(folder))
+        weakref.finalize(self, _remove, folder, self._mapping, os.getpid())
+        self.path, self.size = os.path.join(folder, "array.pkl"), array.nbytes
+        joblib.dump(array, self.path)
+        self._mapping.append(joblib.load(self.path, mmap_mode="r"))
+        self.offset: int = self._mapping[0].offset
+        self.watch: object = None
+
+    def holds(self, array: ndarray) -> bool:
+        [copy] = self._mapping
+        if (copy.shape, copy.dtype, copy.flags.fnc) != (array.shape, array.dtype, array.flags.fnc):
+            return False
+        return blocks.Copy(copy.ctypes.data, self.size, copy).equals(array.ctypes.data)
+
+
 class Memmaps:
     """The arrays among the arguments of one call."""
 
     def __init__(self, max_nbytes: int | None, mode: str | None, parent: Any) -> None:
         self._max_nbytes, self._mode = max_nbytes, mode
         self._parent = parent or os.environ.get("JOBLIB_TEMP_FOLDER")
-        self._folder: str | None = None
-        self._memory = blocks.Files()
-        self._written: dict[int, tuple[weakref.ref[Any], Handle | str, int]] = {}
+        self._written: dict[int, _File] = {}
+        self._in_use: set[_File] = set()  # A task may outlast its argument.
         self._copied: weakref.WeakValueDictionary[int, ndarray] = weakref.WeakValueDictionary()
 
     def reduce(self, pickler: BasePickler, array: ndarray) -> Reduction:
@@ -69,14 +109,10 @@ class Memmaps:
             return mapped
         order = "F" if array.flags.fnc else "C"
         if (key := id(array)) not in self._written:
-            written = self._written
-            watch = weakref.ref(array, lambda _: written.pop(key, None))
-            written[key] = watch, *self._write(numpy.asarray(array, order=order))
-        _, where, offset = self._written[key]
-        source = (
-            where if isinstance(where, str) else pickler.once(where, lambda: pickler.lend(where))
-        )
-        return _map, (source, offset, array.nbytes, array.shape, array.dtype, order, self._mode)
+            self._written[key] = self._file_for(array, order)
+        file = self._written[key]
+        self._in_use.add(file)
+        return _map, (file.path, file.offset, array.shape, array.dtype, order, self._mode)
 
     def _reduce_copy(self, pickler: BasePickler, array: ndarray) -> Reduction:
         is_plain = type(array) is sys.modules["numpy"].ndarray and not pickler.local
@@ -91,56 +127,38 @@ class Memmaps:
                     return reduced
         return reduce_result(pickler, array)
 
-    def _write(self, array: ndarray) -> tuple[Handle | str, int]:
-        """To memory, unless the user has said where, or its changes are to be shared."""
-        if not (self._parent or self._mode in _SHARED_MODES):
-            address, size = array.__array_interface__["data"][0], array.nbytes
-            if _has_room_for(size):
-                owner = array.base if type(array.base) is type(array) else array
-                return blocks.write_or_reuse(owner, address, size)
-            return self._memory.write(address, size)
-        if self._folder is None:
-            parent = os.path.abspath(os.path.expanduser(self._parent or tempfile.gettempdir()))
-            os.makedirs(parent, exist_ok=True)
-            self._folder = tempfile.mkdtemp(prefix="mpnb-joblib-", dir=parent)
-            janitor.watch(glob.escape(self._folder))
-        descriptor, path = tempfile.mkstemp(dir=self._folder)
-        with open(descriptor, "wb") as file:
-            file.write(arrays.as_buffer(array))
-        return path, 0
+    def _file_for(self, array: ndarray, order: Any) -> _File:
+        """It is kept for later calls, unless the user has said where, or tasks may write to it."""
+        key, kept = id(array), blocks.argument_files
+        is_kept = not (self._parent or self._mode in _SHARED_MODES)
+        whole = sys.modules["numpy"].asarray(array, order=order)
+        file = kept.pop(key, None) if is_kept else None
+        if file is None or not file.holds(whole):
+            file = _File(whole, self._parent)
+        tables = self._written, kept
+        file.watch = weakref.ref(array, lambda _: [table.pop(key, None) for table in tables])
+        if is_kept and _has_room_for(array.nbytes):
+            kept[key] = file
+        return file
 
     def release(self) -> None:
         self._written.clear()
-        if self._folder:
-            shutil.rmtree(self._folder, ignore_errors=True)
-            if not os.path.exists(self._folder):  # Windows keeps a file that a task still maps.
-                janitor.forget(glob.escape(self._folder))
-            self._folder = None
+        self._in_use.clear()
 
 
 def _map(
-    source: Handle | str,
-    offset: int,
-    size: int,
-    shape: tuple[int, ...],
-    dtype: Any,
-    order: Any,
-    mode: str | None,
+    path: str, offset: int, shape: tuple[int, ...], dtype: Any, order: Any, mode: str | None
 ) -> Any:
     """Not made by `numpy.memmap`, or a result would refer to a file that is about to go."""
     import numpy
 
-    if isinstance(source, str):
-        access = mmap.ACCESS_WRITE if mode in _SHARED_MODES else mmap.ACCESS_COPY
-        with open(source, "r+b") as file:
-            buffer = mmap.mmap(file.fileno(), size, access=access)
-    else:
-        buffer = map_memory(source, size, offset=offset, private=True)
-    array: Any = numpy.ndarray(shape, dtype, buffer, order=order)
+    access = mmap.ACCESS_WRITE if mode in _SHARED_MODES else mmap.ACCESS_COPY
+    with open(path, "r+b") as file:
+        buffer = mmap.mmap(file.fileno(), 0, access=access)
+    array: Any = numpy.ndarray(shape, dtype, buffer, offset, order=order)
     if mode is None:
         return array
     array.flags.writeable = mode not in _READ_ONLY_MODES
     array = array.view(numpy.memmap)
-    array._mmap, array.offset, array.mode = buffer, 0, mode
-    array.filename = source if isinstance(source, str) else None
+    array._mmap, array.filename, array.offset, array.mode = buffer, path, offset, mode
     return array

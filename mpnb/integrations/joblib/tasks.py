@@ -17,7 +17,7 @@ from mpnb.serialize import arrays, reducers
 from mpnb.serialize.base_pickler import BasePickler
 from mpnb.serialize.calls import Reduction
 from mpnb.state import settings
-from mpnb.state.modules.updates import Update
+from mpnb.state.modules.updates import Update, Values
 from mpnb.state.payloads import Relay, TaskPickler
 from mpnb.state.receiver import Manifest, receiver
 from mpnb.workers import start
@@ -95,7 +95,7 @@ class _Batches:
     @contextlib.contextmanager
     def around(self, manifest: Manifest | None) -> Iterator[Manifest | None]:
         self._manifest, self.nested = manifest or self._manifest, None
-        with receiver.for_one_task(lambda root: type(root) is Update), self._undo:
+        with receiver.for_one_task(lambda root: type(root) in (Update, Values)), self._undo:
             yield self._manifest
 
 

@@ -8,23 +8,27 @@ import os
 import sys
 import threading
 import time
+import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from mpnb.base import threads
 from mpnb.base.options import options
+from mpnb.base.patching import Stock
 from mpnb.integrations.joblib import tasks
 from mpnb.pools.jobs import Job
 from mpnb.pools.protocol import Initializer
 from mpnb.pools.scheduler import Scheduler
 from mpnb.pools.task_queue import OPEN, fallback_hooks
+from mpnb.system import machine
 from mpnb.workers import start
 from mpnb.workers.group import Group
-from mpnb.workers.worker import end_all
+from mpnb.workers.worker import Worker, end_all
 
-# Each call that finds a module or a setting changed adds a step, and every batch lists them all.
+# Each call that finds a setting changed adds a step, and every batch lists them all.
 _MOST_STEPS = 200
 _PATIENCE = 0.25
+_LEAK_BYTES, _LEAK_CHECK_SECONDS = 300_000_000, 1.0  # As loky's.
 
 
 class Wanted(NamedTuple):
@@ -37,6 +41,11 @@ class Wanted(NamedTuple):
         """Workers that differ in this cannot serve. They read the settings only as they start."""
         given = self.initializer, list(map(id, self.arguments))
         return self.size, self.variables, given, repr(options)
+
+
+class _Size(NamedTuple):
+    first: float  # Bytes, after its first task.
+    read_at: float
 
 
 class _Scheduler(Scheduler):
@@ -52,6 +61,7 @@ class Workers:
         self.key = wanted.key()
         # loky never forks, so code that runs on it need not be safe to fork.
         self._group = Group("executor", wanted.size, "spawn", "joblib")
+        self._group.follows_pickle = True
         arguments = os.getpid(), wanted.variables, wanted.initializer, *wanted.arguments
         self.scheduler = _Scheduler(
             self._group,
@@ -59,7 +69,8 @@ class Workers:
             Initializer(tasks.initialize, arguments),
             None,
         )
-        self.scheduler.variables = wanted.variables
+        self.scheduler.variables, self.scheduler.is_spent = wanted.variables, self._has_leaked
+        self._sizes: weakref.WeakKeyDictionary[Worker, _Size] = weakref.WeakKeyDictionary()
         self._calls = 0
         self._idle_until = float("inf")
         # multiprocessing waits for its children at exit, after it has run these.
@@ -70,6 +81,22 @@ class Workers:
         if self.scheduler.state != OPEN:
             return False
         return not self.scheduler.dispatchers or len(self._group.sender.steps) < _MOST_STEPS
+
+    def _has_leaked(self, worker: Worker) -> bool:
+        """As under loky, a worker is replaced once it has grown much since its first task."""
+        now, size = time.monotonic(), self._sizes.get(worker)
+        if size and now < size.read_at + _LEAK_CHECK_SECONDS:
+            return False
+        used = machine.footprint(worker.pid).resident
+        self._sizes[worker] = _Size(size.first if size else used, now)
+        return size is not None and used > size.first + _LEAK_BYTES
+
+    def end(self) -> None:
+        """End the processes themselves, even those that could be used again, to free their memory."""
+        running = [dispatcher.worker for dispatcher in self.scheduler.dispatchers]
+        if not self._calls:
+            end_all(filter(None, running), "terminate")
+            self._close()
 
     def prepare(self) -> None:
         """For a call, which takes the globals as they are now."""
@@ -141,6 +168,16 @@ def dismiss() -> None:
     with _changed:
         _current.clear()
         _changed.notify_all()
+
+
+def shut_down(stock: Stock, *args: Any, **kwargs: Any) -> None:
+    """`get_reusable_executor().shutdown()` is how people end joblib's workers."""
+    stock(*args, **kwargs)
+    with _changed:
+        ending = list(_current)
+        dismiss()
+    for workers in ending:
+        workers.end()
 
 
 def _after_fork() -> None:

@@ -108,7 +108,7 @@ def find_or_pack(root: Any, are_free: AskById, are_any_known: AskById) -> Packed
         survey = contents.survey(root)
         if not survey or survey.count < _WORTH_KEEPING or not are_free(survey.places):
             return None
-        if any(map(are_any_known, survey.tuples)):
+        if survey.has_sets_of_text or any(map(are_any_known, survey.tuples)):
             return None
         if packed := _pack(root, survey):
             _packed[id(root)] = packed

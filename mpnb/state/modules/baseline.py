@@ -1,251 +1,182 @@
-"""Each package as its import left it, and which of its objects have changed since."""
+"""Each module as its import left it, and what has changed in it since.
+
+As an import ends, its modules are walked. Each object that the walk meets first is *placed*: its
+holder is noted, so that the way to it from its module is known. What each placed object holds is
+kept as its *original*. A change is a slot that no longer holds its original, judged by identity.
+
+Looking must be harmless. So arrays, tensors and frames are held weakly and not read, and whatever
+else is large is let go of, by `release`, once its module has let go of it.
+"""
 
 from __future__ import annotations
 
 import collections
 import contextlib
 import ctypes
-import enum
+import functools
 import gc
-import importlib
+import io
 import os
 import sys
 import threading
-from collections.abc import Callable, Container, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from importlib.machinery import EXTENSION_SUFFIXES
 from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 from mpnb.namespace import identity, ownership
 from mpnb.serialize import paths
-from mpnb.serialize.base_pickler import BasePickler
-from mpnb.serialize.calls import Reduction
-from mpnb.state import imports
-from mpnb.state.modules import buffers, changes, exclusions, facets, likeness
-from mpnb.state.modules.batches import Batch, Batches, Summary
-from mpnb.state.modules.changes import Change
-from mpnb.state.modules.facets import (
-    CLASS_ATTRIBUTES,
-    FUNCTION,
-    VARIABLES,
-    Contents,
-    Facet,
-    module_dict,
-)
+from mpnb.state.modules import changes, exclusions, facets, native_state
+from mpnb.state.modules.batches import Batch
+from mpnb.state.modules.changes import UNKNOWN, Change, Weak
+from mpnb.state.modules.facets import CLASS_ATTRIBUTES, VARIABLES, Contents, Facet, module_dict
 
-_BATCH, _MODULES_IN_A_BATCH = 128, 16
-# Past this many objects in a module, an installed package's tables are watched only at the top.
-_OBJECTS_PER_MODULE = 1000
-_OBJECTS_PER_OWN_MODULE = 50_000
-_TABLE = 64  # Of a longer collection in a native package, the entries are not looked into.
+LONG = 10_000  # The entries of a longer container are not looked into.
+_BATCH, _MODULES_IN_A_BATCH = 256, 32
+_OBJECTS_PER_MODULE, _OBJECTS_PER_OWN_MODULE = 1000, 20_000
+_TABLE = 64  # Nor, in a native package, are those of a container this long.
+_LONG_TEXT = 1 << 16
 _SHARED_LIBRARIES = {id(getattr(ctypes, name, None)) for name in ("CDLL", "PyDLL", "WinDLL")}
-_UNPLACED = paths.ATOMS | {ModuleType, frozenset, range, type(...)}
-_UNPLACED_IF_INSTALLED = _UNPLACED | {
-    BuiltinFunctionType,
-    CodeType,
+_CONSTANTS = {
+    *paths.ATOMS, frozenset, range, type(...), CodeType, BuiltinFunctionType,
     *map(type, [str.join, str.__add__, int.real, slice.start]),
-}
-_FUNCTIONS = _UNPLACED_IF_INSTALLED | {FunctionType, property, staticmethod, classmethod}
+}  # fmt: skip
+_METHODS = {FunctionType, property, staticmethod, classmethod}
+# By id, since a metaclass may have no hash.
+_UNPLACED = frozenset(map(id, [*_CONSTANTS, ModuleType]))
+_UNPLACED_IN_A_CLASS = _UNPLACED | frozenset(map(id, _METHODS))
+_ATOMS = frozenset(map(id, paths.ATOMS))
+_SIZED_CONSTANTS = frozenset(map(id, [str, bytes, tuple, frozenset]))
+_FILE: Any = io.IOBase.__base__  # The real base class: checking against the abstract one is slow.
+
+Part = tuple[int, Facet]  # An object's id, and one of its facets.
 
 
-class Address(NamedTuple):
-    """The way to an object in a fresh import."""
+class Place(NamedTuple):
+    """A slot that an import filled."""
 
-    module: str
-    steps: tuple[tuple[Facet, Any], ...] = ()
-    after: tuple[str, ...] = ()  # Other imports that it takes.
-    likenesses: tuple[tuple[int, likeness.Likeness], ...] = ()  # For the steps that index a list.
+    owner: Any  # None for a module, whose key is its name.
+    facet: Facet
+    key: Any
 
-    def __str__(self) -> str:
-        return self.module + "".join(facet.text(key) for facet, key in self.steps)
 
-    def then(self, facet: Facet, key: object) -> Address:
-        return self._replace(steps=(*self.steps, (facet, key)))
+class Effect(NamedTuple):
+    """What the import of one module did to an object of another."""
+
+    maker: str
+    owner: Any
+    facet: Facet
+    keys: list[Any]
 
 
 class Package:
     def __init__(self, name: str, *, is_own: bool) -> None:
         self.name, self.is_own = name, is_own
         self.is_native = False
-        self.is_late = False  # It may have changed between its import and its baseline.
         self.modules: dict[str, tuple[ModuleType, object]] = {}  # With each one's spec.
+        self.late: set[str] = set()  # Modules that may have changed before their baseline.
+        self.version = 0  # Goes up when one of its modules is run again.
+        self.corrections = 0  # Goes up when a worker's import shows that the baseline differs.
+        self.compared: set[str] = set()  # Modules that have been compared with a fresh import.
+        self.with_data: set[str] = set()  # Modules that have floats, small arrays or generators.
+        self.size = 0  # How many objects are watched.
+        self.batches: list[Batch] = []  # Of objects that have never changed.
+        self.singles: dict[Part, Any] = {}  # The others, which are read one by one.
+        self.data: dict[int, str] = {}  # Ids of what is not watched, each with its module.
+        self.random: dict[int, str] = {}  # Likewise, of random generators.
+        self.effects: list[Effect] = []  # Of imports by the user's own modules.
         # What its functions imported when they ran, with the names that those functions use.
         self.lazy_imports: dict[str, set[str]] = {}
-        self.changed: dict[tuple[int, Facet], Any] = {}
-        self.calm: Batches = ()  # They have never changed.
-        self.restless: list[Batch] = []
-        self.unmarked: dict[Facet, list[Any]] = collections.defaultdict(list)
-
-    def seal(self) -> None:
-        """Mark what is newly watched. It must be as its original is."""
-        while self.unmarked:
-            facet, owners = self.unmarked.popitem()
-            size = _MODULES_IN_A_BATCH if facet is VARIABLES else _BATCH
-            starts = range(0, len(owners), size)
-            self.calm += tuple(Batch(facet, owners[start : start + size]) for start in starts)
-
-    def poll(self, unchanged: Container[int] = ()) -> list[tuple[Any, Facet]]:
-        """Its objects that have been seen to change. They are read in full from then on.
-
-        `unchanged` is from `survey`.
-        """
-        for index, batch in enumerate(self.restless):
-            if not batch.is_unchanged():
-                self.restless[index] = self._look_into(batch)
-        for batch in () if id(self.calm) in unchanged else self.calm:
-            if not batch.is_unchanged():
-                self.restless.append(self._look_into(batch))
-                self.calm = tuple(other for other in self.calm if other is not batch)
-        return [(owner, facet) for (_, facet), owner in list(self.changed.items())]
-
-    def _look_into(self, batch: Batch) -> Batch:
-        # Marked before they are read, so that a change in between shows the next time.
-        fresh = Batch(facet := batch.facet, batch.owners)
-        unchanged = (o for o in batch.owners if (id(o), facet) not in self.changed)
-        self.changed |= {(id(o), facet): o for o in unchanged if differences(o, facet)}
-        return fresh
-
-    def unwatch(self, ids: set[int]) -> None:
-        def without(batches: Iterable[Batch]) -> Iterator[Batch]:
-            for batch in batches:
-                if owners := [owner for owner in batch.owners if id(owner) not in ids]:
-                    yield Batch(batch.facet, owners)
-
-        self.poll()
-        self.changed = {key: owner for key, owner in self.changed.items() if key[0] not in ids}
-        self.calm, self.restless = tuple(without(self.calm)), list(without(self.restless))
-        if not self.is_own:
-            _summary.clear()  # It would keep them alive.
 
 
-class Place(NamedTuple):
-    package: Package
-    owner: Any  # None for a module, whose key is its name.
-    facet: Facet
-    key: Any
+class _Heavy(NamedTuple):
+    """A slot through which the baseline holds something large, or something with a finalizer."""
+
+    place: Place
+    value: Any
+    length: int = 0
 
 
 lock = threading.RLock()
 packages: dict[str, Package] = {}
-_places: dict[int, tuple[Package, Any, Facet, Any]] = {}
-_placed: dict[int, Any] = {}  # Kept alive, or a new object could be given the id of one.
-_originals: dict[Facet, dict[int, Contents]] = collections.defaultdict(dict)
-_made_by_imports: dict[int, list[str]] = {}  # Other than their own modules'.
-_remembered: list[Any] = []
-_summary = Summary()
+files: list[Weak] = []  # That imports opened.
+_placed: dict[int, tuple[Any, Any]] = {}  # Each with its holder, or a module with its name.
+_originals: dict[Facet, dict[int, Batch | Contents]] = collections.defaultdict(dict)
+_made_by_imports: dict[int, tuple[str, ...]] = {}  # Other than their own modules'.
+_heavy: dict[int, _Heavy] = {}
 
-
-def survey() -> set[int]:
-    """Spares the polls that follow most of their work. Call with `lock` held."""
-    return _summary.unchanged([package.calm for package in packages.values() if not package.is_own])
-
-
-def place_of(value: object) -> Place | None:
-    found = _places.get(id(value))
-    return Place(*found) if found else None
-
-
-is_placed = _places.__contains__  # By id.
+is_placed = _placed.__contains__  # By id.
 
 
 def places_any(ids: dict[int, Any]) -> bool:
-    return not ids.keys().isdisjoint(_places.keys())
+    return not ids.keys().isdisjoint(_placed.keys())
+
+
+def own_packages() -> list[Package]:
+    return [package for package in list(packages.values()) if package.is_own]
+
+
+def strong(value: Any) -> Any:
+    """What a slot of an original holds."""
+    if type(value) is not Weak:
+        return value
+    return UNKNOWN if (found := value()) is None else found
+
+
+def placed(key: int) -> Any:
+    return strong(_placed.get(key, (UNKNOWN,))[0])
+
+
+def holder_of(value: object) -> Any:
+    return _placed.get(id(value), (None, None))[1]
+
+
+def made_by_imports(value: object) -> tuple[str, ...]:
+    return _made_by_imports.get(id(value), ())
 
 
 def original(owner: Any, facet: Facet) -> Contents | None:
-    return _originals[facet].get(id(owner))
+    if facet.is_fixed:
+        return facet.read(owner) if id(owner) in _placed else None
+    found = _originals[facet].get(id(owner))
+    return found.contents_of(owner) if isinstance(found, Batch) else found
 
 
-def remember(owner: Any, facet: Facet) -> None:
-    """Before a worker overwrites it, so that addresses still lead where they did."""
-    if id(owner) not in _originals[facet]:
-        _originals[facet][id(owner)] = facet.read(owner)
-        _remembered.append(owner)
+def watched_facets(owner: object) -> list[Facet]:
+    found = [facet for facet, owners in list(_originals.items()) if id(owner) in owners]
+    return found + [facet for facet in facets_of(owner) if facet.is_fixed]
 
 
-def differences(owner: Any, facet: Facet) -> list[Change]:
-    return changes.between(owner, facet, _originals[facet][id(owner)], facet.read(owner))
-
-
-def changes_in(package: Package) -> list[Change]:
-    with lock:
-        return [change for owner, facet in package.poll() for change in differences(owner, facet)]
-
-
-def lineage(value: object) -> Iterator[Place]:
-    """Its place, its owner's, and so on up to its module's."""
-    while value is not None and (place := place_of(value)):
-        yield place
-        value = place.owner
-
-
-def is_portable(key: Any) -> bool:
-    """Whether another process can look it up in a dict that it made for itself."""
-    kind = type(key)
-    if kind is tuple:
-        return all(map(is_portable, key))
-    if issubclass(kind, enum.Enum):
-        return identity.is_importable(kind)
-    return kind in paths.ATOMS or (identity.is_definition(key) and identity.is_importable(key))
-
-
-def address_of(value: object) -> Address | None:
-    line = list(lineage(value))
-    if not line or line[-1].owner is not None or not all(is_portable(p.key) for p in line):
+def place_of(value: object) -> Place | None:
+    if (holder := holder_of(value)) is None:
         return None
-    steps = tuple((place.facet, place.key) for place in line[-2::-1])
-    on_the_way = [value, *(place.owner for place in line)]
-    after = (name for part in on_the_way for name in _made_by_imports.get(id(part), ()))
-    likenesses = tuple(
-        (len(steps) - 1 - n, likeness.of(element, len(elements), original))
-        for n, (element, place) in enumerate(zip(on_the_way, line[:-1], strict=False))
-        if not place.package.is_own
-        if isinstance(elements := original(place.owner, place.facet), list)
-    )
-    return Address(line[-1].key, steps, tuple(dict.fromkeys(after)), likenesses)
-
-
-def resolve(address: Address, kind: str | None = None) -> Any:
-    """What this worker's import made there, whatever has been put there since."""
-    value: Any = importlib.import_module(address.module)
-    for name in address.after:
-        imports.import_quietly(name)
-    likenesses = dict(address.likenesses)
-    try:
-        for n, (facet, key) in enumerate(address.steps):
-            before = original(value, facet)
-            if n in likenesses:
-                is_current = before is None or (address.after and key >= len(before))
-                elements: Any = facet.read(value) if is_current else before
-                value = likeness.find(elements, key, likenesses[n], original)
-            elif before is None or (address.after and key not in dict(facets.slots_of(before))):
-                value = facet.get(value, key)
-            else:
-                value = before[key]
-    except (LookupError, TypeError, AttributeError, ValueError):
-        raise LookupError(f"a fresh import makes no {address}") from None
-    if kind is not None and type(value).__name__ != kind:
-        raise LookupError(f"a fresh import makes another kind of {address}")
-    return value
-
-
-def reduce_replaced(_pickler: BasePickler, value: object) -> Reduction:
-    """A built-in or a class that has been replaced in its module, and that a wrapper calls."""
-    address = _address_of_replaced(value)
-    return (resolve, (address,)) if address else NotImplemented
-
-
-def _address_of_replaced(value: Any) -> Address | None:
-    name, key = getattr(value, "__module__", None), value.__qualname__
-    module = sys.modules.get(name) if type(name) is str else None
-    if not issubclass(type(module), ModuleType) or module_dict(module).get(key) is value:
-        return None
-    before: Any = original(module, VARIABLES) or {}
-    if before.get(key) is value or (
-        before.get(key) is changes.UNKNOWN and type(value) is type(len)
-    ):
-        return Address(str(name)).then(VARIABLES, key)
+    if type(holder) is str:
+        return Place(None, VARIABLES, holder)
+    for facet in watched_facets(holder):
+        for key, part in facets.slots_of(original(holder, facet) or ()):  # type: ignore[arg-type]
+            if part is value or (type(part) is Weak and part() is value):
+                return Place(holder, facet, key)
     return None
+
+
+def lineage(value: object) -> list[Place]:
+    """Its place, its holder's, and so on up to its module's."""
+    line = []
+    while value is not None and (place := place_of(value)):
+        line.append(place)
+        value = place.owner
+    return line
+
+
+def module_of(value: object) -> str:
+    """The name of the module under which it is placed."""
+    while (value := holder_of(value)) is not None and type(value) is not str:
+        pass
+    return value or ""
+
+
+def package_holding(value: object) -> Package | None:
+    return packages.get(exclusions.package_of(module_of(value)))
 
 
 def facets_of(value: object) -> tuple[Facet, ...]:
@@ -257,75 +188,251 @@ def facets_of(value: object) -> tuple[Facet, ...]:
 
 @facets.per_type
 def _facets_of_instances(kind: type) -> tuple[Facet, ...]:
-    if exclusions.is_machinery(kind):
+    if exclusions.is_machinery(kind) or native_state.is_data_type(kind):
         return ()
-    return (*facets.of_instances(kind), *buffers.of_instances(kind))
+    return (*facets.of_instances(kind), *native_state.of_instances(kind))
 
 
-def _belongs_elsewhere(definition: object, package: Package) -> bool:
-    if (
-        type(definition) is FunctionType
-        and definition.__globals__.get("__name__") in package.modules
-    ):
+# What has changed.
+
+
+def differences(owner: Any, facet: Facet) -> list[Change]:
+    before = original(owner, facet)
+    return [] if before is None else changes.between(owner, facet, before, facet.read(owner))
+
+
+def _keep(package: Package, facet: Facet, owners: list[Any], contents: list[Contents]) -> None:
+    size = _MODULES_IN_A_BATCH if facet is VARIABLES else _BATCH
+    for start in range(0, len(owners), size):
+        batch = Batch(facet, owners[start : start + size], contents[start : start + size])
+        package.batches.append(batch)
+        _originals[facet].update(dict.fromkeys(map(id, batch.owners), batch))
+
+
+def _keep_single(package: Package, owner: Any, facet: Facet, contents: Contents) -> None:
+    package.singles[id(owner), facet], _originals[facet][id(owner)] = owner, contents
+
+
+def _split(package: Package, batch: Batch, *, gone: Iterable[int] = ()) -> None:
+    """Take out of a batch the objects that have changed, and those that are `gone`."""
+    facet, owners, contents = batch.facet, [], []
+    for owner, before in batch.items():
+        if id(owner) in gone or _originals[facet].get(id(owner)) is not batch:
+            continue
+        if _holds(facet.read(owner), before):
+            owners.append(owner)
+            contents.append(before)
+        else:
+            _keep_single(package, owner, facet, before)
+    _keep(package, facet, owners, contents)
+    package.batches.remove(batch)
+
+
+def _holds(now: Any, before: Any) -> bool:
+    if len(now) != len(before) or not all(map(changes.same, before, now)):
+        return False
+    return type(now) is list or all(map(changes.same, before.values(), now.values()))
+
+
+def poll(package: Package) -> list[tuple[Any, Facet]]:
+    """Its objects that may have changed. Call with `lock` held."""
+    for batch in [batch for batch in package.batches if not batch.is_unchanged()]:
+        _split(package, batch)
+    return [(owner, facet) for (_, facet), owner in list(package.singles.items())]
+
+
+def changes_in(package: Package) -> list[Change]:
+    with lock:
+        return [change for owner, facet in poll(package) for change in differences(owner, facet)]
+
+
+# Taking the baseline.
+
+
+def _belongs_elsewhere(definition: Any, package: Package) -> bool:
+    is_function = type(definition) is FunctionType
+    if is_function and definition.__globals__.get("__name__") in package.modules:
         return False
     home = exclusions.home_of(definition)
     if home == package.name:
         return False
     if home == "__main__" or home in exclusions.KERNEL_PACKAGES:
         return True
-    if type(definition) is FunctionType:  # A library's decorator may have made it for this package.
+    if is_function:  # A library's decorator may have made it for this package.
         return exclusions.package_of(definition.__module__) != package.name
     return home in sys.modules and not (package.is_own and not identity.is_importable(definition))
 
 
-def _place(package: Package, owner: Any, facet: Facet, slots: Iterable[Any]) -> list[Any]:
-    """Give a place to each value that has none yet, and return those."""
-    in_class, found, new = facet is CLASS_ATTRIBUTES, _places, []
-    skipped = _UNPLACED
-    if not package.is_own:
-        is_shallow = in_class or package.name in exclusions.PROCESS_PACKAGES
-        skipped = _FUNCTIONS if is_shallow else _UNPLACED_IF_INSTALLED
-    for key, value in slots:
-        try:
-            if (kind := type(value)) in skipped or id(value) in found:
+class _Walk:
+    """Places what some objects of one package hold, and keeps their originals."""
+
+    def __init__(self, package: Package) -> None:
+        self.package, self._module = package, ""
+        self._is_shallow = package.name in exclusions.PROCESS_PACKAGES
+        self._is_thorough = package.is_own or not (package.is_native or self._is_shallow)
+        self._limit = _OBJECTS_PER_OWN_MODULE if package.is_own else _OBJECTS_PER_MODULE
+        self._owners: dict[Facet, list[Any]] = collections.defaultdict(list)
+        self._contents: dict[Facet, list[Contents]] = collections.defaultdict(list)
+        self._heavy: list[Any] = []
+        self._weakened: Contents | None = None  # The last that was given a weak reference.
+
+    def place(self, owner: Any, facet: Facet, contents: Any, keys: Any = None) -> list[Any]:
+        """Returns the values that had no place yet. Data among them becomes weak in `contents`."""
+        package, new, in_class = self.package, [], facet is CLASS_ATTRIBUTES
+        # `%autoreload` changes methods in place. In a library, they are most of its objects.
+        skips_methods = (in_class and not package.is_own) or self._is_shallow
+        skipped = _UNPLACED_IN_A_CLASS if skips_methods else _UNPLACED
+        slots = facets.slots_of(contents) if keys is None else ((k, contents[k]) for k in keys)
+        for key, value in slots:
+            kind = type(value)
+            if id(kind) in skipped:
                 continue
-            if kind is tuple and paths.ATOMS.issuperset(map(type, value)):
+            if id(value) in _placed:
+                self._weaken(contents, value, key)
                 continue
-        except TypeError:  # Its metaclass has no hash, so pickle refuses it too.
-            continue
-        if kind is FunctionType or issubclass(kind, type):
-            if _belongs_elsewhere(value, package):
+            if facet.is_named and (
+                key in facet.machinery or (in_class and facets.describes_class(key, value))
+            ):
                 continue
-        elif issubclass(kind, ModuleType) or value is changes.UNKNOWN:
-            continue
-        if not (in_class and facets.describes_class(key, value)):
-            found[id(value)], _placed[id(value)] = (package, owner, facet, key), value
+            if kind is tuple:
+                if _ATOMS.issuperset(map(id, map(type, value))):
+                    continue
+            elif kind is FunctionType or issubclass(kind, type):
+                if _belongs_elsewhere(value, package):
+                    continue
+            elif issubclass(kind, ModuleType) or kind is Weak or value is UNKNOWN:
+                continue
+            elif native_state.is_data_type(kind):
+                self._place_data(value, owner)
+                self._weaken(contents, value, key)
+                continue
+            _placed[id(value)] = value, owner
             new.append(value)
-    return new
+        return new
 
+    def _weaken(self, contents: Any, value: object, key: object) -> None:
+        if type(weak := _placed[id(value)][0]) is Weak:
+            contents[key], self._weakened = weak, contents
 
-def record(package: Package, waiting: list[Any]) -> None:
-    """Keep a copy of what these placed objects hold, and of what that holds in turn."""
-    limit = _OBJECTS_PER_OWN_MODULE if package.is_own else _OBJECTS_PER_MODULE
-    is_thorough = package.is_own or not (
-        package.is_native or package.name in exclusions.PROCESS_PACKAGES
-    )
-    for owner in waiting:
-        for facet in () if owner is exclusions.FINALIZERS else facets_of(owner):
-            try:
-                contents = facet.read(owner)
-            except Exception:  # A half-made object, or one that another thread is changing.
+    def _place_data(self, value: Any, owner: Any) -> None:
+        key, is_foreign = id(value), native_state.is_foreign_memory(value)
+        if not is_foreign and native_state.is_watchable(value):
+            _placed[key] = value, owner
+            if type(owner) is ModuleType:
+                self.package.with_data.add(self._module)
+            self._add(value, native_state.BYTES, native_state.BYTES.read(value))
+            return
+        tables = _placed, self.package.data, _made_by_imports
+        can_be_weak = type(value).__weakrefoffset__
+        _placed[key] = Weak(value, functools.partial(_pop, tables, key)) if can_be_weak else value, owner
+        if not is_foreign:
+            self.package.data[key] = self._module
+        self._heavy.append(owner if can_be_weak else value)
+
+    def _add(self, owner: Any, facet: Facet, contents: Contents) -> None:
+        self._owners[facet].append(owner)
+        self._contents[facet].append(contents)
+
+    def visit(self, module: str, waiting: list[Any]) -> None:
+        self._module, package = module, self.package
+        for count, owner in enumerate(waiting):
+            kind = type(owner)
+            if kind is not FunctionType:
+                self._note_resources(owner, kind)
+            if count > self._limit and package.is_own and _is_container(owner):
+                self._note_data(owner)
                 continue
-            if _originals[facet].setdefault(id(owner), contents) is not contents:
-                package.changed[id(owner), facet] = owner  # A worker has been given its changes.
-                contents = _originals[facet][id(owner)]
-            if not facet.is_fixed:
-                package.unmarked[facet].append(owner)
-            if not is_thorough and facet is FUNCTION and "__wrapped__" in contents:
-                break  # Most of a large library's objects are inside its decorators.
-            if len(waiting) < limit and (is_thorough or facet.is_named or len(contents) < _TABLE):
-                slots = contents.items() if type(contents) is dict else enumerate(contents)
-                waiting += _place(package, owner, facet, slots)
+            for facet in () if owner is exclusions.FINALIZERS else facets_of(owner):
+                try:
+                    contents = facet.read(owner)
+                except Exception:  # A half-made object, or one that another thread is changing.
+                    continue
+                if len(contents) >= LONG and not facet.is_named:
+                    self._visit_long(owner, facet, contents)
+                    continue
+                is_open = self._is_thorough or (
+                    (facet.is_named or len(contents) < _TABLE) and not _is_decorator(owner)
+                )
+                if contents and is_open and (len(waiting) < self._limit or package.is_own):
+                    waiting += self.place(owner, facet, contents)
+                    if contents is self._weakened:
+                        self._keep_weakly(owner, facet, contents)
+                        continue
+                if type(facet) is native_state.Generator:
+                    package.random[id(owner)] = module
+                    package.with_data.add(module)
+                if not facet.is_fixed:
+                    self._add(owner, facet, contents)
+            if package.is_own and kind is not FunctionType:
+                self._visit_own(owner, kind)
+        package.size += len(waiting)
+
+    def _keep_weakly(self, owner: Any, facet: Facet, contents: Contents) -> None:
+        if not facet.is_fixed:
+            _keep_single(self.package, owner, facet, contents)
+
+    def _visit_own(self, owner: Any, kind: type) -> None:
+        if exclusions.home_of_class(kind) == self.package.name:
+            self._add(owner, facets.CLASS, facets.CLASS.read(owner))
+
+    def _note_resources(self, owner: Any, kind: type) -> None:
+        if issubclass(kind, ModuleType):
+            for name, value in list(module_dict(owner).items()) * self.package.is_own:
+                if id(type(value)) in _SIZED_CONSTANTS and len(value) >= _LONG_TEXT:
+                    _heavy[id(value)] = _Heavy(Place(owner, VARIABLES, name), value)
+        elif issubclass(kind, _FILE):
+            files.append(Weak(owner))
+        if self.package.is_own and not issubclass(kind, type | ModuleType) and _may_be_heavy(kind):
+            self._heavy.append(owner)
+
+    def _note_data(self, owner: object) -> None:
+        self.package.data[id(owner)] = self._module
+        self._heavy.append(owner)
+
+    def _visit_long(self, owner: Any, facet: Facet, contents: Any) -> None:
+        values = contents if type(contents) is list else contents.values()
+        kinds = set(map(id, map(type, values)))
+        if self.package.is_own and (id(float) in kinds or not kinds <= _ATOMS):
+            self._note_data(owner)
+            return
+        self._heavy.append(owner)
+        if not facet.is_fixed:
+            _keep(self.package, facet, [owner], [contents])
+
+    def finish(self) -> None:
+        for facet, owners in self._owners.items():
+            _keep(self.package, facet, owners, self._contents[facet])
+        for value in self._heavy:
+            _note_heavy(value)
+
+
+def _pop(tables: Iterable[dict[int, Any]], key: int, _reference: object) -> None:
+    for table in tables:
+        table.pop(key, None)
+
+
+def _is_container(value: object) -> bool:
+    return type(value) is list or type(value) is dict or type(value) is set
+
+
+def _is_decorator(owner: object) -> bool:
+    """Most of a large library's objects are inside these."""
+    return type(owner) is FunctionType and "__wrapped__" in vars(owner)
+
+
+@facets.per_type
+def _may_be_heavy(kind: type) -> bool:
+    has_finalizer = any("__del__" in facets.class_dict(base) for base in facets.bases_of(kind))
+    is_stock = exclusions.home_of_class(kind) in sys.stdlib_module_names
+    return has_finalizer or not (is_stock or facets.shows_all_its_state(kind))
+
+
+def _note_heavy(value: Any) -> None:
+    """Note every slot on the way to it."""
+    length = len(value) if _is_container(value) and len(value) >= LONG else 0
+    while id(value) not in _heavy and (place := place_of(value)) and place.owner is not None:
+        _heavy[id(value)] = _Heavy(place, value, length)
+        value, length = place.owner, 0
 
 
 def is_extension(value: object) -> bool:
@@ -334,47 +441,49 @@ def is_extension(value: object) -> bool:
     return type(file) is str and file.endswith(tuple(EXTENSION_SUFFIXES))
 
 
-def _has_native_code(module: ModuleType) -> bool:
-    """Itself, or as the Python face of another package's extension or of a shared library."""
-    values = list(module_dict(module).values())
-    if is_extension(module) or not _SHARED_LIBRARIES.isdisjoint(map(id, map(type, values))):
+def _has_native_code(module: ModuleType, kinds: set[int], package: Package) -> bool:
+    """Itself, or as the Python face of a shared library or of another package's extension."""
+    if is_extension(module) or not _SHARED_LIBRARIES.isdisjoint(kinds):
         return True
-    return any(
+    return not package.is_own and any(
         is_extension(value) and exclusions.package_of(value.__name__) not in sys.stdlib_module_names
-        for value in values
+        for value in list(module_dict(module).values())
         if type(value) is ModuleType
     )
-
-
-def _package_for(name: str) -> Package:
-    top = exclusions.package_of(name)
-    if top not in packages:
-        packages[top] = Package(top, is_own=ownership.is_users(name))
-    packages[top].is_own |= ownership.is_users(name)  # A namespace package has no file of its own.
-    return packages[top]
-
-
-def _set_aside(package: Package, name: str, module: ModuleType) -> None:
-    namespace = module_dict(module)
-    for key in exclusions.LEFT_ALONE.get(name, ()):
-        if key in namespace and type(namespace[key]) not in paths.ATOMS:
-            _places.setdefault(id(namespace[key]), (package, module, VARIABLES, key))
-            _placed[id(namespace[key])] = namespace[key]
 
 
 def _is_watchable(name: str, module: object) -> bool:
     return (
         issubclass(type(module), ModuleType)
         and exclusions.package_of(name) not in exclusions.KERNEL_PACKAGES
-        and id(module) not in _places
+        and id(module) not in _placed
         and "__notebook_names__" not in module_dict(module)
         and identity.is_importable_module(name)
     )
 
 
+def _enlist(name: str, module: ModuleType) -> Package:
+    top = exclusions.package_of(name)
+    package = packages.get(top) or packages.setdefault(top, Package(top, is_own=False))
+    package.is_own |= ownership.is_users(name)  # A namespace package has no file of its own.
+    if name in package.modules:
+        remove(package, {name})
+    namespace = module_dict(module)
+    package.modules[name], _placed[id(module)] = (module, namespace.get("__spec__")), (module, name)
+    for key in exclusions.LEFT_ALONE.get(name, ()):  # Placed, so that they are not walked.
+        if id(type(value := namespace.get(key))) not in _ATOMS:
+            _placed.setdefault(id(value), (value, module))
+    if top not in sys.stdlib_module_names:
+        kinds = set(map(id, map(type, list(namespace.values()))))
+        package.is_native = package.is_native or _has_native_code(module, kinds, package)
+        if id(float) in kinds:
+            package.with_data.add(name)
+    return package
+
+
 @contextlib.contextmanager
 def _uncollected() -> Iterator[None]:
-    """This makes many objects and no garbage."""
+    """A walk makes many objects and no garbage."""
     was_on = gc.isenabled()
     gc.disable()
     try:
@@ -384,151 +493,163 @@ def _uncollected() -> Iterator[None]:
             gc.enable()
 
 
-def add(names: Iterable[str], *, late: bool = False) -> None:
+def add(names: Iterable[str]) -> None:
     """Take the baseline of these modules, or of none. What two hold belongs to the first."""
     new: dict[str, Package] = {}
     with lock, _uncollected():
         try:
-            _add(names, new, late=late)
+            for name in names:
+                if _is_watchable(name, module := sys.modules.get(name)):
+                    new[name] = _enlist(name, module)  # type: ignore[arg-type]
+            walks = {package: _Walk(package) for package in new.values()}
+            for name, package in sorted(new.items(), key=lambda pair: pair[1].is_own):
+                walks[package].visit(name, [package.modules[name][0]])
+            for walk in walks.values():
+                walk.finish()
         except BaseException:
             for package in set(new.values()):
-                package.unmarked.clear()
                 remove(package, new.keys() & package.modules.keys())
             raise
 
 
-def _add(names: Iterable[str], new: dict[str, Package], *, late: bool) -> None:
-    for name in names:
-        if _is_watchable(name, module := sys.modules.get(name)):
-            assert module
-            package = new[name] = _package_for(name)
-            package.is_late |= late
-            package.modules[name] = module, module_dict(module).get("__spec__")
-            _places[id(module)] = package, None, VARIABLES, name
-            _set_aside(package, name, module)
-    for name, package in new.items():
-        if not (package.is_native or package.name in sys.stdlib_module_names):
-            package.is_native = _has_native_code(package.modules[name][0])
-    for name, package in sorted(new.items(), key=lambda pair: pair[1].is_own):
-        record(package, [package.modules[name][0]])
-    for package in set(new.values()):
-        package.seal()
-
-
-def absorb(package: Package, some: list[Change], name: str) -> None:
-    """Make what importing `name` did to one object a part of its baseline."""
-    owner, facet = some[0].owner, some[0].facet
+def _revise(package: Package, owner: Any, facet: Facet, contents: Contents) -> None:
     before = _originals[facet][id(owner)]
+    _keep_single(package, owner, facet, contents)
+    if isinstance(before, Batch):
+        _split(package, before)
+
+
+def absorb(package: Package, some: list[Change], maker: str) -> bool:
+    """Make what the import of `maker` did to one object a part of its original."""
+    owner, facet = some[0].owner, some[0].facet
+    if (before := original(owner, facet)) is None:
+        return False
     if isinstance(before, list) and changes.between(owner, facet, before, some[0].old):
-        return  # It had been changed already, and a list goes whole.
-    after = _originals[facet][id(owner)] = changes.applied(before, some)
-    new = (
-        facets.slots_of(after)
-        if isinstance(after, list)
-        else [(c.key, c.new) for c in some if c.new is not changes.ABSENT]
-    )
-    placed = _place(package, owner, facet, new)
-    for value in [*placed, *[owner] * isinstance(after, list)]:
-        _made_by_imports.setdefault(id(value), []).append(name)
-    record(package, placed)
-    if not differences(owner, facet):
-        del package.changed[id(owner), facet]
-    package.seal()
+        return False  # It had been changed already, and a list goes whole.
+    after = changes.applied(before, some)
+    keys = None if isinstance(after, list) else [c.key for c in some if c.new is not changes.ABSENT]
+    walk = _Walk(package)
+    new = walk.place(owner, facet, after, keys)
+    _revise(package, owner, facet, after)
+    for value in [*new, *[owner] * isinstance(after, list)]:
+        _made_by_imports[id(value)] = (*made_by_imports(value), maker)
+    walk.visit(module_of(owner), new)
+    walk.finish()
+    return True
 
 
-def all_places() -> list[tuple[Package, Any, Facet, Any]]:
-    """An owner comes before what it holds."""
-    return list(_places.values())
+# Forgetting.
 
 
-def _forget(gone: set[int]) -> None:
-    """These objects, and all that was placed under them, are not what a fresh import makes."""
-    for key, (_, owner, *_) in list(_places.items()):
-        if id(owner) in gone:
-            gone.add(key)
-    for package in {_places.pop(key)[0] for key in gone & _places.keys()}:
-        package.unwatch(gone)
-    tables: list[dict[int, Any]] = [*_originals.values(), _made_by_imports, _placed]
-    for table in tables:
-        for key in gone & table.keys():
-            del table[key]
+def _forget(package: Package, values: list[Any]) -> dict[int, Any]:
+    """These objects, and all that is placed under them, are not what a fresh import makes."""
+    gone = {id(value): value for value in values}
+    for owner in values:
+        for facet in watched_facets(owner):
+            for _, part in facets.slots_of(original(owner, facet) or []):
+                if holder_of(part := strong(part)) is owner and id(part) not in gone:
+                    gone[id(part)] = part
+                    values.append(part)
+    stale = {id(found): found for table in _originals.values() for key in gone if isinstance(found := table.get(key), Batch)}
+    for batch in stale.values():
+        _split(package, batch, gone=gone)
+    tables: list[dict[int, Any]] = [*_originals.values(), _placed, _made_by_imports, _heavy]
+    for key in gone:
+        _pop([*tables, package.data, package.random], key, None)
+    package.singles = {part: o for part, o in package.singles.items() if part[0] not in gone}
+    package.effects = [effect for effect in package.effects if id(effect.owner) not in gone]
+    return gone
 
 
-def correct(corrections: list[tuple[Any, Facet, Contents]]) -> list[Change]:
-    """Replace originals that were taken too late. Returns what they had missed."""
-    missed, gone = [], set()
-    for owner, facet, contents in corrections:
-        before = _originals[facet][id(owner)]
-        missed += changes.between(owner, facet, contents, before)
-        kept = dict(facets.slots_of(contents))
-        for key, value in facets.slots_of(before):
-            place = _places.get(id(value))
-            if place and place[1] is owner and place[3] is key and kept.get(key) is not value:
-                gone.add(id(value))
-        if facet.is_fixed:
-            continue
-        _originals[facet][id(owner)] = contents
-        _places[id(owner)][0].changed[id(owner), facet] = owner
-    if gone:
-        _forget(gone)
-    return missed
+def correct(owner: Any, facet: Facet, slots: dict[Any, Any]) -> dict[int, Any]:
+    """Say what a fresh import has in some slots: `ABSENT`, or `UNKNOWN` for something else.
+
+    Whatever they hold now is a change from then on. Returns the objects that lost their places.
+    """
+    package, before = package_holding(owner), original(owner, facet)
+    if package is None or before is None:
+        return {}
+    if facet.is_fixed:  # So it is the whole of it that differs.
+        place = place_of(owner)
+        return correct(place.owner, place.facet, {place.key: UNKNOWN}) if place else {}
+    after: Any = before.copy()
+    displaced = [strong(value) for key, value in facets.slots_of(before) if key in slots]
+    for key, value in slots.items():
+        if isinstance(after, list):
+            after[key : key + 1] = [UNKNOWN]
+        elif value is changes.ABSENT:
+            after.pop(key, None)
+        else:
+            after[key] = value
+    _revise(package, owner, facet, after)
+    kept = {id(strong(value)) for _, value in facets.slots_of(after)}
+    return _forget(package, [v for v in displaced if holder_of(v) is owner and id(v) not in kept])
 
 
-def _held_by(some: set[Package]) -> Iterator[tuple[Place, object]]:
-    """Each object that these packages' objects held, with the slot that held it."""
-    for facet, originals in list(_originals.items()):
-        for key, contents in list(originals.items()):
-            if (place := _places.get(key)) and (package := place[0]) in some:
-                owner = _placed[key] if key in _placed else package.modules[place[3]][0]
-                for name, value in facets.slots_of(contents):
-                    if type(value) not in paths.ATOMS:
-                        yield Place(package, owner, facet, name), value
+def holders_of(objects: dict[int, Any], among: Iterable[Package]) -> Iterator[tuple[Any, list[str]]]:
+    """The modules whose imports left any of these objects in their variables, with those names."""
+    for package in among if objects else ():
+        for module, _ in list(package.modules.values()):
+            variables: Any = original(module, VARIABLES) or {}
+            if names := [name for name, value in variables.items() if id(strong(value)) in objects]:
+                yield module, names
 
 
-def rehome(former: dict[int, Package], some: set[Package]) -> set[Package]:
-    """Give these objects, which have lost their places, to other packages that hold them."""
-    heirs = set()
-    for (package, owner, facet, key), value in _held_by(some) if former else ():
-        if former.get(id(value), package) is not package and (
-            placed := _place(package, owner, facet, [(key, value)])
-        ):
-            record(package, placed)
-            package.seal()
-            heirs.add(package)
-    return heirs
-
-
-def reclaim(some: set[Package], is_rebound: Callable[[Place], bool]) -> None:
-    """A late baseline takes whoever first holds an object for its maker. Undo the likely errors:
-    a name that was rebound to its sibling's value, and a holder as remote as `mock`'s patches."""
-    remote = {}
-    for slot, value in _held_by(some):
-        place = place_of(value)
-        if place and place.package is not slot.package and place.package.is_late:
-            theirs, ours = len([*lineage(place.owner)]), len([*lineage(slot.owner)])
-            if theirs > min(max(ours, 2), 3):
-                remote[id(value)] = place.package
-    if remote:
-        _forget(set(remote))
-        rehome(remote, some)
-    for slot, value in _held_by(some):
-        place = place_of(value)
-        if place and place.owner is slot.owner and is_rebound(place) and not is_rebound(slot):
-            _places[id(value)] = slot
-
-
-def tables() -> list[dict[int, Any]]:
-    """Its largest dicts. Their entries are replaced, and never changed."""
-    return [_places, _placed, *_originals.values()]
-
-
-def packages_by_id() -> dict[int, Package]:
-    return {key: place[0] for key, place in _places.items()}
+def rehome(objects: dict[int, Any], among: Iterable[Package]) -> None:
+    """Place these again, under other modules that hold them."""
+    for module, names in holders_of(objects, among):
+        if package := package_holding(module):
+            walk = _Walk(package)
+            walk.visit(module_of(module), walk.place(module, VARIABLES, original(module, VARIABLES), names))
+            walk.finish()
 
 
 def remove(package: Package, names: set[str]) -> None:
     """Forget modules that have been run again, or taken out of `sys.modules`."""
-    _forget({id(package.modules.pop(name)[0]) for name in names})
+    gone = _forget(package, [package.modules.pop(name)[0] for name in names])
+    package.late -= names
+    package.compared -= names
+    package.with_data -= names
+    package.version += 1
+    # A fresh import of these would get the new definitions, where they have kept the old.
+    stale = {key: value for key, value in gone.items() if not issubclass(type(value), ModuleType)}
+    for module, held in holders_of(stale, own_packages()):
+        correct(module, VARIABLES, dict.fromkeys(held, UNKNOWN))
+
+
+def _is_still_held(heavy: _Heavy) -> bool:
+    owner, facet, key = heavy.place
+    try:
+        return facet.get(owner, key) is heavy.value
+    except LookupError:
+        return False
+
+
+def release() -> None:
+    """Stop holding the large objects that their modules have replaced, deleted or emptied."""
+    with lock:
+        for key, heavy in list(_heavy.items()):
+            is_emptied = heavy.length and len(heavy.value) < heavy.length / 2
+            if key not in _heavy or (_is_still_held(heavy) and not is_emptied):
+                continue
+            others = list(holders_of({key: heavy.value}, own_packages()))
+            now = (module_dict(module).get(name) for module, names in others for name in names)
+            if is_emptied or not any(value is heavy.value for value in now):
+                del _heavy[key]
+                for module, names in others:
+                    correct(module, VARIABLES, dict.fromkeys(names, UNKNOWN))
+                correct(heavy.place.owner, heavy.place.facet, {heavy.place.key: UNKNOWN})
+
+
+def per_thread_parts() -> list[tuple[Any, Facet]]:
+    """The watched objects that read differently in each thread."""
+    some = facets.THREAD_LOCAL, facets.CONTEXT_VALUE
+    return [(placed(key), facet) for facet in some for key in list(_originals[facet])]
+
+
+def tables() -> list[dict[int, Any]]:
+    """Its largest dicts. Their entries are replaced, and never changed."""
+    return [_placed, *_originals.values()]
 
 
 if sys.platform != "win32":

@@ -1,63 +1,86 @@
-"""Objects that are checked for changes together, at the speed of C."""
+"""What many objects held at one moment, kept so that all can be checked at the speed of C."""
 
 from __future__ import annotations
 
-import collections
-from collections.abc import Iterable
+import gc
+import operator
+from collections.abc import Iterable, Iterator
+from itertools import chain, repeat
 from typing import Any
 
-from mpnb.base import log
-from mpnb.state.modules import marks
-from mpnb.state.modules.facets import Facet
+from mpnb.state.modules import changes
+from mpnb.state.modules.facets import Contents, Facet
 
-Batches = tuple["Batch", ...]
+
+def _are_identical(one: Iterable[object], other: Iterable[object]) -> bool:
+    return all(map(operator.is_, one, other))
+
+
+def _last_keys(tables: list[dict[Any, Any]]) -> Iterator[object]:
+    return map(next, map(reversed, tables), repeat(None))  # type: ignore[arg-type]
 
 
 class Batch:
-    def __init__(self, facet: Facet, owners: list[Any], mark: marks.Mark | None = None) -> None:
+    """One facet of some objects. Their slots lie end to end, as a dict for each would take twice
+    the memory. A batch never changes."""
+
+    def __init__(self, facet: Facet, owners: list[Any], contents: list[Any]) -> None:
         self.facet, self.owners = facet, owners
-        self.marker = facet.marker(owners)
-        self.mark = mark or self.marker()
+        self._is_list = type(contents[0]) is list
+        self._lengths = list(map(len, contents))
+        self._keys = () if self._is_list else tuple(chain.from_iterable(contents))
+        values = contents if self._is_list else map(dict.values, contents)
+        self._values = tuple(chain.from_iterable(values))
+        self._tables = list(map(facet.table, owners)) if facet.table else None
+        self._last_keys = tuple(_last_keys(contents)) if facet.is_named and facet.table else None
+        self._referents = gc.get_referents(*owners) if facet.shows_in_referents else None
+
+    def _between(self, start: int, end: int) -> Contents:
+        values = self._values[start:end]
+        return list(values) if self._is_list else dict(zip(self._keys[start:end], values, strict=True))
+
+    def contents_of(self, owner: object) -> Contents:
+        index = operator.indexOf(map(operator.is_, self.owners, repeat(owner)), True)
+        start = sum(self._lengths[:index])
+        return self._between(start, start + self._lengths[index])
+
+    def items(self) -> Iterator[tuple[Any, Contents]]:
+        """Each owner, with what it held."""
+        start = 0
+        for owner, length in zip(self.owners, self._lengths, strict=True):
+            yield owner, self._between(start, start + length)
+            start += length
 
     def is_unchanged(self) -> bool:
+        """False may also mean that something beside this facet has changed."""
         try:
-            return self.marker() == self.mark
+            return self._has_same_referents() and self._has_same_slots()
         except RuntimeError:  # Another thread is changing one.
             return False
 
+    def _has_same_referents(self) -> bool:
+        if self._referents is None:
+            return True
+        now = gc.get_referents(*self.owners)
+        return len(now) == len(self._referents) and _are_identical(now, self._referents)
 
-def _merged(batches: Iterable[Batch]) -> list[Batch]:
-    by_facet: dict[Facet, list[Batch]] = collections.defaultdict(list)
-    for batch in batches:
-        by_facet[batch.facet].append(batch)
-    return [
-        Batch(facet, [o for b in some for o in b.owners], marks.joined(b.mark for b in some))
-        for facet, some in by_facet.items()
-    ]
-
-
-class Summary:
-    """Hundreds of batches as one for each facet, which is several times quicker to check.
-
-    It is slow to make, so it is made only when the same batches are asked about again.
-    """
-
-    def __init__(self) -> None:
-        self.clear()
-
-    def clear(self) -> None:
-        self._asked: list[Batches] = []
-        self._covered: dict[int, Batches] = {}  # By id.
-        self._merged: list[Batch] = []
-
-    def unchanged(self, groups: list[Batches]) -> set[int]:
-        """The ids of groups in which nothing has changed. Any other may or may not have."""
-        with log.ignoring(Exception, doing="checking all modules at once"):
-            asked, self._asked = self._asked, groups
-            if groups == asked and not self._covered.keys() >= set(map(id, groups)):
-                merged = _merged(batch for group in groups for batch in group)
-                self._merged, self._covered = merged, {id(group): group for group in groups}
-            if all(batch.is_unchanged() for batch in self._merged):
-                return set(self._covered)
-        self.clear()
-        return set()
+    def _has_same_slots(self) -> bool:
+        facet, owners = self.facet, self.owners
+        if (tables := self._tables) is not None:
+            if list(map(dict.__len__, tables)) != self._lengths:
+                return False
+            if not self._values:
+                return True
+            if self._last_keys is None:
+                has_same_keys = _are_identical(chain.from_iterable(map(dict.keys, tables)), self._keys)
+            else:  # A name that takes the place of another comes last.
+                has_same_keys = _are_identical(_last_keys(tables), self._last_keys)
+            values = chain.from_iterable(map(dict.values, tables))
+            return has_same_keys and _are_identical(values, self._values)
+        if base := facet.base:
+            elements = chain.from_iterable(map(base.__iter__, owners))
+            is_as_long = list(map(base.__len__, owners)) == self._lengths
+            return is_as_long and _are_identical(elements, self._keys or self._values)
+        return facet.shows_in_referents or not any(
+            changes.between(owner, facet, old, facet.read(owner)) for owner, old in self.items()
+        )

@@ -4,14 +4,21 @@ from __future__ import annotations
 
 import itertools
 import operator
-from collections.abc import Container
+import weakref
 from typing import Any, NamedTuple
 
 from mpnb.state.modules.facets import Contents, Facet
-from mpnb.state.modules.marks import pointers
+
+Slot = tuple[int, Facet, Any]
 
 ABSENT: Any = object()
 UNKNOWN: Any = object()  # In a baseline: what a fresh import has, and this process no longer does.
+
+
+class Weak(weakref.ref[Any]):
+    """In a baseline: data that must not be kept alive."""
+
+    __slots__ = ()
 
 
 class Change(NamedTuple):
@@ -24,6 +31,19 @@ class Change(NamedTuple):
     new: Any
     moved: bool = False  # It is to be taken out and put in again, for the sake of the order.
 
+    @property
+    def slot(self) -> Slot:
+        """Tells it from changes to other variables, attributes or containers."""
+        return id(self.owner), self.facet, self.key if self.facet.is_named else None
+
+    @property
+    def is_list(self) -> bool:
+        return bool(self.facet.base) and type(self.new) is list
+
+    def leaves(self, value: Any) -> bool:
+        """Whether that is what it leaves in its slot."""
+        return _same_elements(value, self.new) if self.is_list else same(value, self.new)
+
 
 def same(one: Any, other: Any) -> bool:
     """Without anyone's `__eq__`, which would take 1 for True, and 0.0 for -0.0."""
@@ -31,44 +51,53 @@ def same(one: Any, other: Any) -> bool:
         return True
     kind = type(one)
     if kind is not type(other):
-        return False
+        return kind is Weak and other is not None and one() is other
     if kind is float:
         return one.hex() == other.hex()  # type: ignore[no-any-return]
     return (kind is str or kind is int or kind is bytes) and one == other
 
 
+def _same_elements(old: Any, new: Any) -> bool:
+    return len(old) == len(new) and (all(map(operator.is_, old, new)) or all(map(same, old, new)))
+
+
+def new_values(change: Change) -> list[Any]:
+    """The objects that a change has put in its owner."""
+    if change.is_list:
+        before = set(map(id, change.old))
+        return [value for value in change.new if id(value) not in before]
+    return [change.key] if change.new is ABSENT else [change.key, change.new]
+
+
 def _identified(key: object) -> object:
-    return key if type(key) is str else (type(key), key) if type(key) is int else (id(key),)
+    if type(key) is str:
+        return key
+    return (type(key), key) if type(key) is int or type(key) is bytes else (id(key),)
 
 
-def between(
-    owner: Any, facet: Facet, old: Contents, new: Contents, stale: Container[int] = ()
-) -> list[Change]:
-    """`stale` are the ids of values that count as changed wherever they are."""
+def between(owner: Any, facet: Facet, old: Contents, new: Contents) -> list[Change]:
     if isinstance(old, list) or isinstance(new, list):
-        unchanged = len(old) == len(new) and (
-            pointers(old) == pointers(new) or all(map(same, old, new))
-        )
-        if unchanged and not (stale and any(id(value) in stale for value in new)):
-            return []
-        return [Change(owner, facet, None, old, new)]
-    if not stale and pointers(new).startswith(pointers(old)):  # As usual, no key has gone or moved.
-        return _in_step(owner, facet, old, new)
+        return [] if _same_elements(old, new) else [Change(owner, facet, None, old, new)]
+    # Usually no key has gone or moved.
+    is_in_step = len(old) <= len(new) and all(map(operator.is_, old, new))
+    found = (_in_step if is_in_step else _by_key)(owner, facet, old, new)
+    return [c for c in found if c.key not in facet.machinery] if facet.machinery else found
+
+
+def _by_key(owner: Any, facet: Facet, old: dict[Any, Any], new: dict[Any, Any]) -> list[Change]:
     before = {_identified(key): (n, key, value) for n, (key, value) in enumerate(old.items())}
     changes, last = [], -1
     for key, value in new.items():
         position, _, was = before.pop(_identified(key), (len(old), key, ABSENT))
         moved = facet.is_ordered and position < last
         last = max(last, len(old) if moved else position)
-        if moved or id(value) in stale or not same(was, value):
+        if moved or not same(was, value):
             changes.append(Change(owner, facet, key, was, value, moved))
     return [Change(owner, facet, key, was, ABSENT) for _, key, was in before.values()] + changes
 
 
 def _in_step(owner: Any, facet: Facet, old: dict[Any, Any], new: dict[Any, Any]) -> list[Change]:
     """Only the slots that hold another object cost a step of Python."""
-    if pointers(old.values()) == pointers(new.values()):
-        return []
     before = [*old.values(), *itertools.repeat(ABSENT, len(new) - len(old))]
     slots = zip(new, before, new.values(), strict=True)
     others = itertools.compress(slots, map(operator.is_not, before, new.values()))

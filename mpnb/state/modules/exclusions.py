@@ -7,7 +7,7 @@ from types import FunctionType, MethodType
 from typing import Any
 
 from mpnb.base.host import host
-from mpnb.state.modules.facets import bases_of, per_type
+from mpnb.state.modules.facets import bases_of, names_of, per_type
 
 # They serve the kernel and not the user's computation.
 KERNEL_PACKAGES = frozenset({
@@ -18,7 +18,7 @@ KERNEL_PACKAGES = frozenset({
 })  # fmt: skip
 
 # Their own code keeps the process's threads, handles and caches here, or ships code by itself.
-# Only what the user's code assigns in them is sent.
+# Only the user's functions, and names that their own code never assigns, are sent.
 PROCESS_PACKAGES = frozenset({
     "sys", "os", "builtins", "threading", "multiprocessing", "multiprocess", "concurrent",
     "asyncio", "_asyncio", "signal", "selectors", "subprocess", "importlib", "zipimport", "site",
@@ -27,7 +27,7 @@ PROCESS_PACKAGES = frozenset({
     "unittest", "psutil", "pygments", "cloudpickle", "threadpoolctl", "setuptools", "pkg_resources",
     "_distutils_hack", "_ssl", "posix", "nt", "posixpath", "ntpath", "loky", "dask", "distributed",
     "ray", "filelock", "numba", "llvmlite", "torch._dynamo", "torch._inductor", "torch._subclasses",
-    "torch.fx", "joblib.externals", "joblib.executor", "accelerate.state",
+    "torch.fx", "torch.library", "torch._library", "joblib.externals", "joblib.executor", "accelerate.state",
     "_frozen_importlib", "_frozen_importlib_external",
 })  # fmt: skip
 
@@ -103,6 +103,8 @@ _RUNNING = {
     "multiprocess.pool.Pool",
     "concurrent.futures.process.ProcessPoolExecutor",
     "subprocess.Popen",
+    "queue.Queue",
+    "_queue.SimpleQueue",
 }
 
 
@@ -147,5 +149,5 @@ def is_machinery(kind: type) -> bool:
 
 @per_type
 def is_running(kind: type) -> bool:
-    """Whether its instances are threads or processes, which even a fork leaves behind."""
-    return any(f"{base.__module__}.{base.__name__}" in _RUNNING for base in bases_of(kind))
+    """Whether its instances are threads or processes, or queues that a thread may be serving."""
+    return not _RUNNING.isdisjoint(names_of(kind))

@@ -28,8 +28,6 @@ from typing import Any
 from mpnb.namespace import identity
 from mpnb.serialize import classes
 from mpnb.serialize.calls import Reduction
-from mpnb.state.modules import marks
-from mpnb.state.modules.marks import Marker
 
 Contents = dict[Any, Any] | list[Any]
 
@@ -51,6 +49,12 @@ class Facet:
     is_named = False  # Its keys are names in code.
     is_ordered = False
     is_fixed = False  # It cannot change, but what it holds can.
+    machinery: frozenset[str] = frozenset()  # Keys that Python keeps there for itself.
+
+    # These tell a `Batch` how to check many owners without reading each.
+    table: Callable[[Any], dict[Any, Any]] | None = None  # Gives the dict that has the slots.
+    base: Any = None  # The built-in type that can iterate over the owner.
+    shows_in_referents = False  # Any change alters `gc.get_referents(owner)`.
 
     def __init__(self, name: str) -> None:
         self.name = name
@@ -72,14 +76,6 @@ class Facet:
     def drop(self, owner: Any, key: object) -> None:
         raise NotImplementedError
 
-    def export(self, owner: Any, value: object) -> Any:
-        """What `put` must be given, for a slot that reads as `value`."""
-        return value
-
-    def marker(self, owners: list[Any]) -> Marker:
-        """Its result differs whenever the contents of any of them do."""
-        return marks.of_referents(owners)
-
     def text(self, key: object) -> str:
         if self.is_named:
             return f".{key}"
@@ -92,28 +88,22 @@ def named(name: str) -> Facet:
 
 class _Namespace(Facet):
     is_named = True
-    machinery: frozenset[str] = frozenset()
 
-    def namespace(self, owner: Any) -> Any:
-        raise NotImplementedError
+    def __init__(self, name: str, namespace: Callable[[Any], dict[Any, Any]]) -> None:
+        super().__init__(name)
+        self.table = self._namespace = namespace
 
     def read(self, owner: Any) -> dict[Any, Any]:
-        contents = dict.copy(self.namespace(owner))
-        for name in contents.keys() & self.machinery:
-            del contents[name]
-        return contents
+        return dict.copy(self._namespace(owner))
 
     def get(self, owner: Any, key: object) -> Any:
-        return self.namespace(owner)[key]
+        return self._namespace(owner)[key]
 
     def put(self, owner: Any, key: object, value: object) -> None:
-        self.namespace(owner)[key] = value
+        self._namespace(owner)[key] = value
 
     def drop(self, owner: Any, key: object) -> None:
-        self.namespace(owner).pop(key, None)
-
-    def marker(self, owners: list[Any]) -> Marker:
-        return marks.of_namespaces(list(map(self.namespace, owners)))
+        self._namespace(owner).pop(key, None)
 
 
 class _Variables(_Namespace):
@@ -123,9 +113,6 @@ class _Variables(_Namespace):
         "__conditional_annotations__", "__doc__",
     })  # fmt: skip
 
-    def namespace(self, owner: Any) -> Any:
-        return module_dict(owner)
-
 
 class _ClassAttributes(_Namespace):
     machinery = frozenset({
@@ -133,9 +120,6 @@ class _ClassAttributes(_Namespace):
         "__annotations__", "__annotate_func__", "__annotate__", "__annotations_cache__",
         "__classdictcell__", "__doc__", "__firstlineno__", "__static_attributes__",
     })  # fmt: skip
-
-    def namespace(self, owner: Any) -> Any:
-        return gc.get_referents(class_dict(owner))[0]
 
     def put(self, owner: Any, key: object, value: object) -> None:
         classes.native(type(owner), "__setattr__")(owner, key, value)
@@ -147,32 +131,19 @@ class _ClassAttributes(_Namespace):
 
 class _Attributes(_Namespace):
     is_ordered = True
-
-    def namespace(self, owner: Any) -> Any:
-        return _dict_getter(type(owner))(owner)
-
-    def read(self, owner: Any) -> dict[Any, Any]:
-        return dict.copy(self.namespace(owner))
-
-    def marker(self, owners: list[Any]) -> Marker:
-        # The owners too, since `__dict__` itself can be assigned.
-        dicts = list(map(self.namespace, owners))
-        return marks.both(marks.of_referents(owners), marks.of_dicts(dicts))
+    shows_in_referents = True  # For `__dict__` itself can be assigned.
 
 
-class _ByReading(Facet):
-    def marker(self, owners: list[Any]) -> Marker:
-        return lambda: marks.of_contents(list(map(self.read, owners)))
-
-
-class _ThreadLocal(_ByReading, _Namespace):
-    def namespace(self, owner: Any) -> Any:
+class _ThreadLocal(_Namespace):
+    def __init__(self, name: str) -> None:
         # A subclass's `__init__` runs for a thread that has not used it yet.
-        return threading.local.__getattribute__(owner, "__dict__")
+        super().__init__(name, lambda owner: threading.local.__getattribute__(owner, "__dict__"))
+        self.table = None  # Each thread has its own.
 
 
 class _Items(Facet):
     is_ordered = True
+    table: Any = staticmethod(lambda owner: owner)
 
     def read(self, owner: Any) -> dict[Any, Any]:
         return owner.copy() if type(owner) is dict else dict(dict.items(owner))
@@ -189,35 +160,30 @@ class _Items(Facet):
         if dict.__contains__(owner, key):
             classes.native(type(owner), "__delitem__")(owner, key)
 
-    def marker(self, owners: list[Any]) -> Marker:
-        return marks.of_dicts(owners)
-
 
 class _OrderedItems(_Items):
+    shows_in_referents, table = True, None
+
     def read(self, owner: Any) -> dict[Any, Any]:
         return dict(collections.OrderedDict.items(owner))
-
-    def marker(self, owners: list[Any]) -> Marker:
-        return marks.of_containers(owners, dict.__len__)
 
 
 class _Sequence(Facet):
     def __init__(self, name: str, base: Any) -> None:
         super().__init__(name)
-        self._base = base
+        self.base = base
 
     def read(self, owner: Any) -> list[Any]:
-        return list(self._base.__iter__(owner))
+        return list(self.base.__iter__(owner))
 
     def put(self, owner: Any, key: object, value: object) -> None:
-        self._base.clear(owner)
-        self._base.extend(owner, value)
-
-    def marker(self, owners: list[Any]) -> Marker:
-        return marks.of_containers(owners, self._base.__len__)
+        self.base.clear(owner)
+        self.base.extend(owner, value)
 
 
 class _Members(Facet):
+    base = set
+
     def read(self, owner: Any) -> dict[Any, Any]:
         return dict.fromkeys(set.copy(owner))
 
@@ -227,15 +193,12 @@ class _Members(Facet):
     def drop(self, owner: Any, key: object) -> None:
         set.discard(owner, key)
 
-    def marker(self, owners: list[Any]) -> Marker:
-        return marks.of_containers(owners, set.__len__)
-
     def text(self, key: object) -> str:
         return ""
 
 
 class _Slots(Facet):
-    is_named = True
+    is_named = shows_in_referents = True
 
     def read(self, owner: Any) -> dict[Any, Any]:
         contents = {}
@@ -255,27 +218,22 @@ class _Slots(Facet):
 
 
 class _FunctionParts(Facet):
-    is_named = True
+    is_named = shows_in_referents = True
 
     def read(self, owner: Any) -> dict[Any, Any]:
         return {
             "__code__": owner.__code__,
             "__defaults__": owner.__defaults__,
             "__kwdefaults__": owner.__kwdefaults__,
-            **(vars(owner) if marks.has_attributes(owner) else {}),
         }
 
     def put(self, owner: Any, key: Any, value: object) -> None:
         setattr(owner, key, value)
 
-    def drop(self, owner: Any, key: object) -> None:
-        vars(owner).pop(key, None)
-
-    def marker(self, owners: list[Any]) -> Marker:
-        return marks.of_functions(owners)
-
 
 class _Cell(Facet):
+    shows_in_referents = True
+
     def read(self, owner: Any) -> dict[Any, Any]:
         try:
             return {None: owner.cell_contents}
@@ -292,7 +250,7 @@ class _Cell(Facet):
 _first_tokens: dict[Any, contextvars.Token[Any]] = {}
 
 
-class _ContextValue(_ByReading):
+class _ContextValue(Facet):
     def read(self, owner: Any) -> dict[Any, Any]:
         context = contextvars.copy_context()
         return {None: context[owner]} if owner in context else {}
@@ -307,7 +265,7 @@ class _ContextValue(_ByReading):
             owner.set(contextvars.Context().run(owner.get))
 
 
-class _Dispatch(_ByReading):
+class _Dispatch(Facet):
     """What is registered with a `singledispatch` function, which also has a cache to clear."""
 
     def read(self, owner: Any) -> dict[Any, Any]:
@@ -321,7 +279,9 @@ class _Dispatch(_ByReading):
 
 
 class _Class(Facet):
-    """`%autoreload` assigns this."""
+    """An instance's class, which `%autoreload` assigns."""
+
+    shows_in_referents = True
 
     def read(self, owner: Any) -> dict[Any, Any]:
         return {None: type(owner)}
@@ -368,11 +328,12 @@ class _Proxied(Facet):
         return {None: gc.get_referents(owner)[0]}
 
 
-VARIABLES, CLASS_ATTRIBUTES = _Variables("variables"), _ClassAttributes("class attributes")
-ATTRIBUTES, SLOTS = _Attributes("attributes"), _Slots("slots")
-FUNCTION, CLOSURE = _FunctionParts("function"), _Closure("closure")
-DISPATCH = _Dispatch("dispatch")
-CLASS, MEMBERS, THREAD_LOCAL = _Class("class"), _Members("members"), _ThreadLocal("thread-local")
+VARIABLES = _Variables("variables", module_dict)
+CLASS_ATTRIBUTES = _ClassAttributes("class", lambda cls: gc.get_referents(class_dict(cls))[0])
+ATTRIBUTES = _Attributes("attributes", lambda owner: _dict_getter(type(owner))(owner))
+FUNCTION, FUNCTION_ATTRIBUTES = _FunctionParts("function"), _Namespace("function attributes", vars)
+SLOTS, CLOSURE, DISPATCH = _Slots("slots"), _Closure("closure"), _Dispatch("dispatch")
+CLASS, MEMBERS, THREAD_LOCAL = _Class("type"), _Members("members"), _ThreadLocal("thread-local")
 ITEMS, CONTEXT_VALUE = _Items("items"), _ContextValue("context")
 
 _OF_BASE: dict[type, Facet | None] = {
@@ -416,6 +377,13 @@ def per_type(work_out: Callable[..., Any]) -> Any:
 
 def bases_of(kind: type) -> tuple[type, ...]:
     return vars(type)["__mro__"].__get__(kind)  # type: ignore[no-any-return]
+
+
+def names_of(kind: type) -> set[str]:
+    """The full names of a class and its bases."""
+    module, name = (vars(type)[part].__get__ for part in ("__module__", "__name__"))
+    named = (b for b in bases_of(kind) if identity.is_native(b) or "__module__" in class_dict(b))
+    return {f"{module(base)}.{name(base)}" for base in named}
 
 
 @per_type
@@ -468,4 +436,5 @@ def of_definition(definition: Any) -> tuple[Facet, ...]:
         return () if identity.is_native(definition) else (CLASS_ATTRIBUTES,)
     if definition.__code__ is _DISPATCHER:
         return (DISPATCH,)
-    return (FUNCTION, CLOSURE) if definition.__closure__ else (FUNCTION,)
+    parts = FUNCTION, FUNCTION_ATTRIBUTES
+    return (*parts, CLOSURE) if definition.__closure__ else parts

@@ -1,7 +1,9 @@
 """Takes each module's baseline as its import ends.
 
 What an import does to other modules goes into their baselines, since a worker's import does the
-same. An import statement that finds its module in `sys.modules` never gets here.
+same. To know which import did what, they are compared at the start and the end of each *stage*: an
+outermost import, each of the user's own modules, and each library that one of those imports. An
+import statement that finds its module in `sys.modules` never gets here.
 """
 
 from __future__ import annotations
@@ -13,69 +15,102 @@ import itertools
 import sys
 import threading
 import traceback
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
 from types import FrameType, ModuleType
 from typing import TYPE_CHECKING, Any
 
 from mpnb.base import journal, log
 from mpnb.base.errors import one_line
-from mpnb.base.patching import Stock, patcher
+from mpnb.base.patching import patcher
 from mpnb.namespace import ownership
 from mpnb.namespace.cells import record
+from mpnb.state import surroundings
 from mpnb.state.modules import baseline, changes, exclusions
-from mpnb.state.modules.baseline import Package
-from mpnb.state.modules.changes import Change
-from mpnb.state.modules.facets import VARIABLES, Facet, module_dict
+from mpnb.state.modules.baseline import Effect, Package, Part
+from mpnb.state.modules.changes import ABSENT, Change, Slot
+from mpnb.state.modules.exclusions import package_of
+from mpnb.state.modules.facets import VARIABLES, Contents, module_dict
 
 if TYPE_CHECKING:
     from importlib.machinery import ModuleSpec
+
+    from mpnb.base.patching import Stock
 
 _bootstrap: Any = importlib._bootstrap
 
 _SELDOM = 1 << 20
 _PATIENCE = 5  # Seconds. The thread that has the lock may be waiting for this import.
+_SMALL_PACKAGE = 5000  # Objects. A larger one of the user's is imported as a library is.
+
+Scope = Callable[[Package], bool]
 
 after_import: list[Callable[[], object]] = []
 before_library: list[Callable[[str], object]] = []  # As the user's code begins to import one.
+around_own_import: list[Callable[[str], AbstractContextManager[object]]] = []
+on_effect: list[Callable[[list[Change]], object]] = []
 strays: set[str] = set()  # In `sys.modules`, but not put there by an import.
+# By one clock: when each own module was imported, and the first such moment to find a slot changed.
+imported_at: dict[str, int] = {}
+changed_since: dict[Slot, int] = {}
+_clock = itertools.count(1)
 _known: set[str] = set()
 _importing: set[int] = set()  # Threads.
 
 
+def _everything(_package: Package) -> bool:
+    return True
+
+
+def _is_stdlib(package: Package) -> bool:
+    return package.name in sys.stdlib_module_names
+
+
+def _is_small_and_own(package: Package) -> bool:
+    return package.is_own and package.size < _SMALL_PACKAGE
+
+
 class Recording:
-    """The changes that are made to some packages from now on."""
+    """The changes that are made to the packages in a scope from now on."""
 
-    def __init__(self, packages: list[Package] | None) -> None:
-        """None is for all of them, even those that are imported later."""
-        self._packages = packages
-        with baseline.lock:
-            self._before = {(id(o), facet): facet.read(o) for _, o, facet in self._changed()}
+    def __init__(self, scope: Scope = _everything) -> None:
+        self._scope = scope
+        self._before: dict[Part, Contents] = {}
+        self.earlier = [change for _, some in self.take() for change in some]
 
-    def _changed(self) -> Iterator[tuple[Package, object, Facet]]:
-        for package in (
-            list(baseline.packages.values()) if self._packages is None else self._packages
-        ):
-            yield from ((package, owner, facet) for owner, facet in package.poll())
-
-    def changes(self) -> list[tuple[Package, list[Change]]]:
+    def take(self, scope: Scope = _everything) -> list[tuple[Package, list[Change]]]:
+        """Those since the last call, for each object."""
         found = []
         with baseline.lock:
-            for package, owner, facet in self._changed():
-                before: Any = self._before.get((id(owner), facet), baseline.original(owner, facet))
-                if some := changes.between(owner, facet, before, facet.read(owner)):
-                    found.append((package, some))
+            for package in filter(scope, filter(self._scope, list(baseline.packages.values()))):
+                for owner, facet in baseline.poll(package):
+                    part, now = (id(owner), facet), facet.read(owner)
+                    before: Any = self._before.get(part, baseline.original(owner, facet))
+                    if some := changes.between(owner, facet, before, now):
+                        found.append((package, some))
+                        self._before[part] = now
         return found
+
+
+@dataclass
+class _Stage:
+    name: str
+    is_own: bool
+    loaded: list[str] = field(default_factory=list)
 
 
 class _Import(threading.local):
     """The outermost one that this thread is in."""
 
     depth = 0
-    is_in_library = False
     importer = ""
     recording: Recording | None = None
-    loaded: list[str]
-    at_end: contextlib.ExitStack | None = None
+    time = 0
+    has_news = False
+
+    def __init__(self) -> None:
+        self.stages: list[_Stage] = []
 
 
 class _Switch:
@@ -86,16 +121,21 @@ class _Switch:
 _import, _switch = _Import(), _Switch()
 
 
+def own_imports_under_way() -> list[str]:
+    """In this thread, outermost first."""
+    return [stage.name for stage in _import.stages if stage.is_own]
+
+
 def _importer(frame: FrameType | None) -> str:
-    while frame and exclusions.package_of(frame.f_globals.get("__name__")) in ("importlib", "mpnb"):
+    while frame and package_of(frame.f_globals.get("__name__")) in ("importlib", "mpnb", "contextlib"):
         frame = frame.f_back
-    return exclusions.package_of(frame.f_globals.get("__name__")) if frame else ""
+    return package_of(frame.f_globals.get("__name__")) if frame else ""
 
 
 def _names_in_use(package: str) -> set[str]:
     """By the functions of this package that are running."""
     frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
-    own = (f for f in frames if exclusions.package_of(f.f_globals.get("__name__")) == package)
+    own = (f for f in frames if package_of(f.f_globals.get("__name__")) == package)
     return {name for frame in own for name in frame.f_code.co_names}
 
 
@@ -122,7 +162,7 @@ def collect_if_due() -> None:
         [[] for _ in range(min(gc.get_threshold()[0], 10_000) + 100)]  # Python decides.
 
 
-def _never_failing(action: Callable[..., None], name: str, *rest: Any) -> None:
+def _never_failing(action: Callable[[_Stage], None], stage: _Stage) -> None:
     """An import must neither hang nor fail for mpnb's sake. What is missed is found as a stray."""
     try:
         with contextlib.ExitStack() as held:
@@ -130,90 +170,138 @@ def _never_failing(action: Callable[..., None], name: str, *rest: Any) -> None:
                 raise TimeoutError("another thread was comparing modules")
             held.callback(baseline.lock.release)
             try:
-                action(name, *rest)
+                action(stage)
             except KeyboardInterrupt:  # The module stays imported, so it still needs its baseline.
-                action(name, *rest)
+                action(stage)
                 raise
     except Exception as error:
         why = f"it could not be read as it was imported ({one_line(error)})."
         journal.finding(
             "state_not_sent",
-            f"Workers may not get changes to {name}: {why}",
+            f"Workers may not get changes to {stage.name}: {why}",
             "make them in a cell that starts with %%spawn_safe --setup",
         )
 
 
-def _begin(name: str) -> None:
-    """To check every package would slow a library's lazy imports, which seldom reach further."""
-    if not _is_another_importing():
-        _note_strays()
-    importer = _import.importer = _importer(sys._getframe())
-    package = baseline.packages.get(importer)
-    affected: Iterable[Package | None] = baseline.packages.values()
-    if (package and not package.is_own) or (
-        importer != "__main__" and importer in exclusions.KERNEL_PACKAGES
-    ):
-        affected = {package, baseline.packages.get(exclusions.package_of(name))}
-    _import.recording, _import.loaded = Recording(list(filter(None, affected))), []
+def _scope_of(stage: _Stage) -> Scope:
+    """What an import may change. To compare every package would slow the many small ones."""
+    name, importer = package_of(stage.name), baseline.packages.get(_import.importer)
+    if stage.is_own:
+        return _is_small_and_own if own_imports_under_way() else _everything
+    is_kernels = _import.importer != "__main__" and _import.importer in exclusions.KERNEL_PACKAGES
+    if not _import.stages and (is_kernels or (importer and not importer.is_own)):
+        return lambda package: package.name in (name, _import.importer)
+    return _is_stdlib if name in sys.stdlib_module_names else _everything
 
 
-def _end(name: str, recording: Recording) -> None:
-    effects = recording.changes()
-    new = dict.fromkeys([*_import.loaded, *(() if _is_another_importing() else _unknown())])
+def _absorb(scope: Scope, stage: _Stage) -> None:
+    assert _import.recording
+    for package, some in _import.recording.take(scope):
+        # Installed packages are not compared between one own module and the next.
+        is_blurred = stage.is_own and not _is_small_and_own(package)
+        maker = [*own_imports_under_way(), stage.name][0] if is_blurred else stage.name
+        if baseline.absorb(package, some, maker):
+            if stage.is_own:
+                keys = [change.key for change in some]
+                package.effects.append(Effect(maker, some[0].owner, some[0].facet, keys))
+            for listener in on_effect:
+                listener(some)
+
+
+def _begin(stage: _Stage) -> None:
+    if _import.stages and _import.recording:
+        _absorb(_scope_of(stage), _import.stages[-1])
+    else:
+        if not _is_another_importing():
+            _note_strays()
+        _import.importer = _importer(sys._getframe())
+        _import.recording, _import.time = Recording(_scope_of(stage)), next(_clock)
+        for change in _import.recording.earlier if stage.is_own else ():
+            changed_since.setdefault(change.slot, _import.time)
+    if stage.is_own:
+        imported_at[stage.name] = _import.time
+
+
+def _end(stage: _Stage) -> None:
+    if _import.recording:
+        _absorb(_scope_of(stage), stage)
+    is_alone = not (_import.stages or _is_another_importing())
+    new = dict.fromkeys([*stage.loaded, *(_unknown() if is_alone else ())])
     baseline.add(new)
-    _known.update(new)
-    for package, some in effects:
-        baseline.absorb(package, some, name)
-    if name not in sys.modules:
+    _known.update(name for name in new if name in sys.modules)
+    if stage.name not in sys.modules:
         return
     importer = baseline.packages.get(_import.importer)
-    if importer and not importer.is_own:
-        importer.lazy_imports[name] = _names_in_use(importer.name)
-    elif _import.importer == "__main__" or (importer and effects):
-        record.note_import(name)
+    if importer and not (importer.is_own or _import.stages):
+        importer.lazy_imports[stage.name] = _names_in_use(importer.name)
+    elif _import.stages or importer or _import.importer == "__main__":
+        record.note_import(stage.name)
+
+
+def _is_stage(spec: ModuleSpec, *, is_own: bool) -> bool:
+    if not (_switch.is_on and _import.depth):
+        return False
+    if not _import.stages:
+        return True
+    outer, package = _import.stages[-1], baseline.packages.get(package_of(spec.name))
+    if is_own and package and package_of(outer.name) == package.name:
+        return _is_small_and_own(package)
+    return is_own or outer.is_own
+
+
+@contextlib.contextmanager
+def _staged(stage: _Stage) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        if not _import.stages:
+            _importing.add(threading.get_ident())
+            stack.callback(_importing.discard, threading.get_ident())
+        for around in around_own_import if stage.is_own else ():
+            stack.enter_context(around(stage.name))
+        stack.enter_context(surroundings.of_import(stage.name))
+        _never_failing(_begin, stage)
+        if not stage.is_own:
+            stack.enter_context(_fewer_collections())
+            _announce(stage.name)
+        is_noted = package_of(stage.name) not in sys.stdlib_module_names
+        then = surroundings.current() if is_noted else None
+        _import.stages.append(stage)
+        try:
+            yield
+        finally:
+            _import.stages.pop()
+            _import.has_news = True
+            if then:
+                surroundings.note([stage.name, *(n for n in stage.loaded if "." not in n)], then)
+            _never_failing(_end, stage)
+            if not _import.stages:
+                _import.recording = None
 
 
 def _find_and_load(stock: Stock, name: str, *rest: Any) -> Any:
     _import.depth += 1
     try:
-        return stock(name, *rest)
+        module = stock(name, *rest)
     finally:
-        try:
-            if _import.depth == 1 and (at_end := _import.at_end):
-                recording, _import.recording, _import.at_end = _import.recording, None, None
-                with at_end:
-                    if recording:
-                        _never_failing(_end, name, recording)
-        finally:
-            _import.depth -= 1
-        if not _import.depth:
-            for action in after_import:
-                action()
+        _import.depth -= 1
+    if _import.has_news:
+        _import.has_news = False
+        for action in after_import:
+            action()
+    return module
 
 
 def _load_unlocked(stock: Stock, spec: ModuleSpec) -> Any:
-    if _switch.is_on and _import.depth and not _import.at_end:
-        _import.at_end = contextlib.ExitStack()
-        _import.at_end.callback(_importing.discard, threading.get_ident())
-        _importing.add(threading.get_ident())
-        _never_failing(_begin, spec.name)
-        if not ownership.is_users_file(spec.name, spec.origin):
-            _import.at_end.enter_context(_fewer_collections())
-    was_in_library = _import.is_in_library
-    if before_library and not (was_in_library or ownership.is_users_file(spec.name, spec.origin)):
-        _import.is_in_library = True
-        _announce(spec.name)
-    try:
+    is_own = ownership.is_users_file(spec.name, spec.origin if spec.has_location else None)
+    is_stage = _is_stage(spec, is_own=is_own)
+    with _staged(_Stage(spec.name, is_own)) if is_stage else contextlib.nullcontext():
         module = stock(spec)
-    finally:
-        _import.is_in_library = was_in_library
-    if _import.recording:
-        _import.loaded.append(spec.name)
+        if _import.stages:
+            _import.stages[-1].loaded.append(spec.name)
     return module
 
 
 def _announce(name: str) -> None:
-    package = exclusions.package_of(name)
+    package = package_of(name)
     if package in sys.stdlib_module_names or package in exclusions.KERNEL_PACKAGES:
         return
     if _import.importer == "__main__" or ownership.is_users(_import.importer):
@@ -229,14 +317,12 @@ def _is_another_importing() -> bool:
 
 
 def _unknown() -> set[str]:
-    """But for those that another thread is still importing, which it will see to."""
+    """The new modules, but for those that are still being imported."""
 
     def is_whole(name: str) -> bool:
         module = sys.modules.get(name)
         spec = module_dict(module).get("__spec__") if issubclass(type(module), ModuleType) else None
-        lock = _bootstrap._module_locks.get(name, lambda: None)()
-        is_ours = lock is None or lock.owner == threading.get_ident()
-        return is_ours or not getattr(spec, "_initializing", False)
+        return not getattr(spec, "_initializing", False)
 
     return set(filter(is_whole, [*itertools.filterfalse(_known.__contains__, sys.modules)]))
 
@@ -248,18 +334,18 @@ def _note_strays() -> None:
 
 
 def catch_up() -> None:
-    """With modules that came, went or ran again without an import statement."""
+    """Take in the modules that came, went or ran again without an import statement."""
     with baseline.lock:
         _note_strays()
-        again: list[str] = []
-        for package in list(baseline.packages.values()):
-            if package.is_own and (names := _replaced(package)):
+        for package in baseline.own_packages():
+            if names := _replaced(package):
                 baseline.remove(package, names)
-                again += names
-        baseline.add(again)
-        if strays:
-            baseline.add(strays, late=True)
-            strays.intersection_update([name for name in strays if _is_unwatched(name)])
+                baseline.add(names)
+        if late := [name for name in strays if _is_unwatched(name)]:
+            baseline.add(late)
+            for package in baseline.own_packages():
+                package.late |= package.modules.keys() & late
+        strays.intersection_update([name for name in strays if _is_unwatched(name)])
 
 
 def _replaced(package: Package) -> set[str]:
@@ -272,7 +358,7 @@ def _replaced(package: Package) -> set[str]:
 
 def _is_unwatched(name: str) -> bool:
     module = sys.modules.get(name)
-    if module is None or exclusions.package_of(name) in exclusions.KERNEL_PACKAGES:
+    if module is None or package_of(name) in exclusions.KERNEL_PACKAGES:
         return False
     is_cell = issubclass(type(module), ModuleType) and "__notebook_names__" in module_dict(module)
     return not (is_cell or baseline.is_placed(id(module)))
@@ -280,27 +366,32 @@ def _is_unwatched(name: str) -> bool:
 
 def _exec(stock: Stock, spec: ModuleSpec, module: ModuleType) -> Any:
     """`importlib.reload`. A worker imports the new text, so that is the baseline now."""
-    before = dict(module_dict(module)) if issubclass(type(module), ModuleType) else {}
-    result = stock(spec, module)
-    if _switch.is_on and (place := baseline.place_of(module)) and not _import.depth:
-        with baseline.lock:
-            baseline.remove(place.package, {place.key})
-            baseline.add([place.key])
-            # It keeps the variables that its new text does not assign.
-            now = VARIABLES.read(module)
-            assigned = {
-                k: v
-                for k, v in now.items()
-                if before.get(k, changes.ABSENT) is not v or _is_imported(v, place.key)
-            }
-            baseline.correct([(module, VARIABLES, assigned)])
+    package = baseline.package_holding(module) if _switch.is_on and not _import.depth else None
+    if package is None:
+        return stock(spec, module)
+    name, before = baseline.module_of(module), dict(module_dict(module))
+    imported: Any = baseline.original(module, VARIABLES) or {}
+    with baseline.lock:
+        baseline.remove(package, {name})
+    _import.depth += 1
+    try:
+        with _staged(_Stage(name, package.is_own, [name])):
+            result = stock(spec, module)
+    finally:
+        _import.depth -= 1
+    # It keeps the variables that its new text does not assign.
+    assigned = _names_at_top_level(spec) or imported.keys()
+    kept = {key for key, value in before.items() if module_dict(module).get(key) is value}
+    left_over = kept - set(assigned) - VARIABLES.machinery
+    with baseline.lock:
+        baseline.correct(module, VARIABLES, dict.fromkeys(left_over, ABSENT))
     return result
 
 
-def _is_imported(value: object, module: str) -> bool:
-    """Whether it is a constant, or something from elsewhere."""
-    place = baseline.place_of(value)
-    return place is None or place.owner is not sys.modules[module]
+def _names_at_top_level(spec: ModuleSpec) -> tuple[str, ...]:
+    with log.ignoring(Exception, doing=f"reading the code of {spec.name}"):
+        return tuple(spec.loader.get_code(spec.name).co_names)  # type: ignore[union-attr]
+    return ()
 
 
 def _disguised(function: Callable[..., Any]) -> Any:
@@ -324,16 +415,11 @@ def install() -> None:
     for replacement in _find_and_load, _load_unlocked, _exec:
         _hook(replacement.__name__, replacement)
     _switch.is_on = True
-    patcher.record("the taking of baselines", rest)
+    patcher.record("the taking of baselines", _stop)
     new = [name for name in list(sys.modules) if name not in _known]
     _known.update(new)
-    baseline.add(new, late=True)
+    baseline.add(new)
 
 
-def is_on() -> bool:
-    return _switch.is_on
-
-
-def rest() -> None:
-    """Stop taking baselines. A process that can start no workers has no use for them."""
+def _stop() -> None:
     _switch.is_on = False

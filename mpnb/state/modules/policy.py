@@ -1,200 +1,370 @@
-"""Which changes to an installed package go to workers, and which are warned of.
+"""Which of a package's changes follow to workers, and which are warned of.
 
-A package in Python gets them all. One with native code may use Python state to describe C state
-that a worker lacks, so it gets only those that are known to be safe. So does a package in Python
-whose changes cannot all be sent.
+A package in Python gives them all, or none. One with native code may keep in Python a flag that
+stands for state in C, so it gives only what is public or *configured*: a name that its own code
+never assigns, what holds the user's code, and what a public function stored from its arguments.
+Only what was configured is worth a warning. The rest, a worker makes for itself on first use.
 """
 
 from __future__ import annotations
 
+import functools
+import itertools
 import sys
-from types import FunctionType, ModuleType
+from collections.abc import Iterator
+from types import CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 from mpnb.base import journal
 from mpnb.namespace import identity
 from mpnb.namespace.cells import record
-from mpnb.serialize import paths
-from mpnb.state.modules import authorship, baseline, exclusions, facets
-from mpnb.state.modules.authorship import Evidence
+from mpnb.serialize import caches, paths
+from mpnb.serialize.pickler import can_cross
+from mpnb.state.modules import baseline, exclusions, facets, library_code, native_state
 from mpnb.state.modules.baseline import Package
-from mpnb.state.modules.changes import ABSENT, Change
-from mpnb.state.modules.marks import pointers
+from mpnb.state.modules.changes import ABSENT, UNKNOWN, Change, new_values
+from mpnb.state.modules.facets import VARIABLES, Facet
 
 _NAMED_AT_MOST = 3
-
-# Slots that this worker was given. They go on to workers of its own.
-received: set[tuple[int, Any, Any]] = set()
+_SEARCH_LIMIT = 300
 
 
-def slot_of(owner: Any, facet: facets.Facet, key: object) -> tuple[int, Any, Any]:
-    return id(owner), facet, key if facet.is_named else None
+# What is no change at all, as far as workers go.
 
 
-def is_kernels(change: Change) -> bool:
+def is_noise(change: Change) -> bool:
+    return _is_kernels(change) or _is_derived(change)
+
+
+def _is_kernels(change: Change) -> bool:
     """The shell's doing, or mpnb's, or a setting that follows some other way."""
-    if change.facet is facets.VARIABLES:
-        place = baseline.place_of(change.owner)
-        if place and change.key in exclusions.LEFT_ALONE.get(place.key, ()):
+    if change.facet is VARIABLES:
+        if change.key in exclusions.LEFT_ALONE.get(baseline.module_of(change.owner), ()):
             return True
-    values = [change.old] if change.new is ABSENT else authorship.new_values(change)
+    values = [change.old] if change.new is ABSENT else new_values(change)[:_SEARCH_LIMIT]
     homes = {exclusions.home_of(value) for value in values if type(value) not in paths.ATOMS}
     return bool(homes) and homes <= exclusions.KERNEL_PACKAGES - {"__main__", "__mp_main__"}
 
 
-def is_derived(change: Change) -> bool:
-    """What a worker works out for itself: a lazy import, or a hash, which differs there."""
-    owner, new = change.owner, change.new
-    if change.facet is not facets.VARIABLES:
-        return is_hash(change)
-    if change.old is not ABSENT:
+def _is_derived(change: Change) -> bool:
+    """What a worker works out for itself: a lazy import or attribute, or a hash."""
+    owner, facet, key, old, new, _ = change
+    if not facet.is_named:
         return False
-    if issubclass(type(new), ModuleType):
-        return sys.modules.get(f"{owner.__name__}.{change.key}") is new
-    is_lazy = "__getattr__" in facets.module_dict(owner) or "__getattr__" in vars(type(owner))
-    place = baseline.place_of(new)
-    is_own_name = place is not None and change.key in (
-        place.key,
-        getattr(new, "__name__", None) if identity.is_definition(new) else None,
-    )
-    return is_lazy and is_own_name and place.package.name == exclusions.package_of(owner.__name__)  # type: ignore[union-attr]
-
-
-def is_hash(change: Change) -> bool:
-    return change.facet.is_named and change.key in hashed_names(type(change.owner))
+    if key in _hashed_names(type(owner)):
+        return True
+    if old is not ABSENT or type(new) in paths.ATOMS:
+        return False
+    if facet is VARIABLES and issubclass(type(new), ModuleType):
+        return sys.modules.get(f"{baseline.module_of(owner)}.{key}") is new
+    tables = [facets.class_dict(base) for base in facets.bases_of(type(owner))]
+    tables += [facets.module_dict(owner)] if facet is VARIABLES else []
+    look_up = next((table["__getattr__"] for table in tables if "__getattr__" in table), None)
+    if type(look_up) is not FunctionType:
+        return False
+    # `__getattr__` has kept what it found.
+    can_keep = not {"setattr", "globals", "__dict__", "vars"}.isdisjoint(look_up.__code__.co_names)
+    home = exclusions.home_of(new)
+    return can_keep and home in (exclusions.home_of(look_up), exclusions.package_of(baseline.module_of(owner)))
 
 
 @facets.per_type
-def hashed_names(kind: type) -> frozenset[str]:
+def _hashed_names(kind: type) -> frozenset[str]:
     """The attributes in which its `__hash__` keeps its result."""
     methods = (facets.class_dict(base).get("__hash__") for base in facets.bases_of(kind))
-    stores = (authorship.stores_of(method) for method in methods if type(method) is FunctionType)
-    return frozenset().union(*stores)
+    codes = (method.__code__ for method in methods if type(method) is FunctionType)
+    return frozenset().union(*(library_code.study(code).assigns for code in codes))
 
 
-def module_of(change: Change) -> str:
-    return (
-        str([*baseline.lineage(change.owner)][-1].key)
-        if baseline.is_placed(id(change.owner))
-        else ""
-    )
+# What a change is.
+
+
+def _is_users(value: object) -> bool:
+    home = exclusions.home_of(value)
+    package = baseline.packages.get(home)
+    return home == "__main__" or bool(package and package.is_own)
+
+
+def _parts_of(change: Change) -> Iterator[Any]:
+    """Its new values, and the nearest of what they hold, up to what an import made."""
+    waiting, seen = new_values(change)[-_SEARCH_LIMIT:], set()
+    for value in itertools.islice(waiting, 2 * _SEARCH_LIMIT):
+        if type(value) in paths.ATOMS or id(value) in seen:
+            continue
+        seen.add(id(value))
+        yield value
+        if baseline.is_placed(id(value)) or issubclass(type(value), type | ModuleType):
+            continue
+        for facet in facets.of_definition(value) if type(value) is FunctionType else baseline.facets_of(value):
+            if _is_short(value):
+                contents = facet.read(value)
+                waiting += [*contents, *contents.values()] if type(contents) is dict else contents
+
+
+def _is_short(value: Any) -> bool:
+    return type(value) not in (list, dict, set, tuple) or len(value) < baseline.LONG
+
+
+def holds_users_code(change: Change) -> bool:
+    return any(map(_is_users, _parts_of(change)))
+
+
+def is_process_bound(change: Change) -> bool:
+    """Whether it holds a thread, a process or a thread's queue that no import made."""
+    parts = (part for part in _parts_of(change) if not baseline.is_placed(id(part)))
+    return isinstance(change.facet, native_state.Use) or any(exclusions.is_running(type(p)) for p in parts)
+
+
+class _Verdict:
+    """What the package's code says of one slot. Each answer is worked out when it is first asked."""
+
+    def __init__(self, package: Package, owner: Any, facet: Facet, key: object) -> None:
+        line = baseline.lineage(owner)[:-1]
+        self.package, self._owners = package, [owner, *(place.owner for place in line)]
+        steps = [(facet, key), *((place.facet, place.key) for place in line)]
+        named = [(f, k) for f, k in steps if f.is_named or f is facets.CLOSURE]
+        names = [str(k) for f, k in named if f is not facets.FUNCTION]
+        self.name = names[0] if names else ""
+        self.is_in_place = not facet.is_named and steps[1:2] != [(facets.CLOSURE, self.name)]
+        self._names, self._is_in_closure = names, any(f is facets.CLOSURE for f, _ in named)
+
+    @functools.cached_property
+    def is_public(self) -> bool:
+        """Whether public names lead to it, from its module or from a package that exports it."""
+        *inner, variable = self._names or ["_"]
+        if self._is_in_closure or any(name.startswith("_") for name in inner):
+            return False
+        module = baseline.module_of(self._owners[0])
+        if "._" not in f".{module}.{variable}":
+            return True
+        if len(self._owners) < 2:
+            return False
+        parents = itertools.accumulate(module.split("."), "{}.{}".format)
+        tables = (vars(sys.modules[name]) for name in parents if "._" not in f".{name}" and name in sys.modules)
+        exported = (value for table in tables for name, value in list(table.items()) if name[:1] != "_")
+        held = self._owners[-2]
+        return any(value is held for value in exported) or library_code.is_returned_by_a_getter(variable, module)
+
+    @functools.cached_property
+    def _nearby(self) -> list[library_code.Function]:
+        return library_code.near(self._owners)
+
+    @functools.cached_property
+    def is_never_written(self) -> bool:
+        classes = facets.bases_of(type(self._owners[0]))
+        if any(facets.is_descriptor(type(facets.class_dict(c).get(self.name))) for c in classes):
+            is_slot = "__slots__" in facets.class_dict(type(self._owners[0]))
+            if not is_slot and type(self._owners[0]) is not FunctionType:
+                return False  # Such as a `cached_property`.
+        return not library_code.is_written(
+            self.name, self.package, self._nearby, in_place=self.is_in_place
+        )
+
+    @functools.cached_property
+    def setters(self) -> list[library_code.Function]:
+        return library_code.setters_of(self.name, self.package, self._nearby)
+
+    @functools.cached_property
+    def is_commanded(self) -> bool:
+        return self.is_public and library_code.is_set_by_a_command(self.name, self._nearby)
+
+    @functools.cached_property
+    def is_tied(self) -> bool:
+        """Whether the code that assigns it also uses a connection, a thread or a native library."""
+        assigners = library_code.assigners_of(self.name, self._nearby)
+        return any(library_code.uses_a_handle(function, self._nearby) for function in assigners)
+
+
+_verdicts: dict[tuple[object, ...], _Verdict] = {}
+
+
+def _verdict(package: Package, change: Change) -> _Verdict:
+    key = *change.slot, package.version
+    if key not in _verdicts or _verdicts[key]._owners[0] is not change.owner:
+        if package.is_own:  # It would keep their data alive.
+            return _Verdict(package, change.owner, change.facet, change.key)
+        _verdicts[key] = _Verdict(package, change.owner, change.facet, change.key)
+    return _verdicts[key]
+
+
+def is_public(package: Package, change: Change) -> bool:
+    return _verdict(package, change).is_public
+
+
+def _is_packages_code(package: Package, change: Change) -> bool:
+    """A function that the library has wrapped or bound for itself."""
+    new = change.new
+    new = new.__func__ if type(new) in (staticmethod, classmethod) else new
+    if not (change.facet.is_named and identity.is_definition(new)):
+        return False
+    return exclusions.home_of(new) == package.name and not baseline.is_placed(id(new))
+
+
+def is_configured(package: Package, change: Change) -> bool:
+    """Whether someone else made it, and not the package in the course of its work."""
+    if change.facet in (native_state.CACHE, facets.CLASS) or change.key == "__doc__":
+        return package.is_own
+    if exclusions.describes_process(baseline.module_of(change.owner)):
+        if not change.facet.is_named:
+            return False
+        is_function = identity.is_definition(change.new) or callable(change.new)
+        return (is_function and _is_users(change.new)) or _verdict(package, change).is_never_written
+    if not package.is_own and _is_packages_code(package, change):
+        return holds_users_code(change)
+    verdict = _verdict(package, change)
+    return bool(verdict.setters) or holds_users_code(change) or verdict.is_never_written
+
+
+def _is_flag(package: Package, change: Change) -> bool:
+    """Whether it may stand for something that the package's own code did outside Python."""
+    is_atom = change.facet.is_named and type(change.new) in (bool, int)
+    if not is_atom or change.facet is facets.FUNCTION:
+        return False
+    verdict = _verdict(package, change)
+    return not verdict.is_public and verdict.is_tied
+
+
+def _is_worth_caching(package: Package, cache: Any) -> bool:
+    """A library's cache is filled again by use, unless filling it has effects or draws arrays."""
+    function = vars(cache).get("__wrapped__")
+    if type(function) is not FunctionType:
+        return False
+    if has_effects(function):
+        return True
+    results = [entry.result for entry in caches.entries_of(cache)]
+    is_data = any(native_state.is_data_type(type(result)) for result in results)
+    return (package.is_own or (is_data and not package.is_native)) and can_cross(results)
+
+
+def has_effects(function: FunctionType) -> bool:
+    code: CodeType = function.__code__
+    study, namespace = library_code.study(code), function.__globals__
+    written = (study.assigns | study.edits) & namespace.keys()
+    return any(type(namespace[name]) in (list, dict, set, *paths.ATOMS) for name in written)
+
+
+class Selection(NamedTuple):
+    follow: list[Change]
+    warned: list[Change] = []  # noqa: RUF012 - it is never changed.
+    why: str = ""
+
+
+def select(package: Package, found: list[Change]) -> Selection:
+    """The changes to try to send."""
+    found = [
+        change
+        for change in found
+        if change.facet is not native_state.CACHE or _is_worth_caching(package, change.owner)
+    ]
+    if package.is_native or package.name in exclusions.PROCESS_PACKAGES:
+        found = [change for change in found if _follows_from_native(package, change)]
+        flags = [c for c in found if _is_flag(package, c) and _verdict(package, c).setters]
+        if flags:
+            why = "its setter also calls native code, which a copy would not."
+            return Selection([c for c in found if not any(c is flag for flag in flags)], flags, why)
+    else:
+        found = [c for c in found if not _is_in_process_module(c) or is_configured(package, c)]
+        if flags := [change for change in found if _is_flag(package, change)]:
+            why = "it may stand for a connection, a thread or state in C."
+            if package.is_own and len(flags) == len(found) and not _any_setters(package, flags):
+                return Selection([])  # A worker sets them for itself.
+            return without(package, found, flags, why)
+    if bound := list(filter(is_process_bound, found)):
+        return without(package, found, bound, "it holds a thread, a process or work in progress.")
+    return Selection(found)
+
+
+def _any_setters(package: Package, some: list[Change]) -> bool:
+    return any(_verdict(package, change).setters for change in some)
+
+
+def _is_in_process_module(change: Change) -> bool:
+    return exclusions.describes_process(baseline.module_of(change.owner))
+
+
+def _follows_from_native(package: Package, change: Change) -> bool:
+    if _is_in_process_module(change):
+        return is_configured(package, change)
+    if isinstance(change.facet, native_state.Generator) or change.facet is native_state.CACHE:
+        return change.facet is not native_state.CACHE or package.is_own
+    is_open = is_public(package, change) and not _is_packages_code(package, change)
+    return is_open or is_configured(package, change)
+
+
+def without(package: Package, found: list[Change], culprits: list[Change], why: str) -> Selection:
+    """What is left to send when these changes cannot be."""
+    meant = [
+        change
+        for change in culprits
+        if package.is_own or _verdict(package, change).is_commanded or _is_meant(package, change)
+    ]
+    if meant:
+        return Selection([], meant, f"{why} They keep their own import of {package.name}.")
+    # The library made them on first use, as it will in a worker, along with what goes with them.
+    rest = [change for change in found if not any(change is other for other in culprits)]
+    return Selection([c for c in rest if _stands_alone(package, c)])
+
+
+def _is_meant(package: Package, change: Change) -> bool:
+    """A cache holds the user's objects too, so only one that is stored directly counts here."""
+    if not is_configured(package, change):
+        return False
+    verdict = _verdict(package, change)
+    is_direct = any(map(identity.is_definition, filter(_is_users, new_values(change)[-1:])))
+    return is_direct or bool(verdict.setters) or verdict.is_never_written
+
+
+def _stands_alone(package: Package, change: Change) -> bool:
+    is_random = isinstance(change.facet, native_state.Generator)
+    return is_random or (is_configured(package, change) and not is_process_bound(change))
+
+
+def is_plain(value: object) -> bool:
+    if type(value) is tuple:
+        return all(map(is_plain, value))
+    return value is ABSENT or type(value) in paths.ATOMS
+
+
+def needs_its_import(package: Package, change: Change) -> bool:
+    """Of an own module's effect on a package: whether workers must import that module for it."""
+    if is_noise(change) or change.new is UNKNOWN or native_state.of_instances(type(change.owner)):
+        return False
+    if package.is_own:
+        return True
+    is_open = not _is_in_process_module(change) and is_public(package, change)
+    return (is_open and not _is_packages_code(package, change)) or is_configured(package, change)
 
 
 def imports_behind(package: Package, some: list[Change]) -> list[str]:
     """Lazy imports made by code that uses what has changed: a flag may stand for one of them."""
-    if not package.lazy_imports:
+    if package.is_native or not package.lazy_imports:
         return []
-    names = {change.key for change in some if change.facet.is_named}
-    for owner in {id(c.owner): c.owner for c in some if not c.facet.is_named}.values():
-        names.update(place.key for place in baseline.lineage(owner) if place.facet.is_named)
+    names = {_verdict(package, change).name for change in some}
     return [name for name, used in list(package.lazy_imports.items()) if used & names]
 
 
-def is_like_first_use(change: Change) -> bool:
-    """A cache that grows, a counter that goes up, or something made when it is first needed."""
-    old, new = change.old, change.new
-    if old is ABSENT or old is None or old is False or change.moved:
-        return True
-    if type(old) is int and type(new) is int:
-        return new > old
-    if not change.facet.is_named:
-        return new is ABSENT or type(old) is bytes or type(new) not in paths.ATOMS
-    return not (type(new) in paths.ATOMS and type(old) in paths.ATOMS)
-
-
-def is_process_bound(change: Change) -> bool:
-    parts = authorship.parts_of(*authorship.new_values(change))
-    return any(exclusions.is_running(type(part)) for part in parts)
-
-
-class Verdict(NamedTuple):
-    required: list[Change]  # To be sent, or else warned of.
-    optional: list[Change]  # Harmless, and of no interest if they cannot be sent.
-    configured: list[Change]  # Not safe to send, and so to be warned of.
-
-
-REQUIRED, OPTIONAL, CONFIGURED, IGNORED = range(4)
-
-
-# Judging is slow, so a verdict stands until the user runs more code.
-_judged: dict[tuple[Any, ...], int] = {}
-
-
-def judge(package: Package, changes: list[Change], evidence: Evidence) -> Verdict:
-    if _judged.get(()) != (now := len(record.cells) + record.revision):
-        _judged.clear()
-        _judged[()] = now
-    sorted_out: tuple[list[Change], ...] = [], [], [], []
-    for change in changes:
-        owner, facet, key, old, new, _ = change
-        values = pointers(new) if type(old) is list and key is None else id(new)
-        if (slot := (id(owner), facet, id(key), values, type(new))) not in _judged:
-            _judged[slot] = _judge(package, change, evidence)
-        sorted_out[_judged[slot]].append(change)
-    return Verdict(*sorted_out[:IGNORED])
-
-
-def _judge(package: Package, change: Change, evidence: Evidence) -> int:
-    if slot_of(*change[:3]) in received or _is_from_outside(change, package):
-        return REQUIRED
-    if evidence.made_by_user(change):
-        return REQUIRED
-    if exclusions.describes_process(module_of(change)) or is_derived(change):
-        return IGNORED
-    if change.facet.is_named and change.key == "__doc__":  # As SciPy's import adds to NumPy's.
-        return IGNORED
-    setters = evidence.setters(change)
-    if authorship.holds_users_code(change):
-        return REQUIRED if setters else OPTIONAL
-    is_for_effect = any(setter.is_for_effect for setter in setters)
-    if setters and all(setter.is_pure for setter in setters):
-        return REQUIRED if is_for_effect else OPTIONAL
-    if change.old is ABSENT and identity.is_definition(change.new) and change.facet.is_named:
-        return IGNORED  # Its own function, wrapped or bound on first use.
-    is_routine = is_like_first_use(change) or _is_found_late(change)
-    return CONFIGURED if is_for_effect or not is_routine else IGNORED
-
-
-def _is_from_outside(change: Change, package: Package) -> bool:
-    """A method that another library has added to its class, as `tqdm.pandas()` does."""
-    is_method = change.facet is facets.CLASS_ATTRIBUTES and type(change.new) is FunctionType
-    return is_method and exclusions.home_of(change.new) not in (
-        package.name,
-        "",
-        *sys.stdlib_module_names,
-    )
-
-
-def _is_found_late(change: Change) -> bool:
-    """It differs from another process's, as a time or an id does without anyone's doing."""
-    return slot_of(*change[:3]) in found_late
-
-
-found_late: set[tuple[int, Any, Any]] = set()
-
-
-def is_environments(change: Change, evidence: Evidence) -> bool:
-    """Found late, and most likely chosen by the import itself because it ran in a notebook."""
-    new = change.new
-    is_code = identity.is_definition(new) or issubclass(type(new), ModuleType)
-    is_librarys = is_code and not authorship.is_users_code(new)
-    if not (_is_found_late(change) and is_librarys):
-        return False
-    return not (evidence.made_by_user(change) or evidence.setters(change))
+# Telling the user.
 
 
 def name_of(change: Change) -> str:
-    line = list(baseline.lineage(change.owner))[::-1]
+    line = baseline.lineage(change.owner)[::-1]
     if not line:
         return f"a {type(change.owner).__name__}"
     steps = "".join(place.facet.text(place.key) for place in line[1:])
     return f"{line[0].key}{steps}{change.facet.text(change.key)}"
 
 
-def listing(changes: list[Change]) -> str:
-    names = list(dict.fromkeys(map(name_of, changes)))
-    more = len(names) - _NAMED_AT_MOST
+def listing(some: list[Change]) -> str:
+    names = list(dict.fromkeys(map(name_of, some[: 10 * _NAMED_AT_MOST])))
+    more = len(names) - _NAMED_AT_MOST + len(some[10 * _NAMED_AT_MOST :])
     return ", ".join(names[:_NAMED_AT_MOST]) + (f" and {more} more" if more > 0 else "")
+
+
+def cell_of(package: Package, some: list[Change]) -> int | None:
+    """The last cell that names one of them, or its setter. It serves only to word a warning."""
+    verdicts = [_verdict(package, change) for change in some[:_NAMED_AT_MOST]]
+    names = {v.name for v in verdicts} | {f.code.co_name for v in verdicts for f in v.setters}
+    return record.last_cell_naming(names)
 
 
 class Problem(NamedTuple):

@@ -1,8 +1,18 @@
-"""What one group of workers has of the modules here, and the updates that bring it up to date."""
+"""What one group of workers has of the modules here, and the updates that bring it up to date.
+
+Installed packages' changes are packed as the workers start. One of the user's own packages is not
+even compared until a pickle has *reached* it, or a worker that has imported it asks.
+
+The changes to one variable, attribute or container are a *unit*. A unit is packed again only when
+it changes, and each module's update refers to the pickles that hold its current units. So an older
+value is let go of as soon as no unit needs it.
+"""
 
 from __future__ import annotations
 
+import operator
 import os
+import sys
 import weakref
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -13,453 +23,521 @@ from mpnb.base import log
 from mpnb.base.errors import one_line
 from mpnb.base.host import host
 from mpnb.namespace import identity
-from mpnb.serialize import paths
+from mpnb.serialize import caches, paths, reducers
 from mpnb.serialize.calls import Call
+from mpnb.serialize.pickler import can_cross
 from mpnb.state import imports
-from mpnb.state.modules import (
-    baseline,
-    changes,
-    exclusions,
-    facets,
-    graph,
-    import_hook,
-    policy,
-    reference,
-    updates,
-)
-from mpnb.state.modules.authorship import Evidence, new_values
-from mpnb.state.modules.baseline import Address, Package
-from mpnb.state.modules.changes import ABSENT, Change
-from mpnb.state.modules.facets import VARIABLES, Contents, Facet
-from mpnb.state.modules.graph import Node, Walk
-from mpnb.state.modules.policy import Problem
-from mpnb.state.modules.setups import Setups
-from mpnb.state.pickled_globals import PickledGlobal
+from mpnb.state.modules import addresses, baseline, changes, comparison, exclusions, facets, import_hook, native_state, policy, setups, updates
+from mpnb.state.modules.addresses import Address
+from mpnb.state.modules.baseline import Package, Part
+from mpnb.state.modules.changes import ABSENT, UNKNOWN, Change, Slot
+from mpnb.state.modules.exclusions import package_of
+from mpnb.state.modules.facets import VARIABLES, Contents
+from mpnb.state.modules.policy import Problem, Selection
+from mpnb.state.modules.updates import DATA, Catalogue, Content, Edit, Notice, Update, Values
+from mpnb.state.pickled_globals import PickledGlobal, Reference
 from mpnb.state.staleness import SentValue
+
+_SHALLOW = 3  # A module, its variable, and an attribute of that.
+_KEYS = 64
+
+# By slot, the id of a value that a library made for itself and that cannot be pickled.
+_refused: dict[Slot, int] = {}
 
 
 class _Globals(Protocol):
-    """The sender of globals, among whose pickles an update goes."""
+    """The sender of globals, among whose pickles the updates go."""
 
     dry: bool
     lasting: bool
 
-    def add_update(
-        self, update: updates.Update, roots: paths.Naming, after: PickledGlobal | None
-    ) -> PickledGlobal: ...
+    def pack_for_module(self, root: object, roots: paths.Naming) -> PickledGlobal: ...
+
+    def set_update(self, module: str, update: PickledGlobal) -> None: ...
 
     def hold(self, definition: object) -> None: ...
 
+    def cells_defining(self, pickled: PickledGlobal) -> frozenset[str]: ...
+
+
+@dataclass(eq=False)
+class _Unit:
+    changes: list[Change]
+    until: str | None = None
+    sent_value: SentValue | None = None
+    source: tuple[PickledGlobal, int] | None = None  # Its pickle, and its place in that.
+    is_inherited: bool = False
+
+    def values(self) -> list[Any]:
+        owner, facet, *_ = self.changes[0]
+        if facet is native_state.CACHE:
+            return caches.entries_of(owner)
+        found = (value for change in self.changes for value in _held(change))
+        return [v for v in found if type(v) not in paths.ATOMS and (facet is DATA or not baseline.is_placed(id(v)))]
+
+    def is_like(self, other: _Unit) -> bool:
+        pairs = zip(self.changes, other.changes, strict=False)
+        return (self.until, len(self.changes)) == (other.until, len(other.changes)) and all(
+            changes.same(a.key, b.key) and b.leaves(a.new) for a, b in pairs
+        )
+
+    def content(self) -> Content:
+        owner, facet, *_ = self.changes[0]
+        if facet is native_state.CACHE:
+            return Content([(None, caches.entries_of(owner))], [])
+        put = [(change.key, change.new) for change in self.changes if change.new is not ABSENT]
+        dropped = [change.key for change in self.changes if change.new is ABSENT]
+        has_moved = any(change.moved for change in self.changes)
+        return Content(put, dropped, list(facet.read(owner)) if has_moved else None)
+
+
+def _held(change: Change) -> list[Any]:
+    return change.new if change.is_list else [change.key, *[change.new] * (change.new is not ABSENT)]
+
 
 @dataclass
-class Draft:
-    """A package's update, before it is packed."""
+class _Sent:
+    """What the workers have of one package."""
 
-    package: Package
-    walk: Walk
-    chosen: list[Change]  # To objects that the workers already have.
-    imports: list[str] = field(default_factory=list)
-    is_whole: bool = False  # It has all the changes to an installed package.
-    new: dict[int, Node] = field(default_factory=dict)
-    inner: list[Change] = field(default_factory=list)  # To nodes that were sent before.
+    version: int
+    units: dict[Slot, _Unit] = field(default_factory=dict)
+    updates: dict[str, tuple[list[_Unit], list[str]]] = field(default_factory=dict)  # By module.
+    is_withheld: bool = False
 
 
 class ModulesSender:
     def __init__(self, globals_sender: _Globals) -> None:
         # A cycle would keep the pool's shared memory until the next collection.
         self._globals: _Globals = weakref.proxy(globals_sender)
-        self._pid = os.getpid()
-        self._nodes: dict[int, Node] = {}
-        self._pending: dict[int, Node] = {}
-        # Of an installed package's objects, where the workers' differ from a fresh import's.
-        self._held: dict[tuple[int, Facet], Contents] = {}
-        self._sent: set[tuple[int, Facet, Any]] = set()
-        self._displaced: dict[int, Address] = {}
-        self._diverged: set[int] = set()
-        self.withheld: set[tuple[str, str]] = set()  # Variables, each with its module's name.
-        self._specs: dict[str, object] = {}
-        self._last: dict[str, PickledGlobal] = {}
-        self._setups = Setups([], before=False)
+        self._token = os.getpid(), id(self)
+        self._sent: dict[str, _Sent] = {}
+        self._notices: dict[str, Notice] = {}
+        self.reached: set[str] = set()
+        self._corrections: dict[str, int] = {}  # Of each package, when it was last compared.
+        self._due: list[str] = []
+        self._displaced: dict[int, tuple[object, Address]] = {}
+        self._diverged: dict[str, set[int]] = {}
+        self._copying: set[int] = set()
         self._is_packing = False
+        self.per_thread: dict[Part, Contents] = {}  # As the thread that gave the work has them.
+        self.catalogue: Catalogue | None = None
+        self.withheld: set[tuple[str, str]] = set()  # Variables, each with its module's name.
+        self.lists_subclasses = False
         self.problems: list[Problem] = []
         self.sizes: list[tuple[str, int]] = []
 
+    def take_over(self, other: ModulesSender) -> None:
+        """Serve the workers of another sender, which have been given all that it packed."""
+        self.reached, self._corrections = other.reached, other._corrections
+        self.per_thread, self.catalogue = other.per_thread, other.catalogue and other.catalogue._replace(notices={})
+
     # What has changed.
 
-    def _worth_a_look(self, unchanged: set[int]) -> list[Package]:
-        sent = self._last
-        return [
-            p
-            for p in list(baseline.packages.values())
-            if id(p.calm) not in unchanged or p.changed or p.restless or p.is_own or p.name in sent
-        ]
+    def _changes_of(self, package: Package) -> tuple[list[Change], dict[Slot, str]]:
+        """With the names of the imports and setup cells that make some of them for themselves."""
+        found, until = [], {}
+        for owner, facet in baseline.poll(package):
+            now = self.per_thread.get((id(owner), facet))
+            before: Any = baseline.original(owner, facet)
+            some = changes.between(owner, facet, before, facet.read(owner) if now is None else now)
+            for change, cell in setups.before_setups(some):
+                if not policy.is_noise(change) and not (cell and not can_cross(_held(change))):
+                    found.append(change)
+                    until |= {change.slot: cell} if cell else {}
+        was_sent = self._sent[package.name].units if package.name in self._sent else {}
+        data = [*package.data, *(slot[0] for slot in was_sent if slot[1] is DATA)]
+        data += [id(change.owner) for change in found if change.facet is native_state.BYTES]
+        found = [change for change in found if change.facet is not native_state.BYTES]
+        for value in map(baseline.placed, dict.fromkeys(data)):
+            if value is not UNKNOWN and (package.is_own or baseline.original(value, native_state.BYTES) or not package.is_native):
+                found.append(Change(value, DATA, None, UNKNOWN, value))
+        return found, until
 
-    def _changes_of(self, package: Package, unchanged: set[int]) -> list[Change]:
-        found = []
-        for owner, facet in package.poll(unchanged):
-            held = self._held.get((id(owner), facet), baseline.original(owner, facet))
-            some = changes.between(owner, facet, held, self._setups.read(owner, facet))  # type: ignore[arg-type]
-            found += [change for change in some if not policy.is_kernels(change)]
-        return found
+    def _effects_on(self, package: Package, found: list[Change], until: dict[Slot, str]) -> dict[str, list[str]]:
+        """What the user's imports did to it. A plain value is added to `found`. For anything else
+        a worker must import the module that made it, so those are returned."""
+        needed: dict[str, list[str]] = {}
+        changed, first_maker = {change.slot for change in found}, dict[int, str]()
+        for maker, owner, facet, keys in package.effects:
+            before: Any = baseline.original(owner, facet)
+            for key in keys if before is not None and maker in sys.modules else ():
+                new = before if isinstance(before, list) else baseline.strong(before.get(key, ABSENT))
+                change = Change(owner, facet, key, [] if isinstance(before, list) else ABSENT, new)
+                if not policy.needs_its_import(package, change):
+                    continue
+                if not (facet.is_named and policy.is_plain(new)):
+                    needed.setdefault(baseline.module_of(owner), []).append(maker)
+                    # A worker may import several makers of one list in another order.
+                    if change.is_list and first_maker.setdefault(id(owner), maker) != maker:
+                        found += [change] * (change.slot not in changed and _are_distinct(new))
+                        changed.add(change.slot)
+                elif change.slot not in changed:
+                    found[:] = [other for other in found if other.slot != change.slot]
+                    found.append(change)
+                    until[change.slot] = maker
+        return needed
 
-    def _has_address(self, value: Any) -> bool:
-        """Not if its module has run again: workers may have imported the text before that."""
-        *_, (package, _, _, name) = baseline.lineage(value)
-        spec = package.modules.get(name, (None, None))[1]
-        return self._specs.setdefault(name, spec) is spec
+    def _draft(self, package: Package) -> tuple[list[Change], dict[Slot, str], dict[str, list[str]]]:
+        with baseline.lock:
+            found, until = self._changes_of(package)
+            return found, until, self._effects_on(package, found, until)
 
-    def _draft(self, package: Package, chosen: list[Change], names: Iterable[str] = ()) -> Draft:
-        walk = Walk(package, self._nodes, self._pending, self._setups, self._has_address)
-        if package.is_own:
-            walk.visit(module for module, _ in package.modules.values())
-        known = [node.value for node in self._nodes.values() if node.package is package]
-        # `%autoreload` changes old definitions in place, for the sake of those who hold them.
-        walk.visit(filter(identity.is_definition, known) if package.is_own else known)
-        walk.visit(
-            value for change in chosen for value in new_values(change) if value is not ABSENT
-        )
-        draft = Draft(package, walk, chosen, list(names))
-        stale = self._stale(walk)
-        for key, node in walk.nodes.items():
-            if key not in self._nodes or key in stale:
-                draft.new[key] = node
-                continue
-            for facet, held in self._nodes[key].contents.items():
-                some = changes.between(
-                    node.value, facet, held, node.contents.get(facet, held), stale
-                )
-                draft.inner += [
-                    c for c in some if not (exclusions.is_running(type(c.new)) or policy.is_hash(c))
-                ]
-        if stale and not package.is_own:
-            for owner, facet in package.poll():
-                now = self._held.get((id(owner), facet), {})
-                draft.inner += changes.between(owner, facet, now, now, stale)
-        self._pending |= draft.new
-        return draft
+    @staticmethod
+    def _units(chosen: list[Change], until: dict[Slot, str]) -> dict[Slot, _Unit]:
+        units: dict[Slot, _Unit] = {}
+        for change in chosen:
+            units.setdefault(change.slot, _Unit([], until.get(change.slot))).changes.append(change)
+        return units
 
-    def _stale(self, walk: Walk) -> set[int]:
-        """What went by value and has changed since, and the tuples and the like that hold it."""
-        stale = {
-            key
-            for key, node in walk.nodes.items()
-            if (known := self._nodes.get(key))
-            if known.is_kept != node.is_kept
-            or known.contents.keys() != node.contents.keys()
-            or (known.sent_value and known.sent_value.differs(node.value))
-        }
-        for holder, parts in reversed(walk.holders if stale else ()):
-            if any(id(part) in stale for part in parts):
-                stale.add(id(holder))
-        return stale
-
-    # Sending.
+    # Forked workers.
 
     def inherit(self) -> None:
         """For workers that are about to be forked, and so to have it all."""
-        updates.senders.add(self)
+        updates.senders[self._token] = self
         imports.watch_modules()
         import_hook.catch_up()
-        with baseline.lock:
-            unchanged = baseline.survey()
-            for package in self._worth_a_look(unchanged):
-                # The fork is exact regardless. `catch_up` reports what cannot be compared.
-                with log.ignoring(Exception, doing=f"noting what fork gives of {package.name}"):
-                    self._inherit(package, unchanged)
+        for package in list(baseline.packages.values()):
+            # The fork is exact regardless. `catch_up` reports what cannot be compared.
+            with log.ignoring(Exception, doing=f"noting what fork gives of {package.name}"):
+                with baseline.lock:
+                    found, until = self._changes_of(package)
+                if units := self._units(found, until):
+                    self._sent[package.name] = _Sent(package.version, units)
+                for unit in units.values():
+                    unit.is_inherited = True
+                    if (package.is_own or len(units) < _KEYS) and (values := unit.values()):
+                        unit.sent_value = SentValue(values, sampled=True)
 
-    def _inherit(self, package: Package, unchanged: set[int]) -> None:
-        if package.is_own:
-            self._commit(self._draft(package, []), None)
-            return
-        found = self._changes_of(package, unchanged)
-        self._hold(found)
-        if found and not (package.is_native or package.name in exclusions.PROCESS_PACKAGES):
-            self._commit(self._draft(package, found), None)
+    def inherited(self, module: str) -> list[list[Change]]:
+        """In a forked worker: the changes that it began with."""
+        units = self._sent[package_of(module)].units if package_of(module) in self._sent else {}
+        return [u.changes for u in units.values() if baseline.module_of(u.changes[0].owner) == module]
 
-    def inherited(self, token: updates.Token) -> tuple[object, ...] | None:
-        node = self._nodes.get(token[1]) if token[0] == self._pid else None
-        return node.value if node else None
+    # Sending.
 
-    def catch_up(self, setups: Setups, *, forked: bool) -> list[updates.Notice]:
-        """Pack what the workers lack. The result tells them of it."""
+    def catch_up(self) -> None:
+        """Pack what the workers lack of installed packages, and of own ones that they need."""
         if host.in_worker:
-            updates.deliver_all()
+            updates.needed_by_a_child(list(updates.not_imported()[1]))
+        imports.watch_modules()
         import_hook.catch_up()
-        if not forked:
-            self.problems += reference.verify()
-        self._setups, self._diverged, evidence = setups, set(), Evidence()
-        self.withheld = set()
-        for some in setups.done_in_workers():
-            self._hold(some)
-        drafts, notices = [], []
-        try:
-            with baseline.lock:
-                unchanged = baseline.survey()
-                for package in self._worth_a_look(unchanged):
-                    try:
-                        found = [] if package.is_own else self._changes_of(package, unchanged)
-                        if draft := self._first_draft(package, found, evidence):
-                            drafts.append((draft, found))
-                    except Exception as error:  # One odd object must not stop every pool.
-                        why = f"it could not be compared with its import ({one_line(error)})."
-                        self.problems.append(Problem(package.name, package.name, None, why))
-            for draft, found in drafts:
-                if not setups.must_wait(draft.walk.notebooks):
-                    notices += self._send(draft, found, evidence)
-        finally:
-            self._pending = {}
-        return notices
+        self.per_thread = {(id(o), facet): facet.read(o) for o, facet in baseline.per_thread_parts()}
+        self._due = [p.name for p in list(baseline.packages.values()) if not p.is_own or p.name in self.reached]
+        self.catalogue = self.catalogue or Catalogue(self._token, {}, frozenset(), {}, {})
+        self.send_due()
 
-    def _first_draft(
-        self, package: Package, found: list[Change], evidence: Evidence
-    ) -> Draft | None:
-        if package.is_own:
-            return self._draft(package, [])
-        found[:] = [c for c in found if not policy.is_environments(c, evidence)]
-        found[:] = [c for c in found if not policy.is_derived(c)]
-        if not found:
-            return self._draft(package, []) if package.name in self._last else None
-        if package.is_native or package.name in exclusions.PROCESS_PACKAGES:
-            return self._cautious_draft(package, found, evidence)
-        found[:] = [
-            change
-            for change in found
-            if not exclusions.describes_process(policy.module_of(change))
-            or self._verdict(package, [change], evidence).required
-        ]
-        if culprits := list(filter(policy.is_process_bound, found)):
-            why = "it holds a thread or a process."
-            return self._draft_without(package, found, evidence, culprits, why)
-        draft = self._draft(package, found, policy.imports_behind(package, found))
-        draft.is_whole = True
-        return draft
+    def reach(self, packages: Iterable[str]) -> None:
+        """The work needs these, and so the other own packages that they import."""
+        waiting = [name for name in packages if name not in self.reached]
+        for name in waiting:
+            package = baseline.packages.get(name)
+            if package and package.is_own and name not in self.reached:
+                self.reached.add(name)
+                self._due.append(name)
+                waiting += imports.imported_by(name)
+                self.lists_subclasses |= imports.mentions(name, b"__subclasses__")
 
-    def _verdict(self, package: Package, found: list[Change], evidence: Evidence) -> policy.Verdict:
-        again = [change for change in found if policy.slot_of(*change[:3]) in self._sent]
-        rest = [change for change in found if policy.slot_of(*change[:3]) not in self._sent]
-        verdict = policy.judge(package, rest, evidence)
-        verdict.required.extend(again)
-        return verdict
+    def listed_classes(self) -> list[type]:
+        """The classes of the user's packages, and their descendants, if their code may list those."""
+        modules = (m for name in self.reached if self.lists_subclasses for m, _ in baseline.packages[name].modules.values())
+        values = (value for module in modules for value in list(vars(module).values()))
+        found = [v for v in values if issubclass(type(v), type) and exclusions.home_of(v) in self.reached]
+        for cls in found:
+            found += [child for child in type.__subclasses__(cls) if child.__module__ == "__main__"]
+        return found
 
-    def _cautious_draft(self, package: Package, found: list[Change], evidence: Evidence) -> Draft:
-        verdict = self._verdict(package, found, evidence)
-        if verdict.configured:
-            why = "the library's own code made it, and it may stand for state in this process."
-            self._warn(package, verdict.configured, evidence, why)
-        failed = {policy.module_of(c) for c in verdict.optional if not graph.can_send(c)}
-        optional = [c for c in verdict.optional if policy.module_of(c) not in failed]
-        wanted = set(map(id, verdict.required + optional))
-        self._note_withheld([change for change in found if id(change) not in wanted])
-        chosen = [change for change in found if id(change) in wanted]
-        return self._draft(package, chosen, policy.imports_behind(package, chosen))
+    def answer(self, request: updates.FetchModules) -> None:
+        if host.in_worker:
+            updates.needed_by_a_child(request.packages)
+        comparison.settle(request.differences)
+        for name, reason in request.failures.items():
+            self._report_failure(baseline.packages[name], reason)
+        self.reach([*request.packages, *map(package_of, request.differences)])
+        for name in set(map(package_of, request.differences)).difference(self._due):
+            self._due += [name] * (baseline.packages[name].corrections != self._corrections.get(name, 0))
+        self._make_catalogue()
+        self.send_due()
 
-    def _draft_without(
-        self,
-        package: Package,
-        found: list[Change],
-        evidence: Evidence,
-        culprits: list[Change],
-        why: str,
-    ) -> Draft | None:
-        """For a package in Python, some of whose changes cannot be sent."""
-        verdict = self._verdict(package, culprits, evidence)
-        if not (meant := verdict.required + verdict.configured):
-            # The library made them on first use, as it will in a worker.
-            return self._cautious_draft(package, found, evidence)
-        self._warn(package, meant, evidence, f"{why} They keep their own import of {package.name}.")
-        self._note_withheld(found)
-        return None
+    def _report_failure(self, package: Package, reason: str) -> None:
+        chosen = policy.select(package, self._draft(package)[0]).follow
+        if meant := [c for c in chosen if package.is_own or policy.is_configured(package, c)]:
+            why = f"it could not be repeated there ({reason}). They keep their own import."
+            self._warn(package, Selection([], meant, why))
 
-    def _warn(self, package: Package, some: list[Change], evidence: Evidence, why: str) -> None:
-        cell = next(filter(None, map(evidence.cell_of, some[:10])), None)
-        self.problems.append(Problem(package.name, policy.listing(some), cell, why))
-
-    def _note_withheld(self, some: list[Change]) -> None:
-        self.withheld |= {(c.owner.__name__, c.key) for c in some if c.facet is VARIABLES}
-        for owner in {id(change.owner): change.owner for change in some}.values():
-            self._diverged |= {id(owner), *(id(place.owner) for place in baseline.lineage(owner))}
-
-    def _send(self, draft: Draft, found: list[Change], evidence: Evidence) -> list[updates.Notice]:
-        package = draft.package
-        try:
-            pickled = self._pack(draft, evidence)
-        except paths.Refused as refused:
-            self._pending = {k: node for k, node in self._pending.items() if k not in draft.new}
-            why = refused.failure.headline
-            if package.is_own:
-                culprits = baseline.changes_in(package)
-            else:
-                culprits = draft.chosen + draft.inner
-            culprits = [change for change in culprits if not graph.can_send(change)]
-            if draft.is_whole and culprits:
-                again = self._draft_without(package, found, evidence, culprits, why)
-                return self._send(again, found, evidence) if again else []
-            self._note_withheld(found)
-            if not package.is_own:
-                verdict = self._verdict(package, draft.chosen + draft.inner, evidence)
-                if culprits and not (verdict.required or verdict.configured):
-                    return []  # The library's own doing, in an object that a fork inherited.
-            why += f" They keep their own import of {package.name}."
-            if culprits:
-                self._warn(package, culprits, evidence, why)
-            else:
+    def send_due(self) -> bool:
+        """Returns whether there was anything to look at."""
+        if not (self.catalogue and self._due):
+            return False  # Forked workers have it all, until a later cell.
+        while self._due:
+            package = baseline.packages[self._due.pop(0)]
+            try:
+                self._send(package)
+            except Exception as error:  # One odd object must not stop every pool.
+                log.logger.debug("Comparing %s failed.", package.name, exc_info=True)
+                why = f"it could not be compared with its import ({one_line(error)})."
                 self.problems.append(Problem(package.name, package.name, None, why))
-            return []
-        self._commit(draft, pickled)
-        self._sent.update(policy.slot_of(*change[:3]) for change in draft.chosen)
-        if pickled is None:
-            return []
-        changed = baseline.changes_in(package) if package.is_own else draft.chosen
-        what = policy.listing([c for c in changed if not policy.is_derived(c)]) or package.name
-        self.sizes.append((what, pickled.size))
-        matters = not draft.is_whole or self._matters(package, draft, evidence)
-        return [updates.Notice(package.name, pickled.key, what, matters)]
+        self._make_catalogue()
+        return True
 
-    def _matters(self, package: Package, draft: Draft, evidence: Evidence) -> bool:
-        """Not if it all comes of first use, which a worker would repeat for itself."""
-        return any(policy.judge(package, draft.chosen + draft.inner, evidence))
+    def _make_catalogue(self) -> None:
+        own = {package.name for package in baseline.own_packages()}
+        own |= updates.not_imported()[0] if host.in_worker else set()
+        times = dict(import_hook.imported_at)
+        unsent = frozenset(own - self.reached)
+        self.catalogue = Catalogue(self._token, dict(self._notices), unsent, comparison.due(), times)
 
-    def _pack(self, draft: Draft, evidence: Evidence) -> PickledGlobal | None:
-        package = draft.package
-        edits: list[updates.Edit] = []
-        for node in draft.new.values():
-            if node.is_matched:
-                edits += filter(
-                    None, (graph.first_edit(node, f, self._setups) for f in node.contents)
-                )
-        for some in changes.by_object(draft.chosen + draft.inner):
-            self._note_displaced(some)
-            edit = graph.edit_for(some)
-            if id(edit.owner) not in self._nodes and (keys := graph.identifying_keys(some)):
-                verdict = self._verdict(package, some, evidence)
-                if not (verdict.required or verdict.configured):
-                    edit = edit._replace(only_if_it_has=keys)
-            edits.append(edit)
-        if not edits:
-            return None
-        self._hold_definitions(draft)
-        by_value = [(self._token(n.value), n.value) for n in draft.new.values() if not n.address]
-        update = updates.Update(draft.imports, edits, Call(updates.register, by_value))
+    def _send(self, package: Package) -> None:
+        self._corrections[package.name] = package.corrections
+        found, until, needed = self._draft(package)
+        if not (found or needed or package.name in self._sent):
+            return
+        sent = self._sent.setdefault(package.name, _Sent(package.version))
+        if sent.version != package.version:
+            sent.units = {s: u for s, u in sent.units.items() if baseline.is_placed(s[0]) and s[1] is not VARIABLES}
+            sent.version = package.version
+        known = {s: u for s, u in self._units(found, until).items() if self._is_current(package, sent.units.get(s), u)}
+        inherited = {slot for slot in known if sent.units[slot].is_inherited}
+        selection = policy.select(package, [c for c in found if c.slot not in inherited])
+        if culprits := [c for c in selection.follow if _refused.get(c.slot) == id(c.new)]:
+            selection = policy.without(package, selection.follow, culprits, "it cannot be pickled.")
+        while True:
+            self._warn(package, selection)
+            sent.is_withheld = bool(selection.warned and not selection.follow)
+            units = self._units(selection.follow, until)
+            units |= {slot: sent.units[slot] for slot in units.keys() & known.keys()}
+            # What a fork inherited is not taken back merely because its change cannot follow.
+            units = {c.slot: unit for c in found if (unit := sent.units.get(c.slot)) and unit.is_inherited} | units
+            self._note_withheld(package, [change for change in found if change.slot not in units])
+            if sent.is_withheld and sent.units:
+                return  # They keep what they have.
+            try:
+                return self._pack(package, sent, units, needed)
+            except paths.Refused as refused:
+                selection = self._after_refusal(package, selection.follow, refused)
+
+    def _is_current(self, package: Package, sent: _Unit | None, now: _Unit) -> bool:
+        if sent is None or not sent.is_like(now):
+            return False
+        if sent.sent_value is None:
+            return True
+        is_thorough = package.is_own or sent.sent_value.take_turn(idle=True)
+        return not sent.sent_value.differs(sent.values(), thorough=is_thorough)
+
+    def _after_refusal(self, package: Package, tried: list[Change], refused: paths.Refused) -> Selection:
+        culprits = [c for c in tried if not can_cross(_Unit([c]).values())] or tried
+        selection = policy.without(package, tried, culprits, refused.failure.headline)
+        if not selection.warned:  # To find out again would slow every pool.
+            _refused.update({change.slot: id(change.new) for change in culprits})
+        return selection
+
+    def _warn(self, package: Package, selection: Selection) -> None:
+        if warned := selection.warned:
+            cell = policy.cell_of(package, warned)
+            self.problems.append(Problem(package.name, policy.listing(warned), cell, selection.why))
+
+    def _note_withheld(self, package: Package, some: list[Change]) -> None:
+        self.withheld = {pair for pair in self.withheld if package_of(pair[0]) != package.name}
+        self.withheld |= {(baseline.module_of(c.owner), c.key) for c in some if c.facet is VARIABLES}
+        diverged = self._diverged[package.name] = set()
+        for change in some:
+            owner = change.owner if change.facet is not native_state.CACHE else None
+            while owner is not None and type(owner) is not str:
+                diverged.add(id(owner))
+                owner = baseline.holder_of(owner)
+
+    def _pack(self, package: Package, sent: _Sent, units: dict[Slot, _Unit], needed: dict[str, list[str]]) -> None:
+        wanted = {module: (list[_Unit](), needed.get(module, [])) for module in [*sent.updates, *needed]}
+        for slot, unit in units.items():
+            wanted.setdefault(baseline.module_of(baseline.placed(slot[0])), ([], []))[0].append(unit)
+        for slot, unit in sent.units.items():
+            if unit.source and units.get(slot) is not unit:
+                unit.source[0].clock = 0  # Later pickles must not refer to its objects.
+        reverted = {baseline.module_of(u.changes[0].owner) for s, u in sent.units.items() if s not in units}
+        packed = {}
+        for module in filter(None, dict.fromkeys([*wanted, *reverted])):
+            some, makers = wanted.setdefault(module, ([], []))
+            is_inherited = not makers and all(unit.is_inherited for unit in some)
+            had = sent.updates.get(module, (some, makers) if is_inherited else None)
+            if had != (some, makers) or module in reverted:
+                packed[module] = self._pack_module(package, some, makers)
+        for module, (pickled, notice) in packed.items():
+            self._globals.set_update(module, pickled)
+            self._notices[module], sent.updates[module] = notice, wanted[module]
+        sent.units = units
+        self.reach(package_of(maker) for makers in needed.values() for maker in makers)
+
+    def _pack_module(self, package: Package, units: list[_Unit], needed: list[str]) -> tuple[PickledGlobal, Notice]:
+        all_changes = [change for unit in units for change in unit.changes]
+        new = [unit for unit in units if not (unit.source or unit.is_inherited or _is_inline(unit))]
         self._is_packing = True
         try:
-            pickled = self._globals.add_update(
-                update, lambda: graph.roots_of(edits), self._last.get(package.name)
-            )
+            if new:
+                self._pack_values(package, new)
+            edits = [edit for unit in units if (edit := self._edit(package, unit))]
+            lazy = policy.imports_behind(package, all_changes)
+            if not self._globals.dry:
+                imports.note_needed(lazy)
+            update = Update([*dict.fromkeys(needed), *lazy], edits)
+            pickled = self._globals.pack_for_module(update, package.name)
         finally:
-            self._is_packing = False
-        self._last[package.name] = pickled
-        return pickled
+            self._is_packing, self._copying = False, set()
+        sources = {unit.source[0] for unit in units if unit.source}
+        if self._globals.dry and all_changes:
+            self.sizes.append((policy.listing(all_changes), sum(p.size for p in [pickled, *sources])))
+        after = frozenset().union(*map(self._globals.cells_defining, sources))
+        return pickled, Notice(pickled.key, tuple(source.key for source in sources), after)
 
-    def _hold_definitions(self, draft: Draft) -> None:
-        """Each in a pickle of its own, so that no global depends on a package's update."""
-        wanted = draft.walk.notebooks
-        if draft.package.is_own and any(b"__subclasses__" in s for s in imports.own_sources()):
-            classes = (
-                n.value for n in draft.walk.nodes.values() if issubclass(type(n.value), type)
-            )
-            wanted = wanted + [cls for base in classes for cls in graph.descendants(base)]
-        for definition in filter(identity.name_of, wanted):
-            with log.ignoring(paths.Refused, doing="pickling a definition that a module holds"):
-                self._globals.hold(definition)
+    def _pack_values(self, package: Package, units: list[_Unit]) -> None:
+        for unit in units:
+            self._note_displaced(unit.changes)
+            # Each in a pickle of its own, so that no global depends on a module's values.
+            for value in unit.values()[:_KEYS]:
+                if identity.is_definition(value) and identity.name_of(value):
+                    with log.ignoring(paths.Refused, doing="pickling a definition that a module holds"):
+                        self._globals.hold(value)
+        self._copying = {id(unit.changes[0].owner) for unit in units if unit.changes[0].facet is DATA}
+        pickled = self._globals.pack_for_module(Values(unit.content() for unit in units), lambda: _roots_of(units))
+        self._copying = set()
+        pickled.clock = updates.NEVER
+        for index, unit in enumerate(units):
+            unit.source = pickled, index
+            if self._globals.lasting and (values := unit.values()):
+                unit.sent_value = SentValue(values, pickled.handles, pickled.containers)
+
+    def _edit(self, package: Package, unit: _Unit) -> Edit | None:
+        change = unit.changes[0]
+        if not (address := addresses.address_of(change.owner)):
+            if package.is_own or policy.is_configured(package, change):
+                self._warn(package, Selection([], unit.changes, "a worker could not find its own."))
+            return None
+        content: Any = None
+        if unit.source:
+            content = Call(operator.getitem, Reference(unit.source[0]), unit.source[1])
+        elif not unit.is_inherited:
+            content = unit.content()
+        expects: tuple[Any, ...] = ()
+        is_table = change.facet is facets.ITEMS and len(address.steps) >= _SHALLOW
+        if is_table and not package.is_own and not policy.is_configured(package, change):
+            keys: Any = baseline.original(change.owner, change.facet)
+            expects = tuple(key for key in keys if type(key) in paths.ATOMS)[-_KEYS:]
+        since = 0 if unit.until else import_hook.changed_since.get(change.slot, updates.NEVER)
+        return Edit(address, change.facet, change.slot[2], content, since, unit.until, expects)
 
     def _note_displaced(self, some: list[Change]) -> None:
-        """What these slots first held may be put back, or be called by what replaced it."""
-        owner, facet = some[0].owner, some[0].facet
-        before, address = baseline.original(owner, facet), baseline.address_of(owner)
-        if before is None or address is None or id(owner) in self._nodes:
-            return
-        keys = {change.key for change in some} if isinstance(before, dict) else range(len(before))
-        for key, value in facets.slots_of(before):
-            if key not in keys:
-                continue
-            # An address is made of constants and keys, and must not need itself to be unpacked.
-            is_constant = not identity.is_definition(value) and baseline.is_portable(value)
-            if baseline.is_portable(key) and not (is_constant or value is key):
-                self._displaced.setdefault(id(value), address.then(facet, key))
-
-    def _commit(self, draft: Draft, pickled: PickledGlobal | None) -> None:
-        for key, node in draft.walk.nodes.items():
-            if key in draft.new:
-                node.pickled, self._nodes[key] = pickled, self._pending.pop(key, node)
-                is_whole = not (node.contents or node.address or identity.is_definition(node.value))
-                if is_whole and not node.is_holder and self._globals.lasting:
-                    node.sent_value = SentValue(node.value, pickled.handles if pickled else ())
-            else:
-                self._nodes[key].contents = node.contents
-        self._hold(draft.chosen)
-
-    def _hold(self, done: list[Change]) -> None:
-        for some in changes.by_object(done):
-            owner, facet = some[0].owner, some[0].facet
-            if node := self._nodes.get(id(owner)):
-                if facet in node.contents:
-                    node.contents[facet] = changes.applied(node.contents[facet], some)
-            elif (
-                held := self._held.get((id(owner), facet), baseline.original(owner, facet))
-            ) is not None:
-                self._held[id(owner), facet] = changes.applied(held, some)
+        """A method that has been replaced may be called by what replaced it."""
+        for owner, facet, key, old, *_ in some:
+            is_method = facet is facets.CLASS_ATTRIBUTES and facets.is_descriptor(type(old))
+            if is_method and not baseline.is_placed(id(old)) and (address := addresses.address_of(owner)):
+                self._displaced[id(old)] = old, address.then(facet, key)
 
     # References from what is being packed.
 
-    def _token(self, value: Any) -> updates.Token:
-        return self._pid, id(value)
+    def may_know(self, key: int) -> bool:
+        return (baseline.is_placed(key) or key in self._displaced) and key not in self._copying
 
     def may_know_any(self, keys: dict[int, Any]) -> bool:
-        tables: list[dict[int, Any]] = [self._nodes, self._pending, self._displaced]
-        return baseline.places_any(keys) or any(keys.keys() & table.keys() for table in tables)
+        return baseline.places_any(keys) and (not self._copying or any(map(self.may_know, keys)))
 
-    def may_know(self, key: int) -> bool:
-        return (
-            baseline.is_placed(key)
-            or key in self._nodes
-            or key in self._pending
-            or key in self._displaced
-        )
+    def state_of(self, name: str) -> object:
+        """Of an own package. A pickle that holds its objects is out of date if this changes."""
+        is_withheld = name in self._sent and self._sent[name].is_withheld
+        return name in self.reached and not is_withheld, baseline.packages[name].version
 
-    def may_be_shared(self, value: Any) -> bool:
-        """Whether a global may refer to this part of an update, and so depend on all of it."""
-        kind = type(value)
-        is_code = identity.is_definition(value) or issubclass(kind, ModuleType)
-        return not (is_code or self.may_know(id(value))) and bool(baseline.facets_of(value))
+    def stand_in(self, value: Any, pickler: Any) -> Call | None:
+        """What finds the worker's own version of this object, if it is to have one."""
+        key, is_definition = id(value), identity.is_definition(value)
+        if key in self._displaced:
+            address: Address | None = self._displaced[key][1] if self._is_packing else None
+            return Call(addresses.resolve, address, type(value).__name__) if address else None
+        package = baseline.package_holding(value)
+        if package is None or issubclass(type(value), ModuleType):
+            return None
+        if package.is_own:
+            self.reach(pickler.reads.packages)
+            if package.name not in self.reached and (is_definition or _needs_its_module(value)):
+                pickler.reads.packages.add(package.name)
+                self.reach([package.name])
+            pickler.borrowed.setdefault(package.name, self.state_of(package.name))
+        if is_definition and not self._is_packing and identity.is_importable(value):
+            return None
+        if package.is_own and package.name not in self.reached:
+            return None  # A copy serves, and the module need not be imported.
+        if not (self._is_packing or is_definition) and key in self._diverged.get(package.name, ()):
+            return None
+        address = addresses.address_of(value)
+        if address is None or not _is_dependable(value, address, package):
+            return None
+        if not (package.is_own or self._is_packing or _is_resident(value, address)):
+            return None
+        if address.module in package.late and not (self._is_packing or is_definition):
+            # What is there may turn out to be a change that was made before mpnb was loaded.
+            is_there = all(p.owner is None or _holds_still(p) for p in baseline.lineage(value))
+            return Call(addresses.resolve_as_now, address) if is_there else None
+        return Call(addresses.resolve, address, type(value).__name__)
 
-    def goes_by_value(self, definition: object) -> bool:
-        """Whether it is one that its name will find only once this update has been applied."""
-        node = self._pending.get(id(definition))
-        return self._is_packing and node is not None and node.address is None
+    def is_as_imported(self, definition: Any) -> bool:
+        """Whether its name leads to it before an update has been applied, as well as after."""
+        if not self._is_packing or not identity.is_importable(definition):
+            return True
+        if issubclass(type(definition), type) and identity.is_native(definition):
+            return True
+        value: Any = sys.modules[definition.__module__]
+        for name in definition.__qualname__.split("."):
+            facet = VARIABLES if issubclass(type(value), ModuleType) else facets.CLASS_ATTRIBUTES
+            before: Any = baseline.original(value, facet)
+            now: Any = facet.read(value)
+            if before is not None and name in now and before.get(name) is not now[name]:
+                return False
+            value = getattr(value, name)
+        return True
 
-    def stand_in(self, value: Any, needs: set[PickledGlobal]) -> Call | None:
-        """What finds the worker's own version of this object, if it will have one."""
-        key, token = id(value), self._token(value)
-        if issubclass(type(value), ModuleType):
-            if self._is_packing and not self._globals.dry:
-                imports.note_needed(value.__name__)
-            return None
-        if not self._is_packing and identity.is_definition(value) and identity.is_importable(value):
-            return None
-        if node := self._pending.get(key):
-            if node.address is None:
-                return None
-            return (
-                node.stand_in(token)
-                if self._is_packing
-                else Call(updates.find, token, node.address)
-            )
-        if node := self._nodes.get(key):
-            if node.address is None and node.pickled:
-                needs.add(node.pickled)
-            return Call(updates.find, token, node.address)
-        if self._is_packing and key in self._displaced:
-            return Call(baseline.resolve, self._displaced[key], type(value).__name__)
-        place = baseline.place_of(value)
-        if place is None or place.package.is_own or not (address := baseline.address_of(value)):
-            return None
-        is_constant = (
-            type(value) is tuple and len(address.steps) > 1 and baseline.is_portable(value)
-        )
-        if is_constant or not graph.is_dependable(address):
-            return None
-        if self._is_packing and not self._globals.dry:
-            imports.note_needed(address.module)
-        if self._is_packing or (key not in self._diverged and graph.is_resident(value, address)):
-            return Call(baseline.resolve, address, type(value).__name__)
-        return None
+
+def _are_distinct(elements: list[Any]) -> bool:
+    features = [addresses.features_of(e) for e in elements if baseline.is_placed(id(e))]
+    return len(set(features)) == len(features)
+
+
+def _is_inline(unit: _Unit) -> bool:
+    change = unit.changes[0]
+    return change.facet.is_named and not change.moved and (change.new is ABSENT or (type(change.new) in paths.ATOMS and sys.getsizeof(change.new) < 1000))
+
+
+def _roots_of(units: list[_Unit]) -> paths.Roots:
+    """For a report on what cannot cross."""
+    changed = [change for unit in units for change in unit.changes if type(change.new) not in paths.ATOMS]
+    return [(policy.name_of(change), change.new) for change in changed[:1000]] or [("a module", None)]
+
+
+def _needs_its_module(value: object) -> bool:
+    """Whether a copy of this object of the user's module would not serve."""
+    kind = type(value)
+    if kind in (list, dict, set, tuple) or native_state.is_data_type(kind):
+        return False
+    is_own = exclusions.home_of(value) == exclusions.package_of(baseline.module_of(value))
+    is_handle = kind is object or reducers.is_opaque(kind) or exclusions.is_running(kind)
+    return is_own or is_handle or not can_cross(value)
+
+
+def _is_dependable(value: object, address: Address, package: Package) -> bool:
+    """Not a constant, nor deep in what may have been filled since its import, such as a cache."""
+    if type(value) is tuple and len(address.steps) > 1 and addresses.is_portable(value):
+        return False
+    is_doubtful = package.name in exclusions.PROCESS_PACKAGES or (address.module in package.late and not package.is_own)
+    return len(address.steps) == 1 or not is_doubtful
+
+
+def _holds_still(place: baseline.Place) -> bool:
+    return not any(change.key in (None, place.key) for change in baseline.differences(*place[:2]))
+
+
+def _is_resident(value: Any, address: Address) -> bool:
+    """Whether a global that holds this library's object is to hold the worker's own."""
+    kind = type(value)
+    if identity.is_definition(value) or kind is object:
+        return True
+    is_set_aside = address.steps[0].key in exclusions.LEFT_ALONE.get(address.module, ())
+    if is_set_aside or native_state.of_instances(kind) or baseline.original(value, native_state.BYTES):
+        return not reducers.is_opaque(kind)
+    if baseline.facets_of(value) and facets.shows_all_its_state(kind):
+        return True
+    return len(address.steps) == 1 and not reducers.is_opaque(kind) and (callable(value) or not can_cross(value))

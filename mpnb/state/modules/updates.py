@@ -1,260 +1,480 @@
-"""In a worker: each update is applied when its package is imported, whole or not at all."""
+"""In a worker: gives each module the kernel's changes, as soon as it has been imported.
+
+An update holds all of one module's changes since its import, and replaces the one before. The
+worker writes only what is new in it, and leaves alone any slot that it has changed itself.
+"""
 
 from __future__ import annotations
 
-import collections
 import contextlib
 import importlib
 import sys
 import weakref
-from collections.abc import Callable, Iterator
-from types import CellType, CodeType, FunctionType
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from mpnb.base import log
 from mpnb.base.errors import one_line
-from mpnb.namespace import serials
-from mpnb.state import imports
-from mpnb.state.modules import baseline, changes, facets, import_hook, policy
-from mpnb.state.modules.baseline import Address, resolve
-from mpnb.state.modules.buffers import Buffer
-from mpnb.state.modules.facets import Facet
-from mpnb.state.modules.marks import pointers
-from mpnb.state.receiver import receiver
+from mpnb.base.host import host
+from mpnb.base.messages import Request
+from mpnb.state import hashes, imports, settings
+from mpnb.state.modules import addresses, baseline, changes, comparison, import_hook, native_state, setups
+from mpnb.state.modules.addresses import Address
+from mpnb.state.modules.baseline import Part
+from mpnb.state.modules.changes import ABSENT, UNKNOWN, Change
+from mpnb.state.modules.exclusions import package_of
+from mpnb.state.modules.facets import VARIABLES, Contents, Facet
+from mpnb.state.receiver import Manifest, receiver
 
-Token = tuple[int, int]  # The sender's process id, and the object's id there.
+NEVER = sys.maxsize
 
-_objects: dict[Token, Any] = {}
-_matched: set[int] = set()
-_waiting: dict[str, list[Notice]] = {}
-_failed: dict[str, str] = {}  # With the reason.
-_protected: set[tuple[int, str]] = set()
-# A forked worker finds in these the objects that it inherited.
-senders: weakref.WeakSet[Any] = weakref.WeakSet()
+
+class Content(NamedTuple):
+    """What has changed in one variable, attribute or container. A list has the one key None."""
+
+    put: list[tuple[Any, Any]]
+    dropped: list[Any]
+    order: list[Any] | None = None  # Of all the keys, if some have moved.
 
 
 class Edit(NamedTuple):
-    owner: Any
+    owner: Address
     facet: Facet
-    dropped: list[Any]
-    put: list[tuple[Any, Any]]
-    keys: list[Any] | None = None  # All that it is to have, in order.
-    only_if_it_has: tuple[object, ...] = ()
+    name: str | None  # Of the variable or attribute. None for a container.
+    content: Content | None  # None if it is as it was when the worker was forked.
+    since: int = NEVER  # The first of the user's imports that saw it, by `import_hook`'s clock.
+    until: str | None = None  # The module or setup cell that makes it for itself, if it is run.
+    expects: tuple[Any, ...] = ()  # Keys by which to know the worker's own table.
 
 
 class Update(NamedTuple):
     imports: list[str]
     edits: list[Edit]
-    objects: Any  # Unpacking it gives them their tokens.
+
+
+class Values(list[Content]):
+    """The contents that hold objects. They are a pickle of their own, which outlasts an update."""
 
 
 class Notice(NamedTuple):
-    package: str
     pickled: int
-    what: str
-    matters: bool  # Whether to warn if it cannot be applied.
+    values: tuple[int, ...]
+    after: frozenset[str]  # The `%%spawn_safe` cells that make definitions which it holds.
 
 
-# Finding the worker's own version of an object.
+class Catalogue(NamedTuple):
+    """What a manifest says of modules."""
+
+    sender: tuple[int, int]
+    notices: dict[str, Notice]  # By module.
+    unsent: frozenset[str]  # Own packages that nothing has shown to be needed.
+    to_compare: dict[str, int]
+    imported_at: dict[str, int]
 
 
-def _known(token: Token) -> Any:
-    if token in _objects:
-        return _objects[token]
-    inherited = (sender.inherited(token) for sender in list(senders))
-    return next((value for value in inherited if value is not None), None)
+class FetchModules(Request[Manifest]):
+    """Updates that a worker has found that it needs."""
+
+    packages: list[str]
+    differences: dict[str, list[comparison.Difference]]
+    failures: dict[str, str]  # Packages whose updates could not be applied, with the reasons.
 
 
-def find(token: Token, address: Address | None = None) -> Any:
-    if address:
-        importlib.import_module(address.module)  # Which applies its update.
-    found = _known(token)
-    return resolve(address) if found is None and address else found
+class _Overwrite(Facet):
+    """An array, a tensor, a frame or a long container that is given the kernel's contents."""
+
+    def read(self, owner: Any) -> Contents:
+        return {None: owner}
+
+    def put(self, owner: Any, key: object, value: object) -> None:
+        if native_state.overwrite(owner, value) or not (place := baseline.place_of(owner)):
+            return
+        holder, facet, name = place
+        if isinstance(contents := facet.read(holder), list):
+            contents[name] = value
+            name, value = None, contents
+        facet.put(holder, name, value)
 
 
-def register(objects: list[tuple[Token, Any]]) -> None:
-    _objects.update(objects)
+DATA = _Overwrite("data")
 
 
-def _match(
-    token: Token, address: Address, suits: Callable[..., Any], make: Callable[..., Any]
-) -> object:
-    """An import need not make the same things twice, so what is not there is made."""
-    if token not in _objects:
-        try:
-            found = resolve(address)
-        except LookupError:
-            found = None
-        if found is None or id(found) in _matched or not suits(found):
-            found = make()
-        _matched.add(id(found))
-        _objects[token] = found
-    return _objects[token]
+@dataclass
+class _Given:
+    """What this worker has been given of one object."""
+
+    owner: Any
+    facet: Facet
+    expected: Contents  # What it holds, unless the worker has changed it itself.
+    slots: dict[Any, Any] = field(default_factory=dict)
+    edits: dict[str | None, Edit] = field(default_factory=dict)
+
+    def edit_of(self, key: object) -> Edit | None:
+        return self.edits.get(key if self.facet.is_named else None)  # type: ignore[arg-type]
+
+    def own_keys(self) -> set[Any]:
+        found = changes.between(self.owner, self.facet, self.expected, self.facet.read(self.owner))
+        return {change.key for change in found if not change.moved}
+
+    def as_imported(self, key: object) -> Any:
+        before = baseline.original(self.owner, self.facet)
+        if isinstance(before, list):
+            return list(map(baseline.strong, before))
+        if self.facet is native_state.CACHE:
+            return []
+        return UNKNOWN if before is None or self.is_native else baseline.strong(before.get(key, ABSENT))
+
+    @property
+    def is_native(self) -> bool:
+        return self.facet is DATA or self.facet in native_state.of_instances(type(self.owner))
+
+    def write(self, slots: dict[Any, Any]) -> None:
+        owner, facet = self.owner, self.facet
+        slots = {key: value for key, value in slots.items() if value is not UNKNOWN}
+        for key, value in slots.items():
+            facet.drop(owner, key) if value is ABSENT else facet.put(owner, key, value)
+        if slots and (self.is_native or isinstance(self.expected, list)):
+            self.expected = facet.read(owner)
+        elif slots:
+            self.expected = changes.applied(
+                self.expected, [Change(owner, facet, key, None, new) for key, new in slots.items()]
+            )
+
+    def current(self, keys: Any) -> dict[Any, Any]:
+        now = self.facet.read(self.owner)
+        return {key: now if isinstance(now, list) else now.get(key, ABSENT) for key in keys}
 
 
-def match_object(token: Token, address: Address, cls: type, maxlen: int | None = None) -> Any:
-    def suits(found: Any) -> bool:
-        return (maxlen is None or getattr(found, "maxlen", None) == maxlen) and type(found) is cls
-
-    def make() -> Any:
-        made = facets.native_base(cls).__new__(cls)
-        if maxlen is not None:
-            collections.deque.__init__(made, (), maxlen)
-        return made
-
-    return _match(token, address, suits, make)
-
-
-def match_cell(token: Token, address: Address) -> Any:
-    return match_object(token, address, CellType)
+class _State:
+    def __init__(self) -> None:
+        self.catalogue = Catalogue((0, 0), {}, frozenset(), {}, {})
+        self.notices: dict[str, Notice] = {}
+        self.applied: dict[str, int] = {}
+        self.given: dict[str, dict[Part, _Given]] = {}  # By module.
+        self.asked: set[str] = set()
+        self.compared: dict[str, object] = {}  # With the spec that each had then.
+        self.failed: set[str] = set()
+        self.ran: set[str] = set()  # `%%spawn_safe` cells.
+        self.branched: set[int] = set()
+        self.is_busy = self.is_in_setup = self.has_begun = False
 
 
-def match_function(token: Token, address: Address, code: CodeType, home: str, cells: Any) -> object:
-    namespace = vars(importlib.import_module(home))
-
-    def suits(found: Any) -> bool:
-        return (
-            type(found) is FunctionType
-            and found.__globals__ is namespace
-            and found.__code__.co_qualname == code.co_qualname
-            and pointers(found.__closure__ or ()) == pointers(cells or ())
-        )
-
-    return _match(token, address, suits, lambda: FunctionType(code, namespace, None, None, cells))
+_state = _State()
+# For a forked worker: the changes that it inherited, by sender and by module.
+senders: weakref.WeakValueDictionary[tuple[int, int], Any] = weakref.WeakValueDictionary()
 
 
-# Applying.
+# Applying one package's updates.
 
 
-def _steps(edit: Edit) -> tuple[list[object], list[tuple[object, object]]]:
-    """The keys to drop, and the slots to put."""
-    owner, facet = edit.owner, edit.facet
-    if edit.keys is None:
-        return edit.dropped, edit.put
-    now: Any = facet.read(owner)
-    given = dict(edit.put)
-    wanted = {k: given[k] if k in given else now[k] for k in edit.keys if k in given or k in now}
-    if facet in (facets.VARIABLES, facets.CLASS_ATTRIBUTES):
-        # A submodule that only this process has imported, or what a class's hooks left.
-        wanted |= {
-            key: value
-            for key, value in now.items()
-            if key not in wanted and sys.modules.get(f"{owner.__name__}.{key}") is value
-        }
-    found = changes.between(owner, facet, now, wanted)
-    dropped = [change.key for change in found if change.moved or change.new is changes.ABSENT]
-    return dropped, [(c.key, c.new) for c in found if c.new is not changes.ABSENT]
+def _given_for(parts: dict[Part, _Given], owner: object, facet: Facet) -> _Given:
+    if (id(owner), facet) not in parts:
+        parts[id(owner), facet] = _Given(owner, facet, addresses.as_imported(owner, facet))
+    return parts[id(owner), facet]
 
 
-def _write(edit: Edit) -> None:
-    owner, facet = edit.owner, edit.facet
-    dropped, put = _steps(edit)
-    for key in dropped:
-        if not (facet.is_named and (id(owner), key) in _protected):
-            facet.drop(owner, key)
-            policy.received.add(policy.slot_of(owner, facet, key))
-    for key, value in put:
-        if not (facet.is_named and (id(owner), key) in _protected):
-            facet.put(owner, key, value)
-            policy.received.add(policy.slot_of(owner, facet, key))
+def _parts_of(module: str) -> dict[Part, _Given]:
+    if module not in _state.given:
+        parts = _state.given[module] = {}
+        sender = senders.get(_state.catalogue.sender)
+        for some in sender.inherited(module) if sender else ():
+            given = _given_for(parts, some[0].owner, some[0].facet)
+            given.slots |= {change.key: change.new for change in some}
+            given.expected = changes.applied(given.expected, some)
+    return _state.given[module]
 
 
-def _undoing(edit: Edit) -> Edit:
-    before = edit.facet.read(edit.owner)
-    if isinstance(before, list):
-        return Edit(edit.owner, edit.facet, [], [(None, before)])
-    if isinstance(edit.facet, Buffer):
-        return Edit(edit.owner, edit.facet, [], [(None, edit.facet.export(edit.owner, None))])
-    return Edit(edit.owner, edit.facet, [], list(before.items()), list(before))
+def _has_run(name: str | None) -> bool:
+    return name in _state.ran or name in import_hook.imported_at
 
 
-def _is_counterpart(edit: Edit) -> bool:
-    if not edit.only_if_it_has:
-        return True
-    before = baseline.original(edit.owner, edit.facet) or ()
-    return {*before, *edit.facet.read(edit.owner)}.issuperset(edit.only_if_it_has)
+def _is_counterpart(edit: Edit, owner: object) -> bool:
+    """An import can pick up an object that was used before it. The same address may then lead to
+    another object here, such as the default that all its class's instances share."""
+    return not edit.expects or set(addresses.as_imported(owner, edit.facet)) >= set(edit.expects)
 
 
-def _apply(update: Update) -> None:
+def _reorder(given: _Given, order: list[Any]) -> None:
+    now: Any = given.facet.read(given.owner)
+    order = [key for key in order if key in now]
+    if list(filter(set(order).__contains__, now)) != order:
+        given.write(dict.fromkeys(order, ABSENT))
+        given.write({key: now[key] for key in order})
+
+
+def _apply(module: str, update: Update, undo: contextlib.ExitStack) -> None:
     for name in update.imports:
         imports.import_quietly(name)
-    with contextlib.ExitStack() as undo:
-        # Attributes first: a key's hash may depend on them.
-        edits = filter(_is_counterpart, update.edits)
-        for edit in sorted(edits, key=lambda edit: not edit.facet.is_named):
-            baseline.remember(edit.owner, edit.facet)
-            undo.callback(_write, _undoing(edit))
-            _write(edit)
-        undo.pop_all()
+    parts = _parts_of(module)
+    edits: dict[Part, list[Edit]] = {part: [] for part in parts}
+    # Attributes first: a key's hash may depend on them.
+    for edit in sorted(update.edits, key=lambda edit: not edit.facet.is_named):
+        owner = addresses.resolve(edit.owner)
+        if _is_counterpart(edit, owner):
+            _given_for(parts, owner, edit.facet)
+            edits.setdefault((id(owner), edit.facet), []).append(edit)
+    for part, some in edits.items():
+        _apply_to(parts[part], some, undo)
 
 
-def _deliver(notice: Notice) -> None:
-    if notice.package not in _failed:
-        try:
-            _apply(receiver.load(notice.pickled))
+def _apply_to(given: _Given, edits: list[Edit], undo: contextlib.ExitStack) -> None:
+    wanted: dict[Any, Any] = {}
+    made_here: set[Any] = set()
+    for edit in edits:
+        if edit.content is None:
+            wanted |= {k: v for k, v in given.slots.items() if edit.name in (None, k)}
+        else:
+            slots = dict.fromkeys(edit.content.dropped, ABSENT) | dict(edit.content.put)
+            made_here.update(slots) if _has_run(edit.until) else wanted.update(slots)
+    writes = {key: given.as_imported(key) for key in given.slots.keys() - wanted.keys() - made_here}
+    writes |= {k: v for k, v in wanted.items() if not changes.same(given.slots.get(k, UNKNOWN), v)}
+    for key in given.own_keys() if writes and _state.has_begun else ():
+        writes.pop(key, None)
+    if not given.is_native:
+        undo.callback(given.write, given.current(writes))
+    given.write(writes)
+    given.slots, given.edits = wanted, {edit.name: edit for edit in edits}
+    for edit in edits:
+        if edit.content and edit.content.order:
+            _reorder(given, edit.content.order)
+
+
+def _load(notice: Notice) -> Update:
+    update: Update = receiver.load(notice.pickled)
+    for key in set(notice.values) - _state.branched:
+        _state.branched.add(key)
+        for value in receiver.loaded[key][1]:
+            if not baseline.is_placed(id(value)):
+                native_state.branch_off(value)
+    return update
+
+
+def _deliver(package: str, modules: list[str]) -> None:
+    """Whole or not at all."""
+    horizon = min(map(_imported_at, import_hook.own_imports_under_way()), default=NEVER)
+    try:
+        updates = {module: _load(_state.notices[module]) for module in modules}
+        if any(_must_wait(update, horizon) for update in updates.values()):
             return
-        except Exception as error:
-            _failed[notice.package] = one_line(error)
-    if notice.matters:
-        reason = _failed[notice.package]
-        why = f"it could not be repeated there ({reason}). They keep their own import."
-        policy.Problem(notice.package, notice.what, None, why).report()
+        with contextlib.ExitStack() as undo:
+            for module, update in updates.items():
+                _state.applied[module] = _state.notices[module].pickled
+                _apply(module, update, undo)
+            undo.pop_all()
+    except Exception as error:
+        _state.failed.add(package)
+        _ask(FetchModules([], {}, {package: one_line(error)}))
 
 
-class _Busy:
-    delivering = False
+def _must_wait(update: Update, horizon: int) -> bool:
+    """Whether it came, in the kernel, after the import of a module that is running here."""
+    lacks_imports = horizon != NEVER and not all(map(sys.modules.__contains__, update.imports))
+    return lacks_imports or any(edit.since > horizon for edit in update.edits)
+
+
+def _imported_at(module: str) -> int:
+    return _state.catalogue.imported_at.get(module, 0)
+
+
+# Finding what is due.
+
+
+def _is_imported(name: str) -> bool:
+    module = sys.modules.get(name)
+    return module is not None and baseline.is_placed(id(module))
+
+
+def _ask(request: FetchModules) -> None:
+    with log.ignoring(OSError, EOFError, doing="asking for a module's changes"):
+        receiver.request(request)
+
+
+def _compare() -> None:
+    to_compare = _state.catalogue.to_compare
+    names = [n for n in to_compare if _is_imported(n) and _state.compared.get(n) is not _spec(n)]
+    if not (names and host.ask):
+        return
+    _state.compared |= {name: _spec(name) for name in names}
+    with log.ignoring(OSError, EOFError, doing="comparing imports"):
+        outlines = host.ask(comparison.FetchOutlines(names))
+        found = {name: comparison.compare(name, outline) for name, (outline, _) in outlines.items()}
+        news = {
+            name: found[name]
+            for name, (outline, corrections) in outlines.items()
+            if found[name] or corrections != to_compare[name] or outline.is_late or not outline.is_whole
+        }
+        if news:
+            _ask(FetchModules([], news, {}))
+
+
+def _spec(name: str) -> object:
+    package = baseline.packages.get(package_of(name))
+    return package.modules.get(name, (None, None))[1] if package else None
+
+
+def _due() -> dict[str, list[str]]:
+    found: dict[str, list[str]] = {}
+    for module, notice in _state.notices.items():
+        if _state.applied.get(module) == notice.pickled or package_of(module) in _state.failed:
+            continue
+        if _is_imported(module) and notice.after <= _state.ran and not receiver.is_loading(notice.pickled):
+            found.setdefault(package_of(module), []).append(module)
+    return found
 
 
 def deliver() -> None:
-    """The updates of packages that have been imported."""
-    if not any(name in sys.modules for name in list(_waiting)):
-        return
+    """Bring up to date the modules that have been imported."""
+    if receiver.is_running_steps and not _state.is_in_setup:
+        return  # A `%%spawn_safe` cell may be about to register what an update holds already.
     with receiver.unpacking():
-        if _Busy.delivering:
+        if _state.is_busy:
             return
-        _Busy.delivering = True
+        _state.is_busy = True
         try:
-            while name := next(filter(_is_due, _waiting), None):
-                notice = _waiting[name].pop(0)
-                if not _waiting[name]:
-                    del _waiting[name]
-                _deliver(notice)
+            _deliver_due()
         finally:
-            _Busy.delivering = False
+            _state.is_busy = False
 
 
-def _is_due(name: str) -> bool:
-    module = sys.modules.get(name)
-    if module is None or getattr(getattr(module, "__spec__", None), "_initializing", False):
-        return False
-    return not receiver.is_loading(_waiting[name][0].pickled)
+def _deliver_due() -> None:
+    count = -1
+    while count != (count := len(sys.modules)):  # An update may import more.
+        unsent = _state.catalogue.unsent - _state.asked
+        if needed := [name for name in unsent if name in baseline.packages]:
+            _state.asked.update(needed)
+            _ask(FetchModules(needed, {}, {}))
+        _compare()
+        for package, modules in _due().items():
+            _deliver(package, modules)
 
 
-def expect(notices: list[Notice]) -> None:
-    for notice in notices:
-        _waiting.setdefault(notice.package, []).append(notice)
+def expect(catalogue: Catalogue | None) -> None:
+    """Take note of a manifest. One that was made before a worker's request may come after it."""
+    if catalogue is None:
+        return
+    _state.catalogue = catalogue
+    for module, notice in catalogue.notices.items():
+        if notice.pickled >= _state.notices.get(module, notice).pickled:
+            _state.notices[module] = notice
+    receiver.pinned = {notice.pickled for notice in _state.notices.values()}
+
+
+def begin(*, forked: bool) -> None:
+    """Make this process's modules follow its parent's."""
+    _State.__init__(_state)
+    if forked:  # What it has inherited is no other import's.
+        _state.compared = {n: spec for p in baseline.packages.values() for n, (_, spec) in p.modules.items()}
+        _state.asked = set(baseline.packages)
+    receiver.on_manifest[:] = [expect]
     import_hook.after_import[:] = receiver.after_unpacking[:] = [deliver]
-    deliver()
+    import_hook.on_effect[:] = [_accept]
+    if _as_in_the_kernel not in import_hook.around_own_import:
+        import_hook.around_own_import.append(_as_in_the_kernel)
+    imports.on_reload[:] = [_reload]
 
 
-def deliver_all() -> None:
-    """Before this worker starts workers of its own, which may import any of them."""
-    for name in list(_waiting):
+def note_started() -> None:
+    """From now on, a slot that differs from what it was given is the worker's own change."""
+    _state.has_begun = True
+
+
+def needed_by_a_child(packages: list[str]) -> None:
+    """A worker can pass on only the changes to what it has imported itself."""
+    for name in [*packages, *(m for m in list(_state.notices) if package_of(m) in packages)]:
         imports.import_quietly(name)
 
 
+def not_imported() -> tuple[set[str], set[str]]:
+    """The packages whose changes this worker has yet to be given: own ones, and installed ones."""
+    own = {package_of(name) for name in imports.own_modules()}
+    waiting = {package_of(module) for module in _state.notices if module not in sys.modules}
+    return own - sys.modules.keys() | (own & waiting), waiting - own
+
+
+# Code that runs after modules have been given their changes, and must not undo them.
+
+
+def _all_given() -> list[_Given]:
+    return [given for parts in _state.given.values() for given in parts.values() if not given.is_native]
+
+
+def _accept(some: list[Change]) -> None:
+    """An import or a setup cell made these, as it did in the kernel."""
+    for given in _all_given():
+        if given.owner is some[0].owner and given.facet is some[0].facet:
+            given.expected = changes.applied(given.expected, some)
+
+
 @contextlib.contextmanager
-def protecting() -> Iterator[None]:
-    """The variables of the user's modules that are set inside are never overwritten."""
+def _keeping_given(name: str) -> Iterator[None]:
+    """The kernel's changes came after this module or cell ran there, so they win."""
+    kept = []
+    for given in _all_given():
+        final = [key for key in given.slots if not (edit := given.edit_of(key)) or edit.until is None]
+        kept.append((given, given.current(final)))
+    try:
+        yield
+    finally:
+        for given, slots in kept:
+            now = given.current(slots)
+            given.write({key: value for key, value in slots.items() if now[key] is not value})
+        for given in _all_given():
+            given.slots = {k: v for k, v in given.slots.items() if not (e := given.edit_of(k)) or e.until != name}
 
-    def variables() -> dict[tuple[int, str], Any]:
-        modules = filter(None, map(sys.modules.get, imports.own_modules()))
-        return {(id(m), name): value for m in modules for name, value in list(vars(m).items())}
 
-    before = variables()
-    yield
-    imported = {module for module, _ in before}
-    _protected.update(
-        slot
-        for slot, value in variables().items()
-        if slot[0] in imported and before.get(slot, serials.MISSING) is not value
-    )
+@contextlib.contextmanager
+def _as_in_the_kernel(module: str) -> Iterator[None]:
+    """Around the import of an own module: it sees the changes that the kernel's import saw."""
+    is_outermost = not import_hook.own_imports_under_way()
+    with contextlib.ExitStack() as stack:
+        if is_outermost:
+            stack.enter_context(settings.kept())
+        stack.enter_context(_keeping_given(module))
+        for given in _all_given():
+            edits = {key: given.edit_of(key) for key in given.slots.keys() - given.own_keys()}
+            later = [
+                key
+                for key, edit in edits.items()
+                if edit and (edit.until == module or (edit.since > _imported_at(module) and not edit.until and is_outermost))
+            ]
+            given.write({key: given.as_imported(key) for key in later})
+        yield
+        hashes.watch(module)
+
+
+@contextlib.contextmanager
+def running_cell(name: str, *, is_setup: bool) -> Iterator[None]:
+    """Around a worker's run of a `%%spawn_safe` cell. A setup may need what was configured."""
+    if not (is_setup or _state.has_begun or _state.given):
+        yield
+        _state.ran.add(name)
+        return
+    _state.is_in_setup = is_setup
+    try:
+        deliver()
+        effects = setups.Effects()
+        with _keeping_given(name):
+            yield
+            effects.end()
+            for some in effects.changes().values():
+                _given_for(_parts_of(baseline.module_of(some[0].owner)), some[0].owner, some[0].facet)
+                _accept(some)
+        if is_setup:  # For the sake of workers of its own.
+            setups.effects[name] = effects
+        _state.ran.add(name)
+    finally:
+        _state.is_in_setup = False
+
+
+def _reload(name: str) -> None:
+    """The kernel has run the module again. What this worker set in it stays."""
+    module, parts = sys.modules[name], _parts_of(name)
+    given = _given_for(parts, module, VARIABLES)
+    own = given.current(given.own_keys())
+    del _state.given[name]
+    _state.applied.pop(name, None)
+    importlib.reload(module)
+    for key, value in own.items():
+        if value is not ABSENT:
+            given.facet.put(module, key, value)

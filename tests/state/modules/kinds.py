@@ -30,7 +30,6 @@ INSTANCE = BOX + "x = Box()"
 DATACLASS = "import dataclasses\n@dataclasses.dataclass({})\nclass Box:\n    rate: int = 0\n"
 NUMPY = "import numpy\n"
 COLLECTIONS = "import collections\n"
-RANDOM = "import random\nx = random.Random(0)"
 FUNCTION = "def x():\n    return 0\ny = x"
 METHOD = "class Box:\n    def get(self):\n        return 0\nx = Box()\ny = Box.get"
 CLOSURE = """
@@ -98,11 +97,6 @@ KINDS = {
         NUMPY + "x = numpy.zeros(300_000)", "M.x[123_457] = V", "float(M.x.sum())"
     ),
     "NumPy view": Kind(NUMPY + "x = numpy.zeros(4)\ny = x[::2]", "M.x[2] = V", "M.y.tolist()"),
-    "NumPy generator": Kind(
-        NUMPY + "x = numpy.random.RandomState(0)", "M.x.seed(V)", "int(M.x.get_state()[1][5])"
-    ),
-    "Random, seeded": Kind(RANDOM, "M.x.seed(V)", "M.x.getstate()[1][-3:]"),
-    "Random, drawn from": Kind(RANDOM, "M.x.random()", "M.x.getstate()[1][-3:]", "M.x.seed(0)"),
     "attribute": Kind(INSTANCE, "M.x.rate = V", "M.x.rate"),
     "new attribute": Kind(INSTANCE, "M.x.unit = V", "vars(M.x)", undo="del M.x.unit"),
     "deleted attribute": Kind(INSTANCE, "del M.x.rate", "vars(M.x)", undo="M.x.rate = 0"),

@@ -32,7 +32,8 @@ def test_data_that_an_import_does_not_repeat(kernel):
     write(kernel, "shop.py", """
         import dataclasses, enum, functools, logging, random, sqlite3, threading, typing
         SEED = random.random()
-        ROWS = [[random.random()] for _ in range(random.randrange(1, 9))]
+        ROWS = [[random.random()] for _ in range(3)]
+        NOISE = [random.random() for _ in range(random.randrange(1, 90))]
         DB, LOCK, LOG = sqlite3.connect(":memory:"), threading.Lock(), logging.getLogger("shop")
         class Size(enum.Enum):
             S = 1
@@ -41,13 +42,13 @@ def test_data_that_an_import_does_not_repeat(kernel):
         @dataclasses.dataclass(frozen=True, slots=True)
         class Key:
             n: float
-        TABLE = {Key(random.random()): Point(SEED), Size.S: Size.S}
+        KEY, TABLE = Key(random.random()), {("a", 1): Point(SEED), Size.S: Size.S}
         @functools.cache
         def draw(seed=random.random()):
             return seed
         def look():
             found = [TABLE[key] for key in TABLE]
-            return repr([SEED, ROWS, found, draw(), DB.execute("select 1").fetchall()])
+            return repr([SEED, ROWS, NOISE, KEY, found, draw(), DB.execute("select 1").fetchall()])
     """)  # fmt: skip
     kernel.run("import shop")
     assert kernel.value("in_worker(shop.look)") == kernel.value("shop.look()")
@@ -143,6 +144,11 @@ def test_a_native_packages_flag_is_not_copied(kernel):
             global _initialized
             _library.getpid()
             _initialized = True
+        _device = 0
+        def use_device(number):
+            global _device
+            _library.abs(number)
+            _device = number
         def compute():
             global _warm
             _warm = True
@@ -154,7 +160,10 @@ def test_a_native_packages_flag_is_not_copied(kernel):
     assert not_sent(kernel) == []
     kernel.run("engine.start()")
     assert kernel.value("in_worker(look)") == [False, False, 2]
-    assert ["engine._initialized" in warning for warning in not_sent(kernel)] == [True]
+    assert not_sent(kernel) == []
+    kernel.run("engine.use_device(1)")
+    assert kernel.value("in_worker(lambda: [engine._device, engine.LIMIT])") == [0, 2]
+    assert ["engine._device" in warning for warning in not_sent(kernel)] == [True]
 
 
 @posix_only
@@ -378,12 +387,12 @@ def test_an_interrupt_as_an_import_ends_loses_no_later_change(kernel):
         import contextlib
         from unittest import mock
         from mpnb.state.modules import baseline
-        stock, interrupts = baseline.record, [KeyboardInterrupt]
-        def record(*arguments):
+        stock, interrupts = baseline._keep, [KeyboardInterrupt]
+        def keep(*arguments):
             stock(*arguments)
             if interrupts:
                 raise interrupts.pop()
-        with contextlib.suppress(KeyboardInterrupt), mock.patch.object(baseline, "record", record):
+        with contextlib.suppress(KeyboardInterrupt), mock.patch.object(baseline, "_keep", keep):
             import shop
     """)
     kernel.run("import shop\nshop.RATE = 5")
@@ -429,5 +438,5 @@ def test_the_notebooks_finalizers_are_neither_compared_nor_sent(kernel):
             return [entry.func for entry in weakref.finalize._registry.values()]
         with mp.Pool(1) as pool:
             assert not pool.apply(lambda: print in callbacks())
-        assert finalizer.alive and not baseline.packages["weakref"].changed and not codes()
+        assert finalizer.alive and not baseline.changes_in(baseline.packages["weakref"]) and not codes()
     """)

@@ -1,0 +1,148 @@
+"""Sets that a worker inherits, which must iterate in the kernel's order, as under fork.
+
+The order of a set of text follows from the process's hash seed, and a kernel's cannot be given to
+its workers. So where the order would differ, the worker gets a subclass that remembers it.
+"""
+
+from __future__ import annotations
+
+import gc
+import itertools
+from collections.abc import Iterator
+from types import CellType, FunctionType, MethodType, SimpleNamespace
+from typing import Any
+
+from mpnb.namespace import identity, ownership
+from mpnb.serialize.calls import Call, Reduction
+
+_NUMBERS = frozenset({int, bool, float})
+_LEAVES = _NUMBERS | {str, bytes, type(None)}
+
+
+class _InOrder:
+    """What the two subclasses share. Each passes for the built-in type, and is saved as that."""
+
+    __slots__ = ()
+    _order: list[Any]
+    _base: Any
+
+    def __iter__(self) -> Iterator[Any]:
+        kept = list(filter(self._base.__contains__.__get__(self), self._order))
+        if len(kept) < self._base.__len__(self):  # The worker has added some.
+            kept += itertools.filterfalse(set(kept).__contains__, self._base.__iter__(self))
+        return iter(kept)
+
+    def __repr__(self) -> str:
+        items = f"{{{', '.join(map(repr, self))}}}" if self._base.__len__(self) else ""
+        return items if items and self._base is set else f"{self._base.__name__}({items})"
+
+    def __reduce__(self) -> Reduction:
+        return self._base, (list(self),)
+
+    def __reduce_ex__(self, _protocol: object) -> Reduction:
+        return self.__reduce__()
+
+    def copy(self) -> Any:
+        return in_order(self._base, list(self))
+
+    __copy__ = copy
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> Any:
+        return self._base
+
+
+class _Set(_InOrder, set[Any]):  # type: ignore[misc]
+    __slots__ = ("_order",)
+    _base = set
+
+    def pop(self) -> Any:
+        while self._order:
+            if (first := self._order.pop(0)) in self:
+                self.remove(first)
+                return first
+        return set.pop(self)
+
+
+class _FrozenSet(_InOrder, frozenset[Any]):  # type: ignore[misc]
+    __slots__ = ("_order",)
+    _base = frozenset
+
+
+SETS: dict[type, Any] = {set: set, frozenset: frozenset, _Set: set, _FrozenSet: frozenset}
+
+
+def in_order(base: Any, members: list[Any]) -> Any:
+    plain = base(members)
+    if all(one is other for one, other in zip(plain, members, strict=False)):
+        return plain
+    ordered = (_Set if base is set else _FrozenSet)(plain)
+    ordered._order = members
+    return ordered
+
+
+def _fill(ordered: _Set, members: list[Any]) -> None:
+    ordered.update(members)
+    ordered._order = members
+
+
+class _Filled:
+    """A set whose members may refer to it, so that it must be made before they are."""
+
+    def __init__(self, members: list[Any]) -> None:
+        self._members = members
+
+    def __reduce__(self) -> Reduction:
+        return in_order_of_nothing, (), self._members, None, None, _fill
+
+
+def in_order_of_nothing() -> _Set:
+    empty = _Set()
+    empty._order = []
+    return empty
+
+
+def _is_plain(value: object) -> bool:
+    kind = type(value)
+    return kind in _LEAVES or (kind in (tuple, frozenset) and all(map(_is_plain, value)))  # type: ignore[call-overload]
+
+
+def stand_in(value: Any) -> Any:
+    """Something that arrives as this set, in its present order."""
+    base, members = SETS[type(value)], list(value)
+    if base is frozenset or _LEAVES.issuperset(map(type, members)) or all(map(_is_plain, members)):
+        return Call(in_order, base, members)
+    return _Filled(members)
+
+
+def has_own_order(value: Any) -> bool:
+    """Whether another process might put its members in another order."""
+    return len(value) > 1 and not _NUMBERS.issuperset(map(type, value))
+
+
+def _is_users_holder(kind: type) -> bool:
+    is_container = issubclass(kind, list | tuple | dict) and kind.__module__ in ("builtins", "collections")
+    is_transparent = kind in (CellType, MethodType, SimpleNamespace) or kind.__name__ == "partial"
+    return is_container or is_transparent or kind.__module__.startswith("mpnb.") or ownership.is_users_code(kind)
+
+
+def held_by_the_user(root: object) -> set[int]:
+    """The ids of the sets that the user's own objects hold. A library may insist on a real one."""
+    found, seen, level = set[int](), {id(root)}, [root]
+    is_holder: dict[int, bool] = {}
+    while level:
+        holders: list[Any] = []
+        for value in level:
+            if (kind := type(value)) in SETS:
+                found.add(id(value))
+            elif identity.is_definition(value):
+                if ownership.is_users_code(value) and not identity.is_importable(value):
+                    is_function = type(value) is FunctionType
+                    parts = (value.__closure__, value.__defaults__, value.__kwdefaults__) if is_function else ()  # type: ignore[attr-defined]
+                    holders.append([*parts, *vars(value).values()])
+            elif is_holder.get(id(kind)) or (id(kind) not in is_holder and is_holder.setdefault(id(kind), _is_users_holder(kind))):
+                holders.append(value)
+        below = {id(part): part for part in filter(gc.is_tracked, gc.get_referents(*holders))}
+        level = [part for key, part in below.items() if key not in seen]
+        seen.update(below)
+    return found

@@ -1,0 +1,143 @@
+"""The way from a module to one of the objects that its import made, in any process."""
+
+from __future__ import annotations
+
+import enum
+import importlib
+import sys
+from types import FunctionType, ModuleType
+from typing import Any, NamedTuple
+
+from mpnb.namespace import identity
+from mpnb.serialize import paths
+from mpnb.serialize.base_pickler import BasePickler
+from mpnb.serialize.calls import Reduction
+from mpnb.state import imports
+from mpnb.state.modules import baseline, facets
+from mpnb.state.modules.changes import UNKNOWN
+from mpnb.state.modules.facets import VARIABLES, Facet, module_dict
+
+_TEXTS = 8
+
+
+class Step(NamedTuple):
+    facet: Facet
+    key: Any
+    # Of a list's element. A list that was made from a set has another order in each process.
+    features: object = None
+
+
+class Address(NamedTuple):
+    module: str
+    steps: tuple[Step, ...] = ()
+    after: tuple[str, ...] = ()  # Other imports that it takes.
+
+    def __str__(self) -> str:
+        return self.module + "".join(step.facet.text(step.key) for step in self.steps)
+
+    def then(self, facet: Facet, key: object) -> Address:
+        return self._replace(steps=(*self.steps, Step(facet, key)))
+
+
+def is_portable(key: Any) -> bool:
+    """Whether another process can look it up in a dict that it made for itself."""
+    kind = type(key)
+    if kind is tuple:
+        return all(map(is_portable, key))
+    if issubclass(kind, enum.Enum):
+        return identity.is_importable(kind)
+    return kind in paths.ATOMS or (identity.is_definition(key) and identity.is_importable(key))
+
+
+def features_of(value: Any) -> object:
+    """What tells an element from its siblings: its name, or the texts that its import gave it."""
+    kind = type(value)
+    if kind in paths.ATOMS:
+        return value if kind is str else kind.__name__
+    if kind is FunctionType:
+        return value.__code__.co_qualname, value.__code__.co_firstlineno
+    if issubclass(kind, type):
+        return vars(type)["__qualname__"].__get__(value)
+    if kind is tuple:
+        return tuple(map(features_of, value[:_TEXTS]))
+    texts: list[tuple[str, str]] = []
+    for facet in facets.of_instances(kind):
+        if facet in (facets.ATTRIBUTES, facets.SLOTS, facets.ITEMS):
+            slots = facets.slots_of(as_imported(value, facet))
+            texts += [(key, text) for key, text in slots if type(key) is type(text) is str]
+    return features_of(kind), tuple(sorted(texts)[:_TEXTS])
+
+
+def as_imported(owner: Any, facet: Facet) -> Any:
+    before = baseline.original(owner, facet)
+    return facet.read(owner) if before is None else before
+
+
+def step_to(value: object, facet: Facet, key: object) -> Step:
+    is_element = type(key) is int and not (facet.is_named or facet.is_ordered)
+    return Step(facet, key, features_of(value) if is_element else None)
+
+
+def address_of(value: object) -> Address | None:
+    line = baseline.lineage(value)
+    if not line or line[-1].owner is not None or not all(is_portable(p.key) for p in line):
+        return None
+    on_the_way = [value, *(place.owner for place in line[:-1])]
+    steps = [step_to(held, *place[1:]) for held, place in zip(on_the_way, line[:-1], strict=False)]
+    after = (name for part in on_the_way for name in baseline.made_by_imports(part))
+    return Address(line[-1].key, tuple(reversed(steps)), tuple(dict.fromkeys(after)))
+
+
+def _find_element(elements: list[Any], step: Step) -> Any:
+    elements = list(map(baseline.strong, elements))
+    if step.key < len(elements) and features_of(elements[step.key]) == step.features:
+        return elements[step.key]
+    [found] = [element for element in elements if features_of(element) == step.features]
+    return found
+
+
+def take(owner: Any, step: Step) -> Any:
+    """What this process's import put there, whatever has been put there since."""
+    try:
+        before = as_imported(owner, step.facet)
+        if step.features is not None:
+            return _find_element(before, step)
+        found = baseline.strong(before[step.key]) if step.key in before else UNKNOWN
+        return step.facet.get(owner, step.key) if found is UNKNOWN else found
+    except (TypeError, AttributeError, ValueError):
+        raise LookupError from None
+
+
+def resolve(address: Address, kind: str | None = None) -> Any:
+    """In a worker: its own object at that address. `kind` is the name of its class."""
+    value: Any = importlib.import_module(address.module)
+    for name in address.after:
+        imports.import_quietly(name)
+    try:
+        for step in address.steps:
+            value = take(value, step)
+    except LookupError:
+        raise LookupError(f"a fresh import makes no {address}") from None
+    if kind is not None and type(value).__name__ != kind:
+        raise LookupError(f"a fresh import makes another kind of {address}")
+    return value
+
+
+def resolve_as_now(address: Address) -> Any:
+    """In a worker: what is at that address once the module has been given its changes."""
+    value = importlib.import_module(address.module)
+    for step in address.steps:
+        value = step.facet.get(value, step.key)
+    return value
+
+
+def reduce_replaced(_pickler: BasePickler, value: Any) -> Reduction:
+    """A built-in or a class that has been replaced in its module, and that a wrapper calls."""
+    name, key = getattr(value, "__module__", None), value.__qualname__
+    module = sys.modules.get(name) if type(name) is str else None
+    if not issubclass(type(module), ModuleType) or module_dict(module).get(key) is value:
+        return NotImplemented  # type: ignore[no-any-return]
+    before: Any = baseline.original(module, VARIABLES) or {}
+    if before.get(key) is value or (before.get(key) is UNKNOWN and type(value) is type(len)):
+        return resolve, (Address(str(name)).then(VARIABLES, key),)
+    return NotImplemented  # type: ignore[no-any-return]

@@ -1,0 +1,274 @@
+"""What a package's own code does with a name, read from its bytecode.
+
+Comparing shows that a slot has changed. This tells a setting from a flag: whether the package ever
+assigns the name itself, and whether a public function stores its argument there.
+"""
+
+from __future__ import annotations
+
+import dis
+import functools
+import sys
+from collections.abc import Iterable, Iterator
+from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
+from typing import Any, NamedTuple
+
+from mpnb.namespace import identity
+from mpnb.serialize import paths
+from mpnb.serialize.pickler import can_cross
+from mpnb.state.modules import baseline, exclusions, facets, native_state
+from mpnb.state.modules.facets import class_dict, module_dict
+
+_ASSIGNING = {f"{verb}_{what}" for verb in ("STORE", "DELETE") for what in ("GLOBAL", "ATTR", "DEREF")}
+_ENDS_A_STATEMENT = ("STORE_", "DELETE_", "POP_", "RETURN_")
+_EDITING_METHODS = frozenset({
+    "add", "append", "appendleft", "clear", "discard", "extend", "insert", "move_to_end", "pop",
+    "popitem", "remove", "set", "setdefault", "sort", "update",
+})  # fmt: skip
+_HOOKS_FOR_SETTING = {"__setitem__", "__setattr__", "__delitem__"}
+# What makes something outside the module, that a copy of its flag would not make.
+_STARTERS = frozenset({"Thread", "Timer", "Popen", "start_new_thread", "QueueListener", "atexit"})
+_VARYING = frozenset({
+    "time", "now", "today", "monotonic", "perf_counter", "random", "urandom", "uuid1", "uuid4",
+    "getpid", "id", "hash", "set", "frozenset", "mkdtemp", "mkstemp", "argv", "modules", "stdout",
+})  # fmt: skip
+_VARIADIC = 0x04 | 0x08
+
+
+class Function(NamedTuple):
+    code: CodeType
+    namespace: dict[str, Any]
+
+
+class Study(NamedTuple):
+    assigns: frozenset[str]
+    edits: frozenset[str]  # Names in statements that change a container.
+    stores_locals_in: frozenset[str]  # Those of both whose statements use a local variable.
+    returns_no_result: bool  # Nothing, or one of its variables, as a decorator does.
+
+
+@functools.lru_cache(maxsize=4096)
+def study(code: CodeType) -> Study:
+    assigns, edits, stores_locals_in = set[str](), set[str](), set[str]()
+    names, uses_local, returns_no_result, last = set[str](), False, True, None
+    for step in dis.get_instructions(code):
+        operation, written = step.opname, set()
+        if "LOAD_FAST" in operation or operation == "LOAD_DEREF":
+            variables = set(step.argval) if type(step.argval) is tuple else {step.argval}
+            uses_local |= bool(variables - {"self", "cls"})
+            names |= variables if operation == "LOAD_DEREF" else set()
+        elif operation in ("LOAD_GLOBAL", "LOAD_ATTR", "LOAD_METHOD"):
+            names.add(step.argval)
+        elif operation in _ASSIGNING:
+            assigns |= (written := {step.argval})
+        elif operation.startswith("RETURN_") or operation == "YIELD_VALUE":
+            source = step if operation == "RETURN_CONST" else last or step
+            is_none = "CONST" in source.opname and source.argval is None
+            returns_no_result &= is_none or (
+                "LOAD_FAST" in source.opname and source.argval in code.co_varnames[: code.co_argcount]
+            )
+        if operation.startswith(_ENDS_A_STATEMENT):
+            if operation.endswith(("_SUBSCR", "_SLICE")) or names & _EDITING_METHODS:
+                edits |= names
+                written |= names
+            stores_locals_in |= written if uses_local else set()
+            if "JUMP" not in operation and "LOAD" not in operation:
+                names, uses_local = set(), False
+        last = step
+    return Study(*map(frozenset, (assigns, edits, stores_locals_in)), returns_no_result)  # type: ignore[call-arg]
+
+
+def _with_nested(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if type(constant) is CodeType:
+            yield from _with_nested(constant)
+
+
+def _functions_among(values: Iterable[Any], package: str) -> Iterator[FunctionType]:
+    waiting, seen = list(values), set()
+    for value in waiting:
+        kind = type(value)
+        if kind in (classmethod, staticmethod):
+            waiting.append(value.__func__)
+        elif kind is property:
+            waiting += value.fget, value.fset, value.fdel
+        elif identity.is_definition(value) and id(value) not in seen:
+            seen.add(id(value))
+            if issubclass(kind, type):
+                is_its = exclusions.home_of_class(value) == package
+                waiting += list(class_dict(value).values()) if is_its else ()
+                continue
+            waiting.append(vars(value).get("__wrapped__"))
+            if kind is FunctionType and exclusions.home_of(value) == package:
+                yield value
+
+
+@functools.lru_cache(maxsize=8192)
+def _functions_of(name: str, _version: int) -> tuple[Function, ...]:
+    package = baseline.packages[exclusions.package_of(name)]
+    module = package.modules[name][0]
+    variables: Any = baseline.original(module, facets.VARIABLES) or {}
+    is_its = (v for v in variables.values() if not issubclass(type(v), type) or _is_at_home(v, name))
+    found = _functions_among(is_its, package.name)
+    return tuple(Function(code, f.__globals__) for f in found for code in _with_nested(f.__code__))
+
+
+def _is_at_home(cls: type, module: str) -> bool:
+    """A class that many modules import is read once, unless it claims to be its package's."""
+    home = class_dict(cls).get("__module__")
+    return home == module or type(home) is not str or module.startswith(f"{home}.")
+
+
+def functions_of(module: str) -> tuple[Function, ...]:
+    package = baseline.packages.get(exclusions.package_of(module))
+    return _functions_of(module, package.version) if package and module in package.modules else ()
+
+
+def _mentioning(name: str, functions: Iterable[Function]) -> Iterator[Function]:
+    return (f for f in functions if name in f.code.co_names or name in f.code.co_freevars)
+
+
+def near(owners: list[Any]) -> list[Function]:
+    """The functions of the modules that hold these objects, or that define their classes."""
+    classes = [o if issubclass(type(o), type) else type(o) for o in owners]
+    homes = (class_dict(base).get("__module__") for cls in classes for base in facets.bases_of(cls))
+    modules = dict.fromkeys([baseline.module_of(owners[0]), *homes])
+    return [function for name in modules if type(name) is str for function in functions_of(name)]
+
+
+def _everywhere(package: baseline.Package) -> Iterator[Function]:
+    return (function for module in list(package.modules) for function in functions_of(module))
+
+
+def _may_write(function: Function, name: str, *, in_place: bool) -> bool:
+    if not in_place:
+        return name in study(function.code).assigns
+    return bool(study(function.code).edits)  # Perhaps through a local variable.
+
+
+def is_written(name: str, package: baseline.Package, nearby: list[Function], *, in_place: bool) -> bool:
+    """Whether any function of the package assigns this name or, `in_place`, edits what it holds."""
+    if any(name in function.code.co_consts for function in nearby):  # As for `setattr`.
+        return True
+    return any(
+        _may_write(function, name, in_place=in_place)
+        for functions in (nearby, _everywhere(package))
+        for function in _mentioning(name, functions)
+    )
+
+
+def _is_public(code: CodeType) -> bool:
+    name = code.co_qualname.partition(".<locals>")[0].rpartition(".")[2]
+    return not name.startswith("_") or name in _HOOKS_FOR_SETTING
+
+
+def _takes_arguments(code: CodeType) -> bool:
+    names = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+    return bool(set(names) - {"self", "cls"} or code.co_flags & _VARIADIC)
+
+
+def _is_setter(code: CodeType, package: baseline.Package, depth: int = 2) -> bool:
+    if not (_takes_arguments(code) and study(code).returns_no_result):
+        return False
+    if _is_public(code):
+        return True
+    callers = _mentioning(code.co_name, _everywhere(package) if depth else ())
+    return any(_is_setter(caller.code, package, depth - 1) for caller in callers)
+
+
+def setters_of(name: str, package: baseline.Package, nearby: list[Function]) -> list[Function]:
+    """The functions that store there what a public function was given."""
+    storing = (f for f in _mentioning(name, nearby) if name in study(f.code).stores_locals_in)
+    return [function for function in storing if _is_setter(function.code, package)]
+
+
+def is_returned_by_a_getter(name: str, module: str) -> bool:
+    """Whether a public function does nothing but give this variable out."""
+    codes = (function.code for function in functions_of(module))
+    return any(c.co_names == (name,) and _is_public(c) and not study(c).assigns for c in codes)
+
+
+def is_set_by_a_command(name: str, nearby: list[Function]) -> bool:
+    """Whether a public function that is called only for its effect assigns it."""
+    return any(
+        _is_public(code) and name in study(code).assigns and study(code).returns_no_result
+        for code, _ in _mentioning(name, nearby)
+    )
+
+
+def _is_handle(value: Any) -> bool:
+    """Whether it leads to state in C: a connection, a file, or a native library."""
+    kind = type(value)
+    if issubclass(kind, ModuleType):
+        name = exclusions.package_of(module_dict(value).get("__name__"))
+        return baseline.is_extension(value) and name not in sys.stdlib_module_names
+    if exclusions.home_of_class(kind) in ("ctypes", "sqlite3", "_io", "socket"):
+        return True
+    if kind is BuiltinFunctionType or identity.is_definition(value) or type(value) in paths.ATOMS:
+        return False
+    is_known = facets.shows_all_its_state(kind) or native_state.is_data_type(kind)
+    return not (is_known or callable(value) or can_cross(value))
+
+
+def uses_a_handle(function: Function, nearby: list[Function], depth: int = 2) -> bool:
+    """Itself, or through the functions beside it that it calls."""
+    code, namespace = function
+    names = set(code.co_names)
+    imported: Any = baseline.original(sys.modules.get(namespace.get("__name__", "")), facets.VARIABLES)
+    values = [baseline.strong(imported[name]) for name in names & (imported or {}).keys()]
+    for module in [value for value in values if type(value) is ModuleType]:
+        parts = (module_dict(module)[name] for name in names & module_dict(module).keys())
+        values += [part for part in parts if type(part) is ModuleType]  # As in `torch._C`.
+    if names & _STARTERS or any(map(_is_handle, values)):
+        return True
+    called = (f for f in nearby if depth and f.code.co_qualname in names and f.code is not code)
+    return any(uses_a_handle(other, nearby, depth - 1) for other in called)
+
+
+def assigners_of(name: str, nearby: list[Function]) -> list[Function]:
+    return [f for f in _mentioning(name, nearby) if name in study(f.code).assigns]
+
+
+@functools.lru_cache(maxsize=64)
+def _module_code(name: str, _version: int) -> CodeType | None:
+    spec = module_dict(sys.modules[name]).get("__spec__")
+    try:
+        return spec.loader.get_code(name)  # type: ignore[no-any-return,union-attr]
+    except (AttributeError, ImportError, OSError, SyntaxError):
+        return None
+
+
+def is_chosen(module: str, variable: str) -> bool:
+    """Whether a module's text binds this variable in more than one place, as after an `if`."""
+    code = _module_code(module, baseline.packages[exclusions.package_of(module)].version)
+    steps = dis.get_instructions(code) if code else ()
+    return sum(step.opname == "STORE_NAME" and step.argval == variable for step in steps) > 1
+
+
+def has_varying_import(module: str) -> bool:
+    """Whether its top level reads the clock, draws a number, or asks about its process."""
+    code = _module_code(module, baseline.packages[exclusions.package_of(module)].version)
+    return code is None or not _VARYING.isdisjoint(code.co_names)
+
+
+def is_literal(value: object, module: str, variable: str | None = None) -> bool:
+    """Whether a module's text spells out this constant: for `variable`, or else anywhere."""
+    code = _module_code(module, baseline.packages[exclusions.package_of(module)].version)
+    if code is None:
+        return False
+    if variable is None:
+        constants = [constant for inner in _with_nested(code) for constant in inner.co_consts]
+        for constant in constants:
+            constants += constant if type(constant) in (tuple, frozenset) else ()
+        # From Python 3.14, the smallest integers are not among the constants.
+        small = (s.argval for c in _with_nested(code) for s in dis.get_instructions(c) if s.opname == "LOAD_SMALL_INT")
+        return any(type(c) is type(value) and c == value for c in constants) or value in small
+    last = None
+    for step in dis.get_instructions(code):
+        if step.opname in ("STORE_NAME", "STORE_GLOBAL") and step.argval == variable and last:
+            is_constant = last.opname in ("LOAD_CONST", "LOAD_SMALL_INT")
+            if is_constant and type(last.argval) is type(value) and last.argval == value:
+                return True
+        last = last if step.opname in ("EXTENDED_ARG", "COPY", "STORE_NAME") else step
+    return False

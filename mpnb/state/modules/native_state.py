@@ -1,0 +1,222 @@
+"""State that C code keeps for an object: an array's items, a generator's state, a cache's entries.
+
+Small state is a facet with one slot, which holds its bytes. Large data is never read to see whether
+it has changed: it is sent whenever a worker needs its module, and copied into the worker's own.
+"""
+
+from __future__ import annotations
+
+import _random
+import array
+import hashlib
+import pickle
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from mpnb.serialize import caches
+from mpnb.state.modules import facets
+from mpnb.state.modules.facets import Facet, names_of, per_type
+
+_SMALL = 1 << 16  # Bytes.
+
+worker_number = [0]  # No two of a kernel's workers have the same.
+
+
+# Arrays, tensors and frames.
+
+_BUFFERS = {"builtins.bytearray", "array.array", "numpy.ndarray"}
+_DATA = {"torch.Tensor", "pandas.core.generic.NDFrame"}
+
+
+def _is_numpy(value: object) -> bool:
+    return issubclass(type(value), getattr(sys.modules.get("numpy"), "ndarray", ()))
+
+
+def is_foreign_memory(value: Any) -> bool:
+    """Whether it is a view of a file or of shared memory, which it can be fatal to read."""
+    if _is_numpy(value):
+        base_of = sys.modules["numpy"].ndarray.base.__get__
+        while _is_numpy(value):
+            value = base_of(value)
+        return value is not None and type(value) not in (bytes, bytearray)
+    if "torch.Tensor" in names_of(type(value)):
+        return bool(value.is_cpu and value.layout is sys.modules["torch"].strided and value.is_shared())
+    return False
+
+
+def _bytes_of(value: Any) -> bytes:
+    return sys.modules["numpy"].ndarray.tobytes(value) if _is_numpy(value) else bytes(value)
+
+
+def _is_small(value: Any) -> bool:
+    if not _is_numpy(value):
+        return len(value) * getattr(value, "itemsize", 1) <= _SMALL
+    numpy = sys.modules["numpy"]
+    return type(value) is numpy.ndarray and value.nbytes <= _SMALL and not value.dtype.hasobject
+
+
+class _Bytes(Facet):
+    def read(self, owner: Any) -> dict[Any, Any]:
+        return {None: _bytes_of(owner) if _is_small(owner) else None}
+
+
+BYTES = _Bytes("bytes")
+
+
+def overwrite(mine: Any, theirs: Any) -> bool:
+    """Make a worker's own data equal to the kernel's, so that every name for it sees that.
+
+    Returns False if it has another type or shape.
+    """
+    if type(mine) is not type(theirs):
+        return False
+    names = names_of(type(mine))
+    if "numpy.ndarray" in names or "torch.Tensor" in names:
+        if (mine.shape, mine.dtype) != (theirs.shape, theirs.dtype) or is_foreign_memory(mine):
+            return False
+        return (_overwrite_array if _is_numpy(mine) else _overwrite_tensor)(mine, theirs)
+    if type(mine) in (bytearray, array.array):
+        mine[:] = theirs
+        return True
+    for facet in facets.of_instances(type(mine)):
+        old, new = facet.read(mine), facet.read(theirs)
+        if isinstance(new, list):
+            facet.put(mine, None, new)
+            continue
+        for key in old:
+            facet.drop(mine, key)
+        for key, value in new.items():
+            facet.put(mine, key, value)
+    return True
+
+
+def _overwrite_array(mine: Any, theirs: Any) -> bool:
+    numpy = sys.modules["numpy"]
+    if type(mine) is not numpy.ndarray:
+        return False
+    # To write what is there already would copy the pages that the template shares.
+    is_comparable = mine.flags.c_contiguous and theirs.flags.c_contiguous and not mine.dtype.hasobject
+    if is_comparable and numpy.array_equal(*(a.reshape(-1).view("u1") for a in (mine, theirs))):
+        return True
+    if mine.flags.writeable:
+        numpy.copyto(mine, theirs)
+    return bool(mine.flags.writeable)
+
+
+def _overwrite_tensor(mine: Any, theirs: Any) -> bool:
+    if mine.device != theirs.device or mine.layout is not sys.modules["torch"].strided:
+        return False
+    mine.data.copy_(theirs.detach())
+    if mine.is_leaf and theirs.is_leaf:
+        mine.requires_grad, mine.grad = theirs.requires_grad, theirs.grad
+    return True
+
+
+# Random generators.
+
+
+def _seed_bits(bits: Any, seed: int) -> None:
+    bits.state = type(bits)(seed).state
+
+
+class Generator(Facet):
+    """A worker is not given the kernel's state, but a stream of its own that derives from it."""
+
+    def __init__(
+        self, name: str, state: Callable[[Any], object], seed: Callable[[Any, int], object]
+    ) -> None:
+        super().__init__(name)
+        self._state, self._seed = state, seed
+
+    def read(self, owner: Any) -> dict[Any, Any]:
+        return {None: _digest(pickle.dumps(self._state(owner)))}
+
+    def put(self, owner: Any, key: object, value: Any) -> None:
+        self._seed(owner, int.from_bytes(_digest(b"%d " % worker_number[0] + value)) >> 1)
+
+
+def _digest(data: bytes) -> bytes:
+    return hashlib.blake2b(data, digest_size=8).digest()
+
+
+def _seed_python(generator: Any, seed: int) -> None:
+    _random.Random.seed(generator, seed)
+    if getattr(generator, "gauss_next", None) is not None:
+        generator.gauss_next = None
+
+
+_GENERATORS = {
+    "_random.Random": Generator("Random", lambda r: hash(_random.Random.getstate(r)), _seed_python),
+    "numpy.random.mtrand.RandomState": Generator(
+        "RandomState",
+        lambda r: r.get_state(legacy=False),
+        lambda r, seed: r.set_state(type(r)(type(r._bit_generator)(seed)).get_state(legacy=False)),
+    ),
+    "numpy.random._generator.Generator": Generator(
+        "Generator", lambda g: g.bit_generator.state, lambda g, s: _seed_bits(g.bit_generator, s)
+    ),
+    "torch._C.Generator": Generator(
+        "torch generator", lambda g: g.get_state().tolist(), lambda g, seed: g.manual_seed(seed)
+    ),
+}
+
+
+def branch_off(value: object) -> None:
+    """If it is a random generator, give it this worker's own stream."""
+    for facet in of_instances(type(value)):
+        if isinstance(facet, Generator):
+            facet.put(value, None, facet.read(value)[None])
+
+
+# Caches, and objects that have been used.
+
+
+class _CacheUse(Facet):
+    """How an `lru_cache` has been used. Its entries are read only when they are to be sent."""
+
+    def read(self, owner: Any) -> dict[Any, Any]:
+        info = owner.cache_info()
+        return {None: info.misses if info.currsize else 0}
+
+    def put(self, owner: Any, key: object, value: Any) -> None:
+        caches.fill(owner, value)
+
+
+class Use(Facet):
+    """A sign that an object has been used, in a way that cannot be repeated in a worker."""
+
+    def __init__(self, name: str, sign: Callable[[Any], object]) -> None:
+        super().__init__(name)
+        self._sign = sign
+
+    def read(self, owner: Any) -> dict[Any, Any]:
+        return {None: self._sign(owner)}
+
+
+CACHE = _CacheUse("cache")
+_BY_NAME: dict[str, Facet] = {
+    **_GENERATORS,
+    "functools._lru_cache_wrapper": CACHE,
+    "builtins.generator": Use("iteration", lambda g: g.gi_suspended or not g.gi_frame),
+}
+
+
+@per_type
+def of_instances(kind: type) -> tuple[Facet, ...]:
+    return tuple(_BY_NAME[name] for name in names_of(kind) & _BY_NAME.keys())
+
+
+@per_type
+def is_data_type(kind: type) -> bool:
+    return not names_of(kind).isdisjoint(_BUFFERS | _DATA)
+
+
+@per_type
+def _is_buffer_type(kind: type) -> bool:
+    return not names_of(kind).isdisjoint(_BUFFERS)
+
+
+def is_watchable(data: Any) -> bool:
+    """Whether this array, tensor or frame is small enough for `BYTES`."""
+    return _is_buffer_type(type(data)) and _is_small(data)

@@ -1,0 +1,83 @@
+"""The environment and the working folder that each import had, for workers to repeat it under."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+# What the interpreter or a native library reads once, as it loads. People set these for the sake of
+# workers, so a worker's import has them as they are now.
+READ_AT_START = re.compile(
+    r"PYTHON|LD_|DYLD_|LANG|LC_|MALLOC_|.*_(NUM_THREADS|VISIBLE_DEVICES|ALLOC_CONF)$"
+)
+
+
+class Surroundings(NamedTuple):
+    variables: dict[str, str]
+    folder: str | None
+
+
+class Difference(NamedTuple):
+    """Between an import's surroundings and the notebook's now."""
+
+    variables: dict[str, tuple[str | None, str | None]]  # Each as it was then, and as it is now.
+    folder: str | None
+
+
+_of_imports: dict[str, Surroundings] = {}
+of_parent: dict[str, Difference] = {}  # In a worker or a warm process, by module.
+
+
+def current() -> Surroundings:
+    try:
+        folder = os.getcwd()
+    except OSError:
+        folder = None
+    now, last = Surroundings(os.environ.copy(), folder), next(reversed(_of_imports.values()), None)
+    return last if last and now == last else now
+
+
+def note(names: Iterable[str], then: Surroundings) -> None:
+    _of_imports.update(dict.fromkeys(names, then))
+
+
+def _difference(then: Surroundings, now: Surroundings) -> Difference:
+    names = {name for name, _ in then.variables.items() ^ now.variables.items()}
+    variables = {
+        name: (then.variables.get(name), now.variables.get(name))
+        for name in sorted(names)
+        if not READ_AT_START.match(name)
+    }
+    return Difference(variables, None if then.folder == now.folder else then.folder)
+
+
+def differences() -> dict[str, Difference]:
+    now, noted = current(), _of_imports.copy()
+    distinct = {id(then): then for then in noted.values()}
+    found = {key: _difference(then, now) for key, then in distinct.items()}
+    return of_parent | {name: found[id(then)] for name, then in noted.items() if any(found[id(then)])}
+
+
+def _set(name: str, value: str | None) -> None:
+    if value is None:
+        os.environ.pop(name, None)
+    else:
+        os.environ[name] = value
+
+
+@contextlib.contextmanager
+def of_import(module: str) -> Iterator[None]:
+    """Around a worker's import. A variable that the worker has set for itself stays."""
+    variables, folder = of_parent.get(module) or ({}, None)
+    with contextlib.ExitStack() as undo:
+        for name, (then, now) in variables.items():
+            if os.environ.get(name) == now:
+                undo.callback(_set, name, now)
+                _set(name, then)
+        if folder:
+            with contextlib.suppress(OSError):  # One of the two has been deleted.
+                undo.enter_context(contextlib.chdir(folder))
+        yield

@@ -1,0 +1,150 @@
+"""Stops an import that nobody has asked for from changing the user's files.
+
+Libraries are imported ahead of need, in warm processes and as a worker starts. Without mpnb that
+import might never happen, so it must not empty a log or remove a folder. An audit hook would see
+more, but it cannot be removed, and would slow the process for the rest of its life.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+import tempfile
+import threading
+import traceback
+from collections.abc import Callable, Iterator
+from pathlib import PurePath
+from typing import Any
+
+from mpnb.base.patching import patcher
+from mpnb.system.installation import installed_folders
+
+_WRITING = os.O_WRONLY | os.O_RDWR | os.O_TRUNC
+_PROGRAMS_FOLDERS = {"__pycache__", "AppData", "Library", "site-packages", "dist-packages"}
+
+
+class Refused(BaseException):
+    """Raised in the import. It is no `Exception`, so that the library does not carry on."""
+
+
+def is_users_file(path: object) -> bool:
+    """Not one of the temporary files, caches and settings that programs keep for themselves."""
+    if not isinstance(path, str | bytes | os.PathLike):
+        return False
+    full = PurePath(os.path.abspath(os.fsdecode(path)))
+    if os.path.normcase(full).startswith((*installed_folders(), "/dev/", "/proc/", "\\\\.\\")):
+        return False
+    working, temporary = PurePath(os.getcwd()), PurePath(os.path.realpath(tempfile.gettempdir()))
+    is_in_working = full.is_relative_to(working)
+    if PurePath(os.path.realpath(full)).is_relative_to(temporary) and not (
+        is_in_working and len(working.parts) > len(temporary.parts)
+    ):
+        return False
+    parts = full.relative_to(working).parts if is_in_working else full.parts
+    return not any(part.startswith(".") or part in _PROGRAMS_FOLDERS for part in parts)
+
+
+def _opened(file: object = None, mode: str = "r", *_: object, **__: object) -> list[object]:
+    return [file] if set(mode) & set("wax+") else []
+
+
+def _opened_raw(path: object, flags: int, *_: object, **__: object) -> list[object]:
+    return [path] if flags & _WRITING else []
+
+
+def _made(path: Any, *_: object, **__: object) -> list[object]:
+    return [] if os.path.exists(path) else [path]
+
+
+def _changed(*args: object, dir_fd: int | None = None, **kwargs: object) -> list[object]:
+    """`shutil.rmtree` gives a `dir_fd`, and is guarded itself."""
+    return [] if dir_fd is not None else [*args, *kwargs.values()]
+
+
+# Each with a function of the same arguments, that gives the paths which the call would change.
+_GUARDED: dict[str, dict[str, Callable[..., list[object]]]] = {
+    "builtins": {"open": _opened},
+    "io": {"open": _opened},
+    "os": {"open": _opened_raw, "mkdir": _made}
+    | dict.fromkeys(["remove", "unlink", "rmdir", "rename", "replace", "truncate"], _changed),
+    "shutil": {"rmtree": _changed},
+}
+
+
+class _Guarded:
+    """Stands for a built-in function. A library may keep it, so it must pass for the real one:
+    it is equal to it, and does not become a method in a class."""
+
+    def __init__(self, stock: Any, paths_of: Callable[..., list[object]]) -> None:
+        self.__wrapped__, self._paths_of = stock, paths_of
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if _guard.is_on and any(map(is_users_file, self._paths_of(*args, **kwargs))):
+            frames = traceback.walk_stack(sys._getframe())
+            _guard.writers.update(
+                str(frame.f_globals.get("__name__")).partition(".")[0]
+                for frame, _ in frames
+                if frame.f_code.co_name == "<module>"
+            )
+            raise Refused
+        return self.__wrapped__(*args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.__wrapped__, name)
+
+    def __eq__(self, other: object) -> bool:
+        return other is self or other is self.__wrapped__
+
+    def __hash__(self) -> int:
+        return hash(self.__wrapped__)
+
+    def __reduce__(self) -> Any:
+        return getattr, (self.__wrapped__, "__call__")
+
+
+class _Guard(threading.local):
+    is_on = False
+
+    def __init__(self) -> None:
+        self.writers: set[str] = set()  # The packages that were importing when it refused.
+
+
+_guard = _Guard()
+_refused: set[str] = set()
+
+
+def _forget(names: set[str], packages: set[str]) -> None:
+    """Take a half-made import out of `sys.modules`. An extension cannot be loaded twice."""
+    for name in names:
+        file = str(getattr(sys.modules[name], "__file__", ""))
+        if name.partition(".")[0] in packages and not file.endswith((".so", ".pyd")):
+            del sys.modules[name]
+
+
+@contextlib.contextmanager
+def _guarding() -> Iterator[None]:
+    tempfile.gettempdir()  # The first call writes a file.
+    with patcher.temporary() as patches:
+        for module, functions in _GUARDED.items():
+            for name, paths_of in functions.items():
+                owner = sys.modules[module]
+                patches.set(owner, name, _Guarded(getattr(owner, name), paths_of))
+        _guard.is_on = True
+        try:
+            yield
+        finally:
+            _guard.is_on = False
+
+
+def import_ahead(name: str, do_import: Callable[[str], object]) -> None:
+    """Import a library, unless that would write or remove one of the user's files."""
+    if name in sys.modules or name in _refused or name.partition(".")[0] in _refused:
+        return
+    before = set(sys.modules)
+    _guard.writers.clear()
+    with contextlib.suppress(Refused), _guarding():
+        do_import(name)
+    if _guard.writers:
+        _refused.add(name)
+        _forget(sys.modules.keys() - before, _guard.writers)
