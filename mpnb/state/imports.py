@@ -205,6 +205,8 @@ class Plan(NamedTuple):
         host.main_namespace.update(self.main)
         outdated = [name for name, new in self.locations.items() if _run_of(name) not in (None, new.run)]
         _finder.locations.update(self.locations)
+        for name in self.locations:
+            _finder.packages.update(itertools.accumulate(name.split(".")[:-1], "{}.{}".format))
         hashes.adopt(self.kernels_hash)
         surroundings.of_parent = self.surroundings
         # Behind the patches' hook, which must see the import of an editable torch too.
@@ -230,6 +232,25 @@ def _run_of(name: str) -> tuple[int, int] | None:
         return location.run
     sighting = _users_modules.get(name)
     return sighting.location.run if sighting and sighting.location.run[0] != os.getpid() else None
+
+
+def offer_submodules() -> None:
+    """In a worker: let `project.settings` import that module, as it is there in the notebook."""
+    for name in _finder.packages & sys.modules.keys():
+        namespace = getattr(sys.modules[name], "__dict__", {})
+        if getattr(inner := namespace.get("__getattr__"), "__module__", None) != __name__:
+            namespace["__getattr__"] = _submodule_getter(name, inner)
+
+
+def _submodule_getter(package: str, inner: Callable[[str], object] | None) -> Callable[[str], object]:
+    def get(name: str) -> object:
+        if (full := f"{package}.{name}") in _finder.locations or full in _finder.packages:
+            return importlib.import_module(full)
+        if inner:
+            return inner(name)
+        raise AttributeError(f"module {package!r} has no attribute {name!r}")
+
+    return get
 
 
 def import_ahead(name: str) -> None:
@@ -273,6 +294,7 @@ class _Finder:
 
     def __init__(self) -> None:
         self.locations: dict[str, Location] = {}
+        self.packages: set[str] = set()  # That hold any of those.
         self.reloading = ""  # The module that is being run again because the notebook's was.
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:

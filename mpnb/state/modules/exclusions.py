@@ -94,7 +94,7 @@ _MACHINERY = KERNEL_PACKAGES - {"__main__", "__mp_main__", "traitlets"} | {
     "threading", "multiprocessing", "multiprocess", "concurrent", "asyncio", "selectors", "socket",
     "subprocess", "weakref", "_weakrefset", "logging", "importlib", "_frozen_importlib",
     "_frozen_importlib_external", "_io", "typing", "typing_extensions", "dataclasses", "inspect",
-    "enum", "pathlib", "queue", "__future__", "_ctypes", "ctypes", "ast", "_pytest",
+    "enum", "pathlib", "queue", "__future__", "_ctypes", "ctypes", "ast", "_pytest", "unittest",
 }  # fmt: skip
 _RUNNING = {
     "threading.Thread",

@@ -217,8 +217,6 @@ class ModulesSender:
 
     def catch_up(self) -> None:
         """Pack what the workers lack of installed packages, and of own ones that they need."""
-        if host.in_worker:
-            updates.needed_by_a_child(list(updates.not_imported()[1]))
         imports.watch_modules()
         import_hook.catch_up()
         self.per_thread = {(id(o), facet): facet.read(o) for o, facet in baseline.per_thread_parts()}
@@ -248,11 +246,15 @@ class ModulesSender:
 
     def answer(self, request: updates.FetchModules) -> None:
         if host.in_worker:
-            updates.needed_by_a_child(request.packages)
+            for name in request.needed:
+                imports.import_quietly(name)
+            for owner, facet in baseline.per_thread_parts():
+                self.per_thread.setdefault((id(owner), facet), facet.read(owner))
+            self._due += baseline.packages.keys() & set(map(package_of, request.needed))
         comparison.settle(request.differences)
         for name, reason in request.failures.items():
             self._report_failure(baseline.packages[name], reason)
-        self.reach([*request.packages, *map(package_of, request.differences)])
+        self.reach(map(package_of, [*request.needed, *request.differences]))
         for name in set(map(package_of, request.differences)).difference(self._due):
             self._due += [name] * (baseline.packages[name].corrections != self._corrections.get(name, 0))
         self._make_catalogue()
@@ -281,9 +283,8 @@ class ModulesSender:
 
     def _make_catalogue(self) -> None:
         own = {package.name for package in baseline.own_packages()}
-        own |= updates.not_imported()[0] if host.in_worker else set()
         times = dict(import_hook.imported_at)
-        unsent = frozenset(own - self.reached)
+        unsent = frozenset(own - self.reached | (updates.not_imported() if host.in_worker else set()))
         self.catalogue = Catalogue(self._token, dict(self._notices), unsent, comparison.due(), times)
 
     def _send(self, package: Package) -> None:

@@ -68,7 +68,7 @@ class Catalogue(NamedTuple):
 
     sender: tuple[int, int]
     notices: dict[str, Notice]  # By module.
-    unsent: frozenset[str]  # Own packages that nothing has shown to be needed.
+    unsent: frozenset[str]  # Packages and modules that nothing has shown to be needed.
     to_compare: dict[str, int]
     imported_at: dict[str, int]
 
@@ -76,7 +76,7 @@ class Catalogue(NamedTuple):
 class FetchModules(Request[Manifest]):
     """Updates that a worker has found that it needs."""
 
-    packages: list[str]
+    needed: list[str]  # Packages and modules.
     differences: dict[str, list[comparison.Difference]]
     failures: dict[str, str]  # Packages whose updates could not be applied, with the reasons.
 
@@ -325,6 +325,7 @@ def _due() -> dict[str, list[str]]:
 
 def deliver() -> None:
     """Bring up to date the modules that have been imported."""
+    imports.offer_submodules()
     if receiver.is_running_steps and not _state.is_in_setup:
         return  # A `%%spawn_safe` cell may be about to register what an update holds already.
     with receiver.unpacking():
@@ -341,7 +342,7 @@ def _deliver_due() -> None:
     count = -1
     while count != (count := len(sys.modules)):  # An update may import more.
         unsent = _state.catalogue.unsent - _state.asked
-        if needed := [name for name in unsent if name in baseline.packages]:
+        if needed := [name for name in unsent if name in baseline.packages or _is_imported(name)]:
             _state.asked.update(needed)
             _ask(FetchModules(needed, {}, {}))
         _compare()
@@ -379,17 +380,11 @@ def note_started() -> None:
     _state.has_begun = True
 
 
-def needed_by_a_child(packages: list[str]) -> None:
-    """A worker can pass on only the changes to what it has imported itself."""
-    for name in [*packages, *(m for m in list(_state.notices) if package_of(m) in packages)]:
-        imports.import_quietly(name)
-
-
-def not_imported() -> tuple[set[str], set[str]]:
-    """The packages whose changes this worker has yet to be given: own ones, and installed ones."""
-    own = {package_of(name) for name in imports.own_modules()}
-    waiting = {package_of(module) for module in _state.notices if module not in sys.modules}
-    return own - sys.modules.keys() | (own & waiting), waiting - own
+def not_imported() -> set[str]:
+    """The modules whose changes this worker can pass on only once it has imported them itself."""
+    catalogue = _state.catalogue
+    names = {*imports.own_modules(), *_state.notices, *catalogue.to_compare, *catalogue.unsent}
+    return names - sys.modules.keys()
 
 
 # Code that runs after modules have been given their changes, and must not undo them.

@@ -93,6 +93,7 @@ PLACES = {
 
 # The cells that make a change. `statement` is the change as a cell writes it, `aliased` the same
 # through imported names, `inside` as the module writes it, `given` for a module called `module`.
+# Half of all cells then run from hexadecimal, so that no cell's text shows what they change.
 WAYS = {
     "statement": "{statement}",
     "from import": "{aliased}",
@@ -102,8 +103,8 @@ WAYS = {
         "def work_{n}():\n    {statement}\n"
         "thread = threading.Thread(target=work_{n})\nthread.start()\nthread.join()"
     ),
-    "setattr": "setattr({owner}, {key}, {value})",
-    "exec": "exec({inside!r}, {namespace})",
+    "setattr": "setattr({owner}, decoded({key_in_hex!r}), {value})",
+    "exec": "exec(decoded({inside_in_hex!r}), {namespace})",
     "mock.patch": "patch_{n} = mock.{patch}\npatch_{n}.start()",
     "other module": "helper_{n}.{call}",
 }
@@ -276,7 +277,7 @@ class Case:
             "statement": self.outside(code),
             "aliased": self.aliased(code),
             "given": re.sub(r"\bM\b", "module", code),
-            "inside": self.as_defined(inside(code)),
+            "inside_in_hex": self.as_defined(inside(code)).encode().hex(),
             "namespace": self.outside("M.observe.__globals__" if self.is_script else "vars(M)"),
             "call": call,
             "own_call": self.outside(f"M.{call}"),
@@ -286,12 +287,14 @@ class Case:
         if match := ATTRIBUTE.fullmatch(code):
             owner, key, new = self.outside(match[1]), repr(match[2]), self.outside(match[3])
             patch = f"patch.object({owner}, {key}, {new}, create={self.undo.startswith('del ')})"
-            fields |= {"owner": owner, "key": key, "value": new, "patch": patch}
+            fields |= {"owner": owner, "value": new, "patch": patch}
+            fields["key_in_hex"] = match[2].encode().hex()
         elif self.way == "setattr":
             return fields["statement"]
         elif match := KEY.fullmatch(code):
             fields["patch"] = self.outside(f"patch.dict({match[1]}, {{{match[2]}: {match[3]}}})")
-        return WAYS[self.way].format(**fields)
+        cell = WAYS[self.way].format(**fields)
+        return f"exec(decoded({cell.encode().hex()!r}))" if self.number % 2 and not self.is_script else cell
 
     def cells(self):
         """The cells that run before mpnb is loaded, and those that run after."""

@@ -86,6 +86,7 @@ def run(cases, *, plain_fork=PLAIN_FORK):
             import importlib, sys, threading
             sys.path.append({str(kernel.folder.resolve().parent / "site-packages")!r})
             importlib.invalidate_caches()
+            decoded = lambda text: bytes.fromhex(text).decode()
         """)
         early = {case: [kernel.run(code) for code in case.cells()[0]] for case in cases}
         kernel.load(warm_start_of(cases[0].number // BATCH_SIZE))
