@@ -41,6 +41,8 @@ PREVENTED_BY_WINE = {"ddp_gloo_matches_one_process", "ranks_return_their_results
 def applies(path, method):
     if path.parent.name == "hard_under_fork":
         return method == "fork"
+    if path.parent.name in ("harmless", "costs"):  # Those that are about fork choose it.
+        return method in ("spawn", "default")
     if method != "fork":
         return True
     if "features" in path.parts:
@@ -105,12 +107,14 @@ def test_notebook(path, method, request):
     if sys.version_info >= (3, 15) and "dill.dumps" in text:
         pytest.skip("dill cannot pickle a function on this Python, with or without mpnb")
     for package in re.findall(
-        r"^(?:import|from) (torch|h5py|multiprocess|dill|joblib|mpmath|rich|matplotlib)\b",
+        r"^(?:import|from) (torch|h5py|multiprocess|dill|joblib|mpmath|rich|matplotlib|networkx)\b",
         text,
         flags=re.MULTILINE,
     ):
         if not importlib.util.find_spec(package):
             pytest.skip(f"{package} is not installed")
+    if sys.platform != "linux" and re.search(r"['\"]fork['\"]|libc\.so|symlink", text) and path.parent.name in ("harmless", "costs"):
+        pytest.skip("needs Linux")
     if "mpnb.launch" in text and not importlib.util.find_spec("torch"):
         pytest.skip("torch is not installed")
     env = request.getfixturevalue("fake_device") if path.parent.name == "fake_device" else {}

@@ -100,17 +100,15 @@ def _buffer(raw: Any, size: int, position: int) -> Any:
     return _at(io.BufferedReader(raw, size), position)
 
 
-def _reduce_text(text: Any, buffer: Any, position: text_files.Position | None) -> Reduction:
+def _reduce_text(text: Any, buffer: Any, position: int | None) -> Reduction:
     newline = text_files.newline_of(text)
     options = text.encoding, text.errors, newline, text.line_buffering, text.write_through
     return _reopen_text, (buffer, options, position), vars(text) or None
 
 
-def _reopen_text(buffer: Any, options: Any, position: text_files.Position | None) -> Any:
+def _reopen_text(buffer: Any, options: Any, position: int | None) -> Any:
     text = io.TextIOWrapper(buffer, *options)
-    if position:
-        text_files.resume(text, position)
-    return text
+    return _at(text, position) if position else text
 
 
 def _reduce_compressed(stream: Any) -> Reduction:

@@ -1,4 +1,4 @@
-"""What an open text file knows and does not tell: its newline rule, and the text it read ahead."""
+"""What an open text file knows and does not tell: its newline rule, and its position."""
 
 from __future__ import annotations
 
@@ -6,31 +6,44 @@ import codecs
 import contextlib
 import gc
 import io
-from pickle import PicklingError, UnpicklingError
-from typing import Any, NamedTuple
+from pickle import PicklingError
+from typing import Any
 
-_PIECE, _AHEAD = 1 << 20, 256
+_PIECE = 1 << 20
 _NEWLINES = ("", "\n", "\r", "\r\n")
 
 
-class Position(NamedTuple):
-    cookie: int  # From `tell`.
-    ahead: str  # The text that comes next, by which to know that the file has not changed.
+def _rule_and_text(text: io.TextIOWrapper) -> tuple[str | None, str]:
+    """Its newline rule, and the last piece that it decoded, of which it may have given out any part.
+
+    The collector is shown each of these that it has, between its encoding and its error handler.
+    """
+    parts = gc.get_referents(text)
+    strings = [part for part in parts if type(part) is str][1:-1]
+    decoder = next((part for part in parts if type(part) is io.IncrementalNewlineDecoder), None)
+    if decoder is None:
+        has_rule = bool(strings) and strings[0] in _NEWLINES
+    else:
+        has_rule = len(strings) == 2 or (strings == [""] and not _translates(decoder))
+    return strings[0] if has_rule else None, "".join(strings[has_rule:])
 
 
-def _strings(text: io.TextIOWrapper) -> list[str]:
-    """Its encoding, its newline rule unless that is None, its error handler, and what it read."""
-    return [part for part in gc.get_referents(text) if type(part) is str]
+def _translates(decoder: io.IncrementalNewlineDecoder) -> bool:
+    state = decoder.getstate()
+    decoder.setstate((b"", state[1] | 1))  # As if it had held back a carriage return.
+    try:
+        return decoder.decode(b"", final=True) == "\n"
+    finally:
+        decoder.reset()
+        decoder.setstate(state)
 
 
 def newline_of(text: io.TextIOWrapper) -> str | None:
-    second = _strings(text)[1]
-    return second if second in _NEWLINES else None
+    return _rule_and_text(text)[0]
 
 
 def _decoded(text: io.TextIOWrapper) -> str:
-    """The last piece that it decoded, of which it may have given out any part."""
-    return "".join(_strings(text)[2 + (newline_of(text) is not None) :])
+    return _rule_and_text(text)[1]
 
 
 def _can_tell(text: Any) -> bool:
@@ -41,14 +54,11 @@ def _can_tell(text: Any) -> bool:
         return False
 
 
-def position_of(text: Any) -> Position:
+def position_of(text: Any) -> int:
+    """What `seek` takes."""
     if not _can_tell(text):
         _find_position(text)
-    cookie = text.tell()
-    ahead = text.read(_AHEAD) if _decoded(text) else ""
-    if ahead:
-        text.seek(cookie)
-    return Position(cookie, ahead)
+    return int(text.tell())
 
 
 def _find_position(text: Any) -> None:
@@ -81,11 +91,3 @@ def _decode_until(text: Any, end: int, kept: int) -> tuple[int, str]:
         count += len(new := decoder.decode(piece))
         last = (last + new)[-kept:] if kept else ""
     return count, last
-
-
-def resume(text: io.TextIOWrapper, position: Position) -> None:
-    text.seek(position.cookie)
-    if text.read(len(position.ahead)) != position.ahead:
-        name = getattr(text, "name", "a text file")
-        raise UnpicklingError(f"{name} has changed since the notebook read from it")
-    text.seek(position.cookie)

@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from mpnb.base import journal
-from mpnb.serialize import paths
+from mpnb.serialize import paths, reducers
 
 # With the class of a `Manager` that takes its place.
 _SHARED_FORM: dict[type, str] = {
@@ -36,7 +36,7 @@ def warn_of_copies(function: object, arguments: Iterable[Any]) -> None:
         if (kind is tuple or kind is list or kind is dict) and len(argument) <= _MAX_BUNDLE:
             parts = argument.values() if kind is dict else argument
         for part in parts:
-            if issubclass(type(part), _KINDS):
+            if issubclass(type(part), _KINDS) and not reducers.for_type(type(part))[1]:
                 _warn(getattr(function, "__name__", "a task"), part)
 
 

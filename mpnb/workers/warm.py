@@ -227,6 +227,14 @@ class WarmStart:
         if self._remove(ready):
             ready.dismiss()
 
+    def dismiss(self, pids: set[int]) -> None:
+        """End these spares, and have new ones take their place."""
+        for ready in self.ready:
+            if ready.pid in pids:
+                self._dismiss(ready)
+        if self.is_on:
+            self.after_start()
+
     # From the template.
 
     def _request_forks(self, count: int, patience: float) -> list[Forking]:

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.kernel import needs_torch
+from tests.kernel import PRELUDE, Kernel, needs_torch, posix_only
 
 LARGE = """
 import numpy as np, pandas as pd
@@ -18,16 +18,26 @@ pool.apply(read)
 """
 
 
-def test_large_values_changed_in_place(any_kernel):
-    any_kernel.run(LARGE)
-    assert not any_kernel.run("table.describe(), table.name.str.len()\npool.apply(read)").output
-    cell = any_kernel.run("""
+def test_large_values_changed_in_place(kernel):
+    kernel.run(LARGE)
+    assert not kernel.run("table.describe(), table.name.str.len()\npool.apply(read)").output
+    cell = kernel.run("""
         array[[5, 6]] = array[[6, 5]]
         strided[-1] = table.loc[7, "x"] = records[-2]["id"] = -1
         pool.apply(read)
     """)
     for name in "array", "strided", "table", "records":
         assert cell.output.count(f"stale_value: `{name}`") == 1
+
+
+@posix_only
+def test_under_fork_a_large_value_is_sampled():
+    with Kernel("fork") as kernel:
+        kernel.run(PRELUDE + LARGE)
+        assert not kernel.run("table.describe(), table.name.str.len()\npool.apply(read)").output
+        cell = kernel.run("array *= 2; table['x'] += 1; records.append({})\npool.apply(read)")
+        for name in "array", "table", "records":
+            assert cell.output.count(f"stale_value: `{name}`") == 1
 
 
 def test_a_large_value_is_compared_once_in_a_cell_between_rounds(shared):

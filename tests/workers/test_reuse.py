@@ -287,7 +287,7 @@ def test_a_pool_that_ends_before_a_worker_has_begun_loses_no_spare(tmp_path):
 import os, sys, time
 if "ipykernel" not in sys.modules:
     try:
-        os.mkdir("first")
+        os.mkdir(".first")
     except FileExistsError:
         while not os.path.exists("go"):
             time.sleep(0.01)

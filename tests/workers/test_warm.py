@@ -101,7 +101,7 @@ def with_library(folder, text, first=""):
 
 def test_a_spare_has_its_device_before_it_imports_anything(tmp_path):
     record = (
-        "import os\nopen(f'{os.getpid()}.saw', 'w').write(str(os.getenv('CUDA_VISIBLE_DEVICES')))"
+        "import os\nopen(f'.{os.getpid()}', 'w').write(str(os.getenv('CUDA_VISIBLE_DEVICES')))"
     )
     with with_library(tmp_path, record) as kernel:
         kernel.run("%config Mpnb.warm_start = 'spares'\n%config Mpnb.worker_devices = ['3', '5']")
@@ -111,7 +111,7 @@ def test_a_spare_has_its_device_before_it_imports_anything(tmp_path):
             both = mp.Barrier(2)
             def look(_):
                 both.wait()
-                return Path(f"{os.getpid()}.saw").read_text(), os.environ["CUDA_VISIBLE_DEVICES"], os.getpid()
+                return Path(f".{os.getpid()}").read_text(), os.environ["CUDA_VISIBLE_DEVICES"], os.getpid()
         """)
         seen = sorted(kernel.value("mp.Pool(2).map(look, range(2), 1)"))
         assert [row[:2] for row in seen] == [("3", "3"), ("5", "5")]
@@ -139,8 +139,8 @@ def test_a_library_is_imported_beside_the_notebook(tmp_path, mode):
     text = """
 import os, sys, time
 if "ipykernel" not in sys.modules:
-    open("begun", "w").close()
-while not os.path.exists("begun"):
+    open(".begun", "w").close()
+while not os.path.exists(".begun"):
     time.sleep(0.01)
 """
     with with_library(tmp_path, text, f"%config Mpnb.warm_start = {mode}") as kernel:

@@ -21,8 +21,9 @@ from mpnb.pools.protocol import Initializer
 from mpnb.pools.scheduler import Scheduler
 from mpnb.pools.task_queue import OPEN, fallback_hooks
 from mpnb.system import machine
-from mpnb.workers import start
+from mpnb.workers import start, waiting
 from mpnb.workers.group import Group
+from mpnb.workers.warm import warm
 from mpnb.workers.worker import Worker, end_all
 
 # Each call that finds a setting changed adds a step, and every batch lists them all.
@@ -93,10 +94,12 @@ class Workers:
 
     def end(self) -> None:
         """End the processes themselves, even those that could be used again, to free their memory."""
-        running = [dispatcher.worker for dispatcher in self.scheduler.dispatchers]
-        if not self._calls:
-            end_all(filter(None, running), "terminate")
-            self._close()
+        if self._calls:
+            return
+        pids = {worker.pid for worker in self.scheduler.workers}
+        self._close()
+        waiting.attend(lambda seconds: all(d.finished.wait(seconds) for d in self.scheduler.dispatchers), None)
+        warm.dismiss(pids)
 
     def prepare(self) -> None:
         """For a call, which takes the globals as they are now."""

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import copyreg
 import weakref
 from types import FunctionType, MethodType
 from typing import Any
 
 from mpnb.base.host import host
-from mpnb.state.modules.facets import bases_of, names_of, per_type
+from mpnb.serialize import reducers
+from mpnb.state.modules.facets import bases_of, class_dict, names_of, per_type
 
 # They serve the kernel and not the user's computation.
 KERNEL_PACKAGES = frozenset({
@@ -71,7 +73,8 @@ LEFT_ALONE: dict[str, set[str]] = {
     "scipy.fft._pocketfft.helper": {"_config"},
     "sklearn._config": {"_threadlocal"},
     "pandas._config.config": {"_global_config"},
-    "torch": {"_GLOBAL_DEVICE_CONTEXT"},
+    "torch": {"_GLOBAL_DEVICE_CONTEXT", "default_generator"},
+    "torch._C": {"default_generator"},
     **{f"torch.{d}": {"_lazy_seed_tracker", "_queued_calls"} for d in ("cuda", "mtia", "xpu")},
     "torch._tensor_str": {"PRINT_OPTS"},
     "torch.multiprocessing": {"_sharing_strategy"},
@@ -145,6 +148,16 @@ def is_machinery(kind: type) -> bool:
     """Whether its instances are not looked into."""
     bases = [base for base in bases_of(kind) if base.__name__ not in ("Generic", "Protocol")]
     return any(home_of_class(base) in _MACHINERY for base in bases)
+
+
+@per_type
+def owns_a_resource(kind: type) -> bool:
+    """Whether its instances free something when they go, and have no way to be pickled without it."""
+    hooks = {"__reduce__", "__reduce_ex__", "__getstate__"}
+    tables = [class_dict(base) for base in bases_of(kind)[:-1]]
+    has_finalizer = any(type(table.get("__del__")) is FunctionType for table in tables)
+    is_prepared = any(hooks & table.keys() for table in tables) or kind in copyreg.dispatch_table
+    return has_finalizer and not is_prepared and not reducers.is_opaque(kind)
 
 
 @per_type

@@ -16,7 +16,7 @@ from types import CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 from mpnb.base import journal
-from mpnb.namespace import identity
+from mpnb.namespace import identity, ownership
 from mpnb.namespace.cells import record
 from mpnb.serialize import caches, paths
 from mpnb.serialize.pickler import can_cross
@@ -110,16 +110,18 @@ def holds_users_code(change: Change) -> bool:
 
 
 def is_process_bound(change: Change) -> bool:
-    """Whether it holds a thread, a process or a thread's queue that no import made."""
-    parts = (part for part in _parts_of(change) if not baseline.is_placed(id(part)))
-    return isinstance(change.facet, native_state.Use) or any(exclusions.is_running(type(p)) for p in parts)
+    """Whether it holds a thread, a process, a thread's queue or a resource that no import made."""
+    kinds = (type(part) for part in _parts_of(change) if not baseline.is_placed(id(part)))
+    return isinstance(change.facet, native_state.Use) or any(
+        exclusions.is_running(kind) or exclusions.owns_a_resource(kind) for kind in kinds
+    )
 
 
 class _Verdict:
     """What the package's code says of one slot. Each answer is worked out when it is first asked."""
 
     def __init__(self, package: Package, owner: Any, facet: Facet, key: object) -> None:
-        line = baseline.lineage(owner)[:-1]
+        line = baseline.lineage(owner)[:-1]  # The last is the module's own.
         self.package, self._owners = package, [owner, *(place.owner for place in line)]
         steps = [(facet, key), *((place.facet, place.key) for place in line)]
         named = [(f, k) for f, k in steps if f.is_named or f is facets.CLOSURE]
@@ -151,6 +153,9 @@ class _Verdict:
 
     @functools.cached_property
     def is_never_written(self) -> bool:
+        file = ownership.file_of(self._owners[-1])
+        if not (self.is_public or (file and file.endswith((".py", ".pyc")))):
+            return False  # Its code is in C, and cannot be read.
         classes = facets.bases_of(type(self._owners[0]))
         if any(facets.is_descriptor(type(facets.class_dict(c).get(self.name))) for c in classes):
             is_slot = "__slots__" in facets.class_dict(type(self._owners[0]))
@@ -270,7 +275,7 @@ def select(package: Package, found: list[Change]) -> Selection:
                 return Selection([])  # A worker sets them for itself.
             return without(package, found, flags, why)
     if bound := list(filter(is_process_bound, found)):
-        return without(package, found, bound, "it holds a thread, a process or work in progress.")
+        return without(package, found, bound, "it holds a thread, a process or something open.")
     return Selection(found)
 
 
@@ -287,8 +292,18 @@ def _follows_from_native(package: Package, change: Change) -> bool:
         return is_configured(package, change)
     if isinstance(change.facet, native_state.Generator) or change.facet is native_state.CACHE:
         return change.facet is not native_state.CACHE or package.is_own
-    is_open = is_public(package, change) and not _is_packages_code(package, change)
-    return is_open or is_configured(package, change)
+    return _is_open(package, change) or is_configured(package, change)
+
+
+def _is_open(package: Package, change: Change) -> bool:
+    """Public, and not the library's record of its own objects or of a call that it made in C."""
+    if not is_public(package, change) or _is_packages_code(package, change):
+        return False
+    if change.facet.is_named and type(change.new) in (bool, int):
+        return not _verdict(package, change).is_tied
+    new = (part for part in _parts_of(change) if not baseline.is_placed(id(part)))
+    is_its = (exclusions.home_of(part) == package.name and not identity.is_definition(part) for part in new)
+    return change.facet.is_named or not any(is_its)
 
 
 def without(package: Package, found: list[Change], culprits: list[Change], why: str) -> Selection:
@@ -331,8 +346,8 @@ def needs_its_import(package: Package, change: Change) -> bool:
         return False
     if package.is_own:
         return True
-    is_open = not _is_in_process_module(change) and is_public(package, change)
-    return (is_open and not _is_packages_code(package, change)) or is_configured(package, change)
+    is_open = not _is_in_process_module(change) and _is_open(package, change)
+    return is_open or is_configured(package, change)
 
 
 def imports_behind(package: Package, some: list[Change]) -> list[str]:
