@@ -163,8 +163,10 @@ class Heap:
 
     def _visit_function(self, function: Any, below: list[Any]) -> None:
         below += function.__defaults__, function.__kwdefaults__, *(function.__closure__ or ())
-        self._save(function, facets.FUNCTION)
-        below += self._save(function, facets.FUNCTION_ATTRIBUTES).values()  # type: ignore[union-attr]
+        # Most functions are methods, which are replaced whole if at all.
+        if "." not in function.__qualname__:
+            self._save(function, facets.FUNCTION)
+            below += self._save(function, facets.FUNCTION_ATTRIBUTES).values()  # type: ignore[union-attr]
 
     def _visit_class(self, cls: Any, below: list[Any]) -> None:
         below += facets.bases_of(cls)
@@ -192,11 +194,12 @@ class Heap:
                 else:
                     self._restless.append((owner, facet, contents))
             self._batches.remove(batch)
-            self._add_batches(facet, owners, saved)
+            # If none differs, one is often written to, and smaller batches will close in on it.
+            self._add_batches(facet, owners, saved, len(owners) // 8 + 1 if len(owners) == len(batch.owners) else _BATCH)
 
-    def _add_batches(self, facet: Facet, owners: list[Any], saved: list[Any]) -> None:
-        for start in range(0, len(owners), _BATCH):
-            batch = Batch(facet, owners[start : start + _BATCH], saved[start : start + _BATCH])
+    def _add_batches(self, facet: Facet, owners: list[Any], saved: list[Any], size: int = _BATCH) -> None:
+        for start in range(0, len(owners), size):
+            batch = Batch(facet, owners[start : start + size], saved[start : start + size])
             self._batches.append(batch)
             self._classes[batch] = list(map(type, batch.owners))
 

@@ -30,6 +30,7 @@ from mpnb.workers import bootstrap, messaging, template
 from mpnb.workers.bootstrap import this_worker
 from mpnb.workers.messages import (
     Begin,
+    CompareImports,
     Preload,
     Preloaded,
     Reset,
@@ -173,6 +174,8 @@ def serve(control: Channel, sentinel: int) -> NoReturn:
                 case Preload() as request:
                     checkpoint = None
                     template.answer_preload(control, request)
+                case CompareImports() as request_to_compare:
+                    template.answer_comparison(control, request_to_compare)
                 case TakeCheckpoint():
                     with log.ignoring(Exception, doing="taking a checkpoint"):
                         checkpoint = Checkpoint()

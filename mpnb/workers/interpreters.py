@@ -16,6 +16,7 @@ from mpnb.base import log, threads
 from mpnb.base.messages import Message
 from mpnb.state import surroundings
 from mpnb.state.containers import packed
+from mpnb.state.modules import comparison
 from mpnb.system import (
     HUNG_UP,
     Channel,
@@ -28,7 +29,14 @@ from mpnb.system import (
 )
 from mpnb.system.janitor import janitor, python_command
 from mpnb.workers import environment, messaging, template
-from mpnb.workers.messages import BecomeTemplate, Fork, Preload, Preloaded
+from mpnb.workers.messages import (
+    BecomeTemplate,
+    CompareImports,
+    Fork,
+    ImportsCompared,
+    Preload,
+    Preloaded,
+)
 from mpnb.workers.worker import living
 
 _PATIENCE = 5.0  # For a template that has stopped answering.
@@ -155,14 +163,23 @@ class Template(WarmProcess):
 
     def preload(self, modules: list[str]) -> str | None:
         """Returns the name of a module that left it unsafe to fork."""
-        if not (request := self.request_for(modules)):
+        channel, unsafe = self.started.channel, None
+        if not ((request := self.request_for(modules)) or comparison.unoffered()):
             return None
         with self.busy:
-            messaging.send(self.started.channel, request)
-            answer = messaging.receive(self.started.channel)
-            assert isinstance(answer, Preloaded)
-            self.is_spent = answer.unsafe is not None
-        return answer.unsafe
+            if request:
+                messaging.send(channel, request)
+            outlines = comparison.offer()  # While it imports.
+            if request:
+                answer = messaging.receive(channel)
+                assert isinstance(answer, Preloaded)
+                unsafe, self.is_spent = answer.unsafe, answer.unsafe is not None
+            if outlines and not unsafe:
+                messaging.send(channel, CompareImports(outlines))
+                compared = messaging.receive(channel)
+                assert isinstance(compared, ImportsCompared)
+                comparison.settle(compared.differences)
+        return unsafe
 
     def update_containers(self, *, unpacking: bool) -> bool:
         if not self.busy.acquire(blocking=False):

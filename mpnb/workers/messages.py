@@ -12,6 +12,7 @@ from mpnb.base.host import FrontEnd
 from mpnb.base.messages import Message, Request
 from mpnb.base.options import Options
 from mpnb.namespace.scripts import Heading
+from mpnb.state.modules import comparison
 from mpnb.state.receiver import Contents, Manifest
 from mpnb.state.surroundings import Difference
 from mpnb.system import Handle
@@ -33,12 +34,18 @@ class Preload(Message):
     surroundings: dict[str, Difference]
 
 
+class CompareImports(Message):
+    """With the kernel's outlines of them. A template or a spare replies with `ImportsCompared`."""
+
+    outlines: bytes
+
+
 class BecomeTemplate(Message):
-    """From now on, it takes only `Preload` and `Fork`."""
+    """From now on, it imports, compares and forks when it is asked to."""
 
 
 class BecomeSpare(Message):
-    """From now on, it takes only `Preload`, `TakeCheckpoint` and `Begin`."""
+    """From now on, it imports, compares and is a worker when it is asked to."""
 
 
 class TakeCheckpoint(Message):
@@ -89,6 +96,12 @@ class Preloaded(Message):
     """It has."""
 
     unsafe: str | None  # The first module that made a fork unsafe.
+
+
+class ImportsCompared(Message):
+    """The reply to `CompareImports`."""
+
+    differences: dict[str, list[comparison.Difference]]
 
 
 class Reset(Message):

@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterable, Sequence
 from mpnb.base import threads
 from mpnb.base.log import logger
 from mpnb.state.containers import packed
+from mpnb.state.modules import comparison
 from mpnb.system import HUNG_UP, Channel, Child, Flag, Handle, as_descriptor, read_available
 from mpnb.system.janitor import janitor
 from mpnb.workers import messaging
@@ -19,6 +20,8 @@ from mpnb.workers.interpreters import Started, WarmProcess, pipes, starting
 from mpnb.workers.messages import (
     BecomeSpare,
     Begin,
+    CompareImports,
+    ImportsCompared,
     Preload,
     Preloaded,
     Reset,
@@ -124,7 +127,7 @@ class Spare(WarmProcess):
         self.life: Life | None = None
         self.lives = 0
         self._on_end = on_end
-        self._requests: collections.deque[Preload] = collections.deque()
+        self._requests: collections.deque[Preload | CompareImports] = collections.deque()
         self._is_importing = self._has_checkpoint = self._wants_checkpoint = False
         threads.Thread("mpnb spare", self._listen, self._fail).start_or_raise()
 
@@ -138,6 +141,12 @@ class Spare(WarmProcess):
                 self._requests.append(request)
             self._wants_checkpoint = checkpoint
             self._advance()
+
+    def compare_imports(self) -> None:
+        if outlines := comparison.offer():
+            with self.changed:
+                self._requests.append(CompareImports(outlines))
+                self._advance()
 
     def update_containers(self, *, unpacking: bool) -> bool:
         with self.changed:
@@ -178,8 +187,9 @@ class Spare(WarmProcess):
             return
         with contextlib.suppress(*HUNG_UP):
             if self._requests:
-                self._is_importing, self._has_checkpoint = True, False
-                messaging.send(self.started.channel, self._requests.popleft())
+                request, self._is_importing = self._requests.popleft(), True
+                self._has_checkpoint &= isinstance(request, CompareImports)
+                messaging.send(self.started.channel, request)
             elif not self._has_checkpoint and (
                 not life.is_last if life else self._wants_checkpoint
             ):
@@ -202,7 +212,9 @@ class Spare(WarmProcess):
 
     def _hear(self, message: object) -> None:
         match message:
-            case Preloaded():
+            case Preloaded() | ImportsCompared():
+                if isinstance(message, ImportsCompared):
+                    comparison.settle(message.differences)
                 with self.changed:
                     self._is_importing = False
                     self._advance()

@@ -18,12 +18,14 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from mpnb.base import log
 from mpnb.state import imports, settings, surroundings
 from mpnb.state.containers.unpacked import KeepContainers
+from mpnb.state.modules import comparison
 from mpnb.system import UNKNOWN_EXIT, Channel, Child, Handle, wait_readable
 from mpnb.system.quick_imports import quick_imports
 from mpnb.workers import environment, messaging
-from mpnb.workers.messages import Fork, Preload, Preloaded
+from mpnb.workers.messages import CompareImports, Fork, ImportsCompared, Preload, Preloaded
 
 _STATUS = struct.Struct("<i")
 _REPORT_SECONDS = 0.25
@@ -32,6 +34,13 @@ _FORK_SAFE_THREADS = ("jemalloc",)
 
 def answer_preload(channel: Channel, request: Preload) -> None:
     messaging.send(channel, Preloaded(_preload(request)))
+
+
+def answer_comparison(channel: Channel, request: CompareImports) -> None:
+    differences = {}
+    with log.ignoring(Exception, doing="comparing imports"):  # Then a worker does it.
+        differences = comparison.compare(request.outlines, {})
+    messaging.send(channel, ImportsCompared(differences))
 
 
 def _preload(request: Preload) -> str | None:
@@ -146,6 +155,8 @@ def serve(channel: Channel) -> tuple[Channel, int]:
             message = messaging.receive(channel)
             if isinstance(message, Preload):
                 answer_preload(channel, message)
+            elif isinstance(message, CompareImports):
+                answer_comparison(channel, message)
             elif isinstance(message, KeepContainers):
                 message.apply()
             elif isinstance(message, Fork):

@@ -198,6 +198,8 @@ class WarmStart:
                 process.preload(
                     modules, checkpoint=options.reuse_workers and not self._expects_more
                 )
+        if some and isinstance(some[0], Spare) and not self._expects_more:
+            some[0].compare_imports()
         for process in some:
             # With more to import, this gives way, so that they are told of it at once.
             while isinstance(process, Spare) and not process.wait_until_imported(0.05):

@@ -5,15 +5,15 @@ The reset of a worker leaves this module's variables alone.
 
 from __future__ import annotations
 
-import contextlib
 import gc
 import marshal
 import pickle
-from collections.abc import Container, Iterator
+from collections.abc import Container
 from itertools import chain
 from typing import Any, NamedTuple
 
 from mpnb.base import log
+from mpnb.base.collector import uncollected
 from mpnb.base.messages import Message
 from mpnb.state.containers.contents import Watch
 from mpnb.system import Handle, map_memory
@@ -53,20 +53,8 @@ _worth_keeping: Container[str] = ()
 _may_live_again = False
 
 
-@contextlib.contextmanager
-def _uncollected() -> Iterator[None]:
-    """Unpacking makes no garbage, but would set off collection after collection."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
-
-
 def unpack(label: Label, data: Any) -> Unpacked:
-    with _uncollected():
+    with uncollected():
         unpacked: Unpacked = (pickle if label.is_pickle else marshal).loads(data)
     return unpacked
 
@@ -119,7 +107,7 @@ class KeepContainers(Message):
     def apply(self) -> None:
         for token in _kept.keys() - self.tokens:
             del _kept[token]
-        with _uncollected():
+        with uncollected():
             for label, data in self.new:
                 with log.ignoring(MemoryError, OSError, doing="unpacking data ahead of time"):
                     unpacked = unpack(label, data.read() if isinstance(data, Stored) else data)

@@ -11,10 +11,8 @@ else is large is let go of, by `release`, once its module has let go of it.
 from __future__ import annotations
 
 import collections
-import contextlib
 import ctypes
 import functools
-import gc
 import io
 import os
 import sys
@@ -24,6 +22,7 @@ from importlib.machinery import EXTENSION_SUFFIXES
 from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
+from mpnb.base.collector import uncollected
 from mpnb.namespace import identity, ownership
 from mpnb.serialize import paths
 from mpnb.state.modules import changes, exclusions, facets, native_state
@@ -32,7 +31,7 @@ from mpnb.state.modules.changes import UNKNOWN, Change, Weak
 from mpnb.state.modules.facets import CLASS_ATTRIBUTES, VARIABLES, Contents, Facet, module_dict
 
 LONG = 10_000  # The entries of a longer container are not looked into.
-_BATCH, _MODULES_IN_A_BATCH = 256, 32
+_BATCH, _MODULES_IN_A_BATCH = 512, 32
 _OBJECTS_PER_MODULE, _OBJECTS_PER_OWN_MODULE = 1000, 20_000
 _TABLE = 64  # Nor, in a native package, are those of a container this long.
 _LONG_TEXT = 1 << 16
@@ -201,8 +200,7 @@ def differences(owner: Any, facet: Facet) -> list[Change]:
     return [] if before is None else changes.between(owner, facet, before, facet.read(owner))
 
 
-def _keep(package: Package, facet: Facet, owners: list[Any], contents: list[Contents]) -> None:
-    size = _MODULES_IN_A_BATCH if facet is VARIABLES else _BATCH
+def _keep(package: Package, facet: Facet, owners: list[Any], contents: list[Contents], size: int = _BATCH) -> None:
     for start in range(0, len(owners), size):
         batch = Batch(facet, owners[start : start + size], contents[start : start + size])
         package.batches.append(batch)
@@ -224,7 +222,12 @@ def _split(package: Package, batch: Batch, *, gone: Iterable[int] = ()) -> None:
             contents.append(before)
         else:
             _keep_single(package, owner, facet, before)
-    _keep(package, facet, owners, contents)
+    # If none differs, one is written to in some other way, and smaller batches close in on it.
+    if len(owners) == len(batch.owners) == 1:
+        _keep_single(package, owners[0], facet, contents[0])
+    else:
+        size = len(owners) // 4 + 1 if len(owners) == len(batch.owners) else _BATCH
+        _keep(package, facet, owners, contents, size)
     package.batches.remove(batch)
 
 
@@ -239,6 +242,10 @@ def poll(package: Package) -> list[tuple[Any, Facet]]:
     for batch in [batch for batch in package.batches if not batch.is_unchanged()]:
         _split(package, batch)
     return [(owner, facet) for (_, facet), owner in list(package.singles.items())]
+
+
+def is_untouched(package: Package) -> bool:
+    return not package.singles and all(map(Batch.is_unchanged, package.batches))
 
 
 def changes_in(package: Package) -> list[Change]:
@@ -334,55 +341,65 @@ class _Walk:
         self._contents[facet].append(contents)
 
     def visit(self, module: str, waiting: list[Any]) -> None:
-        self._module, package = module, self.package
+        """Keep the originals of these placed objects, and of what they hold in turn."""
+        self._module, is_own = module, self.package.is_own
         for count, owner in enumerate(waiting):
-            kind = type(owner)
-            if kind is not FunctionType:
-                self._note_resources(owner, kind)
-            if count > self._limit and package.is_own and _is_container(owner):
+            kind, has_room = type(owner), is_own or len(waiting) < self._limit
+            if kind is FunctionType and not self._is_thorough:
+                waiting += self._visit_bare_function(owner)
+            elif count > self._limit and is_own and _is_container(owner):
                 self._note_data(owner)
-                continue
-            for facet in () if owner is exclusions.FINALIZERS else facets_of(owner):
-                try:
-                    contents = facet.read(owner)
-                except Exception:  # A half-made object, or one that another thread is changing.
-                    continue
-                if len(contents) >= LONG and not facet.is_named:
-                    self._visit_long(owner, facet, contents)
-                    continue
-                is_open = self._is_thorough or (
-                    (facet.is_named or len(contents) < _TABLE) and not _is_decorator(owner)
-                )
-                if contents and is_open and (len(waiting) < self._limit or package.is_own):
-                    waiting += self.place(owner, facet, contents)
-                    if contents is self._weakened:
-                        self._keep_weakly(owner, facet, contents)
-                        continue
-                if type(facet) is native_state.Generator:
-                    package.random[id(owner)] = module
-                    package.with_data.add(module)
-                if not facet.is_fixed:
-                    self._add(owner, facet, contents)
-            if package.is_own and kind is not FunctionType:
-                self._visit_own(owner, kind)
-        package.size += len(waiting)
+            elif owner is not exclusions.FINALIZERS:
+                for facet in facets_of(owner):
+                    waiting += self._visit_facet(owner, facet, has_room=has_room)
+                if kind is not FunctionType:
+                    self._note_resources(owner, kind)
+        self.package.size += len(waiting)
 
-    def _keep_weakly(self, owner: Any, facet: Facet, contents: Contents) -> None:
-        if not facet.is_fixed:
+    def _visit_bare_function(self, function: Any) -> list[Any]:
+        """Of a native package, most of whose objects are inside its decorators."""
+        new: list[Any] = []
+        if (attributes := vars(function)) and "__wrapped__" in attributes:
+            return new
+        if function.__defaults__ or function.__kwdefaults__:
+            new += self._visit_facet(function, facets.FUNCTION, has_room=True)
+        if attributes:
+            new += self._visit_facet(function, facets.FUNCTION_ATTRIBUTES, has_room=True)
+        if function.__closure__:
+            new += self._visit_facet(function, facets.CLOSURE, has_room=True)
+        return new
+
+    def _visit_facet(self, owner: Any, facet: Facet, *, has_room: bool) -> list[Any]:
+        try:
+            contents = facet.read(owner)
+        except Exception:  # A half-made object, or one that another thread is changing.
+            return []
+        if len(contents) >= LONG and not facet.is_named:
+            self._visit_long(owner, facet, contents)
+            return []
+        is_open = has_room and (self._is_thorough or facet.is_named or len(contents) < _TABLE)
+        new = self.place(owner, facet, contents) if is_open and contents else []
+        if type(facet) is native_state.Generator:
+            self.package.random[id(owner)] = self._module
+            self.package.with_data.add(self._module)
+        if contents is self._weakened and not facet.is_fixed:
             _keep_single(self.package, owner, facet, contents)
-
-    def _visit_own(self, owner: Any, kind: type) -> None:
-        if exclusions.home_of_class(kind) == self.package.name:
-            self._add(owner, facets.CLASS, facets.CLASS.read(owner))
+        elif not facet.is_fixed:
+            self._add(owner, facet, contents)
+        return new
 
     def _note_resources(self, owner: Any, kind: type) -> None:
+        if issubclass(kind, _FILE):
+            files.append(Weak(owner))
+        if not self.package.is_own:
+            return
+        if exclusions.home_of_class(kind) == self.package.name:
+            self._add(owner, facets.CLASS, facets.CLASS.read(owner))
         if issubclass(kind, ModuleType):
-            for name, value in list(module_dict(owner).items()) * self.package.is_own:
+            for name, value in list(module_dict(owner).items()):
                 if id(type(value)) in _SIZED_CONSTANTS and len(value) >= _LONG_TEXT:
                     _heavy[id(value)] = _Heavy(Place(owner, VARIABLES, name), value)
-        elif issubclass(kind, _FILE):
-            files.append(Weak(owner))
-        if self.package.is_own and not issubclass(kind, type | ModuleType) and _may_be_heavy(kind):
+        elif not issubclass(kind, type) and _may_be_heavy(kind):
             self._heavy.append(owner)
 
     def _note_data(self, owner: object) -> None:
@@ -401,7 +418,8 @@ class _Walk:
 
     def finish(self) -> None:
         for facet, owners in self._owners.items():
-            _keep(self.package, facet, owners, self._contents[facet])
+            size = _MODULES_IN_A_BATCH if facet is VARIABLES else _BATCH
+            _keep(self.package, facet, owners, self._contents[facet], size)
         for value in self._heavy:
             _note_heavy(value)
 
@@ -413,11 +431,6 @@ def _pop(tables: Iterable[dict[int, Any]], key: int, _reference: object) -> None
 
 def _is_container(value: object) -> bool:
     return type(value) is list or type(value) is dict or type(value) is set
-
-
-def _is_decorator(owner: object) -> bool:
-    """Most of a large library's objects are inside these."""
-    return type(owner) is FunctionType and "__wrapped__" in vars(owner)
 
 
 @facets.per_type
@@ -481,22 +494,10 @@ def _enlist(name: str, module: ModuleType) -> Package:
     return package
 
 
-@contextlib.contextmanager
-def _uncollected() -> Iterator[None]:
-    """A walk makes many objects and no garbage."""
-    was_on = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_on:
-            gc.enable()
-
-
 def add(names: Iterable[str]) -> None:
     """Take the baseline of these modules, or of none. What two hold belongs to the first."""
     new: dict[str, Package] = {}
-    with lock, _uncollected():
+    with lock, uncollected():
         try:
             for name in names:
                 if _is_watchable(name, module := sys.modules.get(name)):

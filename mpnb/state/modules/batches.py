@@ -8,8 +8,10 @@ from collections.abc import Iterable, Iterator
 from itertools import chain, repeat
 from typing import Any
 
-from mpnb.state.modules import changes
+from mpnb.state.modules import changes, facets
 from mpnb.state.modules.facets import Contents, Facet
+
+_FUNCTION_PARTS = operator.attrgetter(*facets.FUNCTION_PARTS)
 
 
 def _are_identical(one: Iterable[object], other: Iterable[object]) -> bool:
@@ -17,7 +19,7 @@ def _are_identical(one: Iterable[object], other: Iterable[object]) -> bool:
 
 
 def _last_keys(tables: list[dict[Any, Any]]) -> Iterator[object]:
-    return map(next, map(reversed, tables), repeat(None))  # type: ignore[arg-type]
+    return map(next, map(dict.__reversed__, tables), repeat(None))
 
 
 class Batch:
@@ -33,11 +35,20 @@ class Batch:
         self._values = tuple(chain.from_iterable(values))
         self._tables = list(map(facet.table, owners)) if facet.table else None
         self._last_keys = tuple(_last_keys(contents)) if facet.is_named and facet.table else None
-        self._referents = gc.get_referents(*owners) if facet.shows_in_referents else None
+        self._referents = tuple(gc.get_referents(*owners)) if facet.shows_in_referents else None
+        # The collector lists values in half the time, but it lists keys that are not text too.
+        self._lists_values = self._tables is not None and self._has_only(self._tables, self._values)
+
+    @staticmethod
+    def _has_only(containers: list[Any], referents: tuple[object, ...]) -> bool:
+        now = gc.get_referents(*containers)
+        return len(now) == len(referents) and _are_identical(now, referents)
 
     def _between(self, start: int, end: int) -> Contents:
         values = self._values[start:end]
-        return list(values) if self._is_list else dict(zip(self._keys[start:end], values, strict=True))
+        if self._is_list:
+            return list(values)
+        return dict(zip(self._keys[start:end], values, strict=True))
 
     def contents_of(self, owner: object) -> Contents:
         index = operator.indexOf(map(operator.is_, self.owners, repeat(owner)), True)
@@ -54,33 +65,36 @@ class Batch:
     def is_unchanged(self) -> bool:
         """False may also mean that something beside this facet has changed."""
         try:
-            return self._has_same_referents() and self._has_same_slots()
+            if self._referents is not None and not self._has_only(self.owners, self._referents):
+                return False
+            return self._has_same_slots() if self._tables is None else self._has_same(self._tables)
         except RuntimeError:  # Another thread is changing one.
             return False
 
-    def _has_same_referents(self) -> bool:
-        if self._referents is None:
+    def _has_same(self, tables: list[dict[Any, Any]]) -> bool:
+        if list(map(dict.__len__, tables)) != self._lengths:
+            return False
+        if not self._values:
             return True
-        now = gc.get_referents(*self.owners)
-        return len(now) == len(self._referents) and _are_identical(now, self._referents)
+        if self._last_keys is None:
+            has_same_keys = _are_identical(chain.from_iterable(map(dict.__iter__, tables)), self._keys)
+        else:  # A name that takes the place of another comes last.
+            has_same_keys = _are_identical(_last_keys(tables), self._last_keys)
+        if self._lists_values:
+            return has_same_keys and self._has_only(tables, self._values)
+        values = chain.from_iterable(map(dict.values, tables))
+        return has_same_keys and _are_identical(values, self._values)
 
     def _has_same_slots(self) -> bool:
         facet, owners = self.facet, self.owners
-        if (tables := self._tables) is not None:
-            if list(map(dict.__len__, tables)) != self._lengths:
-                return False
-            if not self._values:
-                return True
-            if self._last_keys is None:
-                has_same_keys = _are_identical(chain.from_iterable(map(dict.keys, tables)), self._keys)
-            else:  # A name that takes the place of another comes last.
-                has_same_keys = _are_identical(_last_keys(tables), self._last_keys)
-            values = chain.from_iterable(map(dict.values, tables))
-            return has_same_keys and _are_identical(values, self._values)
+        if facet is facets.FUNCTION:
+            return _are_identical(chain.from_iterable(map(_FUNCTION_PARTS, owners)), self._values)
         if base := facet.base:
             elements = chain.from_iterable(map(base.__iter__, owners))
             is_as_long = list(map(base.__len__, owners)) == self._lengths
             return is_as_long and _are_identical(elements, self._keys or self._values)
-        return facet.shows_in_referents or not any(
-            changes.between(owner, facet, old, facet.read(owner)) for owner, old in self.items()
-        )
+        if facet.shows_in_referents:
+            return True
+        now = list(map(facet.read, owners))
+        values = chain.from_iterable(map(dict.values, now))  # type: ignore[arg-type]
+        return list(map(len, now)) == self._lengths and all(map(changes.same, self._values, values))

@@ -12,19 +12,28 @@ from __future__ import annotations
 
 import enum
 import marshal
+import pickle
 import sys
 import zlib
-from collections.abc import Iterator
 from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 from mpnb.base import journal
+from mpnb.base.collector import uncollected
 from mpnb.base.host import host
 from mpnb.base.messages import Request
 from mpnb.namespace import serials
 from mpnb.namespace.cells import record
 from mpnb.serialize import paths
-from mpnb.state.modules import addresses, baseline, exclusions, facets, library_code, native_state, policy
+from mpnb.state.modules import (
+    addresses,
+    baseline,
+    exclusions,
+    facets,
+    library_code,
+    native_state,
+    policy,
+)
 from mpnb.state.modules.addresses import Step
 from mpnb.state.modules.baseline import Package, Part
 from mpnb.state.modules.changes import ABSENT, UNKNOWN, Change
@@ -33,6 +42,8 @@ from mpnb.state.modules.facets import VARIABLES, Facet, module_dict
 _AS_TEXT = {"pathlib", "datetime", "decimal", "fractions", "uuid", "re"}  # Their values are in C.
 _LONG_TEXT = 1000
 _ALL = ("all",)  # The one key of a long container's slots.
+
+_offered: set[str] = set()
 
 Summary = Any  # An atom, or a tuple whose first part says what it stands for.
 Slots = dict[Any, Summary]
@@ -52,6 +63,7 @@ class Outline(NamedTuple):
     entries: list[Entry]
     is_whole: bool  # Not if it has only the data of an installed module.
     is_late: bool
+    corrections: int  # Its package's count of them.
 
 
 class Difference(NamedTuple):
@@ -143,7 +155,7 @@ def _whole_outline(package: Package, name: str) -> Outline:
                 slots[facet].clear() if key is None else slots[facet].pop(_summary(key, {}), None)
                 is_added_to = True
         entries.append(Entry(id(owner), holder, step, slots, is_added_to))
-    return Outline(entries, True, is_late)
+    return Outline(entries, True, is_late, package.corrections)
 
 
 def _data_outline(package: Package, name: str) -> Outline:
@@ -166,7 +178,7 @@ def _data_outline(package: Package, name: str) -> Outline:
         if baseline.module_of(value) == name and all(type(p.key) in paths.ATOMS for p in baseline.lineage(value)):
             some = (f for f in baseline.watched_facets(value) if not f.is_named and not f.is_fixed)
             entries[enter(value)].slots.update({facet: _slots(value, facet, {}) for facet in some})
-    return Outline(entries, False, False)
+    return Outline(entries, False, False, package.corrections)
 
 
 def due() -> dict[str, int]:
@@ -178,27 +190,41 @@ def due() -> dict[str, int]:
     }
 
 
-class FetchOutlines(Request[dict[str, tuple[Outline, int]]]):
-    """Of modules that a worker has imported. Each comes with its package's count of corrections."""
+def _outline_of(name: str) -> Outline | None:
+    with baseline.lock:
+        package = baseline.packages.get(exclusions.package_of(name))
+        if package is None or name not in package.modules:
+            return None
+        if package.is_own or name in package.late:
+            return _whole_outline(package, name)
+        is_done = name in package.compared
+        return Outline([], False, False, package.corrections) if is_done else _data_outline(package, name)
+
+
+def outlines_of(modules: list[str]) -> bytes:
+    with uncollected():
+        return pickle.dumps({name: found for name in modules if (found := _outline_of(name))})
+
+
+def unoffered() -> list[str]:
+    """The installed modules that are due, and that no warm process has been asked to compare."""
+    names = (name for name in due() if name not in _offered)
+    return [name for name in names if not baseline.packages[exclusions.package_of(name)].is_own]
+
+
+def offer() -> bytes | None:
+    """Their outlines. To compare them ahead of time spares the first worker that."""
+    _offered.update(names := unoffered())
+    return outlines_of(names) if names else None
+
+
+class FetchOutlines(Request[bytes]):
+    """Of modules that a worker has imported."""
 
     modules: list[str]
 
-    def answer(self) -> dict[str, tuple[Outline, int]]:
-        with baseline.lock:
-            return dict(self._outlines())
-
-    def _outlines(self) -> Iterator[tuple[str, tuple[Outline, int]]]:
-        for name in self.modules:
-            package = baseline.packages.get(exclusions.package_of(name))
-            if package is None or name not in package.modules:
-                continue
-            if name in package.compared and not package.is_own:
-                outline = Outline([], False, False)
-            elif package.is_own or name in package.late:
-                outline = _whole_outline(package, name)
-            else:
-                outline = _data_outline(package, name)
-            yield name, (outline, package.corrections)
+    def answer(self) -> bytes:
+        return outlines_of(self.modules)
 
 
 def note_early_use() -> None:
@@ -219,7 +245,20 @@ def note_early_use() -> None:
 # The worker's side.
 
 
-def compare(name: str, outline: Outline) -> list[Difference]:
+def compare(outlines: bytes, known: dict[str, int]) -> dict[str, list[Difference]]:
+    """What the kernel must hear, by module. `known` has the counts of corrections so far."""
+    news = {}
+    with uncollected():
+        for name, outline in pickle.loads(outlines).items():
+            if baseline.is_placed(id(sys.modules.get(name))):
+                found = _differences(name, outline)
+                is_asked_once = outline.is_late or not outline.is_whole
+                if found or is_asked_once or outline.corrections != known.get(name):
+                    news[name] = found
+    return news
+
+
+def _differences(name: str, outline: Outline) -> list[Difference]:
     objects: list[Any] = []
     for entry in outline.entries:
         try:

@@ -31,6 +31,8 @@ from mpnb.serialize.calls import Reduction
 
 Contents = dict[Any, Any] | list[Any]
 
+FUNCTION_PARTS = "__code__", "__defaults__", "__kwdefaults__"
+
 _by_name: dict[str, Facet] = {}
 class_dict, module_dict = identity.class_dict, identity.module_dict
 
@@ -218,7 +220,7 @@ class _Slots(Facet):
 
 
 class _FunctionParts(Facet):
-    is_named = shows_in_referents = True
+    is_named = True
 
     def read(self, owner: Any) -> dict[Any, Any]:
         return {

@@ -230,8 +230,7 @@ def assigners_of(name: str, nearby: list[Function]) -> list[Function]:
     return [f for f in _mentioning(name, nearby) if name in study(f.code).assigns]
 
 
-@functools.lru_cache(maxsize=64)
-def _module_code(name: str, _version: int) -> CodeType | None:
+def _module_code(name: str) -> CodeType | None:
     spec = module_dict(sys.modules[name]).get("__spec__")
     try:
         return spec.loader.get_code(name)  # type: ignore[no-any-return,union-attr]
@@ -241,34 +240,40 @@ def _module_code(name: str, _version: int) -> CodeType | None:
 
 def is_chosen(module: str, variable: str) -> bool:
     """Whether a module's text binds this variable in more than one place, as after an `if`."""
-    code = _module_code(module, baseline.packages[exclusions.package_of(module)].version)
+    code = _module_code(module)
     steps = dis.get_instructions(code) if code else ()
     return sum(step.opname == "STORE_NAME" and step.argval == variable for step in steps) > 1
 
 
 def has_varying_import(module: str) -> bool:
     """Whether its top level reads the clock, draws a number, or asks about its process."""
-    code = _module_code(module, baseline.packages[exclusions.package_of(module)].version)
+    code = _module_code(module)
     return code is None or not _VARYING.isdisjoint(code.co_names)
 
 
+def _constants(steps: Iterable[dis.Instruction]) -> list[object]:
+    found = [step.argval for step in steps if step.opname in ("LOAD_CONST", "LOAD_SMALL_INT")]
+    for constant in found:
+        found += constant if type(constant) in (tuple, frozenset) else ()
+    return found
+
+
+def _statements_binding(variable: str, code: CodeType) -> Iterator[dis.Instruction]:
+    statement: list[dis.Instruction] = []
+    for step in dis.get_instructions(code):
+        if step.opname in ("STORE_NAME", "STORE_GLOBAL") and step.argval == variable:
+            yield from statement
+        has_ended = bool(statement) and statement[-1].opname.startswith(("STORE_", "POP_TOP"))
+        if has_ended and not step.opname.startswith("STORE_"):
+            statement = []
+        statement.append(step)
+
+
 def is_literal(value: object, module: str, variable: str | None = None) -> bool:
-    """Whether a module's text spells out this constant: for `variable`, or else anywhere."""
-    code = _module_code(module, baseline.packages[exclusions.package_of(module)].version)
+    """Whether a module's text spells out this constant: where it binds `variable`, or anywhere."""
+    code = _module_code(module)
     if code is None:
         return False
-    if variable is None:
-        constants = [constant for inner in _with_nested(code) for constant in inner.co_consts]
-        for constant in constants:
-            constants += constant if type(constant) in (tuple, frozenset) else ()
-        # From Python 3.14, the smallest integers are not among the constants.
-        small = (s.argval for c in _with_nested(code) for s in dis.get_instructions(c) if s.opname == "LOAD_SMALL_INT")
-        return any(type(c) is type(value) and c == value for c in constants) or value in small
-    last = None
-    for step in dis.get_instructions(code):
-        if step.opname in ("STORE_NAME", "STORE_GLOBAL") and step.argval == variable and last:
-            is_constant = last.opname in ("LOAD_CONST", "LOAD_SMALL_INT")
-            if is_constant and type(last.argval) is type(value) and last.argval == value:
-                return True
-        last = last if step.opname in ("EXTENDED_ARG", "COPY", "STORE_NAME") else step
-    return False
+    steps = (step for inner in _with_nested(code) for step in dis.get_instructions(inner))
+    constants = _constants(steps if variable is None else _statements_binding(variable, code))
+    return any(type(constant) is type(value) and constant == value for constant in constants)

@@ -27,7 +27,19 @@ from mpnb.serialize import caches, paths, reducers
 from mpnb.serialize.calls import Call
 from mpnb.serialize.pickler import can_cross
 from mpnb.state import imports
-from mpnb.state.modules import addresses, baseline, changes, comparison, exclusions, facets, import_hook, native_state, policy, setups, updates
+from mpnb.state.modules import (
+    addresses,
+    baseline,
+    changes,
+    comparison,
+    exclusions,
+    facets,
+    import_hook,
+    native_state,
+    policy,
+    setups,
+    updates,
+)
 from mpnb.state.modules.addresses import Address
 from mpnb.state.modules.baseline import Package, Part
 from mpnb.state.modules.changes import ABSENT, UNKNOWN, Change, Slot
@@ -197,6 +209,8 @@ class ModulesSender:
         imports.watch_modules()
         import_hook.catch_up()
         for package in list(baseline.packages.values()):
+            if not package.data and baseline.is_untouched(package):
+                continue
             # The fork is exact regardless. `catch_up` reports what cannot be compared.
             with log.ignoring(Exception, doing=f"noting what fork gives of {package.name}"):
                 with baseline.lock:
@@ -220,9 +234,16 @@ class ModulesSender:
         imports.watch_modules()
         import_hook.catch_up()
         self.per_thread = {(id(o), facet): facet.read(o) for o, facet in baseline.per_thread_parts()}
-        self._due = [p.name for p in list(baseline.packages.values()) if not p.is_own or p.name in self.reached]
-        self.catalogue = self.catalogue or Catalogue(self._token, {}, frozenset(), {}, {})
+        with baseline.lock:
+            self._due = [p.name for p in list(baseline.packages.values()) if self._is_worth_a_look(p)]
+        self._make_catalogue()
         self.send_due()
+
+    def _is_worth_a_look(self, package: Package) -> bool:
+        if package.is_own:
+            return package.name in self.reached
+        self._corrections[package.name] = package.corrections
+        return bool(package.name in self._sent or package.effects or package.data or not baseline.is_untouched(package))
 
     def reach(self, packages: Iterable[str]) -> None:
         """The work needs these, and so the other own packages that they import."""

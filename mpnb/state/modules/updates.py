@@ -19,7 +19,15 @@ from mpnb.base.errors import one_line
 from mpnb.base.host import host
 from mpnb.base.messages import Request
 from mpnb.state import hashes, imports, settings
-from mpnb.state.modules import addresses, baseline, changes, comparison, import_hook, native_state, setups
+from mpnb.state.modules import (
+    addresses,
+    baseline,
+    changes,
+    comparison,
+    import_hook,
+    native_state,
+    setups,
+)
 from mpnb.state.modules.addresses import Address
 from mpnb.state.modules.baseline import Part
 from mpnb.state.modules.changes import ABSENT, UNKNOWN, Change
@@ -297,14 +305,7 @@ def _compare() -> None:
         return
     _state.compared |= {name: _spec(name) for name in names}
     with log.ignoring(OSError, EOFError, doing="comparing imports"):
-        outlines = host.ask(comparison.FetchOutlines(names))
-        found = {name: comparison.compare(name, outline) for name, (outline, _) in outlines.items()}
-        news = {
-            name: found[name]
-            for name, (outline, corrections) in outlines.items()
-            if found[name] or corrections != to_compare[name] or outline.is_late or not outline.is_whole
-        }
-        if news:
+        if news := comparison.compare(host.ask(comparison.FetchOutlines(names)), to_compare):
             _ask(FetchModules([], news, {}))
 
 

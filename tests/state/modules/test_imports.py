@@ -206,7 +206,8 @@ def test_a_library_that_changes_the_users_files_is_imported_only_for_a_task(kern
     """)  # fmt: skip
     kernel.run(f"%config Mpnb.warm_start = {warm_start!r}\nimport multiprocessing, tidy")
     kernel.run("os.makedirs('kept', exist_ok=True); Path('kept/notes').write_text('mine')")
-    kernel.wait_until_warm()
+    if warm_start:
+        kernel.wait_until_warm()
     assert kernel.value("in_worker(int), Path('kept/notes').read_text()") == (0, "mine")
     assert kernel.value("in_worker(tidy.look)") == 1
 
