@@ -113,7 +113,11 @@ def test_notebook(path, method, request):
     ):
         if not importlib.util.find_spec(package):
             pytest.skip(f"{package} is not installed")
-    if sys.platform != "linux" and re.search(r"['\"]fork['\"]|libc\.so|symlink", text) and path.parent.name in ("harmless", "costs"):
+    if (
+        sys.platform != "linux"
+        and re.search(r"['\"]fork['\"]|libc\.so|symlink", text)
+        and path.parent.name in ("harmless", "costs")
+    ):
         pytest.skip("needs Linux")
     if "mpnb.launch" in text and not importlib.util.find_spec("torch"):
         pytest.skip("torch is not installed")

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 @contextlib.contextmanager
 def uncollected() -> Iterator[None]:
-    """For work that makes many objects and no garbage, and would set off collection after collection."""
+    """For work that makes many objects and no garbage, and would set off many collections."""
     was_on = gc.isenabled()
     gc.disable()
     try:

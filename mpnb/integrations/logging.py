@@ -23,7 +23,9 @@ Key = tuple[str | None, str]  # A logger's name, and one of its attributes.
 _DEFAULTS = {"level": logging.NOTSET, "propagate": True, "disabled": False}
 _KERNELS_OWN = "IPKernelApp"
 
-_makers: weakref.WeakKeyDictionary[logging.Handler, str] = weakref.WeakKeyDictionary()  # Own modules.
+_makers: weakref.WeakKeyDictionary[logging.Handler, str] = (
+    weakref.WeakKeyDictionary()
+)  # Own modules.
 _copies: weakref.WeakSet[logging.Handler] = weakref.WeakSet()  # In a worker, of the notebook's.
 
 
@@ -68,12 +70,13 @@ class _Importer(logging.Handler):
         self.maker = module
 
     def handle(self, record: logging.LogRecord) -> bool:
-        [logger] = [logger for logger in _loggers() if self in logger.handlers] or [None]
-        before = list(logger.handlers) if logger else []
+        before = {logger: list(logger.handlers) for logger in _loggers() if self in logger.handlers}
         importlib.import_module(self.maker)
-        for handler in logger.handlers if logger else ():
-            if handler not in before and record.levelno >= handler.level:
-                handler.handle(record)
+        for logger, old in before.items():
+            for handler in logger.handlers:
+                is_new = handler not in old and not any(_is_twin(handler, each) for each in old)
+                if is_new and record.levelno >= handler.level:
+                    handler.handle(record)
         return True
 
 
@@ -97,23 +100,29 @@ def _is_twin(one: logging.Handler, other: logging.Handler) -> bool:
 
 @contextlib.contextmanager
 def _around_import(module: str) -> Iterator[None]:
-    """Notes the handlers that an own module adds. In a worker they replace the notebook's copies."""
+    """Notes the handlers that an own module adds. In a worker they replace their copies."""
     before = {logger: list(logger.handlers) for logger in _loggers() if logger.handlers}
     for logger, handlers in before.items():
         if any(isinstance(h, _Importer) and h.maker == module for h in handlers):
             # In a new list, since a record may be on its way through the old one.
-            logger.handlers = [h for h in handlers if not (isinstance(h, _Importer) and h.maker == module)]
+            logger.handlers = [
+                h for h in handlers if not (isinstance(h, _Importer) and h.maker == module)
+            ]
     yield
     for logger in _loggers():
-        for handler in [h for h in logger.handlers if h not in before.get(logger, ()) and h not in _copies]:
+        for handler in [
+            h for h in logger.handlers if h not in before.get(logger, ()) and h not in _copies
+        ]:
             _makers.setdefault(handler, module)
-            if twin := next((h for h in logger.handlers if h in _copies and _is_twin(h, handler)), None):
+            if twin := next(
+                (h for h in logger.handlers if h in _copies and _is_twin(h, handler)), None
+            ):
                 handler.level, handler.formatter = twin.level, twin.formatter
                 logger.handlers = [h for h in logger.handlers if h is not twin]
 
 
 def _beside_its_own(logger: logging.Logger, parts: list[Any]) -> list[Any]:
-    """The notebook's handlers, but with the worker's own in place of those that its imports made."""
+    """The notebook's handlers, with the worker's own in place of those that its imports made."""
     own = [handler for handler in logger.handlers if handler in _makers]
     _copies.update(part for part in parts if isinstance(part, logging.Handler))
     result = []
@@ -160,7 +169,9 @@ def _put(module: ModuleType, key: Key, value: Any) -> None:
 def _attach(logger: logging.Logger, kind: str, parts: list[Any]) -> None:
     attached = getattr(logger, kind)
     parts = _beside_its_own(logger, parts) if kind == "handlers" else parts
-    attached[:] = [part for part in attached if not (_is_users(part) or type(part) is _Importer)] + parts
+    attached[:] = [
+        part for part in attached if not (_is_users(part) or type(part) is _Importer)
+    ] + parts
 
 
 def _drop(module: ModuleType, key: Key) -> None:
@@ -176,7 +187,9 @@ SETTINGS: Table = {
     ),
     "log record factory": accessors("logging", "getLogRecordFactory", "setLogRecordFactory"),
     "logger class": accessors("logging", "getLoggerClass", "setLoggerClass"),
-    "logging configuration": Entries("logging", _read_loggers, _put, _drop, is_put_back=lambda key: key[1] in _DEFAULTS),
+    "logging configuration": Entries(
+        "logging", _read_loggers, _put, _drop, is_put_back=lambda key: key[1] in _DEFAULTS
+    ),
     "disabled logging level": Setting(
         "logging",
         lambda m: m.root.manager.disable,
@@ -189,5 +202,7 @@ SETTINGS: Table = {
 
 
 def patch() -> None:
-    patcher.insert("the watch on imports' handlers", lambda: import_hook.around_own_import, 0, _around_import)
+    patcher.insert(
+        "the watch on imports' handlers", lambda: import_hook.around_own_import, 0, _around_import
+    )
     ownership.is_users("logging")  # The first call is slow. Here a template makes it for all.

@@ -138,7 +138,9 @@ class Record:
         for cell in reversed(self.cells[-_SEARCHED:]):
             for node in (node for statement in cell.statements() for node in ast.walk(statement)):
                 used = node.func if isinstance(node, ast.Call) else node
-                is_target = used is not node or not isinstance(getattr(node, "ctx", ast.Load()), ast.Load)
+                is_target = used is not node or not isinstance(
+                    getattr(node, "ctx", ast.Load()), ast.Load
+                )
                 name = used.attr if isinstance(used, ast.Attribute) else getattr(used, "id", None)
                 if is_target and name in names:
                     return cell.number

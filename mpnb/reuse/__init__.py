@@ -2,6 +2,7 @@
 
 lives       runs each worker, and decides whether the process can serve again
 heap        every Python object that modules reach, and how to put them back
+buffers     those of them whose state is bytes in C
 process     what the interpreter and the operating system keep outside those objects
 leftovers   what a worker may leave behind that cannot be put back
 """

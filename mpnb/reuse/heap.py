@@ -21,7 +21,7 @@ from mpnb.namespace import identity
 from mpnb.reuse import buffers
 from mpnb.reuse.buffers import Buffer
 from mpnb.state.modules import baseline, changes, facets, native_state
-from mpnb.state.modules.batches import Batch
+from mpnb.state.modules.batches import Batch, batches_of
 from mpnb.state.modules.facets import Contents, Facet
 
 _BATCH = 256
@@ -52,7 +52,7 @@ def _put_back(owner: Any, facet: Facet, now: Any, saved: Any) -> bool:
         differs = map(operator.is_not, now.values(), saved.values())
         put = list(itertools.compress(saved.items(), differs))
     else:
-        found = changes.between(owner, facet, now, saved)
+        found = changes.between(owner, facet, now, saved, with_machinery=True)
         dropped = [change.key for change in found if change.moved or change.new is changes.ABSENT]
         put = [(change.key, change.new) for change in found if change.new is not changes.ABSENT]
     for key in dropped:
@@ -87,15 +87,17 @@ class Heap:
         self._buffers: list[tuple[Any, Buffer, Contents, object]] = []
         # Its entries are dropped by their objects' deaths, which may come after a roll-back.
         seen = {id(weakref.finalize._registry), *map(id, left_alone)}  # type: ignore[attr-defined]
-        for table in baseline.tables():
-            seen.add(id(table))
-            self._save(table, facets.ITEMS)
+        # These are large, and are compared only if the baseline says that it has changed.
+        self._tables = [(table, table.copy()) for table in baseline.tables()]
+        self._revision = baseline.revision()
+        seen.update(map(id, baseline.tables()))
+        self._seen = seen
         self._walk(seen)
         self._batches: list[Batch] = []
         self._classes: dict[Batch, list[type]] = {}
         for facet, (owners, saved) in self._read.items():
             self._add_batches(facet, owners, saved)
-        del self._read
+        del self._read, self._seen
         self._held_locks = self._locked()
         self._misses = [cache.cache_info().misses for cache in self._caches]
         # Those that have changed once are likely to again, so they are compared one by one.
@@ -135,7 +137,7 @@ class Heap:
         if issubclass(kind, type):
             return self._visit_class
         if issubclass(kind, ModuleType):
-            return lambda module, below: below.append(identity.module_dict(module))
+            return self._visit_module
         if kind is _Cache:
             return self._visit_cache
         if kind is Batch:  # They are many, and never change.
@@ -161,10 +163,17 @@ class Heap:
             if type(contents) is dict:
                 below += contents.values()
 
+    def _visit_module(self, module: ModuleType, below: list[Any]) -> None:
+        if (key := id(identity.module_dict(module))) not in self._seen:
+            self._seen.add(key)
+            below += self._save(module, facets.VARIABLES).values()  # type: ignore[union-attr]
+
     def _visit_function(self, function: Any, below: list[Any]) -> None:
-        below += function.__defaults__, function.__kwdefaults__, *(function.__closure__ or ())
+        below += function.__closure__ or ()
+        below += function.__defaults__ or ()
         # Most functions are methods, which are replaced whole if at all.
         if "." not in function.__qualname__:
+            below.append(function.__kwdefaults__)
             self._save(function, facets.FUNCTION)
             below += self._save(function, facets.FUNCTION_ATTRIBUTES).values()  # type: ignore[union-attr]
 
@@ -185,7 +194,10 @@ class Heap:
     def _find_restless(self) -> None:
         for batch in [batch for batch in self._batches if not batch.is_unchanged()]:
             facet, owners, saved = batch.facet, [], []
-            if not all(map(operator.is_, map(type, batch.owners), self._classes.pop(batch))):
+            has_same_classes = all(
+                map(operator.is_, map(type, batch.owners), self._classes.pop(batch))
+            )
+            if not has_same_classes and facet is not facets.VARIABLES:  # `__main__` is given one.
                 raise Irreversible("an object's class was replaced")
             for owner, contents in batch.items():
                 if _is_same(facet.read(owner), contents):
@@ -195,11 +207,17 @@ class Heap:
                     self._restless.append((owner, facet, contents))
             self._batches.remove(batch)
             # If none differs, one is often written to, and smaller batches will close in on it.
-            self._add_batches(facet, owners, saved, len(owners) // 8 + 1 if len(owners) == len(batch.owners) else _BATCH)
+            self._add_batches(
+                facet,
+                owners,
+                saved,
+                len(owners) // 8 + 1 if len(owners) == len(batch.owners) else _BATCH,
+            )
 
-    def _add_batches(self, facet: Facet, owners: list[Any], saved: list[Any], size: int = _BATCH) -> None:
-        for start in range(0, len(owners), size):
-            batch = Batch(facet, owners[start : start + size], saved[start : start + size])
+    def _add_batches(
+        self, facet: Facet, owners: list[Any], saved: list[Any], size: int = _BATCH
+    ) -> None:
+        for batch in batches_of(facet, owners, saved, size):
             self._batches.append(batch)
             self._classes[batch] = list(map(type, batch.owners))
 
@@ -209,6 +227,9 @@ class Heap:
         if thoroughly:
             self._check_c_state()
             self._find_restless()
+        if baseline.revision() != self._revision:
+            for table, saved in self._tables:
+                _put_back(table, facets.ITEMS, table.copy(), saved)
         # Nothing is freed until all is back, since a finalizer could run amid the writes.
         displaced = [facet.read(owner) for owner, facet, _ in self._restless]
         return [

@@ -15,7 +15,7 @@ import psutil
 from mpnb.namespace import identity, ownership
 from mpnb.reuse import checks
 from mpnb.reuse.heap import Irreversible
-from mpnb.state.modules import baseline, exclusions, facets
+from mpnb.state.modules import baseline, exclusions, facets, walk
 from mpnb.state.receiver import receiver
 from mpnb.system import machine, open_descriptors
 
@@ -48,6 +48,7 @@ def _state_of_doubtful_modules() -> dict[int, str]:
     for name in filter(_is_doubtful, list(sys.modules)):
         if not issubclass(type(module := sys.modules[name]), ModuleType):
             continue
+        found[id(module)] = name
         waiting: list[Any] = [identity.module_dict(module)]
         for value in waiting:
             is_its = type(value) in _CONTAINERS or _is_doubtful(_module_of(value))
@@ -70,7 +71,7 @@ def _parts(value: Any) -> Iterable[object]:
 
 def _is_native(name: str) -> bool:
     package = baseline.packages.get(exclusions.package_of(name))
-    is_extension = name in sys.builtin_module_names or baseline.is_extension(sys.modules[name])
+    is_extension = name in sys.builtin_module_names or walk.is_extension(sys.modules[name])
     return is_extension or bool(package and package.is_native)
 
 

@@ -3,6 +3,7 @@
 pickler, base_pickler           the pickler, which hands each kind of object to
   definitions, classes            functions, classes and modules, by value
   instances                       objects whose own methods would mislead pickle
+  sets, caches                    the order of a set, and the entries of an `lru_cache`
   arrays, memory, spans           NumPy arrays; shared and overlapping memory
   blocks                          large memory, written once for workers to map
   reducers                        the table of other kinds, among them

@@ -20,7 +20,7 @@ class Entry(NamedTuple):
 @functools.cache
 def _keyword_mark() -> object:
     """The object that parts a key's positional arguments from its keywords."""
-    probe = functools.cache(dict)
+    probe: Any = functools.cache(dict)
     probe(a=1)
     [(key, _)] = _pairs(probe)
     return key[0]

@@ -103,7 +103,11 @@ class Fingerprinter(ShallowPickler):
             if value.device.type != "cpu" or value.layout.__str__() != "torch.strided":
                 return self.unreadable_tensor(value)
             return self._memory(value.untyped_storage(), value.data_ptr(), value.nbytes, value)
-        if hasattr(kind, "__array_interface__") and hasattr(kind, "base") and arrays.is_mapped(value):
+        if (
+            hasattr(kind, "__array_interface__")
+            and hasattr(kind, "base")
+            and arrays.is_mapped(value)
+        ):
             return str, (value.__array_interface__["data"][0],)  # To read it could be fatal.
         if hasattr(kind, "__array_interface__") and not value.dtype.hasobject and value.ndim:
             return self._memory(None, value.__array_interface__["data"][0], value.nbytes, value)

@@ -165,7 +165,7 @@ def _fill(value: object, state: tuple[Any, ...]) -> None:
 
 
 def _reduce_with_what_was_dropped(pickler: BasePickler, value: object) -> Reduction:
-    """A forked child has the attributes that `__getstate__` leaves out of saved files, or empties."""
+    """A forked child has the attributes that `__getstate__` leaves out or empties."""
     if not pickler.is_state or pickler.follows_pickle:
         return NOT_IMPLEMENTED
     state, (own, _) = value.__getstate__(), _attributes(value)

@@ -1,7 +1,7 @@
 """Keeps the C pickler from overflowing the stack, however high the recursion limit has been set.
 
-Python 3.11 counts calls in C against that limit. Later versions guard the stack themselves. To lower
-the limit would reach the user's other threads too, so the depth is checked as the pickler works.
+Python 3.11 counts calls in C against that limit. Later versions guard the stack themselves. To
+lower the limit would reach the user's other threads, so the depth is checked as the pickler works.
 """
 
 from __future__ import annotations

@@ -6,6 +6,7 @@ its workers. So where the order would differ, the worker gets a subclass that re
 
 from __future__ import annotations
 
+import functools
 import gc
 import itertools
 from collections.abc import Iterator
@@ -17,6 +18,7 @@ from mpnb.serialize.calls import Call, Reduction
 
 _NUMBERS = frozenset({int, bool, float})
 _LEAVES = _NUMBERS | {str, bytes, type(None)}
+_TRANSPARENT = CellType, MethodType, SimpleNamespace, functools.partial
 
 
 class _InOrder:
@@ -52,7 +54,7 @@ class _InOrder:
         return self._base
 
 
-class _Set(_InOrder, set[Any]):  # type: ignore[misc]
+class _Set(_InOrder, set[Any]):
     __slots__ = ("_order",)
     _base = set
 
@@ -64,7 +66,7 @@ class _Set(_InOrder, set[Any]):  # type: ignore[misc]
         return set.pop(self)
 
 
-class _FrozenSet(_InOrder, frozenset[Any]):  # type: ignore[misc]
+class _FrozenSet(_InOrder, frozenset[Any]):
     __slots__ = ("_order",)
     _base = frozenset
 
@@ -86,17 +88,17 @@ def _fill(ordered: _Set, members: list[Any]) -> None:
     ordered._order = members
 
 
-class _Filled:
+class _Filled(Call):
     """A set whose members may refer to it, so that it must be made before they are."""
 
     def __init__(self, members: list[Any]) -> None:
         self._members = members
 
     def __reduce__(self) -> Reduction:
-        return in_order_of_nothing, (), self._members, None, None, _fill
+        return _empty, (), self._members, None, None, _fill
 
 
-def in_order_of_nothing() -> _Set:
+def _empty() -> _Set:
     empty = _Set()
     empty._order = []
     return empty
@@ -107,7 +109,7 @@ def _is_plain(value: object) -> bool:
     return kind in _LEAVES or (kind in (tuple, frozenset) and all(map(_is_plain, value)))  # type: ignore[call-overload]
 
 
-def stand_in(value: Any) -> Any:
+def stand_in(value: Any) -> Call:
     """Something that arrives as this set, in its present order."""
     base, members = SETS[type(value)], list(value)
     if base is frozenset or _LEAVES.issuperset(map(type, members)) or all(map(_is_plain, members)):
@@ -121,9 +123,23 @@ def has_own_order(value: Any) -> bool:
 
 
 def _is_users_holder(kind: type) -> bool:
-    is_container = issubclass(kind, list | tuple | dict) and kind.__module__ in ("builtins", "collections")
-    is_transparent = kind in (CellType, MethodType, SimpleNamespace) or kind.__name__ == "partial"
-    return is_container or is_transparent or kind.__module__.startswith("mpnb.") or ownership.is_users_code(kind)
+    """Whether what its instances hold is the user's, if they are."""
+    if kind in _TRANSPARENT or kind.__module__.startswith("mpnb."):
+        return True
+    is_container = issubclass(kind, list | tuple | dict)
+    return (
+        is_container and kind.__module__ in ("builtins", "collections")
+    ) or ownership.is_users_code(kind)
+
+
+def _parts_of(definition: Any) -> list[object]:
+    """Of one that is sent by value."""
+    if not ownership.is_users_code(definition) or identity.is_importable(definition):
+        return []
+    parts = list(vars(definition).values())
+    if type(definition) is FunctionType:
+        parts += definition.__closure__, definition.__defaults__, definition.__kwdefaults__
+    return parts
 
 
 def held_by_the_user(root: object) -> set[int]:
@@ -131,16 +147,15 @@ def held_by_the_user(root: object) -> set[int]:
     found, seen, level = set[int](), {id(root)}, [root]
     is_holder: dict[int, bool] = {}
     while level:
-        holders: list[Any] = []
+        holders: list[object] = []
         for value in level:
-            if (kind := type(value)) in SETS:
+            if id(kind := type(value)) not in is_holder:
+                is_holder[id(kind)] = _is_users_holder(kind)
+            if kind in SETS:
                 found.add(id(value))
             elif identity.is_definition(value):
-                if ownership.is_users_code(value) and not identity.is_importable(value):
-                    is_function = type(value) is FunctionType
-                    parts = (value.__closure__, value.__defaults__, value.__kwdefaults__) if is_function else ()  # type: ignore[attr-defined]
-                    holders.append([*parts, *vars(value).values()])
-            elif is_holder.get(id(kind)) or (id(kind) not in is_holder and is_holder.setdefault(id(kind), _is_users_holder(kind))):
+                holders.append(_parts_of(value))
+            elif is_holder[id(kind)]:
                 holders.append(value)
         below = {id(part): part for part in filter(gc.is_tracked, gc.get_referents(*holders))}
         level = [part for key, part in below.items() if key not in seen]

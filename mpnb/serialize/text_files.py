@@ -14,7 +14,7 @@ _NEWLINES = ("", "\n", "\r", "\r\n")
 
 
 def _rule_and_text(text: io.TextIOWrapper) -> tuple[str | None, str]:
-    """Its newline rule, and the last piece that it decoded, of which it may have given out any part.
+    """Its newline rule, and the last piece that it decoded, any part of which it has given out.
 
     The collector is shown each of these that it has, between its encoding and its error handler.
     """

@@ -55,7 +55,11 @@ class GlobalPickler(Pickler):
         super().__init__(root, name)
         self.serial, self.sent = serial, sent
         self._modules, self._cell_modules = modules, cell_modules
-        self.dry, self._knows, self.follows_pickle = sent.dry, modules.may_know, sent.follows_pickle
+        self.dry, self._knows, self.follows_pickle = (
+            sent.dry,
+            modules.references.may_know,
+            sent.follows_pickle,
+        )
         self._is_update = type(root) is Values
         self._start_again()
 
@@ -74,7 +78,7 @@ class GlobalPickler(Pickler):
         self.needs: set[PickledGlobal] = set()
         self.definitions: dict[str, Any] = {}
         self.borrowed: dict[str, object] = {}
-        self._stand_ins: dict[int, Any] = {}
+        self._stand_ins: dict[int, Call] = {}
         self._containers: dict[int, PackedContainer] = {}
         self._nested: list[PackedContainer] = []
         self._interned: dict[str, bytes] = {}
@@ -120,7 +124,9 @@ class GlobalPickler(Pickler):
             return part
         if is_ordered_set:
             self.met[key] = value
-            return (self._stand_ins.setdefault(key, self._stand_ins.get(key) or sets.stand_in(value)),)
+            if key not in self._stand_ins:
+                self._stand_ins[key] = sets.stand_in(value)
+            return (self._stand_ins[key],)
         if kind is object and (name := self.sent.inherited_name_of(value)):
             return (Call(global_value, name),)
         if kind is dict and self._last is not self._looked_into and self._is_attributes(value):
@@ -143,7 +149,11 @@ class GlobalPickler(Pickler):
     def _long_container(self, value: Any) -> Call | None:
         key = id(value)
         if key not in self.met and not (self.dry or self.limit):
-            if not (packed := find_or_pack(value, self._are_unmet, self._modules.may_know_any)):
+            if not (
+                packed := find_or_pack(
+                    value, self._are_unmet, self._modules.references.may_know_any
+                )
+            ):
                 return None
             self._containers[key], self.met[key] = packed, value
             self._stand_ins[key], parts = packed.stand_ins(self)
@@ -159,7 +169,7 @@ class GlobalPickler(Pickler):
         others = [packed.places for packed in (*self._nested, *self.sent.nested)]
         tables: list[dict[int, Any]] = [self.met, self.sent.owners, *others]
         are_new = all(places.keys().isdisjoint(table.keys()) for table in tables)
-        return are_new and not self._modules.may_know_any(places)
+        return are_new and not self._modules.references.may_know_any(places)
 
     def _part(self, key: int) -> tuple[object, ...] | None:
         """A reference to a list, dict or set that is inside a long container."""
@@ -194,16 +204,19 @@ class GlobalPickler(Pickler):
 
     def _stand_in(self, value: object) -> Call | None:
         if id(value) not in self._stand_ins:
-            if not (call := self._modules.stand_in(value, self)):
+            if not (call := self._stand_in_for(value)):
                 return None
             self._stand_ins[id(value)] = call
         return self._stand_ins[id(value)]
 
+    def _stand_in_for(self, value: object) -> Call | None:
+        self._modules.reach(self.reads.packages)  # What it has met so far.
+        return self._modules.stand_in(value, self.borrowed)
+
     def _reduce_definition(self, definition: object, kind: type) -> Reduction:
-        modules = self._modules
-        if modules.may_know(id(definition)) and (call := modules.stand_in(definition, self)):
+        if self._knows(id(definition)) and (call := self._stand_in_for(definition)):
             return call.reduction
-        if not modules.is_as_imported(definition):
+        if self._modules.references.is_made_by_the_update(definition):
             return self.refer(definition) or self.by_value(definition, kind)
         return super()._reduce_definition(definition, kind)
 

@@ -1,4 +1,4 @@
-"""Warns when the user's code, in a worker, asks for the hash of text that the kernel's differs from."""
+"""Warns when the user's code, in a worker, calls `hash` on text and gets other numbers."""
 
 from __future__ import annotations
 
@@ -36,7 +36,11 @@ def _has_text(value: Any) -> bool:
 def watch(name: str) -> None:
     """Have one of the user's modules, which has just been imported, use `watched_hash`."""
     module = sys.modules.get(name)
-    if differ() and type(module) is ModuleType and (file := getattr(module, "__file__", "")).endswith(".py"):
+    if (
+        differ()
+        and type(module) is ModuleType
+        and (file := getattr(module, "__file__", "")).endswith(".py")
+    ):
         with contextlib.suppress(OSError), open(file, "rb") as source:
             if re.search(rb"(?<![\w.])hash\b", source.read()):
                 vars(module).setdefault("hash", watched_hash)

@@ -112,7 +112,7 @@ def _words_in_imports(source: bytes) -> frozenset[str]:
 
 
 def imported_by(package: str) -> set[str]:
-    """The names that one of the user's packages may import. A worker asks for any that is missed."""
+    """The names that one of the user's packages may import. A worker asks for any other."""
     return set().union(*map(_words_in_imports, _sources_of(package)))
 
 
@@ -203,7 +203,9 @@ class Plan(NamedTuple):
         """In the worker."""
         sys.path[:] = self.path
         host.main_namespace.update(self.main)
-        outdated = [name for name, new in self.locations.items() if _run_of(name) not in (None, new.run)]
+        outdated = [
+            name for name, new in self.locations.items() if _run_of(name) not in (None, new.run)
+        ]
         _finder.locations.update(self.locations)
         for name in self.locations:
             _finder.packages.update(itertools.accumulate(name.split(".")[:-1], "{}.{}".format))
@@ -242,7 +244,9 @@ def offer_submodules() -> None:
             namespace["__getattr__"] = _submodule_getter(name, inner)
 
 
-def _submodule_getter(package: str, inner: Callable[[str], object] | None) -> Callable[[str], object]:
+def _submodule_getter(
+    package: str, inner: Callable[[str], object] | None
+) -> Callable[[str], object]:
     def get(name: str) -> object:
         if (full := f"{package}.{name}") in _finder.locations or full in _finder.packages:
             return importlib.import_module(full)

@@ -88,7 +88,9 @@ class GlobalsSender(SentGlobals):
     def snapshot(self) -> GlobalsSnapshot:
         if self._snapshot is None:
             asks = bytecode.EVALUATES in self.lookups
-            self._snapshot = GlobalsSnapshot(tuple(self.steps), dict(self.bindings), asks, self.modules.catalogue)
+            self._snapshot = GlobalsSnapshot(
+                tuple(self.steps), dict(self.bindings), asks, self.modules.catalogue
+            )
         return self._snapshot
 
     # The state of the process.
@@ -146,7 +148,9 @@ class GlobalsSender(SentGlobals):
         pickled = self._pack(root, roots, serials.now())
         for value in pickled.objects:  # A global that is code must not depend on all of them.
             is_code = identity.is_definition(value) or issubclass(type(value), ModuleType)
-            if (is_code or self.modules.may_know(id(value))) and self.owners.get(id(value)) is pickled:
+            if (is_code or self.modules.references.may_know(id(value))) and self.owners.get(
+                id(value)
+            ) is pickled:
                 del self.owners[id(value)]
         self._unreached.append((pickled.reads, pickled, False))
         return pickled
@@ -154,7 +158,10 @@ class GlobalsSender(SentGlobals):
     def set_update(self, module: str, update: PickledGlobal) -> None:
         old = self.bindings.get(name := f"{_UPDATE}{module}>")
         shares = any(pickled.shares for pickled in update.needs)
-        self.bindings[name], self._snapshot = Binding(1, False, update.reads, update, shares=shares), None
+        self.bindings[name], self._snapshot = (
+            Binding(1, False, update.reads, update, shares=shares),
+            None,
+        )
         self._drop([old and old.pickled])
 
     def cells_defining(self, pickled: PickledGlobal) -> frozenset[str]:
@@ -165,7 +172,9 @@ class GlobalsSender(SentGlobals):
     def _rebind_borrowers(self) -> None:
         """Those that hold objects of an own package, which workers now get in another way."""
         bindings = self.bindings.items()
-        if names := [n for n, b in bindings if n[0] != "<" and b.pickled and self._is_outdated(b.pickled)]:
+        if names := [
+            n for n, b in bindings if n[0] != "<" and b.pickled and self._is_outdated(b.pickled)
+        ]:
             self._rebind(names)
 
     def _is_outdated(self, pickled: PickledGlobal) -> bool:
@@ -420,7 +429,9 @@ class GlobalsSender(SentGlobals):
             lent = (handle for pickled in pickles for handle in pickled.handles)
             just_packed = pickles[0].containers if pickles else []
             is_inherited = not pickles  # To read all of it would cost more than the fork does.
-            self._staleness.sent_values[name] = SentValue(value, lent, just_packed, sampled=is_inherited)
+            self._staleness.sent_values[name] = SentValue(
+                value, lent, just_packed, sampled=is_inherited
+            )
             self._sent_in_round[name] = self.round
 
     # Living workers.
@@ -453,8 +464,8 @@ class GlobalsSender(SentGlobals):
         if self._forked and not _has_told_of_rebinding and not host.in_worker:
             _has_told_of_rebinding.append(True)
             journal.say(
-                f"`{scripts.bare(names[0])}` was assigned again after this pool was made. Its workers "
-                "get the new value, where without mpnb they would keep the old one."
+                f"`{scripts.bare(names[0])}` was assigned again after this pool was made. "
+                "Its workers get the new value; without mpnb they would keep the old one."
             )
 
     def forget_globals(self) -> None:
@@ -463,7 +474,12 @@ class GlobalsSender(SentGlobals):
             held, self._on_request = self._all_pickles(), set()
             self.bindings = {n: b for n, b in self.bindings.items() if n.startswith(_UPDATE)}
             kept = [*self.steps, *filter(None, (b.pickled for b in self.bindings.values()))]
-            kept += [need for pickled in kept for need in pickled.needs if type(need.root) is updates.Values]
+            kept += [
+                need
+                for pickled in kept
+                for need in pickled.needs
+                if type(need.root) is updates.Values
+            ]
             for pickled in set(held).difference(kept):
                 self._disown(pickled)
             self.definers = {t: pickled for t, pickled in self.definers.items() if pickled in kept}
@@ -558,7 +574,10 @@ class GlobalsSender(SentGlobals):
         successor.modules.take_over(self.modules)
         # A worker fetches a module's changes when it imports the module, which may be much later.
         for_modules = {n: b for n, b in self.bindings.items() if n.startswith(_UPDATE)}
-        successor._handed_on = [*GlobalsSnapshot((), for_modules, False).pickles.values(), *self._handed_on]
+        successor._handed_on = [
+            *GlobalsSnapshot((), for_modules, False).pickles.values(),
+            *self._handed_on,
+        ]
         for pickled in successor._handed_on:
             self._disown(pickled)
             successor.by_key[pickled.key] = pickled

@@ -40,7 +40,9 @@ class _Block(NamedTuple):
     def checksum(self, *, sampled: bool = False) -> int:
         if sampled:
             starts = range(0, self.size - _PIECE, self.size // _PIECES) if self.address else ()
-            return zlib.crc32(b"".join(memory.bytes_at((self.address or 0) + n, _PIECE) for n in starts))
+            return zlib.crc32(
+                b"".join(memory.bytes_at((self.address or 0) + n, _PIECE) for n in starts)
+            )
         if self.address is not None:
             return zlib.crc32(memory.bytes_at(self.address, self.size))
         is_buffer = type(self.owner) is pickle.PickleBuffer

@@ -58,7 +58,9 @@ def differences() -> dict[str, Difference]:
     now, noted = current(), _of_imports.copy()
     distinct = {id(then): then for then in noted.values()}
     found = {key: _difference(then, now) for key, then in distinct.items()}
-    return of_parent | {name: found[id(then)] for name, then in noted.items() if any(found[id(then)])}
+    return of_parent | {
+        name: found[id(then)] for name, then in noted.items() if any(found[id(then)])
+    }
 
 
 def _set(name: str, value: str | None) -> None:

@@ -135,5 +135,9 @@ def for_worker(group: Group, index: int, variables: dict[str, str]) -> WorkerEnv
         variables["CUDA_VISIBLE_DEVICES"] = devices[turn % len(devices)]
     threads = thread_limits(group)
     if group.forked:
-        return WorkerEnvironment(variables, {}, {}, *threads, hash_seed[0], next(_numbers), is_inherited=True)
-    return WorkerEnvironment(variables, _read_limits(), seeds.deal(), *threads, hash_seed[0], next(_numbers))
+        return WorkerEnvironment(
+            variables, {}, {}, *threads, hash_seed[0], next(_numbers), is_inherited=True
+        )
+    return WorkerEnvironment(
+        variables, _read_limits(), seeds.deal(), *threads, hash_seed[0], next(_numbers)
+    )

@@ -16,7 +16,7 @@ from mpnb.base import log, threads
 from mpnb.base.messages import Message
 from mpnb.state import surroundings
 from mpnb.state.containers import packed
-from mpnb.state.modules import comparison
+from mpnb.state.modules import comparison, outlines
 from mpnb.system import (
     HUNG_UP,
     Channel,
@@ -75,7 +75,9 @@ def start_cold(*, own_output: bool = True) -> Started:
 
 
 def _conditions() -> tuple[object, ...]:
-    variables = {name: os.getenv(name) for name in filter(surroundings.READ_AT_START.match, os.environ)}
+    variables = {
+        name: os.getenv(name) for name in filter(surroundings.READ_AT_START.match, os.environ)
+    }
     return spawn.get_executable(), variables
 
 
@@ -127,7 +129,16 @@ class WarmProcess:
         device = {} if self.device is None else {"CUDA_VISIBLE_DEVICES": self.device}
         is_template = self.role == "template"
         variables = {**os.environ, **device}
-        return Preload(path, variables, new, is_template, _bundle(), patterns, _folder(), surroundings.differences())
+        return Preload(
+            path,
+            variables,
+            new,
+            is_template,
+            _bundle(),
+            patterns,
+            _folder(),
+            surroundings.differences(),
+        )
 
     def update_containers(self, *, unpacking: bool) -> bool:
         """Returns whether it has more data to unpack, which only later forks will have."""
@@ -164,18 +175,18 @@ class Template(WarmProcess):
     def preload(self, modules: list[str]) -> str | None:
         """Returns the name of a module that left it unsafe to fork."""
         channel, unsafe = self.started.channel, None
-        if not ((request := self.request_for(modules)) or comparison.unoffered()):
+        if not ((request := self.request_for(modules)) or outlines.unoffered()):
             return None
         with self.busy:
             if request:
                 messaging.send(channel, request)
-            outlines = comparison.offer()  # While it imports.
+            offered = outlines.offer()  # While it imports.
             if request:
                 answer = messaging.receive(channel)
                 assert isinstance(answer, Preloaded)
                 unsafe, self.is_spent = answer.unsafe, answer.unsafe is not None
-            if outlines and not unsafe:
-                messaging.send(channel, CompareImports(outlines))
+            if offered and not unsafe:
+                messaging.send(channel, CompareImports(offered))
                 compared = messaging.receive(channel)
                 assert isinstance(compared, ImportsCompared)
                 comparison.settle(compared.differences)

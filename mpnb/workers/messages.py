@@ -12,7 +12,7 @@ from mpnb.base.host import FrontEnd
 from mpnb.base.messages import Message, Request
 from mpnb.base.options import Options
 from mpnb.namespace.scripts import Heading
-from mpnb.state.modules import comparison
+from mpnb.state.modules import outlines
 from mpnb.state.receiver import Contents, Manifest
 from mpnb.state.surroundings import Difference
 from mpnb.system import Handle
@@ -101,7 +101,7 @@ class Preloaded(Message):
 class ImportsCompared(Message):
     """The reply to `CompareImports`."""
 
-    differences: dict[str, list[comparison.Difference]]
+    differences: dict[str, list[outlines.Difference]]
 
 
 class Reset(Message):

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable, Sequence
 from mpnb.base import threads
 from mpnb.base.log import logger
 from mpnb.state.containers import packed
-from mpnb.state.modules import comparison
+from mpnb.state.modules import comparison, outlines
 from mpnb.system import HUNG_UP, Channel, Child, Flag, Handle, as_descriptor, read_available
 from mpnb.system.janitor import janitor
 from mpnb.workers import messaging
@@ -143,9 +143,9 @@ class Spare(WarmProcess):
             self._advance()
 
     def compare_imports(self) -> None:
-        if outlines := comparison.offer():
+        if offered := outlines.offer():
             with self.changed:
-                self._requests.append(CompareImports(outlines))
+                self._requests.append(CompareImports(offered))
                 self._advance()
 
     def update_containers(self, *, unpacking: bool) -> bool:

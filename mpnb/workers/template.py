@@ -21,7 +21,7 @@ from typing import Any
 from mpnb.base import log
 from mpnb.state import imports, settings, surroundings
 from mpnb.state.containers.unpacked import KeepContainers
-from mpnb.state.modules import comparison
+from mpnb.state.modules import outlines
 from mpnb.system import UNKNOWN_EXIT, Channel, Child, Handle, wait_readable
 from mpnb.system.quick_imports import quick_imports
 from mpnb.workers import environment, messaging
@@ -39,7 +39,7 @@ def answer_preload(channel: Channel, request: Preload) -> None:
 def answer_comparison(channel: Channel, request: CompareImports) -> None:
     differences = {}
     with log.ignoring(Exception, doing="comparing imports"):  # Then a worker does it.
-        differences = comparison.compare(request.outlines, {})
+        differences = outlines.compare(request.outlines, {})
     messaging.send(channel, ImportsCompared(differences))
 
 

@@ -58,7 +58,9 @@ def test_sets_keep_their_order_and_pass_for_sets(notebook):
             return b"mpnb" in saved, pickle.loads(saved), len(list(pairs)), isinstance(pairs, set)
     """)
     assert notebook.value("in_worker(look) == look()")
-    assert notebook.value("in_worker(change) == (False, pairs - {('word 3', 3)} | {'new'}, 40, True)")
+    assert notebook.value(
+        "in_worker(change) == (False, pairs - {('word 3', 3)} | {'new'}, 40, True)"
+    )
     assert notebook.value("codes()") == []
 
 

@@ -100,9 +100,7 @@ def with_library(folder, text, first=""):
 
 
 def test_a_spare_has_its_device_before_it_imports_anything(tmp_path):
-    record = (
-        "import os\nopen(f'.{os.getpid()}', 'w').write(str(os.getenv('CUDA_VISIBLE_DEVICES')))"
-    )
+    record = "import os\nopen(f'.{os.getpid()}', 'w').write(str(os.getenv('CUDA_VISIBLE_DEVICES')))"
     with with_library(tmp_path, record) as kernel:
         kernel.run("%config Mpnb.warm_start = 'spares'\n%config Mpnb.worker_devices = ['3', '5']")
         kernel.wait_until_warm()

@@ -137,4 +137,8 @@ def register() -> None:
     is_loky = registry.BACKENDS[registry.DEFAULT_BACKEND] is LokyBackend
     registry.register_parallel_backend(NAME, MpnbBackend, make_default=is_loky)
     patcher.record("joblib's default backend", undo)
-    patcher.wrap("joblib.externals.loky.reusable_executor", "_ReusablePoolExecutor.shutdown", workers.shut_down)
+    patcher.wrap(
+        "joblib.externals.loky.reusable_executor",
+        "_ReusablePoolExecutor.shutdown",
+        workers.shut_down,
+    )

@@ -93,12 +93,14 @@ class Workers:
         return size is not None and used > size.first + _LEAK_BYTES
 
     def end(self) -> None:
-        """End the processes themselves, even those that could be used again, to free their memory."""
+        """End the processes, even those that could be used again, to free their memory."""
         if self._calls:
             return
         pids = {worker.pid for worker in self.scheduler.workers}
         self._close()
-        waiting.attend(lambda seconds: all(d.finished.wait(seconds) for d in self.scheduler.dispatchers), None)
+        waiting.attend(
+            lambda seconds: all(d.finished.wait(seconds) for d in self.scheduler.dispatchers), None
+        )
         warm.dismiss(pids)
 
     def prepare(self) -> None:

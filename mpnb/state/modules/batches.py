@@ -77,7 +77,9 @@ class Batch:
         if not self._values:
             return True
         if self._last_keys is None:
-            has_same_keys = _are_identical(chain.from_iterable(map(dict.__iter__, tables)), self._keys)
+            has_same_keys = _are_identical(
+                chain.from_iterable(map(dict.__iter__, tables)), self._keys
+            )
         else:  # A name that takes the place of another comes last.
             has_same_keys = _are_identical(_last_keys(tables), self._last_keys)
         if self._lists_values:
@@ -98,3 +100,12 @@ class Batch:
         now = list(map(facet.read, owners))
         values = chain.from_iterable(map(dict.values, now))  # type: ignore[arg-type]
         return list(map(len, now)) == self._lengths and all(map(changes.same, self._values, values))
+
+
+def batches_of(facet: Facet, owners: list[Any], contents: list[Any], size: int) -> Iterator[Batch]:
+    """Where there are many, empty ones go together, since those need only be counted."""
+    if len(owners) >= size:
+        order = sorted(range(len(owners)), key=list(map(bool, contents)).__getitem__)
+        owners, contents = [owners[n] for n in order], [contents[n] for n in order]
+    for start in range(0, len(owners), size):
+        yield Batch(facet, owners[start : start + size], contents[start : start + size])

@@ -75,13 +75,19 @@ def _identified(key: object) -> object:
     return (type(key), key) if type(key) is int or type(key) is bytes else (id(key),)
 
 
-def between(owner: Any, facet: Facet, old: Contents, new: Contents) -> list[Change]:
+def between(
+    owner: Any, facet: Facet, old: Contents, new: Contents, *, with_machinery: bool = False
+) -> list[Change]:
     if isinstance(old, list) or isinstance(new, list):
         return [] if _same_elements(old, new) else [Change(owner, facet, None, old, new)]
     # Usually no key has gone or moved.
     is_in_step = len(old) <= len(new) and all(map(operator.is_, old, new))
     found = (_in_step if is_in_step else _by_key)(owner, facet, old, new)
-    return [c for c in found if c.key not in facet.machinery] if facet.machinery else found
+    return (
+        [c for c in found if c.key not in facet.machinery]
+        if facet.machinery and not with_machinery
+        else found
+    )
 
 
 def _by_key(owner: Any, facet: Facet, old: dict[Any, Any], new: dict[Any, Any]) -> list[Change]:

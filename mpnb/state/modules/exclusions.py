@@ -29,8 +29,8 @@ PROCESS_PACKAGES = frozenset({
     "unittest", "psutil", "pygments", "cloudpickle", "threadpoolctl", "setuptools", "pkg_resources",
     "_distutils_hack", "_ssl", "posix", "nt", "posixpath", "ntpath", "loky", "dask", "distributed",
     "ray", "filelock", "numba", "llvmlite", "torch._dynamo", "torch._inductor", "torch._subclasses",
-    "torch.fx", "torch.library", "torch._library", "joblib.externals", "joblib.executor", "accelerate.state",
-    "_frozen_importlib", "_frozen_importlib_external",
+    "torch.fx", "torch.library", "torch._library", "joblib.externals", "joblib.executor",
+    "accelerate.state", "_frozen_importlib", "_frozen_importlib_external",
 })  # fmt: skip
 
 # By module. They follow by the settings table, differ in each worker, or are caches.
@@ -152,7 +152,7 @@ def is_machinery(kind: type) -> bool:
 
 @per_type
 def owns_a_resource(kind: type) -> bool:
-    """Whether its instances free something when they go, and have no way to be pickled without it."""
+    """Whether its instances free something when they go, and have no pickling of their own."""
     hooks = {"__reduce__", "__reduce_ex__", "__getstate__"}
     tables = [class_dict(base) for base in bases_of(kind)[:-1]]
     has_finalizer = any(type(table.get("__del__")) is FunctionType for table in tables)

@@ -27,7 +27,7 @@ from mpnb.base.patching import patcher
 from mpnb.namespace import ownership
 from mpnb.namespace.cells import record
 from mpnb.state import surroundings
-from mpnb.state.modules import baseline, changes, exclusions
+from mpnb.state.modules import baseline, changes, exclusions, walk
 from mpnb.state.modules.baseline import Effect, Package, Part
 from mpnb.state.modules.changes import ABSENT, Change, Slot
 from mpnb.state.modules.exclusions import package_of
@@ -127,7 +127,11 @@ def own_imports_under_way() -> list[str]:
 
 
 def _importer(frame: FrameType | None) -> str:
-    while frame and package_of(frame.f_globals.get("__name__")) in ("importlib", "mpnb", "contextlib"):
+    while frame and package_of(frame.f_globals.get("__name__")) in (
+        "importlib",
+        "mpnb",
+        "contextlib",
+    ):
         frame = frame.f_back
     return package_of(frame.f_globals.get("__name__")) if frame else ""
 
@@ -200,7 +204,7 @@ def _absorb(scope: Scope, stage: _Stage) -> None:
         # Installed packages are not compared between one own module and the next.
         is_blurred = stage.is_own and not _is_small_and_own(package)
         maker = [*own_imports_under_way(), stage.name][0] if is_blurred else stage.name
-        if baseline.absorb(package, some, maker):
+        if walk.absorb(package, some, maker):
             if stage.is_own:
                 keys = [change.key for change in some]
                 package.effects.append(Effect(maker, some[0].owner, some[0].facet, keys))
@@ -227,7 +231,7 @@ def _end(stage: _Stage) -> None:
         _absorb(_scope_of(stage), stage)
     is_alone = not (_import.stages or _is_another_importing())
     new = dict.fromkeys([*stage.loaded, *(_unknown() if is_alone else ())])
-    baseline.add(new)
+    walk.add(new)
     _known.update(name for name in new if name in sys.modules)
     if stage.name not in sys.modules:
         return
@@ -340,9 +344,9 @@ def catch_up() -> None:
         for package in baseline.own_packages():
             if names := _replaced(package):
                 baseline.remove(package, names)
-                baseline.add(names)
+                walk.add(names)
         if late := [name for name in strays if _is_unwatched(name)]:
-            baseline.add(late)
+            walk.add(late)
             for package in baseline.own_packages():
                 package.late |= package.modules.keys() & late
         strays.intersection_update([name for name in strays if _is_unwatched(name)])
@@ -418,7 +422,7 @@ def install() -> None:
     patcher.record("the taking of baselines", _stop)
     new = [name for name in list(sys.modules) if name not in _known]
     _known.update(new)
-    baseline.add(new)
+    walk.add(new)
 
 
 def _stop() -> None:

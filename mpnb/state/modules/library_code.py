@@ -16,10 +16,12 @@ from typing import Any, NamedTuple
 from mpnb.namespace import identity
 from mpnb.serialize import paths
 from mpnb.serialize.pickler import can_cross
-from mpnb.state.modules import baseline, exclusions, facets, native_state
+from mpnb.state.modules import baseline, exclusions, facets, native_state, walk
 from mpnb.state.modules.facets import class_dict, module_dict
 
-_ASSIGNING = {f"{verb}_{what}" for verb in ("STORE", "DELETE") for what in ("GLOBAL", "ATTR", "DEREF")}
+_ASSIGNING = {
+    f"{verb}_{what}" for verb in ("STORE", "DELETE") for what in ("GLOBAL", "ATTR", "DEREF")
+}
 _ENDS_A_STATEMENT = ("STORE_", "DELETE_", "POP_", "RETURN_")
 _EDITING_METHODS = frozenset({
     "add", "append", "appendleft", "clear", "discard", "extend", "insert", "move_to_end", "pop",
@@ -41,9 +43,9 @@ class Function(NamedTuple):
 
 
 class Study(NamedTuple):
-    assigns: frozenset[str]
-    edits: frozenset[str]  # Names in statements that change a container.
-    stores_locals_in: frozenset[str]  # Those of both whose statements use a local variable.
+    assigns: set[str]
+    edits: set[str]  # Names in statements that change a container.
+    stores_locals_in: set[str]  # Those of both whose statements use a local variable.
     returns_no_result: bool  # Nothing, or one of its variables, as a decorator does.
 
 
@@ -65,7 +67,8 @@ def study(code: CodeType) -> Study:
             source = step if operation == "RETURN_CONST" else last or step
             is_none = "CONST" in source.opname and source.argval is None
             returns_no_result &= is_none or (
-                "LOAD_FAST" in source.opname and source.argval in code.co_varnames[: code.co_argcount]
+                "LOAD_FAST" in source.opname
+                and source.argval in code.co_varnames[: code.co_argcount]
             )
         if operation.startswith(_ENDS_A_STATEMENT):
             if operation.endswith(("_SUBSCR", "_SLICE")) or names & _EDITING_METHODS:
@@ -75,7 +78,7 @@ def study(code: CodeType) -> Study:
             if "JUMP" not in operation and "LOAD" not in operation:
                 names, uses_local = set(), False
         last = step
-    return Study(*map(frozenset, (assigns, edits, stores_locals_in)), returns_no_result)  # type: ignore[call-arg]
+    return Study(assigns, edits, stores_locals_in, returns_no_result)
 
 
 def _with_nested(code: CodeType) -> Iterator[CodeType]:
@@ -109,7 +112,9 @@ def _functions_of(name: str, _version: int) -> tuple[Function, ...]:
     package = baseline.packages[exclusions.package_of(name)]
     module = package.modules[name][0]
     variables: Any = baseline.original(module, facets.VARIABLES) or {}
-    is_its = (v for v in variables.values() if not issubclass(type(v), type) or _is_at_home(v, name))
+    is_its = (
+        v for v in variables.values() if not issubclass(type(v), type) or _is_at_home(v, name)
+    )
     found = _functions_among(is_its, package.name)
     return tuple(Function(code, f.__globals__) for f in found for code in _with_nested(f.__code__))
 
@@ -147,7 +152,9 @@ def _may_write(function: Function, name: str, *, in_place: bool) -> bool:
     return bool(study(function.code).edits)  # Perhaps through a local variable.
 
 
-def is_written(name: str, package: baseline.Package, nearby: list[Function], *, in_place: bool) -> bool:
+def is_written(
+    name: str, package: baseline.Package, nearby: list[Function], *, in_place: bool
+) -> bool:
     """Whether any function of the package assigns this name or, `in_place`, edits what it holds."""
     if any(name in function.code.co_consts for function in nearby):  # As for `setattr`.
         return True
@@ -202,7 +209,7 @@ def _is_handle(value: Any) -> bool:
     kind = type(value)
     if issubclass(kind, ModuleType):
         name = exclusions.package_of(module_dict(value).get("__name__"))
-        return baseline.is_extension(value) and name not in sys.stdlib_module_names
+        return walk.is_extension(value) and name not in sys.stdlib_module_names
     if exclusions.home_of_class(kind) in ("ctypes", "sqlite3", "_io", "socket"):
         return True
     if kind is BuiltinFunctionType or identity.is_definition(value) or type(value) in paths.ATOMS:
@@ -215,7 +222,9 @@ def uses_a_handle(function: Function, nearby: list[Function], depth: int = 2) ->
     """Itself, or through the functions beside it that it calls."""
     code, namespace = function
     names = set(code.co_names)
-    imported: Any = baseline.original(sys.modules.get(namespace.get("__name__", "")), facets.VARIABLES)
+    imported: Any = baseline.original(
+        sys.modules.get(namespace.get("__name__", "")), facets.VARIABLES
+    )
     values = [baseline.strong(imported[name]) for name in names & (imported or {}).keys()]
     for module in [value for value in values if type(value) is ModuleType]:
         parts = (module_dict(module)[name] for name in names & module_dict(module).keys())

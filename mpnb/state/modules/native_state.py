@@ -41,7 +41,9 @@ def is_foreign_memory(value: Any) -> bool:
             value = base_of(value)
         return value is not None and type(value) not in (bytes, bytearray)
     if "torch.Tensor" in names_of(type(value)):
-        return bool(value.is_cpu and value.layout is sys.modules["torch"].strided and value.is_shared())
+        return bool(
+            value.is_cpu and value.layout is sys.modules["torch"].strided and value.is_shared()
+        )
     return False
 
 
@@ -96,7 +98,9 @@ def _overwrite_array(mine: Any, theirs: Any) -> bool:
     if type(mine) is not numpy.ndarray:
         return False
     # To write what is there already would copy the pages that the template shares.
-    is_comparable = mine.flags.c_contiguous and theirs.flags.c_contiguous and not mine.dtype.hasobject
+    is_comparable = (
+        mine.flags.c_contiguous and theirs.flags.c_contiguous and not mine.dtype.hasobject
+    )
     if is_comparable and numpy.array_equal(*(a.reshape(-1).view("u1") for a in (mine, theirs))):
         return True
     if mine.flags.writeable:

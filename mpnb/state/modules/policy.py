@@ -38,9 +38,9 @@ def is_noise(change: Change) -> bool:
 
 def _is_kernels(change: Change) -> bool:
     """The shell's doing, or mpnb's, or a setting that follows some other way."""
-    if change.facet is VARIABLES:
-        if change.key in exclusions.LEFT_ALONE.get(baseline.module_of(change.owner), ()):
-            return True
+    module = baseline.module_of(change.owner) if change.facet is VARIABLES else ""
+    if module and change.key in exclusions.LEFT_ALONE.get(module, ()):
+        return True
     values = [change.old] if change.new is ABSENT else new_values(change)[:_SEARCH_LIMIT]
     homes = {exclusions.home_of(value) for value in values if type(value) not in paths.ATOMS}
     return bool(homes) and homes <= exclusions.KERNEL_PACKAGES - {"__main__", "__mp_main__"}
@@ -65,7 +65,10 @@ def _is_derived(change: Change) -> bool:
     # `__getattr__` has kept what it found.
     can_keep = not {"setattr", "globals", "__dict__", "vars"}.isdisjoint(look_up.__code__.co_names)
     home = exclusions.home_of(new)
-    return can_keep and home in (exclusions.home_of(look_up), exclusions.package_of(baseline.module_of(owner)))
+    return can_keep and home in (
+        exclusions.home_of(look_up),
+        exclusions.package_of(baseline.module_of(owner)),
+    )
 
 
 @facets.per_type
@@ -95,7 +98,11 @@ def _parts_of(change: Change) -> Iterator[Any]:
         yield value
         if baseline.is_placed(id(value)) or issubclass(type(value), type | ModuleType):
             continue
-        for facet in facets.of_definition(value) if type(value) is FunctionType else baseline.facets_of(value):
+        for facet in (
+            facets.of_definition(value)
+            if type(value) is FunctionType
+            else baseline.facets_of(value)
+        ):
             if _is_short(value):
                 contents = facet.read(value)
                 waiting += [*contents, *contents.values()] if type(contents) is dict else contents
@@ -118,7 +125,7 @@ def is_process_bound(change: Change) -> bool:
 
 
 class _Verdict:
-    """What the package's code says of one slot. Each answer is worked out when it is first asked."""
+    """What the package's code says of one slot. Each answer is worked out on first use."""
 
     def __init__(self, package: Package, owner: Any, facet: Facet, key: object) -> None:
         line = baseline.lineage(owner)[:-1]  # The last is the module's own.
@@ -142,10 +149,18 @@ class _Verdict:
         if len(self._owners) < 2:
             return False
         parents = itertools.accumulate(module.split("."), "{}.{}".format)
-        tables = (vars(sys.modules[name]) for name in parents if "._" not in f".{name}" and name in sys.modules)
-        exported = (value for table in tables for name, value in list(table.items()) if name[:1] != "_")
+        tables = (
+            vars(sys.modules[name])
+            for name in parents
+            if "._" not in f".{name}" and name in sys.modules
+        )
+        exported = (
+            value for table in tables for name, value in list(table.items()) if name[:1] != "_"
+        )
         held = self._owners[-2]
-        return any(value is held for value in exported) or library_code.is_returned_by_a_getter(variable, module)
+        return any(value is held for value in exported) or library_code.is_returned_by_a_getter(
+            variable, module
+        )
 
     @functools.cached_property
     def _nearby(self) -> list[library_code.Function]:
@@ -302,7 +317,10 @@ def _is_open(package: Package, change: Change) -> bool:
     if change.facet.is_named and type(change.new) in (bool, int):
         return not _verdict(package, change).is_tied
     new = (part for part in _parts_of(change) if not baseline.is_placed(id(part)))
-    is_its = (exclusions.home_of(part) == package.name and not identity.is_definition(part) for part in new)
+    is_its = (
+        exclusions.home_of(part) == package.name and not identity.is_definition(part)
+        for part in new
+    )
     return change.facet.is_named or not any(is_its)
 
 

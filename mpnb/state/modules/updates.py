@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import importlib
+import os
 import sys
 import weakref
 from collections.abc import Iterator
@@ -23,9 +24,9 @@ from mpnb.state.modules import (
     addresses,
     baseline,
     changes,
-    comparison,
     import_hook,
     native_state,
+    outlines,
     setups,
 )
 from mpnb.state.modules.addresses import Address
@@ -76,7 +77,7 @@ class Catalogue(NamedTuple):
 
     sender: tuple[int, int]
     notices: dict[str, Notice]  # By module.
-    unsent: frozenset[str]  # Packages and modules that nothing has shown to be needed.
+    unsent: set[str]  # Packages and modules that nothing has shown to be needed.
     to_compare: dict[str, int]
     imported_at: dict[str, int]
 
@@ -85,7 +86,7 @@ class FetchModules(Request[Manifest]):
     """Updates that a worker has found that it needs."""
 
     needed: list[str]  # Packages and modules.
-    differences: dict[str, list[comparison.Difference]]
+    differences: dict[str, list[outlines.Difference]]
     failures: dict[str, str]  # Packages whose updates could not be applied, with the reasons.
 
 
@@ -118,8 +119,8 @@ class _Given:
     slots: dict[Any, Any] = field(default_factory=dict)
     edits: dict[str | None, Edit] = field(default_factory=dict)
 
-    def edit_of(self, key: object) -> Edit | None:
-        return self.edits.get(key if self.facet.is_named else None)  # type: ignore[arg-type]
+    def edit_of(self, key: Any) -> Edit | None:
+        return self.edits.get(key if self.facet.is_named else None)
 
     def own_keys(self) -> set[Any]:
         found = changes.between(self.owner, self.facet, self.expected, self.facet.read(self.owner))
@@ -131,7 +132,11 @@ class _Given:
             return list(map(baseline.strong, before))
         if self.facet is native_state.CACHE:
             return []
-        return UNKNOWN if before is None or self.is_native else baseline.strong(before.get(key, ABSENT))
+        return (
+            UNKNOWN
+            if before is None or self.is_native
+            else baseline.strong(before.get(key, ABSENT))
+        )
 
     @property
     def is_native(self) -> bool:
@@ -156,7 +161,7 @@ class _Given:
 
 class _State:
     def __init__(self) -> None:
-        self.catalogue = Catalogue((0, 0), {}, frozenset(), {}, {})
+        self.catalogue = Catalogue((0, 0), {}, set(), {}, {})
         self.notices: dict[str, Notice] = {}
         self.applied: dict[str, int] = {}
         self.given: dict[str, dict[Part, _Given]] = {}  # By module.
@@ -165,6 +170,7 @@ class _State:
         self.failed: set[str] = set()
         self.ran: set[str] = set()  # `%%spawn_safe` cells.
         self.branched: set[int] = set()
+        self.pid = os.getpid()  # What a worker forks by itself shares its channel, and cannot ask.
         self.is_busy = self.is_in_setup = self.has_begun = False
 
 
@@ -298,14 +304,23 @@ def _ask(request: FetchModules) -> None:
         receiver.request(request)
 
 
+def _unasked() -> list[str]:
+    unsent = _state.catalogue.unsent - _state.asked
+    return [name for name in unsent if name in baseline.packages or _is_imported(name)]
+
+
+def _uncompared() -> list[str]:
+    names = filter(_is_imported, _state.catalogue.to_compare)
+    return [name for name in names if _state.compared.get(name) is not _spec(name)]
+
+
 def _compare() -> None:
-    to_compare = _state.catalogue.to_compare
-    names = [n for n in to_compare if _is_imported(n) and _state.compared.get(n) is not _spec(n)]
+    to_compare, names = _state.catalogue.to_compare, _uncompared()
     if not (names and host.ask):
         return
     _state.compared |= {name: _spec(name) for name in names}
     with log.ignoring(OSError, EOFError, doing="comparing imports"):
-        if news := comparison.compare(host.ask(comparison.FetchOutlines(names)), to_compare):
+        if news := outlines.compare(host.ask(outlines.FetchOutlines(names)), to_compare):
             _ask(FetchModules([], news, {}))
 
 
@@ -316,10 +331,14 @@ def _spec(name: str) -> object:
 
 def _due() -> dict[str, list[str]]:
     found: dict[str, list[str]] = {}
-    for module, notice in _state.notices.items():
+    for module, notice in list(_state.notices.items()):
         if _state.applied.get(module) == notice.pickled or package_of(module) in _state.failed:
             continue
-        if _is_imported(module) and notice.after <= _state.ran and not receiver.is_loading(notice.pickled):
+        if (
+            _is_imported(module)
+            and notice.after <= _state.ran
+            and not receiver.is_loading(notice.pickled)
+        ):
             found.setdefault(package_of(module), []).append(module)
     return found
 
@@ -329,6 +348,9 @@ def deliver() -> None:
     imports.offer_submodules()
     if receiver.is_running_steps and not _state.is_in_setup:
         return  # A `%%spawn_safe` cell may be about to register what an update holds already.
+    # Without the lock if it can be, since this thread may be in an import that its holder awaits.
+    if _state.pid != os.getpid() or not (_unasked() or _uncompared() or _due()):
+        return
     with receiver.unpacking():
         if _state.is_busy:
             return
@@ -342,8 +364,7 @@ def deliver() -> None:
 def _deliver_due() -> None:
     count = -1
     while count != (count := len(sys.modules)):  # An update may import more.
-        unsent = _state.catalogue.unsent - _state.asked
-        if needed := [name for name in unsent if name in baseline.packages or _is_imported(name)]:
+        if needed := _unasked():
             _state.asked.update(needed)
             _ask(FetchModules(needed, {}, {}))
         _compare()
@@ -366,7 +387,9 @@ def begin(*, forked: bool) -> None:
     """Make this process's modules follow its parent's."""
     _State.__init__(_state)
     if forked:  # What it has inherited is no other import's.
-        _state.compared = {n: spec for p in baseline.packages.values() for n, (_, spec) in p.modules.items()}
+        _state.compared = {
+            n: spec for p in baseline.packages.values() for n, (_, spec) in p.modules.items()
+        }
         _state.asked = set(baseline.packages)
     receiver.on_manifest[:] = [expect]
     import_hook.after_import[:] = receiver.after_unpacking[:] = [deliver]
@@ -392,7 +415,9 @@ def not_imported() -> set[str]:
 
 
 def _all_given() -> list[_Given]:
-    return [given for parts in _state.given.values() for given in parts.values() if not given.is_native]
+    return [
+        given for parts in _state.given.values() for given in parts.values() if not given.is_native
+    ]
 
 
 def _accept(some: list[Change]) -> None:
@@ -407,7 +432,9 @@ def _keeping_given(name: str) -> Iterator[None]:
     """The kernel's changes came after this module or cell ran there, so they win."""
     kept = []
     for given in _all_given():
-        final = [key for key in given.slots if not (edit := given.edit_of(key)) or edit.until is None]
+        final = [
+            key for key in given.slots if not (edit := given.edit_of(key)) or edit.until is None
+        ]
         kept.append((given, given.current(final)))
     try:
         yield
@@ -416,7 +443,11 @@ def _keeping_given(name: str) -> Iterator[None]:
             now = given.current(slots)
             given.write({key: value for key, value in slots.items() if now[key] is not value})
         for given in _all_given():
-            given.slots = {k: v for k, v in given.slots.items() if not (e := given.edit_of(k)) or e.until != name}
+            given.slots = {
+                k: v
+                for k, v in given.slots.items()
+                if not (e := given.edit_of(k)) or e.until != name
+            }
 
 
 @contextlib.contextmanager
@@ -432,7 +463,11 @@ def _as_in_the_kernel(module: str) -> Iterator[None]:
             later = [
                 key
                 for key, edit in edits.items()
-                if edit and (edit.until == module or (edit.since > _imported_at(module) and not edit.until and is_outermost))
+                if edit
+                and (
+                    edit.until == module
+                    or (edit.since > _imported_at(module) and not edit.until and is_outermost)
+                )
             ]
             given.write({key: given.as_imported(key) for key in later})
         yield
@@ -454,7 +489,9 @@ def running_cell(name: str, *, is_setup: bool) -> Iterator[None]:
             yield
             effects.end()
             for some in effects.changes().values():
-                _given_for(_parts_of(baseline.module_of(some[0].owner)), some[0].owner, some[0].facet)
+                _given_for(
+                    _parts_of(baseline.module_of(some[0].owner)), some[0].owner, some[0].facet
+                )
                 _accept(some)
         if is_setup:  # For the sake of workers of its own.
             setups.effects[name] = effects

@@ -51,7 +51,8 @@ EFFECTS = {
     "queue listener": Effect(
         "records, queued = queue.Queue(), logging.getLogger(__name__ + '_queued')\n"
         "queued.propagate = False\nqueued.addHandler(logging.handlers.QueueHandler(records))\n"
-        "logging.handlers.QueueListener(records, logging.FileHandler(f'{HERE}/queued.log')).start()",
+        "listener = logging.FileHandler(f'{HERE}/queued.log')\n"
+        "logging.handlers.QueueListener(records, listener).start()",
         "(queued.warning('item'), os.getpid() == IMPORTER and records.join())[0]",
     ),
     "serving thread": Effect(
@@ -84,7 +85,8 @@ EFFECTS = {
         "rows()",
     ),
     "loader that runs once": Effect(
-        "ROWS = []\n@functools.cache\ndef load():\n    ROWS.extend([1, 2])", "(load(), sum(ROWS))[1]"
+        "ROWS = []\n@functools.cache\ndef load():\n    ROWS.extend([1, 2])",
+        "(load(), sum(ROWS))[1]",
     ),
     "unseeded generator": Effect(
         "rng = random.Random()\nFIRST = random.Random(0).random()", "rng.random() != FIRST"
@@ -127,10 +129,8 @@ def with_joblib(_, function):
         get_reusable_executor().shutdown(wait=True)
 
 def files_in(folder):
-    return sorted(
-        (re.sub(r"-\\w+", "-*", str(path)), sorted(path.read_text().split("\\n")) if path.is_file() else [])
-        for path in Path(folder).rglob("*")
-    )
+    lines = lambda path: sorted(path.read_text().split("\\n")) if path.is_file() else []
+    return sorted((re.sub(r"-\\w+", "-*", str(p)), lines(p)) for p in Path(folder).rglob("*"))
 """
 
 ENGINES = {
@@ -189,7 +189,9 @@ class Case:
         call = f"return {module}.work(n)\n"
         (folder / f"caller_{n}.py").write_text(f"import {module}\ndef work(n):\n    {call}")
         lazily = f"def work(n):\n    __import__({module[::-1]!r}[::-1])\n    import sys\n"
-        (folder / f"lazy_{n}.py").write_text(f"{lazily}    return sys.modules[{module!r}].work(n)\n")
+        (folder / f"lazy_{n}.py").write_text(
+            f"{lazily}    return sys.modules[{module!r}].work(n)\n"
+        )
 
     def cells(self):
         n, (task, after_the_notebook) = self.number, USES[self.use]

@@ -294,7 +294,11 @@ class Case:
         elif match := KEY.fullmatch(code):
             fields["patch"] = self.outside(f"patch.dict({match[1]}, {{{match[2]}: {match[3]}}})")
         cell = WAYS[self.way].format(**fields)
-        return f"exec(decoded({cell.encode().hex()!r}))" if self.number % 2 and not self.is_script else cell
+        return (
+            f"exec(decoded({cell.encode().hex()!r}))"
+            if self.number % 2 and not self.is_script
+            else cell
+        )
 
     def cells(self):
         """The cells that run before mpnb is loaded, and those that run after."""

@@ -15,7 +15,9 @@ WARM_STARTS = [True, "spares", True, "spares", False]
 
 
 def pytest_generate_tests(metafunc):
-    metafunc.parametrize("batch", range((1000 if metafunc.config.getoption("--full") else 50) // BATCH_SIZE))
+    metafunc.parametrize(
+        "batch", range((1000 if metafunc.config.getoption("--full") else 50) // BATCH_SIZE)
+    )
 
 
 def outcomes(cases, warm_start=None):

@@ -60,7 +60,9 @@ def test_a_late_import_undoes_no_setting_and_no_seed(kernel):
     """)  # fmt: skip
     kernel.run("import utils, csv, logging\ncsv.field_size_limit(20)")
     kernel.run("logging.getLogger('study').setLevel(30)")
-    kernel.run("with mp.Pool(1, maxtasksperchild=1) as pool:\n    got = pool.map(utils.look, [0, 1], 1)")
+    kernel.run(
+        "with mp.Pool(1, maxtasksperchild=1) as pool:\n    got = pool.map(utils.look, [0, 1], 1)"
+    )
     first, second = kernel.value("got")
     assert first[:2] == second[:2] == (20, 30) and first[2] != second[2]
 
@@ -126,7 +128,9 @@ def test_each_worker_has_its_own_stream_of_a_modules_generator(kernel, folder):
     write(kernel, f"{folder}/sim.py", "\n".join(lines))
     kernel.run("import sim, multiprocessing\nsim.start()\nfor each in sim.USED: each.random()")
     kernel.wait_until_warm()
-    kernel.run("with mp.Pool(1, maxtasksperchild=1) as pool:\n    got = pool.map(sim.draw, range(3), 1)")
+    kernel.run(
+        "with mp.Pool(1, maxtasksperchild=1) as pool:\n    got = pool.map(sim.draw, range(3), 1)"
+    )
     assert [len(set(draws)) for draws in zip(*kernel.value("got"), strict=True)] == [3] * 9
     assert not_sent(kernel) == []
 
@@ -160,7 +164,9 @@ def test_a_living_pool_keeps_what_a_task_changed_and_lets_go_of_old_values(kerne
     assert kernel.value("__import__('gc').collect() * 0 or first() is None")
 
 
-@pytest.mark.parametrize("drop", ["data.ROWS = data.MODEL = None", "data.ROWS.clear(); del data.MODEL"])
+@pytest.mark.parametrize(
+    "drop", ["data.ROWS = data.MODEL = None", "data.ROWS.clear(); del data.MODEL"]
+)
 def test_what_a_module_lets_go_of_is_freed(kernel, drop):
     write(kernel, "data.py", """
         import numpy
@@ -169,9 +175,14 @@ def test_what_a_module_lets_go_of_is_freed(kernel, drop):
             def __init__(self): self.weights = {"first": numpy.ones(100_000)}
         ROWS, MODEL = [Row() for _ in range(20_000)], Model()
     """)  # fmt: skip
-    kernel.run("import data, weakref\nwatched = [*map(weakref.ref, [data.ROWS[5], data.MODEL.weights['first']])]")
+    kernel.run(
+        "import data, weakref\nwatched = [*map(weakref.ref, [data.ROWS[5], data.MODEL.weights['first']])]"
+    )
     kernel.run(drop)
-    assert kernel.value("__import__('gc').collect() * 0 or [r() is None for r in watched]") == [True] * 2
+    assert (
+        kernel.value("__import__('gc').collect() * 0 or [r() is None for r in watched]")
+        == [True] * 2
+    )
     kernel.run("look = lambda: (data.ROWS, getattr(data, 'MODEL', 'deleted'))")
     assert kernel.value("in_worker(look)") == kernel.value("look()")
 
@@ -187,14 +198,18 @@ logging.getLogger("loud").addHandler(handler)
 """)  # fmt: skip
     kernel.run("import logs, logging\nin_worker(lambda: logging.getLogger('plain').warning('a'))")
     assert imports(kernel) == ["logs"]
-    kernel.run("in_worker(lambda: [logging.getLogger(n).warning('b') for n in ('loud', 'plain', 'loud')])")
+    kernel.run(
+        "in_worker(lambda: [logging.getLogger(n).warning('b') for n in ('loud', 'plain', 'loud')])"
+    )
     assert (kernel.folder / "plain.log").read_text().split() == ["a", "b"]
     assert (kernel.folder / "loud.log").read_text().split() == ["B", "B"]
 
 
 @pytest.mark.parametrize("warm_start", [True, "spares", False])
 @pytest.mark.parametrize("line", ["open('kept/notes', 'w').close()", "shutil.rmtree('kept')"])
-def test_a_library_that_changes_the_users_files_is_imported_only_for_a_task(kernel, warm_start, line):
+def test_a_library_that_changes_the_users_files_is_imported_only_for_a_task(
+    kernel, warm_start, line
+):
     write(kernel, f"{INSTALLED}/tidy/part.py", "VALUE = 1")
     write(kernel, f"{INSTALLED}/tidy/__init__.py", f"""
         import shutil, tidy.part
@@ -218,8 +233,12 @@ def test_a_module_that_was_changed_before_loading_keeps_what_its_import_opened()
             import os, tempfile
             NAME, SIZES, _folder = "default", {"a": 1}, tempfile.mkdtemp(dir=".")
         """)  # fmt: skip
-        kernel.run("import multiprocessing as mp, store\nstore.NAME = 'mine'; store.SIZES = SIZES = {'a': 2}")
+        kernel.run(
+            "import multiprocessing as mp, store\nstore.NAME = 'mine'; store.SIZES = SIZES = {'a': 2}"
+        )
         kernel.load()
-        name, size, folder = kernel.value("in_worker(lambda: (store.NAME, SIZES['a'], store._folder))")
+        name, size, folder = kernel.value(
+            "in_worker(lambda: (store.NAME, SIZES['a'], store._folder))"
+        )
         assert (name, size) == ("mine", 2) and folder != kernel.value("store._folder")
         assert kernel.not_sent() == []

@@ -387,12 +387,12 @@ def test_an_interrupt_as_an_import_ends_loses_no_later_change(kernel):
         import contextlib
         from unittest import mock
         from mpnb.state.modules import baseline
-        stock, interrupts = baseline._keep, [KeyboardInterrupt]
+        stock, interrupts = baseline.keep, [KeyboardInterrupt]
         def keep(*arguments):
             stock(*arguments)
             if interrupts:
                 raise interrupts.pop()
-        with contextlib.suppress(KeyboardInterrupt), mock.patch.object(baseline, "_keep", keep):
+        with contextlib.suppress(KeyboardInterrupt), mock.patch.object(baseline, "keep", keep):
             import shop
     """)
     kernel.run("import shop\nshop.RATE = 5")

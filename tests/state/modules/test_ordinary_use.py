@@ -205,9 +205,6 @@ LIBRARIES = {
     "attrs": ("attrs", "return attrs.asdict(attrs.make_class('Point', ['x'], slots=True)(1))"),
 }  # fmt: skip
 
-# A known limit, which docs/what-crosses.md states.
-WARN_IF_IMPORTED_FIRST = {"sympy"}
-
 # What only a notebook does, and what it needs.
 HABITS = {
     "%timeit -n 1 -r 1 sum(range(9))": "IPython",
@@ -267,11 +264,14 @@ def complete(kernel, text):
 @pytest.mark.parametrize("imported", ["after loading", "before loading"])
 @pytest.mark.parametrize("table", [STANDARD_LIBRARY, LIBRARIES], ids=["standard", "installed"])
 def test_ordinary_use_gives_no_warning_and_the_same_results(table, imported):
+    check_ordinary_use(table, imported)
+
+
+def check_ordinary_use(table, imported):
     rows = {
         name: (imports, textwrap.indent(textwrap.dedent(body).strip("\n"), "    "))
         for name, (imports, body) in table.items()
         if all(map(importlib.util.find_spec, packages_of(imports)))
-        if imported == "after loading" or name not in WARN_IF_IMPORTED_FIRST
     }
     packages = {"IPython"}.union(*(packages_of(imports) for imports, _ in rows.values()))
     with StateKernel() as kernel:
@@ -291,7 +291,8 @@ def test_ordinary_use_gives_no_warning_and_the_same_results(table, imported):
         cells += [kernel.run(f"in_kernel[{name!r}] = repr(uses[{name!r}]())") for name in rows]
         cells.append(kernel.run(ASK_WORKERS))
 
-        assert [found for found in kernel.findings() if found["code"] not in ABOUT_LOAD] == []
+        findings = [found for found in kernel.findings() if found["code"] not in ABOUT_LOAD]
+        assert not findings, "\n".join(found["message"] for found in findings)
         said = [line for cell in cells for line in cell.output.splitlines() if "mpnb:" in line]
         assert [line for line in said if not any(code in line for code in ABOUT_LOAD)] == []
         assert kernel.value("in_worker") == kernel.value("in_kernel")

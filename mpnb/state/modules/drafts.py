@@ -1,0 +1,148 @@
+"""All that a package's workers should be given, gathered before any of it is chosen or packed."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+from mpnb.serialize import caches, paths
+from mpnb.serialize.pickler import can_cross
+from mpnb.state.modules import addresses, baseline, changes, native_state, policy, setups
+from mpnb.state.modules.baseline import Effect, Package, Part
+from mpnb.state.modules.changes import ABSENT, UNKNOWN, Change, Slot
+from mpnb.state.modules.facets import Contents
+from mpnb.state.modules.updates import DATA, Content
+from mpnb.state.pickled_globals import PickledGlobal
+from mpnb.state.staleness import SentValue
+
+_SHORT = 1000  # Bytes.
+
+
+def _held_by(change: Change) -> list[Any]:
+    if change.is_list:
+        return list(change.new)
+    return [change.key] if change.new is ABSENT else [change.key, change.new]
+
+
+@dataclass(eq=False)
+class Unit:
+    """The changes to one variable, attribute or container."""
+
+    changes: list[Change]
+    until: str | None = None  # The module or setup cell that makes it for itself, if it is run.
+    sent_value: SentValue | None = None
+    source: tuple[PickledGlobal, int] | None = None  # Its pickle, and its place in that.
+    is_inherited: bool = False
+
+    @property
+    def first(self) -> Change:
+        return self.changes[0]
+
+    @property
+    def module(self) -> str:
+        return baseline.module_of(self.first.owner)
+
+    @property
+    def is_short(self) -> bool:
+        """Whether it is one small constant, which needs no pickle of its own."""
+        new = self.first.new
+        is_constant = new is ABSENT or (type(new) in paths.ATOMS and sys.getsizeof(new) < _SHORT)
+        return is_constant and self.first.facet.is_named and not self.first.moved
+
+    def copied_values(self) -> list[Any]:
+        """The objects in it that workers get copies of."""
+        if self.first.facet is native_state.CACHE:
+            return caches.entries_of(self.first.owner)
+        if self.first.facet is DATA:
+            return [self.first.owner]
+        held = (value for change in self.changes for value in _held_by(change))
+        return [v for v in held if type(v) not in paths.ATOMS and not baseline.is_placed(id(v))]
+
+    def holds_the_same(self, other: Unit) -> bool:
+        if (self.until, len(self.changes)) != (other.until, len(other.changes)):
+            return False
+        pairs = zip(self.changes, other.changes, strict=True)
+        return all(changes.same(a.key, b.key) and b.leaves(a.new) for a, b in pairs)
+
+    def content(self) -> Content:
+        owner, facet, *_ = self.first
+        if facet is native_state.CACHE:
+            return Content([(None, caches.entries_of(owner))], [])
+        put = [(change.key, change.new) for change in self.changes if change.new is not ABSENT]
+        dropped = [change.key for change in self.changes if change.new is ABSENT]
+        has_moved = any(change.moved for change in self.changes)
+        return Content(put, dropped, list(facet.read(owner)) if has_moved else None)
+
+
+@dataclass
+class Draft:
+    package: Package
+    changes: list[Change] = field(default_factory=list)
+    until: dict[Slot, str] = field(default_factory=dict)
+    # By module: the user's modules whose imports put their own objects in it.
+    makers: dict[str, list[str]] = field(default_factory=dict)
+
+    def units(self, chosen: Iterable[Change]) -> dict[Slot, Unit]:
+        units: dict[Slot, Unit] = {}
+        for change in chosen:
+            if change.slot not in units:
+                units[change.slot] = Unit([], self.until.get(change.slot))
+            units[change.slot].changes.append(change)
+        return units
+
+    def add_changes(self, per_thread: dict[Part, Contents], sent: Iterable[Slot]) -> None:
+        """`per_thread` is read in place of the objects that differ in each thread."""
+        package = self.package
+        data = list(package.data) if package.is_own or not package.is_native else []
+        data += [key for key, facet, _ in sent if facet is DATA]  # It may have been changed back.
+        for owner, facet in baseline.poll(package):
+            part, before = (id(owner), facet), addresses.as_imported(owner, facet)
+            now = per_thread[part] if part in per_thread else facet.read(owner)
+            for change, cell in setups.before_setups(changes.between(owner, facet, before, now)):
+                if facet is native_state.BYTES:
+                    data.append(id(owner))
+                elif not policy.is_noise(change) and (not cell or can_cross(_held_by(change))):
+                    self._add(change, cell)
+        for value in map(baseline.placed, dict.fromkeys(data)):
+            if value is not UNKNOWN:
+                self._add(Change(value, DATA, None, UNKNOWN, value))
+
+    def _add(self, change: Change, until: str | None = None) -> None:
+        self.changes.append(change)
+        if until:
+            self.until[change.slot] = until
+
+    def add_effects(self) -> None:
+        """What the user's imports did to it. Plain values are sent, in place of the import."""
+        changed = {change.slot for change in self.changes}
+        latest: dict[Slot, tuple[Change, list[str]]] = {}
+        for effect in self.package.effects:
+            for change in _changes_by(effect):
+                if policy.needs_its_import(self.package, change):
+                    latest.setdefault(change.slot, (change, []))[1].append(effect.maker)
+        for slot, (change, makers) in latest.items():
+            if change.facet.is_named and policy.is_plain(change.new):
+                if slot not in changed:
+                    self._add(change, until=makers[-1])
+                continue
+            self.makers.setdefault(baseline.module_of(change.owner), []).extend(makers)
+            # A worker may import the makers of one list in another order.
+            if change.is_list and len(set(makers)) > 1 and slot not in changed:
+                self.changes += [change] if _can_be_told_apart(change.new) else []
+
+
+def _changes_by(effect: Effect) -> list[Change]:
+    maker, owner, facet, keys = effect
+    after = baseline.original(owner, facet)
+    if after is None or maker not in sys.modules:
+        return []
+    if isinstance(after, list):
+        return [Change(owner, facet, None, [], after)]
+    return [Change(owner, facet, k, ABSENT, baseline.strong(after.get(k, ABSENT))) for k in keys]
+
+
+def _can_be_told_apart(elements: list[Any]) -> bool:
+    features = [addresses.features_of(e) for e in elements if baseline.is_placed(id(e))]
+    return len(set(features)) == len(features)

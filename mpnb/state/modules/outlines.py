@@ -1,0 +1,266 @@
+"""An outline of what the kernel's import of a module made, and where another import differs.
+
+An outline holds *summaries*, which are equal in two processes if, as far as can be told, they are
+of the same thing. The kernel makes it. A worker or a warm process finds the differences.
+"""
+
+from __future__ import annotations
+
+import enum
+import marshal
+import pickle
+import sys
+import zlib
+from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
+from typing import Any, NamedTuple
+
+from mpnb.base.collector import uncollected
+from mpnb.base.messages import Request
+from mpnb.serialize import paths
+from mpnb.state.modules import addresses, baseline, exclusions, facets, native_state
+from mpnb.state.modules.addresses import Step
+from mpnb.state.modules.baseline import Package, Part
+from mpnb.state.modules.changes import ABSENT, UNKNOWN
+from mpnb.state.modules.facets import VARIABLES, Facet, module_dict
+
+ALL = ("all",)  # The one key of a long container's slots.
+_AS_TEXT = {"pathlib", "datetime", "decimal", "fractions", "uuid", "re"}  # Their classes' homes.
+_LONG_TEXT = 1000
+
+Summary = Any  # An atom, or a tuple whose first part says what it stands for.
+Slots = dict[Any, Summary]
+
+_offered: set[str] = set()
+
+
+class Entry(NamedTuple):
+    """One object, as the kernel's import left it."""
+
+    key: int  # Its id there.
+    holder: int  # Its holder's number among the entries.
+    step: Step | None  # None for the module.
+    slots: dict[Facet, Slots]
+    is_partial: bool  # Some slots are left out, so others are no difference.
+
+
+class Outline(NamedTuple):
+    entries: list[Entry]
+    is_late: bool
+    is_own: bool  # If so, every worker compares it.
+    corrections: int  # Its package's count of them.
+
+
+class Difference(NamedTuple):
+    key: int
+    facet: Facet
+    ours: Slots  # The kernel's, where they differ.
+    theirs: Slots
+
+
+def summary(value: Any, numbers: dict[int, int]) -> Summary:
+    """`numbers` tell the outline's own objects from one another, by id."""
+    kind = type(value)
+    if kind is FunctionType:
+        value, kind = value.__code__, CodeType
+    if kind is CodeType:
+        return "code", value.co_name, value.co_firstlineno
+    if kind is str or kind is bytes:
+        return value if len(value) < _LONG_TEXT else ("long", zlib.crc32(marshal.dumps(value, 2)))
+    if kind is int or value is None:
+        return value
+    if kind is float or kind is bool or kind is complex:
+        return kind.__name__, repr(value)
+    if issubclass(kind, type):
+        return "code", vars(type)["__name__"].__get__(value)
+    if kind is BuiltinFunctionType:
+        return "code", value.__name__
+    if issubclass(kind, ModuleType):
+        return "module", str(module_dict(value).get("__name__"))
+    if kind is property or kind is classmethod or kind is staticmethod:
+        return summary(value.fget if kind is property else value.__func__, numbers)
+    if (kind is tuple or kind is frozenset) and id(value) not in numbers:
+        return kind.__name__, kind(summary(part, numbers) for part in value)
+    if issubclass(kind, enum.Enum):
+        return "member", vars(value).get("_name_")
+    if exclusions.home_of_class(kind) in _AS_TEXT and kind.__repr__ is not object.__repr__:
+        return "text", repr(value)
+    return "object", kind.__name__, numbers.get(id(value))
+
+
+def _slots(owner: Any, facet: Facet, numbers: dict[int, int]) -> Slots:
+    contents = addresses.as_imported(owner, facet)
+    if len(contents) >= baseline.LONG and not facet.is_named:
+        parts = [*contents, *contents.values()] if isinstance(contents, dict) else contents
+        is_flat = facet is not facets.MEMBERS and paths.ATOMS.issuperset(map(type, parts))
+        return {ALL: ("long", len(contents), is_flat and zlib.crc32(marshal.dumps(parts, 2)))}
+    return {
+        key if type(key) is str else summary(key, {}): summary(baseline.strong(value), numbers)
+        for key, value in facets.slots_of(contents)
+        if not (facet.is_named and key in facet.machinery)
+    }
+
+
+# The kernel's side.
+
+
+def _compared_facets(owner: Any, *, is_late: bool) -> list[Facet]:
+    if type(owner) is FunctionType and not (is_late or owner.__closure__ or owner.__defaults__):
+        return []
+    left_out = (facets.CLASS,) if is_late else (facets.CLASS, native_state.CACHE)
+    return [facet for facet in baseline.watched_facets(owner) if facet not in left_out]
+
+
+def _objects_in(module: ModuleType, *, is_late: bool) -> list[tuple[Any, int, Step | None]]:
+    """Those that its own import made, each with its holder's number and the step from that."""
+    objects: list[tuple[Any, int, Step | None]] = [(module, 0, None)]
+    seen = set[int]()
+    for number, (owner, _, _) in enumerate(objects):
+        for facet in _compared_facets(owner, is_late=is_late):
+            contents = addresses.as_imported(owner, facet)
+            for key, value in facets.slots_of(contents) if len(contents) < baseline.LONG else ():
+                is_its = baseline.holder_of(value) is owner and not baseline.made_by_imports(value)
+                if is_its and addresses.is_portable(key) and id(value) not in seen:
+                    seen.add(id(value))
+                    objects.append((value, number, addresses.step_to(value, facet, key)))
+    return objects
+
+
+def _all_entries(package: Package, name: str) -> list[Entry]:
+    """Without the slots that the imports of other modules filled."""
+    is_late, filled = name in package.late, dict[Part, set[Any]]()
+    for _, owner, facet, keys in package.effects:
+        filled.setdefault((id(owner), facet), set()).update(summary(key, {}) for key in keys)
+    objects = _objects_in(package.modules[name][0], is_late=is_late)
+    numbers = {id(owner): number for number, (owner, _, _) in enumerate(objects)}
+    entries = []
+    for owner, holder, step in objects:
+        slots = {f: _slots(owner, f, numbers) for f in _compared_facets(owner, is_late=is_late)}
+        added_to = [facet for facet in slots if (id(owner), facet) in filled]
+        for facet in added_to:
+            left_out = filled[id(owner), facet]  # A list has only the key None.
+            slots[facet] = {k: v for k, v in slots[facet].items() if not left_out & {k, None}}
+        entries.append(Entry(id(owner), holder, step, slots, bool(added_to)))
+    return entries
+
+
+def _data_entries(package: Package, name: str) -> list[Entry]:
+    """Of an installed module: only its random generators, and its variables that are data."""
+    module = package.modules[name][0]
+    variables = addresses.as_imported(module, VARIABLES)
+    floats = {key: summary(value, {}) for key, value in variables.items() if type(value) is float}
+    entries, numbers = [Entry(id(module), 0, None, {VARIABLES: floats}, True)], {id(module): 0}
+
+    def enter(value: object) -> int:
+        if id(value) not in numbers and (place := baseline.place_of(value)):
+            holder, step = enter(place.owner), addresses.step_to(value, place.facet, place.key)
+            numbers[id(value)] = len(entries)
+            entries.append(Entry(id(value), holder, step, {}, True))
+        return numbers[id(value)]
+
+    arrays = [value for value in variables.values() if baseline.original(value, native_state.BYTES)]
+    generators = [baseline.placed(key) for key, home in package.random.items() if home == name]
+    for value in [*arrays, *generators]:
+        if (address := addresses.address_of(value)) and address.module == name:
+            for facet in native_state.of_instances(type(value)) or [native_state.BYTES]:
+                entries[enter(value)].slots[facet] = _slots(value, facet, {})
+    return entries
+
+
+def _outline_of(name: str) -> Outline | None:
+    with baseline.lock:
+        package = baseline.packages.get(exclusions.package_of(name))
+        if package is None or name not in package.modules:
+            return None
+        if package.is_own or name in package.late:
+            entries = _all_entries(package, name)
+        else:
+            entries = [] if name in package.compared else _data_entries(package, name)
+        return Outline(entries, name in package.late, package.is_own, package.corrections)
+
+
+def _pickled(modules: list[str]) -> bytes:
+    with uncollected():
+        return pickle.dumps({name: found for name in modules if (found := _outline_of(name))})
+
+
+def _due_in(package: Package) -> set[str]:
+    if package.is_own:
+        return set(package.modules)
+    return (package.late | package.with_data) - package.compared
+
+
+def due() -> set[str]:
+    """The modules that a worker is to compare. An installed one is compared only once."""
+    return set().union(*map(_due_in, list(baseline.packages.values())))
+
+
+def unoffered() -> list[str]:
+    """The installed modules that are due, and that no warm process has been asked to compare."""
+    installed = [package for package in list(baseline.packages.values()) if not package.is_own]
+    return [name for package in installed for name in _due_in(package) - _offered]
+
+
+def offer() -> bytes | None:
+    """Their outlines. To compare them ahead of time spares the first worker that."""
+    _offered.update(names := unoffered())
+    return _pickled(names) if names else None
+
+
+class FetchOutlines(Request[bytes]):
+    """Of modules that a worker has imported."""
+
+    modules: list[str]
+
+    def answer(self) -> bytes:
+        return _pickled(self.modules)
+
+
+# The other process's side.
+
+
+def compare(outlines: bytes, known: dict[str, int]) -> dict[str, list[Difference]]:
+    """What the kernel must hear, by module. `known` has the counts of corrections so far."""
+    news = {}
+    with uncollected():
+        for name, outline in pickle.loads(outlines).items():
+            if baseline.is_placed(id(sys.modules.get(name))):
+                found = _differences(name, outline)
+                is_asked_once = outline.is_late or not outline.is_own
+                if found or is_asked_once or outline.corrections != known.get(name):
+                    news[name] = found
+    return news
+
+
+def _counterparts(name: str, entries: list[Entry]) -> list[Any]:
+    found: list[Any] = []
+    for _, holder, step, *_ in entries:
+        try:
+            found.append(addresses.take(found[holder], step) if step else sys.modules[name])
+        except LookupError:
+            found.append(UNKNOWN)
+    return found
+
+
+def _differences(name: str, outline: Outline) -> list[Difference]:
+    objects, found = _counterparts(name, outline.entries), []
+    numbers = {id(value): number for number, value in reversed(list(enumerate(objects)))}
+    for entry, value in zip(outline.entries, objects, strict=True):
+        is_data = native_state.is_data_type(type(value))
+        for facet in entry.slots.keys() & (
+            {native_state.BYTES} if is_data else baseline.facets_of(value)
+        ):
+            ours, theirs = entry.slots[facet], _slots(value, facet, numbers)
+            if entry.is_partial or (facet.is_named and not outline.is_late):
+                theirs = {key: theirs[key] for key in ours.keys() & theirs.keys()}
+            if ours != theirs:
+                found.append(
+                    Difference(entry.key, facet, _apart(ours, theirs), _apart(theirs, ours))
+                )
+            elif outline.is_late and facet.is_ordered and not facet.is_named:
+                is_reordered = list(ours) != list(theirs)
+                found += [Difference(entry.key, facet, ours, theirs)] if is_reordered else []
+    return found
+
+
+def _apart(one: Slots, other: Slots) -> Slots:
+    return {key: value for key, value in one.items() if other.get(key, ABSENT) != value}

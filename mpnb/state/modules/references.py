@@ -1,0 +1,133 @@
+"""How a pickle refers to an object that an import made: as the worker's own, or as a copy."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from collections.abc import Iterator
+from types import ModuleType
+from typing import Any
+
+from mpnb.namespace import identity
+from mpnb.serialize import reducers
+from mpnb.serialize.calls import Call
+from mpnb.serialize.pickler import can_cross
+from mpnb.state.modules import addresses, baseline, exclusions, facets, native_state
+from mpnb.state.modules.addresses import Address
+from mpnb.state.modules.baseline import Package, Place
+from mpnb.state.modules.changes import Change
+from mpnb.state.modules.facets import CLASS_ATTRIBUTES, VARIABLES
+
+
+class References:
+    """For one group of workers."""
+
+    def __init__(self) -> None:
+        self._is_in_update = False
+        self._copied: set[int] = set()  # The data that the update is to overwrite.
+        self._displaced: dict[int, tuple[object, Address]] = {}
+        self._diverged: dict[str, set[int]] = {}  # By package: objects whose changes are not sent.
+
+    @contextlib.contextmanager
+    def in_update(self, copied: set[int]) -> Iterator[None]:
+        self._is_in_update, self._copied = True, copied
+        try:
+            yield
+        finally:
+            self._is_in_update, self._copied = False, set()
+
+    def note_displaced(self, change: Change) -> None:
+        """A method that has been replaced may be called by what replaced it."""
+        owner, facet, key, old, *_ = change
+        is_method = facet is CLASS_ATTRIBUTES and facets.is_descriptor(type(old))
+        address = is_method and not baseline.is_placed(id(old)) and addresses.address_of(owner)
+        if address:
+            self._displaced[id(old)] = old, address.then(facet, key)
+
+    def note_withheld(self, package: Package, withheld: list[Change]) -> None:
+        """A global that holds one of these objects gets a copy, which has the changes."""
+        diverged = self._diverged[package.name] = set()
+        for owner in (c.owner for c in withheld if c.facet is not native_state.CACHE):
+            while owner is not None and type(owner) is not str:
+                diverged.add(id(owner))
+                owner = baseline.holder_of(owner)
+
+    def may_know(self, key: int) -> bool:
+        return (baseline.is_placed(key) or key in self._displaced) and key not in self._copied
+
+    def may_know_any(self, keys: dict[int, Any]) -> bool:
+        return baseline.places_any(keys) and (not self._copied or any(map(self.may_know, keys)))
+
+    def stand_in(self, value: Any, package: Package | None) -> Call | None:
+        """What finds the worker's own version of this object, or None to pickle it as usual."""
+        kind, is_definition = type(value), identity.is_definition(value)
+        if id(value) in self._displaced and self._is_in_update:
+            return Call(addresses.resolve, self._displaced[id(value)][1], kind.__name__)
+        if package is None or issubclass(kind, ModuleType):
+            return None
+        is_data_of_global = not (self._is_in_update or is_definition)
+        if is_definition and not self._is_in_update and identity.is_importable(value):
+            return None
+        if is_data_of_global and id(value) in self._diverged.get(package.name, ()):
+            return None
+        address = addresses.address_of(value)
+        if address is None or not _is_dependable(value, address, package):
+            return None
+        if is_data_of_global and not (package.is_own or _is_resident(value, address)):
+            return None
+        if is_data_of_global and address.module in package.late:
+            # What is there may turn out to be a change that was made before mpnb was loaded.
+            is_there = all(map(_is_unchanged, baseline.lineage(value)[:-1]))
+            return Call(addresses.resolve_as_now, address) if is_there else None
+        return Call(addresses.resolve, address, kind.__name__)
+
+    def is_made_by_the_update(self, definition: Any) -> bool:
+        """Whether its name leads to it only once the update that is being packed is applied."""
+        if not (self._is_in_update and identity.is_importable(definition)):
+            return False
+        if issubclass(type(definition), type) and identity.is_native(definition):
+            return False
+        holder: Any = sys.modules[definition.__module__]
+        for name in definition.__qualname__.split("."):
+            facet = VARIABLES if issubclass(type(holder), ModuleType) else CLASS_ATTRIBUTES
+            if not _is_unchanged(Place(holder, facet, name)):
+                return True
+            holder = getattr(holder, name)
+        return False
+
+
+def needs_its_module(value: object, package: Package) -> bool:
+    """Whether a copy of this object of the user's module would not serve."""
+    kind = type(value)
+    if kind in (list, dict, set, tuple) or native_state.is_data_type(kind):
+        return False
+    is_code = identity.is_definition(value) or exclusions.home_of(value) == package.name
+    is_handle = kind is object or reducers.is_opaque(kind) or exclusions.is_running(kind)
+    return is_code or is_handle or not can_cross(value)
+
+
+def _is_unchanged(place: Place) -> bool:
+    found = baseline.differences(place.owner, place.facet)
+    return not any(change.key is None or change.key == place.key for change in found)
+
+
+def _is_dependable(value: object, address: Address, package: Package) -> bool:
+    """Not a constant, nor deep in what may have been filled since its import, such as a cache."""
+    if len(address.steps) == 1:
+        return True
+    is_constant = type(value) is tuple and addresses.is_portable(value)
+    is_late_library = address.module in package.late and not package.is_own
+    return not (is_constant or is_late_library or package.name in exclusions.PROCESS_PACKAGES)
+
+
+def _is_resident(value: Any, address: Address) -> bool:
+    """Whether a global that holds this library's object is to hold the worker's own."""
+    kind = type(value)
+    is_set_aside = address.steps[0].key in exclusions.LEFT_ALONE.get(address.module, ())
+    has_state_in_c = native_state.of_instances(kind) or baseline.original(value, native_state.BYTES)
+    if is_set_aside or has_state_in_c:
+        return not reducers.is_opaque(kind)
+    if kind is object or (baseline.facets_of(value) and facets.shows_all_its_state(kind)):
+        return True
+    is_variable = len(address.steps) == 1 and not reducers.is_opaque(kind)
+    return is_variable and (callable(value) or not can_cross(value))

@@ -1,0 +1,344 @@
+"""Takes the baseline of modules: places the objects that they hold, and keeps their originals."""
+
+from __future__ import annotations
+
+import collections
+import ctypes
+import functools
+import io
+import sys
+from collections.abc import Iterable
+from importlib.machinery import EXTENSION_SUFFIXES
+from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
+from typing import Any
+
+from mpnb.base.collector import uncollected
+from mpnb.namespace import identity, ownership
+from mpnb.serialize import paths
+from mpnb.state.modules import baseline, changes, exclusions, facets, native_state
+from mpnb.state.modules.baseline import Package, Place
+from mpnb.state.modules.changes import UNKNOWN, Change, Weak
+from mpnb.state.modules.facets import CLASS_ATTRIBUTES, VARIABLES, Contents, Facet, module_dict
+
+_MODULES_IN_A_BATCH = 32
+_OBJECTS_PER_MODULE, _OBJECTS_PER_OWN_MODULE = 1000, 20_000
+_TABLE = 64  # In a native package, the entries of a container this long are not looked into.
+_LONG_TEXT = 1 << 16
+_SHARED_LIBRARIES = {id(getattr(ctypes, name, None)) for name in ("CDLL", "PyDLL", "WinDLL")}
+_CONSTANTS = {
+    *paths.ATOMS, frozenset, range, type(...), CodeType, BuiltinFunctionType,
+    *map(type, [str.join, str.__add__, int.real, slice.start]),
+}  # fmt: skip
+_METHODS = {FunctionType, property, staticmethod, classmethod}
+# By id, since a metaclass may have no hash.
+_UNPLACED = frozenset(map(id, [*_CONSTANTS, ModuleType]))
+_UNPLACED_IN_A_CLASS = _UNPLACED | frozenset(map(id, _METHODS))
+_ATOMS = frozenset(map(id, paths.ATOMS))
+_SIZED_CONSTANTS = frozenset(map(id, [str, bytes, tuple, frozenset]))
+_FILE: Any = io.IOBase.__base__  # The real base class: checking against the abstract one is slow.
+
+
+def _belongs_elsewhere(definition: Any, package: Package) -> bool:
+    is_function = type(definition) is FunctionType
+    if is_function and definition.__globals__.get("__name__") in package.modules:
+        return False
+    home = exclusions.home_of(definition)
+    if home == package.name:
+        return False
+    if home == "__main__" or home in exclusions.KERNEL_PACKAGES:
+        return True
+    if is_function:  # A library's decorator may have made it for this package.
+        return exclusions.package_of(definition.__module__) != package.name
+    return home in sys.modules and not (package.is_own and not identity.is_importable(definition))
+
+
+class _Walk:
+    """Places what some objects of one package hold, and keeps their originals."""
+
+    def __init__(self, package: Package) -> None:
+        self.package, self._module = package, ""
+        self._is_shallow = package.name in exclusions.PROCESS_PACKAGES
+        self._is_thorough = package.is_own or not (package.is_native or self._is_shallow)
+        self._limit = _OBJECTS_PER_OWN_MODULE if package.is_own else _OBJECTS_PER_MODULE
+        self._owners: dict[Facet, list[Any]] = collections.defaultdict(list)
+        self._contents: dict[Facet, list[Contents]] = collections.defaultdict(list)
+        self._heavy: list[Any] = []
+        self._weakened: Contents | None = None  # The last that was given a weak reference.
+
+    def place(self, owner: Any, facet: Facet, contents: Any, keys: Any = None) -> list[Any]:
+        """Returns the values that had no place yet. Data among them becomes weak in `contents`."""
+        package, new, in_class = self.package, [], facet is CLASS_ATTRIBUTES
+        # `%autoreload` changes methods in place. In a library, they are most of its objects.
+        skips_methods = (in_class and not package.is_own) or self._is_shallow
+        skipped = _UNPLACED_IN_A_CLASS if skips_methods else _UNPLACED
+        slots = facets.slots_of(contents) if keys is None else ((k, contents[k]) for k in keys)
+        for key, value in slots:
+            kind = type(value)
+            if id(kind) in skipped:
+                continue
+            if id(value) in baseline.placements:
+                self._weaken(contents, value, key)
+                continue
+            if facet.is_named and (
+                key in facet.machinery or (in_class and facets.describes_class(key, value))
+            ):
+                continue
+            if kind is tuple:
+                if _ATOMS.issuperset(map(id, map(type, value))):
+                    continue
+            elif kind is FunctionType or issubclass(kind, type):
+                if _belongs_elsewhere(value, package):
+                    continue
+            elif issubclass(kind, ModuleType) or kind is Weak or value is UNKNOWN:
+                continue
+            elif native_state.is_data_type(kind):
+                self._place_data(value, owner)
+                self._weaken(contents, value, key)
+                continue
+            baseline.placements[id(value)] = value, owner
+            new.append(value)
+        return new
+
+    def _weaken(self, contents: Any, value: object, key: object) -> None:
+        if type(weak := baseline.placements[id(value)][0]) is Weak:
+            contents[key], self._weakened = weak, contents
+
+    def _place_data(self, value: Any, owner: Any) -> None:
+        key, is_foreign = id(value), native_state.is_foreign_memory(value)
+        if not is_foreign and native_state.is_watchable(value):
+            baseline.placements[key] = value, owner
+            if type(owner) is ModuleType:
+                self.package.with_data.add(self._module)
+            self._add(value, native_state.BYTES, native_state.BYTES.read(value))
+            return
+        tables = baseline.placements, self.package.data, baseline.makers
+        can_be_weak = type(value).__weakrefoffset__
+        baseline.placements[key] = (
+            Weak(value, functools.partial(baseline.drop_key, tables, key))
+            if can_be_weak
+            else value,
+            owner,
+        )
+        if not is_foreign:
+            self.package.data[key] = self._module
+        self._heavy.append(owner if can_be_weak else value)
+
+    def _add(self, owner: Any, facet: Facet, contents: Contents) -> None:
+        self._owners[facet].append(owner)
+        self._contents[facet].append(contents)
+        # At once, since the memory that many copies have taken would stay with the process.
+        if len(self._owners[facet]) == (
+            _MODULES_IN_A_BATCH if facet is VARIABLES else baseline.BATCH
+        ):
+            self._flush(facet)
+
+    def _flush(self, facet: Facet) -> None:
+        baseline.keep(self.package, facet, self._owners.pop(facet), self._contents.pop(facet))
+
+    def visit(self, module: str, waiting: list[Any]) -> None:
+        """Keep the originals of these placed objects, and of what they hold in turn."""
+        self._module, is_own = module, self.package.is_own
+        for count, owner in enumerate(waiting):
+            kind, has_room = type(owner), is_own or len(waiting) < self._limit
+            if kind is FunctionType and not self._is_thorough:
+                waiting += self._visit_bare_function(owner)
+            elif count > self._limit and is_own and _is_container(owner):
+                self._note_data(owner)
+            elif owner is not exclusions.FINALIZERS:
+                for facet in baseline.facets_of(owner):
+                    waiting += self._visit_facet(owner, facet, has_room=has_room)
+                if kind is not FunctionType:
+                    self._note_resources(owner, kind)
+        self.package.size += len(waiting)
+
+    def _visit_bare_function(self, function: Any) -> list[Any]:
+        """Of a native package, most of whose objects are inside its decorators."""
+        new: list[Any] = []
+        if (attributes := vars(function)) and "__wrapped__" in attributes:
+            return new
+        if function.__defaults__ or function.__kwdefaults__:
+            new += self._visit_facet(function, facets.FUNCTION, has_room=True)
+        if attributes:
+            new += self._visit_facet(function, facets.FUNCTION_ATTRIBUTES, has_room=True)
+        if function.__closure__:
+            new += self._visit_facet(function, facets.CLOSURE, has_room=True)
+        return new
+
+    def _visit_facet(self, owner: Any, facet: Facet, *, has_room: bool) -> list[Any]:
+        try:
+            contents = facet.read(owner)
+        except Exception:  # A half-made object, or one that another thread is changing.
+            return []
+        if len(contents) >= baseline.LONG and not facet.is_named:
+            self._visit_long(owner, facet, contents)
+            return []
+        is_open = has_room and (self._is_thorough or facet.is_named or len(contents) < _TABLE)
+        new = self.place(owner, facet, contents) if is_open and contents else []
+        if type(facet) is native_state.Generator:
+            self.package.random[id(owner)] = self._module
+            self.package.with_data.add(self._module)
+        if contents is self._weakened and not facet.is_fixed:
+            baseline.keep_single(self.package, owner, facet, contents)
+        elif not facet.is_fixed:
+            self._add(owner, facet, contents)
+        return new
+
+    def _note_resources(self, owner: Any, kind: type) -> None:
+        if issubclass(kind, _FILE):
+            baseline.files.append(Weak(owner))
+        if not self.package.is_own:
+            return
+        if exclusions.home_of_class(kind) == self.package.name:
+            self._add(owner, facets.CLASS, facets.CLASS.read(owner))
+        if issubclass(kind, ModuleType):
+            for name, value in list(module_dict(owner).items()):
+                if id(type(value)) in _SIZED_CONSTANTS and len(value) >= _LONG_TEXT:
+                    baseline.heavy_slots[id(value)] = baseline.Heavy(
+                        Place(owner, VARIABLES, name), value
+                    )
+        elif not issubclass(kind, type) and _may_be_heavy(kind):
+            self._heavy.append(owner)
+
+    def _note_data(self, owner: object) -> None:
+        self.package.data[id(owner)] = self._module
+        self._heavy.append(owner)
+
+    def _visit_long(self, owner: Any, facet: Facet, contents: Any) -> None:
+        values = contents if type(contents) is list else contents.values()
+        kinds = set(map(id, map(type, values)))
+        if self.package.is_own and (id(float) in kinds or not kinds <= _ATOMS):
+            self._note_data(owner)
+            return
+        self._heavy.append(owner)
+        if not facet.is_fixed:
+            baseline.keep(self.package, facet, [owner], [contents])
+
+    def finish(self) -> None:
+        for facet in list(self._owners):
+            self._flush(facet)
+        for value in self._heavy:
+            _note_heavy(value)
+
+
+def _is_container(value: object) -> bool:
+    return type(value) is list or type(value) is dict or type(value) is set
+
+
+@facets.per_type
+def _may_be_heavy(kind: type) -> bool:
+    has_finalizer = any("__del__" in facets.class_dict(base) for base in facets.bases_of(kind))
+    is_stock = exclusions.home_of_class(kind) in sys.stdlib_module_names
+    return has_finalizer or not (is_stock or facets.shows_all_its_state(kind))
+
+
+def _note_heavy(value: Any) -> None:
+    """Note every slot on the way to it."""
+    length = len(value) if _is_container(value) and len(value) >= baseline.LONG else 0
+    while (
+        id(value) not in baseline.heavy_slots
+        and (place := baseline.place_of(value))
+        and place.owner is not None
+    ):
+        baseline.heavy_slots[id(value)] = baseline.Heavy(place, value, length)
+        value, length = place.owner, 0
+
+
+def is_extension(value: object) -> bool:
+    namespace = module_dict(value) if issubclass(type(value), ModuleType) else {}
+    file = namespace.get("__file__")
+    return type(file) is str and file.endswith(tuple(EXTENSION_SUFFIXES))
+
+
+def _has_native_code(module: ModuleType, kinds: set[int], package: Package) -> bool:
+    """Itself, or as the Python face of a shared library or of another package's extension."""
+    if is_extension(module) or not _SHARED_LIBRARIES.isdisjoint(kinds):
+        return True
+    return not package.is_own and any(
+        is_extension(value) and exclusions.package_of(value.__name__) not in sys.stdlib_module_names
+        for value in list(module_dict(module).values())
+        if type(value) is ModuleType
+    )
+
+
+def _is_watchable(name: str, module: object) -> bool:
+    return (
+        issubclass(type(module), ModuleType)
+        and exclusions.package_of(name) not in exclusions.KERNEL_PACKAGES
+        and id(module) not in baseline.placements
+        and "__notebook_names__" not in module_dict(module)
+        and identity.is_importable_module(name)
+    )
+
+
+def _enlist(name: str, module: ModuleType) -> Package:
+    top = exclusions.package_of(name)
+    package = baseline.packages.get(top) or baseline.packages.setdefault(
+        top, Package(top, is_own=False)
+    )
+    package.is_own |= ownership.is_users(name)  # A namespace package has no file of its own.
+    if name in package.modules:
+        baseline.remove(package, {name})
+    namespace = module_dict(module)
+    package.modules[name], baseline.placements[id(module)] = (
+        (module, namespace.get("__spec__")),
+        (module, name),
+    )
+    for key in exclusions.LEFT_ALONE.get(name, ()):  # Placed, so that they are not walked.
+        if id(type(value := namespace.get(key))) not in _ATOMS:
+            baseline.placements.setdefault(id(value), (value, module))
+    if top not in sys.stdlib_module_names:
+        kinds = set(map(id, map(type, list(namespace.values()))))
+        package.is_native = package.is_native or _has_native_code(module, kinds, package)
+        if id(float) in kinds:
+            package.with_data.add(name)
+    return package
+
+
+def add(names: Iterable[str]) -> None:
+    """Take the baseline of these modules, or of none. What two hold belongs to the first."""
+    new: dict[str, Package] = {}
+    with baseline.lock, uncollected():
+        try:
+            for name in names:
+                if _is_watchable(name, module := sys.modules.get(name)):
+                    new[name] = _enlist(name, module)  # type: ignore[arg-type]
+            walks = {package: _Walk(package) for package in new.values()}
+            for name, package in sorted(new.items(), key=lambda pair: pair[1].is_own):
+                walks[package].visit(name, [package.modules[name][0]])
+            for walk in walks.values():
+                walk.finish()
+        except BaseException:
+            for package in set(new.values()):
+                baseline.remove(package, new.keys() & package.modules.keys())
+            raise
+
+
+def absorb(package: Package, some: list[Change], maker: str) -> bool:
+    """Make what the import of `maker` did to one object a part of its baseline.original."""
+    owner, facet = some[0].owner, some[0].facet
+    if (before := baseline.original(owner, facet)) is None:
+        return False
+    if isinstance(before, list) and changes.between(owner, facet, before, some[0].old):
+        return False  # It had been changed already, and a list goes whole.
+    after = changes.applied(before, some)
+    keys = None if isinstance(after, list) else [c.key for c in some if c.new is not changes.ABSENT]
+    walk = _Walk(package)
+    new = walk.place(owner, facet, after, keys)
+    baseline.revise(package, owner, facet, after)
+    for value in [*new, *[owner] * isinstance(after, list)]:
+        baseline.makers[id(value)] = (*baseline.made_by_imports(value), maker)
+    walk.visit(baseline.module_of(owner), new)
+    walk.finish()
+    return True
+
+
+def rehome(objects: dict[int, Any], among: Iterable[Package]) -> None:
+    """Place these again, under other modules that hold them."""
+    for module, names in baseline.holders_of(objects, among):
+        if package := baseline.package_holding(module):
+            walk = _Walk(package)
+            walk.visit(
+                baseline.module_of(module),
+                walk.place(module, VARIABLES, baseline.original(module, VARIABLES), names),
+            )
+            walk.finish()
