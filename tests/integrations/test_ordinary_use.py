@@ -47,7 +47,7 @@ HEAVY = {
     "Polars": ("polars", "return polars.DataFrame({'k': list('aab'), 'v': [1, 2, 4]}).group_by('k').sum().sort('k').rows()"),
     "scikit-image": ("skimage.filters, skimage.transform, numpy", "return skimage.transform.resize(skimage.filters.sobel(numpy.eye(6)), (2, 2)).round(4).tolist()"),
     "seaborn": ("seaborn, matplotlib.pyplot as plt", "axes = seaborn.histplot([1, 2, 2, 3], ax=plt.figure().gca())\nplt.close(axes.figure)\nreturn [float(bar.get_height()) for bar in axes.patches]"),
-    "statsmodels": ("statsmodels.formula.api, pandas", "return statsmodels.formula.api.ols('y ~ x', pandas.DataFrame({'x': [1, 2, 3], 'y': [2, 4, 7]})).fit().params.round(4).tolist()"),
+    "statsmodels": ("statsmodels.formula.api, pandas as pd", "return statsmodels.formula.api.ols('y ~ x', pd.DataFrame({'x': [1, 2, 3], 'y': [2, 4, 7]})).fit().params.round(4).tolist()"),
     "xarray": ("xarray", "return xarray.DataArray([[1, 2], [3, 4]], dims=['a', 'b'], coords={'a': [5, 6]}).sel(a=6).mean().item()"),
     "XGBoost": ("xgboost, numpy", "X = numpy.arange(80.0).reshape(40, 2)\nreturn xgboost.XGBRegressor(n_estimators=2, n_jobs=1).fit(X, X[:, 0]).predict(X[:1]).round(3).tolist()"),
 }  # fmt: skip

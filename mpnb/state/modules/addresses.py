@@ -19,6 +19,10 @@ from mpnb.state.modules.facets import VARIABLES, Facet, module_dict
 
 _TEXTS = 8
 
+unresolved: dict[
+    str, LookupError
+] = {}  # In a worker, by package: why its update cannot be applied.
+
 
 class Step(NamedTuple):
     facet: Facet
@@ -121,6 +125,25 @@ def resolve(address: Address, kind: str | None = None) -> Any:
     if kind is not None and type(value).__name__ != kind:
         raise LookupError(f"a fresh import makes another kind of {address}")
     return value
+
+
+def resolve_in_update(package: str, address: Address, kind: str) -> Any:
+    """Likewise, but a failure is only noted, since other pickles may need the rest of this one."""
+    try:
+        return resolve(address, kind)
+    except LookupError as error:
+        unresolved.setdefault(package, LookupError(*error.args))
+        return _Missing(str(error))
+
+
+class _Missing:
+    """In place of an object that this process's import did not make."""
+
+    def __init__(self, reason: str) -> None:
+        self._reason = reason
+
+    def __getattr__(self, name: str) -> Any:
+        raise LookupError(self._reason)
 
 
 def resolve_as_now(address: Address) -> Any:

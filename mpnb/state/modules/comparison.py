@@ -171,11 +171,15 @@ def _is_worth_saying(package: Package, change: Change) -> bool:
     if package.is_own:
         return (is_value or not change.facet.is_named) and policy.is_public(package, change)
     module = baseline.module_of(change.owner)
-    if not (is_value and change.facet.is_named and module in package.late) or describes_process(
-        module
-    ):
+    is_setting = is_value and change.facet.is_named and not describes_process(module)
+    if not (is_setting and module in package.late and policy.is_public(package, change)):
         return False
-    return policy.is_public(package, change) and not library_code.has_varying_import(module)
+    if change.facet not in (
+        VARIABLES,
+        facets.CLASS_ATTRIBUTES,
+    ):  # Instances often number themselves.
+        return policy.cell_of(package, [change]) is not None
+    return not library_code.has_varying_import(module)
 
 
 def _warn(package: Package, some: list[Change]) -> None:

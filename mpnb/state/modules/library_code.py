@@ -175,19 +175,24 @@ def _takes_arguments(code: CodeType) -> bool:
     return bool(set(names) - {"self", "cls"} or code.co_flags & _VARIADIC)
 
 
-def _is_setter(code: CodeType, package: baseline.Package, depth: int = 2) -> bool:
+def _public_setters(
+    function: Function, package: baseline.Package, depth: int = 2
+) -> Iterator[Function]:
+    """Itself, or those that call it."""
+    code = function.code
     if not (_takes_arguments(code) and study(code).returns_no_result):
-        return False
+        return
     if _is_public(code):
-        return True
-    callers = _mentioning(code.co_name, _everywhere(package) if depth else ())
-    return any(_is_setter(caller.code, package, depth - 1) for caller in callers)
+        yield function
+        return
+    for caller in _mentioning(code.co_name, _everywhere(package) if depth else ()):
+        yield from _public_setters(caller, package, depth - 1)
 
 
 def setters_of(name: str, package: baseline.Package, nearby: list[Function]) -> list[Function]:
-    """The functions that store there what a public function was given."""
+    """The public functions that store their arguments there, directly or through a helper."""
     storing = (f for f in _mentioning(name, nearby) if name in study(f.code).stores_locals_in)
-    return [function for function in storing if _is_setter(function.code, package)]
+    return [setter for function in storing for setter in _public_setters(function, package)]
 
 
 def is_returned_by_a_getter(name: str, module: str) -> bool:

@@ -53,6 +53,9 @@ def _is_derived(change: Change) -> bool:
         return False
     if key in _hashed_names(type(owner)):
         return True
+    is_imported = issubclass(type(new), ModuleType) or identity.is_definition(new)
+    if is_imported and "lazy" in f"{exclusions.home_of(old)}.{type(old).__name__}".lower():
+        return not _is_users(new)  # A proxy has given way to what it stood for.
     if old is not ABSENT or type(new) in paths.ATOMS:
         return False
     if facet is VARIABLES and issubclass(type(new), ModuleType):
@@ -140,9 +143,12 @@ class _Verdict:
     @functools.cached_property
     def is_public(self) -> bool:
         """Whether public names lead to it, from its module or from a package that exports it."""
-        *inner, variable = self._names or ["_"]
-        if self._is_in_closure or any(name.startswith("_") for name in inner):
-            return False
+        is_hidden = self._is_in_closure or any(name.startswith("_") for name in self._names[:-1])
+        return not is_hidden and self.is_in_public_variable
+
+    @functools.cached_property
+    def is_in_public_variable(self) -> bool:
+        variable = self._names[-1] if self._names else "_"
         module = baseline.module_of(self._owners[0])
         if "._" not in f".{module}.{variable}":
             return True
@@ -326,25 +332,28 @@ def _is_open(package: Package, change: Change) -> bool:
 
 def without(package: Package, found: list[Change], culprits: list[Change], why: str) -> Selection:
     """What is left to send when these changes cannot be."""
-    meant = [
-        change
-        for change in culprits
-        if package.is_own or _verdict(package, change).is_commanded or _is_meant(package, change)
-    ]
-    if meant:
+    if meant := [change for change in culprits if is_meant(package, change)]:
         return Selection([], meant, f"{why} They keep their own import of {package.name}.")
     # The library made them on first use, as it will in a worker, along with what goes with them.
     rest = [change for change in found if not any(change is other for other in culprits)]
     return Selection([c for c in rest if _stands_alone(package, c)])
 
 
-def _is_meant(package: Package, change: Change) -> bool:
-    """A cache holds the user's objects too, so only one that is stored directly counts here."""
+def is_meant(package: Package, change: Change) -> bool:
+    """Whether it is worth a warning if it cannot follow."""
+    verdict = _verdict(package, change)
+    if package.is_own or verdict.is_commanded:
+        return True
     if not is_configured(package, change):
         return False
-    verdict = _verdict(package, change)
+    # A cache holds the user's objects too, so only one that is stored directly counts here.
     is_direct = any(map(identity.is_definition, filter(_is_users, new_values(change)[-1:])))
-    return is_direct or bool(verdict.setters) or verdict.is_never_written
+    # A method that writes to a private table is called by the library itself, as a rule.
+    has_setter = any(
+        "." not in setter.code.co_qualname or verdict.is_in_public_variable
+        for setter in verdict.setters
+    )
+    return is_direct or has_setter or verdict.is_never_written
 
 
 def _stands_alone(package: Package, change: Change) -> bool:
@@ -394,7 +403,7 @@ def listing(some: list[Change]) -> str:
 
 
 def cell_of(package: Package, some: list[Change]) -> int | None:
-    """The last cell that names one of them, or its setter. It serves only to word a warning."""
+    """The last cell that names one of them, or its setter."""
     verdicts = [_verdict(package, change) for change in some[:_NAMED_AT_MOST]]
     names = {v.name for v in verdicts} | {f.code.co_name for v in verdicts for f in v.setters}
     return record.last_cell_naming(names)

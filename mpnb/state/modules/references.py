@@ -23,18 +23,18 @@ class References:
     """For one group of workers."""
 
     def __init__(self) -> None:
-        self._is_in_update = False
+        self._updating = ""  # The package whose update is being packed.
         self._copied: set[int] = set()  # The data that the update is to overwrite.
         self._displaced: dict[int, tuple[object, Address]] = {}
         self._diverged: dict[str, set[int]] = {}  # By package: objects whose changes are not sent.
 
     @contextlib.contextmanager
-    def in_update(self, copied: set[int]) -> Iterator[None]:
-        self._is_in_update, self._copied = True, copied
+    def in_update(self, package: str, copied: set[int]) -> Iterator[None]:
+        self._updating, self._copied = package, copied
         try:
             yield
         finally:
-            self._is_in_update, self._copied = False, set()
+            self._updating, self._copied = "", set()
 
     def note_displaced(self, change: Change) -> None:
         """A method that has been replaced may be called by what replaced it."""
@@ -61,12 +61,12 @@ class References:
     def stand_in(self, value: Any, package: Package | None) -> Call | None:
         """What finds the worker's own version of this object, or None to pickle it as usual."""
         kind, is_definition = type(value), identity.is_definition(value)
-        if id(value) in self._displaced and self._is_in_update:
-            return Call(addresses.resolve, self._displaced[id(value)][1], kind.__name__)
-        if package is None or issubclass(kind, ModuleType):
-            return None
-        is_data_of_global = not (self._is_in_update or is_definition)
-        if is_definition and not self._is_in_update and identity.is_importable(value):
+        if id(value) in self._displaced and self._updating:
+            return self._call_finding(self._displaced[id(value)][1], kind)
+        if package is None or issubclass(kind, ModuleType) or package.name == "sys":
+            return None  # What `sys` holds, such as a stream, is of another kind in a worker.
+        is_data_of_global = not (self._updating or is_definition)
+        if is_definition and not self._updating and identity.is_importable(value):
             return None
         if is_data_of_global and id(value) in self._diverged.get(package.name, ()):
             return None
@@ -79,11 +79,16 @@ class References:
             # What is there may turn out to be a change that was made before mpnb was loaded.
             is_there = all(map(_is_unchanged, baseline.lineage(value)[:-1]))
             return Call(addresses.resolve_as_now, address) if is_there else None
+        return self._call_finding(address, kind)
+
+    def _call_finding(self, address: Address, kind: type) -> Call:
+        if self._updating:
+            return Call(addresses.resolve_in_update, self._updating, address, kind.__name__)
         return Call(addresses.resolve, address, kind.__name__)
 
     def is_made_by_the_update(self, definition: Any) -> bool:
         """Whether its name leads to it only once the update that is being packed is applied."""
-        if not (self._is_in_update and identity.is_importable(definition)):
+        if not (self._updating and identity.is_importable(definition)):
             return False
         if issubclass(type(definition), type) and identity.is_native(definition):
             return False

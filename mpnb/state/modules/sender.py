@@ -206,7 +206,7 @@ class ModulesSender:
 
     def _report_failure(self, package: Package, reason: str) -> None:
         chosen = policy.select(package, self._draft(package).changes).follow
-        meant = [c for c in chosen if package.is_own or policy.is_configured(package, c)]
+        meant = [c for c in chosen if policy.is_meant(package, c) or policy.holds_users_code(c)]
         why = f"it could not be repeated there ({reason}). They keep their own import."
         self._warn(package, Selection([], meant, why))
 
@@ -309,7 +309,7 @@ class ModulesSender:
     def _pack_module(self, package: Package, parts: _ModuleParts) -> tuple[PickledGlobal, Notice]:
         units = parts.units
         if new := [u for u in units if not (u.source or u.is_inherited or u.is_short)]:
-            self._pack_values(new)
+            self._pack_values(package, new)
         changes = [change for unit in units for change in unit.changes]
         lazy_imports = policy.imports_behind(package, changes)
         edits = [edit for unit in units if (edit := self._edit(package, unit))]
@@ -325,7 +325,7 @@ class ModulesSender:
         after = frozenset().union(*map(self._globals.cells_defining, sources))
         return pickled, Notice(pickled.key, tuple(source.key for source in sources), after)
 
-    def _pack_values(self, units: list[Unit]) -> None:
+    def _pack_values(self, package: Package, units: list[Unit]) -> None:
         for unit in units:
             self.references.note_displaced(unit.first)
             # Each in a pickle of its own, so that no global depends on a module's values.
@@ -334,7 +334,8 @@ class ModulesSender:
                     with log.ignoring(paths.Refused, doing="pickling a module's definition"):
                         self._globals.hold(value)
         values = Values(unit.content() for unit in units)
-        with self.references.in_update({id(u.first.owner) for u in units if u.first.facet is DATA}):
+        data = {id(unit.first.owner) for unit in units if unit.first.facet is DATA}
+        with self.references.in_update(package.name, data):
             pickled = self._globals.pack_for_module(values, lambda: _roots_of(units))
         pickled.clock = NEVER  # Any later pickle may refer to its objects.
         for index, unit in enumerate(units):

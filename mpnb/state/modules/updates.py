@@ -269,6 +269,8 @@ def _deliver(package: str, modules: list[str]) -> None:
     horizon = min(map(_imported_at, import_hook.own_imports_under_way()), default=NEVER)
     try:
         updates = {module: _load(_state.notices[module]) for module in modules}
+        if package in addresses.unresolved:
+            raise addresses.unresolved.pop(package)
         if any(_must_wait(update, horizon) for update in updates.values()):
             return
         with contextlib.ExitStack() as undo:

@@ -148,6 +148,7 @@ class _Walk:
                 for facet in baseline.facets_of(owner):
                     waiting += self._visit_facet(owner, facet, has_room=has_room)
                 if kind is not FunctionType:
+                    waiting += self._visit_class_of(owner, kind)
                     self._note_resources(owner, kind)
         self.package.size += len(waiting)
 
@@ -183,13 +184,23 @@ class _Walk:
             self._add(owner, facet, contents)
         return new
 
+    def _visit_class_of(self, owner: Any, kind: type) -> list[Any]:
+        """A class that was made for one object holds part of that object's state."""
+        is_local = _is_local(kind) and not baseline.is_placed(id(kind))
+        if (is_local or self.package.is_own) and exclusions.home_of_class(
+            kind
+        ) == self.package.name:
+            contents = facets.CLASS.read(owner)
+            new = self.place(owner, facets.CLASS, contents) if is_local else []
+            self._add(owner, facets.CLASS, contents)
+            return new
+        return []
+
     def _note_resources(self, owner: Any, kind: type) -> None:
         if issubclass(kind, _FILE):
             baseline.files.append(Weak(owner))
         if not self.package.is_own:
             return
-        if exclusions.home_of_class(kind) == self.package.name:
-            self._add(owner, facets.CLASS, facets.CLASS.read(owner))
         if issubclass(kind, ModuleType):
             for name, value in list(module_dict(owner).items()):
                 if id(type(value)) in _SIZED_CONSTANTS and len(value) >= _LONG_TEXT:
@@ -222,6 +233,11 @@ class _Walk:
 
 def _is_container(value: object) -> bool:
     return type(value) is list or type(value) is dict or type(value) is set
+
+
+@facets.per_type
+def _is_local(kind: type) -> bool:
+    return "<locals>" in vars(type)["__qualname__"].__get__(kind)
 
 
 @facets.per_type
