@@ -52,6 +52,7 @@ class Package:
         self.is_native = False
         self.modules: dict[str, tuple[ModuleType, object]] = {}  # With each one's spec.
         self.late: set[str] = set()  # Modules that may have changed before their baseline.
+        self.maybe_late: set[str] = set()  # Others that a late package may have used by then.
         self.version = 0  # Goes up when one of its modules is run again.
         self.corrections = 0  # Goes up when a worker's import shows that the baseline differs.
         self.compared: set[str] = set()  # Modules that have been compared with a fresh import.

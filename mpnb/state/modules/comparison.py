@@ -11,6 +11,7 @@ has.
 
 from __future__ import annotations
 
+import sys
 from types import ModuleType
 from typing import Any
 
@@ -26,6 +27,8 @@ from mpnb.state.modules.exclusions import describes_process, home_of, package_of
 from mpnb.state.modules.facets import VARIABLES, Facet, module_dict
 from mpnb.state.modules.outlines import ALL, Difference, Summary, summary
 
+_unplaced: dict[int, Any] = {}  # By id: what corrections have taken from one module.
+
 
 def note_early_use() -> None:
     """As mpnb is loaded: the packages that earlier code can have changed, since it holds them."""
@@ -38,10 +41,21 @@ def note_early_use() -> None:
         names.add(package_of(baseline.module_of(value)))
         if not issubclass(type(value), ModuleType):
             names.add(home_of(value))
-    for name in names & baseline.packages.keys():
-        package = baseline.packages[name]
+    for name, package in baseline.packages.items() if names else ():
         modules = {module for module in package.modules if not describes_process(module)}
-        package.late |= (modules | ({name} & package.modules.keys())) - package.compared
+        if name in names:
+            package.late |= (modules | ({name} & package.modules.keys())) - package.compared
+        elif name not in sys.stdlib_module_names:
+            package.maybe_late = modules
+
+
+def note_use(package: Package) -> None:
+    """A module that is in use now may have been in use before its baseline, through another."""
+    if package.maybe_late:
+        changed = {baseline.module_of(owner) for owner, _ in baseline.poll(package)}
+        package.late |= (changed := changed & package.maybe_late)
+        package.maybe_late -= changed
+        package.compared -= changed
 
 
 def _kind(of: Summary) -> object:
@@ -86,8 +100,7 @@ def _was_changed(package: Package, change: Change, ours: Summary, theirs: Summar
 
 def _correct(package: Package, owner: Any, facet: Facet, slots: dict[Any, Any]) -> None:
     package.corrections += 1
-    unplaced = baseline.correct(owner, facet, slots)
-    walk.rehome(unplaced, [each for each in baseline.packages.values() if each.late])
+    _unplaced.update(baseline.correct(owner, facet, slots))
 
 
 def _settle(package: Package, difference: Difference, *, is_late: bool) -> list[Change]:
@@ -158,6 +171,8 @@ def settle(differences: dict[str, list[Difference]]) -> None:
                     c for c in some if _is_worth_saying(package, c)
                 )
                 package.compared.add(name)
+        walk.rehome(_unplaced)
+        _unplaced.clear()
         for name, package in packages.items():
             package.late.discard(name)
     for package, some in staying.items():

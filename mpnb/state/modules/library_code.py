@@ -175,24 +175,28 @@ def _takes_arguments(code: CodeType) -> bool:
     return bool(set(names) - {"self", "cls"} or code.co_flags & _VARIADIC)
 
 
-def _public_setters(
-    function: Function, package: baseline.Package, depth: int = 2
-) -> Iterator[Function]:
-    """Itself, or those that call it."""
+def _public_setter(function: Function, package: baseline.Package, depth: int) -> Function | None:
+    """Itself, or one that calls it."""
     code = function.code
     if not (_takes_arguments(code) and study(code).returns_no_result):
-        return
+        return None
     if _is_public(code):
-        yield function
-        return
-    for caller in _mentioning(code.co_name, _everywhere(package) if depth else ()):
-        yield from _public_setters(caller, package, depth - 1)
+        return function
+    return _setter_calling(code.co_name, package, len(package.modules), depth) if depth else None
+
+
+@functools.lru_cache(4096)
+def _setter_calling(
+    name: str, package: baseline.Package, _modules: int, depth: int
+) -> Function | None:
+    callers = _mentioning(name, _everywhere(package))
+    return next(filter(None, (_public_setter(f, package, depth - 1) for f in callers)), None)
 
 
 def setters_of(name: str, package: baseline.Package, nearby: list[Function]) -> list[Function]:
     """The public functions that store their arguments there, directly or through a helper."""
     storing = (f for f in _mentioning(name, nearby) if name in study(f.code).stores_locals_in)
-    return [setter for function in storing for setter in _public_setters(function, package)]
+    return [setter for function in storing if (setter := _public_setter(function, package, 2))]
 
 
 def is_returned_by_a_getter(name: str, module: str) -> bool:

@@ -147,8 +147,10 @@ class ModulesSender:
             self._read_per_thread()
             packages = list(baseline.packages.values())
             self._corrections = {package.name: package.corrections for package in packages}
-            self._uncompared = outlines.due()
             self._due = [package.name for package in packages if self._may_be_behind(package)]
+            for name in self._due:
+                comparison.note_use(baseline.packages[name])
+            self._uncompared = outlines.due()
         self._make_catalogue()
         self.send_due()
 

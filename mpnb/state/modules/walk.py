@@ -348,9 +348,9 @@ def absorb(package: Package, some: list[Change], maker: str) -> bool:
     return True
 
 
-def rehome(objects: dict[int, Any], among: Iterable[Package]) -> None:
+def rehome(objects: dict[int, Any]) -> None:
     """Place these again, under other modules that hold them."""
-    for module, names in baseline.holders_of(objects, among):
+    for module, names in baseline.holders_of(objects, list(baseline.packages.values())):
         if package := baseline.package_holding(module):
             walk = _Walk(package)
             walk.visit(
