@@ -93,11 +93,22 @@ def _slots(owner: Any, facet: Facet, numbers: dict[int, int]) -> Slots:
         parts = [*contents, *contents.values()] if isinstance(contents, dict) else contents
         is_flat = facet is not facets.MEMBERS and paths.ATOMS.issuperset(map(type, parts))
         return {ALL: ("long", len(contents), is_flat and zlib.crc32(marshal.dumps(parts, 2)))}
-    return {
+    slots = {
         key if type(key) is str else summary(key, {}): summary(baseline.strong(value), numbers)
         for key, value in facets.slots_of(contents)
         if not (facet.is_named and key in facet.machinery)
     }
+    if facet in (facets.ATTRIBUTES, facets.SLOTS) and (defaults := _defaults_of(type(owner))):
+        # An instance that still shares its class's table must not be given another's entries.
+        slots |= {key: ("default",) for key, value in contents.items() if id(value) in defaults}
+    return slots
+
+
+@facets.per_type
+def _defaults_of(kind: type) -> frozenset[int]:
+    """The ids of the containers that a class holds."""
+    values = (v for base in facets.bases_of(kind) for v in facets.class_dict(base).values())
+    return frozenset(id(value) for value in values if issubclass(type(value), dict | list | set))
 
 
 # The kernel's side.

@@ -242,3 +242,56 @@ def test_a_module_that_was_changed_before_loading_keeps_what_its_import_opened()
         )
         assert (name, size) == ("mine", 2) and folder != kernel.value("store._folder")
         assert kernel.not_sent() == []
+
+
+def test_an_object_that_keeps_state_in_a_class_of_its_own_is_filled_once(kernel):
+    write(kernel, f"{INSTALLED}/zones.py", """
+        def lazy(source):
+            class Lazy(list):
+                def __len__(self):
+                    self.extend(source)
+                    del Lazy.__len__
+                    return len(self)
+            return Lazy()
+        NAMES = lazy("abc")
+    """)  # fmt: skip
+    assert kernel.value("len((zones := __import__('zones')).NAMES)") == 3
+    assert kernel.value("in_worker(lambda: len(zones.NAMES))") == 3
+
+
+def test_what_one_instance_learnt_before_loading_does_not_spread_to_its_class():
+    with StateKernel() as kernel:
+        write(kernel, f"{INSTALLED}/signs.py", """
+            class Number:
+                unknown = {}
+                def __init__(self, value):
+                    self.value, self.facts = value, self.unknown
+                def is_negative(self):
+                    if "negative" not in self.facts:
+                        self.facts = {"negative": self.value < 0}
+                    return self.facts["negative"]
+            ONE = Number(1)
+        """)  # fmt: skip
+        kernel.run("import multiprocessing as mp, signs\nsigns.ONE.is_negative()")
+        kernel.load()
+        assert kernel.value("in_worker(lambda: signs.Number(-2).is_negative())") is True
+
+
+def test_a_library_that_another_used_before_loading_is_given_its_whole_state():
+    with StateKernel() as kernel:
+        write(kernel, f"{INSTALLED}/digits.py", """
+            has_begun, KNOWN = False, {}
+            def ask(name):
+                global has_begun
+                has_begun = True
+                KNOWN[name] = len(KNOWN)
+        """)  # fmt: skip
+        write(kernel, f"{INSTALLED}/algebra.py", """
+            import digits
+            def ask(name): digits.ask(name)
+            def look(): return digits.has_begun, digits.KNOWN
+        """)  # fmt: skip
+        kernel.run("import multiprocessing as mp, algebra\nalgebra.ask('pi')")
+        kernel.load()
+        kernel.run("algebra.ask('e')")
+        assert kernel.value("in_worker(algebra.look)") == (True, {"pi": 0, "e": 1})
