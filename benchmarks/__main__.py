@@ -9,7 +9,7 @@ import sys
 import time
 
 import mpnb
-from benchmarks import data, joblib_calls, overhead, scaling
+from benchmarks import data, idle, joblib_calls, overhead, scaling
 from benchmarks.workloads import GOALS, OURS, POOL_TOOLS, POOLS, WORKLOADS
 from tests.kernel import METHODS, Kernel
 
@@ -205,7 +205,7 @@ def plot(results, path):
 
 
 def main():
-    everything = [*WORKLOADS, "data", "overhead", "scaling"]
+    everything = [*WORKLOADS, "data", "idle", "overhead", "scaling"]
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("--only", nargs="+", choices=everything, default=everything)
     parser.add_argument("--tools", nargs="+", choices=POOL_TOOLS, default=POOL_TOOLS)
@@ -228,6 +228,8 @@ def main():
         plot(results, arguments.plot)
     if "data" in arguments.only:
         met &= report_ratios(data.measure())
+    if "idle" in arguments.only:
+        met &= report_ratios(idle.measure())
     if "overhead" in arguments.only:
         print_table(
             ["Cost", "Time"], *([label, show(value)] for label, value in overhead.measure().items())

@@ -54,28 +54,6 @@ def _load_seconds():
         return kernel.value("spent")
 
 
-def _import_seconds(load):
-    with Kernel(load=load) as kernel:
-        kernel.run("%config Mpnb.warm_start = False" if load else "pass")
-        kernel.run("""
-            import gc, time
-            began = time.perf_counter()
-            import torch, pandas, sklearn.linear_model, matplotlib.pyplot
-            gc.collect()  # Or one that mpnb has put off would not be counted.
-            spent = time.perf_counter() - began
-        """)
-        return kernel.value("spent")
-
-
-def _imports():
-    """The best of several, taken in turns, since noise only ever adds."""
-    stock, loaded = zip(
-        *([_import_seconds(load) for load in (False, True)] for _ in range(7)), strict=True
-    )
-    label = "Importing torch, pandas, scikit-learn and matplotlib"
-    return {f"{label}, without mpnb": min(stock), f"{label}, with it": min(loaded)}
-
-
 _DEATHS = """
 import multiprocessing, os, time
 from pathlib import Path
@@ -135,4 +113,4 @@ def measure():
             if size == "a new notebook":
                 for kernel in stock, loaded:
                     kernel.run("fill_the_notebook()")
-    return figures | _imports() | _reactions()
+    return figures | _reactions()

@@ -1,0 +1,67 @@
+"""What mpnb costs for things that no worker uses: imports, and a module's data."""
+
+from tests.kernel import Kernel
+
+_ARRAY = "import numpy\nTABLE = numpy.ones(125_000_000)\n"
+_RECORDS = """
+class Record:
+    def __init__(self, number):
+        self.number, self.text = number, f"text {number}"
+RECORDS = []
+def load():
+    RECORDS.extend(map(Record, range(1_000_000)))
+"""
+_IMPORTS = """
+import gc, time, psutil
+began = time.perf_counter()
+import {first}torch, pandas, sklearn.linear_model, matplotlib.pyplot
+gc.collect()  # Or one that mpnb has put off would not be counted.
+spent = time.perf_counter() - began, psutil.Process().memory_info().rss
+"""
+_CALLS = """
+import statistics, time, corpus
+from joblib import Parallel, delayed
+
+def call():
+    began = time.perf_counter()
+    assert Parallel(n_jobs=2)(delayed(abs)(-n) for n in range(8)) == list(range(8))
+    return time.perf_counter() - began
+
+def median_call():
+    return statistics.median(call() for _ in range(31))
+"""
+
+
+def _import_cost(first, load):
+    with Kernel(load=load) as kernel:
+        (kernel.folder / "table.py").write_text(_ARRAY)
+        kernel.run("%config Mpnb.warm_start = False" if load else "pass")
+        kernel.run(_IMPORTS.format(first=first))
+        return kernel.value("spent")
+
+
+def _imports(title, first, repeats):
+    """The best of several, taken in turns, since noise only ever adds."""
+    pairs = [[_import_cost(first, load) for load in (True, False)] for _ in range(repeats)]
+    ours, stock = (
+        [min(figures) for figures in zip(*side, strict=True)] for side in zip(*pairs, strict=True)
+    )
+    yield f"{title}: time", "no mpnb", ours[0], stock[0], 1.1
+    yield f"{title}: the kernel's memory", "no mpnb", ours[1], stock[1], 1.05, "memory"
+
+
+def _joblib_call():
+    with Kernel() as kernel:
+        (kernel.folder / "corpus.py").write_text(_RECORDS)
+        kernel.run(_CALLS)
+        before = kernel.value("median_call()")
+        kernel.run("corpus.load()")
+        after = kernel.value("median_call()")
+    return "A small joblib call beside a million unused records", "none", after, before, 1.25
+
+
+def measure(repeats=5):
+    """Rows of a title, a peer, mpnb's figure, the peer's, and the most that their ratio may be."""
+    yield from _imports("Importing torch, pandas, scikit-learn and matplotlib", "", repeats)
+    yield from _imports("The same, after a module with a 1 GB array", "table, ", repeats)
+    yield _joblib_call()
