@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import importlib
 import io
 import operator
+import sys
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -52,10 +54,19 @@ def _operator(_pickler: BasePickler, op: Any) -> Reduction:
         getattr(op, "_qualified_op_name", None)
         or f"{op._name.partition('.')[0]}.{op._overloadname}"
     )
-    return _find_operator, (name.replace("::", "."),)
+    return _find_operator, (name.replace("::", "."), _module_defining(name.partition(".")[0]))
 
 
-def _find_operator(path: str) -> Any:
+def _module_defining(name: str) -> str | None:
+    """Of a library's custom operator, which exists only once that module has been imported."""
+    definitions = getattr(sys.modules.get("torch._library.custom_ops"), "OPDEFS", {})
+    module = getattr(getattr(definitions.get(name), "_init_fn", None), "__module__", None) or ""
+    return module if module.partition(".")[0] == name.partition("::")[0] else None
+
+
+def _find_operator(path: str, module: str | None) -> Any:
+    if module:
+        importlib.import_module(module)
     return operator.attrgetter(path)(torch.ops)
 
 
