@@ -25,7 +25,13 @@ METHODS = ["spawn"] if sys.platform == "win32" else ["spawn", "forkserver", "for
 UNDER_WINE = sys.platform == "win32" and hasattr(ctypes.CDLL("ntdll"), "wine_get_version")
 TIMEOUT = int(os.environ.get("MPNB_TEST_TIMEOUT", "150"))
 # The findings that rest on how busy the machine is.
-ABOUT_LOAD = {"oversubscribed", "workers_slower_than_none", "loader_is_bottleneck", "stalled"}
+ABOUT_LOAD = {
+    "oversubscribed",
+    "workers_slower_than_none",
+    "loader_is_bottleneck",
+    "slow_start",
+    "stalled",
+}
 # Names that most tests' cells use. It avoids the imports that would start a warm process.
 PRELUDE = """
 import os, signal, sys, threading, time

@@ -8,6 +8,7 @@ import importlib.util
 import sys
 import warnings
 from collections.abc import Callable, Iterator, MutableMapping
+from contextlib import AbstractContextManager
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -28,11 +29,13 @@ _ABSENT = object()
 class _Patch(NamedTuple):
     name: str
     undo: Callable[[], object]
+    is_scoped: bool
 
 
 class _Hook(NamedTuple):
     feature: str
     action: Action
+    is_scoped: bool
 
     def run(self, module: ModuleType) -> None:
         try:
@@ -49,6 +52,33 @@ def _title(owner: object) -> str:
     return f"{kind.__module__}.{kind.__qualname__}"
 
 
+class Observed:
+    """Stands for a built-in function, and tells `before_call` of each call. A library may keep it,
+    so it must pass for the real one: it is equal to it, and does not become a method in a class."""
+
+    def __init__(self, stock: Any, before_call: Callable[..., object]) -> None:
+        self.__wrapped__, self._before_call = stock, before_call
+        self.__module__, self.__doc__ = stock.__module__, stock.__doc__
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        self._before_call(*args, **kwargs)
+        return self.__wrapped__(*args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.__wrapped__, name)
+
+    def __eq__(self, other: object) -> bool:
+        return other is self or other is self.__wrapped__
+
+    def __hash__(self) -> int:
+        return hash(self.__wrapped__)
+
+    def __reduce__(self) -> Any:
+        if getattr(sys.modules.get(self.__module__), self.__name__, None) is self:
+            return self.__name__
+        return getattr, (self.__wrapped__, "__call__")
+
+
 class Patcher:
     """While any module is awaited, it is also an import hook."""
 
@@ -59,6 +89,8 @@ class Patcher:
         self._after: dict[str, list[_Hook]] = {}
         self._finding: set[str] = set()
         self._about_to_run: set[str] = set()  # In `sys.modules`, but still empty.
+        self._is_scoped = False
+        self._around_hook: Callable[[bool], AbstractContextManager[object]] | None = None
 
     def names(self) -> list[str]:
         """Of the patches in force, oldest first."""
@@ -67,13 +99,35 @@ class Patcher:
 
     def record(self, name: str, undo: Callable[[], object]) -> None:
         """A change that none of the other methods can make."""
-        self._patches.append(_Patch(name, undo))
+        self._patches.append(_Patch(name, undo, self._is_scoped))
 
     def undo(self) -> None:
         self._before.clear()
         self._after.clear()
         while self._patches:
             self._patches.pop().undo()
+
+    def begin_scope(self, around_hook: Callable[[bool], AbstractContextManager[object]]) -> None:
+        """Mark the patches from now on, for `end_scope` to undo. Not those of the hooks that are
+        waiting already, since their modules stay imported. `around_hook` is told which a hook is:
+        True for one of those."""
+        self._is_scoped, self._around_hook = True, around_hook
+
+    def end_scope(self) -> None:
+        self._is_scoped, self._around_hook = False, None
+        for patch in [patch for patch in reversed(self._patches) if patch.is_scoped]:
+            self._patches.remove(patch)
+            patch.undo()
+
+    def _run(self, hooks: list[_Hook], module: ModuleType) -> None:
+        for hook in hooks:
+            outer, around = self._is_scoped, self._around_hook
+            self._is_scoped = hook.is_scoped
+            try:
+                with around(not hook.is_scoped) if around else contextlib.nullcontext():
+                    hook.run(module)
+            finally:
+                self._is_scoped = outer
 
     @contextlib.contextmanager
     def temporary(self) -> Iterator[Patcher]:
@@ -157,12 +211,11 @@ class Patcher:
 
     def when_imported(self, name: str, feature: str, action: Action, before: bool = False) -> None:
         """Now, if it has been imported. With `before`, the action comes before its code runs."""
+        hook = _Hook(feature, action, self._is_scoped)
         if (module := sys.modules.get(name)) and (before or name not in self._about_to_run):
-            _Hook(feature, action).run(module)
+            hook.run(module)
             return
-        (self._before if before else self._after).setdefault(name, []).append(
-            _Hook(feature, action)
-        )
+        (self._before if before else self._after).setdefault(name, []).append(hook)
         self.insert("sys.meta_path", lambda: sys.meta_path, 0, self)
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
@@ -181,13 +234,11 @@ class Patcher:
         name = module.__name__
         self._about_to_run.add(name)
         try:
-            for hook in self._before.pop(name, []):
-                hook.run(module)
+            self._run(self._before.pop(name, []), module)
         finally:
             self._about_to_run.discard(name)
         loader.exec_module(module)
-        for hook in self._after.pop(name, []):
-            hook.run(module)
+        self._run(self._after.pop(name, []), module)
 
 
 class _HookedLoader:

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import pickle
 import sys
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
+from mpnb import reuse
 from mpnb.base.host import host
 from mpnb.base.patching import patcher
 from mpnb.namespace import identity
-from mpnb.state.settings import Entries, Setting, Table, differs
+from mpnb.state.settings import Entries, Setting, Table, differs, last_applied
 from mpnb.workers import display
 
 if TYPE_CHECKING:
@@ -22,6 +24,7 @@ _FILE_BACKENDS = "agg", "cairo", "pdf", "pgf", "ps", "svg"  # Others need a wind
 _INLINE_BACKENDS = "inline", "module://matplotlib_inline.backend_inline"
 _WORKERS_BACKEND = "module://mpnb.workers.figures"
 _NOT_FOR_WORKERS = "backend", "backend_fallback", "interactive"
+_FONTS = "matplotlib fonts"
 
 _pickled: dict[str, tuple[Any, Any]] = {}
 
@@ -94,6 +97,10 @@ def _read_fonts(module: ModuleType) -> list[str]:
 
 
 def _apply_fonts(module: ModuleType, files: list[str]) -> None:
+    if removed := set(last_applied(_FONTS) or ()) - set(files):
+        fonts = module.fontManager.ttflist
+        fonts[:] = [font for font in fonts if os.fspath(font.fname) not in removed]
+        module.fontManager._findfont_cached.cache_clear()
     known = set(_read_fonts(module))
     for file in dict.fromkeys(files):
         if file not in known and os.path.isfile(file):
@@ -106,7 +113,7 @@ SETTINGS: Table = {
     "matplotlib colormaps": Entries(
         "matplotlib", _read_colormaps, _put_colormap, lambda m, name: m.colormaps.unregister(name)
     ),
-    "matplotlib fonts": Setting("matplotlib.font_manager", _read_fonts, _apply_fonts),
+    _FONTS: Setting("matplotlib.font_manager", _read_fonts, _apply_fonts),
 }
 
 
@@ -116,5 +123,19 @@ def _replace_inline_backend(matplotlib: ModuleType) -> None:
         _put_parameter(matplotlib, "backend", _WORKERS_BACKEND)
 
 
+def _close_figures(backend: object) -> None:
+    """As a process is reset. pyplot then loads its backend again, when it next needs one."""
+    if pyplot := sys.modules.get("matplotlib.pyplot"):
+        pyplot.close("all")
+        vars(pyplot)["_backend_mod"] = None
+    _put_parameter(sys.modules["matplotlib"], "backend", backend)
+
+
+def _prepare_reset(matplotlib: ModuleType) -> None:
+    clean_up = functools.partial(_close_figures, dict.get(matplotlib.rcParams, "backend"))
+    patcher.insert("the closing of a worker's figures", lambda: reuse.cleanups, 0, clean_up)
+
+
 def patch() -> None:
+    patcher.when_imported("matplotlib", "the reset of figures", _prepare_reset)
     patcher.when_imported("matplotlib", "plots from workers", _replace_inline_backend)

@@ -1,10 +1,11 @@
-"""pandas' options. All of them go, since some defaults depend on whether there is a kernel."""
+"""pandas' Arrow columns, and its options: all of them, as some defaults differ in a kernel."""
 
 from __future__ import annotations
 
 from types import ModuleType
 from typing import Any
 
+from mpnb.serialize import arrow
 from mpnb.state.settings import Entries, Table
 
 
@@ -25,3 +26,8 @@ def _put(pandas: ModuleType, name: str, value: object) -> None:
 
 
 SETTINGS: Table = {"pandas options": Entries("pandas", _read, _put)}
+
+REDUCERS = {
+    f"{module}.ArrowExtensionArray": arrow.reduce_column
+    for module in ("pandas.arrays", "pandas.core.arrays.arrow.array")
+}

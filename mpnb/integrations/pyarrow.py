@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 
-from mpnb.serialize import arrays
+from mpnb.serialize import arrow
 from mpnb.state.settings import (
     Table,
     accessors,
@@ -23,4 +23,10 @@ SETTINGS: Table = {
     "Arrow I/O threads": accessors("pyarrow", "io_thread_count", "set_io_thread_count"),
 }
 
-REDUCERS = {"pyarrow.lib.Buffer": arrays.reduce_buffer}
+REDUCERS = {
+    "pyarrow.lib.Buffer": arrow.reduce_buffer,
+    **{
+        f"pyarrow.lib.{name}": arrow.note_owner
+        for name in ("Table", "RecordBatch", "ChunkedArray", "Array")
+    },
+}

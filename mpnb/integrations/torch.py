@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import re
 import sys
 from collections.abc import Iterable
 from types import ModuleType
@@ -12,7 +13,7 @@ from mpnb import reuse
 from mpnb.base.patching import patcher
 from mpnb.serialize import reducers
 from mpnb.state.settings import Entries, Setting, Table, accessors, threads
-from mpnb.system import Handle
+from mpnb.system import Handle, machine
 from mpnb.workers import thread_counts
 
 # Each has a `_get_` and a `_set_` in `torch._C`. A version or a build may lack some.
@@ -31,6 +32,7 @@ _PRECISIONS = [  # The general before the particular, which inherits from it.
     *((b, op) for b in ("cuda", "mkldnn") for op in ("all", "matmul", "conv", "rnn")),
 ]
 _AUTOCAST_DEVICES = "cpu", "cuda", "mps", "xpu"
+_METAL_DRIVER = re.compile(r"/System/Library/Extensions/\w*(Metal|MTL)")
 _PRINTING = "precision", "threshold", "edgeitems", "linewidth", "sci_mode"
 
 _entered: list[Any] = []  # A guard that is collected puts the old mode back.
@@ -177,7 +179,10 @@ def _gpu_in_use() -> str | None:
     torch = sys.modules["torch"]
     if torch.cuda.is_initialized() or torch.xpu.is_initialized():
         return "it has opened a GPU"
-    # MPS has no such flag. Its allocator's smallest heap is twice this.
+    # MPS has no such flag, and even `is_available` would open it. Its driver is loaded only then.
+    if sys.platform != "darwin" or not any(map(_METAL_DRIVER.search, machine.loaded_libraries())):
+        return None
+    # Its allocator's smallest heap is twice this.
     has_heap = torch.backends.mps.is_available() and torch.mps.driver_allocated_memory() > 4 << 20
     return "it has used the GPU" if has_heap else None
 

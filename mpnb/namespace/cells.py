@@ -17,6 +17,7 @@ _SEARCHED = 200  # Cells.
 _SIGNS_OF_WORKERS = {
     "multiprocessing", "multiprocess", "ProcessPoolExecutor", "DataLoader", "process_map",
     "num_workers", "num_proc", "dataloader_num_workers", "AsyncVectorEnv", "nprocs",
+    "PyDataset", "use_multiprocessing",
 }  # fmt: skip
 
 
@@ -104,6 +105,7 @@ class Record:
                 cell.binds.add(node.name)
             top = False
         elif isinstance(node, ast.Attribute | ast.Subscript):
+            self.looks_parallel |= getattr(node, "attr", "") in _SIGNS_OF_WORKERS
             self._read_target(node, cell, top)
         elif isinstance(node, ast.Call):
             self.looks_parallel |= any(word.arg in _SIGNS_OF_WORKERS for word in node.keywords)

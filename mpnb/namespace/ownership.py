@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import os
 import sys
-from types import ModuleType
+from types import FrameType, ModuleType
 
 from mpnb.namespace import identity
 from mpnb.system.installation import installed_folders
@@ -26,6 +26,11 @@ def is_users_code(value: object) -> bool:
     """Whether a function or a class comes from a cell or from the user's own file."""
     module = getattr(value, "__module__", None) or ""
     return module == "__main__" or (bool(module) and is_users(module))
+
+
+def is_users_frame(frame: FrameType) -> bool:
+    module = frame.f_globals.get("__name__")
+    return module == "__main__" or (type(module) is str and is_users(module))
 
 
 @functools.cache

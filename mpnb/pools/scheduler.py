@@ -57,6 +57,8 @@ class Scheduler(TaskQueue):
         self._starting = threading.RLock()
         self._shared: object = None
         self._pid = os.getpid()
+        # joblib's own is given the user's as an argument.
+        group.note_initializers(initializer.function, *initializer.arguments)
         schedulers.add(self)
 
     def _shared_initializer(self) -> object:

@@ -94,6 +94,12 @@ class Requests(_Queue):
         self.worker: Worker | None = None
         self.outbox: Outbox | None = None
         self._sent = sent
+        self._early: list[Any] = []  # From before the worker was started.
+
+    def connect(self, worker: Worker, outbox: Outbox) -> None:
+        self.worker, self.outbox = worker, outbox
+        while self._early:
+            self.put(self._early.pop(0))
 
     def put(self, request: Any) -> None:
         if type(request) is tuple:
@@ -101,6 +107,8 @@ class Requests(_Queue):
         if self.worker and self.outbox:
             self.worker.direct_output(host.origin)
             self.outbox.put(pack_result(request, "the sampler's index"))
+        else:
+            self._early.append(request)
 
     def __reduce__(self) -> Reduction:
         return type(None), ()

@@ -25,14 +25,16 @@ class History:
     waited: float = 0.0
     fetching: float = 0.0
     overhead: float = 0.0
+    starting: float = 0.0
     memory: list[int] = field(default_factory=list)
 
-    def note_times(self, waited: float, fetching: float, cpu: float) -> None:
-        """`cpu` went on starting workers and passing batches.
+    def note_times(self, waited: float, fetching: float, cpu: float, starting: float) -> None:
+        """`cpu` went on passing batches, and on `starting` workers.
 
         A wait beyond that is for a free core, and would have been as long without workers.
         """
         self.overhead += min(waited, cpu)
+        self.starting += min(waited, starting)
         self.epochs += 1
         self.waited += waited
         self.fetching += fetching
@@ -43,6 +45,9 @@ class History:
                 f"{self.fetching:.1f} s loading {self.name}."
             )
             fix = "use num_workers=0, or persistent_workers=True and larger batches"
+            if self.starting > self.overhead / 2:
+                text += f" {self.starting:.1f} s of that went on starting them, not on the dataset."
+                fix = "use persistent_workers=True, so that they start only once, or num_workers=0"
             journal.finding("workers_slower_than_none", text, fix, about=self.name)
 
     def note_memory(self, workers: list[Worker]) -> None:

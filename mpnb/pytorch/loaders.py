@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import inspect
 import os
 import queue
 import time
@@ -19,106 +18,30 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch.utils.data import _DatasetKind, _utils, dataloader
 
-from mpnb.base import journal, log
+from mpnb.base import log
 from mpnb.base.host import host
 from mpnb.base.patching import Stock
 from mpnb.fallback import switch
 from mpnb.namespace.bytecode import Reads
 from mpnb.namespace.cells import record
-from mpnb.pytorch import batches, epochs, fetching, persistence
+from mpnb.pytorch import epochs, fetching, persistence
+from mpnb.pytorch.context import Context, WithContext, is_known
 from mpnb.pytorch.kernel_loading import KernelLoading
 from mpnb.pytorch.metering import Meter
 from mpnb.serialize.inspection import survey
-from mpnb.system import Channel
+from mpnb.state.sender import GlobalsSender
 from mpnb.workers import crash, start, why
 from mpnb.workers.group import Group
 from mpnb.workers.slot import STARTING
 from mpnb.workers.warm import mode, warm
-from mpnb.workers.worker import Worker, end_all
+from mpnb.workers.worker import end_all
 
 if TYPE_CHECKING:
     from torch.utils.data import DataLoader
 
 _SLICE = 0.05
-_SHARED = {"dataset": "dataset", "collate_fn": "collate_fn", "init_fn": "worker_init_fn"}
-_HOLDER = "dataset_holder"  # From torch 2.14, the dataset comes in a list of one.
 
 why.PARTS[dataloader.DataLoader] = persistence.parts_of
-
-
-class _Context:
-    """What the iterator takes for a multiprocessing context."""
-
-    def __init__(self, real: Any, group: Group, meter: Meter) -> None:
-        self._real, self.group, self._meter = real, group, meter
-        self.inbox: batches.Inbox | None = None
-        self.requests: list[batches.Requests] = []
-        self.sent: dict[int, Any] = {}  # The indices of each batch that has not been yielded.
-        self._shared: dict[str, Any] = {}
-
-    def Queue(self) -> Any:
-        if self.inbox is None:
-            self.inbox = batches.Inbox(self._meter)
-            return self.inbox
-        self.requests.append(batches.Requests(self.sent))
-        return self.requests[-1]
-
-    def Event(self) -> batches.Closing:
-        return batches.Closing(self.requests)
-
-    def Process(self, target: Any, args: tuple[Any, ...]) -> Any:
-        __tracebackhide__ = True
-        names = _parameters(target)
-        given = dict(zip(names, args, strict=False))
-        if _HOLDER in given:
-            [given["dataset"]] = given[_HOLDER]
-        for name, title in _SHARED.items():
-            if name not in self._shared:
-                self._shared[name] = self.group.share(given[name], title)
-        passed = given | self._shared | {_HOLDER: [self._shared["dataset"]]}
-        arguments = [passed[name] for name in names[: len(args)]]
-        ends = [names.index(name) for name in ("index_queue", "data_queue", "done_event")]
-        process = self._real.Process(
-            target=batches.run_worker, args=(target, arguments, ends, names.index("init_fn"))
-        )
-        process.name = process.name.replace("Process", "LoaderWorker")
-        task = f"{type(given['dataset']).__name__} batch"
-        start.enlist(
-            process,
-            self.group,
-            len(self.requests) - 1,
-            with_channel=True,
-            task=task,
-            then=self._connect,
-        )
-        return process
-
-    def _connect(self, worker: Worker, channel: Channel) -> None:
-        assert self.inbox
-        requests = self.requests[-1]
-        self._meter.employ(worker)
-        requests.worker, requests.outbox = worker, batches.Outbox(channel, self.inbox.fail)
-        self.inbox.listen(worker, channel, requests.outbox)
-
-    @property
-    def workers(self) -> list[Worker]:
-        return [requests.worker for requests in self.requests if requests.worker]
-
-    def finish_starting(self) -> None:
-        self._shared.clear()
-
-
-@functools.cache
-def _parameters(loop: Callable[..., Any]) -> list[str]:
-    return list(inspect.signature(loop).parameters)
-
-
-class _WithContext:
-    def __init__(self, loader: DataLoader, context: _Context) -> None:
-        self._loader, self.multiprocessing_context = loader, context
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._loader, name)
 
 
 class _HandOver(Exception):
@@ -128,7 +51,7 @@ class _HandOver(Exception):
 class MonitoredIterator:
     """Mixed in before torch's iterator class."""
 
-    _context: _Context | None = None
+    _context: Context | None = None
     _loading: KernelLoading | None = None
     _broken: str | None = None
     _held: persistence.Held | None = None
@@ -156,26 +79,47 @@ class MonitoredIterator:
 
     def _start_workers(self: Any, stock: Stock, loader: DataLoader) -> None:
         __tracebackhide__ = True
-        began, real = time.perf_counter(), loader.multiprocessing_context or torch.multiprocessing
-        record.note_workers_started()
+        real = loader.multiprocessing_context or torch.multiprocessing
         group = Group("loader", loader.num_workers, real.get_start_method())
+        group.note_initializers(loader.worker_init_fn)
         if self._meter.variable:
             group.title += f" ({self._meter.variable})"
         self._meter.new_epoch(loader, group.title)
-        self._context = context = _Context(real, group, self._meter)
-        cpu = time.thread_time()
+        self._context = context = Context(real, group, self._meter)
         self._history = epochs.history_of(type(loader.dataset).__name__)
+        construct = functools.partial(stock, self, WithContext(loader, context))
+        if context.is_postponed:  # torch draws its seeds and its first indices all the same.
+            construct()
+            self._hide_workers_from_torch()
+            return
+        sender = self._launch(construct)
+        if loader.persistent_workers:
+            self._held = persistence.Held(loader, sender, group.title)
+
+    def _start_postponed(self: Any) -> None:
+        __tracebackhide__ = True
+        self._context.group.made_at = time.monotonic()
+        try:
+            self._launch(functools.partial(self._context.start_postponed, self._workers))
+        except BaseException:
+            self._abort("its workers could not be started")
+            raise
+
+    def _launch(self: Any, start_processes: Callable[[], object]) -> GlobalsSender:
+        __tracebackhide__ = True
+        began, cpu = time.perf_counter(), time.thread_time()
+        context: Context = self._context
+        group = context.group
+        record.note_workers_started()
         # A start that happens once is no reason to do without workers.
         self._is_one_off = not self._history.epochs or (
             mode() == "template" and not warm.settled.is_set()
         )
         with start.starting_soon(group, group.size):
             sender = group.sender
-            stock(self, _WithContext(loader, context))
+            start_processes()
         self._hide_workers_from_torch()
         context.finish_starting()
-        if loader.persistent_workers:
-            self._held = persistence.Held(loader, sender, group.title)
         self._shares = None if group.forked else sender.snapshot.shares
         epochs.note_device_tensors(sender.device_paths)
         self._began, self._fetched_before = began, 0.0
@@ -185,6 +129,7 @@ class MonitoredIterator:
         self._meter.note_start(time.perf_counter() - began, [])
         for worker in context.workers:
             worker.can_hand_over = functools.partial(_can_hand_over, weakref.ref(self))
+        return sender
 
     def _hide_workers_from_torch(self: Any) -> None:
         """Its SIGCHLD handler would raise at any line of the notebook, and name only a pid."""
@@ -250,9 +195,13 @@ class MonitoredIterator:
 
     def _next_data(self: Any) -> Any:
         __tracebackhide__ = True
-        return self._meter.next(
-            functools.partial(fetching.next_with_something_left, self, self._next_batch)
-        )
+        if self._context and self._context.is_postponed:
+            self._start_postponed()
+        next_batch = functools.partial(fetching.next_with_something_left, self, self._next_batch)
+        return self._meter.next(next_batch, is_starting=self._is_starting())
+
+    def _is_starting(self: Any) -> bool:
+        return bool(self._context) and any(w.slot.state == STARTING for w in self._context.workers)
 
     def _next_batch(self: Any) -> Any:
         __tracebackhide__ = True
@@ -264,7 +213,7 @@ class MonitoredIterator:
                 "Iterate over the loader again."
             )
         began, cpu = time.perf_counter(), time.thread_time()
-        starting = self._is_one_off and any(w.slot.state == STARTING for w in self._context.workers)
+        starting = self._is_one_off and self._is_starting()
         try:
             self._check_switch()
             return super()._next_data()  # type: ignore[misc]
@@ -287,7 +236,10 @@ class MonitoredIterator:
             w.slot.cpu_between + (0 if self._is_one_off else w.slot.cpu_to_start) for w in workers
         )
         cpu = self._cpu + theirs - self._workers_cpu_before
-        self._history.note_times(self._waited, fetched - self._fetched_before, cpu)
+        to_start = max(0 if self._is_one_off else w.slot.cpu_to_start for w in workers)
+        is_first = not self._fetched_before
+        fetched_now = fetched - self._fetched_before
+        self._history.note_times(self._waited, fetched_now, cpu, to_start * is_first)
         self._waited = self._cpu = 0.0
         self._fetched_before, self._workers_cpu_before = fetched, theirs
         if self._persistent_workers or time.perf_counter() - self._began > 1:
@@ -420,21 +372,10 @@ def _monitored(kind: type) -> type:
     return type(kind.__name__, (MonitoredIterator, kind), {"__module__": kind.__module__})
 
 
-@functools.cache
-def _is_known(loop: Callable[..., Any]) -> bool:
-    names = {"dataset" if name == _HOLDER else name for name in _parameters(loop)}
-    if not (is_known := {*_SHARED, "index_queue", "data_queue", "done_event"} <= names):
-        journal.say(
-            f"torch {torch.__version__} starts loader workers in a way that mpnb does not know. "
-            "They still get the cells' code, but have no crash reports and no fallback."
-        )
-    return is_known
-
-
 def init(stock: Stock, iterator: Any, loader: DataLoader) -> None:
     __tracebackhide__ = True
     context = loader.multiprocessing_context or torch.multiprocessing
-    if not _is_known(_utils.worker._worker_loop) or context.get_start_method() not in start.METHODS:
+    if not is_known(_utils.worker._worker_loop) or context.get_start_method() not in start.METHODS:
         stock(iterator, loader)
         return
     if not isinstance(iterator, MonitoredIterator):

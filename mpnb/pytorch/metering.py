@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
+import sys
 import time
+import traceback
 import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -16,6 +19,7 @@ from mpnb.pytorch import epochs, fetching, naming
 from mpnb.workers.worker import Running, Worker
 
 _SLOWEST = 5
+_CALLERS = 10
 UNMETERED = "_mpnb_unmetered"  # An attribute of the loaders that `%mpnb tune` tries.
 
 
@@ -38,6 +42,14 @@ def _length(sampler: Any) -> int | None:
     return None
 
 
+def _may_never_be_read() -> bool:
+    """Whether `tqdm.auto` is making this iterator. It keeps that one for `async for`, and makes
+    another for a plain loop."""
+    frames = itertools.islice(traceback.walk_stack(sys._getframe()), _CALLERS)
+    callers = ((f.f_globals.get("__name__"), f.f_code.co_name) for f, _ in frames)
+    return ("tqdm.asyncio", "__init__") in callers
+
+
 class Meter:
     """One iterator's. A persistent loader has the same iterator for every epoch."""
 
@@ -45,6 +57,9 @@ class Meter:
         self.variable = naming.variable_of(loader)
         self.name = self.variable or f"DataLoader({type(loader.dataset).__name__})"
         self.is_shown = not (host.in_worker or hasattr(loader, UNMETERED))
+        # A persistent loader gives the same iterator again.
+        self.is_unread = not loader.persistent_workers and _may_never_be_read()
+        self._title: str | None = None
         self._num_workers = loader.num_workers
         self._epoch = Progress(self.name)
         self._waited = self._looped = self._returned_at = 0.0
@@ -58,9 +73,14 @@ class Meter:
         epoch.total = _length(loader._index_sampler)
         self._waited = self._looped = 0.0
         self._returned_at, self._pace = 0.0, epochs.pace_of(self.name, host.origin.cell)
+        self._title = title
+        if not self.is_unread:
+            self._show()
+
+    def _show(self) -> None:
         if self.is_shown:
-            epoch.enlist("loader", title or self.name)
-            epoch.begin()
+            self._epoch.enlist("loader", self._title or self.name)
+            self._epoch.begin()
 
     def note_start(self, seconds: float, workers: list[Worker]) -> None:
         self._waited += seconds
@@ -107,8 +127,12 @@ class Meter:
             slowest, fetching.timed.slowest = fetching.timed.slowest or [], outer
             self.note_fetched(None, number, Fetched(began, time.time(), failed, slowest))
 
-    def next(self, next_batch: Callable[[], Any]) -> Any:
+    def next(self, next_batch: Callable[[], Any], *, is_starting: bool = False) -> Any:
+        """With `is_starting`, the wait may be for a worker to start, and is not the dataset's."""
         __tracebackhide__ = True
+        if self.is_unread:
+            self.is_unread = False
+            self._show()
         epoch, began = self._epoch, time.perf_counter()
         looped = began - self._returned_at if self._returned_at and epoch.is_running else 0
         epoch.hold(epoch)
@@ -131,7 +155,7 @@ class Meter:
         finally:
             epoch.is_waited_for = False
         waited = self._note_wait(began, looped)
-        if epoch.done:  # The first waits for workers to start.
+        if epoch.done and not is_starting:
             self._pace.note(waited, looped)
             self._judge(is_over=False)
         epoch.done += 1

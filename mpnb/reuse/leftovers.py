@@ -2,77 +2,32 @@
 
 from __future__ import annotations
 
+import contextlib
 import gc
 import os
+import stat
 import sys
 import threading
-from collections.abc import Iterable
+from collections.abc import Callable, Iterator
 from types import FunctionType, ModuleType
 from typing import Any
 
 import psutil
 
+from mpnb.base.errors import size_text
 from mpnb.namespace import identity, ownership
-from mpnb.reuse import checks
-from mpnb.reuse.heap import Irreversible
-from mpnb.state.modules import baseline, exclusions, facets, walk
+from mpnb.reuse import Irreversible, habits, rule_out
+from mpnb.serialize.pickler import PACKAGES
+from mpnb.state.modules import exclusions, facets
 from mpnb.state.receiver import receiver
 from mpnb.system import machine, open_descriptors
 
-# A package with native code may keep in Python a flag that stands for state in C, and to put back
-# the one without the other could break it. These are known to keep only caches and settings there.
-RESETTABLE = frozenset({
-    "numpy", "scipy", "pandas", "sklearn", "torch", "torchvision", "PIL", "cv2", "h5py",
-    "matplotlib", "yaml", "psutil", "pydantic", "pydantic_core", "regex", "charset_normalizer",
-})  # fmt: skip
-_BUT_NOT = (
-    "torch.library", "torch._library", "torch._dynamo", "torch._inductor", "torch.jit._state",
-    "torch.distributed",
-)  # fmt: skip
-_CONTAINERS = dict, list, set, tuple
 _THREAD_PATIENCE = 0.2
 _GROWTH = 256 << 20  # Or half of its size, if that is more.
+_DESCRIPTORS = 32  # That libraries may keep: pipes, sockets and the like.
 _HANDLES = 200  # On Windows, where the system opens some of its own.
-
-
-def _is_doubtful(name: str) -> bool:
-    package = baseline.packages.get(exclusions.package_of(name))
-    if package is None or not package.is_native:
-        return False
-    return package.name not in RESETTABLE or name.startswith(_BUT_NOT)
-
-
-def _state_of_doubtful_modules() -> dict[int, str]:
-    """The objects in which they keep their own state, by id, each with its module's name."""
-    found: dict[int, str] = {}
-    for name in filter(_is_doubtful, list(sys.modules)):
-        if not issubclass(type(module := sys.modules[name]), ModuleType):
-            continue
-        found[id(module)] = name
-        waiting: list[Any] = [identity.module_dict(module)]
-        for value in waiting:
-            is_its = type(value) in _CONTAINERS or _is_doubtful(_module_of(value))
-            if is_its and type(value) is not FunctionType and id(value) not in found:
-                found[id(value)] = name
-                waiting += _parts(value)
-    return found
-
-
-def _module_of(value: object) -> str:
-    return str(getattr(value if issubclass(type(value), type) else type(value), "__module__", ""))
-
-
-def _parts(value: Any) -> Iterable[object]:
-    if type(value) is dict:
-        return [part for name, part in value.items() if name != "__builtins__"]
-    some = baseline.facets_of(value)
-    return [part for facet in some for _, part in facets.slots_of(facet.read(value))]
-
-
-def _is_native(name: str) -> bool:
-    package = baseline.packages.get(exclusions.package_of(name))
-    is_extension = name in sys.builtin_module_names or walk.is_extension(sys.modules[name])
-    return is_extension or bool(package and package.is_native)
+# A thread that has nothing to do waits in one of these.
+_WAITING = {"threading", "queue", "selectors", "concurrent", "asyncio", "multiprocessing"}
 
 
 def _children() -> set[int]:
@@ -85,14 +40,40 @@ def _children() -> set[int]:
     return {-1}
 
 
-def _is_users_finalizer(value: object) -> bool:
+def _is_waiting(thread: Any) -> bool:
+    frame = sys._current_frames().get(thread.ident or 0)
+    return not frame or str(frame.f_globals.get("__name__")).partition(".")[0] in _WAITING
+
+
+def _is_file(descriptor: int) -> bool:
+    with contextlib.suppress(OSError):
+        return stat.S_ISREG(os.fstat(descriptor).st_mode)
+    return False
+
+
+# The user's definitions and objects.
+
+
+@facets.per_type
+def has_finalizer(kind: type) -> bool:
+    methods = (facets.class_dict(base).get("__del__") for base in facets.bases_of(kind))
+    return any(hasattr(method, "__code__") for method in methods)
+
+
+def _has_users_finalizer(value: object) -> bool:
     finalizers = (facets.class_dict(base).get("__del__") for base in facets.bases_of(type(value)))
     return any(map(ownership.is_users_code, filter(None, finalizers)))
 
 
+def may_run_users_code(kind: type) -> bool:
+    """Of a class with a finalizer. The standard library's and mpnb's only close things."""
+    home = exclusions.home_of_class(kind)
+    return home not in ("mpnb", *PACKAGES) and home not in sys.stdlib_module_names
+
+
 def check_finalizers(mortal: list[object]) -> None:
     """A forked worker never runs `__del__` on the notebook's objects, and it may remove files."""
-    wanted = {id(value) for value in mortal if _is_users_finalizer(value)}
+    wanted = {id(value) for value in mortal if _has_users_finalizer(value)}
     waiting: list[Any] = [receiver.loaded] if wanted else []
     seen = set()
     for value in waiting:
@@ -104,47 +85,116 @@ def check_finalizers(mortal: list[object]) -> None:
             waiting += gc.get_referents(value)
 
 
+def users_definitions(objects: list[Any]) -> list[Any]:
+    """The functions and classes among these that are a cell's, or from the user's modules."""
+    verdicts: dict[object, bool] = {}
+    found = []
+    for value in objects:
+        if type(value) is FunctionType:
+            home = value.__globals__.get("__name__")
+        elif issubclass(type(value), type):
+            home = facets.class_dict(value).get("__module__")
+        else:
+            continue
+        if type(home) is str:
+            if home not in verdicts:
+                verdicts[home] = home == "__main__" or ownership.is_users(home)
+            found += [value] * verdicts[home]
+    return found
+
+
+# The process.
+
+
 class Leftovers:
-    def __init__(self) -> None:
-        self._modules = set(sys.modules)
-        self._threads = set(threading.enumerate())
+    def __init__(self, kept_bytes: int) -> None:
+        self._threads = set(threading.enumerate())  # Those that may stay.
+        self._own_threads = set(self._threads)
         self._children = _children()
-        self._doubtful: dict[int, str] | None = None
-        self._descriptors: set[int] = set()
-        self._memory = self._handles = 0.0
-
-    def measure(self, kept_bytes: int) -> None:
-        """Once the checkpoint, which takes memory too, is whole."""
         self._descriptors, self._handles = open_descriptors(), machine.handle_count()
-        self._memory = machine.footprint(os.getpid()).resident - kept_bytes
+        self._of_imports: set[int] = set()  # Descriptors, that imports have opened since.
+        self._has_raw_descriptors = False
+        memory = machine.own_memory()
+        self._memory = memory.resident - kept_bytes
+        self._allowance = max(_GROWTH, self._memory / 2)
+        self._peak = memory.peak  # The highest that is accounted for.
 
-    def imported(self) -> list[str]:
-        return [name for name in list(sys.modules) if name not in self._modules]
+    # During a life.
 
-    def threads(self) -> list[Any]:
-        return [thread for thread in threading.enumerate() if thread not in self._threads]
+    def watch(self) -> None:
+        """Until the reset undoes these patches."""
+        self._has_raw_descriptors = False
+        for name in "open", "dup", "pipe":
+            habits.observe("os", name, lambda: setattr(self, "_has_raw_descriptors", True))
 
-    def check_before_reset(self) -> None:
-        for thread in self.threads():
+    @contextlib.contextmanager
+    def importing(self) -> Iterator[None]:
+        """What a library's import starts, opens and allocates is there to stay."""
+        threads, descriptors = set(threading.enumerate()), open_descriptors()
+        resident = machine.own_memory().resident
+        try:
+            yield
+        finally:
+            self._threads |= set(threading.enumerate()) - threads
+            self._of_imports |= open_descriptors() - descriptors
+            self._memory += max(0, machine.own_memory().resident - resident)
+
+    def _new_threads(self) -> list[Any]:
+        # A thread that C has started shows up as a dummy once it calls Python, and is never ended.
+        running = (t for t in threading.enumerate() if type(t).__name__ != "_DummyThread")
+        return [thread for thread in running if thread not in self._threads]
+
+    def end_threads(
+        self, kept_objects: Callable[[], set[int]], shut_down: Callable[[], None]
+    ) -> None:
+        """In place of `threading._shutdown`, which would end libraries' idle threads too, and mark
+        the main thread as ended for good. `kept_objects` gives the ids of what libraries hold."""
+        new = [thread for thread in self._new_threads() if not thread.daemon]
+        if new and (kept := kept_objects()):
+            self._threads |= {t for t in new if id(t) in kept and _is_waiting(t)}
+        staying = [t for t in self._threads - self._own_threads if t.is_alive() and not t.daemon]
+        if all(thread in self._threads for thread in new) and all(map(_is_waiting, staying)):
+            return
+        for call in reversed(threading._threading_atexits):  # type: ignore[attr-defined]
+            call()
+        if staying or not all(thread.daemon for thread in self._new_threads()):
+            rule_out("a thread outlived the worker's own code")
+            shut_down()
+
+    # The reset.
+
+    def check_before_reset(
+        self, kept_objects: Callable[[], set[int]], mapped_bytes: int, kept_bytes: int
+    ) -> None:
+        for thread in self._new_threads():
             thread.join(_THREAD_PATIENCE * thread.name.startswith("mpnb "))
-            if thread.is_alive():
-                raise Irreversible(f"the thread {thread.name!r} is running")
+        if new := self._new_threads():
+            kept = kept_objects()
+            if stray := next((thread for thread in new if id(thread) not in kept), None):
+                raise Irreversible(f"the thread {stray.name!r} was left running")
+            self._threads.update(new)
         if _children() != self._children:
-            raise Irreversible("it has a child process")
-        if native := next(filter(_is_native, self.imported()), None):
-            raise Irreversible(f"{native} was imported, and native code cannot be unloaded")
-        if found := next(filter(None, (check() for check in checks)), None):
-            raise Irreversible(found)
+            raise Irreversible("a child process was left running")
+        # Pages of mapped files count as resident, though they are not this process's own.
+        memory = machine.own_memory()
+        growth = memory.peak - self._memory - max(mapped_bytes, memory.shared) - kept_bytes
+        if memory.peak > self._peak and growth > self._allowance:
+            raise Irreversible(f"it grew by {size_text(int(growth))} for a time")
+        self._peak = memory.peak
 
-    def check_after_reset(self, changed: list[object], kept_bytes: int) -> None:
-        if self._doubtful is None:
-            self._doubtful = _state_of_doubtful_modules()
-        if name := next(filter(None, map(self._doubtful.get, map(id, changed))), None):
-            raise Irreversible(f"{name} has changed, and its native code may have too")
-        if open_descriptors() != self._descriptors:
-            raise Irreversible("a file descriptor was left open, or was closed")
-        if machine.handle_count() > self._handles + _HANDLES:
+    def has_open_files(self) -> bool:
+        return any(map(_is_file, open_descriptors() - self._descriptors - self._of_imports))
+
+    def check_after_reset(self, kept_bytes: int) -> None:
+        descriptors = open_descriptors()
+        self._of_imports &= descriptors
+        new = descriptors - self._descriptors - self._of_imports
+        if any(map(_is_file, new)) or (new and self._has_raw_descriptors):
+            raise Irreversible("a file was left open", "close the files that tasks open")
+        if not descriptors >= self._descriptors:
+            raise Irreversible("a file that an import had opened was closed")
+        if len(new) > _DESCRIPTORS or machine.handle_count() > self._handles + _HANDLES:
             raise Irreversible("many handles were left open")
-        growth = machine.footprint(os.getpid()).resident - self._memory - kept_bytes
-        if growth > max(_GROWTH, self._memory / 2):
-            raise Irreversible("it has grown")
+        growth = machine.own_memory().resident - self._memory - kept_bytes
+        if growth > self._allowance:
+            raise Irreversible(f"it has grown by {size_text(int(growth))}")

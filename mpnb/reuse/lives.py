@@ -6,25 +6,32 @@ import contextlib
 import contextvars
 import gc
 import os
+import re
 import sys
 import threading
+import typing
 import weakref
-from types import ModuleType
+from collections.abc import Iterator
+from types import FunctionType, ModuleType
 from typing import Any, NoReturn
 
-from mpnb.base import log
+from mpnb import reuse
+from mpnb.base import journal, log
 from mpnb.base.host import host
 from mpnb.base.patching import Stock, patcher
 from mpnb.namespace import identity, ownership
-from mpnb.reuse import checks, irreversibly, leftovers
-from mpnb.reuse.heap import Heap, Irreversible
+from mpnb.reuse import Irreversible, habits, leftovers, managers
+from mpnb.reuse.exits import ExitHandlers
 from mpnb.reuse.leftovers import Leftovers
+from mpnb.reuse.libraries import Libraries
 from mpnb.reuse.process import ProcessState
-from mpnb.serialize import paths
+from mpnb.reuse.snapshot import Snapshot
+from mpnb.serialize import blocks, paths
+from mpnb.serialize.files import FILE
 from mpnb.serialize.pickler import PACKAGES
 from mpnb.state import settings
 from mpnb.state.containers import unpacked
-from mpnb.state.modules import facets
+from mpnb.state.modules import exclusions, facets, import_hook
 from mpnb.system import HUNG_UP, Channel, Handle, answer_nudges, as_descriptor
 from mpnb.workers import bootstrap, messaging, template
 from mpnb.workers.bootstrap import this_worker
@@ -38,12 +45,39 @@ from mpnb.workers.messages import (
     StartupData,
     TakeCheckpoint,
 )
+from mpnb.workers.slow_starts import KEEP_WORKERS
+
+# These modules of mpnb's describe the libraries, or keep data for later lives.
+_LASTING = {
+    "mpnb.state.containers.unpacked",
+    *(f"mpnb.state.modules.{name}" for name in ("baseline", "facets", "policy", "library_code")),
+}
+_WITH_INSTANCES = {"logging", "threading", "concurrent", "asyncio", "warnings", *PACKAGES}
 
 
-@facets.per_type
-def _has_finalizer(kind: type) -> bool:
-    methods = (facets.class_dict(base).get("__del__") for base in facets.bases_of(kind))
-    return any(hasattr(method, "__code__") for method in methods)
+def _is_mpnbs(module: str) -> bool:
+    return module == "__main__" or (
+        exclusions.package_of(module) == "mpnb" and module not in _LASTING
+    )
+
+
+def _is_interpreters(module: str) -> bool:
+    """Whether it is one of the standard library's that describe the process."""
+    package = exclusions.package_of(module)
+    is_stock = package in sys.stdlib_module_names
+    return (is_stock or package in PACKAGES) and package in exclusions.PROCESS_PACKAGES
+
+
+def _left_alone() -> list[object]:
+    """Tables that follow the threads and objects which outlast a life, and compiled patterns."""
+    names = "_active", "_limbo", "_dangling", "_shutdown_locks"
+    return [
+        *(getattr(threading, name, None) for name in names),
+        getattr(sys.modules.get("concurrent.futures.thread"), "_threads_queues", None),
+        *(vars(re).get(name) for name in ("_cache", "_cache2")),
+        exclusions.FINALIZERS,
+        *import_hook.lasting_tables(),
+    ]
 
 
 def _drop_variables() -> None:
@@ -81,54 +115,97 @@ class Checkpoint:
         template.disown_exit_handlers()
         self._nowhere = open(os.devnull, "r+b", 0)  # noqa: SIM115
         answer_nudges(self._nowhere.fileno())  # On Windows, its thread lasts as the process does.
+        self._imported: list[str] = []  # By libraries or by the user's code, in this life.
+        self._tasks_libraries: dict[str, str] = {}  # With their files.
+        self._libraries = Libraries(_is_interpreters)
+        self._exits = ExitHandlers(self._libraries.shut_down)
+        self._take_snapshots()
+        self._leftovers = Leftovers(unpacked.held_bytes())
+
+    def _take_snapshots(self) -> None:
         self._process = ProcessState()
         settings.note_template()
-        self._leftovers = Leftovers()
         with template.uncollected():
-            self._heap = Heap([vars(unpacked)])
-        self._leftovers.measure(unpacked.held_bytes())
+            self._interpreter = Snapshot(_is_interpreters, _WITH_INSTANCES, _left_alone())
+            self._mpnb = Snapshot(_is_mpnbs, {"mpnb"}, self._interpreter.seen.values())
 
     def live(self, channel: Channel, sentinel: int) -> Reset | Retiring:
         self._prepare()
         exit_code = contextvars.copy_context().run(
             bootstrap.run_worker, channel, _startup(channel), sentinel, lasts=True
         )
-        imported = [name for name in self._leftovers.imported() if not ownership.is_users(name)]
         try:
             if exit_code or this_worker.slot.interrupted:
                 raise Irreversible("it did not end cleanly")
             self._reset(channel)
+        except Irreversible as obstacle:
+            return Retiring(str(obstacle), obstacle.fix, exit_code)
         except Exception as error:
-            reason = str(error) if isinstance(error, Irreversible) else repr(error)
-            return Retiring(imported, reason, exit_code)
-        return Reset(imported)
+            log.logger.debug("The reset failed.", exc_info=True)
+            return Retiring(f"its reset failed ({error!r})", KEEP_WORKERS, exit_code)
+        return Reset(list(self._tasks_libraries.values()))
+
+    # During a life.
 
     def _prepare(self) -> None:
         """The reset undoes these patches, with everything else."""
-        self._process.watch()
+        patcher.begin_scope(lambda is_lasting: self._mpnb.mode(is_lasting=is_lasting))
+        import_hook.around_stage.append(self._around_import)
+        import_hook.after_baseline.append(self._libraries.note_random_states)
+        import_hook.on_effect.append(self._libraries.note_effect)
+        habits.watch()
+        self._leftovers.watch()
+        self._exits.watch()
+        self._process.watch(self._check_assignment)
         patcher.wrap("threading", "_shutdown", self._end_threads)
         sys.stdin = open(0, closefd=False)  # noqa: SIM115
-        for package in filter(sys.modules.__contains__, PACKAGES):
+        for package in PACKAGES:
             patcher.wrap(f"{package}.util", "_close_stdin", lambda _: None)
             patcher.wrap(f"{package}.heap", "Arena.__init__", _make_arena)
-        for module, name in ("sys", "addaudithook"), ("os", "register_at_fork"):
-            if hasattr(sys.modules[module], name):
-                patcher.wrap(module, name, irreversibly)
+            managers.patch(package)
+
+    @contextlib.contextmanager
+    def _around_import(self, stage: import_hook.Stage) -> Iterator[None]:
+        """A library stays imported, with all that its import does. An own module does not."""
+        package = exclusions.package_of(stage.name)
+        is_tasks = stage.is_by_user and not (stage.is_own or package in sys.stdlib_module_names)
+        if is_tasks and self._process.has_other_environment():
+            reuse.rule_out(f"a task set a variable and then imported {stage.name}")
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(self._interpreter.mode(is_lasting=not stage.is_own))
+            if stage.is_own or package == "mpnb":
+                stack.enter_context(self._mpnb.mode(is_lasting=not stage.is_own))
+            if not stage.is_own:
+                stack.enter_context(self._leftovers.importing())
+                stack.enter_context(self._process.importing())
+                stack.enter_context(self._exits.importing(stage.name if is_tasks else None))
+            yield
+        if not stage.is_own:
+            self._imported.append(stage.name)
+            self._process.note_new_settings()
+            if is_tasks and (file := ownership.file_of(sys.modules.get(stage.name))):
+                self._tasks_libraries[stage.name] = file
+
+    def _check_assignment(self, variable: str, code_names: set[str]) -> None:
+        """A task may set a variable for the sake of an import that an earlier task has made."""
+        for name in self._tasks_libraries.keys() - set(self._imported):
+            if name in code_names:
+                reuse.rule_out(f"a task set a variable and then imported {name}")
+                journal.finding(
+                    "state_not_sent",
+                    f"A task sets {variable}, but its process had imported {name} for an earlier "
+                    "worker, so that import does not see it.",
+                    "run it again, or use %config Mpnb.reuse_workers = False",
+                )
 
     def _end_threads(self, stock: Stock) -> None:
-        """Stock marks the main thread as ended, for good."""
-        for call in reversed(threading._threading_atexits):  # type: ignore[attr-defined]
-            call()
-        if not all(thread.daemon for thread in self._leftovers.threads()):
-            checks.append(lambda: "a thread outlived the worker's own code")
-            stock()
+        self._leftovers.end_threads(self._libraries.kept_objects, stock)
+        self._exits.note_due()
+
+    # The reset.
 
     def _reset(self, channel: Channel) -> None:
-        self._leftovers.check_before_reset()
-        mortal = [value for value in gc.get_objects() if _has_finalizer(type(value))]
-        leftovers.check_finalizers(mortal)
-        has_finalizers = not all(type(v).__module__.startswith("mpnb.") for v in mortal)
-        del mortal
+        definitions, has_finalizers = self._inspect()
         self._process.silence()
         self._process.restore_thread_counts()
         bootstrap.close_descriptors()
@@ -137,37 +214,86 @@ class Checkpoint:
             _drop_variables()
             gc.collect()
         bootstrap.flush()
-        changed = self._heap.roll_back()
+        cleanups = list(reuse.cleanups)
+        patcher.end_scope()
+        self._restore_snapshots(thoroughly=True)
+        self._libraries.restore()
+        for clean_up in cleanups:
+            clean_up()
         gc.collect()
-        changed += self._heap.roll_back(thoroughly=has_finalizers)
-        if self._process.restore():
-            self._heap.roll_back()
-            gc.collect()
-        self._check_survivors()
+        self._process.restore()
+        # Finalizers and libraries' setters may have changed them again.
+        self._restore_snapshots(thoroughly=has_finalizers)
+        if has_finalizers:
+            self._libraries.restore()
+        self._check_survivors(definitions)
         template.disown_exit_handlers()
         bootstrap.flush()
         channel.close()
         for descriptor in 0, 1, 2:
             os.dup2(self._nowhere.fileno(), descriptor)
-        self._leftovers.check_after_reset(changed, unpacked.held_bytes())
-        gc.freeze()  # What is left is the checkpoint's, and data that is kept.
+        self._leftovers.check_after_reset(unpacked.held_bytes())
+        if self._imported:
+            self._imported.clear()
+            self._take_snapshots()
+        gc.freeze()  # What is left is the libraries', and data that is kept.
 
-    @staticmethod
-    def _check_survivors() -> None:
-        """Native code holds them, so it may call them, or refuse to take others in their place."""
-        for value in gc.get_objects():
-            if identity.is_definition(value) and _is_forgotten(value):
-                raise Irreversible(f"{value.__qualname__} is still in use")
+    def _inspect(self) -> tuple[list[weakref.ref[Any]], bool]:
+        """Raise if the life has ruled a reset out. Returns the user's definitions, and whether any
+        object has a finalizer that could run the user's code."""
+        made = gc.get_objects()  # In this life, as all else is frozen.
+        definitions = leftovers.users_definitions(made)
+        habits.check_code(value for value in definitions if type(value) is FunctionType)
+        if reuse.obstacles:
+            raise reuse.obstacles[0]
+        self._leftovers.check_before_reset(
+            self._libraries.kept_objects, blocks.mapped_bytes[0], unpacked.held_bytes()
+        )
+        if reason := next(filter(None, (check() for check in reuse.checks)), None):
+            raise Irreversible(reason)
+        self._libraries.check()
+        kinds = {id(kind): kind for kind in map(type, made)}
+        mortal = {key for key, kind in kinds.items() if leftovers.has_finalizer(kind)}
+        leftovers.check_finalizers([value for value in made if id(type(value)) in mortal])
+        has_finalizers = any(leftovers.may_run_users_code(kinds[key]) for key in mortal)
+        return list(map(weakref.ref, definitions)), has_finalizers
 
+    def _restore_snapshots(self, *, thoroughly: bool) -> None:
+        displaced = [
+            each.restore(thoroughly=thoroughly) for each in (self._interpreter, self._mpnb)
+        ]
+        facets.first_tokens.clear()
+        for name in self._imported:  # Python binds a submodule only after its import has ended.
+            parent, _, child = name.rpartition(".")
+            if (_is_mpnbs(parent) or _is_interpreters(parent)) and name in sys.modules:
+                vars(sys.modules[parent]).setdefault(child, sys.modules[name])
+        del displaced
 
-def _is_forgotten(definition: Any) -> bool:
-    home = str(definition.__module__)
-    is_stock = home.partition(".")[0] in sys.stdlib_module_names
-    return home == "__main__" or not (home in sys.modules or is_stock)
+    def _check_survivors(self, definitions: list[weakref.ref[Any]]) -> None:
+        """Native code that holds a definition may call it, or refuse another in its place."""
+
+        def survivors() -> list[Any]:
+            return [value for reference in definitions if (value := reference()) is not None]
+
+        if survivors() or self._leftovers.has_open_files() or self._exits.survivor():
+            facets.forget_types(value for value in survivors() if issubclass(type(value), type))
+            for clear in typing._cleanups:  # type: ignore[attr-defined]
+                clear()
+            gc.collect()
+        if (ids := set(map(id, survivors()))) or self._leftovers.has_open_files():
+            self._libraries.clear_caches_holding(
+                lambda value: id(value) in ids or issubclass(type(value), FILE)
+            )
+            gc.collect()
+        if left := survivors():
+            raise Irreversible(f"a library still holds your {left[0].__qualname__}")
+        if kind := self._exits.survivor():
+            raise Irreversible(f"a library still holds a {kind} whose finalizer has run")
 
 
 def serve(control: Channel, sentinel: int) -> NoReturn:
     checkpoint: Checkpoint | None = None
+    import_hook.compare_all_packages()
     with contextlib.suppress(*HUNG_UP):
         while True:
             match messaging.receive(control):

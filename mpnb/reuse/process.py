@@ -3,22 +3,29 @@
 from __future__ import annotations
 
 import abc
+import contextlib
 import faulthandler
 import os
 import signal
 import sys
+import traceback
 import warnings
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import psutil
 
 from mpnb.base.patching import Stock, patcher
-from mpnb.reuse.heap import Irreversible
+from mpnb.namespace import ownership
+from mpnb.reuse import Irreversible
 from mpnb.state import settings
 from mpnb.workers import environment
 
 # torch's loader puts in handlers from C, of which `signal.getsignal` knows nothing.
 _SET_FROM_C = "SIGTERM", "SIGSEGV", "SIGBUS", "SIGFPE"
+# These are slow to read. The first is put back here, and the second with the snapshot.
+_PUT_BACK_ELSEWHERE = {"virtual subclasses", "logging configuration"}
+_SETTERS = "os", "collections.abc", "_collections_abc", "mpnb.base.patching", __name__
 _IDENTITY = "getuid", "geteuid", "getgid", "getegid", "getgroups", "getpgrp"
 
 
@@ -43,12 +50,13 @@ def _thread_counts() -> list[tuple[Any, Any]]:
     return pairs
 
 
-def _registries() -> list[tuple[Any, list[type]]]:
+def _registries() -> dict[int, tuple[Any, list[type]]]:
+    """Each abstract class with its virtual subclasses, by id."""
     classes: list[Any] = [object]
     for cls in classes:
         classes += [sub for sub in type.__subclasses__(cls) if sub.__base__ is cls]
     abstract = (c for c in classes if issubclass(type(c), abc.ABCMeta) and "_abc_impl" in vars(c))
-    return [(cls, _registered(cls)) for cls in abstract]
+    return {id(cls): (cls, _registered(cls)) for cls in abstract}
 
 
 def _registered(cls: type) -> list[type]:
@@ -60,6 +68,7 @@ class ProcessState:
     def __init__(self) -> None:
         self._variables = dict(os.environ)
         self._assigned: set[str] = set()
+        self._is_assigned_by_user = False
         self._handlers = {number: signal.getsignal(number) for number in signal.valid_signals()}
         self._threads = [(read, write, read()) for read, write in _thread_counts()]
         self._registries, self._token = _registries(), abc.get_cache_token()
@@ -68,15 +77,46 @@ class ProcessState:
 
     @staticmethod
     def _read_settings() -> dict[str, Any]:
-        # These are slow to read. The first is put back here, and the second with the heap.
-        return settings.read(but={"virtual subclasses", "logging configuration"})
+        return settings.read(but=_PUT_BACK_ELSEWHERE)
 
-    def watch(self) -> None:
-        """`os.environ` does not show what `os.putenv` has done."""
+    def note_new_settings(self) -> None:
+        """Of the libraries that have been imported since."""
+        new = settings.read(but=_PUT_BACK_ELSEWHERE | self._settings.keys())
+        for name, (module, value) in new.items():
+            self._settings[name] = module, settings.first_values.get(name, value)
+
+    @contextlib.contextmanager
+    def importing(self) -> Iterator[None]:
+        """Around a library's import: the virtual subclasses that it registers stay."""
+        token = abc.get_cache_token()
+        before = _registries() if token != self._token else dict(self._registries)
+        try:
+            yield
+        finally:
+            if abc.get_cache_token() != token:
+                for key, (cls, now) in _registries().items():
+                    had, saved = (t.get(key, (cls, []))[1] for t in (before, self._registries))
+                    new = [each for each in now if id(each) not in map(id, had)]
+                    if not ownership.is_users_code(cls):
+                        self._registries[key] = cls, sorted([*saved, *new], key=id)
+
+    def has_other_environment(self) -> bool:
+        """Whether the user's code has set or removed a variable in this life."""
+        return self._is_assigned_by_user
+
+    def watch(self, on_assignment: Callable[[str, set[str]], object]) -> None:
+        """`os.environ` does not show what `os.putenv` has done. `on_assignment` hears of each
+        variable that the user's code sets, with the names that this code uses."""
+        self._is_assigned_by_user = False
 
         def note(stock: Stock, name: Any, *value: object) -> None:
             stock(name, *value)
             self._assigned.add(os.fsdecode(name))
+            callers = (frame for frame, _ in traceback.walk_stack(sys._getframe(1)))
+            caller = next((f for f in callers if f.f_globals.get("__name__") not in _SETTERS), None)
+            if caller and ownership.is_users_frame(caller):
+                self._is_assigned_by_user = True
+                on_assignment(os.fsdecode(name), set(caller.f_code.co_names))
 
         patcher.wrap("os", "putenv", note)
         patcher.wrap("os", "unsetenv", note)
@@ -101,13 +141,13 @@ class ProcessState:
             signal.pthread_sigmask(signal.SIG_SETMASK, ())
 
     def restore_thread_counts(self) -> None:
-        """Before the heap, which takes a note of each call."""
+        """Before the snapshots, since mpnb takes a note of each call."""
         for read, write, count in self._threads:
             if read() != count:
                 write(count)
 
-    def restore(self) -> bool:
-        """After the heap. Returns whether that took the setters of libraries, which change it."""
+    def restore(self) -> None:
+        """After the snapshots and the libraries, whose functions it calls."""
         os.chdir(os.path.abspath(os.sep))  # On Windows, a folder in use cannot be removed.
         for name in self._assigned:
             if name in self._variables:
@@ -120,10 +160,10 @@ class ProcessState:
         warnings._filters_mutated()  # type: ignore[attr-defined]
         if _fixed() != self._fixed:
             raise Irreversible("the process's priority, user or tracing was changed")
-        return self._restore_settings()
+        self._restore_settings()
 
     def _restore_registries(self) -> None:
-        for cls, before in self._registries:
+        for cls, before in self._registries.values():
             abc._reset_caches(cls)  # type: ignore[attr-defined]
             if list(map(id, _registered(cls))) != list(map(id, before)):
                 abc._reset_registry(cls)  # type: ignore[attr-defined]
@@ -139,10 +179,9 @@ class ProcessState:
             if settings.differs(now[name][1], value)
         }
 
-    def _restore_settings(self) -> bool:
+    def _restore_settings(self) -> None:
         changed = self._changed_settings()
         for name, value in changed.items():
             settings.change(name, value, self._settings[name][1])
         if changed and (left := self._changed_settings()):
             raise Irreversible(f"the {next(iter(left))} cannot be put back")
-        return bool(changed)

@@ -10,7 +10,7 @@ import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from mpnb.serialize import blocks, memory
+from mpnb.serialize import blocks, memory, object_arrays
 from mpnb.serialize.base_pickler import BasePickler, Route
 from mpnb.serialize.calls import NOT_IMPLEMENTED, Call, Reduction
 from mpnb.serialize.spans import LARGE, Span
@@ -65,6 +65,8 @@ def reduce_array(pickler: BasePickler, array: ndarray) -> Reduction:
         return result_reducers[0](pickler, array)
     numpy = sys.modules["numpy"]
     plain = type(array) is numpy.ndarray or (pickler.is_state and type(array) is numpy.memmap)
+    if plain and pickler.is_state and array.dtype.hasobject and not pickler.dry:
+        return object_arrays.reduce(array, _bases(array)[0])
     if not plain or array.dtype.hasobject or array.nbytes == 0:
         return NOT_IMPLEMENTED
     return _reduce_state(pickler, array) if pickler.is_state else _reduce_message(pickler, array)
@@ -298,14 +300,6 @@ def _kept_by(holder: Any, buffer: Any) -> Any:
     if not any(kept is holder for kept in _in_use):
         _in_use.append(holder)
     return buffer
-
-
-def reduce_buffer(pickler: BasePickler, buffer: Any) -> Reduction:
-    """Arrow's memory, which pandas keeps its strings in."""
-    if not pickler.is_state or buffer.size < LARGE:
-        return NOT_IMPLEMENTED
-    block = blocks.block(pickler, buffer, buffer.address, buffer.size)
-    return sys.modules["pyarrow"].py_buffer, (block,)
 
 
 def reduce_memoryview(pickler: BasePickler, view: memoryview) -> Reduction:

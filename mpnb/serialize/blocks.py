@@ -69,6 +69,8 @@ class _Written(NamedTuple):
 _files = Files()
 _written: dict[tuple[int, int], _Written] = {}  # By address and size.
 packed_containers: dict[int, Any] = {}  # `state.containers` fills it. Each has a `size`.
+object_items: dict[Any, Any] = {}  # And `object_arrays` this.
+mapped_bytes = [0]  # In a worker: of the blocks that it has been given.
 argument_files: dict[int, Any] = {}  # As the joblib integration does this.
 
 
@@ -125,7 +127,7 @@ class Copies:
 
 
 def reusable_bytes() -> int:
-    kept = [*packed_containers.values(), *argument_files.values()]
+    kept = [*packed_containers.values(), *argument_files.values(), *object_items.values()]
     return sum(each.size for each in kept) + sum(size for _, size in list(_written))
 
 
@@ -133,6 +135,7 @@ def forget_written() -> None:
     _written.clear()
     packed_containers.clear()
     argument_files.clear()
+    object_items.clear()
 
 
 def write(data: bytes) -> tuple[Handle, int]:
@@ -168,4 +171,5 @@ def block(
 
 
 def _map(handle: Handle, size: int, offset: int, private: bool) -> object:
+    mapped_bytes[0] += size * private
     return map_memory(handle, size, offset=offset, private=private)

@@ -17,6 +17,8 @@ from mpnb.serialize.locating import NOT_ON_DISK, path_of
 from mpnb.serialize.locating import WRITABLE as WRITABLE
 from mpnb.system import Handle, as_descriptor
 
+FILE: Any = io.IOBase.__base__  # The real base class: checking against the abstract one is slow.
+
 
 def reduce_stream(pickler: BasePickler, stream: Any) -> Reduction:
     for name in ("stdout", "stderr"):

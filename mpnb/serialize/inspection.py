@@ -5,12 +5,13 @@ from __future__ import annotations
 import gc
 import hashlib
 import itertools
+import sys
 from types import FunctionType, ModuleType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from mpnb.base.host import host
 from mpnb.namespace import bytecode, identity, scripts
-from mpnb.serialize import arrays, memory, reducers
+from mpnb.serialize import arrays, arrow, memory, reducers
 from mpnb.serialize.base_pickler import TooLarge
 from mpnb.serialize.calls import Reduction
 
@@ -77,7 +78,7 @@ class Fingerprinter(ShallowPickler):
 
     def __init__(self, digest: Digest, protocol: int = 4, **options: Any) -> None:
         super().__init__(digest, protocol, **options)
-        self.protocol = protocol
+        self.protocol, self._limit = protocol, digest.limit
         self.fast = True  # With a memo, the bytes would depend on which strings are one object.
         self.seen: dict[int, Any] = {}
         self._plain: set[int] = set()  # Types already found to need no special care, by id.
@@ -111,6 +112,12 @@ class Fingerprinter(ShallowPickler):
             return str, (value.__array_interface__["data"][0],)  # To read it could be fatal.
         if hasattr(kind, "__array_interface__") and not value.dtype.hasobject and value.ndim:
             return self._memory(None, value.__array_interface__["data"][0], value.nbytes, value)
+        if kind is getattr(sys.modules.get("numpy"), "ndarray", None) and value.ndim:
+            return self.objects(value)
+        if (data := arrow.data_of_column(value)) is not None:
+            return list, ([data],)
+        if arrow.is_buffer(value) and value.size > SMALL and "numpy" in sys.modules:
+            return list, ([sys.modules["numpy"].frombuffer(value, "uint8")],)
         is_code = identity.is_definition(value) or issubclass(kind, ModuleType)
         if is_code or reducers.is_opaque(kind) or kind.__module__ == "logging":
             return str, (kind.__name__,)
@@ -119,7 +126,8 @@ class Fingerprinter(ShallowPickler):
         if kind.__module__ == "__main__" and hasattr(value, "__dict__") and kind.__base__ is object:
             self._plain.add(id(kind))
             return list, (), (kind, vars(value))
-        if not (hasattr(kind, "__array_interface__") or hasattr(kind, "_type_")):
+        is_arrows = kind.__module__.startswith("pyarrow") or hasattr(kind, "__arrow_array__")
+        if not (hasattr(kind, "__array_interface__") or hasattr(kind, "_type_") or is_arrows):
             self._reduced.add(id(kind))
         return self._reduce(value)
 
@@ -128,6 +136,11 @@ class Fingerprinter(ShallowPickler):
             return value.__reduce_ex__(self.protocol)
         except Exception:  # It cannot be pickled, but what holds it can still be compared.
             return str, (type(value).__name__,)
+
+    def objects(self, array: Any) -> Reduction:
+        """Of an array of Python objects. Each takes a byte at least, so no limit needs more."""
+        items = array.flat[: self._limit + 1] if self._limit else array.flatten()
+        return list, ((array.shape, items.tolist()),)
 
     def _memory(self, storage: Any, address: int, size: int, value: Any) -> Reduction:
         if (storage is not None and storage.is_shared()) or memory.shared_span(address, address):

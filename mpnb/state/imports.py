@@ -50,7 +50,7 @@ on_reload: list[Callable[[str], object]] = []
 _users_modules: dict[str, _Sighting] = {}
 
 
-def _version(file: str) -> tuple[int, int] | None:
+def file_version(file: str) -> tuple[int, int] | None:
     try:
         status = os.stat(file)
     except OSError:
@@ -64,7 +64,7 @@ def _sight(name: str) -> None:
     spec, file = namespace.get("__spec__"), os.path.abspath(file_of(module) or "")
     if "__notebook_names__" in namespace or not (spec and spec.name == name):
         return
-    source, version = None, _version(file)
+    source, version = None, file_version(file)
     if type(spec.loader) is SourceFileLoader and version and version[1] < _MAX_SOURCE:
         with contextlib.suppress(OSError), open(file, "rb") as text:
             source = text.read()
@@ -137,7 +137,7 @@ def _locations() -> dict[str, Location]:
     watch_modules()
     found = {}
     for name, (_, location, version) in list(_users_modules.items()):
-        unchanged = _version(location.file) == version
+        unchanged = file_version(location.file) == version
         found[name] = location._replace(source=None) if unchanged else location
     return found | _finder.locations
 

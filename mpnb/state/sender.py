@@ -61,6 +61,7 @@ class GlobalsSender(SentGlobals):
         super().__init__(inherited or {}, dry=dry)
         self.lock = threading.RLock()
         self.lasting, self._cell_modules = lasting, cell_modules
+        self.imports_libraries = True  # Whether workers begin by importing the notebook's.
         self.steps: list[PickledGlobal] = []
         self.bindings: dict[str, Binding] = {}
         self.lookups: set[str] = set()
@@ -103,7 +104,10 @@ class GlobalsSender(SentGlobals):
                 m.version for m in self._cell_modules.current() if forked and not m.setup
             }
         if not forked:
-            self._add_step(imports.plan(), "the imports")
+            plan = imports.plan()
+            self._add_step(
+                plan if self.imports_libraries else plan._replace(modules=[]), "the imports"
+            )
             self._follow_process()
         else:
             if self.lasting:

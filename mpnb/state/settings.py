@@ -49,6 +49,9 @@ _CHANGE_NOTHING = sys.stdlib_module_names | {"mpnb", "__mp_main__"}
 _ADDED_TO = {"virtual subclasses"}  # What an import adds to these stays.
 
 _applied: dict[str, Any] = {}
+first_values: dict[
+    str, Any
+] = {}  # Of libraries that a worker imported late, as they were at first.
 _in_template: list[tuple[dict[str, Any], str]] = []  # Its values, and the last module it imported.
 
 
@@ -132,7 +135,14 @@ def apply(values: dict[str, Any]) -> None:
         if all(name.partition(".")[0] in _CHANGE_NOTHING for name in new):
             _applied.update(known)
     for name, (module_name, value) in values.items():
-        when_imported(module_name, functools.partial(_apply, name, value))
+        action = _apply if module_name in sys.modules else _apply_after_import
+        when_imported(module_name, functools.partial(action, name, value))
+
+
+def _apply_after_import(name: str, value: object, module: ModuleType) -> None:
+    with contextlib.suppress(AttributeError):  # A version or a system without it.
+        first_values.setdefault(name, SETTINGS[name].read(module))
+    _apply(name, value, module)
 
 
 def note_inherited() -> None:

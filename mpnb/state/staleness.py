@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from mpnb.base import log
 from mpnb.base.host import Origin, host
 from mpnb.namespace import scripts
-from mpnb.serialize import inspection, memory
+from mpnb.serialize import inspection, memory, object_arrays
 from mpnb.serialize.base_pickler import TooLarge
 from mpnb.serialize.blocks import Copies, Copy
 from mpnb.serialize.iterative import IterativePickler
@@ -85,8 +85,13 @@ class _Containers:
     """Those of some packed containers that a value holds, and that are as they were packed."""
 
     def __init__(
-        self, among: dict[int, PackedContainer], unchanged: Iterable[PackedContainer] = ()
+        self,
+        among: dict[int, PackedContainer],
+        arrays: list[object_arrays.Items],
+        unchanged: Iterable[PackedContainer] = (),
     ) -> None:
+        """`arrays` are the items of arrays of objects, which are packed as tuples."""
+        self.arrays, self.arrays_found = arrays, list[object_arrays.Items]()
         self.among, self.found = among, dict[int, PackedContainer]()
         self._unchanged = set(unchanged)
 
@@ -131,6 +136,12 @@ class _Outliner(inspection.Fingerprinter):
         if self._containers:
             writer.persistent_id = self._containers.persistent_id
         writer.dump(value)
+
+    def objects(self, array: Any) -> Any:
+        if self._containers and (found := object_arrays.find(array, self._containers.arrays)):
+            self._containers.arrays_found.append(found)
+            return list, ((array.shape, found.items),)
+        return super().objects(array)
 
     def large_memory(self, storage: Any, address: int, value: Any) -> Any:
         if storage is not None:
@@ -189,6 +200,7 @@ class SentValue:
     ) -> None:
         self._limit: int | None = inspection.SMALL
         self._containers: dict[int, PackedContainer] = {}
+        self._arrays: list[object_arrays.Items] = []
         self._compared_in: Origin | None = None
         self._taken_in: Origin | None = host.origin
         outline = _outline(value, self._limit)
@@ -196,9 +208,9 @@ class SentValue:
         if self._sample:
             return
         if outline is None:
-            containers = _Containers(packed.by_id(), just_packed)
+            containers = _Containers(packed.by_id(), object_arrays.known(), just_packed)
             self._limit, outline = None, _outline(value, None, containers)
-            self._containers = containers.found
+            self._containers, self._arrays = containers.found, containers.arrays_found
         self._is_quick = bool(self._limit) and type(value) is not FunctionType
         self._digest = outline[0] if outline else None
         blocks = outline[1] if outline else []
@@ -214,7 +226,7 @@ class SentValue:
             return thorough and _sample(value) != self._sample
         if self._digest is None or not (thorough or self._is_quick):
             return False
-        outline = _outline(value, self._limit, _Containers(dict(self._containers)))
+        outline = _outline(value, self._limit, _Containers(dict(self._containers), self._arrays))
         if outline is None or outline[0] != self._digest:
             return True
         return thorough and not all(map(_is_same, self._blocks, outline[1]))

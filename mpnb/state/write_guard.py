@@ -8,6 +8,7 @@ more, but it cannot be removed, and would slow the process for the rest of its l
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import sys
 import tempfile
@@ -17,7 +18,7 @@ from collections.abc import Callable, Iterator
 from pathlib import PurePath
 from typing import Any
 
-from mpnb.base.patching import patcher
+from mpnb.base.patching import Observed, patcher
 from mpnb.system.installation import installed_folders
 
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_TRUNC
@@ -72,35 +73,15 @@ _GUARDED: dict[str, dict[str, Callable[..., list[object]]]] = {
 }
 
 
-class _Guarded:
-    """Stands for a built-in function. A library may keep it, so it must pass for the real one:
-    it is equal to it, and does not become a method in a class."""
-
-    def __init__(self, stock: Any, paths_of: Callable[..., list[object]]) -> None:
-        self.__wrapped__, self._paths_of = stock, paths_of
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if _guard.is_on and any(map(is_users_file, self._paths_of(*args, **kwargs))):
-            frames = traceback.walk_stack(sys._getframe())
-            _guard.writers.update(
-                str(frame.f_globals.get("__name__")).partition(".")[0]
-                for frame, _ in frames
-                if frame.f_code.co_name == "<module>"
-            )
-            raise Refused
-        return self.__wrapped__(*args, **kwargs)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.__wrapped__, name)
-
-    def __eq__(self, other: object) -> bool:
-        return other is self or other is self.__wrapped__
-
-    def __hash__(self) -> int:
-        return hash(self.__wrapped__)
-
-    def __reduce__(self) -> Any:
-        return getattr, (self.__wrapped__, "__call__")
+def _refuse_changes(paths_of: Callable[..., list[object]], *args: Any, **kwargs: Any) -> None:
+    if _guard.is_on and any(map(is_users_file, paths_of(*args, **kwargs))):
+        frames = traceback.walk_stack(sys._getframe())
+        _guard.writers.update(
+            str(frame.f_globals.get("__name__")).partition(".")[0]
+            for frame, _ in frames
+            if frame.f_code.co_name == "<module>"
+        )
+        raise Refused
 
 
 class _Guard(threading.local):
@@ -129,7 +110,8 @@ def _guarding() -> Iterator[None]:
         for module, functions in _GUARDED.items():
             for name, paths_of in functions.items():
                 owner = sys.modules[module]
-                patches.set(owner, name, _Guarded(getattr(owner, name), paths_of))
+                check = functools.partial(_refuse_changes, paths_of)
+                patches.set(owner, name, Observed(getattr(owner, name), check))
         _guard.is_on = True
         try:
             yield

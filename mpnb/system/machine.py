@@ -13,7 +13,7 @@ import shutil
 import sys
 import tempfile
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from mpnb.base import log
 
@@ -99,6 +99,25 @@ def footprint(pid: int) -> Footprint:
     return Footprint(memory.rss, getattr(memory, "pagefile", 0))
 
 
+class OwnMemory(NamedTuple):
+    resident: int
+    shared: int  # The part of that which is pages of files, where the system tells.
+    peak: int
+
+
+def own_memory() -> OwnMemory:
+    import psutil
+
+    memory: Any = psutil.Process().memory_info()
+    if sys.platform == "win32":
+        return OwnMemory(memory.rss, 0, memory.peak_wset)
+    import resource
+
+    unit = 1 if sys.platform == "darwin" else 1024
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
+    return OwnMemory(memory.rss, getattr(memory, "shared", 0), peak)
+
+
 def has_room_for(cost: Footprint, count: int = 1) -> bool:
     """Whether that leaves a gigabyte for the user, or a quarter of a small machine."""
     reserve = min(1 << 30, memory_limit() // 4)
@@ -122,6 +141,16 @@ def handle_count() -> int:
     import psutil
 
     return psutil.Process().num_handles()
+
+
+def loaded_libraries() -> list[str]:
+    """The paths of this process's shared libraries and bundles, on macOS."""
+    system = ctypes.CDLL(None)
+    if not hasattr(system, "_dyld_image_count"):
+        return []
+    system._dyld_get_image_name.restype = ctypes.c_char_p
+    names = map(system._dyld_get_image_name, range(system._dyld_image_count()))
+    return [os.fsdecode(name) for name in names if name]
 
 
 def exists(pid: int) -> bool:

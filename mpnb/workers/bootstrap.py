@@ -16,7 +16,7 @@ import sys
 import tempfile
 import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from mpnb.base import log
@@ -25,20 +25,19 @@ from mpnb.base.host import Origin, host
 from mpnb.base.log import logger
 from mpnb.base.options import options
 from mpnb.base.patching import patcher
+from mpnb.serialize.files import FILE
 from mpnb.state import other_picklers, settings
-from mpnb.state.modules import baseline, native_state, updates
+from mpnb.state.modules import baseline, import_hook, native_state, updates
 from mpnb.state.receiver import become_worker, receiver, unpack_failure
-from mpnb.system import Channel, answer_nudges, flush_native_streams
-from mpnb.workers import crash, dumps, like_a_cell
+from mpnb.system import HUNG_UP, Channel, answer_nudges, flush_native_streams
+from mpnb.workers import crash, dumps, like_a_cell, messaging
 from mpnb.workers import slot as slots
 from mpnb.workers.environment import WorkerEnvironment
-from mpnb.workers.messages import Ready, StartFailed, StartupData, TargetRaised
+from mpnb.workers.messages import Imported, Ready, StartFailed, StartupData, TargetRaised
 from mpnb.workers.messaging import ParentConnection
 
 if TYPE_CHECKING:
     from multiprocessing.process import BaseProcess
-
-_FILE: Any = io.IOBase.__base__  # The real base class: checking against the abstract one is slow.
 
 
 class ThisWorker:
@@ -94,6 +93,15 @@ def _enter_deleted_folder() -> None:
         os.rmdir(folder)
 
 
+@contextlib.contextmanager
+def _reporting_import(stage: import_hook.Stage) -> Iterator[None]:
+    """Tell the parent of a library's import, so that later workers have it from the start."""
+    yield
+    if not stage.is_own and (parent := messaging.parent()):
+        with contextlib.suppress(*HUNG_UP):
+            parent.tell(Imported(stage.name, is_lazy=not stage.is_by_user))
+
+
 def _settle_in(
     channel: Channel, startup: StartupData, inherited: dict[str, int] | None, lasts: bool
 ) -> None:
@@ -122,6 +130,7 @@ def _settle_in(
         tracker._fd, tracker._pid = handle.detach(), None
         this_worker.descriptors.append(tracker._fd)
     if inherited is None:
+        import_hook.around_stage.append(_reporting_import)
         importlib.import_module(f"{startup.package}.spawn").prepare(startup.preparation)
         if startup.dills_main is not None:
             set_main = functools.partial(other_picklers.set_dills_main, startup.dills_main)
@@ -176,7 +185,8 @@ def exit_with(exit_code: int) -> NoReturn:
 
 
 def close_descriptors() -> None:
-    this_worker.work.close()
+    if work := vars(this_worker).get("work"):  # A manager has none.
+        work.close()
     for descriptor in this_worker.descriptors:
         os.close(descriptor)
 
@@ -242,10 +252,12 @@ def _wind_up(forked: bool) -> None:
     atexit._run_exitfuncs()
     if forked:
         return  # The buffers that it inherited are the notebook's to write.
-    files = [value for value in gc.get_objects() if issubclass(type(value), _FILE)]
+    files = [value for value in gc.get_objects() if issubclass(type(value), FILE)]
     files += filter(None, (reference() for reference in baseline.files))  # They may be frozen.
     for file in sorted(files, key=lambda file: not isinstance(file, io.TextIOWrapper)):
         with log.ignoring(Exception, doing="flushing a file"):
+            if file.closed:
+                continue
             file.flush()
             if type(file).__module__ in ("gzip", "bz2", "lzma"):
                 file.close()

@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import collections
+import functools
 import itertools
+import time
+from types import BuiltinFunctionType, FunctionType, MethodType
 
 from mpnb.base.host import host
 from mpnb.namespace import serials
@@ -21,6 +24,16 @@ TITLES = {
 _numbers: dict[str, itertools.count[int]] = collections.defaultdict(lambda: itertools.count(1))
 
 
+def _code_of(function: object) -> object:
+    """What makes it the same initializer, though its cell has been run again."""
+    while isinstance(function, functools.partial):
+        function = function.func
+    if isinstance(function, FunctionType | MethodType) and hasattr(function, "__code__"):
+        return function.__code__
+    named = function if isinstance(function, type | BuiltinFunctionType) else type(function)
+    return named.__module__, named.__qualname__
+
+
 class Group:
     def __init__(self, kind: str, size: int, method: str, title: str | None = None) -> None:
         self.kind, self.size, self.method = kind, size, method
@@ -33,6 +46,10 @@ class Group:
         self.sharing_cores = size if kind in ("pool", "executor", "rank") else 1
         self.started = 0
         self.follows_pickle = False
+        self.is_manager = False
+        self.needs_libraries = True  # Or its workers import only those that they meet.
+        self.made_at = time.monotonic()
+        self._initializers: tuple[object, ...] = ()
         self._sender: GlobalsSender | None = None
         self._ready = 0
 
@@ -43,9 +60,20 @@ class Group:
                 cell_modules, serials.stamp_all() if self.forked else None, lasting=self.lasting
             )
             sender.follows_pickle = self.follows_pickle
+            sender.imports_libraries = self.needs_libraries
             sender.prepare(forked=self.forked, runs_cell_modules=self.kind != "helper")
             self._sender = sender
         return self._sender
+
+    def note_initializers(self, *functions: object) -> None:
+        """What its workers run first. That may set state in C, which a reset cannot put back."""
+        self._initializers = tuple(map(_code_of, filter(callable, functions)))
+
+    @property
+    def initializers(self) -> tuple[object, ...]:
+        """Equal for two groups whose workers can take turns in one process."""
+        setups = (module for module in cell_modules.current() if module.setup)
+        return *self._initializers, *(m.version for m in setups if self.kind != "helper")
 
     def share(self, value: object, name: paths.Naming) -> object:
         """Pack something once for all the workers. The result stands for it in their arguments."""

@@ -99,6 +99,7 @@ class WarmProcess:
         self.pid = self.started.child.pid
         self.specs: dict[str, Any] = {}
         self.is_spent = False
+        self.is_bare = False  # It is for managers, and imports only the libraries that it meets.
         self.patience = _PATIENCE
         self._containers = frozenset[str]()
         janitor.watch(self.pid)
@@ -112,6 +113,10 @@ class WarmProcess:
             self.specs[name] = now  # It had none if the notebook was only beginning to import it.
         is_running = self.started.child.poll() is None and not machine.is_stopped(self.pid)
         return is_running and not self.is_spent and self.conditions == _conditions()
+
+    def watch_for_reloads(self, modules: list[str]) -> None:
+        """It is not to import these ahead, but it is out of date once one of them is reloaded."""
+        self.specs = {name: _spec_of(name) for name in modules} | self.specs
 
     def has(self, modules: list[str]) -> bool:
         return self.specs.keys() >= set(modules)

@@ -107,15 +107,22 @@ class ImportsCompared(Message):
 class Reset(Message):
     """A spare's worker has ended, and it is ready for another."""
 
-    imported: list[str]  # Installed modules that the worker needed, and the spare lacked.
+    tasks_libraries: list[str]  # The files of the libraries that only workers' own code imported.
 
 
 class Retiring(Message):
     """A spare's worker has ended, and so will the process."""
 
-    imported: list[str]
     reason: str
+    fix: str
     exit_code: int
+
+
+class Imported(Message):
+    """A worker has had to import an installed module for itself."""
+
+    name: str
+    is_lazy: bool  # Whether a library asked for it, and not the user's code.
 
 
 class Ready(Message):

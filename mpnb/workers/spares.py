@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import os
 import signal
 import threading
 import time
@@ -11,11 +12,12 @@ from collections.abc import Callable, Iterable, Sequence
 
 from mpnb.base import threads
 from mpnb.base.log import logger
+from mpnb.state import imports
 from mpnb.state.containers import packed
 from mpnb.state.modules import comparison, outlines
 from mpnb.system import HUNG_UP, Channel, Child, Flag, Handle, as_descriptor, read_available
 from mpnb.system.janitor import janitor
-from mpnb.workers import messaging
+from mpnb.workers import messaging, slow_starts
 from mpnb.workers.interpreters import Started, WarmProcess, pipes, starting
 from mpnb.workers.messages import (
     BecomeSpare,
@@ -120,12 +122,16 @@ class _HeldChannel(Channel):
 class Spare(WarmProcess):
     role = "spare"
 
-    def __init__(self, device: str | None, on_end: Callable[[Spare, list[str]], bool]) -> None:
-        """`on_end` hears of each life's end, with what it imported, and says whether to stay."""
+    def __init__(self, device: str | None, on_end: Callable[[Spare], bool]) -> None:
+        """`on_end` hears of each life's end, and says whether to stay."""
         super().__init__(device, BecomeSpare())
         self.changed = threading.Condition()
         self.life: Life | None = None
         self.lives = 0
+        self.initializers: tuple[object, ...] | None = None  # Once set, it serves only these.
+        self.obstacle: slow_starts.Cause | None = None  # Why it could not be used again.
+        self._tasks_libraries: dict[str, object] = {}  # The version of each one's file.
+        self._variables: dict[str, str] = {}  # As its last worker was given them.
         self._on_end = on_end
         self._requests: collections.deque[Preload | CompareImports] = collections.deque()
         self._is_importing = self._has_checkpoint = self._wants_checkpoint = False
@@ -134,6 +140,14 @@ class Spare(WarmProcess):
     @property
     def is_ready(self) -> bool:
         return not self._is_importing or self.is_spent
+
+    def is_usable(self) -> bool:
+        """A library that a task imported would now be imported afresh, and perhaps differently."""
+        files = self._tasks_libraries
+        if files and self._variables != os.environ:
+            return False
+        is_current = all(imports.file_version(file) == version for file, version in files.items())
+        return is_current and super().is_usable()
 
     def preload(self, modules: list[str], *, checkpoint: bool) -> None:
         with self.changed:
@@ -158,7 +172,8 @@ class Spare(WarmProcess):
         with self.changed:
             return self.changed.wait_for(lambda: self.is_ready, timeout)
 
-    def lend(self, *, is_last: bool) -> Started:
+    def lend(self, initializers: tuple[object, ...], *, is_last: bool) -> Started:
+        self.initializers, self._variables = initializers or self.initializers, dict(os.environ)
         with starting:
             ours, theirs = Channel.pair()
             readers, writers = pipes(2)
@@ -178,7 +193,7 @@ class Spare(WarmProcess):
             if not life.begin or self.life is not life:
                 return
             self.life = None
-        self._end(life, [], -signal.SIGTERM)
+        self._end(life, -signal.SIGTERM)
 
     def _advance(self) -> None:
         """One request at a time, so that the channel is never full."""
@@ -219,21 +234,24 @@ class Spare(WarmProcess):
                     self._is_importing = False
                     self._advance()
                     self.changed.notify_all()
-            case Reset(imported):
+            case Reset(files):
+                for file in set(files) - self._tasks_libraries.keys():
+                    self._tasks_libraries[file] = imports.file_version(file)
+                    self.initializers = self.initializers or ()  # One may set what it reads.
                 with self.changed:
                     life, self.life = self.life, None
                 assert life
                 self._containers = packed.tokens_for_workers()
-                self._end(life, imported, 0)
-            case Retiring(imported, reason, _):
+                self._end(life, 0)
+            case Retiring(reason, fix, _):
                 logger.debug("The worker with pid %d is not used again: %s.", self.pid, reason)
-                self.is_spent = True
-                self._on_end(self, imported)
+                self.is_spent, self.obstacle = True, slow_starts.not_used_again(reason, fix)
+                self._on_end(self)
 
-    def _end(self, life: Life, imported: list[str], exit_code: int) -> None:
+    def _end(self, life: Life, exit_code: int) -> None:
         """It is on offer again before anyone can see that its worker has ended."""
         life.let_go()
-        if self.is_spent or not self._on_end(self, imported):
+        if self.is_spent or not self._on_end(self):
             self.dismiss()
         life.finish(exit_code)
 
@@ -249,6 +267,9 @@ class Spare(WarmProcess):
             self.is_spent, life, self.life = True, self.life, None
             self.started.channel.close()
             self.changed.notify_all()
+        if life and not (life.is_last or self.obstacle):
+            self.obstacle = slow_starts.not_used_again("it crashed, or was ended while it was busy")
+            self._on_end(self)
         if life:
             life.finish(exit_code)
         for handle in self.started.output:

@@ -10,6 +10,7 @@ import importlib
 import os
 import signal
 import sys
+import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -26,7 +27,7 @@ from mpnb.state.payloads import call_roots, transfer_error
 from mpnb.state.pickled_globals import Binding, GlobalsSnapshot
 from mpnb.system import Channel, Child, Handle
 from mpnb.system.janitor import janitor
-from mpnb.workers import bootstrap, environment, messaging, slot
+from mpnb.workers import bootstrap, environment, messaging, slot, slow_starts
 from mpnb.workers.group import Group
 from mpnb.workers.interpreters import Started, pipes, start_cold, starting
 from mpnb.workers.messages import StartupData
@@ -39,6 +40,7 @@ if TYPE_CHECKING:
     from multiprocessing.process import BaseProcess
 
 METHODS = ("spawn", "forkserver", "fork")
+_REUSED = "pool", "executor", "loader"  # The kinds of worker whose processes may serve again.
 
 # They ship code themselves.
 LEFT_ALONE = ("loky", "joblib.externals.loky", "distributed", "ray")
@@ -89,6 +91,12 @@ def popen(method: str, stock: Stock, process: Any) -> Any:
         # Its socket then goes in a folder that we know of, and can have removed.
         process._config["tempdir"] = sys.modules[f"{package_of(process)}.util"].get_temp_dir()
     group = Group("helper" if is_manager else "process", 1, method)
+    if is_manager:
+        registry, *_, initializer, _ = process._args
+        group.note_initializers(initializer)
+        served = [target.__self__, initializer, *(entry[0] for entry in registry.values())]
+        group.is_manager = True
+        group.needs_libraries = any(map(ownership.is_users_code, served))
     with starting_soon(group, 1):
         return Popen(process, group)
 
@@ -189,6 +197,9 @@ class Popen:
     ) -> None:
         __tracebackhide__ = True
         vars(process).pop("_Popen", None)
+        # An executor starts its workers as they are needed, and a pool replaces those that end.
+        is_first = group.kind != "executor" and group.started < group.size
+        began = group.made_at if is_first else time.monotonic()
         self.method, package = group.method, package_of(process)
         preparation = {} if group.forked else _preparation(package, process)
         snapshot, key = _snapshot_for(process, group)
@@ -202,14 +213,14 @@ class Popen:
             task = name_of(target_of(process))
         device = environment.device_of(worker_environment, group)
         # People end these in order to get memory back.
-        is_last = frees_memory or group.kind not in ("pool", "executor", "loader")
-        worker, script = None, scripts.running()
+        is_last = frees_memory or not (group.kind in _REUSED or group.is_manager)
+        worker, cause, script = None, None, scripts.running()
         try:
             with uninterrupted():
                 if group.forked:
                     started = _fork(process)
                 else:
-                    started = _start_interpreter(group, package, device, is_last=is_last)
+                    started, cause = _start_interpreter(group, package, device, is_last=is_last)
                 with starting:
                     state, slot_handle = slot.create()
                     work, their_work = Channel.pair() if with_channel else (None, None)
@@ -226,6 +237,10 @@ class Popen:
                 ]  # fmt: skip
                 del slot_handle, their_work, trackers, contents
                 worker.reach = reach
+                if keep_warm and not (group.forked or host.in_worker):
+                    worker.on_ready = functools.partial(
+                        slow_starts.note, began, cause, group.origin
+                    )
                 worker.attend(startup, snapshot)
                 if then:
                     then(worker, work)
@@ -271,14 +286,17 @@ class Popen:
 keep_warm: list[bool] = []  # The extension fills this: a script or a worker keeps no template.
 
 
-def _start_interpreter(group: Group, package: str, device: str | None, *, is_last: bool) -> Started:
+def _start_interpreter(
+    group: Group, package: str, device: str | None, *, is_last: bool
+) -> tuple[Started, slow_starts.Cause | None]:
+    """Also returns what to blame, should this worker be slow to start."""
     if group.method == "forkserver" and (server := sys.modules.get(f"{package}.forkserver")):
         warm.extra_modules = [
             name for name in server._forkserver._preload_modules if name != "__main__"
         ]
     is_warm = keep_warm and not host.in_worker
-    started = warm.take(group.size, device, is_last=is_last) if is_warm else None
-    return started or start_cold(own_output=not host.in_worker)
+    started, cause = warm.take(group, device, is_last=is_last) if is_warm else (None, None)
+    return started or start_cold(own_output=not host.in_worker), cause
 
 
 def _clean_up_after(package: str) -> None:

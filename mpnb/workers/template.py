@@ -21,7 +21,7 @@ from typing import Any
 from mpnb.base import log
 from mpnb.state import imports, settings, surroundings
 from mpnb.state.containers.unpacked import KeepContainers
-from mpnb.state.modules import outlines
+from mpnb.state.modules import import_hook, outlines
 from mpnb.system import UNKNOWN_EXIT, Channel, Child, Handle, wait_readable
 from mpnb.system.quick_imports import quick_imports
 from mpnb.workers import environment, messaging
@@ -50,7 +50,7 @@ def _preload(request: Preload) -> str | None:
     surroundings.of_parent = request.surroundings
     with contextlib.suppress(OSError):
         os.chdir(request.folder)
-    with quick_imports(request.bundle), uncollected():
+    with quick_imports(request.bundle), uncollected(), import_hook.importing_all(modules):
         for name in modules:
             if name not in sys.modules:
                 with _silenced():

@@ -9,19 +9,25 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from mpnb.base import log, threads
 from mpnb.base.log import logger
 from mpnb.base.options import options
+from mpnb.namespace import ownership
 from mpnb.serialize import blocks
+from mpnb.serialize.pickler import PACKAGES
 from mpnb.state import imports
 from mpnb.state.modules import exclusions
 from mpnb.system import machine
+from mpnb.workers import slow_starts
+from mpnb.workers.group import Group
 from mpnb.workers.interpreters import Forking, Started, Template, WarmProcess
+from mpnb.workers.messages import Imported
 from mpnb.workers.slot import STARTING
+from mpnb.workers.slow_starts import Cause
 from mpnb.workers.spares import Spare
-from mpnb.workers.worker import living
+from mpnb.workers.worker import living, on_import
 
 IDLE_SECONDS = 600.0
 _REPLACE_AFTER = 0.3  # So that new spares do not compete with workers that are just starting.
@@ -51,9 +57,11 @@ class WarmStart:
         self._also_needed: dict[str, None] = {}
         self._thread: threads.Thread | None = None
         self._group_sizes = collections.deque([2], maxlen=16)
+        self._new_group_sizes = collections.deque([0], maxlen=16)  # Those that need new processes.
         self._lent: dict[Spare, float] = {}  # Those that may come back, and since when.
         self._expects_more = False  # The notebook is in the midst of its imports.
-        self._come_back = True  # As the last one did.
+        self._obstacle: Cause | None = None  # Why the last spare did not come back.
+        self._was_settled = False  # When the latest workers were asked for.
         self._ahead: collections.deque[Forking] = collections.deque()
         self._used = time.monotonic()
         self.settled = threading.Event()
@@ -119,27 +127,40 @@ class WarmStart:
     def _write_off_overdue(self) -> None:
         now = time.monotonic()
         for spare, since in list(self._lent.items()):
-            if spare.is_spent or now - since > _DUE_BACK:
+            if not spare.is_ready:  # Its worker has yet to begin.
+                self._lent[spare] = now
+            elif spare.is_spent or now - since > _DUE_BACK:
                 del self._lent[spare]
                 self._due = self._due or now
 
-    def _devices_wanted(self) -> list[str | None]:
-        """One entry for each process that should be ready."""
+    @staticmethod
+    def _devices_for(group_sizes: Iterable[int]) -> list[str | None]:
+        """One entry for each process that should be ready, after groups of these sizes."""
         if mode() != "spare":
             return [None] * (mode() == "template")
         devices: Sequence[str | None] = options.worker_devices or [None]
-        count = min(max(*self._group_sizes, 2, len(devices)), max(8, machine.cores()))
+        count = min(max(*group_sizes, 2, len(devices)), max(8, machine.cores()))
         return list(itertools.islice(itertools.cycle(devices), count))
 
-    def _top_up(self, wanted: list[str]) -> None:
-        role, devices = mode(), self._devices_wanted()
-        for ready in self.ready:
-            if ready.role != role or ready.device not in devices or not ready.is_usable():
-                self._dismiss(ready)
+    def _lacking(self, devices: list[str | None]) -> list[str | None]:
+        """The device of each process that must be added."""
         with self._changed:
-            present = [*self.ready, *(self._lent if self._come_back else ())]
-        had = collections.Counter(process.device for process in present)
-        lacking = list((collections.Counter(devices) - had).elements())
+            expected_back = () if self._obstacle else self._lent
+            present = [process for process in (*self.ready, *expected_back) if not process.is_bare]
+        lacking = collections.Counter(devices) - collections.Counter(p.device for p in present)
+        if any(self._new_group_sizes):
+            unused = (p.device for p in self.ready if not (isinstance(p, Spare) and p.lives))
+            wanted = self._devices_for(self._new_group_sizes)
+            lacking |= collections.Counter(wanted) - collections.Counter(unused)
+        return list(lacking.elements())
+
+    def _top_up(self, wanted: list[str]) -> None:
+        role, devices = mode(), self._devices_for(self._group_sizes)
+        for ready in self.ready:
+            is_placed = ready.is_bare or ready.device in devices
+            if ready.role != role or not is_placed or not ready.is_usable():
+                self._dismiss(ready)
+        lacking = self._lacking(devices)
         if sys.platform != "win32":
             from multiprocessing import resource_tracker
 
@@ -173,7 +194,7 @@ class WarmStart:
     def _fill_one_by_one(self, lacking: list[str | None], modules: list[str]) -> None:
         """When memory is short. What one spare's imports cost shows whether the next would fit."""
         cost = nothing = machine.Footprint()
-        for ready in self.ready:
+        for ready in [process for process in self.ready if not process.is_bare]:
             if ready.has(modules) or machine.has_room_for(cost):
                 self._preload([ready], modules)
                 cost = max(cost, machine.footprint(ready.pid))
@@ -191,6 +212,7 @@ class WarmStart:
 
     def _preload(self, some: list[WarmProcess], modules: list[str]) -> None:
         """They import side by side, and this waits for them all."""
+        some = [process for process in some if not process.is_bare]
         for process in some:
             if isinstance(process, Template):
                 self._preload_template(process, modules)
@@ -265,7 +287,8 @@ class WarmStart:
     @contextlib.contextmanager
     def forking_ahead(self, count: int, compare_modules: Callable[[], object]) -> Iterator[None]:
         """The template forks, or ends its imports, while the kernel is comparing and packing."""
-        if mode() == "template" and not self.settled.is_set():
+        self._was_settled = self.settled.is_set()
+        if mode() == "template" and not self._was_settled:
             if self.is_on and (self._due or 0) <= time.monotonic():
                 compare_modules()
             self._await_template()
@@ -293,47 +316,89 @@ class WarmStart:
 
     # From spares.
 
-    def _take_spare(self, device: str | None, *, is_last: bool) -> Started | None:
+    def _choose_spare(self, group: Group, device: str | None, *, is_last: bool) -> Spare | None:
         """One that is still importing will be done sooner than a new one."""
-        fit = [s for s in self.ready if isinstance(s, Spare) and s.device == device]
-        fit.sort(key=lambda spare: (not spare.is_ready, bool(spare.lives) == is_last))
-        spare = next((each for each in fit if each.is_usable() and self._remove(each)), None)
+        initializers, is_bare = group.initializers, not (group.needs_libraries or is_last)
+        fit = [
+            spare
+            for spare in self.ready
+            if isinstance(spare, Spare) and (spare.device, spare.is_bare) == (device, is_bare)
+            if spare.initializers in (None, initializers) and not (is_last and spare.lives)
+        ]
+        fit.sort(
+            key=lambda spare: (not spare.is_ready, spare.initializers is None, not spare.lives)
+        )
+        return next((spare for spare in fit if spare.is_usable() and self._remove(spare)), None)
+
+    def _take_spare(
+        self, group: Group, device: str | None, *, is_last: bool
+    ) -> tuple[Started | None, Cause | None]:
+        spare = self._choose_spare(group, device, is_last=is_last)
+        if spare and spare.is_ready:
+            cause: Cause | None = slow_starts.OWN_MODULES_AND_DATA
+        elif is_last:
+            cause = slow_starts.ALWAYS_NEW if options.reuse_workers else slow_starts.REUSE_IS_OFF
+        else:
+            cause = self._obstacle
         if spare is None and not is_last and isinstance(made := self._make(device), Spare):
-            spare = made
+            spare, made.is_bare = made, not group.needs_libraries
         if spare is None:
-            return None
+            return None, cause
         if not is_last:
-            spare.preload(self._modules(), checkpoint=True)
+            modules = self._modules()
+            if spare.is_bare:
+                spare.watch_for_reloads([name for name in modules if not _is_basic(name)])
+            spare.preload(modules, checkpoint=True)
             with self._changed:
                 self._lent[spare] = time.monotonic()
-        return spare.lend(is_last=is_last)
+        return spare.lend(group.initializers, is_last=is_last), cause
 
-    def _take_back(self, spare: Spare, imported: list[str]) -> bool:
+    def _take_back(self, spare: Spare) -> bool:
         """Its worker has ended. Returns whether it is kept."""
-        needed = [name for name in imported if _may_import_ahead(name, spare)]
         with self._changed:
             self._lent.pop(spare, None)
-            self._also_needed |= dict.fromkeys(needed)
-            self._come_back = not spare.is_spent
-            # One set may be out for long, while another comes and goes.
-            is_wanted = len(self.ready) < 2 * len(self._devices_wanted()) and mode() == "spare"
-            is_wanted &= self.is_on and options.reuse_workers
-            if is_wanted and not spare.is_spent and machine.has_room_for(machine.Footprint()):
-                self.ready = [*self.ready, spare]
-                return True
-            if self.is_on:
-                self._wanted = [*(self._wanted or ()), *needed]
-                self._due = time.monotonic()
-                self.settled.clear()
-                self._changed.notify()
-            return False
+            self._obstacle = self._obstacle if spare.is_bare else spare.obstacle
+            is_wanted = self.is_on and options.reuse_workers and mode() == "spare"
+            if not is_wanted or spare.is_spent or not machine.has_room_for(machine.Footprint()):
+                if self.is_on:
+                    self._due = time.monotonic()
+                    self.settled.clear()
+                    self._changed.notify()
+                return False
+            self.ready = [*self.ready, spare]
+            # One set may be out for long, while another comes and goes. Beyond that the oldest go.
+            used = [s for s in self.ready if isinstance(s, Spare) and s.lives and not s.is_bare]
+            surplus = used[: -2 * len(self._devices_for(self._group_sizes))]
+        for oldest in surplus:
+            self._obstacle = slow_starts.not_used_again("too many sets of workers take turns")
+            self._dismiss(oldest)
+        return True
 
-    def take(self, group_size: int, device: str | None, *, is_last: bool) -> Started | None:
-        """With `is_last`, the process ends with this worker."""
-        self._group_sizes.append(group_size)
+    def take(
+        self, group: Group, device: str | None, *, is_last: bool
+    ) -> tuple[Started | None, Cause | None]:
+        """A process for a worker, if there is one, and what to blame if it is slow to start.
+
+        With `is_last`, the process must be a new one, and ends with this worker.
+        """
+        is_last = is_last or not options.reuse_workers
+        self._group_sizes.append(group.size)
+        self._new_group_sizes.append(group.size * is_last)
         if mode() == "spare":
-            return self._take_spare(device, is_last=is_last or not options.reuse_workers)
-        return self._take_fork()
+            return self._take_spare(group, device, is_last=is_last)
+        if mode() is None:
+            return None, slow_starts.WARM_START_IS_OFF
+        was_ready, started = self._was_settled, self._take_fork()
+        if self._unsafe:
+            return started, slow_starts.not_in_template(min(self._unsafe))
+        return started, slow_starts.OWN_MODULES_AND_DATA if started and was_ready else None
+
+    def note_import(self, imported: Imported) -> None:
+        """What one worker had to import, later ones have from the start."""
+        if imported.name not in self._also_needed and _may_import_ahead(imported):
+            self._also_needed[imported.name] = None
+            if self.is_on:
+                self.prepare(_REPLACE_AFTER)
 
     def after_start(self) -> None:
         self.prepare(_REPLACE_AFTER)
@@ -352,15 +417,21 @@ class WarmStart:
         blocks.forget_written()
 
 
-def _may_import_ahead(name: str, spare: Spare) -> bool:
-    """Not a library that only a task imports: the task may first set variables that it reads."""
+def _is_basic(name: str) -> bool:
     package = exclusions.package_of(name)
-    if package in exclusions.KERNEL_PACKAGES - {"mpnb"}:
+    return package in (*PACKAGES, "mpnb", "cloudpickle") and not name.startswith("mpnb.pytorch")
+
+
+def _may_import_ahead(imported: Imported) -> bool:
+    """Not what only a task imports: it may first set variables, and other tasks do without it."""
+    package = exclusions.package_of(imported.name)
+    if package in exclusions.KERNEL_PACKAGES - {"mpnb"} or ownership.is_users(package):
         return False
-    is_part = package == "mpnb" or package in map(exclusions.package_of, list(spare.specs))
-    return name in sys.modules or is_part or (spare.is_spent and package in sys.stdlib_module_names)
+    is_known = package in sys.modules or package in sys.stdlib_module_names
+    return imported.name in sys.modules or (imported.is_lazy and is_known)
 
 
 warm = WarmStart()
+on_import.append(warm.note_import)
 if sys.platform != "win32":
     os.register_at_fork(after_in_child=lambda: WarmStart.__init__(warm))

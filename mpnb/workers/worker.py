@@ -29,7 +29,7 @@ from mpnb.system import HUNG_UP, UNKNOWN_EXIT, Channel, Child, Handle, nudge
 from mpnb.system.janitor import janitor
 from mpnb.workers import crash, dumps, messaging, stopping, tracebacks
 from mpnb.workers.group import Group
-from mpnb.workers.messages import Ready, StartFailed, StartupData, TargetRaised
+from mpnb.workers.messages import Imported, Ready, StartFailed, StartupData, TargetRaised
 from mpnb.workers.output import Stream, pump
 from mpnb.workers.reach import Reach
 from mpnb.workers.slot import IDLE, NO_ITEM, STARTING, Slot
@@ -37,6 +37,7 @@ from mpnb.workers.slot import IDLE, NO_ITEM, STARTING, Slot
 living: dict[int, Worker] = {}
 history: collections.deque[Worker] = collections.deque(maxlen=128)
 on_start: list[Callable[[Worker], object]] = []
+on_import: list[Callable[[Imported], object]] = []
 _ids = itertools.count(1)
 _inherited: list[Worker] = []
 
@@ -87,6 +88,7 @@ class Worker:
         self.running: Callable[[], Running | None] = _nothing
         self.can_hand_over: Callable[[], bool | None] = _nothing
         self.ended = threading.Event()
+        self.on_ready: Callable[[], object] = _nothing
         self.on_end: Callable[[], object] | None = None
         self._channel = channel
         self._lent: GlobalsSnapshot | None = None
@@ -153,6 +155,10 @@ class Worker:
                 self._is_ready = True
                 self._end_loan()
                 self.group.note_ready()
+                self.on_ready()
+            case Imported():
+                for listener in on_import:
+                    listener(message)
             case TargetRaised(traceback):
                 self.report, self.has_raised = traceback, True
                 cause = f"raised {crash.last_error(traceback)}"
@@ -320,7 +326,7 @@ class Worker:
 
     def _let_go(self, exit_code: int) -> None:
         self.ending = self._ending(exit_code)
-        self.running = self.can_hand_over = _nothing
+        self.running = self.can_hand_over = self.on_ready = _nothing
         logger.debug("%s (pid %d) ended with code %d.", self.name, self.pid, exit_code)
         self.exit_code, self.ended_in = exit_code, host.origin
         dumps.remove(self.dump_path)

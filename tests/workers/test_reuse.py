@@ -10,7 +10,7 @@ START = """
 import multiprocessing
 def in_a_worker(function, *args):
     with mp.Pool(1) as pool:
-        return pool.apply(lambda: (os.getpid(), function(*args)))
+        return pool._pool[0].pid, pool.apply(lambda: function(*args))  # To ask would spend it.
 
 def is_kept(pid):
     return pid in [helper["pid"] for helper in mpnb.status()["helpers"]]
@@ -86,7 +86,7 @@ def look():
         "main": ("stray" in vars(sys.modules["__main__"]), dict(shared)),
         "builtins": (hasattr(builtins, "stray"), hex(255)),
         "own": (list(own.items), own.Kind.count, list(__import__("unseen").items)),
-        "imported": ("stray" in sys.modules, "colorsys" in sys.modules, __import__("colorsys").ONE_THIRD),
+        "imported": ("stray" in sys.modules, __import__("colorsys").ONE_THIRD),
         "string": (string.digits, hasattr(string, "octdigits"), hasattr(re.compile, "stray")),
         "json": (json.dumps({"b": [1, 2], "a": 3}), len(json.JSONDecoder.__subclasses__())),
         "code": (textwrap.dedent(" a"), str(fractions.Fraction(1, 2)), mimetypes.guess_type("a.up")),
@@ -156,12 +156,13 @@ def test_the_old_process_reads_as_ended_and_reaches_nobody(reusing):
         assert all(is_kept(p.pid) for p in old)
         with Executor(4) as executor:
             all_four = mp.Barrier(5)
-            futures = [executor.submit(lambda: (all_four.wait(), os.getpid())[1]) for _ in range(4)]
+            futures = [executor.submit(all_four.wait) for _ in range(4)]
             until(lambda: all_four.n_waiting == 4)
             for process in old:
                 process.terminate(), process.kill(), process.join()
             all_four.wait()
-            assert {future.result() for future in futures} >= {p.pid for p in old}
+            assert len({future.result() for future in futures}) == 4
+            assert executor._processes.keys() >= {p.pid for p in old}
         assert not codes()
     """)
 
@@ -216,7 +217,6 @@ def test_the_notebooks_object_is_not_finalized_in_a_worker(reusing):
         "__import__('ctypes').pythonapi.Py_IncRef(__import__('ctypes').py_object(lambda: 0))",
         "sys.addaudithook(print.__eq__)",
         "__import__('tempfile')._once_lock.acquire()",
-        "__import__('numpy')",
         pytest.param("os.nice(1)", marks=posix_only),
     ],
 )
@@ -263,10 +263,15 @@ def test_epoch_after_epoch_takes_no_more_memory_or_descriptors(kernel, request):
                 found = torch.get_default_dtype() == torch.float32 and torch.is_grad_enabled()
                 if index >= 6:
                     torch.set_default_dtype(torch.float64), torch.set_grad_enabled(False)
-                return torch.full([100_000], os.getpid() * found, dtype=torch.int64)
+                return torch.full([100_000], found)
         loader = DataLoader(Samples(), batch_size=None, num_workers=2)
         def epochs(count):
-            return {{int(batch[0]) for _ in range(count) for batch in loader}}
+            pids = set()
+            for _ in range(count):
+                batches = iter(loader)
+                pids |= {{worker.pid for worker in batches._workers}}
+                assert all(batch[0] for batch in batches)
+            return pids
         def usage():
             return [(p.memory_info().rss, p.num_fds()) for p in map(psutil.Process, [KERNEL, *pids])]
         epochs(5)

@@ -5,7 +5,9 @@ Identity decides, since `1 == 1.0`. No step runs Python code for each item.
 
 from __future__ import annotations
 
+import datetime
 import operator
+import pathlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import chain, compress, repeat
 from typing import Any, NamedTuple
@@ -14,6 +16,11 @@ LONG = 1000
 MUTABLE = frozenset({list, dict, set})
 CONTAINERS = MUTABLE | {tuple, frozenset}
 LEAVES = frozenset({str, int, float, bool, bytes, type(None)})
+# These never change either, but only pickle can write them.
+_VALUES = frozenset({
+    pathlib.PosixPath, pathlib.WindowsPath, pathlib.PurePosixPath, pathlib.PureWindowsPath,
+    datetime.date, datetime.timedelta,
+})  # fmt: skip
 _MAX_DEPTH = 20
 
 
@@ -56,7 +63,7 @@ class Survey(NamedTuple):
     tuples: list[dict[int, object]]  # By id, for each depth. Frozen sets are among them.
     places: dict[int, int]  # Where each mutable container is among those of the watches, by id.
     count: int  # type: ignore[assignment]
-    has_sets: bool
+    needs_pickle: bool  # marshal is the quicker, but it sorts sets, and knows few types.
     has_sets_of_text: bool  # Their order differs from one process to the next.
 
     def at_one_moment(self, read: Callable[[Any], bytes], value: object) -> bytes | None:
@@ -68,10 +75,10 @@ class Survey(NamedTuple):
 
 
 def survey(root: Any) -> Survey | None:
-    """None unless it holds only numbers, text, and containers of them with no cycle."""
+    """None unless it holds only numbers, text, paths, and containers of them with no cycle."""
     watches, tuples, places = list[Watch](), list[dict[int, object]](), dict[int, int]()
     level = {dict if isinstance(root, dict) else type(root): {id(root): root}}
-    count, has_sets, has_sets_of_text = 0, False, False
+    count, needs_pickle, has_sets_of_text = 0, False, False
     for _ in range(_MAX_DEPTH):
         below: dict[type, dict[int, Any]] = {}
         for kind, by_id in level.items():
@@ -85,18 +92,19 @@ def survey(root: Any) -> Survey | None:
             else:
                 tuples.append(by_id)
                 items = tuple(_items_of(containers))
-            count, has_sets = count + len(items), has_sets or kind is set or kind is frozenset
+            count += len(items)
             try:
                 kinds = set(map(type, items))
             except TypeError:  # A metaclass can make a class unhashable.
                 return None
-            if not kinds <= LEAVES | CONTAINERS:
+            if not kinds <= LEAVES | _VALUES | CONTAINERS:
                 return None
+            needs_pickle |= kind in (set, frozenset) or not kinds.isdisjoint(_VALUES)
             has_sets_of_text |= kind in (set, frozenset) and not kinds <= {int, bool, float}
             for inner in kinds & CONTAINERS:
                 is_inner = map(operator.is_, map(type, items), repeat(inner))
                 some = items if len(kinds) == 1 else tuple(compress(items, is_inner))
                 below.setdefault(inner, {}).update(zip(map(id, some), some, strict=True))
         if not (level := below):
-            return Survey(watches, tuples, places, count, has_sets, has_sets_of_text)
+            return Survey(watches, tuples, places, count, needs_pickle, has_sets_of_text)
     return None

@@ -39,7 +39,7 @@ class PackedContainer:
         self._watches, self.places = survey.watches, survey.places
         count = len(survey.places) + sum(map(len, survey.tuples))
         footprint = len(data) + survey.count * _BYTES_OF_ITEM + count * _BYTES_OF_CONTAINER
-        self.label = Label(os.urandom(8).hex(), survey.has_sets, footprint)
+        self.label = Label(os.urandom(8).hex(), survey.needs_pickle, footprint)
         self.is_nested = len(self.places) > (id(root) in self.places)
         self.data: Stored | bytes = data
         if len(data) >= LARGE:
@@ -81,8 +81,9 @@ _memory_limit = functools.cache(machine.memory_limit)
 
 
 def _pack(root: Any, survey: Survey) -> PackedContainer | None:
-    # marshal is the quicker, but it sorts sets, which can change the order of a worker's loop.
-    dumps: Any = functools.partial(pickle.dumps, protocol=5) if survey.has_sets else marshal.dumps
+    dumps: Any = (
+        functools.partial(pickle.dumps, protocol=5) if survey.needs_pickle else marshal.dumps
+    )
     value = root, [watch.containers for watch in survey.watches]
     if type(root) in DICT_LIKE:
         items = survey.watches[0].items

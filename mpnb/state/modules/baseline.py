@@ -19,12 +19,11 @@ from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 from mpnb.state.modules import changes, exclusions, facets, native_state
-from mpnb.state.modules.batches import Batch, batches_of
+from mpnb.state.modules.batches import Batch
 from mpnb.state.modules.changes import UNKNOWN, Change, Weak
 from mpnb.state.modules.facets import VARIABLES, Contents, Facet, module_dict
 
 LONG = 10_000  # The entries of a longer container are not looked into.
-BATCH = 512
 
 Part = tuple[int, Facet]  # An object's id, and one of its facets.
 
@@ -78,11 +77,11 @@ class Heavy(NamedTuple):
 lock = threading.RLock()
 packages: dict[str, Package] = {}
 files: list[Weak] = []  # That imports opened.
+locks: list[Any] = []  # That installed modules hold.
 placements: dict[int, tuple[Any, Any]] = {}  # Each with its holder, or a module with its name.
 _originals: dict[Facet, dict[int, Batch | Contents]] = collections.defaultdict(dict)
 makers: dict[int, tuple[str, ...]] = {}  # Other than their own modules'.
 heavy_slots: dict[int, Heavy] = {}
-_revision = [0]
 
 is_placed = placements.__contains__  # By id.
 
@@ -180,55 +179,36 @@ def differences(owner: Any, facet: Facet) -> list[Change]:
     return [] if before is None else changes.between(owner, facet, before, facet.read(owner))
 
 
-def keep(
-    package: Package, facet: Facet, owners: list[Any], contents: list[Contents], size: int = BATCH
-) -> None:
-    _revision[0] += 1
-    for batch in batches_of(facet, owners, contents, size):
+def keep(package: Package, batches: Iterable[Batch]) -> None:
+    for batch in batches:
         package.batches.append(batch)
-        _originals[facet].update(dict.fromkeys(map(id, batch.owners), batch))
+        _originals[batch.facet].update(dict.fromkeys(map(id, batch.owners), batch))
 
 
 def keep_single(package: Package, owner: Any, facet: Facet, contents: Contents) -> None:
-    _revision[0] += 1
     package.singles[id(owner), facet], _originals[facet][id(owner)] = owner, contents
 
 
 def _split(package: Package, batch: Batch, *, gone: Iterable[int] = ()) -> None:
     """Take out of a batch the objects that have changed, and those that are `gone`."""
-    facet, owners, contents = batch.facet, [], []
-    for owner, before in batch.items():
-        if id(owner) in gone or _originals[facet].get(id(owner)) is not batch:
-            continue
-        if _holds(facet.read(owner), before):
-            owners.append(owner)
-            contents.append(before)
-        else:
-            keep_single(package, owner, facet, before)
-    # If none differs, one is written to in some other way, and smaller batches close in on it.
-    if len(owners) == len(batch.owners) == 1:
-        keep_single(package, owners[0], facet, contents[0])
-    else:
-        size = len(owners) // 4 + 1 if len(owners) == len(batch.owners) else BATCH
-        keep(package, facet, owners, contents, size)
+    table = _originals[batch.facet]
+    rest, changed = batch.split(lambda o: id(o) not in gone and table.get(id(o)) is batch)
+    keep(package, rest)
+    for owner, before in changed:
+        keep_single(package, owner, batch.facet, before)
     package.batches.remove(batch)
 
 
-def _holds(now: Any, before: Any) -> bool:
-    if len(now) != len(before) or not all(map(changes.same, before, now)):
-        return False
-    return type(now) is list or all(map(changes.same, before.values(), now.values()))
-
-
 def poll(package: Package) -> list[tuple[Any, Facet]]:
-    """Its objects that may have changed. Call with `lock` held."""
+    """Compare a package with its baseline, and return `touched`. Call with `lock` held."""
     for batch in [batch for batch in package.batches if not batch.is_unchanged()]:
         _split(package, batch)
+    return touched(package)
+
+
+def touched(package: Package) -> list[tuple[Any, Facet]]:
+    """The objects that may have changed, as of the package's last poll."""
     return [(owner, facet) for (_, facet), owner in list(package.singles.items())]
-
-
-def is_untouched(package: Package) -> bool:
-    return not package.singles and all(map(Batch.is_unchanged, package.batches))
 
 
 def changes_in(package: Package) -> list[Change]:
@@ -253,7 +233,6 @@ def revise(package: Package, owner: Any, facet: Facet, contents: Contents) -> No
 
 def _forget(package: Package, values: list[Any]) -> dict[int, Any]:
     """These objects, and all that is placed under them, are not what a fresh import makes."""
-    _revision[0] += 1
     gone = {id(value): value for value in values}
     for owner in values:
         for facet in watched_facets(owner):
@@ -302,6 +281,17 @@ def correct(owner: Any, facet: Facet, slots: dict[Any, Any]) -> dict[int, Any]:
     return _forget(package, [v for v in displaced if holder_of(v) is owner and id(v) not in kept])
 
 
+def take_back(effects: list[Change]) -> None:
+    """Undo `walk.absorb`: what an import did to this object counts as a change again."""
+    owner, facet = effects[0].owner, effects[0].facet
+    package, before = package_holding(owner), original(owner, facet)
+    if package and before is not None:
+        after = changes.applied(before, changes.reversed_(effects))
+        revise(package, owner, facet, after)
+        added = (value for effect in effects for value in changes.new_values(effect))
+        _forget(package, [v for v in added if holder_of(v) is owner and made_by_imports(v)])
+
+
 def holders_of(
     objects: dict[int, Any], among: Iterable[Package]
 ) -> Iterator[tuple[Any, list[str]]]:
@@ -324,6 +314,16 @@ def remove(package: Package, names: set[str]) -> None:
     stale = {key: value for key, value in gone.items() if not issubclass(type(value), ModuleType)}
     for module, held in holders_of(stale, own_packages()):
         correct(module, VARIABLES, dict.fromkeys(held, UNKNOWN))
+
+
+def remove_own_packages() -> None:
+    """Forget the user's modules, which are to be imported afresh."""
+    for package in own_packages():
+        _forget(package, [module for module, _ in package.modules.values()])
+        del packages[package.name]
+    for package in packages.values():
+        package.effects.clear()
+    files[:] = [file for file in files if is_placed(id(file()))]
 
 
 def _is_still_held(heavy: Heavy) -> bool:
@@ -354,16 +354,6 @@ def per_thread_parts() -> list[tuple[Any, Facet]]:
     """The watched objects that read differently in each thread."""
     some = facets.THREAD_LOCAL, facets.CONTEXT_VALUE
     return [(placed(key), facet) for facet in some for key in list(_originals[facet])]
-
-
-def revision() -> int:
-    """Goes up when the `tables` change."""
-    return _revision[0]
-
-
-def tables() -> list[dict[int, Any]]:
-    """Its largest dicts. Their entries are replaced, and never changed."""
-    return [placements, *_originals.values()]
 
 
 if sys.platform != "win32":

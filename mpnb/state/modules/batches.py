@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import gc
 import operator
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import chain, repeat
 from typing import Any
 
 from mpnb.state.modules import changes, facets
 from mpnb.state.modules.facets import Contents, Facet
 
+SIZE = 512  # Objects.
 _FUNCTION_PARTS = operator.attrgetter(*facets.FUNCTION_PARTS)
 
 
@@ -62,6 +63,25 @@ class Batch:
             yield owner, self._between(start, start + length)
             start += length
 
+    def split(self, is_wanted: Callable[[Any], bool]) -> tuple[list[Batch], list[tuple[Any, Any]]]:
+        """Sort the wanted owners into new batches of the unchanged, and the changed with what
+        each held."""
+        owners, contents, changed = [], [], []
+        for owner, before in self.items():
+            if not is_wanted(owner):
+                continue
+            if changes.are_equal(before, self.facet.read(owner)):
+                owners.append(owner)
+                contents.append(before)
+            else:
+                changed.append((owner, before))
+        if len(owners) < len(self.owners):
+            return list(batches_of(self.facet, owners, contents)), changed
+        # None differs, so one is written to in some other way. Smaller batches close in on it.
+        if len(owners) == 1:
+            return [], [(owners[0], contents[0])]
+        return list(batches_of(self.facet, owners, contents, len(owners) // 4 + 1)), []
+
     def is_unchanged(self) -> bool:
         """False may also mean that something beside this facet has changed."""
         try:
@@ -102,7 +122,9 @@ class Batch:
         return list(map(len, now)) == self._lengths and all(map(changes.same, self._values, values))
 
 
-def batches_of(facet: Facet, owners: list[Any], contents: list[Any], size: int) -> Iterator[Batch]:
+def batches_of(
+    facet: Facet, owners: list[Any], contents: list[Any], size: int = SIZE
+) -> Iterator[Batch]:
     """Where there are many, empty ones go together, since those need only be counted."""
     if len(owners) >= size:
         order = sorted(range(len(owners)), key=list(map(bool, contents)).__getitem__)

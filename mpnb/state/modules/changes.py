@@ -61,6 +61,13 @@ def _same_elements(old: Any, new: Any) -> bool:
     return len(old) == len(new) and (all(map(operator.is_, old, new)) or all(map(same, old, new)))
 
 
+def are_equal(old: Any, new: Any) -> bool:
+    """Whether two readings of a facet have the same keys and values, in the same order."""
+    if not _same_elements(old, new):
+        return False
+    return type(new) is list or _same_elements(old.values(), new.values())
+
+
 def new_values(change: Change) -> list[Any]:
     """The objects that a change has put in its owner."""
     if change.is_list:
@@ -115,6 +122,22 @@ def by_object(changes: list[Change]) -> list[list[Change]]:
     for change in changes:
         groups.setdefault((id(change.owner), change.facet), []).append(change)
     return list(groups.values())
+
+
+def reversed_(changes: list[Change]) -> list[Change]:
+    """The changes that undo these."""
+    return [c._replace(old=c.new, new=c.old, moved=False) for c in reversed(changes)]
+
+
+def put_back(owner: Any, facet: Facet, saved: Contents) -> bool:
+    """Make an object hold what it held before. Returns whether anything differed."""
+    found = between(owner, facet, facet.read(owner), saved, with_machinery=True)
+    for change in found:
+        if change.moved or change.new is ABSENT:
+            facet.drop(owner, change.key)
+        if change.new is not ABSENT:
+            facet.put(owner, change.key, change.new)
+    return bool(found)
 
 
 def applied(contents: Contents, changes: list[Change]) -> Contents:

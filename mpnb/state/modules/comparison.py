@@ -27,7 +27,7 @@ from mpnb.state.modules.exclusions import describes_process, home_of, package_of
 from mpnb.state.modules.facets import VARIABLES, Facet, module_dict
 from mpnb.state.modules.outlines import ALL, Difference, Summary, summary
 
-_unplaced: dict[int, Any] = {}  # By id: what corrections have taken from one module.
+Unplaced = dict[int, Any]  # By id: the objects that corrections have taken from their modules.
 
 
 def note_early_use() -> None:
@@ -52,7 +52,7 @@ def note_early_use() -> None:
 def note_use(package: Package) -> None:
     """A module that is in use now may have been in use before its baseline, through another."""
     if package.maybe_late:
-        changed = {baseline.module_of(owner) for owner, _ in baseline.poll(package)}
+        changed = {baseline.module_of(owner) for owner, _ in baseline.touched(package)}
         package.late |= (changed := changed & package.maybe_late)
         package.maybe_late -= changed
         package.compared -= changed
@@ -98,30 +98,34 @@ def _was_changed(package: Package, change: Change, ours: Summary, theirs: Summar
     return library_code.is_literal(_constant(theirs), module, variable or None)
 
 
-def _correct(package: Package, owner: Any, facet: Facet, slots: dict[Any, Any]) -> None:
+def _correct(
+    package: Package, owner: Any, facet: Facet, slots: dict[Any, Any], unplaced: Unplaced
+) -> None:
     package.corrections += 1
-    _unplaced.update(baseline.correct(owner, facet, slots))
+    unplaced.update(baseline.correct(owner, facet, slots))
 
 
-def _settle(package: Package, difference: Difference, *, is_late: bool) -> list[Change]:
+def _settle(
+    package: Package, difference: Difference, unplaced: Unplaced, *, is_late: bool
+) -> list[Change]:
     """Correct the baseline where the kernel's value is to follow. Returns the slots that stay."""
     key, facet, ours, theirs = difference
     owner = baseline.placed(key)
     if baseline.original(owner, facet) is None:
         return []
     if facet is native_state.BYTES or facet in native_state.of_instances(type(owner)):
-        _correct(package, owner, facet, {None: UNKNOWN})
+        _correct(package, owner, facet, {None: UNKNOWN}, unplaced)
     elif ALL not in ours and ALL not in theirs:
-        return _settle_slots(package, owner, difference, is_late=is_late)
+        return _settle_slots(package, owner, difference, unplaced, is_late=is_late)
     elif is_late and (place := baseline.place_of(owner)):
-        _correct(package, place.owner, place.facet, {place.key: UNKNOWN})
+        _correct(package, place.owner, place.facet, {place.key: UNKNOWN}, unplaced)
     elif facet is not facets.MEMBERS:
         return [Change(owner, facet, None, UNKNOWN, UNKNOWN)]
     return []
 
 
 def _settle_slots(
-    package: Package, owner: Any, difference: Difference, *, is_late: bool
+    package: Package, owner: Any, difference: Difference, unplaced: Unplaced, *, is_late: bool
 ) -> list[Change]:
     _, facet, ours, theirs = difference
     contents: Any = baseline.original(owner, facet)
@@ -154,25 +158,25 @@ def _settle_slots(
         else:
             staying.append(change)
     if corrections:
-        _correct(package, owner, facet, corrections)
+        _correct(package, owner, facet, corrections, unplaced)
     return staying
 
 
 def settle(differences: dict[str, list[Difference]]) -> None:
     """Act on what another process has found in these modules."""
     staying: dict[Package, list[Change]] = {}
+    unplaced: Unplaced = {}
     with baseline.lock:
         packages = {name: baseline.packages[package_of(name)] for name in differences}
         for name, package in packages.items():
             if package.is_own or name not in package.compared:
                 is_late = name in package.late
-                some = [c for d in differences[name] for c in _settle(package, d, is_late=is_late)]
-                staying.setdefault(package, []).extend(
-                    c for c in some if _is_worth_saying(package, c)
-                )
+                for difference in differences[name]:
+                    some = _settle(package, difference, unplaced, is_late=is_late)
+                    worth_saying = (c for c in some if _is_worth_saying(package, c))
+                    staying.setdefault(package, []).extend(worth_saying)
                 package.compared.add(name)
-        walk.rehome(_unplaced)
-        _unplaced.clear()
+        walk.rehome(unplaced)
         for name, package in packages.items():
             package.late.discard(name)
     for package, some in staying.items():

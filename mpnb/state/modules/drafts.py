@@ -93,11 +93,12 @@ class Draft:
         return units
 
     def add_changes(self, per_thread: dict[Part, Contents], sent: Iterable[Slot]) -> None:
-        """`per_thread` is read in place of the objects that differ in each thread."""
+        """Add what the package's last poll found. `per_thread` is read in place of the objects that
+        differ in each thread."""
         package = self.package
         data = list(package.data) if package.is_own or not package.is_native else []
         data += [key for key, facet, _ in sent if facet is DATA]  # It may have been changed back.
-        for owner, facet in baseline.poll(package):
+        for owner, facet in baseline.touched(package):
             part, before = (id(owner), facet), addresses.as_imported(owner, facet)
             now = per_thread[part] if part in per_thread else facet.read(owner)
             for change, cell in setups.before_setups(changes.between(owner, facet, before, now)):

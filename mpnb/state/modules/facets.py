@@ -34,6 +34,7 @@ Contents = dict[Any, Any] | list[Any]
 FUNCTION_PARTS = "__code__", "__defaults__", "__kwdefaults__"
 
 _by_name: dict[str, Facet] = {}
+_per_type: list[dict[int, Any]] = []
 class_dict, module_dict = identity.class_dict, identity.module_dict
 
 
@@ -249,7 +250,7 @@ class _Cell(Facet):
         del owner.cell_contents
 
 
-_first_tokens: dict[Any, contextvars.Token[Any]] = {}
+first_tokens: dict[Any, contextvars.Token[Any]] = {}
 
 
 class _ContextValue(Facet):
@@ -258,11 +259,11 @@ class _ContextValue(Facet):
         return {None: context[owner]} if owner in context else {}
 
     def put(self, owner: Any, key: object, value: object) -> None:
-        _first_tokens.setdefault(owner, owner.set(value))
+        first_tokens.setdefault(owner, owner.set(value))
 
     def drop(self, owner: Any, key: object) -> None:
-        if owner in _first_tokens:
-            owner.reset(_first_tokens.pop(owner))
+        if owner in first_tokens:
+            owner.reset(first_tokens.pop(owner))
         elif self.read(owner):  # Inherited by fork. Only its token could unset it.
             owner.set(contextvars.Context().run(owner.get))
 
@@ -364,6 +365,7 @@ _DISPATCHER = functools.singledispatch(len).__code__  # type: ignore[attr-define
 def per_type(work_out: Callable[..., Any]) -> Any:
     """A cache that lets classes be freed, and calls no metaclass's `__hash__`."""
     found: dict[int, tuple[Any, object]] = {}
+    _per_type.append(found)
 
     @functools.wraps(work_out)
     def cached(kind: type) -> Any:
@@ -375,6 +377,13 @@ def per_type(work_out: Callable[..., Any]) -> Any:
             return found[key][0]
 
     return cached
+
+
+def forget_types(kinds: Iterable[type]) -> None:
+    """Drop what `per_type` knows of these classes, as an answer may refer to its class."""
+    for key in map(id, kinds):
+        for found in _per_type:
+            found.pop(key, None)
 
 
 def bases_of(kind: type) -> tuple[type, ...]:

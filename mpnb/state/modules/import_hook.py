@@ -47,9 +47,11 @@ _SMALL_PACKAGE = 5000  # Objects. A larger one of the user's is imported as a li
 Scope = Callable[[Package], bool]
 
 after_import: list[Callable[[], object]] = []
+after_baseline: list[Callable[[], object]] = []  # Of new modules, before they are changed.
 before_library: list[Callable[[str], object]] = []  # As the user's code begins to import one.
 around_own_import: list[Callable[[str], AbstractContextManager[object]]] = []
-on_effect: list[Callable[[list[Change]], object]] = []
+around_stage: list[Callable[[Stage], AbstractContextManager[object]]] = []  # The innermost.
+on_effect: list[Callable[[list[Change], Stage], object]] = []
 strays: set[str] = set()  # In `sys.modules`, but not put there by an import.
 # By one clock: when each own module was imported, and the first such moment to find a slot changed.
 imported_at: dict[str, int] = {}
@@ -94,9 +96,12 @@ class Recording:
 
 
 @dataclass
-class _Stage:
+class Stage:
+    """The import of one module, with those that it imports in turn."""
+
     name: str
     is_own: bool
+    is_by_user: bool  # Whether the user's own code asks for it, and not a library's or mpnb's.
     loaded: list[str] = field(default_factory=list)
 
 
@@ -108,14 +113,17 @@ class _Import(threading.local):
     recording: Recording | None = None
     time = 0
     has_news = False
+    is_by_attribute = False  # The user's code asked a library for a name, which it imports lazily.
+    is_one_of_many = False
 
     def __init__(self) -> None:
-        self.stages: list[_Stage] = []
+        self.stages: list[Stage] = []
 
 
 class _Switch:
     is_on = False
     has_put_off = False
+    is_thorough = False
 
 
 _import, _switch = _Import(), _Switch()
@@ -126,14 +134,57 @@ def own_imports_under_way() -> list[str]:
     return [stage.name for stage in _import.stages if stage.is_own]
 
 
-def _importer(frame: FrameType | None) -> str:
-    while frame and package_of(frame.f_globals.get("__name__")) in (
-        "importlib",
-        "mpnb",
-        "contextlib",
-    ):
-        frame = frame.f_back
-    return package_of(frame.f_globals.get("__name__")) if frame else ""
+def is_in_own_import() -> bool:
+    """Whether the innermost stage in this thread is one of the user's modules."""
+    return bool(_import.stages) and _import.stages[-1].is_own
+
+
+def lasting_tables() -> list[object]:
+    """What describes the process's imports, and must outlast a reset as they do."""
+    return [_known, _import, _importing, _switch]
+
+
+def forget_removed() -> None:
+    """After modules have been taken out of `sys.modules`."""
+    _known.intersection_update(sys.modules)
+
+
+def compare_all_packages() -> None:
+    """From now on, around a library's lazy imports too. A process that is reset must not take
+    what they did to a third package for a worker's change."""
+    _switch.is_thorough = True
+
+
+def _callers() -> Iterator[tuple[FrameType, str]]:
+    """The frames that led to this import, innermost first, each with its package."""
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        package = package_of(frame.f_globals.get("__name__"))
+        if package not in ("importlib", "mpnb", "contextlib"):
+            yield frame, package
+
+
+def _importer() -> str:
+    return next((package for _, package in _callers()), "")
+
+
+def _is_users(package: str) -> bool:
+    return package == "__main__" or ownership.is_users(package)
+
+
+def _is_by_user() -> bool:
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        if (
+            frame.f_globals is not globals()
+            and package_of(frame.f_globals.get("__name__")) != "importlib"
+        ):
+            return ownership.is_users_frame(frame)
+    return False
+
+
+def _is_by_attribute() -> bool:
+    """Whether the user's code has only named an attribute, as `from library import Model` does."""
+    in_libraries = list(itertools.takewhile(lambda each: not _is_users(each[1]), _callers()))
+    return bool(in_libraries) and in_libraries[-1][0].f_code.co_name == "__getattr__"
 
 
 def _names_in_use(package: str) -> set[str]:
@@ -166,7 +217,7 @@ def collect_if_due() -> None:
         [[] for _ in range(min(gc.get_threshold()[0], 10_000) + 100)]  # Python decides.
 
 
-def _never_failing(action: Callable[[_Stage], None], stage: _Stage) -> None:
+def _never_failing(action: Callable[[Stage], None], stage: Stage) -> None:
     """An import must neither hang nor fail for mpnb's sake. What is missed is found as a stray."""
     try:
         with contextlib.ExitStack() as held:
@@ -187,18 +238,19 @@ def _never_failing(action: Callable[[_Stage], None], stage: _Stage) -> None:
         )
 
 
-def _scope_of(stage: _Stage) -> Scope:
+def _scope_of(stage: Stage) -> Scope:
     """What an import may change. To compare every package would slow the many small ones."""
     name, importer = package_of(stage.name), baseline.packages.get(_import.importer)
     if stage.is_own:
         return _is_small_and_own if own_imports_under_way() else _everything
     is_kernels = _import.importer != "__main__" and _import.importer in exclusions.KERNEL_PACKAGES
-    if not _import.stages and (is_kernels or (importer and not importer.is_own)):
+    is_lazy = importer and not (importer.is_own or _import.is_by_attribute or _switch.is_thorough)
+    if not _import.stages and (is_kernels or is_lazy):
         return lambda package: package.name in (name, _import.importer)
-    return _is_stdlib if name in sys.stdlib_module_names else _everything
+    return _is_stdlib if name in sys.stdlib_module_names or name == "mpnb" else _everything
 
 
-def _absorb(scope: Scope, stage: _Stage) -> None:
+def _absorb(scope: Scope, stage: Stage) -> None:
     assert _import.recording
     for package, some in _import.recording.take(scope):
         # Installed packages are not compared between one own module and the next.
@@ -209,35 +261,41 @@ def _absorb(scope: Scope, stage: _Stage) -> None:
                 keys = [change.key for change in some]
                 package.effects.append(Effect(maker, some[0].owner, some[0].facet, keys))
             for listener in on_effect:
-                listener(some)
+                listener(some, stage)
 
 
-def _begin(stage: _Stage) -> None:
+def _begin(stage: Stage) -> None:
     if _import.stages and _import.recording:
         _absorb(_scope_of(stage), _import.stages[-1])
     else:
         if not _is_another_importing():
             _note_strays()
-        _import.importer = _importer(sys._getframe())
-        _import.recording, _import.time = Recording(_scope_of(stage)), next(_clock)
-        for change in _import.recording.earlier if stage.is_own else ():
-            changed_since.setdefault(change.slot, _import.time)
+        _import.importer, _import.is_by_attribute = _importer(), _is_by_attribute()
+        _import.time = next(_clock)
+        if stage.is_own or not _import.is_one_of_many:
+            _import.recording = Recording(_scope_of(stage))
+            for change in _import.recording.earlier if stage.is_own else ():
+                changed_since.setdefault(change.slot, _import.time)
     if stage.is_own:
         imported_at[stage.name] = _import.time
 
 
-def _end(stage: _Stage) -> None:
+def _end(stage: Stage) -> None:
     if _import.recording:
         _absorb(_scope_of(stage), stage)
     is_alone = not (_import.stages or _is_another_importing())
     new = dict.fromkeys([*stage.loaded, *(_unknown() if is_alone else ())])
     walk.add(new)
     _known.update(name for name in new if name in sys.modules)
+    for action in after_baseline:
+        action()
     if stage.name not in sys.modules:
         return
     importer = baseline.packages.get(_import.importer)
     if importer and not (importer.is_own or _import.stages):
         importer.lazy_imports[stage.name] = _names_in_use(importer.name)
+        if _import.is_by_attribute:
+            record.note_import(stage.name)
     elif _import.stages or importer or _import.importer == "__main__":
         record.note_import(stage.name)
 
@@ -254,7 +312,7 @@ def _is_stage(spec: ModuleSpec, *, is_own: bool) -> bool:
 
 
 @contextlib.contextmanager
-def _staged(stage: _Stage) -> Iterator[None]:
+def _staged(stage: Stage) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         if not _import.stages:
             _importing.add(threading.get_ident())
@@ -270,7 +328,10 @@ def _staged(stage: _Stage) -> Iterator[None]:
         then = surroundings.current() if is_noted else None
         _import.stages.append(stage)
         try:
-            yield
+            with contextlib.ExitStack() as inner:
+                for around_it in around_stage:
+                    inner.enter_context(around_it(stage))
+                yield
         finally:
             _import.stages.pop()
             _import.has_news = True
@@ -279,6 +340,22 @@ def _staged(stage: _Stage) -> Iterator[None]:
             _never_failing(_end, stage)
             if not _import.stages:
                 _import.recording = None
+
+
+@contextlib.contextmanager
+def importing_all(names: list[str]) -> Iterator[None]:
+    """Around imports with no other code between them, so that one comparison serves for all."""
+    lacking = [name for name in names if name not in sys.modules]
+    recording = Recording() if lacking else None
+    _import.is_one_of_many = True
+    try:
+        yield
+    finally:
+        _import.is_one_of_many = False
+        if recording:
+            with baseline.lock:
+                for package, some in recording.take():
+                    walk.absorb(package, some, lacking[-1])
 
 
 def _find_and_load(stock: Stock, name: str, *rest: Any) -> Any:
@@ -297,7 +374,8 @@ def _find_and_load(stock: Stock, name: str, *rest: Any) -> Any:
 def _load_unlocked(stock: Stock, spec: ModuleSpec) -> Any:
     is_own = ownership.is_users_file(spec.name, spec.origin if spec.has_location else None)
     is_stage = _is_stage(spec, is_own=is_own)
-    with _staged(_Stage(spec.name, is_own)) if is_stage else contextlib.nullcontext():
+    stage = Stage(spec.name, is_own, _is_by_user()) if is_stage else None
+    with _staged(stage) if stage else contextlib.nullcontext():
         module = stock(spec)
         if _import.stages:
             _import.stages[-1].loaded.append(spec.name)
@@ -308,7 +386,7 @@ def _announce(name: str) -> None:
     package = package_of(name)
     if package in sys.stdlib_module_names or package in exclusions.KERNEL_PACKAGES:
         return
-    if _import.importer == "__main__" or ownership.is_users(_import.importer):
+    if _is_users(_import.importer) or _import.is_by_attribute:
         for listener in before_library:
             with log.ignoring(Exception, doing=f"announcing the import of {name}"):
                 listener(name)
@@ -379,7 +457,7 @@ def _exec(stock: Stock, spec: ModuleSpec, module: ModuleType) -> Any:
         baseline.remove(package, {name})
     _import.depth += 1
     try:
-        with _staged(_Stage(name, package.is_own, [name])):
+        with _staged(Stage(name, package.is_own, _is_by_user(), [name])):
             result = stock(spec, module)
     finally:
         _import.depth -= 1

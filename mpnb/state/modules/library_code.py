@@ -182,12 +182,13 @@ def _public_setter(function: Function, package: baseline.Package, depth: int) ->
         return None
     if _is_public(code):
         return function
-    return _setter_calling(code.co_name, package, len(package.modules), depth) if depth else None
+    state = package.version, len(package.modules)
+    return _setter_calling(code.co_name, package, state, depth) if depth else None
 
 
 @functools.lru_cache(4096)
 def _setter_calling(
-    name: str, package: baseline.Package, _modules: int, depth: int
+    name: str, package: baseline.Package, _state: object, depth: int
 ) -> Function | None:
     callers = _mentioning(name, _everywhere(package))
     return next(filter(None, (_public_setter(f, package, depth - 1) for f in callers)), None)

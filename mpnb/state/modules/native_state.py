@@ -62,6 +62,12 @@ class _Bytes(Facet):
     def read(self, owner: Any) -> dict[Any, Any]:
         return {None: _bytes_of(owner) if _is_small(owner) else None}
 
+    def put(self, owner: Any, key: object, value: Any) -> None:
+        if _is_numpy(owner):
+            owner[...] = sys.modules["numpy"].frombuffer(value, owner.dtype).reshape(owner.shape)
+        else:
+            owner[:] = array.array(owner.typecode, value) if hasattr(owner, "typecode") else value
+
 
 BYTES = _Bytes("bytes")
 
@@ -128,13 +134,19 @@ class Generator(Facet):
     """A worker is not given the kernel's state, but a stream of its own that derives from it."""
 
     def __init__(
-        self, name: str, state: Callable[[Any], object], seed: Callable[[Any, int], object]
+        self,
+        name: str,
+        get_state: Callable[[Any], Any],
+        set_state: Callable[[Any, Any], object],
+        seed: Callable[[Any, int], object],
+        summary: Callable[[Any], object] = lambda state: state,
     ) -> None:
         super().__init__(name)
-        self._state, self._seed = state, seed
+        self.get_state, self.set_state = get_state, set_state
+        self._seed, self._summary = seed, summary
 
     def read(self, owner: Any) -> dict[Any, Any]:
-        return {None: _digest(pickle.dumps(self._state(owner)))}
+        return {None: _digest(pickle.dumps(self._summary(self.get_state(owner))))}
 
     def put(self, owner: Any, key: object, value: Any) -> None:
         self._seed(owner, int.from_bytes(_digest(b"%d " % worker_number[0] + value)) >> 1)
@@ -151,17 +163,27 @@ def _seed_python(generator: Any, seed: int) -> None:
 
 
 _GENERATORS = {
-    "_random.Random": Generator("Random", lambda r: hash(_random.Random.getstate(r)), _seed_python),
+    "_random.Random": Generator(
+        "Random", _random.Random.getstate, _random.Random.setstate, _seed_python, hash
+    ),
     "numpy.random.mtrand.RandomState": Generator(
         "RandomState",
         lambda r: r.get_state(legacy=False),
+        lambda r, state: r.set_state(state),
         lambda r, seed: r.set_state(type(r)(type(r._bit_generator)(seed)).get_state(legacy=False)),
     ),
     "numpy.random._generator.Generator": Generator(
-        "Generator", lambda g: g.bit_generator.state, lambda g, s: _seed_bits(g.bit_generator, s)
+        "Generator",
+        lambda g: g.bit_generator.state,
+        lambda g, state: setattr(g.bit_generator, "state", state),
+        lambda g, seed: _seed_bits(g.bit_generator, seed),
     ),
     "torch._C.Generator": Generator(
-        "torch generator", lambda g: g.get_state().tolist(), lambda g, seed: g.manual_seed(seed)
+        "torch generator",
+        lambda g: g.get_state(),
+        lambda g, state: g.set_state(state),
+        lambda g, seed: g.manual_seed(seed),
+        lambda state: state.tolist(),
     ),
 }
 

@@ -53,6 +53,8 @@ def _is_derived(change: Change) -> bool:
         return False
     if key in _hashed_names(type(owner)):
         return True
+    if facet is facets.THREAD_LOCAL and callable(new) and key in _initialized_names(type(owner)):
+        return type(new) is type(old) and not holds_users_code(change)  # Made anew for each thread.
     is_imported = issubclass(type(new), ModuleType) or identity.is_definition(new)
     if is_imported and "lazy" in f"{exclusions.home_of(old)}.{type(old).__name__}".lower():
         return not _is_users(new)  # A proxy has given way to what it stood for.
@@ -74,12 +76,14 @@ def _is_derived(change: Change) -> bool:
     )
 
 
-@facets.per_type
-def _hashed_names(kind: type) -> frozenset[str]:
-    """The attributes in which its `__hash__` keeps its result."""
-    methods = (facets.class_dict(base).get("__hash__") for base in facets.bases_of(kind))
+def _names_assigned_by(method_name: str, kind: type) -> frozenset[str]:
+    methods = (facets.class_dict(base).get(method_name) for base in facets.bases_of(kind))
     codes = (method.__code__ for method in methods if type(method) is FunctionType)
     return frozenset().union(*(library_code.study(code).assigns for code in codes))
+
+
+_hashed_names = facets.per_type(functools.partial(_names_assigned_by, "__hash__"))
+_initialized_names = facets.per_type(functools.partial(_names_assigned_by, "__init__"))
 
 
 # What a change is.

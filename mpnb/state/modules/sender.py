@@ -89,6 +89,7 @@ class ModulesSender:
         self._sent: dict[str, _Sent] = {}
         self._notices: dict[str, Notice] = {}
         self._due: list[str] = []
+        self._polled: set[str] = set()  # Those that are due, and have only just been polled.
         self._corrections: dict[str, int] = {}  # Of each package, when it was last looked at.
         self._uncompared: set[str] = set()  # Modules, as of then.
         self._per_thread: dict[Part, Contents] = {}  # As the thread that gave the work has them.
@@ -114,14 +115,17 @@ class ModulesSender:
         imports.watch_modules()
         import_hook.catch_up()
         for package in list(baseline.packages.values()):
-            if package.data or not baseline.is_untouched(package):
-                # The fork is exact regardless. `catch_up` reports what cannot be compared.
-                with log.ignoring(Exception, doing=f"noting what fork gives of {package.name}"):
-                    self._inherit(package)
+            # The fork is exact regardless. `catch_up` reports what cannot be compared.
+            try:
+                self._inherit(package)
+            except Exception:
+                log.logger.debug("Comparing %s failed.", package.name, exc_info=True)
 
     def _inherit(self, package: Package) -> None:
-        draft = Draft(package)
         with baseline.lock:
+            if not (baseline.poll(package) or package.data):
+                return
+            draft = Draft(package)
             draft.add_changes({}, ())
         units = draft.units(draft.changes)
         self._sent[package.name] = _Sent(package.version, units)
@@ -148,6 +152,7 @@ class ModulesSender:
             packages = list(baseline.packages.values())
             self._corrections = {package.name: package.corrections for package in packages}
             self._due = [package.name for package in packages if self._may_be_behind(package)]
+            self._polled = set(self._due)
             for name in self._due:
                 comparison.note_use(baseline.packages[name])
             self._uncompared = outlines.due()
@@ -159,10 +164,10 @@ class ModulesSender:
             self._per_thread.setdefault((id(owner), facet), facet.read(owner))
 
     def _may_be_behind(self, package: Package) -> bool:
-        if package.is_own:
-            return package.name in self.reached
-        has_news = package.name in self._sent or package.effects or package.data
-        return bool(has_news) or not baseline.is_untouched(package)
+        if package.is_own and package.name not in self.reached:
+            return False
+        has_news = baseline.poll(package) or package.effects or package.data
+        return bool(has_news) or package.is_own or package.name in self._sent
 
     def reach(self, packages: Iterable[str]) -> None:
         """The work needs these, and so the other own packages that they import."""
@@ -239,6 +244,9 @@ class ModulesSender:
     def _draft(self, package: Package) -> Draft:
         draft, sent = Draft(package), self._sent.get(package.name)
         with baseline.lock:
+            if package.name not in self._polled:
+                baseline.poll(package)
+            self._polled.discard(package.name)
             self._corrections[package.name] = package.corrections
             draft.add_changes(self._per_thread, sent.units if sent else ())
             draft.add_effects()

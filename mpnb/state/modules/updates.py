@@ -395,7 +395,8 @@ def begin(*, forked: bool) -> None:
         _state.asked = set(baseline.packages)
     receiver.on_manifest[:] = [expect]
     import_hook.after_import[:] = receiver.after_unpacking[:] = [deliver]
-    import_hook.on_effect[:] = [_accept]
+    if _accept_effect not in import_hook.on_effect:
+        import_hook.on_effect.append(_accept_effect)
     if _as_in_the_kernel not in import_hook.around_own_import:
         import_hook.around_own_import.append(_as_in_the_kernel)
     imports.on_reload[:] = [_reload]
@@ -404,6 +405,16 @@ def begin(*, forked: bool) -> None:
 def note_started() -> None:
     """From now on, a slot that differs from what it was given is the worker's own change."""
     _state.has_begun = True
+
+
+def given_slots() -> set[changes.Slot]:
+    """The variables, attributes and containers that the kernel's updates have written to."""
+    return {
+        (id(given.owner), given.facet, key if given.facet.is_named else None)
+        for parts in _state.given.values()
+        for given in parts.values()
+        for key in given.slots
+    }
 
 
 def not_imported() -> set[str]:
@@ -427,6 +438,10 @@ def _accept(some: list[Change]) -> None:
     for given in _all_given():
         if given.owner is some[0].owner and given.facet is some[0].facet:
             given.expected = changes.applied(given.expected, some)
+
+
+def _accept_effect(some: list[Change], _stage: import_hook.Stage) -> None:
+    _accept(some)
 
 
 @contextlib.contextmanager

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+import _thread
 import collections
 import ctypes
 import functools
-import io
 import sys
 from collections.abc import Iterable
 from importlib.machinery import EXTENSION_SUFFIXES
@@ -15,7 +15,8 @@ from typing import Any
 from mpnb.base.collector import uncollected
 from mpnb.namespace import identity, ownership
 from mpnb.serialize import paths
-from mpnb.state.modules import baseline, changes, exclusions, facets, native_state
+from mpnb.serialize.files import FILE
+from mpnb.state.modules import baseline, batches, changes, exclusions, facets, native_state
 from mpnb.state.modules.baseline import Package, Place
 from mpnb.state.modules.changes import UNKNOWN, Change, Weak
 from mpnb.state.modules.facets import CLASS_ATTRIBUTES, VARIABLES, Contents, Facet, module_dict
@@ -35,7 +36,6 @@ _UNPLACED = frozenset(map(id, [*_CONSTANTS, ModuleType]))
 _UNPLACED_IN_A_CLASS = _UNPLACED | frozenset(map(id, _METHODS))
 _ATOMS = frozenset(map(id, paths.ATOMS))
 _SIZED_CONSTANTS = frozenset(map(id, [str, bytes, tuple, frozenset]))
-_FILE: Any = io.IOBase.__base__  # The real base class: checking against the abstract one is slow.
 
 
 def _belongs_elsewhere(definition: Any, package: Package) -> bool:
@@ -128,12 +128,13 @@ class _Walk:
         self._contents[facet].append(contents)
         # At once, since the memory that many copies have taken would stay with the process.
         if len(self._owners[facet]) == (
-            _MODULES_IN_A_BATCH if facet is VARIABLES else baseline.BATCH
+            _MODULES_IN_A_BATCH if facet is VARIABLES else batches.SIZE
         ):
             self._flush(facet)
 
     def _flush(self, facet: Facet) -> None:
-        baseline.keep(self.package, facet, self._owners.pop(facet), self._contents.pop(facet))
+        owners, contents = self._owners.pop(facet), self._contents.pop(facet)
+        baseline.keep(self.package, batches.batches_of(facet, owners, contents))
 
     def visit(self, module: str, waiting: list[Any]) -> None:
         """Keep the originals of these placed objects, and of what they hold in turn."""
@@ -197,9 +198,11 @@ class _Walk:
         return []
 
     def _note_resources(self, owner: Any, kind: type) -> None:
-        if issubclass(kind, _FILE):
+        if issubclass(kind, FILE):
             baseline.files.append(Weak(owner))
         if not self.package.is_own:
+            if kind is _thread.LockType or kind is _thread.RLock:
+                baseline.locks.append(owner)
             return
         if issubclass(kind, ModuleType):
             for name, value in list(module_dict(owner).items()):
@@ -222,7 +225,7 @@ class _Walk:
             return
         self._heavy.append(owner)
         if not facet.is_fixed:
-            baseline.keep(self.package, facet, [owner], [contents])
+            baseline.keep(self.package, [batches.Batch(facet, [owner], [contents])])
 
     def finish(self) -> None:
         for facet in list(self._owners):
@@ -330,7 +333,7 @@ def add(names: Iterable[str]) -> None:
 
 
 def absorb(package: Package, some: list[Change], maker: str) -> bool:
-    """Make what the import of `maker` did to one object a part of its baseline.original."""
+    """Make what the import of `maker` did to one object a part of its baseline."""
     owner, facet = some[0].owner, some[0].facet
     if (before := baseline.original(owner, facet)) is None:
         return False

@@ -1,0 +1,73 @@
+"""Tells the user when starting workers has cost seconds more than once, and why."""
+
+from __future__ import annotations
+
+import threading
+import time
+from typing import NamedTuple
+
+from mpnb.base import journal
+from mpnb.base.host import Origin
+
+KEEP_WORKERS = "keep the workers: use one pool for all the work, or persistent_workers=True"
+_WORTH_SAYING = 3.0  # Seconds, in all.
+
+
+class Cause(NamedTuple):
+    """Why a worker had no process that was ready for it, or was slow in spite of one."""
+
+    why: str
+    fix: str = KEEP_WORKERS
+    slow_from: float = 1.0  # Seconds.
+
+
+WARM_START_IS_OFF = Cause(
+    "Each must import your libraries, since the warm start is off.",
+    "%config Mpnb.warm_start = True",
+)
+REUSE_IS_OFF = Cause(
+    "Each must import your libraries, since workers are not used again.",
+    "%config Mpnb.reuse_workers = True",
+)
+ALWAYS_NEW = Cause(
+    "A Process, a rank or a worker under maxtasksperchild needs a new process, "
+    "which must import your libraries.",
+    "use a pool without maxtasksperchild, and keep it for all the work",
+)
+OWN_MODULES_AND_DATA = Cause(
+    "Their processes were ready, so it went on importing your own modules and on their data.",
+    f"{KEEP_WORKERS}; %mpnb why shows what is sent",
+    slow_from=2.5,
+)
+
+
+def not_used_again(reason: str, fix: str = KEEP_WORKERS) -> Cause:
+    return Cause(f"Each must import your libraries. The last was not used again, as {reason}.", fix)
+
+
+def not_in_template(library: str) -> Cause:
+    return Cause(f"Each must import {library}, which starts a thread or opens a GPU as it loads.")
+
+
+class _Total:
+    """The time for which any worker was slow to start. Starts that overlap count as one."""
+
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+        self.starts, self.seconds, self.until = 0, 0.0, 0.0
+
+
+_total = _Total()
+
+
+def note(began: float, cause: Cause | None, origin: Origin) -> None:
+    """A worker is ready. It has no `cause` if it waited for imports that are made only once."""
+    if (ended := time.monotonic()) - began < (cause.slow_from if cause else 1.0):
+        return
+    with _total.lock:
+        _total.starts += began >= _total.until
+        _total.seconds += max(0.0, ended - max(began, _total.until))
+        _total.until = max(_total.until, ended)
+    if cause and _total.starts > 1 and _total.seconds >= _WORTH_SAYING:
+        text = f"Starting workers has taken {_total.seconds:.1f} s, in {_total.starts} starts."
+        journal.finding("slow_start", f"{text} {cause.why}", cause.fix, about=cause, origin=origin)
