@@ -28,6 +28,7 @@ class Difference(NamedTuple):
 
 
 _of_imports: dict[str, Surroundings] = {}
+_set_by_libraries: dict[str, tuple[str | None, str]] = {}  # Each as it was, and as one set it.
 of_parent: dict[str, Difference] = {}  # In a worker or a warm process, by module.
 
 
@@ -42,6 +43,25 @@ def current() -> Surroundings:
 
 def note(names: Iterable[str], then: Surroundings) -> None:
     _of_imports.update(dict.fromkeys(names, then))
+
+
+def note_library_effects(before: Surroundings) -> None:
+    """A library's import has just ended, and may have set variables."""
+    for name, value in os.environ.copy().items() - before.variables.items():
+        was, had_been_set_to = _set_by_libraries.get(name, (None, object()))
+        old = before.variables.get(name)
+        _set_by_libraries[name] = was if had_been_set_to == old else old, value
+
+
+def read_at_start() -> dict[str, str]:
+    """The variables that a process must have from its start. Not as libraries' imports have set
+    them, since that process makes the same imports."""
+    found = {}
+    for name in filter(READ_AT_START.match, list(os.environ)):
+        was, set_to = _set_by_libraries.get(name, (None, None))
+        if (value := was if (now := os.environ.get(name)) == set_to else now) is not None:
+            found[name] = value
+    return found
 
 
 def _difference(then: Surroundings, now: Surroundings) -> Difference:

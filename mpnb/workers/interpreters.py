@@ -10,13 +10,13 @@ import sys
 import threading
 import warnings
 from multiprocessing import spawn
-from typing import Any, ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple
 
 from mpnb.base import log, threads
 from mpnb.base.messages import Message
 from mpnb.state import surroundings
 from mpnb.state.containers import packed
-from mpnb.state.modules import comparison, outlines
+from mpnb.state.modules import comparison, import_hook, outlines
 from mpnb.system import (
     HUNG_UP,
     Channel,
@@ -74,11 +74,9 @@ def start_cold(*, own_output: bool = True) -> Started:
     return Started(child, channel, readers)
 
 
-def _conditions() -> tuple[object, ...]:
-    variables = {
-        name: os.getenv(name) for name in filter(surroundings.READ_AT_START.match, os.environ)
-    }
-    return spawn.get_executable(), variables
+def conditions() -> object:
+    """What a new interpreter would be started with, and cannot be given later."""
+    return spawn.get_executable(), surroundings.read_at_start()
 
 
 def _bundle() -> str | None:
@@ -94,10 +92,10 @@ class WarmProcess:
 
     def __init__(self, device: str | None, become: Message) -> None:
         """A library may choose its GPU as it is imported, so a spare is made for one `device`."""
-        self.device, self.conditions = device, _conditions()
+        self.device, self.conditions = device, conditions()
         self.started = start_cold()
         self.pid = self.started.child.pid
-        self.specs: dict[str, Any] = {}
+        self.runs: dict[str, int] = {}  # Its imports, and how often the kernel had run each again.
         self.is_spent = False
         self.is_bare = False  # It is for managers, and imports only the libraries that it meets.
         self.patience = _PATIENCE
@@ -105,28 +103,32 @@ class WarmProcess:
         janitor.watch(self.pid)
         messaging.send(self.started.channel, become)
 
-    def is_usable(self) -> bool:
-        for name, spec in list(self.specs.items()):
-            now = _spec_of(name)
-            if spec and now is not spec:
+    def is_usable(self, under: object = None) -> bool:
+        """`under` these `conditions`, or else the present ones."""
+        for name, count in list(import_hook.runs_again.items()):
+            if self.runs.get(name, count) != count:
+                log.logger.debug("The %s is out of date: %s has been reloaded.", self.role, name)
                 return False
-            self.specs[name] = now  # It had none if the notebook was only beginning to import it.
+        if self.conditions != (under or conditions()):
+            log.logger.debug("The %s is out of date: its environment has changed.", self.role)
+            return False
         is_running = self.started.child.poll() is None and not machine.is_stopped(self.pid)
-        return is_running and not self.is_spent and self.conditions == _conditions()
+        return is_running and not self.is_spent
 
     def watch_for_reloads(self, modules: list[str]) -> None:
         """It is not to import these ahead, but it is out of date once one of them is reloaded."""
-        self.specs = {name: _spec_of(name) for name in modules} | self.specs
+        self.runs = {name: import_hook.runs_again[name] for name in modules} | self.runs
 
     def has(self, modules: list[str]) -> bool:
-        return self.specs.keys() >= set(modules)
+        return self.runs.keys() >= set(modules)
 
     def request_for(self, modules: list[str]) -> Preload | None:
         """For those that it has not been asked to import."""
-        new = [name for name in modules if name not in self.specs]
+        new = [name for name in modules if name not in self.runs]
         if not new:
             return None
-        self.specs |= {name: _spec_of(name) for name in new}
+        log.logger.debug("The %s with pid %d is to import %s.", self.role, self.pid, new)
+        self.runs |= {name: import_hook.runs_again[name] for name in new}
         path = [folder for folder in sys.path if isinstance(folder, str)]
         patterns = [
             part for entry in warnings.filters for part in entry if type(part) is re.Pattern
@@ -164,10 +166,6 @@ def _folder() -> str:
     with contextlib.suppress(FileNotFoundError):
         return os.getcwd()
     return os.sep
-
-
-def _spec_of(name: str) -> object:
-    return getattr(sys.modules.get(name), "__spec__", None)
 
 
 class Template(WarmProcess):

@@ -141,13 +141,13 @@ class Spare(WarmProcess):
     def is_ready(self) -> bool:
         return not self._is_importing or self.is_spent
 
-    def is_usable(self) -> bool:
+    def is_usable(self, under: object = None) -> bool:
         """A library that a task imported would now be imported afresh, and perhaps differently."""
         files = self._tasks_libraries
         if files and self._variables != os.environ:
             return False
         is_current = all(imports.file_version(file) == version for file, version in files.items())
-        return is_current and super().is_usable()
+        return is_current and super().is_usable(under)
 
     def preload(self, modules: list[str], *, checkpoint: bool) -> None:
         with self.changed:

@@ -22,7 +22,7 @@ from mpnb.state.modules import exclusions
 from mpnb.system import machine
 from mpnb.workers import slow_starts
 from mpnb.workers.group import Group
-from mpnb.workers.interpreters import Forking, Started, Template, WarmProcess
+from mpnb.workers.interpreters import Forking, Started, Template, WarmProcess, conditions
 from mpnb.workers.messages import Imported
 from mpnb.workers.slot import STARTING
 from mpnb.workers.slow_starts import Cause
@@ -60,6 +60,7 @@ class WarmStart:
         self._new_group_sizes = collections.deque([0], maxlen=16)  # Those that need new processes.
         self._lent: dict[Spare, float] = {}  # Those that may come back, and since when.
         self._expects_more = False  # The notebook is in the midst of its imports.
+        self._conditions: object = None  # From before that import, which may change them.
         self._obstacle: Cause | None = None  # Why the last spare did not come back.
         self._was_settled = False  # When the latest workers were asked for.
         self._ahead: collections.deque[Forking] = collections.deque()
@@ -82,6 +83,7 @@ class WarmStart:
         modules = self._modules() + [importing] * bool(importing)
         with self._changed:
             self._wanted, self._used = [*filter(None, modules)], time.monotonic()
+            self._conditions = conditions() if importing else None
             self._due, self._expects_more = self._used + delay, bool(importing)
             self.settled.clear()
             self._changed.notify()
@@ -158,7 +160,7 @@ class WarmStart:
         role, devices = mode(), self._devices_for(self._group_sizes)
         for ready in self.ready:
             is_placed = ready.is_bare or ready.device in devices
-            if ready.role != role or not is_placed or not ready.is_usable():
+            if ready.role != role or not is_placed or not ready.is_usable(self._conditions):
                 self._dismiss(ready)
         lacking = self._lacking(devices)
         if sys.platform != "win32":

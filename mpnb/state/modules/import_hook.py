@@ -8,6 +8,7 @@ import statement that finds its module in `sys.modules` never gets here.
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import gc
 import importlib
@@ -56,6 +57,7 @@ strays: set[str] = set()  # In `sys.modules`, but not put there by an import.
 # By one clock: when each own module was imported, and the first such moment to find a slot changed.
 imported_at: dict[str, int] = {}
 changed_since: dict[Slot, int] = {}
+runs_again: collections.Counter[str] = collections.Counter()  # How often, for each module.
 _clock = itertools.count(1)
 _known: set[str] = set()
 _importing: set[int] = set()  # Threads.
@@ -285,6 +287,9 @@ def _end(stage: Stage) -> None:
         _absorb(_scope_of(stage), stage)
     is_alone = not (_import.stages or _is_another_importing())
     new = dict.fromkeys([*stage.loaded, *(_unknown() if is_alone else ())])
+    top = package_of(stage.name)
+    if is_alone and top in baseline.packages:  # A library may put another module in its own place.
+        new[top] = None
     walk.add(new)
     _known.update(name for name in new if name in sys.modules)
     for action in after_baseline:
@@ -335,6 +340,8 @@ def _staged(stage: Stage) -> Iterator[None]:
         finally:
             _import.stages.pop()
             _import.has_news = True
+            if then and not stage.is_own:
+                surroundings.note_library_effects(then)
             if then:
                 surroundings.note([stage.name, *(n for n in stage.loaded if "." not in n)], then)
             _never_failing(_end, stage)
@@ -373,6 +380,8 @@ def _find_and_load(stock: Stock, name: str, *rest: Any) -> Any:
 
 def _load_unlocked(stock: Stock, spec: ModuleSpec) -> Any:
     is_own = ownership.is_users_file(spec.name, spec.origin if spec.has_location else None)
+    if spec.name in _known:
+        runs_again[spec.name] += 1
     is_stage = _is_stage(spec, is_own=is_own)
     stage = Stage(spec.name, is_own, _is_by_user()) if is_stage else None
     with _staged(stage) if stage else contextlib.nullcontext():
@@ -448,6 +457,7 @@ def _is_unwatched(name: str) -> bool:
 
 def _exec(stock: Stock, spec: ModuleSpec, module: ModuleType) -> Any:
     """`importlib.reload`. A worker imports the new text, so that is the baseline now."""
+    runs_again[spec.name] += 1
     package = baseline.package_holding(module) if _switch.is_on and not _import.depth else None
     if package is None:
         return stock(spec, module)
