@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import gc
 import pickle
 import threading
@@ -159,7 +160,7 @@ def _outline(
     value: object, limit: int | None, containers: _Containers | None = None
 ) -> tuple[bytes, list[_Block]] | None:
     outliner = _Outliner(limit, containers)
-    with log.ignoring(Exception, TooLarge, doing="comparing a global"):
+    with log.ignoring(Exception, doing="comparing a global"), contextlib.suppress(TooLarge):
         if not (limit or (containers and containers.persistent_id(value))):
             value = digests.of_rows(value) or value
         try:

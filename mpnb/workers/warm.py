@@ -10,11 +10,13 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 from mpnb.base import log, threads
 from mpnb.base.log import logger
 from mpnb.base.options import options
 from mpnb.namespace import ownership
+from mpnb.namespace.cells import Cell, record
 from mpnb.serialize import blocks
 from mpnb.serialize.pickler import PACKAGES
 from mpnb.state import imports
@@ -31,7 +33,7 @@ from mpnb.workers.worker import living, on_import
 
 IDLE_SECONDS = 600.0
 _REPLACE_AFTER = 0.3  # So that new spares do not compete with workers that are just starting.
-_DUE_BACK = 5.0  # A spare that has been a worker for longer than this is replaced.
+_DUE_BACK = 5.0  # A spare that is a worker for longer, and beyond its cell's end, is replaced.
 _IMPORT_PATIENCE = 30.0  # For a template that is importing what a cold worker would have to.
 _NEARLY_READY = 0.25
 _AHEAD = 4  # More forks than this take longer than the packing does.
@@ -46,6 +48,11 @@ def mode() -> str | None:
     return "spare" if options.warm_start == "spares" or sys.platform != "linux" else "template"
 
 
+class _Loan(NamedTuple):
+    cell: Cell | None
+    since: float
+
+
 class WarmStart:
     def __init__(self) -> None:
         self.ready: list[WarmProcess] = []
@@ -58,7 +65,7 @@ class WarmStart:
         self._thread: threads.Thread | None = None
         self._group_sizes = collections.deque([2], maxlen=16)
         self._new_group_sizes = collections.deque([0], maxlen=16)  # Those that need new processes.
-        self._lent: dict[Spare, float] = {}  # Those that may come back, and since when.
+        self._lent: dict[Spare, _Loan] = {}  # Those that may come back.
         self._expects_more = False  # The notebook is in the midst of its imports.
         self._conditions: object = None  # From before that import, which may change them.
         self._obstacle: Cause | None = None  # Why the last spare did not come back.
@@ -128,10 +135,8 @@ class WarmStart:
 
     def _write_off_overdue(self) -> None:
         now = time.monotonic()
-        for spare, since in list(self._lent.items()):
-            if not spare.is_ready:  # Its worker has yet to begin.
-                self._lent[spare] = now
-            elif spare.is_spent or now - since > _DUE_BACK:
+        for spare, (cell, since) in list(self._lent.items()):
+            if spare.is_spent or (now - since > _DUE_BACK and cell not in record.running):
                 del self._lent[spare]
                 self._due = self._due or now
 
@@ -352,7 +357,7 @@ class WarmStart:
                 spare.watch_for_reloads([name for name in modules if not _is_basic(name)])
             spare.preload(modules, checkpoint=True)
             with self._changed:
-                self._lent[spare] = time.monotonic()
+                self._lent[spare] = _Loan(next(iter(record.running), None), time.monotonic())
         return spare.lend(group.initializers, is_last=is_last), cause
 
     def _take_back(self, spare: Spare) -> bool:

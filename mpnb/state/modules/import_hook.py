@@ -78,17 +78,18 @@ def _is_small_and_own(package: Package) -> bool:
 class Recording:
     """The changes that are made to the packages in a scope from now on."""
 
-    def __init__(self, scope: Scope = _everything) -> None:
+    def __init__(self, scope: Scope = _everything, *, is_polled: bool = False) -> None:
+        """With `is_polled`, nothing has changed since the packages were last compared."""
         self._scope = scope
         self._before: dict[Part, Contents] = {}
-        self.earlier = [change for _, some in self.take() for change in some]
+        self.earlier = [change for _, some in self.take(is_polled=is_polled) for change in some]
 
-    def take(self, scope: Scope = _everything) -> list[tuple[Package, list[Change]]]:
+    def take(self, scope: Scope = _everything, *, is_polled: bool = False) -> list[tuple[Package, list[Change]]]:
         """Those since the last call, for each object."""
         found = []
         with baseline.lock:
             for package in filter(scope, filter(self._scope, list(baseline.packages.values()))):
-                for owner, facet in baseline.poll(package):
+                for owner, facet in (baseline.touched if is_polled else baseline.poll)(package):
                     part, now = (id(owner), facet), facet.read(owner)
                     before: Any = self._before.get(part, baseline.original(owner, facet))
                     if some := changes.between(owner, facet, before, now):
@@ -351,9 +352,12 @@ def _staged(stage: Stage) -> Iterator[None]:
 
 @contextlib.contextmanager
 def importing_all(names: list[str]) -> Iterator[None]:
-    """Around imports with no other code between them, so that one comparison serves for all."""
+    """Around imports with no other code between them, so that one comparison serves for all.
+
+    It is for a process in which no code of the user's has run since it was last compared.
+    """
     lacking = [name for name in names if name not in sys.modules]
-    recording = Recording() if lacking else None
+    recording = Recording(is_polled=True) if lacking else None
     _import.is_one_of_many = True
     try:
         yield
