@@ -9,7 +9,7 @@ import sys
 import time
 
 import mpnb
-from benchmarks import data, idle, joblib_calls, overhead, scaling
+from benchmarks import data, everyday, idle, joblib_calls, overhead, scaling
 from benchmarks.workloads import GOALS, OURS, POOL_TOOLS, POOLS, WORKLOADS
 from tests.kernel import METHODS, Kernel
 
@@ -205,9 +205,9 @@ def plot(results, path):
 
 
 def main():
-    everything = [*WORKLOADS, "data", "idle", "overhead", "scaling"]
+    everything = [*everyday.NOTEBOOKS, *WORKLOADS, "data", "idle", "overhead", "scaling"]
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=everything, default=everything)
+    parser.add_argument("--only", nargs="+", choices=[*everything, "everyday"], default=everything)
     parser.add_argument("--tools", nargs="+", choices=POOL_TOOLS, default=POOL_TOOLS)
     parser.add_argument("--repeats", type=int, default=15)
     parser.add_argument("--plot", help="where to save a PNG of the times")
@@ -226,6 +226,9 @@ def main():
     met = not results or report(results)
     if arguments.plot:
         plot(results, arguments.plot)
+    is_all = "everyday" in arguments.only
+    if names := [name for name in everyday.NOTEBOOKS if is_all or name in arguments.only]:
+        met &= report_ratios(everyday.measure(names))
     if "data" in arguments.only:
         met &= report_ratios(data.measure())
     if "idle" in arguments.only:

@@ -41,7 +41,12 @@ PREVENTED_BY_WINE = {"ddp_gloo_matches_one_process", "ranks_return_their_results
 def applies(path, method):
     if path.parent.name == "hard_under_fork":
         return method == "fork"
-    if path.parent.name in ("harmless", "costs"):  # Those that are about fork choose it.
+    if path.parent.name in (
+        "harmless",
+        "costs",
+        "reuse",
+        "hosts",
+    ):  # Those that are about fork choose it.
         return method in ("spawn", "default")
     if method != "fork":
         return True
@@ -101,6 +106,8 @@ def test_notebook(path, method, request):
         pytest.skip("needs a kernel")
     if UNDER_WINE and path.stem in PREVENTED_BY_WINE:
         pytest.skip("Wine cannot run Gloo")
+    if sys.platform == "win32" and path.stem == "reused_worker_keeps_peak_memory":
+        pytest.skip("Windows has no `resource`")
     if sys.platform == "win32" and path.stem == "working_folder_deleted":
         pytest.skip("Windows cannot delete a process's working folder")
     text = path.read_text(encoding="utf-8")

@@ -85,6 +85,7 @@ def watch() -> None:
     observe("resource", "getrusage", _asked_for_usage)
     for clock in "process_time", "process_time_ns", "thread_time", "thread_time_ns":
         observe("time", clock, _asked_for_usage)
+    observe("gc", "freeze", lambda: rule_out("your code called gc.freeze"))
     patcher.set(ctypes.CDLL, "__getattribute__", _look_up_in_library)
 
 

@@ -332,8 +332,9 @@ class WarmStart:
             if isinstance(spare, Spare) and (spare.device, spare.is_bare) == (device, is_bare)
             if spare.initializers in (None, initializers) and not (is_last and spare.lives)
         ]
+        fit.reverse()  # The latest to come back has the most of what is needed in its caches.
         fit.sort(
-            key=lambda spare: (not spare.is_ready, spare.initializers is None, not spare.lives)
+            key=lambda spare: (spare.initializers is None, not spare.lives, not spare.is_ready)
         )
         return next((spare for spare in fit if spare.is_usable() and self._remove(spare)), None)
 

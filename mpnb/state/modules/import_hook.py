@@ -84,7 +84,9 @@ class Recording:
         self._before: dict[Part, Contents] = {}
         self.earlier = [change for _, some in self.take(is_polled=is_polled) for change in some]
 
-    def take(self, scope: Scope = _everything, *, is_polled: bool = False) -> list[tuple[Package, list[Change]]]:
+    def take(
+        self, scope: Scope = _everything, *, is_polled: bool = False
+    ) -> list[tuple[Package, list[Change]]]:
         """Those since the last call, for each object."""
         found = []
         with baseline.lock:
