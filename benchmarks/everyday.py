@@ -1,7 +1,7 @@
 """Times the everyday notebooks in notebooks/ under plain fork and under mpnb.
 
-Each defines `step`: an epoch, or a new pool. It is run from top to bottom with no pause, in a kernel
-of its own, and then `step` five times. Every side must give the first side's results.
+Each defines `step`: an epoch, or a new pool. It is run from top to bottom with no pause, in a
+kernel of its own, and then `step` five times. Every side must give the first side's results.
 """
 
 import contextlib

@@ -13,6 +13,7 @@ from mpnb.workers.messages import BecomeSpare, BecomeTemplate, StartupData
 
 def main() -> None:
     bootstrap.ignore_interrupts()
+    bootstrap.open_streams(forked=False)
     if sys.platform != "win32":
         os.set_inheritable(int(sys.argv[1]), False)
     channel, sentinel = Channel(Handle(int(sys.argv[1]))), parent_sentinel(sys.argv[2])

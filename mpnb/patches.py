@@ -17,6 +17,7 @@ from mpnb.base.patching import Stock, patcher
 from mpnb.pools import executor, partial, pool
 from mpnb.serialize import memory, semaphores
 from mpnb.serialize.pickler import PACKAGES
+from mpnb.state import surroundings
 from mpnb.state.modules import import_hook
 from mpnb.workers import queues, reach, seeds, start, stopping, thread_counts, waiting
 
@@ -82,6 +83,7 @@ def _patch_futures() -> None:
     patcher.wrap("concurrent.futures.process", "ProcessPoolExecutor.__init__", executor.init)
     patcher.wrap("concurrent.futures.process", "ProcessPoolExecutor.__exit__", executor.leave)
     patcher.wrap("concurrent.futures.process", "ProcessPoolExecutor.map", executor.map_)
+    patcher.wrap("concurrent.futures.process", "ProcessPoolExecutor._spawn_process", executor.spawn)
     patcher.record("the partial results", partial.last.clear)
     patcher.wrap("concurrent.futures._base", "_create_and_install_waiters", waiting.install_waiter)
 
@@ -92,6 +94,7 @@ def install() -> None:
     _patch_futures()
     patcher.record("the table of locks", semaphores.release)
     seeds.watch()
+    surroundings.watch()
     thread_counts.watch()
     integrations.install()
     import_hook.install()  # Last, so that the other patches are a part of the baseline.

@@ -106,6 +106,8 @@ def test_notebook(path, method, request):
         pytest.skip("needs a kernel")
     if UNDER_WINE and path.stem in PREVENTED_BY_WINE:
         pytest.skip("Wine cannot run Gloo")
+    if path.parent.name == "windows" and sys.platform != "win32":
+        pytest.skip("needs Windows")
     if sys.platform == "win32" and path.stem == "reused_worker_keeps_peak_memory":
         pytest.skip("Windows has no `resource`")
     if sys.platform == "win32" and path.stem == "working_folder_deleted":
@@ -114,7 +116,7 @@ def test_notebook(path, method, request):
     if sys.version_info >= (3, 15) and "dill.dumps" in text:
         pytest.skip("dill cannot pickle a function on this Python, with or without mpnb")
     for package in re.findall(
-        r"^(?:import|from) (torch|h5py|multiprocess|dill|joblib|mpmath|rich|matplotlib|networkx)\b",
+        r"^(?:import|from) (torch|h5py|multiprocess|dill|joblib|mpmath|rich|matplotlib|networkx|loguru)\b",
         text,
         flags=re.MULTILINE,
     ):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import sys
+from threading import get_ident
 from typing import Any, Literal
 
 from mpnb.base.messages import Ask
@@ -44,12 +45,23 @@ class Host:
     def __init__(self) -> None:
         self.main_namespace: dict[str, Any] = vars(sys.modules["__main__"])
         self.hidden: dict[str, Any] = {}  # The shell's own variables, such as `In` and `exit`.
-        self.origin = Origin()
+        self._origin = Origin()
+        self.origins: dict[int, Origin] = {}  # By thread, while subshells run cells side by side.
         self.front_end: FrontEnd = "script"  # A worker has its parent's.
         self.limits_output = True  # A notebook's page cannot take a flood. A script's output can.
         self.cell_numbers: dict[str, int] = {}  # By the file name that the shell made up for each.
         # In a worker: sends a request to the process that started it, and returns the answer.
         self.ask: Ask | None = None
+
+    @property
+    def origin(self) -> Origin:
+        """The cell that this thread is running, or else the latest."""
+        return self.origins.get(get_ident(), self._origin)
+
+    @origin.setter
+    def origin(self, origin: Origin) -> None:
+        self._origin = origin
+        self.origins.pop(get_ident(), None)
 
     @property
     def in_worker(self) -> bool:
@@ -59,6 +71,12 @@ class Host:
 host = Host()
 
 _PACKAGE = os.path.dirname(os.path.dirname(os.path.abspath(__file__))) + os.sep
+
+
+def undebugged() -> contextlib.AbstractContextManager[object]:
+    """Jupyter's debugger would run a new interpreter under itself, to wait for a client."""
+    skip = getattr(sys.modules.get("pydevd"), "skip_subprocess_arg_patch", contextlib.nullcontext)
+    return skip()
 
 
 def is_ours(filename: str) -> bool:

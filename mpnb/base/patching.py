@@ -4,26 +4,24 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import importlib.util
+import importlib
 import sys
 import warnings
 from collections.abc import Callable, Iterator, MutableMapping
 from contextlib import AbstractContextManager
-from importlib.machinery import ModuleSpec
+from importlib.machinery import ModuleSpec, SourceFileLoader
 from types import ModuleType
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from mpnb.base import journal
 from mpnb.base.errors import one_line
 from mpnb.base.log import logger
 
-if TYPE_CHECKING:
-    from importlib.abc import Loader
-
 Stock = Callable[..., Any]  # The function that a replacement stands in for: its first argument.
 Action = Callable[[ModuleType], object]
 
 _ABSENT = object()
+_bootstrap: Any = importlib._bootstrap
 
 
 class _Patch(NamedTuple):
@@ -43,6 +41,18 @@ class _Hook(NamedTuple):
         except Exception as error:  # It must not break the library's import.
             logger.exception("Could not set up %s.", self.feature)
             journal.say(f"Warning: {self.feature} failed, and is off ({one_line(error)}).")
+
+
+def as_importlib(function: Callable[..., Any]) -> Any:
+    """Tracebacks, and warnings that name the importer, skip frames that have this file name."""
+    function.__code__ = function.__code__.replace(co_filename="<frozen importlib._bootstrap>")
+    return function
+
+
+def is_lazy(module: object) -> bool:
+    """Whether a `LazyLoader` has yet to run it. Any attribute would make it do so."""
+    kind = type(module)
+    return kind.__name__ == "_LazyModule" and kind.__module__ == "importlib.util"
 
 
 def _title(owner: object) -> str:
@@ -80,14 +90,14 @@ class Observed:
 
 
 class Patcher:
-    """While any module is awaited, it is also an import hook."""
+    """Makes patches, at once or as their modules are imported."""
 
     def __init__(self) -> None:
         self._patches: list[_Patch] = []
         self._temporary: list[Patcher] = []
         self._before: dict[str, list[_Hook]] = {}
         self._after: dict[str, list[_Hook]] = {}
-        self._finding: set[str] = set()
+        self._is_watching_imports = False
         self._about_to_run: set[str] = set()  # In `sys.modules`, but still empty.
         self._is_scoped = False
         self._around_hook: Callable[[bool], AbstractContextManager[object]] | None = None
@@ -104,6 +114,7 @@ class Patcher:
     def undo(self) -> None:
         self._before.clear()
         self._after.clear()
+        self._is_watching_imports = False
         while self._patches:
             self._patches.pop().undo()
 
@@ -216,43 +227,48 @@ class Patcher:
             hook.run(module)
             return
         (self._before if before else self._after).setdefault(name, []).append(hook)
-        self.insert("sys.meta_path", lambda: sys.meta_path, 0, self)
+        if not self._is_watching_imports:
+            self._watch_imports()
 
-    def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
-        if not (name in self._before or name in self._after) or name in self._finding:
-            return None
-        self._finding.add(name)
-        try:
-            spec = importlib.util.find_spec(name)
-        finally:
-            self._finding.discard(name)
-        if spec and hasattr(spec.loader, "exec_module"):
-            spec.loader = _HookedLoader(spec.loader, self._execute)  # type: ignore[assignment]
-        return spec
+    def _watch_imports(self) -> None:
+        """A finder of our own would have to ask the others, and some hosts' finders ask it back.
 
-    def _execute(self, loader: Loader, module: ModuleType) -> None:
-        name = module.__name__
-        self._about_to_run.add(name)
-        try:
-            self._run(self._before.pop(name, []), module)
-        finally:
-            self._about_to_run.discard(name)
-        loader.exec_module(module)
-        self._run(self._after.pop(name, []), module)
+        So this wraps the two steps that every finder leads to: an import statement's loading of a
+        module, and the running of a source file, which a lazy loader does with no such statement.
+        """
+        load, execute = _bootstrap._load_unlocked, SourceFileLoader.exec_module
 
+        @as_importlib
+        def _load_unlocked(spec: ModuleSpec) -> Any:
+            module = load(spec)
+            self._run_after(spec.name)
+            return module
 
-class _HookedLoader:
-    """Stands in for a module's loader until the module runs."""
+        @as_importlib
+        def exec_module(loader: SourceFileLoader, module: ModuleType) -> None:
+            name = loader.name if sys.modules.get(loader.name) is module else ""
+            self._run_before(name)
+            execute(loader, module)
+            self._run_after(name)
 
-    def __init__(self, loader: Any, execute: Callable[[Loader, ModuleType], None]) -> None:
-        self._loader, self._execute = loader, execute
+        was_scoped, self._is_scoped, self._is_watching_imports = self._is_scoped, False, True
+        self.set(_bootstrap, "_load_unlocked", _load_unlocked)
+        self.set(SourceFileLoader, "exec_module", exec_module)
+        self._is_scoped = was_scoped
 
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._loader, name)
+    def _run_before(self, name: str) -> None:
+        if hooks := self._before.pop(name, None):
+            self._about_to_run.add(name)
+            try:
+                self._run(hooks, sys.modules[name])
+            finally:
+                self._about_to_run.discard(name)
 
-    def exec_module(self, module: Any) -> None:
-        module.__loader__ = module.__spec__.loader = self._loader
-        self._execute(self._loader, module)
+    def _run_after(self, name: str) -> None:
+        is_awaited = name in self._after or name in self._before
+        if is_awaited and (module := sys.modules.get(name)) and not is_lazy(module):
+            self._run(self._before.pop(name, []), module)  # If it was no source file.
+            self._run(self._after.pop(name, []), module)
 
 
 patcher = Patcher()

@@ -15,11 +15,11 @@ from mpnb.serialize import reducers
 from mpnb.state import settings
 
 LIBRARIES = (
-    "sys", "abc", "codecs", "warnings", "logging",
+    "sys", "abc", "codecs", "warnings", "logging", "ssl",
     "accelerate", "cloudpickle", "cv2", "dill", "fastai", "gmpy2", "gymnasium", "h5py", "jax",
     "IPython", "joblib", "lmdb", "matplotlib", "netCDF4", "numba", "numexpr", "numpy", "pandas",
-    "pyarrow", "rich", "scipy", "sklearn", "stable_baselines3", "tables",
-    "torch", "tqdm", "xgboost",
+    "PIL", "pyarrow", "pymupdf", "rasterio", "rdkit", "rich", "rtree", "scipy", "sklearn",
+    "soundfile", "stable_baselines3", "tables", "torch", "tqdm", "xgboost",
 )  # fmt: skip
 
 

@@ -1,10 +1,18 @@
-"""Arrow's threads, and its buffers, in which pandas keeps strings."""
+"""Arrow's threads, its buffers, and Parquet files that are open for reading."""
 
 from __future__ import annotations
 
 import os
+import weakref
+from pickle import PicklingError
+from typing import Any
 
+from mpnb.base.patching import Stock, patcher
 from mpnb.serialize import arrow
+from mpnb.serialize.base_pickler import BasePickler
+from mpnb.serialize.calls import Reduction
+from mpnb.serialize.locating import NOT_ON_DISK
+from mpnb.state.imports import file_version
 from mpnb.state.settings import (
     Table,
     accessors,
@@ -23,7 +31,42 @@ SETTINGS: Table = {
     "Arrow I/O threads": accessors("pyarrow", "io_thread_count", "set_io_thread_count"),
 }
 
+# A Parquet file keeps neither its path nor its options. These are those, with the file's version.
+_opened: weakref.WeakKeyDictionary[Any, tuple[str, dict[str, Any], object]] = (
+    weakref.WeakKeyDictionary()
+)
+
+
+def _note_parquet(stock: Stock, file: Any, source: Any, **options: Any) -> None:
+    stock(file, source, **options)
+    if (
+        isinstance(source, str | os.PathLike)
+        and not options.get("filesystem")
+        and os.path.isfile(source)
+    ):
+        path = os.path.abspath(source)
+        _opened[file] = path, options, file_version(path)
+
+
+def _reduce_parquet(_pickler: BasePickler, file: Any) -> Reduction:
+    if file not in _opened or file.closed:
+        raise PicklingError(f"{NOT_ON_DISK}, or it was opened before mpnb was loaded")
+    path, options, version = _opened[file]
+    if file_version(path) != version:
+        raise PicklingError(f"{path} has changed since the notebook opened it")
+    return _reopen_parquet, (type(file), path, options)
+
+
+def _reopen_parquet(kind: type, path: str, options: dict[str, Any]) -> object:
+    return kind(path, **options)
+
+
+def patch() -> None:
+    patcher.wrap("pyarrow.parquet.core", "ParquetFile.__init__", _note_parquet)
+
+
 REDUCERS = {
+    "pyarrow.parquet.core.ParquetFile": _reduce_parquet,
     "pyarrow.lib.Buffer": arrow.reduce_buffer,
     **{
         f"pyarrow.lib.{name}": arrow.note_owner

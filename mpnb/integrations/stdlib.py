@@ -13,6 +13,7 @@ from typing import Any
 
 from mpnb.namespace.ownership import is_users_code
 from mpnb.serialize import reducers
+from mpnb.state import surroundings
 from mpnb.state.modules import addresses
 from mpnb.state.settings import Entries, Setting, Table, accessors, attribute
 from mpnb.system import machine
@@ -189,6 +190,9 @@ SETTINGS: Table = {
         "_thread", lambda _: _stack_size(), lambda m, n: m.stack_size(n)
     ),
     "umask": Setting("os", lambda _: machine.umask(), _apply_umask),
+    "DLL folders": Setting(
+        "os", lambda _: surroundings.dll_folders(), lambda _, v: surroundings.keep_dll_folders(v)
+    ),
     "resource limits": Entries("os", _read_limits, _put_limit),
     "time zone": Setting("time", _read_time_zone, _apply_time_zone),
     "locale": Entries("sys", _read_locale, _put_locale),

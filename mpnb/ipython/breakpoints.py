@@ -83,7 +83,7 @@ class Breakpoints:
     def _after_cell(self, result: Any = None) -> None:
         if isinstance(getattr(result, "error_in_exec", None), KeyboardInterrupt):
             console.interrupt()
-        if self._tracker.running:
+        if self._tracker.is_busy:
             return
         was_debugging = console.is_taken()
         try:

@@ -36,6 +36,7 @@ class Running:
     cell_id: str | None
     cell: Cell
     outer_origin: Origin
+    is_hidden: bool = False  # The front end runs it for itself, as VS Code does to list variables.
     # Each is told whether the cell succeeded.
     at_end: list[Callable[[bool], object]] = field(default_factory=list)
 
@@ -47,8 +48,17 @@ class Tracker:
 
     def __init__(self, shell: InteractiveShell) -> None:
         self.shell = shell
-        self.running: list[Running] = []
+        self._running: dict[int, list[Running]] = {}  # By thread.
         self._warmed_at = -1
+
+    @property
+    def running(self) -> list[Running]:
+        """In this thread, outermost first. The cells of other subshells overlap them."""
+        return self._running.setdefault(threading.get_ident(), [])
+
+    @property
+    def is_busy(self) -> bool:
+        return any(list(self._running.values()))
 
     def start(self) -> None:
         shell = self.shell
@@ -73,13 +83,16 @@ class Tracker:
         Tracker._history_read = len(shell.history_manager.input_hist_parsed)
         shell.events.unregister("pre_run_cell", self._before_cell)
         shell.events.unregister("post_run_cell", self._after_cell)
-        while self.running:
-            self._end(self.running.pop(), succeeded=False)
+        for running in list(self._running.values()):
+            while running:
+                self._end(running.pop(), succeeded=False)
+        host.origins.clear()
         sender.after_cell()  # The end of this one will not be heard of.
 
     def visit(self, tree: ast.AST) -> ast.AST:
-        with log.ignoring(RecursionError, doing="reading a cell"):
-            record.read(tree)
+        if self.running and not self.running[0].is_hidden:  # A silent request has no cell.
+            with log.ignoring(RecursionError, doing="reading a cell"):
+                record.read(tree)
         return tree
 
     def _before_cell(self, info: Any) -> None:
@@ -87,9 +100,12 @@ class Tracker:
         # From the history, as IPython's versions advance `execution_count` at different moments.
         number = len(shell.history_manager.input_hist_parsed) - (not info.store_history)
         cell = record.begin(number, functools.cache(lambda: shell.transform_cell(text)))
-        self.running.append(Running(text, getattr(info, "cell_id", None), cell, host.origin))
-        host.origin = CellOrigin(shell, number)
-        running = self.running[-1]
+        running = Running(text, getattr(info, "cell_id", None), cell, host.origin)
+        running.is_hidden = not (info.store_history or self.running) and _is_front_ends(
+            shell, running
+        )
+        self.running.append(running)
+        host.origin = host.origins[threading.get_ident()] = CellOrigin(shell, number)
         running.at_end.append(journal.cell_began(host.origin, running.cell_id or text))
 
     def _after_cell(self, result: Any) -> None:
@@ -111,7 +127,11 @@ class Tracker:
             pump.before_cell_ends()
             self._end(running, succeeded=bool(result and result.success))
             if self.running:
-                host.origin = running.outer_origin
+                host.origin = host.origins[threading.get_ident()] = running.outer_origin
+            else:
+                self._leave_thread()
+            if running.is_hidden:
+                return
         else:
             pump.before_cell_ends()
         imports.watch_modules()
@@ -121,6 +141,12 @@ class Tracker:
         self._warm_up()
         if not warm.is_on:  # Nothing else would ever release them.
             blocks.forget_written()
+
+    @staticmethod
+    def _leave_thread() -> None:
+        """Other threads' work now belongs to a cell that is still running, if there is one."""
+        ended = host.origins.pop(threading.get_ident(), host.origin)
+        host.origin = next(reversed(host.origins.copy().values()), ended)
 
     def _end(self, running: Running, *, succeeded: bool) -> None:
         record.end(running.cell)
@@ -140,6 +166,11 @@ class Tracker:
 
     def method_changed(self) -> None:
         self._warmed_at = -1
+
+
+def _is_front_ends(shell: InteractiveShell, running: Running) -> bool:
+    """Of a request that is kept out of the history. A notebook's cell would have an id."""
+    return bool(getattr(shell, "kernel", None)) and not (running.cell_id or "%" in running.text[:2])
 
 
 def _expects_workers() -> bool:

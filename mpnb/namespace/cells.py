@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import inspect
 import sys
+import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from types import FrameType
@@ -28,6 +29,7 @@ class Cell:
     source: Callable[[], str]  # As Python. Working that out is slow, and seldom needed.
     binds: set[str] = field(default_factory=set)
     lines_that_started_workers: set[int] = field(default_factory=set)
+    thread: int = field(default_factory=threading.get_ident)  # Each subshell has its own.
     failed_at: int | None = None
     parsed: list[ast.stmt] | None = None
 
@@ -75,10 +77,18 @@ class Record:
 
     def end(self, cell: Cell) -> None:
         if cell in self.running:
-            del self.running[self.running.index(cell) :]
+            since = self.running[self.running.index(cell) :]
+            for ended in (each for each in since if each.thread == cell.thread):
+                self.running.remove(ended)
+
+    def current(self) -> Cell | None:
+        """The cell that this thread is running, or else the latest that is running."""
+        running = list(self.running)
+        own = [cell for cell in running if cell.thread == threading.get_ident()]
+        return next(reversed(own or running), None)
 
     def read(self, tree: ast.AST) -> None:
-        cell = self.running[-1] if self.running else Cell(len(self.cells), None, str)
+        cell = self.current() or Cell(len(self.cells), None, str)
         self._read(tree, cell, top=True)
 
     def read_imports(self, tree: ast.AST) -> None:
@@ -149,8 +159,8 @@ class Record:
         return None
 
     def note_workers_started(self) -> None:
-        if self.running and (frame := running_cell_frame()):
-            self.running[-1].lines_that_started_workers.add(frame.f_lineno)
+        if (cell := self.current()) and (frame := running_cell_frame()):
+            cell.lines_that_started_workers.add(frame.f_lineno)
 
 
 def running_cell_frame() -> FrameType | None:

@@ -153,6 +153,15 @@ def init(stock: Stock, executor: Any, *args: Any, **kwargs: Any) -> None:
     weakref.finalize(executor, scheduler.close).atexit = False
 
 
+def spawn(stock: Stock, executor: Any) -> None:
+    """Start one more worker. Libraries such as torch's Inductor ask for that to warm a pool up."""
+    __tracebackhide__ = True
+    if isinstance(stand_in := getattr(executor, "_work_ids", None), _StandIn):
+        stand_in.scheduler.start_workers(len(stand_in.scheduler.dispatchers) + 1)
+    else:
+        stock(executor)
+
+
 def map_(stock: Stock, executor: Any, fn: Any, *iterables: Iterable[Any], **kwargs: Any) -> Any:
     """The total is known from the start, where the inputs have lengths."""
     __tracebackhide__ = True

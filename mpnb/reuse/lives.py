@@ -29,7 +29,7 @@ from mpnb.reuse.snapshot import Snapshot
 from mpnb.serialize import blocks, paths
 from mpnb.serialize.files import FILE
 from mpnb.serialize.pickler import PACKAGES
-from mpnb.state import settings
+from mpnb.state import settings, surroundings
 from mpnb.state.containers import unpacked
 from mpnb.state.modules import exclusions, facets, import_hook
 from mpnb.system import HUNG_UP, Channel, Handle, answer_nudges, as_descriptor
@@ -215,6 +215,7 @@ class Checkpoint:
             gc.collect()
         bootstrap.flush()
         cleanups = list(reuse.cleanups)
+        surroundings.keep_dll_folders(())
         patcher.end_scope()
         self._restore_snapshots(thoroughly=True)
         self._libraries.restore()

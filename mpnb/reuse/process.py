@@ -19,7 +19,7 @@ from mpnb.base.patching import Stock, patcher
 from mpnb.namespace import ownership
 from mpnb.reuse import Irreversible
 from mpnb.state import settings
-from mpnb.workers import environment
+from mpnb.workers import environment, template
 
 # torch's loader puts in handlers from C, of which `signal.getsignal` knows nothing.
 _SET_FROM_C = "SIGTERM", "SIGSEGV", "SIGBUS", "SIGFPE"
@@ -35,6 +35,10 @@ def _fixed() -> list[object]:
     return [
         [getattr(os, name)() for name in _IDENTITY if hasattr(os, name)],
         process.nice(),
+        [
+            stream.closed or (stream.encoding, stream.errors, stream.line_buffering)
+            for stream in (sys.stdout, sys.stderr)
+        ],
         process.cpu_affinity() if sys.platform == "win32" else None,
         tools and [tools.get_tool(number) for number in range(6)],
     ]
@@ -148,7 +152,7 @@ class ProcessState:
 
     def restore(self) -> None:
         """After the snapshots and the libraries, whose functions it calls."""
-        os.chdir(os.path.abspath(os.sep))  # On Windows, a folder in use cannot be removed.
+        template.leave_folder()
         for name in self._assigned:
             if name in self._variables:
                 os.putenv(name, self._variables[name])
@@ -159,7 +163,7 @@ class ProcessState:
             self._restore_registries()
         warnings._filters_mutated()  # type: ignore[attr-defined]
         if _fixed() != self._fixed:
-            raise Irreversible("the process's priority, user or tracing was changed")
+            raise Irreversible("the process's priority, user, streams or tracing was changed")
         self._restore_settings()
 
     def _restore_registries(self) -> None:

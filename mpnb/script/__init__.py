@@ -6,7 +6,16 @@ cells      what a kernel does for each cell, and mpnb's own magics
 magics     IPython's common magics
 """
 
-from mpnb.script.cells import cell, command, may_fail, run_async, single_process, spawn_safe, unload
+from mpnb.script.cells import (
+    cell,
+    command,
+    display,
+    may_fail,
+    run_async,
+    single_process,
+    spawn_safe,
+    unload,
+)
 from mpnb.script.magics import (
     capture,
     cd,
@@ -22,7 +31,7 @@ from mpnb.script.magics import (
 )
 
 __all__ = [
-    "capture", "cd", "cell", "command", "env", "matplotlib", "may_fail", "pip", "run_async",
-    "run_with", "shell", "shell_output", "single_process", "spawn_safe", "time", "timeit", "unload",
-    "writefile",
+    "capture", "cd", "cell", "command", "display", "env", "matplotlib", "may_fail", "pip",
+    "run_async", "run_with", "shell", "shell_output", "single_process", "spawn_safe", "time",
+    "timeit", "unload", "writefile",
 ]  # fmt: skip

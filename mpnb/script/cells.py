@@ -21,11 +21,14 @@ from mpnb.script.tracking import tracker
 if TYPE_CHECKING:
     import asyncio
 
+_start_folder: list[str] = []
+
 
 def cell(number: int) -> None:
     """A notebook's cell begins: living pools will catch up, and the last cell's figures close."""
     if tracker.number is None:
         be_like_a_kernel()
+    follow_working_folder()
     if inline := sys.modules.get(INLINE_BACKEND.removeprefix("module://")):
         inline.flush_figures()
     tracker.next_cell(number)
@@ -34,10 +37,29 @@ def cell(number: int) -> None:
 def be_like_a_kernel() -> None:
     os.environ.setdefault("MPLBACKEND", INLINE_BACKEND)  # `plt.show()` must not wait for anyone.
     sys.path.insert(1, "")
+    _start_folder[:] = [os.path.realpath(os.curdir)]
+    follow_working_folder()
     tempfile.gettempdir()  # A kernel has chosen its own before the first cell.
     main = sys.modules["__main__"]
     if main.__spec__ is None:  # With this name, a worker started without mpnb does not run it.
         main.__spec__ = ModuleSpec("__main__", None)
+
+
+def follow_working_folder() -> None:
+    """A kernel imports from its working folder, and so after `%cd` no longer from the notebook's.
+    A script that is run from elsewhere looks beside itself first, until it changes folder."""
+    with contextlib.suppress(OSError):
+        here = os.path.realpath(os.curdir)
+        is_like_a_kernels = here != _start_folder[0] or here == os.path.realpath(sys.path[0])
+        if is_like_a_kernels and sys.path[1:2] == [""]:
+            sys.path[:2] = "", sys.path[0]
+
+
+def display(value: object) -> None:
+    """Show the value that a cell ends with, whatever the notebook means by `display`."""
+    import IPython.display
+
+    IPython.display.display(value)
 
 
 def _running(magic: str) -> Running:

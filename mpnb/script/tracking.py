@@ -136,7 +136,8 @@ class ScriptTracker(Tracker):
         running.at_end.append(journal.cell_began(host.origin, running.text))
 
     def _read(self, statements: list[ast.stmt]) -> None:
-        self.visit(ast.Module(statements, []))
+        with log.ignoring(RecursionError, doing="reading the script"):
+            record.read(ast.Module(statements, []))
 
 
 tracker = ScriptTracker()

@@ -17,6 +17,7 @@ from mpnb.serialize.locating import NOT_ON_DISK, path_of
 from mpnb.serialize.locating import WRITABLE as WRITABLE
 from mpnb.system import Handle, as_descriptor
 
+_OF_COMPRESSED_FILES = "fileobj", "myfileobj", "_fp", "_buffer", "_closefp", "_lock"
 FILE: Any = io.IOBase.__base__  # The real base class: checking against the abstract one is slow.
 
 
@@ -27,7 +28,7 @@ def reduce_stream(pickler: BasePickler, stream: Any) -> Reduction:
     kind = type(stream)
     if kind.__name__ == "OutStream":
         return getattr, (sys, stream.name)
-    if kind.__module__ not in ("_io", "gzip", "bz2", "lzma") or hasattr(stream, "getvalue"):
+    if not (kind.__module__ == "_io" or _compression_of(kind)) or hasattr(stream, "getvalue"):
         return NOT_IMPLEMENTED
     if stream.closed:
         return _closed_file, (getattr(stream, "name", ""),)
@@ -113,17 +114,33 @@ def _reopen_text(buffer: Any, options: Any, position: int | None) -> Any:
     return _at(text, position) if position else text
 
 
+def _compression_of(kind: type) -> str | None:
+    """The module of a compressed file's class, or of its base."""
+    modules = (base.__module__ for base in kind.__mro__ if base.__name__.endswith("File"))
+    return next((module for module in modules if module in ("gzip", "bz2", "lzma")), None)
+
+
 def _reduce_compressed(stream: Any) -> Reduction:
-    module = type(stream).__module__
+    module = _compression_of(type(stream))
     inner = stream.fileobj if module == "gzip" else stream._fp
     if not isinstance(getattr(inner, "raw", inner), io.FileIO):
         raise PicklingError(NOT_ON_DISK)
     options = stream._buffer.raw._decomp_args if module == "lzma" else {}
-    return _reopen_compressed, (module, path_of(inner.fileno(), inner.name), options, stream.tell())
+    path = path_of(inner.fileno(), inner.name)
+    added = {
+        name: value for name, value in vars(stream).items() if name not in _OF_COMPRESSED_FILES
+    }
+    added = added if type(stream).__module__ != module else {}
+    return _reopen_compressed, (type(stream), path, options, stream.tell(), added)
 
 
-def _reopen_compressed(module: str, path: str, options: dict[str, Any], position: int) -> Any:
-    return _at(importlib.import_module(module).open(path, "rb", **options), position)
+def _reopen_compressed(
+    kind: type, path: str, options: dict[str, Any], position: int, added: dict[str, Any]
+) -> Any:
+    file = importlib.import_module(str(_compression_of(kind))).open(path, "rb", **options)
+    _at(file, position).__class__ = kind
+    vars(file).update(added)
+    return file
 
 
 def reduce_npz(_pickler: BasePickler, archive: Any) -> Reduction:

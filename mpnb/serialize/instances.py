@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import copyreg
 import enum
+from pickle import UnpicklingError
 from types import FunctionType
 from typing import Any
 
@@ -57,7 +59,15 @@ def reducer_for(cls: type) -> Any:
         is_hooked = base is not object or _defines(cls, "__getattr__", "__setattr__")
         is_hooked |= _new_needs_arguments(cls)
         is_unprepared = is_hooked and not _defines(cls, *_PROTOCOL)
-        return _reduce_with_its_class if is_unprepared or not identity.is_importable(cls) else None
+        if is_unprepared or not identity.is_importable(cls):
+            return _reduce_with_its_class
+        may_drop = type(cls.__getstate__) is FunctionType and base is object
+        is_simple = not _defines(
+            cls, "__reduce__", "__reduce_ex__", "__getnewargs__", "__getnewargs_ex__"
+        )
+        return (
+            _reduce_checking_length if may_drop and is_simple and _defines(cls, "__len__") else None
+        )
     if _defines(cls, *_PROTOCOL):
         is_users = getattr(cls.__getstate__, "__module__", None) == cls.__module__
         simple = base is object and not _defines(cls, "__reduce__", "__reduce_ex__", "__new__")
@@ -138,6 +148,35 @@ def _reduce_with_its_class(pickler: BasePickler, value: object) -> Reduction:
     ):
         return _reduce_as_it_is(pickler, value)
     return NOT_IMPLEMENTED
+
+
+def _reduce_checking_length(pickler: BasePickler, value: Any) -> Reduction:
+    """A library's container may keep its entries behind a handle that its pickling leaves out, and
+    so arrive empty. The handle may also be opened again, so only the worker can tell."""
+    own = _attributes(value)[0]
+    if not (pickler.is_state and own) or pickler.follows_pickle:
+        return NOT_IMPLEMENTED
+    handles = [name for name, item in own.items() if _may_be_handle(item)]
+    if not handles or not isinstance(state := value.__getstate__(), dict):
+        return NOT_IMPLEMENTED
+    dropped = (own[name] for name in handles if state.get(name) is None)
+    with contextlib.suppress(TypeError, NotImplementedError):  # It has no length after all.
+        if not all(pickler.can_cross(item, value) for item in dropped):
+            new = copyreg.__newobj__  # type: ignore[attr-defined]
+            return new, (type(value),), (state, len(value)), None, None, _fill_checking_length
+    return NOT_IMPLEMENTED
+
+
+def _may_be_handle(item: object) -> bool:
+    return type(item) not in _PLAIN and type(item).__module__ not in ("numpy", "builtins")
+
+
+def _fill_checking_length(value: Any, packed: tuple[dict[str, Any], int]) -> None:
+    state, length = packed
+    getattr(value, "__setstate__", vars(value).update)(state)
+    if len(value) != length:
+        kind = type(value).__qualname__
+        raise UnpicklingError(f"{kind}'s own pickling gave {len(value)} items of its {length}")
 
 
 def _make(cls: type, base: type, seed: tuple[Any, ...], early: dict[str, Any]) -> Any:

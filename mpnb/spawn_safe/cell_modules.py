@@ -23,7 +23,7 @@ from mpnb.serialize import files, inspection, paths
 from mpnb.serialize.calls import Call
 from mpnb.serialize.definitions import Kept
 from mpnb.serialize.pickler import can_cross
-from mpnb.spawn_safe import replay
+from mpnb.spawn_safe import guarded_script, replay
 
 modules: dict[str, CellModule] = {}  # Those whose cells ran to their end, oldest first.
 unfinished: list[CellModule] = []
@@ -276,8 +276,8 @@ def recipe(name: str, failure: paths.Failure) -> tuple[Call, Reads] | None:
                 "start that cell with %%spawn_safe --setup, so each worker runs all of it,\n"
                 + paths.WITHOUT_WORKERS
             )
-            break
-    return None
+            return None
+    return guarded_script.recipe(name)
 
 
 def without_uncopyable(definition: Any, parts: dict[str, Any]) -> dict[str, object]:

@@ -211,9 +211,7 @@ class Plan(NamedTuple):
             _finder.packages.update(itertools.accumulate(name.split(".")[:-1], "{}.{}".format))
         hashes.adopt(self.kernels_hash)
         surroundings.of_parent = self.surroundings
-        # Behind the patches' hook, which must see the import of an editable torch too.
-        position = sys.meta_path.index(patcher) + 1 if patcher in sys.meta_path else 0
-        patcher.insert("the finder of the user's modules", lambda: sys.meta_path, position, _finder)
+        patcher.insert("the finder of the user's modules", lambda: sys.meta_path, 0, _finder)
         for folder in self.path:  # A warm worker may have listed it before a module was added.
             sys.path_importer_cache.pop(folder, None)
         record.imports = dict.fromkeys(self.modules)

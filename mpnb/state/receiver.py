@@ -93,6 +93,29 @@ class _Unpickler(pickle.Unpickler):
         return root if index is None else objects[index]
 
 
+class _AskingLocals(dict[str, Any]):
+    def __missing__(self, name: str) -> Any:
+        return global_value(name)
+
+
+def _was_caused_by_a_name(error: BaseException) -> bool:
+    cause = error.__cause__ or error.__context__
+    return cause is not None and (type(cause) is NameError or _was_caused_by_a_name(cause))
+
+
+def _unpickle(data: bytes, handles: list[Handle]) -> tuple[Any, list[Any]]:
+    """The pickled value, and the list of the objects in it."""
+    load = _Unpickler(io.BytesIO(data)).load
+    try:
+        return with_handles(handles, lambda: (load(), load()))  # type: ignore[no-any-return]
+    except Exception as error:
+        if not _was_caused_by_a_name(error):
+            raise
+    # A `__setstate__` may look a name up in its caller's frame, as a statsmodels formula does.
+    frame = host.main_namespace, _AskingLocals(_load=_Unpickler(io.BytesIO(data)).load)
+    return with_handles(handles, eval, "_load(), _load()", *frame)  # type: ignore[no-any-return]
+
+
 def unpack_failure(what: str, error: BaseException, *, is_global: bool = False) -> TransferError:
     if isinstance(error, TransferError):
         return error
@@ -240,9 +263,7 @@ class GlobalsReceiver:
             try:
                 for need in sorted(self.labels[key].needs):
                     self.load(need)
-                data, handles = self._contents[key]
-                load = _Unpickler(io.BytesIO(data)).load
-                self.loaded[key] = with_handles(handles, lambda: (load(), load()))
+                self.loaded[key] = _unpickle(*self._contents[key])
             finally:
                 self._loading.discard(key)
         return self.loaded[key][0]

@@ -20,7 +20,7 @@ from typing import Any, NamedTuple
 from mpnb.base import journal
 from mpnb.base.errors import one_line
 from mpnb.base.options import options
-from mpnb.base.patching import Action, patcher
+from mpnb.base.patching import Action, is_lazy, patcher
 
 
 class Setting(NamedTuple):
@@ -111,9 +111,7 @@ def read(but: Container[str] = ()) -> dict[str, Any]:
         if name in but:
             continue
         module = sys.modules.get(setting.module)
-        kind = type(module)
-        # Any attribute of a `LazyLoader`'s module would import it.
-        if issubclass(kind, ModuleType) and kind.__name__ != "_LazyModule":
+        if issubclass(type(module), ModuleType) and not is_lazy(module):
             try:
                 values[name] = setting.module, setting.read(module)
             except AttributeError:  # A version or a system without it.

@@ -1,23 +1,28 @@
-"""The environment and the working folder that each import had, for workers to repeat it under."""
+"""The environment, working folder and DLL folders that each import had, for workers to repeat."""
 
 from __future__ import annotations
 
 import contextlib
 import os
 import re
+import sys
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+from mpnb.base.patching import Stock, patcher
+from mpnb.namespace import ownership
 
 # What the interpreter or a native library reads once, as it loads. People set these for the sake of
 # workers, so a worker's import has them as they are now.
 READ_AT_START = re.compile(
-    r"PYTHON|LD_|DYLD_|LANG|LC_|MALLOC_|.*_(NUM_THREADS|VISIBLE_DEVICES|ALLOC_CONF)$"
+    r"PYTHON|LD_|DYLD_|LANG|LC_|MALLOC_|.*_(NUM_THREADS|MAXIMUM_THREADS|VISIBLE_DEVICES|ALLOC_CONF)$"
 )
 
 
 class Surroundings(NamedTuple):
     variables: dict[str, str]
     folder: str | None
+    dll_folders: tuple[str, ...]
 
 
 class Difference(NamedTuple):
@@ -25,6 +30,7 @@ class Difference(NamedTuple):
 
     variables: dict[str, tuple[str | None, str | None]]  # Each as it was then, and as it is now.
     folder: str | None
+    dll_folders: tuple[str, ...]  # All that it had.
 
 
 _of_imports: dict[str, Surroundings] = {}
@@ -32,12 +38,48 @@ _set_by_libraries: dict[str, tuple[str | None, str]] = {}  # Each as it was, and
 of_parent: dict[str, Difference] = {}  # In a worker or a warm process, by module.
 
 
+_added_dll_folders: list[Any] = []  # What `os.add_dll_directory` has given the user's code.
+
+
+def _add_dll_directory(stock: Stock, path: str) -> Any:
+    added = stock(path)
+    if ownership.is_users_frame(sys._getframe(2)):  # A library adds its own again in a worker.
+        _added_dll_folders.append(added)
+    return added
+
+
+def watch() -> None:
+    if hasattr(os, "add_dll_directory"):
+        patcher.wrap("os", "add_dll_directory", _add_dll_directory)
+
+
+def dll_folders() -> tuple[str, ...]:
+    """Those that are in force. One that has been closed has no path."""
+    return tuple(dict.fromkeys(os.fspath(each.path) for each in _added_dll_folders if each.path))
+
+
+def add_dll_folders(folders: tuple[str, ...]) -> list[Any]:
+    """In a worker. Returns what removes each again."""
+    return [os.add_dll_directory(folder) for folder in folders if os.path.isdir(folder)]  # type: ignore[attr-defined,unused-ignore]
+
+
+def keep_dll_folders(folders: tuple[str, ...]) -> None:
+    """In a worker: have just these in force."""
+    for added in _added_dll_folders:
+        if added.path:
+            added.close()
+    _added_dll_folders[:] = add_dll_folders(folders)
+
+
 def current() -> Surroundings:
     try:
         folder = os.getcwd()
     except OSError:
         folder = None
-    now, last = Surroundings(os.environ.copy(), folder), next(reversed(_of_imports.values()), None)
+    now, last = (
+        Surroundings(os.environ.copy(), folder, dll_folders()),
+        next(reversed(_of_imports.values()), None),
+    )
     return last if last and now == last else now
 
 
@@ -71,7 +113,9 @@ def _difference(then: Surroundings, now: Surroundings) -> Difference:
         for name in sorted(names)
         if not READ_AT_START.match(name)
     }
-    return Difference(variables, None if then.folder == now.folder else then.folder)
+    return Difference(
+        variables, None if then.folder == now.folder else then.folder, then.dll_folders
+    )
 
 
 def differences() -> dict[str, Difference]:
@@ -93,12 +137,14 @@ def _set(name: str, value: str | None) -> None:
 @contextlib.contextmanager
 def of_import(module: str) -> Iterator[None]:
     """Around a worker's import. A variable that the worker has set for itself stays."""
-    variables, folder = of_parent.get(module) or ({}, None)
+    variables, folder, for_dlls = of_parent.get(module) or ({}, None, ())
     with contextlib.ExitStack() as undo:
         for name, (then, now) in variables.items():
             if os.environ.get(name) == now:
                 undo.callback(_set, name, now)
                 _set(name, then)
+        for added in add_dll_folders(for_dlls):
+            undo.enter_context(added)
         if folder:
             with contextlib.suppress(OSError):  # One of the two has been deleted.
                 undo.enter_context(contextlib.chdir(folder))

@@ -18,7 +18,7 @@ import threading
 import time
 
 from mpnb.base import log
-from mpnb.base.host import host
+from mpnb.base.host import host, undebugged
 from mpnb.base.messages import Request
 from mpnb.system import Channel, Child, Handle, machine, start_detached
 
@@ -107,7 +107,11 @@ class Janitor:
             self.child.wait(1)
         self.child = self._channel = None
         channel, theirs = Channel.pair()
-        with contextlib.closing(theirs), log.ignoring(OSError, doing="starting the janitor"):
+        with (
+            contextlib.closing(theirs),
+            undebugged(),
+            log.ignoring(OSError, doing="starting the janitor"),
+        ):
             self.child, self._channel = start_detached(python_command(__name__), theirs), channel
 
     def dismiss_if_idle(self) -> None:

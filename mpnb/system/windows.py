@@ -216,6 +216,7 @@ def start_python(
         process: Any = subprocess.Popen(
             [*command, str(link.value), str(os.getpid())],
             env=environment,
+            cwd=os.path.abspath(os.sep) if detached else None,  # Or it would lock the folder.
             stdin=subprocess.DEVNULL,
             stdout=stdout,
             stderr=stderr,

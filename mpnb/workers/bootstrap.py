@@ -62,7 +62,8 @@ def ignore_interrupts() -> None:
         signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
 
 
-def _open_streams(forked: bool) -> None:
+def open_streams(*, forked: bool) -> None:
+    """A new interpreter does so before any import, since a library may keep the stream."""
     for name, descriptor in ("stdout", 1), ("stderr", 2):
         stream = open(descriptor, "w", 1, "utf-8", "backslashreplace", "\n", closefd=False)  # noqa: SIM115
         old = getattr(sys, name)
@@ -81,7 +82,7 @@ def catch_crashes() -> None:
 
 
 def flush() -> None:
-    for stream in sys.stdout, sys.stderr:
+    for stream in filter(None, (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__)):
         with log.ignoring(OSError, ValueError, AttributeError, doing="flushing output"):
             stream.flush()
 
@@ -115,9 +116,11 @@ def _settle_in(
     if startup.work:
         this_worker.work = Channel(startup.work)
         this_worker.work.peer = startup.parent
+    host.origins.clear()
     host.ask, host.origin = this_worker.parent.ask, Origin()
     vars(options).update(vars(startup.options))
-    _open_streams(inherited is not None)
+    if inherited is not None:
+        open_streams(forked=True)
     catch_crashes()
     startup.environment.enter()
     become_worker(startup.parent, inherited, startup.script)

@@ -17,7 +17,9 @@ from mpnb.system import machine
 from mpnb.workers import seeds, thread_counts
 from mpnb.workers.group import Group
 
-THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
+THREAD_VARIABLES = (
+    "OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "VECLIB_MAXIMUM_THREADS",
+)  # fmt: skip
 THREADS_FIX = "use fewer workers, or fewer threads in each: %config Mpnb.threads_per_worker = 1"
 _LIMITS = ("RLIMIT_NOFILE", "RLIMIT_AS", "RLIMIT_CORE", "RLIMIT_CPU", "RLIMIT_DATA", "RLIMIT_FSIZE")
 
@@ -26,8 +28,14 @@ hash_seed = [_own_seed if _own_seed.isdigit() else str(int.from_bytes(os.urandom
 _devices_dealt, _numbers = itertools.count(), itertools.count()
 
 
+def for_accelerate() -> dict[str, str]:
+    """macOS's BLAS takes its thread count from this alone, and only as it loads."""
+    threads = options.threads_per_worker if sys.platform == "darwin" else None
+    return {"VECLIB_MAXIMUM_THREADS": str(threads)} if threads else {}
+
+
 def interpreter_environment() -> dict[str, str]:
-    return {**os.environ, "PYTHONHASHSEED": hash_seed[0]}
+    return {**os.environ, **for_accelerate(), "PYTHONHASHSEED": hash_seed[0]}
 
 
 def thread_limits(group: Group) -> tuple[int | None, int | None]:

@@ -13,6 +13,7 @@ from multiprocessing import spawn
 from typing import ClassVar, NamedTuple
 
 from mpnb.base import log, threads
+from mpnb.base.host import undebugged
 from mpnb.base.messages import Message
 from mpnb.state import surroundings
 from mpnb.state.containers import packed
@@ -62,7 +63,7 @@ def pipes(count: int) -> tuple[list[Handle], list[Handle]]:
 def start_cold(*, own_output: bool = True) -> Started:
     flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
     command = python_command("mpnb.entry", os.fsdecode(spawn.get_executable()), *flags)
-    with starting:
+    with starting, undebugged():
         channel, theirs = Channel.pair()
         readers, writers = pipes(2 if own_output else 0)
         try:
@@ -76,7 +77,7 @@ def start_cold(*, own_output: bool = True) -> Started:
 
 def conditions() -> object:
     """What a new interpreter would be started with, and cannot be given later."""
-    return spawn.get_executable(), surroundings.read_at_start()
+    return spawn.get_executable(), surroundings.read_at_start(), environment.for_accelerate()
 
 
 def _bundle() -> str | None:
@@ -135,7 +136,7 @@ class WarmProcess:
         ]
         device = {} if self.device is None else {"CUDA_VISIBLE_DEVICES": self.device}
         is_template = self.role == "template"
-        variables = {**os.environ, **device}
+        variables = {**os.environ, **environment.for_accelerate(), **device}
         return Preload(
             path,
             variables,

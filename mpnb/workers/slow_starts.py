@@ -55,6 +55,7 @@ class _Total:
     def __init__(self) -> None:
         self.lock = threading.Lock()
         self.starts, self.seconds, self.until = 0, 0.0, 0.0
+        self.avoidable = 0  # Those of the starts that had a cause.
 
 
 _total = _Total()
@@ -65,9 +66,11 @@ def note(began: float, cause: Cause | None, origin: Origin) -> None:
     if (ended := time.monotonic()) - began < (cause.slow_from if cause else 1.0):
         return
     with _total.lock:
-        _total.starts += began >= _total.until
+        if began >= _total.until:
+            _total.starts += 1
+            _total.avoidable += bool(cause)
         _total.seconds += max(0.0, ended - max(began, _total.until))
         _total.until = max(_total.until, ended)
-    if cause and _total.starts > 1 and _total.seconds >= _WORTH_SAYING:
+    if cause and _total.avoidable > 1 and _total.seconds >= _WORTH_SAYING:
         text = f"Starting workers has taken {_total.seconds:.1f} s, in {_total.starts} starts."
         journal.finding("slow_start", f"{text} {cause.why}", cause.fix, about=cause, origin=origin)

@@ -60,10 +60,16 @@ def _preload(request: Preload) -> str | None:
         if "numpy" in sys.modules or "torch" in sys.modules:
             imports.import_quietly("numpy.random")  # It loads on first use, in every worker.
             environment.native_thread_pools()
+    leave_folder()
     if check:
         disown_exit_handlers()
         settings.note_template()
     return None
+
+
+def leave_folder() -> None:
+    """On Windows, a folder that an idle process stands in cannot be removed or renamed."""
+    os.chdir(os.path.abspath(os.sep))
 
 
 def disown_exit_handlers() -> None:

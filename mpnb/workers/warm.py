@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from mpnb.base import log, threads
+from mpnb.base.host import undebugged
 from mpnb.base.log import logger
 from mpnb.base.options import options
 from mpnb.namespace import ownership
@@ -171,7 +172,8 @@ class WarmStart:
         if sys.platform != "win32":
             from multiprocessing import resource_tracker
 
-            resource_tracker.ensure_running()
+            with undebugged():
+                resource_tracker.ensure_running()
         modules = [name for name in wanted if role == "spare" or name not in self._unsafe]
         # The kernel has imported the same libraries, so no spare will be larger than it is.
         most = machine.footprint(os.getpid())
@@ -358,7 +360,7 @@ class WarmStart:
                 spare.watch_for_reloads([name for name in modules if not _is_basic(name)])
             spare.preload(modules, checkpoint=True)
             with self._changed:
-                self._lent[spare] = _Loan(next(iter(record.running), None), time.monotonic())
+                self._lent[spare] = _Loan(record.current(), time.monotonic())
         return spare.lend(group.initializers, is_last=is_last), cause
 
     def _take_back(self, spare: Spare) -> bool:

@@ -1,4 +1,5 @@
-import importlib
+import importlib.machinery
+import importlib.util
 import sys
 import types
 
@@ -56,10 +57,11 @@ def test_a_temporary_patch_is_listed_while_it_lasts(patcher):
 
 
 def test_undoing_removes_the_import_hook(patcher, library):
-    before = list(sys.meta_path)
+    before = importlib._bootstrap._load_unlocked, importlib.machinery.SourceFileLoader.exec_module
     patcher.wrap(library, "double", lambda stock, x: 0)
     patcher.undo()
-    assert sys.meta_path == before
+    now = importlib._bootstrap._load_unlocked, importlib.machinery.SourceFileLoader.exec_module
+    assert now == before
     assert importlib.import_module(library).double(2) == 4
 
 
@@ -78,6 +80,33 @@ def test_a_patch_asked_for_just_before_a_module_runs_waits_until_it_has(patcher,
 
     patcher.when_imported(library, "support", patch, before=True)
     assert importlib.import_module(library).double(2) == 5
+
+
+def test_a_hosts_loader_that_has_only_load_module_is_patched(patcher, library, monkeypatch):
+    class Host:
+        """As MLflow's is."""
+
+        def find_spec(self, name, path=None, target=None):
+            return importlib.machinery.ModuleSpec(name, self) if name == library else None
+
+        def load_module(self, name):
+            module = sys.modules[name] = types.ModuleType(name)
+            module.double = lambda x: 2 * x
+            return module
+
+    patcher.wrap(library, "double", lambda stock, x: stock(x) + 1)
+    monkeypatch.setattr(sys, "meta_path", [Host(), *sys.meta_path])
+    with pytest.warns(ImportWarning):
+        assert importlib.import_module(library).double(2) == 5
+
+
+def test_a_lazy_loaders_module_is_patched_when_it_runs(patcher, library):
+    patcher.wrap(library, "double", lambda stock, x: stock(x) + 1)
+    spec = importlib.util.find_spec(library)
+    spec.loader = importlib.util.LazyLoader(spec.loader)
+    module = sys.modules[library] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    assert type(module) is not types.ModuleType and module.double(2) == 5
 
 
 def test_a_missing_name_is_a_warning(patcher, library):

@@ -166,3 +166,14 @@ def test_version_3_is_upgraded(console, capfd):
     assert cli.main(["export", str(path), "-o", "-"]) == 0
     out, err = capfd.readouterr()
     assert out.endswith("# ## Old\n\nmpnb.script.cell(2)\na = 1\nb = 2\n") and not err
+
+
+def test_a_top_level_global_statement_is_dropped(export):
+    status, script, _ = export("total = 1", "global total\ntotal += 1\ndef f():\n    global total")
+    assert status == 0 and script.count("global total") == 1
+    compile(script, "work.py", "exec")
+
+
+def test_a_late_future_import_may_not_change_earlier_cells(export):
+    status, script, err = export("def f(x: int): pass", "from __future__ import annotations")
+    assert status and not script and "annotations of cell 1" in err

@@ -321,3 +321,39 @@ def test_what_the_notebook_lets_go_of_is_freed(shared):
     """)
     shared.run("del names, pool")
     assert shared.value("held(), sys.getrefcount(marker) - unshared") == (0, 0)
+
+
+@pytest.mark.parametrize("warm_start", [True, "spares"])
+def test_frames_and_paths_are_packed_once_and_follow_a_change_of_one_element(kernel, warm_start):
+    pytest.importorskip("pandas")
+    kernel.run(f"""
+        %config Mpnb.warm_start = {warm_start!r}
+        import importlib.util, multiprocessing, pandas as pd
+        from mpnb.serialize import blocks
+        words = [f"word number {{n}}" for n in range(100_000)]
+        frame = pd.DataFrame({{"objects": pd.Series(words, dtype=object)}})
+        if importlib.util.find_spec("pyarrow"):
+            frame["arrow"] = pd.Series(words, dtype="string[pyarrow]")
+        files = list(map(Path, words[:20_000]))
+        def look():
+            row = frame.iloc[7].tolist(), files[7]
+            frame.iloc[7], files[7] = "the worker's", None
+            return row
+        def ask():
+            with mp.Pool(1) as pool:
+                assert pool.apply(look) == (frame.iloc[7].tolist(), files[7])
+            return [each.label for each in blocks.packed_containers.values()], [*map(id, blocks._written.values())]
+    """)
+    kernel.run("""
+        first = ask()
+        assert len(first[0]) == 2 and len(first[1]) == frame.shape[1] - 1, first
+        assert ask() == ask() == first
+        frame.iloc[7], files[7] = "changed", Path("changed")
+        assert set(ask()[0]).isdisjoint(first[0]) and not codes()
+    """)
+    kernel.run("pool = mp.Pool(1)\npool.apply(lambda: frame.shape)")
+    assert not kernel.run("pool.apply(lambda: frame.shape);").output
+    assert (
+        "stale_value"
+        in kernel.run("frame.iloc[9, 0] = ''\npool.apply(lambda: frame.shape);").output
+    )

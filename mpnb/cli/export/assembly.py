@@ -85,8 +85,28 @@ def _loads_mpnb(trees: Iterable[ast.AST]) -> bool:
     return False
 
 
+def _postpones(futures: list[str]) -> bool:
+    return any("annotations" in statement for statement in futures)
+
+
+def _evaluated_annotations(trees: dict[int, ast.Module], cell: int) -> list[tuple[int, object]]:
+    """An error, if a cell before this one has annotations. In one file they would become text."""
+    for number, tree in trees.items():
+        parts = (
+            getattr(node, name, None)
+            for node in ast.walk(tree)
+            for name in ("annotation", "returns")
+        )
+        if number < cell and any(parts):
+            reason = (
+                f"would also change the annotations of cell {number}: move it to the first cell"
+            )
+            return [(cell, f"in a script, `from __future__ import annotations` {reason}")]
+    return []
+
+
 def assemble(cells: list[Cell], name: str) -> Script:
-    script, pieces, futures = Script(), [], []
+    script, pieces, futures = Script(), [], list[str]()
     trees: dict[int, ast.Module] = {}
     errors: list[tuple[int, object]] = []
     left_out: list[tuple[int, str]] = []
@@ -107,6 +127,8 @@ def assemble(cells: list[Cell], name: str) -> Script:
             errors.append((cell.number, f"it is not valid Python: {reason}"))
         else:
             pieces.append(f"mpnb.script.cell({cell.number})\n{translation.code}".strip() + "\n\n")
+            if _postpones(translation.futures) and not _postpones(futures):
+                errors += _evaluated_annotations(trees, cell.number)
             futures += translation.futures
             left_out += [(cell.number, magic) for magic in translation.left_out]
 
@@ -131,4 +153,10 @@ def assemble(cells: list[Cell], name: str) -> Script:
     if not _loads_mpnb(trees.values()):
         top += ["", "mpnb.enable()"]
     script.text = "\n".join([*top, "\n", *pieces]).rstrip() + "\n"
+    if not script.errors:
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                compile(script.text, "", "exec", dont_inherit=True)
+        except SyntaxError as error:
+            script.errors.append(f"the cells are not valid Python as one file: {error.msg}")
     return script

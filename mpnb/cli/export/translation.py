@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import re
 import warnings
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from IPython.core.inputtransformer2 import TransformerManager
@@ -15,6 +16,7 @@ from mpnb.cli.export.coroutines import as_coroutine, needs_a_loop
 from mpnb.cli.export.layout import Edit, block, edited
 from mpnb.cli.export.magics import CannotExport, NotNeeded
 from mpnb.cli.reading import Cell
+from mpnb.namespace import syntax
 from mpnb.namespace.cells import ASYNC_CELL
 
 
@@ -78,6 +80,14 @@ def _asks(node: ast.expr) -> bool:
     return False
 
 
+def _top_level_globals(node: ast.AST) -> Iterator[ast.Global]:
+    for child in ast.iter_child_nodes(node):
+        if isinstance(child, ast.Global):
+            yield child
+        elif not isinstance(child, syntax.Definition):
+            yield from _top_level_globals(child)
+
+
 class _Translator:
     def __init__(self) -> None:
         self.result = Translation()
@@ -105,14 +115,16 @@ class _Translator:
             last = ast.parse(code).body[-1]
             value = ast.get_source_segment(code, last)
             is_tuple = isinstance(getattr(last, "value", None), ast.Tuple)
-            code = edited(
-                code, [(last, f"display(({value}))" if is_tuple else f"display({value})")]
-            )
+            shown = f"({value})" if is_tuple else value
+            code = edited(code, [(last, f"mpnb.script.display({shown})")])
         return [], code.strip("\n")
 
     def _lines(self, code: str) -> str:
         edits: list[Edit] = []
-        for node in ast.walk(ast.parse(code)):
+        tree = ast.parse(code)
+        # It does nothing there, and Python refuses it after an earlier cell has used the name.
+        edits += [(node, "pass") for node in _top_level_globals(tree)]
+        for node in ast.walk(tree):
             if isinstance(node, ast.ImportFrom) and node.module == "__future__":
                 self.result.futures.append(ast.unparse(node))
                 edits.append((node, "pass" if ";" in code.split("\n")[node.lineno - 1] else ""))

@@ -65,7 +65,8 @@ class _Shell(InteractiveShell):  # type: ignore[misc]
             super().showsyntaxerror(*args, **options)
 
     def _showtraceback(self, kind: Any, error: Any, lines: list[str]) -> None:
-        print("\n".join(line.rstrip("\n") for line in lines), file=sys.stderr)
+        """As in a kernel, `%%capture` does not hide it."""
+        print("\n".join(line.rstrip("\n") for line in lines), file=sys.__stderr__)
 
 
 def load(path: Path) -> Callable[[], int]:
@@ -94,7 +95,8 @@ def _start_shell() -> Any:
 
 
 def _run(cells: list[Cell]) -> int:
-    shell = _start_shell()
+    shell, results = _start_shell(), list[Any]()
+    shell.events.register("post_run_cell", results.append)
     for cell in cells:
         # Tracebacks name a cell by its count and mpnb by the history. Both get its position.
         shell.execution_count = cell.number
@@ -104,7 +106,12 @@ def _run(cells: list[Cell]) -> int:
         ):
             history += [""] * (cell.number - len(history))
         shell.displayhook.is_shown = shows_value(cell.source)
+        results.clear()
+        like_a_kernel.follow_working_folder()
         result = shell.run_cell(cell.source, store_history=True)
+        # `%%capture` runs the rest as a cell of its own, and takes no notice of how that ends.
+        if result.success and cell.source.lstrip().startswith("%%capture") and results[-2:-1]:
+            result = results[-2] or result
         error = result.error_before_exec or result.error_in_exec
         if isinstance(error, SystemExit | KeyboardInterrupt):
             sys.excepthook = lambda *_: None  # The shell has shown it.

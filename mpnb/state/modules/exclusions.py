@@ -73,6 +73,7 @@ LEFT_ALONE: dict[str, set[str]] = {
     "scipy.fft._pocketfft.helper": {"_config"},
     "sklearn._config": {"_threadlocal"},
     "pandas._config.config": {"_global_config"},
+    "xarray.backends.file_manager": {"FILE_CACHE", "REF_COUNTS"},
     "torch": {"_GLOBAL_DEVICE_CONTEXT", "default_generator"},
     "torch._C": {"default_generator"},
     **{f"torch.{d}": {"_lazy_seed_tracker", "_queued_calls"} for d in ("cuda", "mtia", "xpu")},

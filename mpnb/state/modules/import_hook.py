@@ -24,7 +24,7 @@ from typing import TYPE_CHECKING, Any
 
 from mpnb.base import journal, log
 from mpnb.base.errors import one_line
-from mpnb.base.patching import patcher
+from mpnb.base.patching import as_importlib, patcher
 from mpnb.namespace import ownership
 from mpnb.namespace.cells import record
 from mpnb.state import surroundings
@@ -492,20 +492,14 @@ def _names_at_top_level(spec: ModuleSpec) -> tuple[str, ...]:
     return ()
 
 
-def _disguised(function: Callable[..., Any]) -> Any:
-    """Tracebacks, and warnings that name the importer, skip frames that have this file name."""
-    function.__code__ = function.__code__.replace(co_filename="<frozen importlib._bootstrap>")
-    return function
-
-
 def _hook(name: str, replacement: Callable[..., Any]) -> None:
     stock = getattr(_bootstrap, name)
 
-    @_disguised
+    @as_importlib
     def hooked(*arguments: Any) -> object:
         return replacement(stock, *arguments)
 
-    _disguised(replacement)
+    as_importlib(replacement)
     patcher.set(_bootstrap, name, hooked)
 
 

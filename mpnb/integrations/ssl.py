@@ -1,0 +1,129 @@
+"""SSL contexts, which every HTTPS client holds.
+
+OpenSSL cannot give back a context's certificates, keys or ciphers. So the calls that set them are
+noted, and a worker repeats them. If that might give another context, it is refused.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import importlib
+import os
+import sys
+import weakref
+from pickle import PicklingError, UnpicklingError
+from typing import Any, NamedTuple
+
+from mpnb.base.patching import Stock, patcher
+from mpnb.serialize.base_pickler import BasePickler
+from mpnb.serialize.calls import NOT_IMPLEMENTED, Reduction
+from mpnb.state.imports import file_version
+
+_READ_FILES = {  # Each with its parameters that name one.
+    "load_verify_locations": ("cafile", "capath"),
+    "load_cert_chain": ("certfile", "keyfile"),
+    "load_dh_params": ("dhfile",),
+}
+_CALLS = (
+    *_READ_FILES, "set_default_verify_paths", "set_ciphers", "set_ciphersuites", "set_ecdh_curve",
+    "set_groups", "set_client_sigalgs", "set_server_sigalgs", "_set_alpn_protocols",
+    "set_psk_client_callback", "set_psk_server_callback",
+)  # fmt: skip
+# In an order in which each can be set.
+_ATTRIBUTES = (
+    "check_hostname", "verify_mode", "verify_flags", "minimum_version", "maximum_version",
+    "options", "_host_flags", "post_handshake_auth", "num_tickets", "keylog_filename",
+    "sni_callback",
+)  # fmt: skip
+_DEFAULT_PATHS = "SSL_CERT_FILE", "SSL_CERT_DIR"
+
+
+class _Call(NamedTuple):
+    method: str
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    sources: dict[str, object]  # The version of each file, or the value of each variable, it read.
+
+    def changed_source(self) -> str | None:
+        read = os.environ.get if self.method == "set_default_verify_paths" else file_version
+        return next((name for name, was in self.sources.items() if read(name) != was), None)
+
+
+_calls: weakref.WeakKeyDictionary[Any, list[_Call]] = weakref.WeakKeyDictionary()
+
+
+def _make(stock: Stock, *args: Any, **kwargs: Any) -> Any:
+    context = stock(*args, **kwargs)
+    with contextlib.suppress(TypeError):  # A subclass may have no hash.
+        _calls[context] = []
+    return context
+
+
+def _note(method: str, stock: Stock, context: Any, *args: Any, **kwargs: Any) -> Any:
+    result, arguments = stock(context, *args, **kwargs), list(args)
+    sources: dict[str, object] = {}
+    for position, name in enumerate(_READ_FILES.get(method, ())):
+        table, key = (arguments, position) if position < len(args) else (kwargs, name)
+        if (path := arguments[position] if table is arguments else kwargs.get(name)) is not None:
+            table[key] = full = os.path.abspath(os.fsdecode(path))  # type: ignore[index]
+            sources[full] = file_version(full)
+    if method == "set_default_verify_paths":
+        sources = {name: os.environ.get(name) for name in _DEFAULT_PATHS}
+    with contextlib.suppress(KeyError, TypeError):
+        call = _Call(method, tuple(arguments), kwargs, sources)
+        # A client may set the same thing for each connection.
+        _calls[context] = [*(earlier for earlier in _calls[context] if earlier != call), call]
+    return result
+
+
+def _settings_of(context: Any) -> dict[str, Any]:
+    stock = sys.modules["ssl"].SSLContext
+    return {n: getattr(stock, n).__get__(context) for n in _ATTRIBUTES if hasattr(stock, n)}
+
+
+def _reduce_context(pickler: BasePickler, context: Any) -> Reduction:
+    stock = sys.modules["ssl"].SSLContext
+    if not pickler.downward:
+        return NOT_IMPLEMENTED
+    if (calls := _calls.get(context)) is None:
+        raise PicklingError("it was made before mpnb was loaded, so its certificates are not known")
+    if source := next(filter(None, map(_Call.changed_source, calls)), None):
+        raise PicklingError(f"it read {source}, which has changed since")
+    state = calls, _settings_of(context), stock.get_ciphers(context), vars(context)
+    protocol = stock.protocol.__get__(context)
+    return _make_context, (type(context), protocol), state, None, None, _fill_context
+
+
+def _make_context(kind: type, protocol: int) -> object:
+    return importlib.import_module("ssl").SSLContext.__new__(kind, protocol)
+
+
+def _fill_context(context: Any, state: tuple[list[_Call], dict[str, Any], object, Any]) -> None:
+    calls, settings, ciphers, attributes = state
+    stock = sys.modules["ssl"].SSLContext
+    for call in calls:
+        if source := call.changed_source():
+            raise UnpicklingError(f"an SSL context read {source}, which has changed since")
+        getattr(stock, call.method)(context, *call.args, **call.kwargs)
+    for name, value in settings.items():
+        if _settings_of(context)[name] != value:
+            getattr(stock, name).__set__(context, value)
+    vars(context).update(attributes)
+    if (_settings_of(context), stock.get_ciphers(context)) != (settings, ciphers):
+        raise UnpicklingError("an SSL context could not be given all of its settings")
+
+
+REDUCERS = {"ssl.SSLContext": _reduce_context}
+
+
+def _watch(ssl: Any) -> None:
+    stock_new = ssl.SSLContext.__new__
+    new = functools.wraps(stock_new)(lambda *args, **kwargs: _make(stock_new, *args, **kwargs))
+    patcher.set(ssl.SSLContext, "__new__", staticmethod(new))
+    for method in filter(functools.partial(hasattr, ssl.SSLContext), _CALLS):
+        patcher.wrap("ssl", f"SSLContext.{method}", functools.partial(_note, method))
+
+
+def patch() -> None:
+    patcher.when_imported("ssl", "the copying of SSL contexts", _watch)
