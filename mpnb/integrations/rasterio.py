@@ -30,7 +30,9 @@ def _reduce_raster(_pickler: BasePickler, raster: Any) -> Reduction:
 
 def _reopen(path: str, name: str, driver: str, options: dict[str, Any], layout: str) -> object:
     is_there = os.path.isfile(name) and os.path.samefile(name, path)  # Then it keeps its name.
-    raster = importlib.import_module("rasterio").open(name if is_there else path, driver=driver, **options)
+    raster = importlib.import_module("rasterio").open(
+        name if is_there else path, driver=driver, **options
+    )
     if _layout(raster) != layout:
         raise UnpicklingError(f"{path} is not the raster that the notebook has open")
     return raster

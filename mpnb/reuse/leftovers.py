@@ -17,6 +17,7 @@ import psutil
 from mpnb.base.errors import size_text
 from mpnb.namespace import identity, ownership
 from mpnb.reuse import Irreversible, habits, rule_out
+from mpnb.serialize.files import FILE
 from mpnb.serialize.pickler import PACKAGES
 from mpnb.state.modules import exclusions, facets
 from mpnb.state.receiver import receiver
@@ -49,6 +50,13 @@ def _is_file(descriptor: int) -> bool:
     with contextlib.suppress(OSError):
         return stat.S_ISREG(os.fstat(descriptor).st_mode)
     return False
+
+
+def may_hold_file(value: object) -> bool:
+    """A file, or a library's object whose parts only C code can see, such as a font."""
+    kind = type(value)
+    is_librarys = exclusions.home_of_class(kind) not in sys.stdlib_module_names
+    return issubclass(kind, FILE) or (is_librarys and not facets.shows_all_its_state(kind))
 
 
 # The user's definitions and objects.

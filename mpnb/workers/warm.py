@@ -66,6 +66,7 @@ class WarmStart:
         self._thread: threads.Thread | None = None
         self._group_sizes = collections.deque([2], maxlen=16)
         self._new_group_sizes = collections.deque([0], maxlen=16)  # Those that need new processes.
+        self._lent_counts = collections.deque([0], maxlen=64)  # At each recent loan.
         self._lent: dict[Spare, _Loan] = {}  # Those that may come back.
         self._expects_more = False  # The notebook is in the midst of its imports.
         self._conditions: object = None  # From before that import, which may change them.
@@ -361,6 +362,7 @@ class WarmStart:
             spare.preload(modules, checkpoint=True)
             with self._changed:
                 self._lent[spare] = _Loan(record.current(), time.monotonic())
+                self._lent_counts.append(len(self._lent))
         return spare.lend(group.initializers, is_last=is_last), cause
 
     def _take_back(self, spare: Spare) -> bool:
@@ -376,9 +378,11 @@ class WarmStart:
                     self._changed.notify()
                 return False
             self.ready = [*self.ready, spare]
-            # One set may be out for long, while another comes and goes. Beyond that the oldest go.
+            # Two sets may take turns, and more may be out at once. Beyond that the oldest go.
             used = [s for s in self.ready if isinstance(s, Spare) and s.lives and not s.is_bare]
-            surplus = used[: -2 * len(self._devices_for(self._group_sizes))]
+            surplus = used[
+                : -max(2 * len(self._devices_for(self._group_sizes)), *self._lent_counts)
+            ]
         for oldest in surplus:
             self._obstacle = slow_starts.not_used_again("too many sets of workers take turns")
             self._dismiss(oldest)
