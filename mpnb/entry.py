@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
+import traceback
 
 from mpnb import patches
 from mpnb.system import Channel, Handle, parent_sentinel
@@ -12,6 +13,18 @@ from mpnb.workers.messages import BecomeSpare, BecomeTemplate, StartupData
 
 
 def main() -> None:
+    """It never returns. Finalizing an interpreter under libraries' threads can crash it, and
+    that would hide the error which ended it."""
+    try:
+        _serve()
+    except BaseException:
+        traceback.print_exc()
+        bootstrap.flush()
+    finally:
+        os._exit(1)
+
+
+def _serve() -> None:
     bootstrap.ignore_interrupts()
     bootstrap.open_streams(forked=False)
     if sys.platform != "win32":

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import gc
+import io
 import os
 import stat
 import sys
@@ -17,11 +18,11 @@ import psutil
 from mpnb.base.errors import size_text
 from mpnb.namespace import identity, ownership
 from mpnb.reuse import Irreversible, habits, rule_out
-from mpnb.serialize.files import FILE
 from mpnb.serialize.pickler import PACKAGES
 from mpnb.state.modules import exclusions, facets
 from mpnb.state.receiver import receiver
 from mpnb.system import machine, open_descriptors
+from mpnb.system.installation import installed_folders
 
 _THREAD_PATIENCE = 0.2
 _GROWTH = 256 << 20  # Or half of its size, if that is more.
@@ -52,11 +53,13 @@ def _is_file(descriptor: int) -> bool:
     return False
 
 
-def may_hold_file(value: object) -> bool:
-    """A file, or a library's object whose parts only C code can see, such as a font."""
-    kind = type(value)
-    is_librarys = exclusions.home_of_class(kind) not in sys.stdlib_module_names
-    return issubclass(kind, FILE) or (is_librarys and not facets.shows_all_its_state(kind))
+def _is_resource(file: io.FileIO) -> bool:
+    """Whether a library may keep it open: one of its own files, or a font, that it only reads."""
+    if file.closed or file.writable() or not isinstance(file.name, str | os.PathLike):
+        return False
+    path = os.path.normcase(os.path.abspath(file.name))
+    is_installed = path.startswith(installed_folders()) or "site-packages" in path
+    return is_installed or path.endswith((".ttf", ".otf", ".ttc"))
 
 
 # The user's definitions and objects.
@@ -120,7 +123,7 @@ class Leftovers:
         self._own_threads = set(self._threads)
         self._children = _children()
         self._descriptors, self._handles = open_descriptors(), machine.handle_count()
-        self._of_imports: set[int] = set()  # Descriptors, that imports have opened since.
+        self._of_libraries: set[int] = set()  # Descriptors of their imports and their resources.
         self._has_raw_descriptors = False
         memory = machine.own_memory()
         self._memory = memory.resident - kept_bytes
@@ -144,7 +147,7 @@ class Leftovers:
             yield
         finally:
             self._threads |= set(threading.enumerate()) - threads
-            self._of_imports |= open_descriptors() - descriptors
+            self._of_libraries |= open_descriptors() - descriptors
             self._memory += max(0, machine.own_memory().resident - resident)
 
     def _new_threads(self) -> list[Any]:
@@ -191,12 +194,16 @@ class Leftovers:
         self._peak = memory.peak
 
     def has_open_files(self) -> bool:
-        return any(map(_is_file, open_descriptors() - self._descriptors - self._of_imports))
+        """Whether this life has left any, but for libraries' resources, which may stay."""
+        new = set(filter(_is_file, open_descriptors() - self._descriptors - self._of_libraries))
+        files = (value for value in gc.get_objects() if type(value) is io.FileIO) if new else ()
+        self._of_libraries |= new & {file.fileno() for file in files if _is_resource(file)}
+        return not new <= self._of_libraries
 
     def check_after_reset(self, kept_bytes: int) -> None:
         descriptors = open_descriptors()
-        self._of_imports &= descriptors
-        new = descriptors - self._descriptors - self._of_imports
+        self._of_libraries &= descriptors
+        new = descriptors - self._descriptors - self._of_libraries
         if any(map(_is_file, new)) or (new and self._has_raw_descriptors):
             raise Irreversible("a file was left open", "close the files that tasks open")
         if not descriptors >= self._descriptors:

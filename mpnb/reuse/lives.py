@@ -27,6 +27,7 @@ from mpnb.reuse.libraries import Libraries
 from mpnb.reuse.process import ProcessState
 from mpnb.reuse.snapshot import Snapshot
 from mpnb.serialize import blocks, paths
+from mpnb.serialize.files import FILE
 from mpnb.serialize.pickler import PACKAGES
 from mpnb.state import settings, surroundings
 from mpnb.state.containers import unpacked
@@ -283,7 +284,7 @@ class Checkpoint:
         if (ids := set(map(id, survivors()))) or self._leftovers.has_open_files():
             has_files = self._leftovers.has_open_files()
             self._libraries.clear_caches_holding(
-                lambda value: id(value) in ids or (has_files and leftovers.may_hold_file(value))
+                lambda value: id(value) in ids or (has_files and issubclass(type(value), FILE))
             )
             gc.collect()
         if left := survivors():
