@@ -23,9 +23,8 @@ Key = tuple[str | None, str]  # A logger's name, and one of its attributes.
 _DEFAULTS = {"level": logging.NOTSET, "propagate": True, "disabled": False}
 _KERNELS_OWN = "IPKernelApp"
 
-_makers: weakref.WeakKeyDictionary[logging.Handler, str] = (
-    weakref.WeakKeyDictionary()
-)  # Own modules.
+# The own module whose import added each handler.
+_makers: weakref.WeakKeyDictionary[logging.Handler, str] = weakref.WeakKeyDictionary()
 _copies: weakref.WeakSet[logging.Handler] = weakref.WeakSet()  # In a worker, of the notebook's.
 
 

@@ -1,7 +1,8 @@
 """Worker processes, from start to end.
 
 start, interpreters, template       how one starts: cold, from a spare, or from the template
-warm, spares                        which spares or template are kept ready
+warm, spares, loans                 which spares or template are kept ready, and which is lent
+slow_starts                         what the user is told when that has not helped
 environment, seeds, thread_counts   what it is told first
 group                               those that start together, and what they are all given
 bootstrap                           its own side

@@ -4,26 +4,23 @@ from __future__ import annotations
 
 import collections
 import contextlib
-import itertools
 import os
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterator
 
 from mpnb.base import log, threads
 from mpnb.base.host import undebugged
 from mpnb.base.log import logger
 from mpnb.base.options import options
 from mpnb.namespace import ownership
-from mpnb.namespace.cells import Cell, record
 from mpnb.serialize import blocks
 from mpnb.serialize.pickler import PACKAGES
 from mpnb.state import imports
 from mpnb.state.modules import exclusions
 from mpnb.system import machine
-from mpnb.workers import slow_starts
+from mpnb.workers import loans, slow_starts
 from mpnb.workers.group import Group
 from mpnb.workers.interpreters import Forking, Started, Template, WarmProcess, conditions
 from mpnb.workers.messages import Imported
@@ -34,7 +31,6 @@ from mpnb.workers.worker import living, on_import
 
 IDLE_SECONDS = 600.0
 _REPLACE_AFTER = 0.3  # So that new spares do not compete with workers that are just starting.
-_DUE_BACK = 5.0  # A spare that is a worker for longer, and beyond its cell's end, is replaced.
 _IMPORT_PATIENCE = 30.0  # For a template that is importing what a cold worker would have to.
 _NEARLY_READY = 0.25
 _AHEAD = 4  # More forks than this take longer than the packing does.
@@ -49,11 +45,6 @@ def mode() -> str | None:
     return "spare" if options.warm_start == "spares" or sys.platform != "linux" else "template"
 
 
-class _Loan(NamedTuple):
-    cell: Cell | None
-    since: float
-
-
 class WarmStart:
     def __init__(self) -> None:
         self.ready: list[WarmProcess] = []
@@ -64,13 +55,9 @@ class WarmStart:
         self._unsafe: set[str] = set()
         self._also_needed: dict[str, None] = {}
         self._thread: threads.Thread | None = None
-        self._group_sizes = collections.deque([2], maxlen=16)
-        self._new_group_sizes = collections.deque([0], maxlen=16)  # Those that need new processes.
-        self._lent_counts = collections.deque([0], maxlen=64)  # At each recent loan.
-        self._lent: dict[Spare, _Loan] = {}  # Those that may come back.
+        self._loans = loans.Loans()
         self._expects_more = False  # The notebook is in the midst of its imports.
         self._conditions: object = None  # From before that import, which may change them.
-        self._obstacle: Cause | None = None  # Why the last spare did not come back.
         self._was_settled = False  # When the latest workers were asked for.
         self._ahead: collections.deque[Forking] = collections.deque()
         self._used = time.monotonic()
@@ -79,6 +66,10 @@ class WarmStart:
     @property
     def is_on(self) -> bool:
         return self._wanted is not None
+
+    @property
+    def _spares(self) -> list[Spare]:
+        return [process for process in self.ready if isinstance(process, Spare)]
 
     def _modules(self) -> list[str]:
         modules = ["cloudpickle", *imports.libraries(), *self.extra_modules, *self._also_needed]
@@ -93,6 +84,8 @@ class WarmStart:
         with self._changed:
             self._wanted, self._used = [*filter(None, modules)], time.monotonic()
             self._conditions = conditions() if importing else None
+            if importing:  # The next start may be slow for the sake of that alone.
+                self._loans.obstacle = None
             self._due, self._expects_more = self._used + delay, bool(importing)
             self.settled.clear()
             self._changed.notify()
@@ -119,8 +112,9 @@ class WarmStart:
                         self.release()
                         break
                     wait = self._due - now if self._due else IDLE_SECONDS / 10
-                    self._changed.wait(min(wait, _DUE_BACK / 4) if self._lent else wait)
-                    self._write_off_overdue()
+                    self._changed.wait(min(wait, loans.DUE_BACK / 4) if self._loans.out else wait)
+                    if self._loans.write_off_overdue():
+                        self._due = self._due or time.monotonic()
                 if self._wanted is None:
                     self._thread = None
                     self.settled.set()
@@ -135,41 +129,15 @@ class WarmStart:
             with log.ignoring(OSError, EOFError, doing="preparing workers"):
                 self._top_up(wanted)
 
-    def _write_off_overdue(self) -> None:
-        now = time.monotonic()
-        for spare, (cell, since) in list(self._lent.items()):
-            if spare.is_spent or (now - since > _DUE_BACK and cell not in record.running):
-                del self._lent[spare]
-                self._due = self._due or now
-
-    @staticmethod
-    def _devices_for(group_sizes: Iterable[int]) -> list[str | None]:
-        """One entry for each process that should be ready, after groups of these sizes."""
-        if mode() != "spare":
-            return [None] * (mode() == "template")
-        devices: Sequence[str | None] = options.worker_devices or [None]
-        count = min(max(*group_sizes, 2, len(devices)), max(8, machine.cores()))
-        return list(itertools.islice(itertools.cycle(devices), count))
-
-    def _lacking(self, devices: list[str | None]) -> list[str | None]:
-        """The device of each process that must be added."""
-        with self._changed:
-            expected_back = () if self._obstacle else self._lent
-            present = [process for process in (*self.ready, *expected_back) if not process.is_bare]
-        lacking = collections.Counter(devices) - collections.Counter(p.device for p in present)
-        if any(self._new_group_sizes):
-            unused = (p.device for p in self.ready if not (isinstance(p, Spare) and p.lives))
-            wanted = self._devices_for(self._new_group_sizes)
-            lacking |= collections.Counter(wanted) - collections.Counter(unused)
-        return list(lacking.elements())
-
     def _top_up(self, wanted: list[str]) -> None:
-        role, devices = mode(), self._devices_for(self._group_sizes)
+        role, devices = mode(), self._loans.devices_wanted()
         for ready in self.ready:
-            is_placed = ready.is_bare or ready.device in devices
+            is_placed = role != "spare" or ready.is_bare or ready.device in devices
             if ready.role != role or not is_placed or not ready.is_usable(self._conditions):
                 self._dismiss(ready)
-        lacking = self._lacking(devices)
+        with self._changed:
+            for_template: list[str | None] = [None] * (role == "template" and not self.ready)
+            lacking = self._loans.lacking(self._spares) if role == "spare" else for_template
         if sys.platform != "win32":
             from multiprocessing import resource_tracker
 
@@ -326,31 +294,17 @@ class WarmStart:
 
     # From spares.
 
-    def _choose_spare(self, group: Group, device: str | None, *, is_last: bool) -> Spare | None:
-        """One that is still importing will be done sooner than a new one."""
-        initializers, is_bare = group.initializers, not (group.needs_libraries or is_last)
-        fit = [
-            spare
-            for spare in self.ready
-            if isinstance(spare, Spare) and (spare.device, spare.is_bare) == (device, is_bare)
-            if spare.initializers in (None, initializers) and not (is_last and spare.lives)
-        ]
-        fit.reverse()  # The latest to come back has the most of what is needed in its caches.
-        fit.sort(
-            key=lambda spare: (spare.initializers is None, not spare.lives, not spare.is_ready)
-        )
-        return next((spare for spare in fit if spare.is_usable() and self._remove(spare)), None)
-
     def _take_spare(
         self, group: Group, device: str | None, *, is_last: bool
     ) -> tuple[Started | None, Cause | None]:
-        spare = self._choose_spare(group, device, is_last=is_last)
+        fit = loans.candidates(self._spares, group, device, is_last=is_last)
+        spare = next((each for each in fit if each.is_usable() and self._remove(each)), None)
         if spare and spare.is_ready:
             cause: Cause | None = slow_starts.OWN_MODULES_AND_DATA
         elif is_last:
             cause = slow_starts.ALWAYS_NEW if options.reuse_workers else slow_starts.REUSE_IS_OFF
         else:
-            cause = self._obstacle
+            cause = self._loans.obstacle
         if spare is None and not is_last and isinstance(made := self._make(device), Spare):
             spare, made.is_bare = made, not group.needs_libraries
         if spare is None:
@@ -361,15 +315,13 @@ class WarmStart:
                 spare.watch_for_reloads([name for name in modules if not _is_basic(name)])
             spare.preload(modules, checkpoint=True)
             with self._changed:
-                self._lent[spare] = _Loan(record.current(), time.monotonic())
-                self._lent_counts.append(len(self._lent))
+                self._loans.note_loan(spare)
         return spare.lend(group.initializers, is_last=is_last), cause
 
     def _take_back(self, spare: Spare) -> bool:
         """Its worker has ended. Returns whether it is kept."""
         with self._changed:
-            self._lent.pop(spare, None)
-            self._obstacle = self._obstacle if spare.is_bare else spare.obstacle
+            self._loans.note_end(spare)
             is_wanted = self.is_on and options.reuse_workers and mode() == "spare"
             if not is_wanted or spare.is_spent or not machine.has_room_for(machine.Footprint()):
                 if self.is_on:
@@ -378,13 +330,9 @@ class WarmStart:
                     self._changed.notify()
                 return False
             self.ready = [*self.ready, spare]
-            # Two sets may take turns, and more may be out at once. Beyond that the oldest go.
-            used = [s for s in self.ready if isinstance(s, Spare) and s.lives and not s.is_bare]
-            surplus = used[
-                : -max(2 * len(self._devices_for(self._group_sizes)), *self._lent_counts)
-            ]
+            surplus = self._loans.surplus(self._spares)
         for oldest in surplus:
-            self._obstacle = slow_starts.not_used_again("too many sets of workers take turns")
+            self._loans.obstacle = slow_starts.not_used_again("too many sets of workers take turns")
             self._dismiss(oldest)
         return True
 
@@ -396,8 +344,7 @@ class WarmStart:
         With `is_last`, the process must be a new one, and ends with this worker.
         """
         is_last = is_last or not options.reuse_workers
-        self._group_sizes.append(group.size)
-        self._new_group_sizes.append(group.size * is_last)
+        self._loans.note_request(group.size, is_last=is_last)
         if mode() == "spare":
             return self._take_spare(group, device, is_last=is_last)
         if mode() is None:
