@@ -11,6 +11,7 @@ output_pipe, read_available, wait_readable, as_descriptor
                         a worker's output
 open_descriptors        this process's
 connection_ready        wait on one of multiprocessing's connections
+adopt_standard_streams  have children inherit descriptors 0, 1 and 2, once they have been replaced
 flush_native_streams    what C code has printed
 describe_exit           an exit code in words
 answer_nudges, nudge    ask a busy worker for its stack, or to stop its task

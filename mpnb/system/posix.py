@@ -30,6 +30,7 @@ __all__ = [
     "Child",
     "Flag",
     "Handle",
+    "adopt_standard_streams",
     "answer_nudges",
     "append_memory",
     "as_descriptor",
@@ -242,6 +243,10 @@ def as_descriptor(handle: Handle) -> int:
 def open_descriptors() -> set[int]:
     listed = os.listdir("/dev/fd")
     return {int(name) for name in listed if os.path.lexists(f"/dev/fd/{name}")}  # But its own.
+
+
+def adopt_standard_streams() -> None:
+    """Children inherit descriptors 0, 1 and 2 as they are."""
 
 
 def flush_native_streams() -> None:

@@ -22,7 +22,8 @@ from ctypes import wintypes
 from multiprocessing import connection, reduction
 from typing import Any, Literal
 
-from mpnb.base import threads
+from mpnb.base import journal, threads
+from mpnb.base.errors import size_text
 from mpnb.system.owner import Owner
 
 __all__ = [
@@ -31,6 +32,7 @@ __all__ = [
     "Child",
     "Flag",
     "Handle",
+    "adopt_standard_streams",
     "answer_nudges",
     "append_memory",
     "as_descriptor",
@@ -57,6 +59,8 @@ _kernel32.SetEvent.argtypes = [wintypes.HANDLE]
 _kernel32.CancelIoEx.argtypes = [wintypes.HANDLE, ctypes.c_void_p]
 
 UNKNOWN_EXIT = 255
+_STANDARD_INPUT = -10  # And the next two below it are output and error.
+_NO_ROOM = 8, 1455  # Not enough memory, and the paging file is too small.
 _TERMINATED = 0x10000  # The code by which multiprocessing knows its own `terminate`.
 _READ_SIZE = 1 << 16
 # The peer is ending or has ended; its pipe is broken, closing or unconnected; a wait was cancelled.
@@ -231,7 +235,12 @@ def start_python(
 
 
 def start_detached(command: list[str], link: Handle) -> Child:
-    return start_python(command, dict(os.environ), link, detached=True)
+    """By way of a process that ends at once, since an editor restarts a kernel by killing its
+    whole tree. That process gives the pid as its exit code."""
+    relay = "import subprocess, sys; sys.exit(subprocess.Popen(sys.argv[1:], close_fds=False).pid)"
+    through_relay = [command[0], "-I", "-S", "-c", relay, *command]
+    pid = start_python(through_relay, dict(os.environ), link, detached=True).wait() or 0
+    return Child(pid, Handle(_winapi.OpenProcess(_winapi.PROCESS_ALL_ACCESS, False, pid)))
 
 
 def parent_sentinel(argument: str) -> int:
@@ -257,10 +266,28 @@ def append_memory(handle: Handle, contents: object) -> int:
 def map_memory(handle: Handle, size: int, *, offset: int = 0, private: bool = False) -> Any:
     api: Any = _winapi
     access = api.FILE_MAP_COPY if private else api.FILE_MAP_WRITE
-    address = api.MapViewOfFile(handle.value, access, offset >> 32, offset % 2**32, size)
+    part = offset >> 32, offset % 2**32, size
+    try:
+        address = api.MapViewOfFile(handle.value, access, *part)
+    except OSError as error:
+        # Windows promises each process room for a copy of every page that it might write to.
+        if not private or error.winerror not in _NO_ROOM:
+            raise
+        address, access = api.MapViewOfFile(handle.value, api.FILE_MAP_READ, *part), None
+        _warn_of_read_only(size)
     buffer = (ctypes.c_ubyte * size).from_address(address)
     weakref.finalize(buffer, _kernel32.UnmapViewOfFile, address).atexit = False
-    return buffer
+    return buffer if access else memoryview(buffer).cast("B").toreadonly()
+
+
+def _warn_of_read_only(size: int) -> None:
+    journal.finding(
+        "shared_memory_full",
+        f"Windows has no room to promise each worker its own copy of {size_text(size)} of data, "
+        "so a worker can only read it. To write to it there is an error.",
+        "use fewer workers, or enlarge the paging file",
+        about="read-only",
+    )
 
 
 def output_pipe() -> tuple[Handle, Handle]:
@@ -300,6 +327,14 @@ def open_descriptors() -> set[int]:
             msvcrt.get_osfhandle(descriptor)
             found.add(descriptor)
     return found
+
+
+def adopt_standard_streams() -> None:
+    """The C library tells Windows of new ones only in a console program, and not in pythonw."""
+    for descriptor in 0, 1, 2:
+        with contextlib.suppress(OSError):  # It is not open.
+            handle = wintypes.HANDLE(msvcrt.get_osfhandle(descriptor))
+            _kernel32.SetStdHandle(_STANDARD_INPUT - descriptor, handle)
 
 
 def flush_native_streams() -> None:

@@ -29,7 +29,13 @@ from mpnb.serialize.files import FILE
 from mpnb.state import other_picklers, settings
 from mpnb.state.modules import baseline, import_hook, native_state, updates
 from mpnb.state.receiver import become_worker, receiver, unpack_failure
-from mpnb.system import HUNG_UP, Channel, answer_nudges, flush_native_streams
+from mpnb.system import (
+    HUNG_UP,
+    Channel,
+    adopt_standard_streams,
+    answer_nudges,
+    flush_native_streams,
+)
 from mpnb.workers import crash, dumps, like_a_cell, messaging
 from mpnb.workers import slot as slots
 from mpnb.workers.environment import WorkerEnvironment
@@ -121,6 +127,7 @@ def _settle_in(
     vars(options).update(vars(startup.options))
     if inherited is not None:
         open_streams(forked=True)
+    adopt_standard_streams()
     catch_crashes()
     startup.environment.enter()
     become_worker(startup.parent, inherited, startup.script)
