@@ -150,11 +150,18 @@ class Scheduler(TaskQueue):
             self.waiting.clear()
             self.in_kernel.clear()
             self.changed.notify_all()
-        spares.let_leave(self.workers)
-        end_all(self.workers, "terminate")
+        if threads.is_ours() and spares.can_come_back(self.workers):
+            # The pool was collected here, and this may be the thread that tells a worker to leave.
+            threads.start("terminate", self._end_workers, None)
+        else:
+            self._end_workers()
         if not (threads.is_ours() or pump.is_held_here()):
             for dispatcher in self.dispatchers:
                 dispatcher.finished.wait(2 * dispatcher.thread.is_alive())
+
+    def _end_workers(self) -> None:
+        spares.let_leave(self.workers)
+        end_all(self.workers, "terminate")
 
     def join(self) -> None:
         __tracebackhide__ = True

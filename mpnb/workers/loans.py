@@ -14,6 +14,7 @@ from mpnb.system import machine
 from mpnb.workers.group import Group
 from mpnb.workers.slow_starts import Cause
 from mpnb.workers.spares import Spare
+from mpnb.workers.worker import living
 
 DUE_BACK = 5.0  # A spare that is a worker for longer, and beyond its cell's end, is replaced.
 
@@ -82,6 +83,11 @@ class Loans:
             if spare.is_spent or (now - since > DUE_BACK and cell not in record.running):
                 del self.out[spare]
         return len(self.out) < before
+
+    def is_one_coming_back(self) -> bool:
+        """Whether one's worker is ending, so that it has only to be reset."""
+        workers = filter(None, (living.get(spare.pid) for spare in self.out if spare.is_ready))
+        return any(worker.ended_by or worker.slot.finished for worker in workers)
 
     def devices_wanted(self) -> list[Device]:
         return _devices_for(self._group_sizes)

@@ -34,7 +34,8 @@ from mpnb.workers.slot import BUSY, IDLE, STARTING
 from mpnb.workers.worker import Worker
 
 # Seconds that a worker in each state is given to end by itself, when its pool is terminated.
-_TO_LEAVE = {STARTING: 0.5, IDLE: 3.0, BUSY: 0.0}
+# A busy one is often only reading ahead, as Keras's are, and to replace it would take seconds.
+_TO_LEAVE = {STARTING: 1.0, IDLE: 3.0, BUSY: 0.25}
 
 
 class Life(Child):
@@ -282,10 +283,14 @@ class Spare(WarmProcess):
         self.started.child.wait(0.1)
 
 
+def can_come_back(workers: Iterable[Worker]) -> list[tuple[Worker, Life]]:
+    """Those of these workers whose processes may be used again, each with its life."""
+    return [(w, life) for w in workers if isinstance(life := w.child, Life) and not life.is_last]
+
+
 def let_leave(workers: Iterable[Worker]) -> None:
-    """Of a pool that is being terminated, those that are idle end by themselves, and are reset."""
-    lives = [(w, life) for w in workers if isinstance(life := w.child, Life) and not life.is_last]
-    began = time.monotonic()
+    """Of a pool that is being terminated, those that can end by themselves do so, and are reset."""
+    lives, began = can_come_back(workers), time.monotonic()
     for worker, life in lives:
         worker.ended_by = worker.ended_by or "terminate"
         life.cancel()

@@ -32,6 +32,7 @@ from mpnb.workers.worker import living, on_import
 IDLE_SECONDS = 600.0
 _REPLACE_AFTER = 0.3  # So that new spares do not compete with workers that are just starting.
 _IMPORT_PATIENCE = 30.0  # For a template that is importing what a cold worker would have to.
+_RESET_PATIENCE = 1.0  # For a spare that is being reset, where a new one would have to import.
 _NEARLY_READY = 0.25
 _AHEAD = 4  # More forks than this take longer than the packing does.
 _DESCRIPTORS_TO_SPARE = 48  # Under a low limit, the last ones are for workers.
@@ -88,7 +89,7 @@ class WarmStart:
                 self._loans.obstacle = None
             self._due, self._expects_more = self._used + delay, bool(importing)
             self.settled.clear()
-            self._changed.notify()
+            self._changed.notify_all()
             if self._thread is None:
                 self._thread = threads.Thread("mpnb warm", self._run, self._fail)
                 self._thread.start()
@@ -297,8 +298,14 @@ class WarmStart:
     def _take_spare(
         self, group: Group, device: str | None, *, is_last: bool
     ) -> tuple[Started | None, Cause | None]:
-        fit = loans.candidates(self._spares, group, device, is_last=is_last)
-        spare = next((each for each in fit if each.is_usable() and self._remove(each)), None)
+        def fit() -> list[Spare]:
+            return loans.candidates(self._spares, group, device, is_last=is_last)
+
+        with self._changed:
+            self._changed.wait_for(
+                lambda: is_last or fit() or not self._loans.is_one_coming_back(), _RESET_PATIENCE
+            )
+        spare = next((each for each in fit() if each.is_usable() and self._remove(each)), None)
         if spare and spare.is_ready:
             cause: Cause | None = slow_starts.OWN_MODULES_AND_DATA
         elif is_last:
@@ -322,12 +329,12 @@ class WarmStart:
         """Its worker has ended. Returns whether it is kept."""
         with self._changed:
             self._loans.note_end(spare)
+            self._changed.notify_all()
             is_wanted = self.is_on and options.reuse_workers and mode() == "spare"
             if not is_wanted or spare.is_spent or not machine.has_room_for(machine.Footprint()):
                 if self.is_on:
                     self._due = time.monotonic()
                     self.settled.clear()
-                    self._changed.notify()
                 return False
             self.ready = [*self.ready, spare]
             surplus = self._loans.surplus(self._spares)
@@ -372,7 +379,7 @@ class WarmStart:
     def release(self) -> None:
         with self._changed:
             self._wanted = self._due = None
-            self._changed.notify()
+            self._changed.notify_all()
         for ready in self.ready:
             self._dismiss(ready)
         blocks.forget_written()

@@ -148,7 +148,7 @@ def test_python_is_the_same_after_work_and_an_unload_as_before_the_load():
             with multiprocessing.Pool(1) as pool: pool.apply(lambda: numpy.ones(1))
             list(torch.utils.data.DataLoader([1], num_workers=1))
             from mpnb.base.patching import patcher
-            assert {"multiprocessing.pool.Pool.map", "_frozen_importlib._load_unlocked"} <= set(patcher.names())
+            assert {"multiprocessing.pool.Pool.map", "importlib._bootstrap._load_unlocked"} <= set(patcher.names())
         """)
         kernel.run("%unload_ext mpnb")
         kernel.run("after, lists_after = python_as_it_is()")

@@ -34,6 +34,7 @@ def test_it_cleans_up_after_a_restart_that_terminates_every_process(at_work):
 
 
 def test_one_that_has_been_stopped_is_replaced(at_work):
+    at_work.wait_until_warm()  # Or the warm start could be what replaces it.
     os.kill((stopped := janitor_of(at_work)).pid, signal.SIGSTOP)
     at_work.run(f"until(lambda: __import__('psutil').Process({stopped.pid}).status() == 'stopped')")
     assert at_work.value("mp.Pool(1).apply(task)") == 1

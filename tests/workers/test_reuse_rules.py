@@ -279,3 +279,17 @@ def test_the_iterator_that_tqdm_auto_never_reads_starts_nothing(kernel):
         assert [len(mpnb.status()[part]) - len(before[part]) for part in ("jobs", "workers")] == [1, 2]
         assert order([batch async for batch in bar]) == unread
     """)
+
+
+def test_a_pool_that_is_closed_and_dropped_gives_its_processes_back(shared):
+    shared.run("""
+        def submit():
+            pool = mp.Pool(1)
+            result = pool.apply_async(lambda: until(Path("finish").exists))
+            pool.close()
+            return pool._pool[0]
+        process = submit()  # As in Keras: the pool goes when its last result comes.
+        Path("finish").touch()
+        until(lambda: process.exitcode is not None)
+        assert process.exitcode == 0 and is_kept(process.pid)
+    """)
