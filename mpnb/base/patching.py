@@ -246,7 +246,7 @@ class Patcher:
 
         @as_importlib
         def exec_module(loader: SourceFileLoader, module: ModuleType) -> None:
-            name = loader.name if sys.modules.get(loader.name) is module else ""
+            name = module.__name__ if sys.modules.get(module.__name__) is module else ""
             self._run_before(name)
             execute(loader, module)
             self._run_after(name)

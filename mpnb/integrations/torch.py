@@ -187,6 +187,11 @@ def _gpu_in_use() -> str | None:
     return "it has used the GPU" if has_heap else None
 
 
+def _forget_loader() -> None:
+    """torch keeps this to itself, but `get_worker_info` gives it out."""
+    vars(sys.modules["torch.utils.data._utils.worker"])["_worker_info"] = None
+
+
 def _close_handle(watchdog: Any) -> None:
     """On Windows. torch leaves that to the process's end."""
     Handle(getattr(watchdog, "manager_handle", -1)).close()
@@ -196,8 +201,8 @@ def _attach(torch: ModuleType) -> None:
     from mpnb.pytorch import fetching, loaders, metering, support  # Each of them imports torch.
 
     reducers.extend(support.REDUCERS)
-    reuse.checks.append(_gpu_in_use)
-    patcher.record("the check for torch's GPUs", lambda: reuse.checks.remove(_gpu_in_use))
+    patcher.insert("the check for torch's GPUs", lambda: reuse.checks, 0, _gpu_in_use)
+    patcher.insert("the reset of a loader's worker", lambda: reuse.cleanups, 0, _forget_loader)
     patcher.wrap("torch", "set_num_interop_threads", reuse.irreversibly)
     if sys.platform == "win32":
         patcher.set(torch.utils.data._utils.worker.ManagerWatchdog, "__del__", _close_handle)

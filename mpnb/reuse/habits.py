@@ -25,7 +25,6 @@ _FOR_PIDS = (
 )
 # They give their callers what they learn, so a call from one of them is its caller's.
 _GO_BETWEENS = "psutil", "ctypes", "memory_profiler"
-_PID_PROPERTIES = "BaseProcess.ident", "Thread.native_id"
 _OWN_ENTRY = re.compile(r"/proc/(self|thread-self)\b")
 
 
@@ -36,7 +35,7 @@ def _spells(code: CodeType, name: str) -> bool:
 
 def _is_go_between(frame: FrameType) -> bool:
     package = str(frame.f_globals.get("__name__")).partition(".")[0]
-    return package in _GO_BETWEENS or frame.f_code.co_qualname in _PID_PROPERTIES
+    return package in _GO_BETWEENS or frame.f_code.co_qualname == "BaseProcess.ident"
 
 
 def _is_for_user(frame: FrameType, name: str | None = None) -> bool:

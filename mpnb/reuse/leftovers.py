@@ -21,7 +21,7 @@ from mpnb.reuse import Irreversible, habits, rule_out
 from mpnb.serialize.pickler import PACKAGES
 from mpnb.state.modules import exclusions, facets
 from mpnb.state.receiver import receiver
-from mpnb.system import machine, open_descriptors
+from mpnb.system import cuda, machine, open_descriptors
 from mpnb.system.installation import installed_folders
 
 _THREAD_PATIENCE = 0.2
@@ -186,6 +186,8 @@ class Leftovers:
             self._threads.update(new)
         if _children() != self._children:
             raise Irreversible("a child process was left running")
+        if cuda.has_context():
+            raise Irreversible("it has opened a GPU")
         # Pages of mapped files count as resident, though they are not this process's own.
         memory = machine.own_memory()
         growth = memory.peak - self._memory - max(mapped_bytes, memory.shared) - kept_bytes

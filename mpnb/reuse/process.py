@@ -153,10 +153,11 @@ class ProcessState:
     def restore(self) -> None:
         """After the snapshots and the libraries, whose functions it calls."""
         template.leave_folder()
-        for name in self._assigned:
+        for name in list(self._assigned):
             if name in self._variables:
-                os.putenv(name, self._variables[name])
+                os.environ[name] = self._variables[name]
             else:
+                os.environ.pop(name, None)
                 os.unsetenv(name)
         self._assigned.clear()
         if abc.get_cache_token() != self._token:

@@ -17,7 +17,8 @@ describe_exit           an exit code in words
 answer_nudges, nudge    ask a busy worker for its stack, or to stop its task
 parent_sentinel         what `multiprocessing.parent_process()` waits on
 
-Beside them: `machine` (cores and memory), `janitor` (clean-up after a kill) and `quick_imports`.
+Beside them: `machine` (cores and memory), `cuda` (whether a GPU is open), `janitor` (clean-up after
+a kill) and `quick_imports`.
 """
 
 import sys

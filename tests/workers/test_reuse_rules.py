@@ -1,5 +1,7 @@
 """What decides whether a process is used again: the user's own code, and no list of libraries."""
 
+import shutil
+import subprocess
 import textwrap
 
 import pytest
@@ -293,3 +295,52 @@ def test_a_pool_that_is_closed_and_dropped_gives_its_processes_back(shared):
         until(lambda: process.exitcode is not None)
         assert process.exitcode == 0 and is_kept(process.pid)
     """)
+
+
+def test_a_variable_that_the_notebook_sets_late_reaches_each_workers_programs(shared):
+    shared.run("""
+        import subprocess
+        os.environ["SET_LATE"] = "1"
+        def ask():
+            command = [sys.executable, "-c", "import os; print(os.environ.get('SET_LATE'))"]
+            return subprocess.check_output(command).strip()
+        assert in_turn(ask, ask) == (b"1", b"1")
+        del os.environ["SET_LATE"]
+    """)
+
+
+@needs_torch
+def test_a_pools_worker_is_not_a_loaders_any_more(kernel):
+    kernel.run(START)
+    kernel.run("""
+        from torch.utils.data import DataLoader, get_worker_info
+        batches = iter(DataLoader(range(2), num_workers=1))
+        pid = batches._workers[0].pid
+        list(batches)
+        assert in_a_worker(get_worker_info) == (pid, None)
+    """)
+
+
+@linux_only
+@pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")
+def test_a_gpu_that_any_library_has_opened_spends_the_process(kernel):
+    (kernel.folder / "site-packages").mkdir()
+    (kernel.folder / "site-packages/gpu.py").write_text(
+        f"import ctypes\n_driver = ctypes.CDLL('{kernel.folder}/libcuda.so.1')\n"
+        "def compute():\n    _driver.open_context()"
+    )
+    driver = """
+        static int active;
+        void open_context(void) { active = 1; }
+        int cuDeviceGetCount(int *count) { *count = 2; return 0; }
+        int cuDeviceGet(int *device, int number) { *device = number; return 0; }
+        int cuDevicePrimaryCtxGetState(int device, unsigned *flags, int *state) {
+            *state = active && device == 1;
+            return 0;
+        }
+    """
+    command = "cc -shared -fPIC -Wl,-soname,libcuda.so.1 -o libcuda.so.1 -x c -"
+    subprocess.run(command.split(), input=driver.encode(), cwd=kernel.folder, check=True)
+    kernel.run("sys.path.append(os.path.abspath('site-packages'))\nimport gpu")
+    kernel.run(START)
+    kernel.run("assert is_kept(in_a_worker(int)[0]) and not is_kept(in_a_worker(gpu.compute)[0])")
