@@ -13,8 +13,8 @@ from mpnb.workers.messages import BecomeSpare, BecomeTemplate, StartupData
 
 
 def main() -> None:
-    """It never returns. Finalizing an interpreter under libraries' threads can crash it, and
-    that would hide the error which ended it."""
+    """It never returns, as the interpreter must not be finalized: libraries' exit handlers have
+    been dropped, and without h5py's, for one, HDF5 then calls into a Python that is gone."""
     try:
         _serve()
     except BaseException:

@@ -344,3 +344,17 @@ def test_a_gpu_that_any_library_has_opened_spends_the_process(kernel):
     kernel.run("sys.path.append(os.path.abspath('site-packages'))\nimport gpu")
     kernel.run(START)
     kernel.run("assert is_kept(in_a_worker(int)[0]) and not is_kept(in_a_worker(gpu.compute)[0])")
+
+
+def test_a_spare_that_fails_ends_without_finalizing_its_libraries(kernel):
+    """HDF5 calls into Python after that, unless h5py's exit handler has run, and so crashes."""
+    pytest.importorskip("h5py")
+    (kernel.folder / "site-packages").mkdir()
+    (kernel.folder / "site-packages/fatal.py").write_text(
+        "import sys\nif 'ipykernel' not in sys.modules:\n    raise KeyboardInterrupt"
+    )
+    kernel.run("sys.path.append(os.path.abspath('site-packages'))\nimport h5py")
+    kernel.run(START)
+    kernel.wait_until_warm()
+    kernel.run("spare = sys.modules['mpnb.workers.warm'].warm.ready[0].started.child")
+    kernel.run("import fatal\nassert spare.wait(100) == 1\ndel spare")
