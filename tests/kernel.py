@@ -38,7 +38,7 @@ import os, signal, sys, threading, time
 from pathlib import Path
 import mpnb
 mp = __import__("multiprocessing")
-Executor = __import__("concurrent.futures").futures.__getattr__("ProcessPoolExecutor")
+Executor = getattr(__import__("concurrent.futures").futures, "ProcessPoolExecutor")
 KERNEL = os.getpid()
 
 def until(condition, timeout=100):

@@ -19,7 +19,7 @@ LIBRARIES = (
     "accelerate", "cloudpickle", "cv2", "dill", "fastai", "gmpy2", "gymnasium", "h5py", "jax",
     "IPython", "joblib", "lmdb", "matplotlib", "netCDF4", "numba", "numexpr", "numpy", "pandas",
     "PIL", "pyarrow", "pymupdf", "rasterio", "rdkit", "rich", "rtree", "scipy", "sklearn",
-    "soundfile", "stable_baselines3", "tables", "torch", "tqdm", "xgboost",
+    "soundfile", "sqlalchemy", "stable_baselines3", "tables", "torch", "tqdm", "xgboost",
 )  # fmt: skip
 
 

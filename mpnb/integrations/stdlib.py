@@ -11,8 +11,9 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
+from mpnb.namespace.cells import record
 from mpnb.namespace.ownership import is_users_code
-from mpnb.serialize import reducers
+from mpnb.serialize import lazy_imports, reducers
 from mpnb.state import surroundings
 from mpnb.state.modules import addresses
 from mpnb.state.settings import Entries, Setting, Table, accessors, attribute
@@ -162,7 +163,16 @@ def _drop_dialect(csv: ModuleType, name: str) -> None:
         csv.unregister_dialect(name)
 
 
+def _read_lazy_submodules(module: ModuleType) -> dict[str, None]:
+    """After `lazy import xml.sax`, Python imports it when `xml.sax` is first asked for."""
+    waiting = module.lazy_modules
+    return {name: None for name in list(record.imports) if "." in name and name in waiting}
+
+
 SETTINGS: Table = {
+    "lazy submodules": Entries(
+        "sys", _read_lazy_submodules, lambda _m, name, _v: lazy_imports.declare(f"import {name}")
+    ),
     "signal handlers": Entries(
         "_signal",
         _read_signals,

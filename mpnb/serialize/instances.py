@@ -140,6 +140,11 @@ def _reduce_as_it_is(pickler: BasePickler, value: Any) -> Reduction:
     return _make, (cls, base, seed, early), (base, own, slots, items), None, None, _fill
 
 
+def reduce_global_as_it_is(pickler: BasePickler, value: object) -> Reduction:
+    """For a library's class whose own pickling loses what a forked worker would have."""
+    return _reduce_as_it_is(pickler, value) if pickler.is_state else NOT_IMPLEMENTED
+
+
 def _reduce_with_its_class(pickler: BasePickler, value: object) -> Reduction:
     """A class that a library makes for one object, as pint does for a registry, cannot be
     imported. So its own pickling gives an instance of some other class."""

@@ -26,6 +26,7 @@ from mpnb.serialize import (
     generators,
     instances,
     ipc,
+    lazy_imports,
     semaphores,
     sqlite,
 )
@@ -54,6 +55,10 @@ def _bind_by_name(cls: type, name: str, owner: Any) -> object:
 
 def _bind(function: Callable[..., Any], owner: Any) -> Any:
     return MethodType(function, owner)
+
+
+def _in_class(cls: type, name: str) -> object:
+    return vars(cls)[name]
 
 
 def _thread_local(_pickler: BasePickler, local: Any) -> Reduction:
@@ -127,6 +132,22 @@ def _type_name(*parts: str) -> Reducer:
     return reduce
 
 
+def _sentinel(pickler: BasePickler, marker: Any) -> Reduction:
+    """Pickle looks one up by its name, so a global has to be made, and an argument needs that."""
+    if identity.is_importable_module(marker.__module__):
+        return NOT_IMPLEMENTED
+    if not pickler.is_state:
+        pickler.reads.names.add(marker.__name__.partition(".")[0])
+        return NOT_IMPLEMENTED
+    return _make_sentinel, (type(marker), marker.__name__, repr(marker), marker.__module__)
+
+
+def _make_sentinel(kind: type, name: str, text: str, module: str) -> object:
+    marker = kind(name, repr=text)
+    marker.__module__ = module
+    return marker
+
+
 def _cached_property(_pickler: BasePickler, cached: Any) -> Reduction:
     return type(cached), (cached.func,), {"attrname": cached.attrname}
 
@@ -183,6 +204,9 @@ REDUCERS: dict[str, Reducer] = {
     "builtins.cell": definitions.reduce_cell,
     "builtins.generator": generators.reduce_generator,
     "builtins.method": _method,
+    "builtins.classmethod_descriptor": lambda _, m: (_in_class, (m.__objclass__, m.__name__)),
+    "builtins.lazy_import": lazy_imports.reduce_lazy_import,
+    "builtins.sentinel": _sentinel,
     "builtins.property": _property,
     "builtins.memoryview": arrays.reduce_memoryview,
     "builtins.BaseException": instances.reduce_exception,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import builtins
 import itertools
 import operator
 import sys
@@ -23,6 +24,7 @@ from mpnb.state.pickled_globals import CellModules, PickledGlobal, Reference, Se
 from mpnb.state.receiver import global_value, resolve
 
 _UNTRACKED = paths.ATOMS | {type}
+_MARKERS = {object, getattr(builtins, "sentinel", object)}  # They are nothing but an identity.
 _MAY_BE_LONG = CONTAINERS | DICT_LIKE
 _MOST_NESTED = 16  # Each later list, dict and set is looked for in every one of them.
 _WORTH_WATCHING = 16
@@ -127,7 +129,7 @@ class GlobalPickler(Pickler):
             if key not in self._stand_ins:
                 self._stand_ins[key] = sets.stand_in(value)
             return (self._stand_ins[key],)
-        if kind is object and (name := self.sent.inherited_name_of(value)):
+        if kind in _MARKERS and (name := self.sent.inherited_name_of(value)):
             return (Call(global_value, name),)
         if kind is dict and self._last is not self._looked_into and self._is_attributes(value):
             return None

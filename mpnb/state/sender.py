@@ -10,7 +10,7 @@ import threading
 import time
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
-from types import FunctionType, ModuleType
+from types import CellType, FunctionType, ModuleType
 from typing import Any
 
 from mpnb.base import journal
@@ -216,6 +216,9 @@ class GlobalsSender(SentGlobals):
                 fix = "set it in a cell that starts with %%spawn_safe --setup"
                 journal.finding("cannot_cross", text, fix)
             return False
+        if CellType in map(type, pickled.objects):  # A closure may share an object with a global.
+            serials.stamp_all()
+            pickled.clock = serials.now()
         self.steps.append(pickled)
         self._snapshot = None
         self.reach(pickled.reads, pickled)

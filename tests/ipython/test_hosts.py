@@ -1,5 +1,7 @@
 """What front ends and other software do to a kernel."""
 
+import sys
+
 import ipykernel
 import pytest
 
@@ -44,6 +46,43 @@ def run_overlapping_cells(kernel):
     (kernel.folder / "end").touch()
     assert not kernel.finish(other).error
     assert kernel.value("len(sys.modules['mpnb.namespace.cells'].record.running)") == 1
+
+
+def ask_debugger(kernel, command, **arguments):
+    request = {"type": "request", "seq": 1, "command": command, "arguments": arguments}
+    kernel.client.control_channel.send(kernel.client.session.msg("debug_request", request))
+    assert kernel.client.control_channel.get_msg(timeout=TIMEOUT)["content"]["success"]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads workers' command lines")
+@pytest.mark.parametrize("warm_start", [True, "spares"])
+def test_processes_that_start_under_jupyters_debugger_serve_later_pools(warm_start):
+    with Kernel(tidy=False) as kernel:
+        kernel.run(f"{PRELUDE}\n%config Mpnb.warm_start = False")
+        ask_debugger(kernel, "initialize", adapterID="python", pathFormat="path")
+        ask_debugger(kernel, "attach")
+        kernel.run(f"%config Mpnb.warm_start = {warm_start!r}\nimport multiprocessing")
+        kernel.wait_until_warm()
+        ask_debugger(kernel, "disconnect", restart=False, terminateDebuggee=False)
+        kernel.run("""
+            with mp.Pool(2) as pool:
+                assert pool.map_async(lambda _: "pydevd" in sys.modules, [0, 1]).get(60) == [False] * 2
+        """)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="imitates macOS")
+@pytest.mark.parametrize("warm_start", [False, "spares"])
+def test_accelerate_gets_its_thread_count_before_it_loads(warm_start, monkeypatch):
+    monkeypatch.setenv("MPNB_TEST_PROFILE", "macos")
+    with Kernel() as kernel:
+        kernel.run(f"{PRELUDE}\nimport multiprocessing\n%config Mpnb.warm_start = {warm_start!r}")
+        for count in 3, 1:
+            kernel.run(f"%config Mpnb.threads_per_worker = {count}")
+            kernel.run("""
+                with mp.Pool(1) as pool:
+                    at_start = pool.apply(lambda: Path("/proc/self/environ").read_bytes().split(b"\\0"))
+            """)
+            assert f"VECLIB_MAXIMUM_THREADS={count}".encode() in kernel.value("at_start")
 
 
 def test_an_executor_can_be_warmed_up_as_torchs_inductor_does(kernel):

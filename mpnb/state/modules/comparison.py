@@ -187,6 +187,8 @@ def settle(differences: dict[str, list[Difference]]) -> None:
 def _is_worth_saying(package: Package, change: Change) -> bool:
     """A public value of the user's, or a library's setting that may have been changed early."""
     is_value = type(change.new) in (*paths.ATOMS, tuple) or _kind(summary(change.new, {})) == "text"
+    if type(change.new) is str and str(id(change.owner)) in change.new:
+        return False  # An object has named itself after its address.
     if package.is_own:
         return (is_value or not change.facet.is_named) and policy.is_public(package, change)
     module = baseline.module_of(change.owner)

@@ -14,9 +14,10 @@ from mpnb.state.modules.facets import bases_of, class_dict, names_of, per_type
 # They serve the kernel and not the user's computation.
 KERNEL_PACKAGES = frozenset({
     "IPython", "ipykernel", "ipywidgets", "anywidget", "comm", "jupyter_client", "jupyter_core",
-    "traitlets", "zmq", "tornado", "jedi", "parso", "prompt_toolkit", "debugpy", "pydevd",
-    "_pydevd_bundle", "_pydev_bundle", "matplotlib_inline", "stack_data", "executing", "asttokens",
-    "pure_eval", "mpnb", "__main__", "__mp_main__",
+    "traitlets", "zmq", "tornado", "jedi", "parso", "prompt_toolkit", "matplotlib_inline",
+    "stack_data", "executing", "asttokens", "pure_eval", "mpnb", "__main__", "__mp_main__",
+    "debugpy", "pydevd", "pydevd_file_utils", "pydevd_plugins", "pydevd_tracing", "pydev_ipython",
+    "_pydev_bundle", "_pydevd_bundle", "_pydevd_frame_eval", "_pydevd_sys_monitoring",
 })  # fmt: skip
 
 # Their own code keeps the process's threads, handles and caches here, or ships code by itself.
@@ -73,6 +74,7 @@ LEFT_ALONE: dict[str, set[str]] = {
     "scipy.fft._pocketfft.helper": {"_config"},
     "sklearn._config": {"_threadlocal"},
     "pandas._config.config": {"_global_config"},
+    "sqlalchemy.event.registry": {"_key_to_collection", "_collection_to_key"},
     "xarray.backends.file_manager": {"FILE_CACHE", "REF_COUNTS"},
     "torch": {"_GLOBAL_DEVICE_CONTEXT", "default_generator"},
     "torch._C": {"default_generator"},

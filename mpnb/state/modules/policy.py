@@ -103,7 +103,11 @@ def _parts_of(change: Change) -> Iterator[Any]:
             continue
         seen.add(id(value))
         yield value
-        if baseline.is_placed(id(value)) or issubclass(type(value), type | ModuleType):
+        if baseline.is_placed(id(value)) or issubclass(type(value), ModuleType):
+            continue
+        if issubclass(type(value), type):  # A library may have made it for a class of the user's.
+            if not (identity.is_native(value) or _is_users(value)):
+                waiting += [*facets.bases_of(value)[1:], *facets.class_dict(value).values()]
             continue
         for facet in (
             facets.of_definition(value)

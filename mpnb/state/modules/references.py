@@ -12,10 +12,10 @@ from mpnb.namespace import identity
 from mpnb.serialize import reducers
 from mpnb.serialize.calls import Call
 from mpnb.serialize.pickler import can_cross
-from mpnb.state.modules import addresses, baseline, exclusions, facets, native_state
+from mpnb.state.modules import addresses, baseline, exclusions, facets, native_state, policy
 from mpnb.state.modules.addresses import Address
 from mpnb.state.modules.baseline import Package, Place
-from mpnb.state.modules.changes import Change
+from mpnb.state.modules.changes import ABSENT, Change
 from mpnb.state.modules.facets import CLASS_ATTRIBUTES, VARIABLES
 
 
@@ -87,8 +87,11 @@ class References:
         return Call(addresses.resolve, address, kind.__name__)
 
     def is_made_by_the_update(self, definition: Any) -> bool:
-        """Whether its name leads to it only once the update that is being packed is applied."""
-        if not (self._updating and identity.is_importable(definition)):
+        """Whether its name leads to it only once its module's update is applied, and that update
+        cannot come first: it is the one being packed, or it needs the notebook's code."""
+        if not identity.is_importable(definition):
+            return False
+        if not (self._updating or _is_tied_to_a_cell(definition)):
             return False
         if issubclass(type(definition), type) and identity.is_native(definition):
             return False
@@ -109,6 +112,14 @@ def needs_its_module(value: object, package: Package) -> bool:
     is_code = identity.is_definition(value) or exclusions.home_of(value) == package.name
     is_handle = kind is object or reducers.is_opaque(kind) or exclusions.is_running(kind)
     return is_code or is_handle or not can_cross(value)
+
+
+def _is_tied_to_a_cell(definition: Any) -> bool:
+    """Such as a helper class that a metaclass makes for a cell's class, and stores in its module."""
+    if baseline.is_placed(id(definition)) or not issubclass(type(definition), type):
+        return False
+    module = sys.modules[definition.__module__]
+    return policy.holds_users_code(Change(module, VARIABLES, None, ABSENT, definition))
 
 
 def _is_unchanged(place: Place) -> bool:

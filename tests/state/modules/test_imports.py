@@ -295,3 +295,57 @@ def test_a_library_that_another_used_before_loading_is_given_its_whole_state():
         kernel.load()
         kernel.run("algebra.ask('e')")
         assert kernel.value("in_worker(algebra.look)") == (True, {"pi": 0, "e": 1})
+
+
+_WITH_NATIVE_CODE = "\nimport numpy._core._multiarray_umath as _core\n"
+_PLACES = {
+    "own": ("tool.py", ""),
+    "installed": (f"{INSTALLED}/tool.py", ""),
+    "native": (f"{INSTALLED}/tool.py", _WITH_NATIVE_CODE),
+}
+
+
+@pytest.mark.parametrize("place", _PLACES)
+def test_a_helper_class_that_a_metaclass_stores_in_its_module(kernel, place):
+    file, more = _PLACES[place]
+    write(kernel, file, """
+class Meta(type):
+    def __init__(cls, name, bases, body):
+        cls.Table = globals()[f"{name}Table"] = type(f"{name}Table", (), {"model": cls})
+class Model(metaclass=Meta):
+    pass
+""" + more)  # fmt: skip
+    kernel.run("import tool\nclass Sale(tool.Model): pass")
+    assert kernel.value("in_worker(lambda: Sale.Table.model is Sale)")
+    assert kernel.value("in_worker(lambda: tool.SaleTable is Sale.Table)")
+    assert kernel.value("in_worker(lambda: Sale.Table) is Sale.Table")
+    assert not not_sent(kernel)
+
+
+@pytest.mark.parametrize("is_late", [False, True])
+@pytest.mark.parametrize("place", ["installed", "native"])
+def test_a_packages_timers_and_counters_give_no_warning(place, is_late):
+    with StateKernel() as kernel:
+        file, more = _PLACES[place]
+        write(kernel, file, """
+import threading, time
+STARTED, last_call, total_seconds, calls = time.time(), 0.0, 0.0, 0
+timings, _lock = {"work": 0.0}, threading.Lock()
+class Clock:
+    began = time.monotonic()
+def note(seconds):
+    global last_call, total_seconds, calls
+    with _lock:
+        last_call, total_seconds, calls = time.time(), total_seconds + seconds, calls + 1
+        timings["work"] += seconds
+def work(n):
+    note(0.5)
+    return 2 * n
+""" + more)  # fmt: skip
+        use = f"import sys; sys.path.append({INSTALLED!r}); import tool; tool.work(1)"
+        kernel.run(use if is_late else "pass")
+        kernel.load()
+        kernel.run(f"{use}\nimport multiprocessing\npool = multiprocessing.Pool(1)")
+        for _ in range(2):
+            assert kernel.value("tool.work(1), pool.apply(tool.work, [2])") == (2, 4)
+        assert not kernel.not_sent()
