@@ -29,7 +29,7 @@ from mpnb.reuse.snapshot import Snapshot
 from mpnb.serialize import blocks, paths
 from mpnb.serialize.files import FILE
 from mpnb.serialize.pickler import PACKAGES
-from mpnb.state import settings, surroundings
+from mpnb.state import settings, surroundings, write_guard
 from mpnb.state.containers import unpacked
 from mpnb.state.modules import exclusions, facets, import_hook
 from mpnb.system import HUNG_UP, Channel, Handle, answer_nudges, as_descriptor
@@ -169,6 +169,9 @@ class Checkpoint:
         """A library stays imported, with all that its import does. An own module does not."""
         package = exclusions.package_of(stage.name)
         is_tasks = stage.is_by_user and not (stage.is_own or package in sys.stdlib_module_names)
+        if write_guard.was_refused(stage.name):  # Each worker's import has its own files.
+            is_tasks = True
+            reuse.rule_out(f"importing {stage.name} writes your files")
         if is_tasks and self._process.has_other_environment():
             reuse.rule_out(f"a task set a variable and then imported {stage.name}")
         with contextlib.ExitStack() as stack:

@@ -119,9 +119,13 @@ def _guarding() -> Iterator[None]:
             _guard.is_on = False
 
 
+def was_refused(name: str) -> bool:
+    return name in _refused or name.partition(".")[0] in _refused
+
+
 def import_ahead(name: str, do_import: Callable[[str], object]) -> None:
     """Import a library, unless that would write or remove one of the user's files."""
-    if name in sys.modules or name in _refused or name.partition(".")[0] in _refused:
+    if name in sys.modules or was_refused(name):
         return
     before = set(sys.modules)
     _guard.writers.clear()

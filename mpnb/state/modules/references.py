@@ -115,7 +115,7 @@ def needs_its_module(value: object, package: Package) -> bool:
 
 
 def _is_tied_to_a_cell(definition: Any) -> bool:
-    """Such as a helper class that a metaclass makes for a cell's class, and stores in its module."""
+    """Such as a helper class that a metaclass makes for a cell's class, and keeps itself."""
     if baseline.is_placed(id(definition)) or not issubclass(type(definition), type):
         return False
     module = sys.modules[definition.__module__]

@@ -211,4 +211,8 @@ def cases_of(seed, batch):
     rng = random.Random(f"{seed}/{batch}")
     for number in range(batch * BATCH_SIZE, (batch + 1) * BATCH_SIZE):
         effects = tuple(rng.sample(list(EFFECTS), rng.choice([1, 2])))
+        if {"file that is never flushed", "serving thread"} <= set(effects):
+            effects = effects[
+                :1
+            ]  # Without mpnb the thread keeps the file alive, and its text is lost.
         yield Case(number, effects, *(rng.choice(list(table)) for table in (PLACES, USES, ENGINES)))

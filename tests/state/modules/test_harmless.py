@@ -6,7 +6,7 @@ The quick form runs 50 cases, and `--full` 1,000; `--seed` picks others.
 import pytest
 
 from tests.kernel import Kernel, posix_only
-from tests.state.modules.effects import BATCH_SIZE, PRELUDE, cases_of
+from tests.state.modules.effects import BATCH_SIZE, PRELUDE, Case, cases_of
 
 pytest.importorskip("joblib")
 pytestmark = [posix_only, pytest.mark.timeout(900)]
@@ -15,9 +15,9 @@ WARM_STARTS = [True, "spares", True, "spares", False]
 
 
 def pytest_generate_tests(metafunc):
-    metafunc.parametrize(
-        "batch", range((1000 if metafunc.config.getoption("--full") else 50) // BATCH_SIZE)
-    )
+    if "batch" in metafunc.fixturenames:
+        count = 1000 if metafunc.config.getoption("--full") else 50
+        metafunc.parametrize("batch", range(count // BATCH_SIZE))
 
 
 def outcomes(cases, warm_start=None):
@@ -44,3 +44,11 @@ def test_results_and_files_are_as_without_mpnb(pytestconfig, batch):
     for case in different:
         print(f"{case.describe()}\nwithout mpnb: {expected[case]}\nwith it:      {found[case]}\n")
     assert not different
+
+
+def test_a_library_that_writes_files_runs_its_exit_handler_in_a_spare():
+    cases = [
+        Case(0, ("scratch folder",), "installed", "used", "spawned pool"),
+        Case(1, ("removed folder", "exit handler"), "installed", "used", "loky"),
+    ]
+    assert outcomes(cases, "spares") == outcomes(cases)
