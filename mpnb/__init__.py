@@ -38,7 +38,7 @@ if TYPE_CHECKING:
     from mpnb.pools.partial import partial_results
     from mpnb.pytorch.launcher import launch
     from mpnb.script.enabling import enable
-    from mpnb.workers.why import why
+    from mpnb.workers.in_kernel.why import why
 
 __version__ = "0.1.0"
 __all__ = [
@@ -63,7 +63,7 @@ _HOMES = {
     "single_process": "mpnb.fallback",
     "status": "mpnb.monitor",
     "unload_ipython_extension": "mpnb.ipython.extension",
-    "why": "mpnb.workers.why",
+    "why": "mpnb.workers.in_kernel.why",
 }
 
 

@@ -7,8 +7,10 @@ import sys
 import traceback
 
 from mpnb import patches
+from mpnb.channel import messaging
+from mpnb.start import template
 from mpnb.system import Channel, Handle, parent_sentinel
-from mpnb.workers import bootstrap, messaging, template
+from mpnb.workers.in_worker import bootstrap
 from mpnb.workers.messages import BecomeSpare, BecomeTemplate, StartupData
 
 
@@ -40,7 +42,7 @@ def _serve() -> None:
             os.close(sentinel)
             channel, sentinel = template.serve(channel)
         elif isinstance(message, BecomeSpare):
-            from mpnb.reuse import lives
+            from mpnb.start.in_spare import lives
 
             lives.serve(channel, sentinel)
         elif isinstance(message, StartupData):

@@ -14,12 +14,16 @@ from typing import Any
 from mpnb import integrations
 from mpnb.base.host import host
 from mpnb.base.patching import Stock, patcher
-from mpnb.pools import executor, partial, pool
+from mpnb.pools import partial
+from mpnb.pools.in_kernel import executor, pool
+from mpnb.queues import items
 from mpnb.serialize import memory, semaphores
 from mpnb.serialize.pickler import PACKAGES
+from mpnb.start.in_kernel import popen
 from mpnb.state import surroundings
 from mpnb.state.modules import import_hook
-from mpnb.workers import queues, reach, seeds, start, stopping, thread_counts, waiting
+from mpnb.waits import reach, stopping, waiting
+from mpnb.workers import seeds, thread_counts
 
 
 def _patch_multiprocessing(package: str) -> None:
@@ -28,26 +32,26 @@ def _patch_multiprocessing(package: str) -> None:
 
     classes = {"spawn": "SpawnProcess", "forkserver": "ForkServerProcess", "fork": "ForkProcess"}
     for method in ["spawn"] if sys.platform == "win32" else classes:
-        wrap("context", f"{classes[method]}._Popen", functools.partial(start.popen, method))
+        wrap("context", f"{classes[method]}._Popen", functools.partial(popen.popen, method))
     wrap("pool", "Pool.__init__", pool.init)
     wrap("pool", "Pool._repopulate_pool", pool.repopulate)
     for name in "map", "starmap", "apply":
         wrap("pool", f"Pool.{name}", pool.wait_for_call)
-    wrap("reduction", "ForkingPickler.dumps", queues.dumps)
-    wrap("queues", "Queue.put", queues.put)
-    wrap("queues", "JoinableQueue.put", queues.put)
-    wrap("queues", "Queue.get", queues.get_from_queue)
-    wrap("queues", "SimpleQueue.get", queues.get)
+    wrap("reduction", "ForkingPickler.dumps", items.dumps)
+    wrap("queues", "Queue.put", items.put)
+    wrap("queues", "JoinableQueue.put", items.put)
+    wrap("queues", "Queue.get", items.get_from_queue)
+    wrap("queues", "SimpleQueue.get", items.get)
     wrap("process", "BaseProcess.join", stopping.join)
     wrap("synchronize", "Condition.wait", stopping.wait)
     wrap("managers", "BaseProxy._callmethod", stopping.call_method)
     wrap("connection", "Pipe", reach.numbered_pipe)
     wrap("util", "get_temp_dir", _temporary_folder)
-    wrap("connection", "_ConnectionBase.send", queues.send)
-    wrap("connection", "_ConnectionBase.recv", queues.receive)
-    wrap("connection", "Listener.accept", queues.marking(lambda listener: listener.address))
+    wrap("connection", "_ConnectionBase.send", items.send)
+    wrap("connection", "_ConnectionBase.recv", items.receive)
+    wrap("connection", "Listener.accept", items.marking(lambda listener: listener.address))
     for client in ["SocketClient", *["PipeClient"] * (sys.platform == "win32")]:
-        wrap("connection", client, queues.marking(lambda address: address))
+        wrap("connection", client, items.marking(lambda address: address))
     wrap("synchronize", "SemLock.__init__", semaphores.make_lock)
     wrap("shared_memory", "SharedMemory.__init__", memory.note_shared_block)
     wrap("shared_memory", "SharedMemory.unlink", memory.note_unlinked)

@@ -65,7 +65,7 @@ def codes():
 """
 LET_GO = """
 __import__("mpnb.monitor").monitor.stop()
-__import__("sys").modules["mpnb.workers.worker"].history.clear()  # It has tracebacks too.
+__import__("sys").modules["mpnb.workers.in_kernel.worker"].history.clear()  # It has tracebacks too.
 __import__("os").chdir("/")  # `%reset` fails in a folder that has been deleted.
 %reset -f
 %unload_ext mpnb
@@ -75,11 +75,11 @@ get_ipython().InteractiveTB.tb = None
 """
 # Unloading keeps these helpers for as long as any worker lives.
 COLLECT = """
-import gc, multiprocessing.resource_sharer, mpnb.system.janitor, mpnb.workers.warm
+import gc, multiprocessing.resource_sharer, mpnb.system.janitor, mpnb.start.in_kernel.warm
 multiprocessing.active_children()  # Until then it keeps each process that was never joined.
 multiprocessing.resource_sharer.stop()  # Its socket is multiprocessing's own.
 gc.collect()
-mpnb.workers.warm.warm.release()
+mpnb.start.in_kernel.warm.warm.release()
 mpnb.system.janitor.janitor.dismiss_if_idle()
 """
 
@@ -178,7 +178,7 @@ class Shell:
             self.run("%load_ext mpnb")
 
     def wait_until_warm(self):
-        warm = '__import__("sys").modules["mpnb.workers.warm"].warm'
+        warm = '__import__("sys").modules["mpnb.start.in_kernel.warm"].warm'
         self.run(f"assert {warm}.prepare() or {warm}.settled.wait({TIMEOUT})")
 
     def assert_that_nothing_outlives_it(self):

@@ -91,8 +91,8 @@ def use_the_spares(kernel, text):
             if {"import torch" in text}:
                 import torch
                 list(torch.utils.data.DataLoader([1, 2], None, num_workers=2, multiprocessing_context="spawn"))
-            sys.modules["mpnb.workers.worker"].history.clear()
-            sys.modules["mpnb.pools.progress"].listed.clear()
+            sys.modules["mpnb.workers.in_kernel.worker"].history.clear()
+            sys.modules["mpnb.pools.in_kernel.progress"].listed.clear()
         _use()
         del _use
     """)

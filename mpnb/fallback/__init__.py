@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from mpnb.fallback import switch, tasks, threads
-from mpnb.workers import start
-from mpnb.workers.worker import living
+from mpnb.start.in_kernel import popen
+from mpnb.workers.in_kernel.worker import living
 
 __all__ = ["single_process"]
 
@@ -12,7 +12,7 @@ __all__ = ["single_process"]
 def _throw(on: bool) -> None:
     if not switch.set_on(on) or not on:
         return
-    start.fallback_hooks[:] = [threads.stand_in_for]
+    popen.fallback_hooks[:] = [threads.stand_in_for]
     tasks.take_over()
     for worker in list(living.values()):
         if worker.kind in ("process", "rank"):

@@ -17,19 +17,20 @@ from types import ModuleType
 from typing import Any
 
 from mpnb.base import threads
+from mpnb.channel.slot import NO_ITEM, Slot
 from mpnb.fallback import switch
 from mpnb.namespace import identity, serials
 from mpnb.namespace.scripts import variables
-from mpnb.pools import settling
+from mpnb.pools.in_kernel import settling
+from mpnb.pools.in_kernel.jobs import Job, Task
+from mpnb.pools.in_kernel.progress import NOTABLE
+from mpnb.pools.in_kernel.scheduler import Scheduler, schedulers
+from mpnb.pools.in_kernel.task_queue import TaskQueue, fallback_hooks
 from mpnb.pools.items import Run, Stretch
-from mpnb.pools.jobs import Job, Task
-from mpnb.pools.progress import NOTABLE
-from mpnb.pools.scheduler import Scheduler, schedulers
-from mpnb.pools.task_queue import TaskQueue, fallback_hooks
+from mpnb.pools.protocol import NOTABLE
 from mpnb.serialize import inspection
-from mpnb.workers import waiting
-from mpnb.workers.slot import NO_ITEM, Slot
-from mpnb.workers.worker import end_all
+from mpnb.waits import waiting
+from mpnb.workers.in_kernel.worker import end_all
 
 _GRACE = 0.1  # For the submitter to come and wait.
 

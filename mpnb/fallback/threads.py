@@ -15,17 +15,20 @@ from typing import TYPE_CHECKING, Any
 from mpnb.base.threads import Thread
 from mpnb.fallback import switch
 from mpnb.namespace import ownership
+from mpnb.output import tracebacks
 from mpnb.serialize.calls import Reduction
+from mpnb.start.in_kernel import popen
 from mpnb.state.payloads import pack_copy, unpack
 from mpnb.system import Handle
-from mpnb.workers import crash, start, tracebacks, waiting
+from mpnb.waits import waiting
+from mpnb.workers import crash
 
 if TYPE_CHECKING:
     from multiprocessing.process import BaseProcess
 
 
 def stand_in_for(process: BaseProcess) -> ThreadPopen | None:
-    users = any(map(ownership.is_users_code, [start.target_of(process), type(process)]))
+    users = any(map(ownership.is_users_code, [popen.target_of(process), type(process)]))
     return ThreadPopen(process) if switch.is_on() and users else None
 
 

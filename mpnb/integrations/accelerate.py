@@ -7,7 +7,7 @@ import sys
 from typing import Any
 
 from mpnb.base.patching import Stock, patcher
-from mpnb.workers.bootstrap import this_worker
+from mpnb.workers.in_worker.bootstrap import this_worker
 
 
 def join_ranks_on_the_cpu(stock: Stock, state: Any, *args: Any, **kwargs: Any) -> None:

@@ -23,7 +23,7 @@ def _stand_in(module: ModuleType) -> None:
 
     def instance(cls: Any, *arguments: Any, **options: Any) -> Any:
         if cls is base and _has_shell() and base._instance is None:
-            from mpnb.workers import shell
+            from mpnb.output.in_worker import shell
 
             return shell.get()
         return super(base, cls).instance(*arguments, **options)

@@ -10,19 +10,19 @@ import sys
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
-from mpnb import reuse
 from mpnb.base.host import host
 from mpnb.base.patching import patcher
 from mpnb.namespace import identity
+from mpnb.output import display
+from mpnb.start.in_spare import reuse
 from mpnb.state.settings import Entries, Setting, Table, differs, last_applied
-from mpnb.workers import display
 
 if TYPE_CHECKING:
     from matplotlib.colors import Colormap
 
 _FILE_BACKENDS = "agg", "cairo", "pdf", "pgf", "ps", "svg"  # Others need a window or a kernel.
 _INLINE_BACKENDS = "inline", "module://matplotlib_inline.backend_inline"
-_WORKERS_BACKEND = "module://mpnb.workers.figures"
+_WORKERS_BACKEND = "module://mpnb.output.in_worker.figures"
 _NOT_FOR_WORKERS = "backend", "backend_fallback", "interactive"
 _FONTS = "matplotlib fonts"
 

@@ -9,9 +9,9 @@ from collections.abc import Iterable
 from types import ModuleType
 from typing import Any
 
-from mpnb import reuse
 from mpnb.base.patching import patcher
 from mpnb.serialize import reducers
+from mpnb.start.in_spare import reuse
 from mpnb.state.settings import Entries, Setting, Table, accessors, threads
 from mpnb.system import Handle, machine
 from mpnb.workers import thread_counts

@@ -7,7 +7,7 @@ import sys
 from typing import Any
 
 from mpnb.base.patching import Stock, patcher
-from mpnb.workers import display
+from mpnb.output import display
 
 _FOR_NOTEBOOKS = {"tqdm.notebook", "tqdm.asyncio"}  # In a worker, `tqdm.auto` gives the second.
 

@@ -11,12 +11,13 @@ from mpnb.fallback import single_process
 from mpnb.ipython import early_pools
 from mpnb.ipython.tracking import Tracker
 from mpnb.monitor.watch import watch
+from mpnb.output.in_kernel.pump import pump
+from mpnb.start.in_kernel import popen
+from mpnb.start.in_kernel.warm import warm
 from mpnb.state.modules import import_hook
 from mpnb.system.janitor import janitor
-from mpnb.workers import crash, start
-from mpnb.workers.output import pump
-from mpnb.workers.warm import warm
-from mpnb.workers.worker import on_start
+from mpnb.workers import crash
+from mpnb.workers.in_kernel.worker import on_start
 
 undo = contextlib.ExitStack()  # Closing it turns mpnb off.
 
@@ -33,9 +34,9 @@ def activate(tracker: Tracker) -> None:
     import_hook.before_library[:] = [tracker.import_beside]
     undo.callback(import_hook.before_library.clear)
     on_start[:] = [watch.on_start]
-    start.keep_warm.append(True)
+    popen.keep_warm.append(True)
     undo.callback(crash.last_failure.clear)
-    for action in on_start.clear, warm.release, start.keep_warm.clear, pump.before_cell_ends:
+    for action in on_start.clear, warm.release, popen.keep_warm.clear, pump.before_cell_ends:
         undo.callback(action)
     undo.callback(single_process, False)
     early_pools.warn()

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any
 
 from mpnb.base.patching import Stock, patcher
 from mpnb.fallback import switch
-from mpnb.workers.like_a_cell import is_default_hook
-from mpnb.workers.output import pump
-from mpnb.workers.prompts import Keyboard, NoLine, console
+from mpnb.output.in_kernel.pump import pump
+from mpnb.output.in_worker.like_a_cell import is_default_hook
+from mpnb.output.prompts import Keyboard, NoLine, console
 
 if TYPE_CHECKING:
     from IPython.core.interactiveshell import InteractiveShell
@@ -110,6 +110,6 @@ class Breakpoints:
             return self._stock_hook(*arguments, **options)
         if os.environ.get("PYTHONBREAKPOINT") == "0":
             return None
-        from mpnb.workers import debugger
+        from mpnb.output import debugger
 
         return debugger.set_trace(sys._getframe(1), options.get("header"))

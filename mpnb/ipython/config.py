@@ -10,7 +10,7 @@ from traitlets.config import Config, Configurable
 
 from mpnb.base import journal
 from mpnb.base.options import Options, options
-from mpnb.workers.warm import warm
+from mpnb.start.in_kernel.warm import warm
 
 if TYPE_CHECKING:
     from IPython.core.interactiveshell import InteractiveShell

@@ -16,7 +16,7 @@ from mpnb.ipython.magics import Magics, show_dashboard
 from mpnb.ipython.origins import CellOrigin
 from mpnb.ipython.tracking import Tracker
 from mpnb.ui import control
-from mpnb.workers.worker import Worker, on_start
+from mpnb.workers.in_kernel.worker import Worker, on_start
 
 if TYPE_CHECKING:
     from IPython.core.interactiveshell import InteractiveShell

@@ -13,8 +13,9 @@ from IPython.core.error import UsageError
 
 from mpnb.base.host import host, is_ours
 from mpnb.base.patching import Stock, patcher
-from mpnb.workers import crash, tracebacks
-from mpnb.workers.prompts import console
+from mpnb.output import tracebacks
+from mpnb.output.prompts import console
+from mpnb.workers import crash
 
 if TYPE_CHECKING:
     from IPython.core.interactiveshell import InteractiveShell

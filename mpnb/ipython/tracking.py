@@ -18,13 +18,14 @@ from mpnb.ipython.numbering import cell_numbers
 from mpnb.ipython.origins import CellOrigin
 from mpnb.monitor.snapshot import start_method
 from mpnb.namespace.cells import Cell, record
-from mpnb.pools import partial, progress, unheard
-from mpnb.pools.scheduler import schedulers
+from mpnb.output.in_kernel.pump import pump
+from mpnb.pools import partial
+from mpnb.pools.in_kernel import progress, unheard
+from mpnb.pools.in_kernel.scheduler import schedulers
 from mpnb.serialize import blocks
+from mpnb.start.in_kernel.warm import warm
 from mpnb.state import imports, sender
 from mpnb.state.modules import comparison, import_hook
-from mpnb.workers.output import pump
-from mpnb.workers.warm import warm
 
 if TYPE_CHECKING:
     from IPython.core.interactiveshell import InteractiveShell

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import time
 
-from mpnb.pools.scheduler import schedulers
-from mpnb.workers import stopping
-from mpnb.workers.slot import IDLE
-from mpnb.workers.worker import Worker, end_all, living
+from mpnb.channel.slot import IDLE
+from mpnb.pools.in_kernel.scheduler import schedulers
+from mpnb.waits import stopping
+from mpnb.workers.in_kernel.worker import Worker, end_all, living
 
 
 def _workers() -> list[Worker]:

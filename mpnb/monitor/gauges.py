@@ -9,9 +9,9 @@ import weakref
 from typing import Any
 
 from mpnb.base import log
+from mpnb.start.in_kernel.interpreters import starting
 from mpnb.system import machine
-from mpnb.workers.interpreters import starting
-from mpnb.workers.worker import Worker
+from mpnb.workers.in_kernel.worker import Worker
 
 _FRESH = 0.2
 _MEMORY_BUDGET = 0.03

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from mpnb.monitor import schema
-from mpnb.pools.progress import Progress, listed
-from mpnb.workers.worker import Running, living
+from mpnb.pools.in_kernel.progress import Progress, listed
+from mpnb.workers.in_kernel.worker import Running, living
 
 _FINISHED_WITH_STRIPS, _STRIPS = 5, 16  # A living worker always has its strip.
 

@@ -8,14 +8,14 @@ from typing import cast
 
 import mpnb
 from mpnb.base import journal
+from mpnb.channel.slot import BUSY
 from mpnb.fallback import switch
 from mpnb.monitor import gauges, job_rows, schema
 from mpnb.serialize import blocks
+from mpnb.start.in_kernel.warm import warm
 from mpnb.system import machine
 from mpnb.system.janitor import janitor
-from mpnb.workers.slot import BUSY
-from mpnb.workers.warm import warm
-from mpnb.workers.worker import Worker, history, living
+from mpnb.workers.in_kernel.worker import Worker, history, living
 
 _STATES: tuple[schema.WorkerState, ...] = ("starting", "idle", "busy")
 

@@ -11,14 +11,14 @@ from dataclasses import dataclass, field
 from mpnb.base import journal, threads
 from mpnb.base.errors import size_text
 from mpnb.base.options import options
+from mpnb.channel.slot import BUSY, STARTING
 from mpnb.fallback import tasks
 from mpnb.monitor.gauges import gauge
-from mpnb.pools.scheduler import schedulers
+from mpnb.pools.in_kernel.scheduler import schedulers
 from mpnb.system import machine
 from mpnb.workers import crash
 from mpnb.workers.environment import THREADS_FIX
-from mpnb.workers.slot import BUSY, STARTING
-from mpnb.workers.worker import Worker, living
+from mpnb.workers.in_kernel.worker import Worker, living
 
 _INTERVAL = 0.5
 _CPU_NOISE = 0.02  # A share of one core. Idle threads use a little.

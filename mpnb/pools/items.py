@@ -7,9 +7,10 @@ import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from mpnb.channel.slot import NO_ITEM, Slot, encode
+from mpnb.start.in_kernel import popen
 from mpnb.state.payloads import FOR_EACH, FOR_EACH_TUPLE, ONCE
-from mpnb.workers import inputs, start
-from mpnb.workers.slot import NO_ITEM, Slot, encode
+from mpnb.workers import inputs
 
 
 class Stretch(NamedTuple):
@@ -25,7 +26,7 @@ class Stretch(NamedTuple):
 def opening_of(function: object) -> str:
     """Its name and `(`, and then `..., ` if a `partial` has put other arguments first."""
     is_after_others = isinstance(function, functools.partial) and function.args
-    return f"{start.name_of(function)}({'..., ' if is_after_others else ''}"
+    return f"{popen.name_of(function)}({'..., ' if is_after_others else ''}"
 
 
 def input_text(opening: str, way: int, item: Any) -> str:

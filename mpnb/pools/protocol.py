@@ -20,6 +20,8 @@ from mpnb.state.receiver import Contents, Manifest
 LEAVE = b""
 SKIPPED, HEADING = b"-+"  # No pickle begins with either.
 
+NOTABLE = 0.01  # Seconds. An item that takes less has no span of its own.
+
 
 class Initializer(NamedTuple):
     function: Callable[..., object] | None

@@ -22,10 +22,10 @@ from torch.distributed.elastic.rendezvous import RendezvousError, RendezvousPara
 from mpnb.base import log, threads
 from mpnb.base.errors import one_line
 from mpnb.base.messages import Message
+from mpnb.channel import messaging
 from mpnb.pytorch import numbering, stores
 from mpnb.pytorch.cluster import Abort, Cluster, End, Poll, Progress, StartRanks, StopRanks, Trouble
 from mpnb.system import Channel
-from mpnb.workers import messaging
 
 if TYPE_CHECKING:
     from torch.distributed import Store

@@ -13,15 +13,15 @@ from typing import Any
 from mpnb.base import threads
 from mpnb.base.errors import TransferError
 from mpnb.base.host import host
+from mpnb.channel.slot import BUSY, IDLE, NO_ITEM
 from mpnb.pytorch import fetching
 from mpnb.pytorch.metering import Fetched, Meter
 from mpnb.serialize.calls import Reduction
 from mpnb.state.payloads import Payload, pack_result, unpack
 from mpnb.system import HUNG_UP, Channel, Handle
-from mpnb.workers import bootstrap
-from mpnb.workers.bootstrap import this_worker
-from mpnb.workers.slot import BUSY, IDLE, NO_ITEM
-from mpnb.workers.worker import Worker
+from mpnb.workers.in_kernel.worker import Worker
+from mpnb.workers.in_worker import bootstrap
+from mpnb.workers.in_worker.bootstrap import this_worker
 
 
 class _Queue:

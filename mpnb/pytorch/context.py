@@ -13,10 +13,10 @@ import torch
 from mpnb.base import journal
 from mpnb.pytorch import batches
 from mpnb.pytorch.metering import Meter
+from mpnb.start.in_kernel import popen
 from mpnb.system import Channel
-from mpnb.workers import start
 from mpnb.workers.group import Group
-from mpnb.workers.worker import Worker
+from mpnb.workers.in_kernel.worker import Worker
 
 if TYPE_CHECKING:
     from torch.utils.data import DataLoader
@@ -88,7 +88,7 @@ class Context:
         )
         process.name = process.name.replace("Process", "LoaderWorker")
         task = f"{type(given['dataset']).__name__} batch"
-        start.enlist(
+        popen.enlist(
             process,
             self.group,
             self.requests.index(requests),

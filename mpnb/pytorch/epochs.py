@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from mpnb.base import journal
 from mpnb.base.errors import size_text
 from mpnb.system import machine
-from mpnb.workers.worker import Worker
+from mpnb.workers.in_kernel.worker import Worker
 
 _NOTICEABLE_SECONDS = 0.5
 _LONG_WAIT, _LONG_WAIT_SO_FAR, _SLOW_BATCH = 2.0, 20.0, 0.01  # Seconds.

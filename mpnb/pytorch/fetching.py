@@ -16,10 +16,11 @@ from mpnb.base import journal, log
 from mpnb.base.errors import TransferError, one_line
 from mpnb.base.options import options
 from mpnb.base.patching import Stock
+from mpnb.channel.slot import encode
+from mpnb.output import tracebacks
 from mpnb.pytorch import naming, storages
-from mpnb.workers import crash, inputs, tracebacks
-from mpnb.workers.bootstrap import this_worker
-from mpnb.workers.slot import encode
+from mpnb.workers import crash, inputs
+from mpnb.workers.in_worker.bootstrap import this_worker
 
 _SLOW, _SLOWEST = 0.001, 5  # Samples that take fewer seconds are not listed.
 

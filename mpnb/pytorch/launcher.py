@@ -17,8 +17,9 @@ from mpnb.namespace.cells import record
 from mpnb.pytorch import nodes, stores
 from mpnb.pytorch.cluster import Cluster
 from mpnb.pytorch.ranks import Call, Failure, Ranks
+from mpnb.start.in_kernel import popen
 from mpnb.state.payloads import pack_copy, unpack
-from mpnb.workers import crash, start
+from mpnb.workers import crash
 
 T = TypeVar("T")
 
@@ -72,7 +73,7 @@ def launch(
     if not isinstance(outcome, Failure):
         return outcome
     again, crashed = functools.partial(_run_here, call), isinstance(outcome.error, WorkerCrash)
-    crash.last_failure[:] = [crash.Failure(start.name_of(fn), again, crashed)]
+    crash.last_failure[:] = [crash.Failure(popen.name_of(fn), again, crashed)]
     raise outcome.error
 
 

@@ -21,6 +21,7 @@ from torch.utils.data import _DatasetKind, _utils, dataloader
 from mpnb.base import log
 from mpnb.base.host import host
 from mpnb.base.patching import Stock
+from mpnb.channel.slot import STARTING
 from mpnb.fallback import switch
 from mpnb.namespace.bytecode import Reads
 from mpnb.namespace.cells import record
@@ -29,12 +30,13 @@ from mpnb.pytorch.context import Context, WithContext, is_known
 from mpnb.pytorch.kernel_loading import KernelLoading
 from mpnb.pytorch.metering import Meter
 from mpnb.serialize.inspection import survey
+from mpnb.start.in_kernel import popen
+from mpnb.start.in_kernel.warm import mode, warm
 from mpnb.state.sender import GlobalsSender
-from mpnb.workers import crash, start, why
+from mpnb.workers import crash
 from mpnb.workers.group import Group
-from mpnb.workers.slot import STARTING
-from mpnb.workers.warm import mode, warm
-from mpnb.workers.worker import end_all
+from mpnb.workers.in_kernel import why
+from mpnb.workers.in_kernel.worker import end_all
 
 if TYPE_CHECKING:
     from torch.utils.data import DataLoader
@@ -115,7 +117,7 @@ class MonitoredIterator:
         self._is_one_off = not self._history.epochs or (
             mode() == "template" and not warm.settled.is_set()
         )
-        with start.starting_soon(group, group.size):
+        with popen.starting_soon(group, group.size):
             sender = group.sender
             start_processes()
         self._hide_workers_from_torch()
@@ -375,7 +377,7 @@ def _monitored(kind: type) -> type:
 def init(stock: Stock, iterator: Any, loader: DataLoader) -> None:
     __tracebackhide__ = True
     context = loader.multiprocessing_context or torch.multiprocessing
-    if not is_known(_utils.worker._worker_loop) or context.get_start_method() not in start.METHODS:
+    if not is_known(_utils.worker._worker_loop) or context.get_start_method() not in popen.METHODS:
         stock(iterator, loader)
         return
     if not isinstance(iterator, MonitoredIterator):

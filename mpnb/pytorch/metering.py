@@ -14,9 +14,9 @@ from typing import Any, NamedTuple
 
 from mpnb.base.host import host
 from mpnb.base.patching import Stock
-from mpnb.pools.progress import Progress
+from mpnb.pools.in_kernel.progress import Progress
 from mpnb.pytorch import epochs, fetching, naming
-from mpnb.workers.worker import Running, Worker
+from mpnb.workers.in_kernel.worker import Running, Worker
 
 _SLOWEST = 5
 _CALLERS = 10

@@ -15,13 +15,15 @@ from typing import Any
 from mpnb.base import journal, threads
 from mpnb.base.errors import WorkerCrash, one_line
 from mpnb.base.messages import Message
+from mpnb.channel import messaging
 from mpnb.pytorch.cluster import Abort, Cluster, End, Poll, Progress, StartRanks, StopRanks, Trouble
 from mpnb.pytorch.ranks import Call, Failure, Ranks
 from mpnb.pytorch.stores import World
+from mpnb.start.in_kernel import popen
 from mpnb.system import HUNG_UP, Channel
-from mpnb.workers import bootstrap, messaging, start
 from mpnb.workers.group import Group
-from mpnb.workers.worker import Worker, end_all
+from mpnb.workers.in_kernel.worker import Worker, end_all
+from mpnb.workers.in_worker import bootstrap
 
 _DEFAULT_PORT = 29400
 _LAST_WORDS = 1.0
@@ -63,7 +65,7 @@ class _Node:
         context = multiprocessing.get_context("spawn")
         self.process = context.Process(target=_be_agent, args=(self.cluster,), name="launch agent")
         group = Group("helper", 1, "spawn", "Launch agent")
-        start.enlist(self.process, group, with_channel=True, then=self._connect)
+        popen.enlist(self.process, group, with_channel=True, then=self._connect)
         self.process.start()
 
     def _connect(self, agent: Worker, channel: Channel) -> None:

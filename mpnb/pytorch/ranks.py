@@ -13,13 +13,16 @@ from typing import Any, NamedTuple
 
 from mpnb.base import threads
 from mpnb.base.errors import TransferError, WorkerCrash, one_line
+from mpnb.output import tracebacks
 from mpnb.pytorch import stores
+from mpnb.start.in_kernel import popen
 from mpnb.state.payloads import call_roots
 from mpnb.system import HUNG_UP, Channel, Handle
-from mpnb.workers import bootstrap, outcomes, start, tracebacks
+from mpnb.workers import outcomes
 from mpnb.workers.group import Group
+from mpnb.workers.in_kernel.worker import Worker, end_all
+from mpnb.workers.in_worker import bootstrap
 from mpnb.workers.outcomes import pack_failure
-from mpnb.workers.worker import Worker, end_all
 
 # What a rank raises when another has gone. The other's own report may be just behind it.
 _ECHO = re.compile(
@@ -85,14 +88,14 @@ class Ranks:
             process = multiprocessing.get_context("spawn").Process(
                 target=_run_rank, args=(shared,), name=f"rank {rank}"
             )
-            start.enlist(
+            popen.enlist(
                 process,
                 group,
                 index,
                 with_channel=True,
                 variables=self.world.variables(index),
                 label=f"[rank {rank}] ",
-                task=start.name_of(call.function),
+                task=popen.name_of(call.function),
                 then=self._adopt,
             )
             process.start()

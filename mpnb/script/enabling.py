@@ -14,10 +14,10 @@ from mpnb import monitor
 from mpnb.base.host import host
 from mpnb.base.options import options
 from mpnb.ipython import activation, config
+from mpnb.output.in_kernel.pump import pump
 from mpnb.script.tracking import tracker
+from mpnb.start.in_kernel.warm import warm
 from mpnb.system.janitor import janitor
-from mpnb.workers.output import pump
-from mpnb.workers.warm import warm
 
 _EXIT_PATIENCE = 5.0
 _exit_is_watched = False

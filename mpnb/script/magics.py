@@ -12,7 +12,7 @@ from time import perf_counter, process_time
 from timeit import Timer
 from typing import Any
 
-from mpnb.workers.output import pump
+from mpnb.output.in_kernel.pump import pump
 
 INLINE_BACKEND = "module://matplotlib_inline.backend_inline"
 IN_A_PAGE = {"", "inline", "notebook", "nbagg", "widget", "ipympl"}

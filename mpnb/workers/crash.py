@@ -12,8 +12,8 @@ from mpnb.base import journal
 from mpnb.base.errors import size_text
 from mpnb.base.host import is_ours, place
 from mpnb.namespace import identity
+from mpnb.output import tracebacks
 from mpnb.system import describe_exit, machine
-from mpnb.workers import tracebacks
 
 _FRAME = re.compile(r'File "(.*)", line (\d+) in (.*)')
 _ESCAPE = re.compile(r"\\x([89a-f][0-9a-f])|\\u([0-9a-f]{4})")

@@ -5,7 +5,7 @@ import importlib.util
 import pytest
 
 from tests.kernel import PRELUDE, Kernel, needs_torch, posix_only
-from tests.workers.test_warm import with_library
+from tests.start.test_warm import with_library
 
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("joblib"), reason="needs joblib")
 

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from mpnb.pools import progress
+from mpnb.pools.in_kernel import progress
 from mpnb.ui import control
 from tests.browser import cells
 from tests.kernel import TIMEOUT, wait_until

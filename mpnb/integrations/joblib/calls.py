@@ -19,11 +19,12 @@ from mpnb.base.host import host
 from mpnb.integrations.joblib import totals, workers
 from mpnb.integrations.joblib.memmaps import Memmaps
 from mpnb.integrations.joblib.tasks import AtomRunner, Runner, UniformRunner
-from mpnb.pools.jobs import Job
-from mpnb.pools.progress import Progress
+from mpnb.pools.in_kernel.jobs import Job
+from mpnb.pools.in_kernel.progress import Progress
 from mpnb.serialize.paths import ATOMS
+from mpnb.start.in_kernel import popen
 from mpnb.state.payloads import FOR_EACH_CALL, FOR_EACH_TUPLE, TaskCall, is_stateless
-from mpnb.workers import start, waiting
+from mpnb.waits import waiting
 
 _FEW = 16  # A longer batch is one of tiny items, whose every microsecond shows.
 _ATOMS = frozenset(map(id, ATOMS))  # A metaclass may have no hash.
@@ -115,7 +116,7 @@ class ParallelCall:
     def _begin(self, items: list[Item]) -> workers.Workers:
         __tracebackhide__ = True
         total = totals.at_first_batch(self._parallel, len(items))
-        self.progress = Progress(start.name_of(items[0][0]), total)
+        self.progress = Progress(popen.name_of(items[0][0]), total)
         borrowed = self._workers = workers.borrow(self._wanted)
         self._stops = borrowed.scheduler.stops
         borrowed.prepare()

@@ -12,15 +12,15 @@ from typing import Any
 from joblib.parallel import parallel_config
 
 from mpnb.integrations.joblib import memmaps
-from mpnb.pools import worker_loop
+from mpnb.pools.in_worker import worker_loop
 from mpnb.serialize import arrays, reducers
 from mpnb.serialize.base_pickler import BasePickler
 from mpnb.serialize.calls import Reduction
+from mpnb.start.in_kernel import popen
 from mpnb.state import settings
 from mpnb.state.modules.updates import Update, Values
 from mpnb.state.payloads import Relay, TaskPickler
 from mpnb.state.receiver import Manifest, receiver
-from mpnb.workers import start
 from mpnb.workers.environment import native_thread_pools
 
 _VARIABLES = {
@@ -52,7 +52,7 @@ class UniformRunner(Runner):
 
     def __init__(self, nested: Any, arguments: memmaps.Memmaps | None, function: Any) -> None:
         super().__init__(nested, arguments)
-        self.function, self.__name__ = function, start.name_of(function)
+        self.function, self.__name__ = function, popen.name_of(function)
 
     def __call__(self, *args: Any) -> Any:
         __tracebackhide__ = True

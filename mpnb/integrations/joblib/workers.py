@@ -16,15 +16,16 @@ from mpnb.base import threads
 from mpnb.base.options import options
 from mpnb.base.patching import Stock
 from mpnb.integrations.joblib import tasks
-from mpnb.pools.jobs import Job
+from mpnb.pools.in_kernel.jobs import Job
+from mpnb.pools.in_kernel.scheduler import Scheduler
+from mpnb.pools.in_kernel.task_queue import OPEN, fallback_hooks
 from mpnb.pools.protocol import Initializer
-from mpnb.pools.scheduler import Scheduler
-from mpnb.pools.task_queue import OPEN, fallback_hooks
+from mpnb.start.in_kernel import popen
+from mpnb.start.in_kernel.warm import warm
 from mpnb.system import machine
-from mpnb.workers import start, waiting
+from mpnb.waits import waiting
 from mpnb.workers.group import Group
-from mpnb.workers.warm import warm
-from mpnb.workers.worker import Worker, end_all
+from mpnb.workers.in_kernel.worker import Worker, end_all
 
 # Each call that finds a setting changed adds a step, and every batch lists them all.
 _MOST_STEPS = 200
@@ -110,7 +111,7 @@ class Workers:
             self._group.sender.forget_globals()
         # Before any task is packed, or every replacement would start with this call's globals.
         if len(self.scheduler.dispatchers) < self._group.size and not fallback_hooks.is_on():
-            with start.starting_soon(self._group, self._group.size):
+            with popen.starting_soon(self._group, self._group.size):
                 self.scheduler.start_workers(self._group.size)
 
     def abort(self, which: Callable[[Job], bool]) -> None:

@@ -1,0 +1,68 @@
+"""Gives a worker's code what a cell's has: `display`, `get_ipython` and `breakpoint`."""
+
+from __future__ import annotations
+
+import builtins
+import sys
+from types import ModuleType
+from typing import Any
+
+from mpnb.base.host import FrontEnd, host
+from mpnb.base.patching import patcher
+from mpnb.channel import messaging
+from mpnb.channel.slot import Slot
+from mpnb.output import prompts
+from mpnb.output.in_worker import forked_kernel
+
+
+def enter(
+    front_end: FrontEnd, parent: messaging.ParentConnection, slot: Slot, *, forked: bool
+) -> None:
+    """At the start of each of a worker's lives."""
+    host.front_end = front_end
+    messaging.set_parent(parent)
+    prompts.slots[:] = [slot]
+    if is_default_hook(sys.breakpointhook):
+        sys.breakpointhook = sys.__breakpointhook__  # Which calls `pdb.set_trace`.
+    for name in "pdb", "ipdb", "IPython.core.debugger":
+        patcher.when_imported(name, "the debugger in a worker", _replace_set_trace)
+    if front_end == "script":
+        return
+    if not forked:
+        vars(builtins)["display"] = display
+        # Not a built-in: libraries look for one, and would then import IPython for nothing.
+        host.main_namespace["get_ipython"] = host.hidden["get_ipython"] = get_ipython
+    elif inherited := getattr(host.hidden.get("get_ipython"), "__self__", None):
+        from mpnb.output.in_worker import shell
+
+        shell.adopt(inherited)
+        if kernel := getattr(inherited, "kernel", None):
+            forked_kernel.disconnect(kernel)
+
+
+def get_ipython() -> Any:
+    from mpnb.output.in_worker import shell
+
+    return shell.get()
+
+
+def display(*objects: object, **options: Any) -> Any:
+    import IPython.display
+
+    return IPython.display.display(*objects, **options)
+
+
+def is_default_hook(hook: object) -> bool:
+    """Whether the user did not choose it. ipykernel imports debugpy, which puts in its own."""
+    home = str(getattr(hook, "__module__", ""))
+    return hook is sys.__breakpointhook__ or home.startswith(("debugpy", "pydevd", "mpnb."))
+
+
+def _set_trace(frame: Any = None, *_: object, header: str | None = None, **__: object) -> None:
+    from mpnb.output import debugger
+
+    return debugger.set_trace(frame or sys._getframe(1), header)
+
+
+def _replace_set_trace(module: ModuleType) -> None:
+    patcher.set(module, "set_trace", _set_trace)

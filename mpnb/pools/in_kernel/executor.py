@@ -1,0 +1,191 @@
+"""`ProcessPoolExecutor` on a scheduler. As with `Pool`, its own methods run against stand-ins."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+import weakref
+from collections.abc import Iterable
+from concurrent.futures import InvalidStateError, process
+from typing import Any
+
+from mpnb.base.errors import one_line
+from mpnb.base.patching import Stock
+from mpnb.pools.in_kernel.jobs import Job
+from mpnb.pools.in_kernel.progress import Progress
+from mpnb.pools.in_kernel.scheduler import Scheduler, StandIn
+from mpnb.pools.in_kernel.task_queue import TERMINATED
+from mpnb.pools.partial import Finished
+from mpnb.pools.protocol import Initializer
+from mpnb.start.in_kernel import popen
+from mpnb.state.payloads import FOR_EACH_TUPLE, ONCE, TaskCall
+from mpnb.waits import waiting
+from mpnb.workers.group import Group
+
+_private: Any = process
+_SURVIVE = (
+    "To fail only the task whose worker died, and go on with the others: "
+    "%config Mpnb.replace_crashed_workers = True"
+)
+_mapping = threading.local()  # Its `progress` is that of the `map` which this thread is in.
+
+
+class FutureJob(Job):
+    def __init__(
+        self, progress: Progress, count: int, pending: dict[int, Any], work_id: int
+    ) -> None:
+        super().__init__(progress, count)
+        self.future = pending[work_id].future
+        self._pending, self._id = pending, work_id  # People throttle their submits by its length.
+        self._claimed = False
+
+    def claim(self) -> bool:
+        if self._claimed:
+            return not self.future.cancelled()
+        self._claimed = True
+        if not (is_wanted := bool(self.future.set_running_or_notify_cancel())):
+            self._pending.pop(self._id, None)
+        return is_wanted
+
+    def finish(self, index: int, succeeded: bool, value: object) -> None:
+        self._pending.pop(self._id, None)
+        with contextlib.suppress(InvalidStateError):
+            (self.future.set_result if succeeded else self.future.set_exception)(value)
+
+    def fail(self, error: BaseException) -> None:
+        if self.claim():
+            self.finish(0, False, error)
+
+    def remote_cause(self, text: str) -> BaseException:
+        cause: BaseException = _private._RemoteTraceback(text)
+        return cause
+
+
+class _StandIn(StandIn):
+    """The executor's queues of work, its manager thread, and the means of waking that thread."""
+
+    def __init__(self, executor: Any, scheduler: Scheduler) -> None:
+        self._executor, self._pending = weakref.ref(executor), executor._pending_work_items
+        self._processes, self.scheduler = executor._processes, scheduler
+        self._pids: dict[int, int] = {}
+        scheduler.on_process, scheduler.on_break = self._note_process, self._break
+
+    def _note_process(self, index: int, started: Any) -> None:
+        self._processes.pop(self._pids.get(index), None)
+        self._pids[index] = started.pid
+        self._processes[started.pid] = started
+
+    def put(self, work_id: int) -> None:
+        __tracebackhide__ = True
+        item = self._pending[work_id]
+        if getattr(item.fn, "func", None) is _private._process_chunk:
+            call = TaskCall(item.fn.args[0], FOR_EACH_TUPLE, item.args[0])
+            job = self._chunk_job(item.fn, len(call.arguments), work_id)
+        else:
+            call = TaskCall(item.fn, ONCE, (item.args, item.kwargs))
+            run = self.scheduler.submitter.run_of(popen.name_of(item.fn))
+            job = FutureJob(run, 1, self._pending, work_id)
+        waiting.make_attentive(item.future._condition)
+        self.scheduler.submitter.submit(job, call.function, iter([(0, call)]))
+
+    def _chunk_job(self, mapper: Any, size: int, work_id: int) -> FutureJob:
+        """All the chunks of one `map` come with the same `partial`, so that holds its record."""
+        if not (record := vars(mapper).get("_mpnb_map")):
+            if not (progress := vars(_mapping).pop("progress", None)):
+                (progress := Progress(popen.name_of(mapper.args[0]))).close()
+            record = mapper._mpnb_map = progress, Finished(streams=True)
+        progress, finished = record
+        first, job = progress.submitted, FutureJob(progress, size, self._pending, work_id)
+        job.finished, job.first = finished, first
+        if progress.submitted == progress.total:
+            progress.close()
+        return job
+
+    def _break(self, cause: BaseException) -> None:
+        is_report = type(cause).__name__ == "WorkerCrash"
+        text = str(cause) if is_report else f"A worker could not start: {one_line(cause)}"
+        error = process.BrokenProcessPool(
+            f"A process in the process pool was terminated abruptly, so the pool is not usable "
+            f"any more.\n{text}"
+        )
+        error.__cause__ = None if is_report else cause
+        if is_report and self.scheduler.lost_a_task:
+            error.add_note(_SURVIVE)
+        if executor := self._executor():
+            executor._broken, executor._shutdown_thread = executor._broken or str(error), True
+        jobs = self.scheduler.jobs()
+        with self.scheduler.changed:
+            jobs += self.scheduler.jobs()
+            self.scheduler.state = TERMINATED
+        self.scheduler.abandon(jobs, error)
+        self.scheduler.terminate()
+
+    def wakeup(self) -> None:
+        executor = self._executor()
+        if executor is None or executor._shutdown_thread or _private._global_shutdown:
+            if executor and executor._cancel_pending_futures:
+                for job in self.scheduler.jobs():
+                    if isinstance(job, FutureJob):
+                        job.future.cancel()
+            self.scheduler.close()
+
+    def join_thread(self) -> None: ...
+    def close(self) -> None: ...
+
+
+def init(stock: Stock, executor: Any, *args: Any, **kwargs: Any) -> None:
+    stock(executor, *args, **kwargs)
+    context = executor._mp_context
+    if (method := context.get_start_method()) not in popen.METHODS:
+        return
+    group = Group("executor", executor._max_workers, method)
+    limit = executor._max_tasks_per_child
+    initializer = Initializer(executor._initializer, tuple(executor._initargs))
+    scheduler = Scheduler(group, context.Process, initializer, limit)
+    stand_in = _StandIn(executor, scheduler)
+    for unused in executor._executor_manager_thread_wakeup, executor._result_queue:
+        unused.close()
+    executor._result_queue = None
+    executor._work_ids = executor._call_queue = executor._executor_manager_thread = stand_in
+    executor._executor_manager_thread_wakeup = stand_in
+    executor._safe_to_dynamically_spawn_children = False
+    executor._shutdown_lock = threading.RLock()  # In a single process, a task runs inside `submit`.
+    _private._threads_wakeups[stand_in] = weakref.proxy(stand_in)  # Exit waits for its work.
+    weakref.finalize(executor, scheduler.close).atexit = False
+
+
+def spawn(stock: Stock, executor: Any) -> None:
+    """Start one more worker. Libraries such as torch's Inductor ask for that to warm a pool up."""
+    __tracebackhide__ = True
+    if isinstance(stand_in := getattr(executor, "_work_ids", None), _StandIn):
+        stand_in.scheduler.start_workers(len(stand_in.scheduler.dispatchers) + 1)
+    else:
+        stock(executor)
+
+
+def map_(stock: Stock, executor: Any, fn: Any, *iterables: Iterable[Any], **kwargs: Any) -> Any:
+    """The total is known from the start, where the inputs have lengths."""
+    __tracebackhide__ = True
+    progress = _mapping.progress = Progress(popen.name_of(fn))
+    with contextlib.suppress(Exception):
+        progress.total = min(map(len, iterables))  # type: ignore[arg-type]
+    results = None
+    try:
+        results = stock(executor, fn, *iterables, **kwargs)
+        return results
+    finally:
+        vars(_mapping).pop("progress", None)
+        if results is not None and kwargs.get("buffersize"):  # It submits as it is read.
+            weakref.finalize(results, progress.close).atexit = False
+        else:
+            progress.close()
+
+
+def leave(stock: Stock, executor: Any, kind: type | None, *details: Any) -> Any:
+    """Stock `__exit__` would go on to wait for every task that the user just interrupted."""
+    __tracebackhide__ = True
+    stand_in = getattr(executor, "_work_ids", None)
+    if kind is KeyboardInterrupt and isinstance(stand_in, _StandIn):
+        stand_in.scheduler.interrupt(lambda job: True, details[0])
+        stand_in.scheduler.terminate()
+    return stock(executor, kind, *details)

@@ -1,0 +1,138 @@
+"""How far each job is: a `map`, the submits of one function from one cell, or an epoch."""
+
+from __future__ import annotations
+
+import collections
+import itertools
+import os
+import sys
+import time
+from collections.abc import Callable
+from typing import Literal, NamedTuple
+
+from mpnb.base import journal
+from mpnb.base.host import host
+from mpnb.pools.protocol import NOTABLE
+from mpnb.workers.in_kernel.worker import Running, Worker
+
+_MAX_FINISHED, _MAX_STRIPS, _MAX_SPANS = 50, 256, 40
+
+listed: dict[int, Progress] = {}  # Oldest first.
+_ids = itertools.count(1)
+if sys.platform != "win32":
+    os.register_at_fork(after_in_child=listed.clear)
+
+
+def leave_epochs() -> None:
+    """As a cell ends, which may have broken out of a loop. One that goes on is held again."""
+    for job in list(listed.values()):
+        if job.unit == "batches" and not job.is_waited_for:
+            job.close()
+
+
+class Span(NamedTuple):
+    start: float
+    end: float
+    items: int
+    failed: bool
+    input: str | None  # None for a run of quick items.
+
+
+class Strip:
+    """What one worker, or the kernel, has lately finished of a job."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.spans: collections.deque[Span] = collections.deque(maxlen=_MAX_SPANS)
+
+    def add_quick(self, start: float, end: float, items: int) -> None:
+        last = self.spans[-1] if self.spans else None
+        if last and last.input is None and not last.failed and start - last.end < 5 * NOTABLE:
+            self.spans[-1] = Span(last.start, end, last.items + items, False, None)
+        else:
+            self.spans.append(Span(start, end, items, False, None))
+
+    def add(self, start: float, end: float, text: str | None, *, failed: bool = False) -> None:
+        if failed or end - start >= NOTABLE:
+            self.spans.append(Span(start, end, 1, failed, text))
+        else:
+            self.add_quick(start, end, 1)
+
+
+class Progress:
+    """It is running until it is closed and whatever holds it has let go. It may be held again.
+
+    It stays in the history, so it keeps no worker, task or result alive.
+    """
+
+    unit: Literal["items", "batches"] = "items"
+    id, kind, group = 0, "", ""
+    in_kernel = is_waited_for = was_stopped = False
+    waiting_share: float | None = None
+    slowest: tuple[tuple[float, str], ...] = ()
+
+    def __init__(self, function: str, total: int | None = None) -> None:
+        self.function, self.total, self.cell = function, total, host.origin.cell
+        self.submitted = self.done = self.failed = self.dropped = 0
+        self.started = time.time()
+        self.ended: float | None = None
+        self.outcome: Literal["done", "failed", "stopped"] = "done"
+        self.strips: dict[int | None, Strip] = {}  # By worker's id. None is the kernel.
+        self.running_here: list[Callable[[], Running | None]] = []
+        self._holders = {id(self)}
+        self._worked, self._since = 0.0, 0.0
+
+    def enlist(self, kind: str, group: str) -> None:
+        self.id, self.kind, self.group = self.id or next(_ids), kind, group
+        listed[self.id] = self
+        if len(listed) > _MAX_FINISHED:
+            finished = [job.id for job in list(listed.values()) if not job.is_running]
+            for old in finished[:-_MAX_FINISHED]:
+                listed.pop(old, None)
+
+    @property
+    def is_running(self) -> bool:
+        return bool(self._holders)
+
+    @property
+    def known_total(self) -> int | None:
+        if self.total is None and id(self) not in self._holders and self.unit == "items":
+            return self.submitted
+        return self.total
+
+    @property
+    def seconds(self) -> float:
+        """Spent at work: neither waiting for a worker at first, nor idle between submits."""
+        return self._worked + (time.time() - self._since if self._since else 0)
+
+    def hold(self, holder: object) -> None:
+        self._holders.add(id(holder))
+
+    def release(self, holder: object) -> None:
+        if id(holder) not in self._holders:
+            return
+        self._holders.discard(id(holder))
+        if not self._holders:
+            if self.done and self.outcome == "done" and self.done >= (self.total or 0):
+                journal.resolve(self.function, before=self.started)
+            self._worked, self._since, self.ended = self.seconds, 0.0, time.time()
+
+    def close(self) -> None:
+        """No more will be submitted."""
+        self.release(self)
+
+    def begin(self) -> None:
+        self._since = self._since or time.time()
+
+    def went_wrong(self, outcome: Literal["failed", "stopped"]) -> None:
+        """What went wrong first is the cause of the rest."""
+        if self.outcome == "done":
+            self.outcome = outcome
+
+    def strip(self, worker: Worker | None) -> Strip:
+        key = worker.id if worker else None
+        if (strip := self.strips.get(key)) is None:
+            strip = self.strips[key] = Strip(worker.name if worker else "kernel")
+            for old in list(self.strips)[:-_MAX_STRIPS]:
+                self.strips.pop(old, None)
+        return strip

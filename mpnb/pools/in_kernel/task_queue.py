@@ -1,0 +1,170 @@
+"""The tasks of one pool or executor that have not finished, wherever they are."""
+
+from __future__ import annotations
+
+import collections
+import threading
+import traceback
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, Literal, NamedTuple
+
+from mpnb.base import journal
+from mpnb.pools.in_kernel.jobs import Job, Task
+from mpnb.pools.protocol import Initializer
+from mpnb.state.payloads import TaskCall
+from mpnb.workers.group import Group
+from mpnb.workers.in_kernel.worker import Worker
+
+OPEN, CLOSED, TERMINATED = "open", "closed", "terminated"
+
+
+class Feed(NamedTuple):
+    """A job whose tasks are pickled as their turn comes."""
+
+    job: Job
+    items: Iterator[Task | tuple[int, TaskCall]]
+
+
+class FallbackHooks:
+    """The fallback replaces these."""
+
+    is_on: Callable[[], bool] = staticmethod(lambda: False)
+    before_submit: Callable[[Job, Any], object] = staticmethod(lambda job, function: None)
+    wake: Callable[[TaskQueue], object] = staticmethod(lambda queue: None)
+    after_submit: Callable[[TaskQueue, Job], object] = staticmethod(lambda queue, job: None)
+
+
+fallback_hooks = FallbackHooks()
+
+
+class TaskQueue:
+    def __init__(
+        self, group: Group, initializer: Initializer, tasks_per_worker: int | None
+    ) -> None:
+        self.group, self.initializer, self.tasks_per_worker = group, initializer, tasks_per_worker
+        # Asked after each batch. A worker for which it holds is replaced.
+        self.is_spent: Callable[[Worker], bool] | None = None
+        self.changed = threading.Condition()
+        self.state = OPEN
+        self.feeds: collections.deque[Feed] = collections.deque()
+        self.waiting: collections.deque[Task] = collections.deque()
+        self.batches: list[collections.deque[Task]] = []  # What each worker has been given.
+        self.in_kernel: collections.deque[Task] = collections.deque()
+        self.jobs_in_kernel: list[Job] = []  # One entry for each task that is running there.
+        self.weight = 0  # Of what has been pickled and not yet taken.
+        self.handing_over = False
+        self.results_delivered = 0
+        self.listeners = 0  # Threads that are waiting on `changed` for the queue to change.
+        self.on_break: Callable[[BaseException], object] | None = None  # Executors do not recover.
+        self.lost_a_task = False  # To a crash that broke it.
+        self.delivering = threading.RLock()  # Callbacks run one at a time, as stock's do.
+
+    @property
+    def is_terminated(self) -> bool:
+        return self.state == TERMINATED
+
+    @property
+    def is_busy(self) -> bool:
+        queued = self.waiting or self.feeds or self.in_kernel or self.jobs_in_kernel
+        return bool(queued) or any(self.batches)
+
+    @property
+    def queued(self) -> int:
+        return len(self.waiting) + len(self.in_kernel)
+
+    def unfinished(self) -> list[Task]:
+        with self.changed:
+            return [*(task for batch in self.batches for task in batch.copy()), *self.waiting]
+
+    def jobs(self) -> list[Job]:
+        with self.changed:
+            tasks = [*self.unfinished(), *self.in_kernel]
+            fed = (feed.job for feed in self.feeds)
+            return list(dict.fromkeys([*self.jobs_in_kernel, *(t.job for t in tasks), *fed]))
+
+    def put(self, tasks: list[Task]) -> None:
+        if not tasks:
+            return
+        with self.changed:
+            in_kernel = tasks[0].job.in_kernel
+            (self.in_kernel if in_kernel else self.waiting).extend(tasks)
+            if self.listeners:
+                self.changed.notify_all()
+        if in_kernel:
+            fallback_hooks.wake(self)
+
+    def take_first(self, queue: collections.deque[Task]) -> Task | None:
+        """The task at the front, if it is still wanted. Call with `changed` held."""
+        task = queue.popleft()
+        self.weight = max(0, self.weight - task.weight) if queue or self.feeds else 0
+        task.weight = 0
+        is_claimed = task.number != 0  # It was given to a worker before, and came back.
+        if not task.job.is_over and (is_claimed or task.job.claim()):
+            return task
+        task.job.give_up("stopped", None)
+        return None
+
+    def take(self, queue: collections.deque[Task]) -> Task | None:
+        while queue:
+            if task := self.take_first(queue):
+                return task
+        return None
+
+    def put_back(self, tasks: Iterable[Task]) -> None:
+        with self.changed:
+            if tasks := list(tasks):
+                self.waiting = collections.deque(sorted([*tasks, *self.waiting], key=_in_order))
+                self.changed.notify_all()
+
+    def deliver(self, action: Callable[..., object], *arguments: Any) -> None:
+        with self.delivering:
+            try:
+                action(*arguments)
+            except Exception:  # From a callback. In a stock pool, that hangs every later job.
+                journal.say(f"a callback of {self.group.title} failed:\n{traceback.format_exc()}")
+
+    def abandon(
+        self,
+        jobs: Iterable[Job],
+        error: BaseException,
+        why: Literal["failed", "stopped"] = "failed",
+    ) -> None:
+        jobs = [job for job in jobs if not job.is_over]
+        for job in jobs:
+            job.is_over = True
+            job.give_up(why, error)
+        with self.changed:
+            for queue in self.waiting, self.in_kernel:
+                kept = [task for task in queue if not task.job.is_over]
+                queue.clear()
+                queue.extend(kept)
+            self.weight = sum(task.weight for task in (*self.waiting, *self.in_kernel))
+            self.changed.notify_all()
+        for job in jobs:
+            self.deliver(job.fail, error)
+
+    def could_not_start(self, error: BaseException) -> None:
+        if self.on_break:
+            self.on_break(error)
+        else:
+            with self.changed:
+                jobs = dict.fromkeys(task.job for task in self.waiting)
+            self.abandon(jobs, error)
+
+    def close(self) -> None:
+        with self.changed:
+            if self.state == OPEN:
+                self.state = CLOSED
+            self.changed.notify_all()
+
+    def fail(self, error: BaseException) -> None:
+        """One of its threads has died, so no task can be counted on to finish."""
+        if self.on_break:
+            self.on_break(error)
+        with self.changed:
+            self.state, jobs = TERMINATED, self.jobs()
+        self.abandon(jobs, error)
+
+
+def _in_order(task: Task) -> int:
+    return task.sequence

@@ -1,0 +1,178 @@
+"""Items on queues and pipes."""
+
+from __future__ import annotations
+
+import functools
+import os
+import queue
+import threading
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from mpnb.base import threads
+from mpnb.base.errors import WorkerCrash
+from mpnb.base.host import Origin, host
+from mpnb.base.patching import Stock
+from mpnb.channel.slot import BUSY, IDLE
+from mpnb.queues import feeding
+from mpnb.queues.feeding import Packed
+from mpnb.state.payloads import pack_queue_item
+from mpnb.system import connection_ready
+from mpnb.waits import stopping
+from mpnb.workers.in_kernel.worker import history, living
+from mpnb.workers.in_worker.bootstrap import this_worker
+
+if TYPE_CHECKING:
+    from multiprocessing.connection import Connection
+
+_PATIENCE = 0.25
+
+
+def dumps(
+    stock: Stock, cls: type, value: object, protocol: int | None = None, *args: Any, **kwargs: Any
+) -> Any:
+    __tracebackhide__ = True
+    if type(value) is Packed:
+        return value[0]
+    if not cls.__module__.startswith("multiprocess"):  # Another engine's subclass.
+        return stock(cls, value, protocol, *args, **kwargs)
+    return memoryview(pack_queue_item(value, protocol))
+
+
+@functools.lru_cache(16)
+def _is_stock(kind: Any) -> bool:
+    methods = kind._start_thread, kind._on_queue_feeder_error
+    return all(method.__module__.startswith("multiprocess") for method in methods)
+
+
+_claimed_by: list[Origin | None] = [None]
+
+
+def _claim_output() -> None:
+    """A process gets its work from a queue or a pipe, so what it prints next is this cell's."""
+    if _claimed_by[0] is not host.origin and threading.current_thread() is threading.main_thread():
+        _claimed_by[0] = host.origin
+        for worker in list(living.values()):
+            if worker.kind in ("process", "helper"):
+                worker.direct_output(host.origin)
+
+
+def put(
+    stock: Stock, items: Any, obj: Any, block: bool = True, timeout: float | None = None
+) -> None:
+    """Stock pickles later, in a thread: the item may have changed, and if it fails it is lost."""
+    __tracebackhide__ = True
+    kind: Any = type(items)
+    if _is_stock(kind) and not items._closed:
+        if not block and items.full():
+            raise queue.Full
+        obj = Packed((pack_queue_item(obj),))
+        if items._thread is None:
+            feeding.prepare(items)
+        if living:
+            _claim_output()
+    if not host.in_worker and block and timeout is None and items.full():
+        stopping.in_slices(functools.partial(stock, items, obj, True), queue.Full)
+    else:
+        stock(items, obj, block, timeout)
+
+
+def _lost_process(reader: object) -> str | None:
+    """Why a process that had this pipe ended, if it ended badly in this cell and none is left."""
+    if any(
+        worker.kind == "process" or (worker.kind != "helper" and worker.slot.since)
+        for worker in list(living.values())
+    ):
+        return None
+    for worker in reversed(history.copy()):
+        if worker.ended_in is not host.origin:
+            break
+        if worker.reach and worker.ended_by == "stop":  # Which is meant to end any wait.
+            return f"{worker.name} was stopped by the user."
+        if worker.reach and worker.reach.includes(reader):
+            return worker.report or (str(worker.start_error) if worker.start_error else None)
+    return None
+
+
+def _wait_while_there_is_hope(reader: Connection) -> None:
+    __tracebackhide__ = True
+    if host.in_worker or threading.get_ident() != threading.main_thread().ident:
+        return
+    misses = 0
+    while not connection_ready(reader, _PATIENCE):
+        stopping.check()
+        # A thread of the notebook's could still be the sender, so only give up if there is none.
+        reason = None if threads.are_others_at_work() else _lost_process(reader)
+        misses = misses + 1 if reason else 0
+        if misses > 2:
+            raise WorkerCrash(f"No process is left that could send what this waits for.\n{reason}")
+
+
+def _while_idle(wait: Callable[..., Any], *args: Any, **kwargs: Any) -> object:
+    """A process that is waiting for its next item has not stalled."""
+    this_worker.slot.state = IDLE
+    try:
+        return wait(*args, **kwargs)
+    finally:
+        this_worker.slot.state = BUSY
+
+
+def get(stock: Stock, items: Any, *args: Any, **kwargs: Any) -> Any:
+    __tracebackhide__ = True
+    if this_worker.kind == "process":
+        return _while_idle(stock, items, *args, **kwargs)
+    if not args and not kwargs and not getattr(items, "_closed", False):
+        _wait_while_there_is_hope(items._reader)
+    try:
+        return stock(items, *args, **kwargs)
+    except queue.Empty:
+        if args[0] if args else kwargs.get("block", True):  # So that a loop of such waits ends too.
+            stopping.check()
+        raise
+
+
+def get_from_queue(stock: Stock, items: Any, *args: Any, **kwargs: Any) -> Any:
+    __tracebackhide__ = True
+    kind: Any = type(items)
+    if args or kwargs or not _is_stock(kind) or (data := feeding.take_waiting(items)) is None:
+        return get(stock, items, *args, **kwargs)
+    return stock.__globals__["_ForkingPickler"].loads(data)
+
+
+def receive(stock: Stock, connection: Connection) -> Any:
+    __tracebackhide__ = True
+    if this_worker.kind == "process":
+        return _while_idle(stock, connection)
+    if not hasattr(connection, "_mpnb_foreign") and connection.readable:
+        _wait_while_there_is_hope(connection)
+    return stock(connection)
+
+
+def send(stock: Stock, connection: Connection, obj: Any) -> None:
+    __tracebackhide__ = True
+    if getattr(connection, "_mpnb_foreign", False):
+        pickler = stock.__globals__["_ForkingPickler"]
+        connection.send_bytes(pickler.dumps.__wrapped__(pickler, obj))
+    else:
+        _claim_output()
+        stock(connection, obj)
+
+
+def _is_private_address(address: Any) -> bool:
+    """Whether multiprocessing made it up, which it does for managers that this process starts."""
+    if not isinstance(address, str):
+        return False
+    return "pymp-" in os.path.dirname(address) or address.startswith(
+        ("\\\\.\\pipe\\pyc-", "\0listener")
+    )
+
+
+def marking(address_of: Callable[[Any], Any]) -> Any:
+    """At a real address there may be a program without mpnb, which must get stock pickles."""
+
+    def connect(stock: Stock, first: Any, *args: Any, **kwargs: Any) -> object:
+        connection = stock(first, *args, **kwargs)
+        connection._mpnb_foreign = not _is_private_address(address_of(first))
+        return connection
+
+    return connect

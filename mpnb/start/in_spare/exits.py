@@ -1,0 +1,95 @@
+"""Keeps track of whose exit handlers run as a worker ends.
+
+They run at the end of each life, as they would in a process of its own. A library whose handler has
+run has shut itself down, so the reset must not leave it believing that it is still set up.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+import threading
+import traceback
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from mpnb.base.patching import Stock, patcher
+from mpnb.start.in_spare.libraries import IMPORT_IT
+from mpnb.start.in_spare.reuse import irreversibly, rule_out
+from mpnb.state.modules import exclusions, import_hook
+
+_FINALIZERS: Any = exclusions.FINALIZERS
+
+
+def _calling_package() -> str:
+    """The nearest that is not the standard library's or mpnb's."""
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        package = exclusions.package_of(frame.f_globals.get("__name__"))
+        if package != "mpnb" and package not in sys.stdlib_module_names:
+            return package
+    return ""
+
+
+class _Importing(threading.local):
+    is_lazy = False
+    for_task: str | None = None  # The library that a task has asked for.
+
+
+class ExitHandlers:
+    def __init__(self, shut_down: set[str]) -> None:
+        """The packages that register a handler are added to `shut_down`."""
+        self._shut_down, self._importing = shut_down, _Importing()
+        self._finalized: list[weakref.ref[Any]] = []
+
+    def watch(self) -> None:
+        """Until the reset undoes these patches."""
+        patcher.wrap("atexit", "register", self._register)
+        for module, name in ("sys", "addaudithook"), ("os", "register_at_fork"):
+            if hasattr(sys.modules[module], name):
+                patcher.wrap(module, name, self._unless_importing)
+
+    def _is_in_library_import(self) -> bool:
+        is_importing = self._importing.is_lazy or self._importing.for_task
+        return bool(is_importing) and not import_hook.is_in_own_import()
+
+    def _unless_importing(self, stock: Stock, *args: Any, **kwargs: Any) -> Any:
+        if self._is_in_library_import():
+            return stock(*args, **kwargs)
+        return irreversibly(stock, *args, **kwargs)
+
+    def _register(
+        self, stock: Stock, function: Callable[..., Any], /, *args: Any, **kwargs: Any
+    ) -> Any:
+        home = exclusions.home_of(function)
+        if home in ("weakref", "multiprocessing", "multiprocess", "logging"):
+            pass  # These serve everyone, and are put back with the interpreter's state.
+        elif not self._is_in_library_import():
+            self._shut_down.add(_calling_package())
+        elif library := self._importing.for_task:
+            rule_out(f"a task imported {library}, which has an exit handler", IMPORT_IT)
+        else:
+            return function  # As for any library that is imported ahead, it does not run.
+        return stock(function, *args, **kwargs)
+
+    @contextlib.contextmanager
+    def importing(self, for_task: str | None) -> Iterator[None]:
+        """Around a library's import. `for_task` names it, if the user's code has asked for it."""
+        state, before = self._importing, set(_FINALIZERS)
+        outer = state.is_lazy, state.for_task
+        state.is_lazy, state.for_task = not for_task, for_task
+        try:
+            yield
+        finally:
+            state.is_lazy, state.for_task = outer
+            for finalizer in () if for_task else set(_FINALIZERS) - before:
+                finalizer.atexit = False
+
+    def note_due(self) -> None:
+        """Just before the handlers run: note the objects whose finalizers are among them."""
+        self._finalized = [each.weakref for each in list(_FINALIZERS.values()) if each.atexit]
+
+    def survivor(self) -> str | None:
+        """The class of one of those objects that is still in use."""
+        alive = (value for reference in self._finalized if (value := reference()) is not None)
+        return next((type(value).__name__ for value in alive), None)

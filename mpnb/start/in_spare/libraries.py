@@ -1,0 +1,188 @@
+"""Puts installed packages back as their imports left them, and forgets the user's modules.
+
+The rule is the kernel's, run backwards: a change is put back if it would have been sent to a
+worker. So a package in Python loses all its changes, and a native one keeps its private state.
+"""
+
+from __future__ import annotations
+
+import gc
+import itertools
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from types import FrameType, ModuleType
+from typing import Any
+
+from mpnb.namespace import identity
+from mpnb.serialize import paths
+from mpnb.start.in_spare.reuse import Irreversible, rule_out
+from mpnb.state.modules import baseline, changes, facets, import_hook, native_state, policy, updates
+from mpnb.state.modules.baseline import Package, Part
+from mpnb.state.modules.changes import ABSENT, UNKNOWN, Change, Slot
+from mpnb.state.modules.facets import Contents
+
+IMPORT_IT = "import it in a cell too, so that workers have it from the start"
+_SEARCH_LIMIT = 20_000  # Objects.
+
+
+def held_by(roots: Iterable[object]) -> Iterator[Any]:
+    """The nearest of the objects that these refer to, but not through code or a module."""
+    waiting, seen = list(roots), set()
+    for value in itertools.islice(waiting, _SEARCH_LIMIT):
+        if type(value) not in paths.ATOMS and id(value) not in seen:
+            seen.add(id(value))
+            yield value
+            if not (
+                identity.is_definition(value) or issubclass(type(value), ModuleType | FrameType)
+            ):
+                waiting += gc.get_referents(value)
+
+
+def _is_locked(lock: Any) -> bool:
+    return bool(lock._is_owned() if hasattr(lock, "_is_owned") else lock.locked())
+
+
+class Libraries:
+    def __init__(self, is_elsewhere: Callable[[str], bool]) -> None:
+        """`is_elsewhere` picks the packages that a snapshot puts back."""
+        self._is_elsewhere = is_elsewhere
+        self._versions = {name: package.version for name, package in baseline.packages.items()}
+        self._free_locks = [lock for lock in baseline.locks if not _is_locked(lock)]
+        self._random_states: dict[int, object] = {}
+        self._kept: dict[Part, Contents] = {}  # What the last reset left, where that is a change.
+        self._effects: list[list[Change]] = []  # Of this life's imports of the user's modules.
+        self._given: set[Slot] = set()
+        self.shut_down: set[str] = set()  # The packages that have given this life an exit handler.
+        self.note_random_states()
+
+    def _installed(self) -> list[Package]:
+        packages = list(baseline.packages.values())
+        return [p for p in packages if not (p.is_own or self._is_elsewhere(p.name))]
+
+    # During a life.
+
+    def note_random_states(self) -> None:
+        """Of the generators that imports have made. The baseline has only their digests."""
+        for package in self._installed():
+            for key in package.random.keys() - self._random_states.keys():
+                for facet in native_state.of_instances(type(generator := baseline.placed(key))):
+                    self._random_states[key] = facet.get_state(generator)
+
+    def note_effect(self, some: list[Change], stage: import_hook.Stage) -> None:
+        """An import has changed one object of a module that was there before it."""
+        package = baseline.package_holding(some[0].owner)
+        if stage.is_own:
+            self._effects.append(some)
+        elif stage.is_by_user and package and not package.is_own:
+            changed = [change for change in some if policy.needs_its_import(package, change)]
+            if changed:
+                what = policy.listing(changed)
+                rule_out(f"a task imported {stage.name}, which changes {what}", IMPORT_IT)
+
+    def kept_objects(self) -> set[int]:
+        """The ids of what packages have stored since their imports, and of what that holds."""
+        found = (change for package in self._installed() for change in baseline.changes_in(package))
+        stored = (changes.new_values(change) for change in found)
+        return {id(value) for values in stored for value in held_by(values)}
+
+    def check(self) -> None:
+        """Call it while this worker's updates are still known."""
+        self._given = updates.given_slots()
+        for package in list(baseline.packages.values()):
+            if package.is_own and package.is_native:
+                raise Irreversible(f"your {package.name} has native code, which cannot be unloaded")
+            if package.version != self._versions.get(package.name, 0) and not package.is_own:
+                raise Irreversible(f"{package.name} was imported a second time")
+        if any(map(_is_locked, self._free_locks)):
+            raise Irreversible("a module's lock is still held")
+
+    # The reset.
+
+    def restore(self) -> None:
+        with baseline.lock:
+            while self._effects:
+                baseline.take_back(self._effects.pop())
+            for package in self._installed():
+                if touched := baseline.poll(package):
+                    self._restore_package(package, touched)
+            self._forget_own_modules()
+        self.shut_down.clear()
+
+    def _restore_package(self, package: Package, touched: list[tuple[Any, facets.Facet]]) -> None:
+        parts = [
+            (owner, facet)
+            for owner, facet in touched
+            if (kept := self._kept.get((id(owner), facet))) is None
+            or not changes.are_equal(kept, facet.read(owner))
+        ]
+        found = [change for part in parts for change in baseline.differences(*part)]
+        for some in changes.by_object(self._chosen(package, found)):
+            self._put_back(package, some)
+        self._kept |= {(id(owner), facet): facet.read(owner) for owner, facet in parts}
+
+    def _chosen(self, package: Package, found: list[Change]) -> list[Change]:
+        given = [change for change in found if change.slot in self._given]
+        rest = [c for c in found if not (c.slot in self._given or policy.is_noise(c))]
+        if package.name in self.shut_down:
+            if package.is_native:
+                raise Irreversible(f"the exit handler of {package.name} has run")
+            return given + rest
+        selection = policy.select(package, rest) if rest else policy.Selection([])
+        if selection.warned:
+            raise Irreversible(f"the change to {policy.listing(selection.warned)} cannot be undone")
+        # A result in a cache may rest on a setting that is being put back.
+        caches = [c for c in rest if c.facet is native_state.CACHE and not package.is_native]
+        chosen = {id(change): change for change in (*given, *selection.follow, *caches)}
+        return list(chosen.values())
+
+    def _put_back(self, package: Package, some: list[Change]) -> None:
+        owner, facet, _, old, *_ = some[0]
+        is_lost = any(baseline.strong(change.old) is UNKNOWN for change in some)
+        is_registered = facet is facets.DISPATCH and any(c.old is ABSENT for c in some)
+        if facet is native_state.CACHE:
+            owner.cache_clear()
+        elif isinstance(facet, native_state.Generator):
+            facet.set_state(owner, self._random_states[id(owner)])
+        elif is_lost or isinstance(facet, native_state.Use):
+            raise Irreversible(f"the change to {policy.listing(some)} cannot be undone")
+        elif facet is native_state.BYTES:
+            facet.put(owner, None, old)
+        elif is_registered:
+            _unregister(owner, [change.key for change in some if change.old is ABSENT])
+            self._put_back_slots(owner, facet, some)
+        else:
+            self._put_back_slots(owner, facet, some)
+
+    @staticmethod
+    def _put_back_slots(owner: Any, facet: facets.Facet, some: list[Change]) -> None:
+        imported: Any = baseline.original(owner, facet)
+        if isinstance(imported, list):
+            facet.put(owner, None, list(map(baseline.strong, imported)))
+            return
+        undone: Any = changes.applied(facet.read(owner), changes.reversed_(some))
+        in_order = {key: undone[key] for key in imported if key in undone} | undone
+        changes.put_back(owner, facet, {k: baseline.strong(v) for k, v in in_order.items()})
+
+    def _forget_own_modules(self) -> None:
+        for package in baseline.own_packages():
+            for name in package.modules:
+                sys.modules.pop(name, None)
+        baseline.remove_own_packages()
+        import_hook.forget_removed()
+
+    def clear_caches_holding(self, is_unwanted: Callable[[object], bool]) -> None:
+        """The `lru_cache`s of native packages are otherwise left as they are."""
+        for package in self._installed():
+            for cache, facet in baseline.touched(package):
+                if facet is native_state.CACHE and any(
+                    map(is_unwanted, held_by(gc.get_referents(cache)))
+                ):
+                    cache.cache_clear()
+
+
+def _unregister(function: Any, kinds: list[type]) -> None:
+    """From a `singledispatch` function, which shows its table only through a read-only view."""
+    [registry] = gc.get_referents(function.registry)
+    for kind in kinds:
+        del registry[kind]
+    function._clear_cache()

@@ -1,0 +1,328 @@
+"""In a spare: runs one worker after another, for as long as the process can be reset."""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+import gc
+import os
+import re
+import sys
+import threading
+import typing
+import weakref
+from collections.abc import Iterator
+from types import FunctionType, ModuleType
+from typing import Any, NoReturn
+
+from mpnb.base import journal, log
+from mpnb.base.host import host
+from mpnb.base.patching import Stock, patcher
+from mpnb.channel import messaging
+from mpnb.namespace import identity, ownership
+from mpnb.serialize import blocks, paths
+from mpnb.serialize.files import FILE
+from mpnb.serialize.pickler import PACKAGES
+from mpnb.start import template
+from mpnb.start.in_spare import habits, leftovers, managers, reuse
+from mpnb.start.in_spare.exits import ExitHandlers
+from mpnb.start.in_spare.leftovers import Leftovers
+from mpnb.start.in_spare.libraries import Libraries
+from mpnb.start.in_spare.process import ProcessState
+from mpnb.start.in_spare.reuse import Irreversible
+from mpnb.start.in_spare.snapshot import Snapshot
+from mpnb.start.slow_starts import KEEP_WORKERS
+from mpnb.state import settings, surroundings, write_guard
+from mpnb.state.containers import unpacked
+from mpnb.state.modules import exclusions, facets, import_hook
+from mpnb.system import HUNG_UP, Channel, Handle, answer_nudges, as_descriptor
+from mpnb.workers.in_worker import bootstrap
+from mpnb.workers.in_worker.bootstrap import this_worker
+from mpnb.workers.messages import (
+    Begin,
+    CompareImports,
+    Preload,
+    Preloaded,
+    Reset,
+    Retiring,
+    StartupData,
+    TakeCheckpoint,
+)
+
+# These modules of mpnb's describe the libraries, or keep data for later lives.
+_LASTING = {
+    "mpnb.state.containers.unpacked",
+    *(f"mpnb.state.modules.{name}" for name in ("baseline", "facets", "policy", "library_code")),
+}
+_WITH_INSTANCES = {"logging", "threading", "concurrent", "asyncio", "warnings", *PACKAGES}
+
+
+def _is_mpnbs(module: str) -> bool:
+    return module == "__main__" or (
+        exclusions.package_of(module) == "mpnb" and module not in _LASTING
+    )
+
+
+def _is_interpreters(module: str) -> bool:
+    """Whether it is one of the standard library's that describe the process."""
+    package = exclusions.package_of(module)
+    is_stock = package in sys.stdlib_module_names
+    return (is_stock or package in PACKAGES) and package in exclusions.PROCESS_PACKAGES
+
+
+def _left_alone() -> list[object]:
+    """Tables that follow the threads and objects which outlast a life, and compiled patterns."""
+    names = "_active", "_limbo", "_dangling", "_shutdown_locks"
+    return [
+        *(getattr(threading, name, None) for name in names),
+        getattr(sys.modules.get("concurrent.futures.thread"), "_threads_queues", None),
+        *(vars(re).get(name) for name in ("_cache", "_cache2")),
+        exclusions.FINALIZERS,
+        *import_hook.lasting_tables(),
+    ]
+
+
+def _drop_variables() -> None:
+    """While their classes, and the modules and constants that those use, are still there."""
+    namespace = host.main_namespace
+    for name, value in list(namespace.items()):
+        is_code = identity.is_definition(value) or issubclass(type(value), ModuleType)
+        if not (is_code or type(value) in paths.ATOMS or name == "__builtins__"):
+            del namespace[name]
+
+
+def _redirect(output: list[Handle]) -> None:
+    for descriptor, handle in enumerate(output, 1):
+        os.dup2(source := as_descriptor(handle), descriptor)
+        os.close(source)
+
+
+def _make_arena(stock: Stock, arena: Any, *args: Any, **kwargs: Any) -> None:
+    """The memory of a `Value` or a `Barrier`. Stock leaves its descriptor to the process's end."""
+    stock(arena, *args, **kwargs)
+    if hasattr(arena, "fd"):
+        weakref.finalize(arena, os.close, arena.fd).atexit = False
+
+
+def _startup(channel: Channel) -> StartupData:
+    startup = messaging.receive(channel)
+    assert isinstance(startup, StartupData)
+    return startup
+
+
+class Checkpoint:
+    """The process as its imports left it."""
+
+    def __init__(self) -> None:
+        template.disown_exit_handlers()
+        self._nowhere = open(os.devnull, "r+b", 0)  # noqa: SIM115
+        answer_nudges(self._nowhere.fileno())  # On Windows, its thread lasts as the process does.
+        self._imported: list[str] = []  # By libraries or by the user's code, in this life.
+        self._tasks_libraries: dict[str, str] = {}  # With their files.
+        self._libraries = Libraries(_is_interpreters)
+        self._exits = ExitHandlers(self._libraries.shut_down)
+        self._take_snapshots()
+        self._leftovers = Leftovers(unpacked.held_bytes())
+
+    def _take_snapshots(self) -> None:
+        self._process = ProcessState()
+        settings.note_template()
+        with template.uncollected():
+            self._interpreter = Snapshot(_is_interpreters, _WITH_INSTANCES, _left_alone())
+            self._mpnb = Snapshot(_is_mpnbs, {"mpnb"}, self._interpreter.seen.values())
+
+    def live(self, channel: Channel, sentinel: int) -> Reset | Retiring:
+        self._prepare()
+        exit_code = contextvars.copy_context().run(
+            bootstrap.run_worker, channel, _startup(channel), sentinel, lasts=True
+        )
+        try:
+            if exit_code or this_worker.slot.interrupted:
+                raise Irreversible("it did not end cleanly")
+            self._reset(channel)
+        except Irreversible as obstacle:
+            return Retiring(str(obstacle), obstacle.fix, exit_code)
+        except Exception as error:
+            log.logger.debug("The reset failed.", exc_info=True)
+            return Retiring(f"its reset failed ({error!r})", KEEP_WORKERS, exit_code)
+        return Reset(list(self._tasks_libraries.values()))
+
+    # During a life.
+
+    def _prepare(self) -> None:
+        """The reset undoes these patches, with everything else."""
+        patcher.begin_scope(lambda is_lasting: self._mpnb.mode(is_lasting=is_lasting))
+        import_hook.around_stage.append(self._around_import)
+        import_hook.after_baseline.append(self._libraries.note_random_states)
+        import_hook.on_effect.append(self._libraries.note_effect)
+        habits.watch()
+        self._leftovers.watch()
+        self._exits.watch()
+        self._process.watch(self._check_assignment)
+        patcher.wrap("threading", "_shutdown", self._end_threads)
+        sys.stdin = open(0, closefd=False)  # noqa: SIM115
+        for package in PACKAGES:
+            patcher.wrap(f"{package}.util", "_close_stdin", lambda _: None)
+            patcher.wrap(f"{package}.heap", "Arena.__init__", _make_arena)
+            managers.patch(package)
+
+    @contextlib.contextmanager
+    def _around_import(self, stage: import_hook.Stage) -> Iterator[None]:
+        """A library stays imported, with all that its import does. An own module does not."""
+        package = exclusions.package_of(stage.name)
+        is_tasks = stage.is_by_user and not (stage.is_own or package in sys.stdlib_module_names)
+        if write_guard.was_refused(stage.name):  # Each worker's import has its own files.
+            is_tasks = True
+            reuse.rule_out(f"importing {stage.name} writes your files")
+        if is_tasks and self._process.has_other_environment():
+            reuse.rule_out(f"a task set a variable and then imported {stage.name}")
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(self._interpreter.mode(is_lasting=not stage.is_own))
+            if stage.is_own or package == "mpnb":
+                stack.enter_context(self._mpnb.mode(is_lasting=not stage.is_own))
+            if not stage.is_own:
+                stack.enter_context(self._leftovers.importing())
+                stack.enter_context(self._process.importing())
+                stack.enter_context(self._exits.importing(stage.name if is_tasks else None))
+            yield
+        if not stage.is_own:
+            self._imported.append(stage.name)
+            self._process.note_new_settings()
+            if is_tasks and (file := ownership.file_of(sys.modules.get(stage.name))):
+                self._tasks_libraries[stage.name] = file
+
+    def _check_assignment(self, variable: str, code_names: set[str]) -> None:
+        """A task may set a variable for the sake of an import that an earlier task has made."""
+        for name in self._tasks_libraries.keys() - set(self._imported):
+            if name in code_names:
+                reuse.rule_out(f"a task set a variable and then imported {name}")
+                journal.finding(
+                    "state_not_sent",
+                    f"A task sets {variable}, but its process had imported {name} for an earlier "
+                    "worker, so that import does not see it.",
+                    "run it again, or use %config Mpnb.reuse_workers = False",
+                )
+
+    def _end_threads(self, stock: Stock) -> None:
+        self._leftovers.end_threads(self._libraries.kept_objects, stock)
+        self._exits.note_due()
+
+    # The reset.
+
+    def _reset(self, channel: Channel) -> None:
+        definitions, has_finalizers = self._inspect()
+        self._process.silence()
+        self._process.restore_thread_counts()
+        bootstrap.close_descriptors()
+        unpacked.end_life()
+        if has_finalizers:
+            _drop_variables()
+            gc.collect()
+        bootstrap.flush()
+        cleanups = list(reuse.cleanups)
+        surroundings.keep_dll_folders(())
+        patcher.end_scope()
+        self._restore_snapshots(thoroughly=True)
+        self._libraries.restore()
+        for clean_up in cleanups:
+            clean_up()
+        gc.collect()
+        self._process.restore()
+        # Finalizers and libraries' setters may have changed them again.
+        self._restore_snapshots(thoroughly=has_finalizers)
+        if has_finalizers:
+            self._libraries.restore()
+        self._check_survivors(definitions)
+        template.disown_exit_handlers()
+        bootstrap.flush()
+        channel.close()
+        for descriptor in 0, 1, 2:
+            os.dup2(self._nowhere.fileno(), descriptor)
+        self._leftovers.check_after_reset(unpacked.held_bytes())
+        if self._imported:
+            self._imported.clear()
+            self._take_snapshots()
+        gc.freeze()  # What is left is the libraries', and data that is kept.
+
+    def _inspect(self) -> tuple[list[weakref.ref[Any]], bool]:
+        """Raise if the life has ruled a reset out. Returns the user's definitions, and whether any
+        object has a finalizer that could run the user's code."""
+        made = gc.get_objects()  # In this life, as all else is frozen.
+        definitions = leftovers.users_definitions(made)
+        habits.check_code(value for value in definitions if type(value) is FunctionType)
+        if reuse.obstacles:
+            raise reuse.obstacles[0]
+        self._leftovers.check_before_reset(
+            self._libraries.kept_objects, blocks.mapped_bytes[0], unpacked.held_bytes()
+        )
+        if reason := next(filter(None, (check() for check in reuse.checks)), None):
+            raise Irreversible(reason)
+        self._libraries.check()
+        kinds = {id(kind): kind for kind in map(type, made)}
+        mortal = {key for key, kind in kinds.items() if leftovers.has_finalizer(kind)}
+        leftovers.check_finalizers([value for value in made if id(type(value)) in mortal])
+        has_finalizers = any(leftovers.may_run_users_code(kinds[key]) for key in mortal)
+        return list(map(weakref.ref, definitions)), has_finalizers
+
+    def _restore_snapshots(self, *, thoroughly: bool) -> None:
+        displaced = [
+            each.restore(thoroughly=thoroughly) for each in (self._interpreter, self._mpnb)
+        ]
+        facets.first_tokens.clear()
+        for name in self._imported:  # Python binds a submodule only after its import has ended.
+            parent, _, child = name.rpartition(".")
+            if (_is_mpnbs(parent) or _is_interpreters(parent)) and name in sys.modules:
+                vars(sys.modules[parent]).setdefault(child, sys.modules[name])
+        del displaced
+
+    def _check_survivors(self, definitions: list[weakref.ref[Any]]) -> None:
+        """Native code that holds a definition may call it, or refuse another in its place."""
+
+        def survivors() -> list[Any]:
+            return [value for reference in definitions if (value := reference()) is not None]
+
+        if survivors() or self._leftovers.has_open_files() or self._exits.survivor():
+            facets.forget_types(value for value in survivors() if issubclass(type(value), type))
+            for clear in typing._cleanups:  # type: ignore[attr-defined]
+                clear()
+            gc.collect()
+        if (ids := set(map(id, survivors()))) or self._leftovers.has_open_files():
+            has_files = self._leftovers.has_open_files()
+            self._libraries.clear_caches_holding(
+                lambda value: id(value) in ids or (has_files and issubclass(type(value), FILE))
+            )
+            gc.collect()
+        if left := survivors():
+            raise Irreversible(f"a library still holds your {left[0].__qualname__}")
+        if kind := self._exits.survivor():
+            raise Irreversible(f"a library still holds a {kind} whose finalizer has run")
+
+
+def serve(control: Channel, sentinel: int) -> NoReturn:
+    checkpoint: Checkpoint | None = None
+    import_hook.compare_all_packages()
+    with contextlib.suppress(*HUNG_UP):
+        while True:
+            match messaging.receive(control):
+                case Preload() as request:
+                    checkpoint = None
+                    template.answer_preload(control, request)
+                case CompareImports() as request_to_compare:
+                    template.answer_comparison(control, request_to_compare)
+                case TakeCheckpoint():
+                    with log.ignoring(Exception, doing="taking a checkpoint"):
+                        checkpoint = Checkpoint()
+                    messaging.send(control, Preloaded(None))
+                case unpacked.KeepContainers() as news:
+                    news.apply()
+                case Begin(handle, output, is_last):
+                    _redirect(output)
+                    unpacked.begin_life(reusable=not is_last)
+                    channel = Channel(handle)
+                    if is_last or not checkpoint:
+                        bootstrap.run_process(channel, _startup(channel), sentinel)
+                    outcome = checkpoint.live(channel, sentinel)
+                    messaging.send(control, outcome)
+                    if isinstance(outcome, Retiring):
+                        bootstrap.exit_with(outcome.exit_code)
+    os._exit(0)  # Dismissed.

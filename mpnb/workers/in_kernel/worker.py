@@ -1,0 +1,409 @@
+"""The parent's record of each worker, and the thread that attends to it until it ends."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import functools
+import itertools
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+from mpnb.base import journal, threads
+from mpnb.base.errors import TransferError, one_line
+from mpnb.base.host import Origin, host
+from mpnb.base.log import logger
+from mpnb.base.messages import Message, Request
+from mpnb.base.options import options
+from mpnb.channel import messaging
+from mpnb.channel.slot import IDLE, NO_ITEM, STARTING, Slot
+from mpnb.namespace import identity
+from mpnb.output import tracebacks
+from mpnb.output.in_kernel.pump import Stream, pump
+from mpnb.serialize import paths
+from mpnb.state.modules.updates import FetchModules
+from mpnb.state.payloads import report_refusal
+from mpnb.state.pickled_globals import GlobalsSnapshot
+from mpnb.state.receiver import Contents, FetchGlobals, FetchPickles, Manifest, receiver
+from mpnb.system import HUNG_UP, UNKNOWN_EXIT, Channel, Child, Handle, nudge
+from mpnb.system.janitor import janitor
+from mpnb.waits import stopping
+from mpnb.waits.reach import Reach
+from mpnb.workers import crash, dumps
+from mpnb.workers.group import Group
+from mpnb.workers.messages import Imported, Ready, StartFailed, StartupData, TargetRaised
+
+living: dict[int, Worker] = {}
+history: collections.deque[Worker] = collections.deque(maxlen=128)
+on_start: list[Callable[[Worker], object]] = []
+on_import: list[Callable[[Imported], object]] = []
+_ids = itertools.count(1)
+_inherited: list[Worker] = []
+
+_ENDINGS = {
+    "stop": "stopped by the user", "hand-over": "handed over", "interrupt": "interrupted",
+    "task timeout": "timed out", "item": "ended with its item", "terminate": "terminated",
+}  # fmt: skip
+
+
+class Running(NamedTuple):
+    """What a worker is in the middle of."""
+
+    item: str | None  # Tells it from any other, if it is one that can be failed alone.
+    input: str | None
+    since: float  # Zero until the item itself begins.
+    quick: int  # How many items before it have finished, and are not yet counted.
+
+
+def _nothing() -> None:
+    return None
+
+
+class Worker:
+    def __init__(
+        self, name: str, group: Group, child: Child, channel: Channel, slot: Slot, task: str | None
+    ) -> None:
+        self.name, self.pid, self.slot, self.task = name, child.pid, slot, task
+        self.id, self.kind, self.title = next(_ids), group.kind, group.title
+        self.group: Group | None = group
+        self.child: Child | None = child
+        self.cell = group.origin.cell
+        self.started = time.time()
+        self.streams: list[Stream] = []
+        self.dump_path = dumps.path_for(self.pid)
+        self.reach: Reach | None = None
+        self.work: Channel | None = None  # For tasks or batches.
+        self.exit_code: int | None = None
+        self.ended_by: str | None = None  # Set when we end it on purpose.
+        self.ended_in: Origin | None = None
+        self.start_error: BaseException | None = None
+        self.report: str | None = None
+        self.crash: crash.Crash | None = None
+        self.ending: str | None = None  # How it ended, in words.
+        self.has_raised = False  # It is a `Process` whose target did.
+        # Whoever gives it work sets these.
+        self.job: int | None = None
+        self.subject: str | None = None  # Its job's name, where that is not `task`.
+        self.running: Callable[[], Running | None] = _nothing
+        self.can_hand_over: Callable[[], bool | None] = _nothing
+        self.ended = threading.Event()
+        self.on_ready: Callable[[], object] = _nothing
+        self.on_end: Callable[[], object] | None = None
+        self._channel = channel
+        self._lent: GlobalsSnapshot | None = None
+        self._fetched: GlobalsSnapshot | None = None
+        self._thread = 0
+        self._is_ready = False
+
+    def connect(self, output: list[Handle], work: Channel | None, label: str) -> None:
+        assert self.group
+        origin, named = self.group.origin, zip(output, ("stdout", "stderr"), strict=False)
+        self.streams = [Stream(reader, name, origin, label) for reader, name in named]
+        self.work = work
+        if work:
+            work.peer = self.pid
+
+    def attend(self, startup: list[StartupData], snapshot: GlobalsSnapshot) -> None:
+        """Send the worker its `StartupData`, which comes in a list so that it can be freed."""
+        self._lent = snapshot
+        living[self.pid] = self
+        if not threads.is_ours():
+            stopping.note_start()
+        pump.add(self.streams)
+        janitor.watch(self.pid)
+        sent = threading.Event()
+        serve = functools.partial(self._serve, startup, sent)
+        threads.Thread("mpnb worker", serve, self._fail).start_or_raise()
+        sent.wait(0.02)  # The notebook may be about to hold the GIL for a long time.
+        if (seconds := options.start_timeout) is not None:
+            threads.start_later(seconds, "start timeout", lambda: self._time_out(seconds))
+        logger.debug("Started %s (pid %d) for %s.", self.name, self.pid, self.title)
+        for listener in on_start:
+            listener(self)
+
+    def _serve(self, startup: list[StartupData], sent: threading.Event) -> None:
+        self._thread, child = threading.get_ident(), self.child
+        assert child
+        with contextlib.suppress(*HUNG_UP):
+            messaging.send(self._channel, startup.pop())
+            sent.set()
+            while True:
+                self._hear(messaging.receive(self._channel))
+        sent.set()
+        self._channel.close()
+        self._settle(child.wait() or 0)
+
+    def _fail(self, error: RuntimeError) -> None:
+        """Its thread has died, and the worker may be waiting for an answer."""
+        self.start_error = self.start_error or RuntimeError(str(error))  # Without its frames.
+        self.report = self.report or str(error)
+        exit_code = None
+        if child := self.child:
+            child.kill()
+            exit_code = child.wait(5)
+        self._channel.close()
+        self._let_go(UNKNOWN_EXIT if exit_code is None else exit_code)
+
+    def _hear(self, message: Message) -> None:
+        match message:
+            case messaging.Question(number, request):
+                messaging.send(self._channel, self._reply(number, request))
+            case messaging.WorkerRequest():
+                message.answer_for(self)
+            case Ready() if self.group and not self._is_ready:
+                self._is_ready = True
+                self._end_loan()
+                self.group.note_ready()
+                self.on_ready()
+            case Imported():
+                for listener in on_import:
+                    listener(message)
+            case TargetRaised(traceback):
+                self.report, self.has_raised = traceback, True
+                cause = f"raised {crash.last_error(traceback)}"
+                self.crash = crash.in_parts(cause, None, traceback, None)
+                self._remember_process(crashed=False)
+
+    def _end_loan(self) -> None:
+        """Our copy of a pipe's end would hide the end of file, so no collector is waited for."""
+        lent, self._lent = self._lent, None
+        if lent and self.kind in ("process", "helper"):
+            for pickled in lent.pickles.values():
+                for handle in pickled.duplicates:
+                    handle.close()
+
+    def _remember_process(self, *, crashed: bool) -> None:
+        """Its arguments are not kept for `%mpnb debug`, as that would hold its pipes open."""
+        if self.kind == "process":
+            name = f"{self.task} in {self.name}"
+            crash.last_failure[:] = [crash.Failure(name, None, crashed, self.cell)]
+
+    def _reply(self, number: int, request: Request[Any]) -> messaging.Reply:
+        try:
+            return messaging.Reply(number, self._answer(request))
+        except paths.Refused as refused:
+            text = report_refusal(refused)
+        except Exception as error:
+            logger.debug("Could not answer %s.", type(request).__name__, exc_info=True)
+            text = f"The notebook could not serve a worker: {one_line(error)}"
+        # Of no other kind: it is raised in the user's code, which might swallow that.
+        return messaging.Reply(number, None, TransferError(text))
+
+    def _answer(self, request: Request[Any]) -> object:
+        match request:
+            case FetchGlobals():
+                return self._fetch_globals(request)
+            case FetchModules():
+                assert self.group
+                self._fetched = self.group.sender.fetch_modules(request)
+                return self._fetched.manifest
+            case FetchPickles(keys):
+                return self._fetch_pickles(keys)
+            case StartFailed(error, traceback):
+                self.start_error = tracebacks.attach(error, traceback) if traceback else error
+            case journal.ReportFinding(code, text, fix, about, show):
+                journal.finding(code, text, fix, about=about, origin=self.origin, show=show)
+            case messaging.WorkerRequest():
+                return request.answer_for(self)
+            case _:
+                return request.answer()
+        return None
+
+    def _fetch_globals(self, request: FetchGlobals) -> Manifest:
+        assert self.group
+        if host.in_worker:
+            for token in request.tokens:
+                identity.find(token) or receiver.definition(token)
+        snapshot = self.group.sender.fetch(request.names, request.tokens, request.rebinding)
+        self._fetched = snapshot  # Keeps its pickles alive until the worker has asked for them.
+        return snapshot.manifest
+
+    def _fetch_pickles(self, keys: list[int]) -> Contents:
+        assert self.group
+        held = [snapshot.pickles for snapshot in (self._lent, self._fetched) if snapshot]
+        known = collections.ChainMap(*held, self.group.sender.by_key)
+        return {key: known[key].contents for key in keys}
+
+    @property
+    def origin(self) -> Origin | None:
+        """The cell that its output goes to."""
+        return self.streams[0].origin if self.streams else None
+
+    def _time_out(self, seconds: float) -> None:
+        if self.slot.state == STARTING and not self.ended.is_set():
+            text = f"{self.name} did not start within {seconds:g} s, which is Mpnb.start_timeout."
+            stack = self.stack()
+            self.start_error = TimeoutError(text + (f" It was at:\n{stack}" if stack else ""))
+            journal.finding(
+                "stalled", text, "raise Mpnb.start_timeout, or set it to None", about=self.title
+            )
+            self.end("timeout", kill=True)
+
+    def take_start_error(self) -> BaseException | None:
+        """To raise it. It then holds the caller's frames, so the history keeps only its text."""
+        if error := self.start_error:
+            self.start_error = RuntimeError(str(error))
+        return error
+
+    def direct_output(self, origin: Origin) -> None:
+        if self.streams and self.streams[0].origin is not origin:
+            self.drain()
+            for stream in self.streams:
+                stream.origin = origin
+        self.cell = origin.cell
+
+    def drain(self) -> None:
+        pump.drain(self.streams)
+
+    def ask_for_stack(self) -> None:
+        if child := self.child:
+            dumps.clear(self.dump_path)
+            nudge(child, "stack")
+
+    def stack(self, deadline: float | None = None) -> str:
+        """With a `deadline`, `ask_for_stack` has already been called."""
+        if deadline is None:
+            self.ask_for_stack()
+            deadline = time.monotonic() + 1
+        seen, text = None, dumps.read(self.dump_path)
+        while self.child and not (text and text == seen) and time.monotonic() < deadline:
+            time.sleep(0.005)
+            seen, text = text, dumps.read(self.dump_path)
+        return crash.stack_text(text)
+
+    @property
+    def sample(self) -> str | None:
+        return bytes(self.slot.sample).decode(errors="replace") or None
+
+    @property
+    def input(self) -> str | None:
+        if self.crash:
+            return self.crash.input
+        return running.input if (running := self.running()) else None
+
+    def end(self, reason: str, *, kill: bool = False) -> None:
+        if (child := self.child) and child.poll() is None:
+            self.ended_by = self.ended_by or reason
+            (child.kill if kill else child.terminate)()
+
+    def wait(self, timeout: float | None = None) -> int | None:
+        """Only the worker's own thread settles its affairs: no interrupt can cut that short."""
+        if (child := self.child) is None:
+            return self.exit_code
+        if (exit_code := child.wait(timeout)) is None:
+            return None
+        self._channel.hang_up()
+        is_in_the_way = threading.get_ident() == self._thread or pump.is_held_here()
+        if not is_in_the_way and not sys.is_finalizing():
+            self.ended.wait(5)
+        return exit_code if self.exit_code is None else self.exit_code
+
+    def _settle(self, exit_code: int) -> None:
+        if exit_code == UNKNOWN_EXIT and self.slot.finished:
+            exit_code = self.slot.exit_code
+        self.drain()
+        self.slot = Slot.from_buffer_copy(self.slot)
+        group = self.group
+        assert group
+        is_abrupt = not self.slot.finished or (exit_code and self.kind not in ("process", "helper"))
+        if is_abrupt and not self.ended_by and not self.start_error:
+            self._report_crash(exit_code, group)
+        self._let_go(exit_code)
+
+    def _ending(self, exit_code: int) -> str:
+        if self.crash:
+            return self.crash.cause.partition(":")[0]
+        if self.start_error:
+            return "could not start"
+        if self.ended_by == "terminate" and self.kind in ("pool", "executor", "loader"):
+            return "finished" if self.slot.item == NO_ITEM else "terminated"
+        if self.ended_by:
+            return _ENDINGS.get(self.ended_by, "terminated")
+        if self.kind in ("process", "rank") and self.slot.interrupted:
+            return "interrupted"
+        return f"exit code {exit_code}" if exit_code else "finished"
+
+    def _let_go(self, exit_code: int) -> None:
+        self.ending = self._ending(exit_code)
+        self.running = self.can_hand_over = self.on_ready = _nothing
+        logger.debug("%s (pid %d) ended with code %d.", self.name, self.pid, exit_code)
+        self.exit_code, self.ended_in = exit_code, host.origin
+        dumps.remove(self.dump_path)
+        self._end_loan()
+        if self.work:
+            self.work.hang_up()
+        if self.kind != "helper":
+            history.append(self)
+        if living.get(self.pid) is self:
+            del living[self.pid]
+        on_end = self.on_end
+        self.ended.set()
+        self.child = self.group = self.work = self.on_end = None
+        self._fetched = None
+        self.streams = []
+        if on_end:
+            on_end()
+        janitor.forget(self.pid)
+
+    def _report_crash(self, exit_code: int, group: Group) -> None:
+        dump = dumps.read(self.dump_path)
+        finding, cause = crash.cause(exit_code, dump, group.out_of_memory_kills)
+        group.out_of_memory_kills += finding == "out_of_memory"  # Each kill explains one death.
+        named = self.input
+        # It is marked idle just before it sends its last result, and clears `since` just after.
+        may_be_idle = self.slot.state == IDLE or not self.slot.since
+        if self.sample:
+            doing = f"while loading {named or f'sample {self.sample}'}"
+        elif self.slot.state == STARTING:
+            doing = "while starting"
+        elif not self.task or (may_be_idle and not (self.slot.since and self.running())):
+            doing = "while idle"
+        else:
+            doing = f"while running {self.task}"
+        headline = f"{self.name} (pid {self.pid}) died {doing}: {cause}."
+        if named and not self.sample:
+            headline += f"\nThe input was {named}"
+        stack = crash.stack_text(dump)
+        self.report = headline + (f"\nIts stack, most recent call last:\n{stack}" if stack else "")
+        # For a task or a sample, the report comes as an exception.
+        unheard = self.kind in ("process", "helper") or (group.lasting and may_be_idle)
+        text = self.report if unheard else headline
+        number = journal.finding(
+            finding,
+            text,
+            crash.FIXES[finding],
+            about=self.id,
+            subject=self.subject or self.task,
+            origin=self.origin,
+            show=unheard,
+        )
+        self.crash = crash.in_parts(cause, named, stack, number)
+        self._remember_process(crashed=True)
+
+
+def end_all(workers: Iterable[Worker], reason: str, patience: float = 1.0) -> None:
+    """Terminate, wait, kill, reap."""
+    workers = list(workers)
+    for worker in workers:
+        worker.end(reason, kill=not patience)
+    deadline = time.monotonic() + patience
+    for worker in workers:
+        if worker.wait(max(0, deadline - time.monotonic())) is None:
+            worker.end(reason, kill=True)
+    for worker in workers:
+        worker.wait(5)
+
+
+def _forget_all() -> None:
+    living.clear()
+    _inherited.extend(history)  # To free them would copy every page that they are on.
+    history.clear()
+    on_start.clear()
+
+
+if sys.platform != "win32":
+    os.register_at_fork(after_in_child=_forget_all)
