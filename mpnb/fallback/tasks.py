@@ -23,7 +23,6 @@ from mpnb.namespace import identity, serials
 from mpnb.namespace.scripts import variables
 from mpnb.pools.in_kernel import settling
 from mpnb.pools.in_kernel.jobs import Job, Task
-from mpnb.pools.in_kernel.progress import NOTABLE
 from mpnb.pools.in_kernel.scheduler import Scheduler, schedulers
 from mpnb.pools.in_kernel.task_queue import TaskQueue, fallback_hooks
 from mpnb.pools.items import Run, Stretch

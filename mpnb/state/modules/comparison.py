@@ -86,7 +86,8 @@ def _was_changed(package: Package, change: Change, ours: Summary, theirs: Summar
     elif theirs is ABSENT:
         return True
     elif ours is ABSENT:
-        return bool(variable or change.facet.base is list) or library_code.is_literal(
+        is_attribute = variable or (package.is_own and change.facet.is_named)
+        return bool(is_attribute or change.facet.base is list) or library_code.is_literal(
             change.key, module
         )
     # A library may choose between two functions by whether it is in a notebook.

@@ -72,7 +72,9 @@ class Unit:
             return Content([(None, caches.entries_of(owner))], [])
         put = [(change.key, change.new) for change in self.changes if change.new is not ABSENT]
         dropped = [change.key for change in self.changes if change.new is ABSENT]
-        has_moved = any(change.moved for change in self.changes)
+        # Where the baseline does not know what an import has, it does not know the order either.
+        is_table = facet.is_ordered and not facet.is_named
+        has_moved = any(c.moved or (is_table and c.old is UNKNOWN) for c in self.changes)
         return Content(put, dropped, list(facet.read(owner)) if has_moved else None)
 
 

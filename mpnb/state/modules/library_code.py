@@ -55,7 +55,7 @@ def study(code: CodeType) -> Study:
     names, uses_local, returns_no_result, last = set[str](), False, True, None
     for step in dis.get_instructions(code):
         operation, written = step.opname, set()
-        if "LOAD_FAST" in operation or operation == "LOAD_DEREF":
+        if "LOAD_FAST" in operation or operation in ("LOAD_DEREF", "LOAD_CLOSURE"):
             variables = set(step.argval) if type(step.argval) is tuple else {step.argval}
             uses_local |= bool(variables - {"self", "cls"})
             names |= variables if operation == "LOAD_DEREF" else set()

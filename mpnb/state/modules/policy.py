@@ -231,6 +231,8 @@ def _is_packages_code(package: Package, change: Change) -> bool:
     new = new.__func__ if type(new) in (staticmethod, classmethod) else new
     if not (change.facet.is_named and identity.is_definition(new)):
         return False
+    if type(new) is FunctionType and new.__code__.co_filename == "<string>":
+        return False  # Anyone may have run `exec` in its module.
     return exclusions.home_of(new) == package.name and not baseline.is_placed(id(new))
 
 
@@ -243,9 +245,9 @@ def is_configured(package: Package, change: Change) -> bool:
             return False
         is_function = identity.is_definition(change.new) or callable(change.new)
         return (is_function and _is_users(change.new)) or _verdict(package, change).is_never_written
-    if not package.is_own and _is_packages_code(package, change):
-        return holds_users_code(change)
     verdict = _verdict(package, change)
+    if not package.is_own and _is_packages_code(package, change):
+        return holds_users_code(change) or (verdict.is_public and bool(verdict.setters))
     return bool(verdict.setters) or holds_users_code(change) or verdict.is_never_written
 
 

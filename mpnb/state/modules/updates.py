@@ -118,6 +118,7 @@ class _Given:
     expected: Contents  # What it holds, unless the worker has changed it itself.
     slots: dict[Any, Any] = field(default_factory=dict)
     edits: dict[str | None, Edit] = field(default_factory=dict)
+    is_reordered: bool = False
 
     def edit_of(self, key: Any) -> Edit | None:
         return self.edits.get(key if self.facet.is_named else None)
@@ -196,6 +197,7 @@ def _parts_of(module: str) -> dict[Part, _Given]:
             given = _given_for(parts, some[0].owner, some[0].facet)
             given.slots |= {change.key: change.new for change in some}
             given.expected = changes.applied(given.expected, some)
+            given.is_reordered |= any(change.moved for change in some)
     return _state.given[module]
 
 
@@ -249,9 +251,14 @@ def _apply_to(given: _Given, edits: list[Edit], undo: contextlib.ExitStack) -> N
         undo.callback(given.write, given.current(writes))
     given.write(writes)
     given.slots, given.edits = wanted, {edit.name: edit for edit in edits}
-    for edit in edits:
-        if edit.content and edit.content.order:
-            _reorder(given, edit.content.order)
+    if orders := [edit.content.order for edit in edits if edit.content and edit.content.order]:
+        for order in orders:
+            _reorder(given, order)
+        given.is_reordered = True
+    elif given.is_reordered and all(edit.content for edit in edits):  # It has been changed back.
+        imported = addresses.as_imported(given.owner, given.facet)
+        _reorder(given, list(dict.fromkeys([*imported, *wanted])))
+        given.is_reordered = False
 
 
 def _load(notice: Notice) -> Update:

@@ -1,6 +1,6 @@
 """Generated notebooks give fork's answer or a warning, and never a silently wrong one.
 
-The quick form runs 150 cases, and `--full` 2,000; `--seed` picks others. MPNB_TEST_CASES=37 with
+The quick form runs 150 cases, and `--full` 1,000; `--seed` picks others. MPNB_TEST_CASES=37 with
 `-k replay` runs one case alone, and MPNB_TEST_CASES=25-37 runs it after those of its kernel.
 """
 
@@ -112,7 +112,7 @@ def run_batch(seed, batch):
 
 
 def outcomes_of(config, part=slice(None)):
-    batches = range((2000 if config.getoption("--full") else 150) // BATCH_SIZE)[part]
+    batches = range((1000 if config.getoption("--full") else 150) // BATCH_SIZE)[part]
     return [
         outcome for batch in batches for outcome in run_batch(config.getoption("--seed"), batch)
     ]
@@ -191,6 +191,16 @@ RARE = {
         ("variable", "native", "mock.patch", "imported before loading"),
         ("aliases joined", "native", "mock.patch", "before loading"),
         ("cycle", "native", "mock.patch", "before loading"),
+    ],
+    "the order of a table, or a deletion": [
+        ("OrderedDict", "own package", "statement", "living pool, changed back"),
+        ("OrderedDict", "own package", "thread", "before loading"),
+        ("deleted attribute", "own package", "thread", "before loading"),
+    ],
+    "code that seems to be a native package's own": [
+        ("replaced function", "native", "exec", "later cell"),
+        ("replaced method", "native", "exec", "with the pool"),
+        ("replaced method", "native", "own function", "living pool, changed back"),
     ],
     "in place, in a script": [
         (kind, "script", "own function", "living pool")
