@@ -42,8 +42,8 @@ def _serve() -> None:
             os.close(sentinel)
             channel, sentinel = template.serve(channel)
         elif isinstance(message, BecomeSpare):
-            from mpnb.start.in_spare import lives
+            from mpnb.start.in_spare import serving
 
-            lives.serve(channel, sentinel)
+            serving.serve(channel, sentinel)
         elif isinstance(message, StartupData):
             bootstrap.run_process(channel, message, sentinel)

@@ -25,7 +25,7 @@ from mpnb.pools.in_kernel import settling
 from mpnb.pools.in_kernel.jobs import Job, Task
 from mpnb.pools.in_kernel.scheduler import Scheduler, schedulers
 from mpnb.pools.in_kernel.task_queue import TaskQueue, fallback_hooks
-from mpnb.pools.items import Run, Stretch
+from mpnb.pools.items import FinishedItems, Run
 from mpnb.pools.protocol import NOTABLE
 from mpnb.serialize import inspection
 from mpnb.waits import waiting
@@ -109,7 +109,7 @@ class _Runner:
         job, slot, is_finished = task.job, Slot(item=NO_ITEM), True
         strip, running = job.progress.strip(None), functools.partial(task.running, slot)
 
-        def keep(run: Run, stretch: Stretch) -> None:
+        def keep(run: Run, stretch: FinishedItems) -> None:
             settling.draw(strip, task, stretch)
             settling.ahead(task, stretch.items, run.values[run.reported :])
 

@@ -13,7 +13,7 @@ from mpnb.state.payloads import FOR_EACH, FOR_EACH_TUPLE, ONCE
 from mpnb.workers import inputs
 
 
-class Stretch(NamedTuple):
+class FinishedItems(NamedTuple):
     """Items in a row. All but the last were quick."""
 
     items: int
@@ -47,7 +47,7 @@ def input_text(opening: str, way: int, item: Any) -> str:
 class Run:
     """`report` is told of each stretch of `seconds` or more that is followed by another."""
 
-    def __init__(self, slot: Slot, report: Callable[[Run, Stretch], object]) -> None:
+    def __init__(self, slot: Slot, report: Callable[[Run, FinishedItems], object]) -> None:
         self._slot, self._report = slot, report
         self.values: list[Any] = []  # Of all the items that have finished.
         self.reported = 0  # How many of them.
@@ -94,8 +94,10 @@ class Run:
     def report_finished(self) -> None:
         """After a failure, the quick items that came just before it."""
         if count := len(self.values) - self.reported:
-            self._report(self, Stretch(count, self.began, self.last_began, self.last_began, None))
+            self._report(
+                self, FinishedItems(count, self.began, self.last_began, self.last_began, None)
+            )
 
-    def stretch(self, items: int, ended: float) -> Stretch:
+    def stretch(self, items: int, ended: float) -> FinishedItems:
         text = self._slot.input.decode(errors="replace") or None
-        return Stretch(items, self.began, self.last_began, ended, text)
+        return FinishedItems(items, self.began, self.last_began, ended, text)

@@ -1,6 +1,6 @@
 """What a dispatcher and its worker send each other.
 
-The worker begins with the outcome of its initializer. Then, for each task of each `Batch`, it
+The worker begins with the outcome of its initializer. Then, for each task of each `TaskBatch`, it
 sends an outcome, or says that the task was skipped. An empty message tells it to leave.
 
 An outcome that took a while, or is a failure, has a `Heading` before it. So has each of those in
@@ -14,7 +14,7 @@ import pickle
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from mpnb.pools.items import Stretch
+from mpnb.pools.items import FinishedItems
 from mpnb.state.receiver import Contents, Manifest
 
 LEAVE = b""
@@ -28,7 +28,7 @@ class Initializer(NamedTuple):
     arguments: tuple[Any, ...]
 
 
-class Batch(NamedTuple):
+class TaskBatch(NamedTuple):
     number: int
     first_task: int  # The others' numbers follow on from it.
     manifest: Manifest | None  # None if it is the same as the last batch's.
@@ -42,7 +42,7 @@ class Batch(NamedTuple):
 
 
 class Heading(NamedTuple):
-    stretch: Stretch
+    stretch: FinishedItems
     is_ahead: bool
 
 
@@ -55,10 +55,10 @@ def skipped_task(reply: bytes) -> int:
     return int(reply[1:])
 
 
-def heading(stretch: Stretch, *, is_ahead: bool) -> bytes:
+def heading(stretch: FinishedItems, *, is_ahead: bool) -> bytes:
     return b"+" + pickle.dumps((*stretch, is_ahead))
 
 
 def read_heading(reply: bytes) -> Heading:
     *stretch, is_ahead = pickle.loads(reply[1:])
-    return Heading(Stretch(*stretch), is_ahead)
+    return Heading(FinishedItems(*stretch), is_ahead)

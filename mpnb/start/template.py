@@ -51,7 +51,7 @@ def _preload(request: Preload) -> str | None:
     surroundings.of_parent = request.surroundings
     with contextlib.suppress(OSError):
         os.chdir(request.folder)
-    with quick_imports(request.bundle), uncollected(), import_hook.importing_all(modules):
+    with quick_imports(request.bundle), frozen_afterwards(), import_hook.importing_all(modules):
         for name in modules:
             if name not in sys.modules:
                 with _silenced():
@@ -84,7 +84,7 @@ def disown_exit_handlers() -> None:
 
 
 @contextlib.contextmanager
-def uncollected() -> Iterator[None]:
+def frozen_afterwards() -> Iterator[None]:
     """Imports make many objects and little garbage, so collecting only slows them."""
     gc.disable()
     try:

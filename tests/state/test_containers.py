@@ -72,7 +72,7 @@ def _nothing_is_kept():
     yield
     blocks.forget_written()
     unpacked.KeepContainers(frozenset(), []).apply()
-    unpacked.begin_life(reusable=False)
+    unpacked.begin_worker(reusable=False)
 
 
 @pytest.mark.parametrize("name", edits["make"](0))
@@ -83,9 +83,9 @@ def test_what_a_life_takes_is_what_the_kernel_has_after_any_edit(name):
         side, before = rng.choice(["kernel", "worker", None]) if last else None, taken
         if side:
             edits["edit"](value if side == "kernel" else taken, rng)
-        unpacked.end_life()
+        unpacked.end_worker()
         container = find_or_pack(value)
-        unpacked.begin_life(reusable=True)
+        unpacked.begin_worker(reusable=True)
         unpacked.keep_only(packed.tokens_for_workers())
         taken = unpacked.take(container.label, container.data)[-1]
         assert text_of(taken) == text_of(value)
@@ -98,12 +98,12 @@ def test_what_a_life_takes_is_what_the_kernel_has_after_any_edit(name):
 def test_a_change_after_the_end_of_a_life_is_seen_and_a_second_taker_gets_a_copy():
     container = find_or_pack(value := list(range(20_000)))
     unpacked.keep_only(packed.tokens_for_workers())
-    unpacked.begin_life(reusable=True)
+    unpacked.begin_worker(reusable=True)
     first, second = (unpacked.take(container.label, container.data)[-1] for _ in range(2))
     assert first == second == value and first is not second
-    unpacked.end_life()
+    unpacked.end_worker()
     first[7] = 7.0  # As a finalizer might.
-    unpacked.begin_life(reusable=True)
+    unpacked.begin_worker(reusable=True)
     assert type(unpacked.take(container.label, container.data)[-1][7]) is int
 
 

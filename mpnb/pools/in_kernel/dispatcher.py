@@ -19,9 +19,9 @@ from mpnb.pools.in_kernel import losses, settling
 from mpnb.pools.in_kernel.jobs import Task
 from mpnb.pools.in_kernel.progress import Strip
 from mpnb.pools.in_kernel.task_queue import CLOSED, TaskQueue
-from mpnb.pools.items import Stretch
+from mpnb.pools.items import FinishedItems
 from mpnb.pools.partial import Piece
-from mpnb.pools.protocol import NOTABLE, Batch
+from mpnb.pools.protocol import NOTABLE, TaskBatch
 from mpnb.start.in_kernel import popen
 from mpnb.state.pickled_globals import GlobalsSnapshot
 from mpnb.system import HUNG_UP, Channel, Handle, nudge
@@ -223,7 +223,7 @@ class Dispatcher:
         payloads = [task.payload for task in tasks if task.payload]
         # Results that were not sent die with a worker that times out, and their items run again.
         sends_each = job.timeout is not None and first.size <= _MAX_BATCH
-        message = Batch(
+        message = TaskBatch(
             self._batch_number,
             first.number,
             manifest,
@@ -290,7 +290,7 @@ class Dispatcher:
             self.queue.put_back([self.batch.popleft()])
 
     def _keep_ahead(
-        self, task: Task, strip: Strip, stretch: Stretch, data: bytes, handles: list[Handle]
+        self, task: Task, strip: Strip, stretch: FinishedItems, data: bytes, handles: list[Handle]
     ) -> None:
         settling.draw(strip, task, stretch)
         piece: Piece = data
@@ -303,7 +303,12 @@ class Dispatcher:
         settling.ahead(task, stretch.items, piece)
 
     def _deliver(
-        self, task: Task, strip: Strip, stretch: Stretch | None, data: bytes, handles: list[Handle]
+        self,
+        task: Task,
+        strip: Strip,
+        stretch: FinishedItems | None,
+        data: bytes,
+        handles: list[Handle],
     ) -> bool:
         """Returns whether that is the end of the task."""
         job = task.job
@@ -335,7 +340,7 @@ class Dispatcher:
 
     def fail_item(self, item: str, timeout: float | None = None) -> bool:
         worker, note = self.worker, functools.partial(setattr, self, "_verdict")
-        return worker is not None and losses.condemn(worker, item, timeout, note)
+        return worker is not None and losses.kill_at_item(worker, item, timeout, note)
 
     def _give_back(self, after: int) -> bool:
         """Return the tasks that come after that one to the queue. Call with `changed` held."""

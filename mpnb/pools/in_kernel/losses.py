@@ -41,7 +41,7 @@ def overdue_item(worker: Worker, channel: Channel, timeout: float) -> str | None
     return None
 
 
-def condemn(
+def kill_at_item(
     worker: Worker, item: str, timeout: float | None, note: Callable[[Verdict], object]
 ) -> bool:
     """End the worker, if it is still at that item. With no `timeout`, the user asked for it."""

@@ -8,7 +8,7 @@ from mpnb.pools import partial
 from mpnb.pools.in_kernel.jobs import Task
 from mpnb.pools.in_kernel.progress import Strip
 from mpnb.pools.in_kernel.task_queue import TaskQueue
-from mpnb.pools.items import Stretch
+from mpnb.pools.items import FinishedItems
 from mpnb.pools.partial import Piece
 from mpnb.pools.protocol import NOTABLE
 from mpnb.workers import crash, inputs
@@ -16,7 +16,7 @@ from mpnb.workers import crash, inputs
 _RERAISES = "_helper_reraises_exception("  # The task by which `imap` passes on its input's error.
 
 
-def draw(strip: Strip, task: Task, stretch: Stretch, *, failed: bool = False) -> str | None:
+def draw(strip: Strip, task: Task, stretch: FinishedItems, *, failed: bool = False) -> str | None:
     """The stretch begins at the task's `start`. Returns the input of an item that failed."""
     if not stretch.items:
         return None

@@ -17,8 +17,8 @@ from mpnb.base.errors import TransferError, transfer_error_like
 from mpnb.channel.slot import BUSY, IDLE
 from mpnb.namespace import scripts
 from mpnb.pools import partial, protocol
-from mpnb.pools.items import Run, Stretch
-from mpnb.pools.protocol import NOTABLE, Batch, Initializer
+from mpnb.pools.items import FinishedItems, Run
+from mpnb.pools.protocol import NOTABLE, Initializer, TaskBatch
 from mpnb.state import other_picklers
 from mpnb.state.payloads import FOR_EACH, ONCE, Payload, PlainPickler, TaskCall, unpack
 from mpnb.state.receiver import Manifest, protecting, receiver
@@ -85,7 +85,7 @@ class _Runner:
         except TransferError as refusal:
             raise refusal if self._is_executor else _as_pools_refuse(refusal, value) from None
 
-    def _send_ahead(self, run: Run, stretch: Stretch) -> None:
+    def _send_ahead(self, run: Run, stretch: FinishedItems) -> None:
         if self._sent < run.reported:  # An earlier one cannot be pickled.
             return
         was_running, self._running = self._running, False  # A message must go whole.
@@ -105,8 +105,8 @@ class _Runner:
         return values if is_cheap or _share_parts(values) else values[self._sent :]
 
     def run(
-        self, batch: Batch, position: int, manifest: Manifest | None, handles: list[Handle]
-    ) -> tuple[Payload, Stretch | None]:
+        self, batch: TaskBatch, position: int, manifest: Manifest | None, handles: list[Handle]
+    ) -> tuple[Payload, FinishedItems | None]:
         """The outcome, and its heading if it needs one."""
         run, slot, head = self._run, this_worker.slot, batch.heads[position]
         first, stop = 0 if position else batch.first_item, batch.stops[position]
@@ -143,11 +143,11 @@ class _Runner:
             run.values = []
             other_picklers.after_task()
 
-    def _failed_stretch(self, size: int) -> Stretch:
+    def _failed_stretch(self, size: int) -> FinishedItems:
         """Of the one item that is to blame, or of none if that is not known."""
         run, now = self._run, time.time()
         if not run.began:
-            return Stretch(int(size == 1), now, now, now, None)
+            return FinishedItems(int(size == 1), now, now, now, None)
         if len(run.values) == size:  # It was a result that could not be pickled.
             return run.stretch(int(size == 1), now)
         run.report_finished()
@@ -174,7 +174,7 @@ def serve(initializer: Initializer, is_executor: bool) -> None:
             data, handles = channel.receive()
             if data == protocol.LEAVE:
                 return
-            batch: Batch = pickle.loads(data)
+            batch: TaskBatch = pickle.loads(data)
             batch.data[:] = [inside or channel.receive()[0] for inside in batch.data]
         except EOFError:
             return

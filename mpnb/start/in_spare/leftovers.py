@@ -20,7 +20,7 @@ from mpnb.namespace import identity, ownership
 from mpnb.serialize.pickler import PACKAGES
 from mpnb.start.in_spare import habits
 from mpnb.start.in_spare.reuse import Irreversible, rule_out
-from mpnb.state.modules import exclusions, facets
+from mpnb.state.modules import accessors, exclusions
 from mpnb.state.receiver import receiver
 from mpnb.system import cuda, machine, open_descriptors
 from mpnb.system.installation import installed_folders
@@ -66,14 +66,16 @@ def _is_resource(file: io.FileIO) -> bool:
 # The user's definitions and objects.
 
 
-@facets.per_type
+@accessors.per_type
 def has_finalizer(kind: type) -> bool:
-    methods = (facets.class_dict(base).get("__del__") for base in facets.bases_of(kind))
+    methods = (accessors.class_dict(base).get("__del__") for base in accessors.bases_of(kind))
     return any(hasattr(method, "__code__") for method in methods)
 
 
 def _has_users_finalizer(value: object) -> bool:
-    finalizers = (facets.class_dict(base).get("__del__") for base in facets.bases_of(type(value)))
+    finalizers = (
+        accessors.class_dict(base).get("__del__") for base in accessors.bases_of(type(value))
+    )
     return any(map(ownership.is_users_code, filter(None, finalizers)))
 
 
@@ -105,7 +107,7 @@ def users_definitions(objects: list[Any]) -> list[Any]:
         if type(value) is FunctionType:
             home = value.__globals__.get("__name__")
         elif issubclass(type(value), type):
-            home = facets.class_dict(value).get("__module__")
+            home = accessors.class_dict(value).get("__module__")
         else:
             continue
         if type(home) is str:

@@ -16,10 +16,18 @@ from typing import Any
 from mpnb.namespace import identity
 from mpnb.serialize import paths
 from mpnb.start.in_spare.reuse import Irreversible, rule_out
-from mpnb.state.modules import baseline, changes, facets, import_hook, native_state, policy, updates
+from mpnb.state.modules import (
+    accessors,
+    baseline,
+    changes,
+    import_hook,
+    native_state,
+    policy,
+    updates,
+)
+from mpnb.state.modules.accessors import Contents
 from mpnb.state.modules.baseline import Package, Part
 from mpnb.state.modules.changes import ABSENT, UNKNOWN, Change, Slot
-from mpnb.state.modules.facets import Contents
 
 IMPORT_IT = "import it in a cell too, so that workers have it from the start"
 _SEARCH_LIMIT = 20_000  # Objects.
@@ -65,8 +73,8 @@ class Libraries:
         """Of the generators that imports have made. The baseline has only their digests."""
         for package in self._installed():
             for key in package.random.keys() - self._random_states.keys():
-                for facet in native_state.of_instances(type(generator := baseline.placed(key))):
-                    self._random_states[key] = facet.get_state(generator)
+                for accessor in native_state.of_instances(type(generator := baseline.placed(key))):
+                    self._random_states[key] = accessor.get_state(generator)
 
     def note_effect(self, some: list[Change], stage: import_hook.Stage) -> None:
         """An import has changed one object of a module that was there before it."""
@@ -108,17 +116,19 @@ class Libraries:
             self._forget_own_modules()
         self.shut_down.clear()
 
-    def _restore_package(self, package: Package, touched: list[tuple[Any, facets.Facet]]) -> None:
+    def _restore_package(
+        self, package: Package, touched: list[tuple[Any, accessors.Accessor]]
+    ) -> None:
         parts = [
-            (owner, facet)
-            for owner, facet in touched
-            if (kept := self._kept.get((id(owner), facet))) is None
-            or not changes.are_equal(kept, facet.read(owner))
+            (owner, accessor)
+            for owner, accessor in touched
+            if (kept := self._kept.get((id(owner), accessor))) is None
+            or not changes.are_equal(kept, accessor.read(owner))
         ]
         found = [change for part in parts for change in baseline.differences(*part)]
         for some in changes.by_object(self._chosen(package, found)):
             self._put_back(package, some)
-        self._kept |= {(id(owner), facet): facet.read(owner) for owner, facet in parts}
+        self._kept |= {(id(owner), accessor): accessor.read(owner) for owner, accessor in parts}
 
     def _chosen(self, package: Package, found: list[Change]) -> list[Change]:
         given = [change for change in found if change.slot in self._given]
@@ -131,37 +141,37 @@ class Libraries:
         if selection.warned:
             raise Irreversible(f"the change to {policy.listing(selection.warned)} cannot be undone")
         # A result in a cache may rest on a setting that is being put back.
-        caches = [c for c in rest if c.facet is native_state.CACHE and not package.is_native]
+        caches = [c for c in rest if c.accessor is native_state.CACHE and not package.is_native]
         chosen = {id(change): change for change in (*given, *selection.follow, *caches)}
         return list(chosen.values())
 
     def _put_back(self, package: Package, some: list[Change]) -> None:
-        owner, facet, _, old, *_ = some[0]
+        owner, accessor, _, old, *_ = some[0]
         is_lost = any(baseline.strong(change.old) is UNKNOWN for change in some)
-        is_registered = facet is facets.DISPATCH and any(c.old is ABSENT for c in some)
-        if facet is native_state.CACHE:
+        is_registered = accessor is accessors.DISPATCH and any(c.old is ABSENT for c in some)
+        if accessor is native_state.CACHE:
             owner.cache_clear()
-        elif isinstance(facet, native_state.Generator):
-            facet.set_state(owner, self._random_states[id(owner)])
-        elif is_lost or isinstance(facet, native_state.Use):
+        elif isinstance(accessor, native_state.Generator):
+            accessor.set_state(owner, self._random_states[id(owner)])
+        elif is_lost or isinstance(accessor, native_state.Use):
             raise Irreversible(f"the change to {policy.listing(some)} cannot be undone")
-        elif facet is native_state.BYTES:
-            facet.put(owner, None, old)
+        elif accessor is native_state.BYTES:
+            accessor.put(owner, None, old)
         elif is_registered:
             _unregister(owner, [change.key for change in some if change.old is ABSENT])
-            self._put_back_slots(owner, facet, some)
+            self._put_back_slots(owner, accessor, some)
         else:
-            self._put_back_slots(owner, facet, some)
+            self._put_back_slots(owner, accessor, some)
 
     @staticmethod
-    def _put_back_slots(owner: Any, facet: facets.Facet, some: list[Change]) -> None:
-        imported: Any = baseline.original(owner, facet)
+    def _put_back_slots(owner: Any, accessor: accessors.Accessor, some: list[Change]) -> None:
+        imported: Any = baseline.original(owner, accessor)
         if isinstance(imported, list):
-            facet.put(owner, None, list(map(baseline.strong, imported)))
+            accessor.put(owner, None, list(map(baseline.strong, imported)))
             return
-        undone: Any = changes.applied(facet.read(owner), changes.reversed_(some))
+        undone: Any = changes.applied(accessor.read(owner), changes.reversed_(some))
         in_order = {key: undone[key] for key in imported if key in undone} | undone
-        changes.put_back(owner, facet, {k: baseline.strong(v) for k, v in in_order.items()})
+        changes.put_back(owner, accessor, {k: baseline.strong(v) for k, v in in_order.items()})
 
     def _forget_own_modules(self) -> None:
         for package in baseline.own_packages():
@@ -173,8 +183,8 @@ class Libraries:
     def clear_caches_holding(self, is_unwanted: Callable[[object], bool]) -> None:
         """The `lru_cache`s of native packages are otherwise left as they are."""
         for package in self._installed():
-            for cache, facet in baseline.touched(package):
-                if facet is native_state.CACHE and any(
+            for cache, accessor in baseline.touched(package):
+                if accessor is native_state.CACHE and any(
                     map(is_unwanted, held_by(gc.get_referents(cache)))
                 ):
                     cache.cache_clear()

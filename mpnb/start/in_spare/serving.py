@@ -34,7 +34,7 @@ from mpnb.start.in_spare.snapshot import Snapshot
 from mpnb.start.slow_starts import KEEP_WORKERS
 from mpnb.state import settings, surroundings, write_guard
 from mpnb.state.containers import unpacked
-from mpnb.state.modules import exclusions, facets, import_hook
+from mpnb.state.modules import accessors, exclusions, import_hook
 from mpnb.system import HUNG_UP, Channel, Handle, answer_nudges, as_descriptor
 from mpnb.workers.in_worker import bootstrap
 from mpnb.workers.in_worker.bootstrap import this_worker
@@ -52,7 +52,7 @@ from mpnb.workers.messages import (
 # These modules of mpnb's describe the libraries, or keep data for later lives.
 _LASTING = {
     "mpnb.state.containers.unpacked",
-    *(f"mpnb.state.modules.{name}" for name in ("baseline", "facets", "policy", "library_code")),
+    *(f"mpnb.state.modules.{name}" for name in ("baseline", "accessors", "policy", "library_code")),
 }
 _WITH_INSTANCES = {"logging", "threading", "concurrent", "asyncio", "warnings", *PACKAGES}
 
@@ -127,7 +127,7 @@ class Checkpoint:
     def _take_snapshots(self) -> None:
         self._process = ProcessState()
         settings.note_template()
-        with template.uncollected():
+        with template.frozen_afterwards():
             self._interpreter = Snapshot(_is_interpreters, _WITH_INSTANCES, _left_alone())
             self._mpnb = Snapshot(_is_mpnbs, {"mpnb"}, self._interpreter.seen.values())
 
@@ -214,7 +214,7 @@ class Checkpoint:
         self._process.silence()
         self._process.restore_thread_counts()
         bootstrap.close_descriptors()
-        unpacked.end_life()
+        unpacked.end_worker()
         if has_finalizers:
             _drop_variables()
             gc.collect()
@@ -268,7 +268,7 @@ class Checkpoint:
         displaced = [
             each.restore(thoroughly=thoroughly) for each in (self._interpreter, self._mpnb)
         ]
-        facets.first_tokens.clear()
+        accessors.first_tokens.clear()
         for name in self._imported:  # Python binds a submodule only after its import has ended.
             parent, _, child = name.rpartition(".")
             if (_is_mpnbs(parent) or _is_interpreters(parent)) and name in sys.modules:
@@ -282,7 +282,7 @@ class Checkpoint:
             return [value for reference in definitions if (value := reference()) is not None]
 
         if survivors() or self._leftovers.has_open_files() or self._exits.survivor():
-            facets.forget_types(value for value in survivors() if issubclass(type(value), type))
+            accessors.forget_types(value for value in survivors() if issubclass(type(value), type))
             for clear in typing._cleanups:  # type: ignore[attr-defined]
                 clear()
             gc.collect()
@@ -317,7 +317,7 @@ def serve(control: Channel, sentinel: int) -> NoReturn:
                     news.apply()
                 case Begin(handle, output, is_last):
                     _redirect(output)
-                    unpacked.begin_life(reusable=not is_last)
+                    unpacked.begin_worker(reusable=not is_last)
                     channel = Channel(handle)
                     if is_last or not checkpoint:
                         bootstrap.run_process(channel, _startup(channel), sentinel)

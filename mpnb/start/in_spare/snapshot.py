@@ -16,10 +16,10 @@ from types import FunctionType, ModuleType
 from typing import Any
 
 from mpnb.namespace import identity
-from mpnb.state.modules import baseline, changes, exclusions, facets
+from mpnb.state.modules import accessors, baseline, changes, exclusions
+from mpnb.state.modules.accessors import VARIABLES, Accessor, Contents, module_dict
 from mpnb.state.modules.baseline import Part
-from mpnb.state.modules.batches import Batch, batches_of
-from mpnb.state.modules.facets import VARIABLES, Contents, Facet, module_dict
+from mpnb.state.modules.batches import SavedSlots, batches_of
 
 # The packages whose instances any snapshot looks into.
 _CONTAINERS = {"builtins", "collections", "functools", "types", "weakref", "_weakrefset", "_thread"}
@@ -35,10 +35,10 @@ class Snapshot:
         self._covers, self._homes = covers, homes
         self.seen = {id(value): value for value in left_alone}
         self._names: set[str] = set()
-        self._batches: list[Batch] = []
+        self._batches: list[SavedSlots] = []
         self._singles: dict[Part, tuple[Any, Contents]] = {}  # Those that have ever changed.
         self._caches: dict[Any, int] = {}  # Each `lru_cache`, with its count of misses.
-        self._facets_of_instances = facets.per_type(self._choose_facets)
+        self._accessors_of_instances = accessors.per_type(self._choose_accessors)
         self._lock, self._modes = threading.RLock(), dict[int, list[bool]]()
         self._before: dict[Part, Contents] | None = None  # While changes are lasting.
         self._add([])
@@ -50,59 +50,61 @@ class Snapshot:
         new = sys.modules.keys() - self._names
         self._names |= new
         modules = (sys.modules.get(name) for name in new if self._covers(name))
-        read: dict[Facet, list[tuple[Any, Contents]]] = collections.defaultdict(list)
+        read: dict[Accessor, list[tuple[Any, Contents]]] = collections.defaultdict(list)
         for module in modules:
             if issubclass(type(module), ModuleType) and id(module) not in self.seen:
                 self.seen[id(module)] = module
                 read[VARIABLES].append((module, contents := VARIABLES.read(module)))
                 values += contents.values()
         for value in values:
-            if id(value) not in self.seen and (some := self._facets_of(value)):
+            if id(value) not in self.seen and (some := self._accessors_of(value)):
                 self.seen[id(value)] = value
-                for facet in some:
-                    read_now = facet.read(value)
+                for accessor in some:
+                    read_now = accessor.read(value)
                     values += read_now.values() if isinstance(read_now, dict) else read_now
-                    if not facet.is_fixed:
-                        read[facet].append((value, read_now))
-        for facet, pairs in read.items():
+                    if not accessor.is_fixed:
+                        read[accessor].append((value, read_now))
+        for accessor, pairs in read.items():
             owners, saved = map(list, zip(*pairs, strict=True))
-            self._batches += batches_of(facet, owners, saved)
+            self._batches += batches_of(accessor, owners, saved)
 
-    def _facets_of(self, value: Any) -> tuple[Facet, ...]:
+    def _accessors_of(self, value: Any) -> tuple[Accessor, ...]:
         kind = type(value)
         if kind is FunctionType:
             if not self._covers(module := str(value.__globals__.get("__name__"))):
                 return ()
             # Methods, which are most functions, are replaced whole if at all.
             is_patchable = "." not in value.__qualname__ and not module.startswith("mpnb.")
-            closure = (facets.CLOSURE,) * bool(value.__closure__)
+            closure = (accessors.CLOSURE,) * bool(value.__closure__)
             return (
-                (*closure, facets.FUNCTION, facets.FUNCTION_ATTRIBUTES) if is_patchable else closure
+                (*closure, accessors.FUNCTION, accessors.FUNCTION_ATTRIBUTES)
+                if is_patchable
+                else closure
             )
         if kind is identity.CachedFunction:
             if self._covers(str(getattr(value, "__module__", ""))):
                 self._caches.setdefault(value, value.cache_info().misses)
             return ()
         if issubclass(kind, type):
-            is_covered = self._covers(str(facets.class_dict(value).get("__module__")))
-            return facets.of_definition(value) if is_covered else ()
-        some: tuple[Facet, ...] = self._facets_of_instances(kind)
+            is_covered = self._covers(str(accessors.class_dict(value).get("__module__")))
+            return accessors.of_definition(value) if is_covered else ()
+        some: tuple[Accessor, ...] = self._accessors_of_instances(kind)
         return some if some and not self._is_anothers(value) else ()
 
-    def _choose_facets(self, kind: type) -> tuple[Facet, ...]:
-        homes = [exclusions.home_of_class(base) for base in facets.bases_of(kind)]
+    def _choose_accessors(self, kind: type) -> tuple[Accessor, ...]:
+        homes = [exclusions.home_of_class(base) for base in accessors.bases_of(kind)]
         is_open = homes[0] in _CONTAINERS or not self._homes.isdisjoint(homes)
         if not is_open or issubclass(kind, ModuleType):
             return ()
         # Each worker runs in a context of its own.
-        return tuple(f for f in facets.of_instances(kind) if f is not facets.CONTEXT_VALUE)
+        return tuple(f for f in accessors.of_instances(kind) if f is not accessors.CONTEXT_VALUE)
 
     def _is_anothers(self, value: Any) -> bool:
         """A module's namespace, or an object that the baseline watches for another module."""
         if type(value) is dict and "__spec__" in value:
             module = sys.modules.get(name) if type(name := value.get("__name__")) is str else None
             return issubclass(type(module), ModuleType) and module_dict(module) is value
-        is_watched = baseline.is_placed(id(value)) and baseline.facets_of(value)
+        is_watched = baseline.is_placed(id(value)) and baseline.accessors_of(value)
         return bool(is_watched) and not self._covers(baseline.module_of(value))
 
     def _poll(self, *, thoroughly: bool = True) -> dict[Part, Contents]:
@@ -111,7 +113,9 @@ class Snapshot:
             rest, changed = batch.split(lambda _: True)
             self._batches.remove(batch)
             self._batches += rest
-            self._singles |= {(id(owner), batch.facet): (owner, saved) for owner, saved in changed}
+            self._singles |= {
+                (id(owner), batch.accessor): (owner, saved) for owner, saved in changed
+            }
         return {part: part[1].read(owner) for part, (owner, _) in self._singles.items()}
 
     # What imports add.

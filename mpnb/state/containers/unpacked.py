@@ -81,13 +81,13 @@ def keep_only(tokens: Container[str]) -> None:
             del _kept[token]
 
 
-def begin_life(*, reusable: bool) -> None:
+def begin_worker(*, reusable: bool) -> None:
     global _may_live_again
     _may_live_again = reusable
     _taken.clear()
 
 
-def end_life() -> None:
+def end_worker() -> None:
     """A container that this life has changed may hold any of its objects."""
     for token in _taken & _kept.keys():
         if not _kept[token].is_unchanged():

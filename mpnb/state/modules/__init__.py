@@ -1,7 +1,7 @@
 """Modules as the notebook has them: a worker imports each afresh, and is given what has changed.
 
 Both processes:
-facets, native_state   how to read and write the parts of an object without running its code
+accessors, native_state   how to read and write the parts of an object without running its code
 changes, batches       how one object has changed, and whether any of many has
 baseline, walk         each module as its import left it, and how that is taken
 import_hook            takes the baseline as each import ends

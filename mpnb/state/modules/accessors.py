@@ -1,7 +1,7 @@
 """The parts of an object that can change, read and written without running its class's code.
 
-An object has a facet for each way in which it holds others: a subclass of `dict` has items and
-attributes. A facet reads as a dict of slots, or as a list.
+An object has an accessor for each way in which it holds others: a subclass of `dict` has items and
+attributes. An accessor reads as a dict of slots, or as a list.
 """
 
 from __future__ import annotations
@@ -33,7 +33,7 @@ Contents = dict[Any, Any] | list[Any]
 
 FUNCTION_PARTS = "__code__", "__defaults__", "__kwdefaults__"
 
-_by_name: dict[str, Facet] = {}
+_by_name: dict[str, Accessor] = {}
 _per_type: list[dict[int, Any]] = []
 class_dict, module_dict = identity.class_dict, identity.module_dict
 
@@ -48,13 +48,13 @@ def describes_class(name: object, value: object) -> bool:
     return is_special and not is_descriptor(type(value))
 
 
-class Facet:
+class Accessor:
     is_named = False  # Its keys are names in code.
     is_ordered = False
     is_fixed = False  # It cannot change, but what it holds can.
     machinery: frozenset[str] = frozenset()  # Keys that Python keeps there for itself.
 
-    # These tell a `Batch` how to check many owners without reading each.
+    # These tell a `SavedSlots` how to check many owners without reading each.
     table: Callable[[Any], dict[Any, Any]] | None = None  # Gives the dict that has the slots.
     base: Any = None  # The built-in type that can iterate over the owner.
     shows_in_referents = False  # Any change alters `gc.get_referents(owner)`.
@@ -85,11 +85,11 @@ class Facet:
         return f"[{key!r:.60}]" if type(key) in (str, int) else ""
 
 
-def named(name: str) -> Facet:
+def named(name: str) -> Accessor:
     return _by_name[name]
 
 
-class _Namespace(Facet):
+class _Namespace(Accessor):
     is_named = True
 
     def __init__(self, name: str, namespace: Callable[[Any], dict[Any, Any]]) -> None:
@@ -144,7 +144,7 @@ class _ThreadLocal(_Namespace):
         self.table = None  # Each thread has its own.
 
 
-class _Items(Facet):
+class _Items(Accessor):
     is_ordered = True
     table: Any = staticmethod(lambda owner: owner)
 
@@ -171,7 +171,7 @@ class _OrderedItems(_Items):
         return dict(collections.OrderedDict.items(owner))
 
 
-class _Sequence(Facet):
+class _Sequence(Accessor):
     def __init__(self, name: str, base: Any) -> None:
         super().__init__(name)
         self.base = base
@@ -184,7 +184,7 @@ class _Sequence(Facet):
         self.base.extend(owner, value)
 
 
-class _Members(Facet):
+class _Members(Accessor):
     base = set
 
     def read(self, owner: Any) -> dict[Any, Any]:
@@ -200,7 +200,7 @@ class _Members(Facet):
         return ""
 
 
-class _Slots(Facet):
+class _Slots(Accessor):
     is_named = shows_in_referents = True
 
     def read(self, owner: Any) -> dict[Any, Any]:
@@ -220,7 +220,7 @@ class _Slots(Facet):
             _slot_descriptors(type(owner))[key].__delete__(owner)
 
 
-class _FunctionParts(Facet):
+class _FunctionParts(Accessor):
     is_named = True
 
     def read(self, owner: Any) -> dict[Any, Any]:
@@ -234,7 +234,7 @@ class _FunctionParts(Facet):
         setattr(owner, key, value)
 
 
-class _Cell(Facet):
+class _Cell(Accessor):
     shows_in_referents = True
 
     def read(self, owner: Any) -> dict[Any, Any]:
@@ -253,7 +253,7 @@ class _Cell(Facet):
 first_tokens: dict[Any, contextvars.Token[Any]] = {}
 
 
-class _ContextValue(Facet):
+class _ContextValue(Accessor):
     def read(self, owner: Any) -> dict[Any, Any]:
         context = contextvars.copy_context()
         return {None: context[owner]} if owner in context else {}
@@ -268,7 +268,7 @@ class _ContextValue(Facet):
             owner.set(contextvars.Context().run(owner.get))
 
 
-class _Dispatch(Facet):
+class _Dispatch(Accessor):
     """What is registered with a `singledispatch` function, which also has a cache to clear."""
 
     def read(self, owner: Any) -> dict[Any, Any]:
@@ -281,7 +281,7 @@ class _Dispatch(Facet):
         """It has no way to unregister."""
 
 
-class _Class(Facet):
+class _Class(Accessor):
     """An instance's class, which `%autoreload` assigns."""
 
     shows_in_referents = True
@@ -293,7 +293,7 @@ class _Class(Facet):
         vars(object)["__class__"].__set__(owner, value)
 
 
-class _Parts(Facet):
+class _Parts(Accessor):
     is_fixed = True
 
     def __init__(self, name: str, base: type, *parts: str) -> None:
@@ -307,14 +307,14 @@ class _Parts(Facet):
         return f".{key}"
 
 
-class _Elements(Facet):
+class _Elements(Accessor):
     is_fixed = True
 
     def read(self, owner: Any) -> list[Any]:
         return list(tuple.__iter__(owner))
 
 
-class _Closure(Facet):
+class _Closure(Accessor):
     is_fixed = True
 
     def read(self, owner: Any) -> dict[Any, Any]:
@@ -324,7 +324,7 @@ class _Closure(Facet):
         return f".<locals>.{key}"
 
 
-class _Proxied(Facet):
+class _Proxied(Accessor):
     is_fixed = True
 
     def read(self, owner: Any) -> dict[Any, Any]:
@@ -339,7 +339,7 @@ SLOTS, CLOSURE, DISPATCH = _Slots("slots"), _Closure("closure"), _Dispatch("disp
 CLASS, MEMBERS, THREAD_LOCAL = _Class("type"), _Members("members"), _ThreadLocal("thread-local")
 ITEMS, CONTEXT_VALUE = _Items("items"), _ContextValue("context")
 
-_OF_BASE: dict[type, Facet | None] = {
+_OF_BASE: dict[type, Accessor | None] = {
     object: None,
     SimpleNamespace: None,
     collections.OrderedDict: _OrderedItems("ordered items"),
@@ -431,7 +431,7 @@ def _slot_descriptors(kind: type) -> dict[str, Any]:
 
 
 @per_type
-def of_instances(kind: type) -> tuple[Facet, ...]:
+def of_instances(kind: type) -> tuple[Accessor, ...]:
     own = _OF_BASE.get(native_base(kind))
     has_dict = _dict_getter(kind) and kind not in _OF_BASE and own is not THREAD_LOCAL
     found = (
@@ -442,7 +442,7 @@ def of_instances(kind: type) -> tuple[Facet, ...]:
     return tuple(filter(None, found))
 
 
-def of_definition(definition: Any) -> tuple[Facet, ...]:
+def of_definition(definition: Any) -> tuple[Accessor, ...]:
     if type(definition) is not FunctionType:
         return () if identity.is_native(definition) else (CLASS_ATTRIBUTES,)
     if definition.__code__ is _DISPATCHER:

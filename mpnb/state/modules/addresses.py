@@ -13,9 +13,9 @@ from mpnb.serialize import paths
 from mpnb.serialize.base_pickler import BasePickler
 from mpnb.serialize.calls import Reduction
 from mpnb.state import imports
-from mpnb.state.modules import baseline, facets
+from mpnb.state.modules import accessors, baseline
+from mpnb.state.modules.accessors import VARIABLES, Accessor, module_dict
 from mpnb.state.modules.changes import UNKNOWN
-from mpnb.state.modules.facets import VARIABLES, Facet, module_dict
 
 _TEXTS = 8
 
@@ -25,7 +25,7 @@ unresolved: dict[
 
 
 class Step(NamedTuple):
-    facet: Facet
+    accessor: Accessor
     key: Any
     # Of a list's element. A list that was made from a set has another order in each process.
     features: object = None
@@ -37,10 +37,10 @@ class Address(NamedTuple):
     after: tuple[str, ...] = ()  # Other imports that it takes.
 
     def __str__(self) -> str:
-        return self.module + "".join(step.facet.text(step.key) for step in self.steps)
+        return self.module + "".join(step.accessor.text(step.key) for step in self.steps)
 
-    def then(self, facet: Facet, key: object) -> Address:
-        return self._replace(steps=(*self.steps, Step(facet, key)))
+    def then(self, accessor: Accessor, key: object) -> Address:
+        return self._replace(steps=(*self.steps, Step(accessor, key)))
 
 
 def is_portable(key: Any) -> bool:
@@ -65,21 +65,21 @@ def features_of(value: Any) -> object:
     if kind is tuple:
         return tuple(map(features_of, value[:_TEXTS]))
     texts: list[tuple[str, str]] = []
-    for facet in facets.of_instances(kind):
-        if facet in (facets.ATTRIBUTES, facets.SLOTS, facets.ITEMS):
-            slots = facets.slots_of(as_imported(value, facet))
+    for accessor in accessors.of_instances(kind):
+        if accessor in (accessors.ATTRIBUTES, accessors.SLOTS, accessors.ITEMS):
+            slots = accessors.slots_of(as_imported(value, accessor))
             texts += [(key, text) for key, text in slots if type(key) is type(text) is str]
     return features_of(kind), tuple(sorted(texts)[:_TEXTS])
 
 
-def as_imported(owner: Any, facet: Facet) -> Any:
-    before = baseline.original(owner, facet)
-    return facet.read(owner) if before is None else before
+def as_imported(owner: Any, accessor: Accessor) -> Any:
+    before = baseline.original(owner, accessor)
+    return accessor.read(owner) if before is None else before
 
 
-def step_to(value: object, facet: Facet, key: object) -> Step:
-    is_element = type(key) is int and not (facet.is_named or facet.is_ordered)
-    return Step(facet, key, features_of(value) if is_element else None)
+def step_to(value: object, accessor: Accessor, key: object) -> Step:
+    is_element = type(key) is int and not (accessor.is_named or accessor.is_ordered)
+    return Step(accessor, key, features_of(value) if is_element else None)
 
 
 def address_of(value: object) -> Address | None:
@@ -103,11 +103,11 @@ def _find_element(elements: list[Any], step: Step) -> Any:
 def take(owner: Any, step: Step) -> Any:
     """What this process's import put there, whatever has been put there since."""
     try:
-        before = as_imported(owner, step.facet)
+        before = as_imported(owner, step.accessor)
         if step.features is not None:
             return _find_element(before, step)
         found = baseline.strong(before[step.key]) if step.key in before else UNKNOWN
-        return step.facet.get(owner, step.key) if found is UNKNOWN else found
+        return step.accessor.get(owner, step.key) if found is UNKNOWN else found
     except (TypeError, AttributeError, ValueError):
         raise LookupError from None
 
@@ -150,7 +150,7 @@ def resolve_as_now(address: Address) -> Any:
     """In a worker: what is at that address once the module has been given its changes."""
     value = importlib.import_module(address.module)
     for step in address.steps:
-        value = step.facet.get(value, step.key)
+        value = step.accessor.get(value, step.key)
     return value
 
 

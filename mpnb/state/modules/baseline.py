@@ -18,21 +18,21 @@ from collections.abc import Iterable, Iterator
 from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
-from mpnb.state.modules import changes, exclusions, facets, native_state
-from mpnb.state.modules.batches import Batch
+from mpnb.state.modules import accessors, changes, exclusions, native_state
+from mpnb.state.modules.accessors import VARIABLES, Accessor, Contents, module_dict
+from mpnb.state.modules.batches import SavedSlots
 from mpnb.state.modules.changes import UNKNOWN, Change, Weak
-from mpnb.state.modules.facets import VARIABLES, Contents, Facet, module_dict
 
 LONG = 10_000  # The entries of a longer container are not looked into.
 
-Part = tuple[int, Facet]  # An object's id, and one of its facets.
+Part = tuple[int, Accessor]  # An object's id, and one of its accessors.
 
 
 class Place(NamedTuple):
     """A slot that an import filled."""
 
     owner: Any  # None for a module, whose key is its name.
-    facet: Facet
+    accessor: Accessor
     key: Any
 
 
@@ -41,7 +41,7 @@ class Effect(NamedTuple):
 
     maker: str
     owner: Any
-    facet: Facet
+    accessor: Accessor
     keys: list[Any]
 
 
@@ -57,7 +57,7 @@ class Package:
         self.compared: set[str] = set()  # Modules that have been compared with a fresh import.
         self.with_data: set[str] = set()  # Modules that have floats, small arrays or generators.
         self.size = 0  # How many objects are watched.
-        self.batches: list[Batch] = []  # Of objects that have never changed.
+        self.batches: list[SavedSlots] = []  # Of objects that have never changed.
         self.singles: dict[Part, Any] = {}  # The others, which are read one by one.
         self.data: dict[int, str] = {}  # Ids of what is not watched, each with its module.
         self.random: dict[int, str] = {}  # Likewise, of random generators.
@@ -79,7 +79,7 @@ packages: dict[str, Package] = {}
 files: list[Weak] = []  # That imports opened.
 locks: list[Any] = []  # That installed modules hold.
 placements: dict[int, tuple[Any, Any]] = {}  # Each with its holder, or a module with its name.
-_originals: dict[Facet, dict[int, Batch | Contents]] = collections.defaultdict(dict)
+_originals: dict[Accessor, dict[int, SavedSlots | Contents]] = collections.defaultdict(dict)
 makers: dict[int, tuple[str, ...]] = {}  # Other than their own modules'.
 heavy_slots: dict[int, Heavy] = {}
 
@@ -113,16 +113,16 @@ def made_by_imports(value: object) -> tuple[str, ...]:
     return makers.get(id(value), ())
 
 
-def original(owner: Any, facet: Facet) -> Contents | None:
-    if facet.is_fixed:
-        return facet.read(owner) if id(owner) in placements else None
-    found = _originals[facet].get(id(owner))
-    return found.contents_of(owner) if isinstance(found, Batch) else found
+def original(owner: Any, accessor: Accessor) -> Contents | None:
+    if accessor.is_fixed:
+        return accessor.read(owner) if id(owner) in placements else None
+    found = _originals[accessor].get(id(owner))
+    return found.contents_of(owner) if isinstance(found, SavedSlots) else found
 
 
-def watched_facets(owner: object) -> list[Facet]:
-    found = [facet for facet, owners in list(_originals.items()) if id(owner) in owners]
-    return found + [facet for facet in facets_of(owner) if facet.is_fixed]
+def watched_accessors(owner: object) -> list[Accessor]:
+    found = [accessor for accessor, owners in list(_originals.items()) if id(owner) in owners]
+    return found + [accessor for accessor in accessors_of(owner) if accessor.is_fixed]
 
 
 def place_of(value: object) -> Place | None:
@@ -130,10 +130,10 @@ def place_of(value: object) -> Place | None:
         return None
     if type(holder) is str:
         return Place(None, VARIABLES, holder)
-    for facet in watched_facets(holder):
-        for key, part in facets.slots_of(original(holder, facet) or ()):  # type: ignore[arg-type]
+    for accessor in watched_accessors(holder):
+        for key, part in accessors.slots_of(original(holder, accessor) or ()):  # type: ignore[arg-type]
             if part is value or (type(part) is Weak and part() is value):
-                return Place(holder, facet, key)
+                return Place(holder, accessor, key)
     return None
 
 
@@ -157,63 +157,65 @@ def package_holding(value: object) -> Package | None:
     return packages.get(exclusions.package_of(module_of(value)))
 
 
-def facets_of(value: object) -> tuple[Facet, ...]:
+def accessors_of(value: object) -> tuple[Accessor, ...]:
     kind = type(value)
     if kind is FunctionType or issubclass(kind, type):
-        return facets.of_definition(value)
-    return (VARIABLES,) if issubclass(kind, ModuleType) else _facets_of_instances(kind)
+        return accessors.of_definition(value)
+    return (VARIABLES,) if issubclass(kind, ModuleType) else _accessors_of_instances(kind)
 
 
-@facets.per_type
-def _facets_of_instances(kind: type) -> tuple[Facet, ...]:
+@accessors.per_type
+def _accessors_of_instances(kind: type) -> tuple[Accessor, ...]:
     if exclusions.is_machinery(kind) or native_state.is_data_type(kind):
         return ()
-    return (*facets.of_instances(kind), *native_state.of_instances(kind))
+    return (*accessors.of_instances(kind), *native_state.of_instances(kind))
 
 
 # What has changed.
 
 
-def differences(owner: Any, facet: Facet) -> list[Change]:
-    before = original(owner, facet)
-    return [] if before is None else changes.between(owner, facet, before, facet.read(owner))
+def differences(owner: Any, accessor: Accessor) -> list[Change]:
+    before = original(owner, accessor)
+    return [] if before is None else changes.between(owner, accessor, before, accessor.read(owner))
 
 
-def keep(package: Package, batches: Iterable[Batch]) -> None:
+def keep(package: Package, batches: Iterable[SavedSlots]) -> None:
     for batch in batches:
         package.batches.append(batch)
-        _originals[batch.facet].update(dict.fromkeys(map(id, batch.owners), batch))
+        _originals[batch.accessor].update(dict.fromkeys(map(id, batch.owners), batch))
 
 
-def keep_single(package: Package, owner: Any, facet: Facet, contents: Contents) -> None:
-    package.singles[id(owner), facet], _originals[facet][id(owner)] = owner, contents
+def keep_single(package: Package, owner: Any, accessor: Accessor, contents: Contents) -> None:
+    package.singles[id(owner), accessor], _originals[accessor][id(owner)] = owner, contents
 
 
-def _split(package: Package, batch: Batch, *, gone: Iterable[int] = ()) -> None:
+def _split(package: Package, batch: SavedSlots, *, gone: Iterable[int] = ()) -> None:
     """Take out of a batch the objects that have changed, and those that are `gone`."""
-    table = _originals[batch.facet]
+    table = _originals[batch.accessor]
     rest, changed = batch.split(lambda o: id(o) not in gone and table.get(id(o)) is batch)
     keep(package, rest)
     for owner, before in changed:
-        keep_single(package, owner, batch.facet, before)
+        keep_single(package, owner, batch.accessor, before)
     package.batches.remove(batch)
 
 
-def poll(package: Package) -> list[tuple[Any, Facet]]:
+def poll(package: Package) -> list[tuple[Any, Accessor]]:
     """Compare a package with its baseline, and return `touched`. Call with `lock` held."""
     for batch in [batch for batch in package.batches if not batch.is_unchanged()]:
         _split(package, batch)
     return touched(package)
 
 
-def touched(package: Package) -> list[tuple[Any, Facet]]:
+def touched(package: Package) -> list[tuple[Any, Accessor]]:
     """The objects that may have changed, as of the package's last poll."""
-    return [(owner, facet) for (_, facet), owner in list(package.singles.items())]
+    return [(owner, accessor) for (_, accessor), owner in list(package.singles.items())]
 
 
 def changes_in(package: Package) -> list[Change]:
     with lock:
-        return [change for owner, facet in poll(package) for change in differences(owner, facet)]
+        return [
+            change for owner, accessor in poll(package) for change in differences(owner, accessor)
+        ]
 
 
 def drop_key(tables: Iterable[dict[int, Any]], key: int, _reference: object) -> None:
@@ -221,10 +223,10 @@ def drop_key(tables: Iterable[dict[int, Any]], key: int, _reference: object) -> 
         table.pop(key, None)
 
 
-def revise(package: Package, owner: Any, facet: Facet, contents: Contents) -> None:
-    before = _originals[facet][id(owner)]
-    keep_single(package, owner, facet, contents)
-    if isinstance(before, Batch):
+def revise(package: Package, owner: Any, accessor: Accessor, contents: Contents) -> None:
+    before = _originals[accessor][id(owner)]
+    keep_single(package, owner, accessor, contents)
+    if isinstance(before, SavedSlots):
         _split(package, before)
 
 
@@ -235,8 +237,8 @@ def _forget(package: Package, values: list[Any]) -> dict[int, Any]:
     """These objects, and all that is placed under them, are not what a fresh import makes."""
     gone = {id(value): value for value in values}
     for owner in values:
-        for facet in watched_facets(owner):
-            for _, part in facets.slots_of(original(owner, facet) or []):
+        for accessor in watched_accessors(owner):
+            for _, part in accessors.slots_of(original(owner, accessor) or []):
                 if holder_of(part := strong(part)) is owner and id(part) not in gone:
                     gone[id(part)] = part
                     values.append(part)
@@ -244,7 +246,7 @@ def _forget(package: Package, values: list[Any]) -> dict[int, Any]:
         id(found): found
         for table in _originals.values()
         for key in gone
-        if isinstance(found := table.get(key), Batch)
+        if isinstance(found := table.get(key), SavedSlots)
     }
     for batch in stale.values():
         _split(package, batch, gone=gone)
@@ -256,19 +258,19 @@ def _forget(package: Package, values: list[Any]) -> dict[int, Any]:
     return gone
 
 
-def correct(owner: Any, facet: Facet, slots: dict[Any, Any]) -> dict[int, Any]:
+def correct(owner: Any, accessor: Accessor, slots: dict[Any, Any]) -> dict[int, Any]:
     """Say what a fresh import has in some slots: `ABSENT`, or `UNKNOWN` for something else.
 
     Whatever they hold now is a change from then on. Returns the objects that lost their places.
     """
-    package, before = package_holding(owner), original(owner, facet)
+    package, before = package_holding(owner), original(owner, accessor)
     if package is None or before is None:
         return {}
-    if facet.is_fixed:  # So it is the whole of it that differs.
+    if accessor.is_fixed:  # So it is the whole of it that differs.
         place = place_of(owner)
-        return correct(place.owner, place.facet, {place.key: UNKNOWN}) if place else {}
+        return correct(place.owner, place.accessor, {place.key: UNKNOWN}) if place else {}
     after: Any = before.copy()
-    displaced = [strong(value) for key, value in facets.slots_of(before) if key in slots]
+    displaced = [strong(value) for key, value in accessors.slots_of(before) if key in slots]
     for key, value in slots.items():
         if isinstance(after, list):
             after[key : key + 1] = [UNKNOWN]
@@ -276,18 +278,18 @@ def correct(owner: Any, facet: Facet, slots: dict[Any, Any]) -> dict[int, Any]:
             after.pop(key, None)
         else:
             after[key] = value
-    revise(package, owner, facet, after)
-    kept = {id(strong(value)) for _, value in facets.slots_of(after)}
+    revise(package, owner, accessor, after)
+    kept = {id(strong(value)) for _, value in accessors.slots_of(after)}
     return _forget(package, [v for v in displaced if holder_of(v) is owner and id(v) not in kept])
 
 
 def take_back(effects: list[Change]) -> None:
     """Undo `walk.absorb`: what an import did to this object counts as a change again."""
-    owner, facet = effects[0].owner, effects[0].facet
-    package, before = package_holding(owner), original(owner, facet)
+    owner, accessor = effects[0].owner, effects[0].accessor
+    package, before = package_holding(owner), original(owner, accessor)
     if package and before is not None:
         after = changes.applied(before, changes.reversed_(effects))
-        revise(package, owner, facet, after)
+        revise(package, owner, accessor, after)
         added = (value for effect in effects for value in changes.new_values(effect))
         _forget(package, [v for v in added if holder_of(v) is owner and made_by_imports(v)])
 
@@ -327,9 +329,9 @@ def remove_own_packages() -> None:
 
 
 def _is_still_held(heavy: Heavy) -> bool:
-    owner, facet, key = heavy.place
+    owner, accessor, key = heavy.place
     try:
-        return facet.get(owner, key) is heavy.value
+        return accessor.get(owner, key) is heavy.value
     except LookupError:
         return False
 
@@ -347,13 +349,13 @@ def release() -> None:
                 del heavy_slots[key]
                 for module, names in others:
                     correct(module, VARIABLES, dict.fromkeys(names, UNKNOWN))
-                correct(heavy.place.owner, heavy.place.facet, {heavy.place.key: UNKNOWN})
+                correct(heavy.place.owner, heavy.place.accessor, {heavy.place.key: UNKNOWN})
 
 
-def per_thread_parts() -> list[tuple[Any, Facet]]:
+def per_thread_parts() -> list[tuple[Any, Accessor]]:
     """The watched objects that read differently in each thread."""
-    some = facets.THREAD_LOCAL, facets.CONTEXT_VALUE
-    return [(placed(key), facet) for facet in some for key in list(_originals[facet])]
+    some = accessors.THREAD_LOCAL, accessors.CONTEXT_VALUE
+    return [(placed(key), accessor) for accessor in some for key in list(_originals[accessor])]
 
 
 if sys.platform != "win32":

@@ -8,11 +8,11 @@ from collections.abc import Callable, Iterable, Iterator
 from itertools import chain, repeat
 from typing import Any
 
-from mpnb.state.modules import changes, facets
-from mpnb.state.modules.facets import Contents, Facet
+from mpnb.state.modules import accessors, changes
+from mpnb.state.modules.accessors import Accessor, Contents
 
 SIZE = 512  # Objects.
-_FUNCTION_PARTS = operator.attrgetter(*facets.FUNCTION_PARTS)
+_FUNCTION_PARTS = operator.attrgetter(*accessors.FUNCTION_PARTS)
 
 
 def _are_identical(one: Iterable[object], other: Iterable[object]) -> bool:
@@ -23,20 +23,22 @@ def _last_keys(tables: list[dict[Any, Any]]) -> Iterator[object]:
     return map(next, map(dict.__reversed__, tables), repeat(None))
 
 
-class Batch:
-    """One facet of some objects. Their slots lie end to end, as a dict for each would take twice
+class SavedSlots:
+    """One accessor of some objects. Their slots lie end to end, as a dict for each would take twice
     the memory. A batch never changes."""
 
-    def __init__(self, facet: Facet, owners: list[Any], contents: list[Any]) -> None:
-        self.facet, self.owners = facet, owners
+    def __init__(self, accessor: Accessor, owners: list[Any], contents: list[Any]) -> None:
+        self.accessor, self.owners = accessor, owners
         self._is_list = type(contents[0]) is list
         self._lengths = list(map(len, contents))
         self._keys = () if self._is_list else tuple(chain.from_iterable(contents))
         values = contents if self._is_list else map(dict.values, contents)
         self._values = tuple(chain.from_iterable(values))
-        self._tables = list(map(facet.table, owners)) if facet.table else None
-        self._last_keys = tuple(_last_keys(contents)) if facet.is_named and facet.table else None
-        self._referents = tuple(gc.get_referents(*owners)) if facet.shows_in_referents else None
+        self._tables = list(map(accessor.table, owners)) if accessor.table else None
+        self._last_keys = (
+            tuple(_last_keys(contents)) if accessor.is_named and accessor.table else None
+        )
+        self._referents = tuple(gc.get_referents(*owners)) if accessor.shows_in_referents else None
         # The collector lists values in half the time, but it lists keys that are not text too.
         self._lists_values = self._tables is not None and self._has_only(self._tables, self._values)
 
@@ -63,27 +65,29 @@ class Batch:
             yield owner, self._between(start, start + length)
             start += length
 
-    def split(self, is_wanted: Callable[[Any], bool]) -> tuple[list[Batch], list[tuple[Any, Any]]]:
+    def split(
+        self, is_wanted: Callable[[Any], bool]
+    ) -> tuple[list[SavedSlots], list[tuple[Any, Any]]]:
         """Sort the wanted owners into new batches of the unchanged, and the changed with what
         each held."""
         owners, contents, changed = [], [], []
         for owner, before in self.items():
             if not is_wanted(owner):
                 continue
-            if changes.are_equal(before, self.facet.read(owner)):
+            if changes.are_equal(before, self.accessor.read(owner)):
                 owners.append(owner)
                 contents.append(before)
             else:
                 changed.append((owner, before))
         if len(owners) < len(self.owners):
-            return list(batches_of(self.facet, owners, contents)), changed
+            return list(batches_of(self.accessor, owners, contents)), changed
         # None differs, so one is written to in some other way. Smaller batches close in on it.
         if len(owners) == 1:
             return [], [(owners[0], contents[0])]
-        return list(batches_of(self.facet, owners, contents, len(owners) // 4 + 1)), []
+        return list(batches_of(self.accessor, owners, contents, len(owners) // 4 + 1)), []
 
     def is_unchanged(self) -> bool:
-        """False may also mean that something beside this facet has changed."""
+        """False may also mean that something beside this accessor has changed."""
         try:
             if self._referents is not None and not self._has_only(self.owners, self._referents):
                 return False
@@ -108,26 +112,26 @@ class Batch:
         return has_same_keys and _are_identical(values, self._values)
 
     def _has_same_slots(self) -> bool:
-        facet, owners = self.facet, self.owners
-        if facet is facets.FUNCTION:
+        accessor, owners = self.accessor, self.owners
+        if accessor is accessors.FUNCTION:
             return _are_identical(chain.from_iterable(map(_FUNCTION_PARTS, owners)), self._values)
-        if base := facet.base:
+        if base := accessor.base:
             elements = chain.from_iterable(map(base.__iter__, owners))
             is_as_long = list(map(base.__len__, owners)) == self._lengths
             return is_as_long and _are_identical(elements, self._keys or self._values)
-        if facet.shows_in_referents:
+        if accessor.shows_in_referents:
             return True
-        now = list(map(facet.read, owners))
+        now = list(map(accessor.read, owners))
         values = chain.from_iterable(map(dict.values, now))  # type: ignore[arg-type]
         return list(map(len, now)) == self._lengths and all(map(changes.same, self._values, values))
 
 
 def batches_of(
-    facet: Facet, owners: list[Any], contents: list[Any], size: int = SIZE
-) -> Iterator[Batch]:
+    accessor: Accessor, owners: list[Any], contents: list[Any], size: int = SIZE
+) -> Iterator[SavedSlots]:
     """Where there are many, empty ones go together, since those need only be counted."""
     if len(owners) >= size:
         order = sorted(range(len(owners)), key=list(map(bool, contents)).__getitem__)
         owners, contents = [owners[n] for n in order], [contents[n] for n in order]
     for start in range(0, len(owners), size):
-        yield Batch(facet, owners[start : start + size], contents[start : start + size])
+        yield SavedSlots(accessor, owners[start : start + size], contents[start : start + size])

@@ -1,4 +1,4 @@
-"""The difference between two readings of a facet."""
+"""The difference between two readings of an accessor."""
 
 from __future__ import annotations
 
@@ -7,9 +7,9 @@ import operator
 import weakref
 from typing import Any, NamedTuple
 
-from mpnb.state.modules.facets import Contents, Facet
+from mpnb.state.modules.accessors import Accessor, Contents
 
-Slot = tuple[int, Facet, Any]
+Slot = tuple[int, Accessor, Any]
 
 ABSENT: Any = object()
 UNKNOWN: Any = object()  # In a baseline: what a fresh import has, and this process no longer does.
@@ -25,7 +25,7 @@ class Change(NamedTuple):
     """One slot's. A list changes as a whole, with the key None."""
 
     owner: Any
-    facet: Facet
+    accessor: Accessor
     key: Any
     old: Any
     new: Any
@@ -34,11 +34,11 @@ class Change(NamedTuple):
     @property
     def slot(self) -> Slot:
         """Tells it from changes to other variables, attributes or containers."""
-        return id(self.owner), self.facet, self.key if self.facet.is_named else None
+        return id(self.owner), self.accessor, self.key if self.accessor.is_named else None
 
     @property
     def is_list(self) -> bool:
-        return bool(self.facet.base) and type(self.new) is list
+        return bool(self.accessor.base) and type(self.new) is list
 
     def leaves(self, value: Any) -> bool:
         """Whether that is what it leaves in its slot."""
@@ -62,7 +62,7 @@ def _same_elements(old: Any, new: Any) -> bool:
 
 
 def are_equal(old: Any, new: Any) -> bool:
-    """Whether two readings of a facet have the same keys and values, in the same order."""
+    """Whether two readings of an accessor have the same keys and values, in the same order."""
     if not _same_elements(old, new):
         return False
     return type(new) is list or _same_elements(old.values(), new.values())
@@ -83,44 +83,50 @@ def _identified(key: object) -> object:
 
 
 def between(
-    owner: Any, facet: Facet, old: Contents, new: Contents, *, with_machinery: bool = False
+    owner: Any, accessor: Accessor, old: Contents, new: Contents, *, with_machinery: bool = False
 ) -> list[Change]:
     if isinstance(old, list) or isinstance(new, list):
-        return [] if _same_elements(old, new) else [Change(owner, facet, None, old, new)]
+        return [] if _same_elements(old, new) else [Change(owner, accessor, None, old, new)]
     # Usually no key has gone or moved.
     is_in_step = len(old) <= len(new) and all(map(operator.is_, old, new))
-    found = (_in_step if is_in_step else _by_key)(owner, facet, old, new)
+    found = (_in_step if is_in_step else _by_key)(owner, accessor, old, new)
     return (
-        [c for c in found if c.key not in facet.machinery]
-        if facet.machinery and not with_machinery
+        [c for c in found if c.key not in accessor.machinery]
+        if accessor.machinery and not with_machinery
         else found
     )
 
 
-def _by_key(owner: Any, facet: Facet, old: dict[Any, Any], new: dict[Any, Any]) -> list[Change]:
+def _by_key(
+    owner: Any, accessor: Accessor, old: dict[Any, Any], new: dict[Any, Any]
+) -> list[Change]:
     before = {_identified(key): (n, key, value) for n, (key, value) in enumerate(old.items())}
     changes, last = [], -1
     for key, value in new.items():
         position, _, was = before.pop(_identified(key), (len(old), key, ABSENT))
-        moved = facet.is_ordered and position < last
+        moved = accessor.is_ordered and position < last
         last = max(last, len(old) if moved else position)
         if moved or not same(was, value):
-            changes.append(Change(owner, facet, key, was, value, moved))
-    return [Change(owner, facet, key, was, ABSENT) for _, key, was in before.values()] + changes
+            changes.append(Change(owner, accessor, key, was, value, moved))
+    return [Change(owner, accessor, key, was, ABSENT) for _, key, was in before.values()] + changes
 
 
-def _in_step(owner: Any, facet: Facet, old: dict[Any, Any], new: dict[Any, Any]) -> list[Change]:
+def _in_step(
+    owner: Any, accessor: Accessor, old: dict[Any, Any], new: dict[Any, Any]
+) -> list[Change]:
     """Only the slots that hold another object cost a step of Python."""
     before = [*old.values(), *itertools.repeat(ABSENT, len(new) - len(old))]
     slots = zip(new, before, new.values(), strict=True)
     others = itertools.compress(slots, map(operator.is_not, before, new.values()))
-    return [Change(owner, facet, key, was, now) for key, was, now in others if not same(was, now)]
+    return [
+        Change(owner, accessor, key, was, now) for key, was, now in others if not same(was, now)
+    ]
 
 
 def by_object(changes: list[Change]) -> list[list[Change]]:
-    groups: dict[tuple[int, Facet], list[Change]] = {}
+    groups: dict[tuple[int, Accessor], list[Change]] = {}
     for change in changes:
-        groups.setdefault((id(change.owner), change.facet), []).append(change)
+        groups.setdefault((id(change.owner), change.accessor), []).append(change)
     return list(groups.values())
 
 
@@ -129,14 +135,14 @@ def reversed_(changes: list[Change]) -> list[Change]:
     return [c._replace(old=c.new, new=c.old, moved=False) for c in reversed(changes)]
 
 
-def put_back(owner: Any, facet: Facet, saved: Contents) -> bool:
+def put_back(owner: Any, accessor: Accessor, saved: Contents) -> bool:
     """Make an object hold what it held before. Returns whether anything differed."""
-    found = between(owner, facet, facet.read(owner), saved, with_machinery=True)
+    found = between(owner, accessor, accessor.read(owner), saved, with_machinery=True)
     for change in found:
         if change.moved or change.new is ABSENT:
-            facet.drop(owner, change.key)
+            accessor.drop(owner, change.key)
         if change.new is not ABSENT:
-            facet.put(owner, change.key, change.new)
+            accessor.put(owner, change.key, change.new)
     return bool(found)
 
 

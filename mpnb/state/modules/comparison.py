@@ -20,11 +20,11 @@ from mpnb.base.host import host
 from mpnb.namespace import serials
 from mpnb.namespace.cells import record
 from mpnb.serialize import paths
-from mpnb.state.modules import baseline, facets, library_code, native_state, policy, walk
+from mpnb.state.modules import accessors, baseline, library_code, native_state, policy, walk
+from mpnb.state.modules.accessors import VARIABLES, Accessor, module_dict
 from mpnb.state.modules.baseline import Package
 from mpnb.state.modules.changes import ABSENT, UNKNOWN, Change
 from mpnb.state.modules.exclusions import describes_process, home_of, package_of
-from mpnb.state.modules.facets import VARIABLES, Facet, module_dict
 from mpnb.state.modules.outlines import ALL, Difference, Summary, summary
 
 Unplaced = dict[int, Any]  # By id: the objects that corrections have taken from their modules.
@@ -78,7 +78,7 @@ def _was_changed(package: Package, change: Change, ours: Summary, theirs: Summar
     """Of a slot in a late module: whether this difference cannot be the import's own doing."""
     module, variable = (
         baseline.module_of(change.owner),
-        change.key if change.facet is VARIABLES else "",
+        change.key if change.accessor is VARIABLES else "",
     )
     if describes_process(module):
         if ABSENT in (ours, theirs) or type(change.new) not in paths.ATOMS:
@@ -86,8 +86,8 @@ def _was_changed(package: Package, change: Change, ours: Summary, theirs: Summar
     elif theirs is ABSENT:
         return True
     elif ours is ABSENT:
-        is_attribute = variable or (package.is_own and change.facet.is_named)
-        return bool(is_attribute or change.facet.base is list) or library_code.is_literal(
+        is_attribute = variable or (package.is_own and change.accessor.is_named)
+        return bool(is_attribute or change.accessor.base is list) or library_code.is_literal(
             change.key, module
         )
     # A library may choose between two functions by whether it is in a notebook.
@@ -100,48 +100,48 @@ def _was_changed(package: Package, change: Change, ours: Summary, theirs: Summar
 
 
 def _correct(
-    package: Package, owner: Any, facet: Facet, slots: dict[Any, Any], unplaced: Unplaced
+    package: Package, owner: Any, accessor: Accessor, slots: dict[Any, Any], unplaced: Unplaced
 ) -> None:
     package.corrections += 1
-    unplaced.update(baseline.correct(owner, facet, slots))
+    unplaced.update(baseline.correct(owner, accessor, slots))
 
 
 def _settle(
     package: Package, difference: Difference, unplaced: Unplaced, *, is_late: bool
 ) -> list[Change]:
     """Correct the baseline where the kernel's value is to follow. Returns the slots that stay."""
-    key, facet, ours, theirs = difference
+    key, accessor, ours, theirs = difference
     owner = baseline.placed(key)
-    if baseline.original(owner, facet) is None:
+    if baseline.original(owner, accessor) is None:
         return []
-    if facet is native_state.BYTES or facet in native_state.of_instances(type(owner)):
-        _correct(package, owner, facet, {None: UNKNOWN}, unplaced)
+    if accessor is native_state.BYTES or accessor in native_state.of_instances(type(owner)):
+        _correct(package, owner, accessor, {None: UNKNOWN}, unplaced)
     elif ALL not in ours and ALL not in theirs:
         return _settle_slots(package, owner, difference, unplaced, is_late=is_late)
     elif is_late and (place := baseline.place_of(owner)):
-        _correct(package, place.owner, place.facet, {place.key: UNKNOWN}, unplaced)
-    elif facet is not facets.MEMBERS:
-        return [Change(owner, facet, None, UNKNOWN, UNKNOWN)]
+        _correct(package, place.owner, place.accessor, {place.key: UNKNOWN}, unplaced)
+    elif accessor is not accessors.MEMBERS:
+        return [Change(owner, accessor, None, UNKNOWN, UNKNOWN)]
     return []
 
 
 def _settle_slots(
     package: Package, owner: Any, difference: Difference, unplaced: Unplaced, *, is_late: bool
 ) -> list[Change]:
-    _, facet, ours, theirs = difference
-    contents: Any = baseline.original(owner, facet)
-    held, is_list = dict(facets.slots_of(contents)), isinstance(contents, list)
+    _, accessor, ours, theirs = difference
+    contents: Any = baseline.original(owner, accessor)
+    held, is_list = dict(accessors.slots_of(contents)), isinstance(contents, list)
     keys = {summary(key, {}): key for key in held}
     # An import that goes through a set, or makes up its keys, does either of these by itself.
     is_shuffled = is_list and sorted(map(repr, ours.values())) == sorted(map(repr, theirs.values()))
     has_other_keys = (
-        not facet.is_named and ours.keys() - theirs.keys() and theirs.keys() - ours.keys()
+        not accessor.is_named and ours.keys() - theirs.keys() and theirs.keys() - ours.keys()
     )
     may_be_changed = is_late and not (is_shuffled or has_other_keys)
     corrections, staying = {}, []
     for slot in ours.keys() | theirs.keys():
         one, other, key = ours.get(slot, ABSENT), theirs.get(slot, ABSENT), keys.get(slot, slot)
-        change = Change(owner, facet, key, ABSENT, baseline.strong(held.get(key, ABSENT)))
+        change = Change(owner, accessor, key, ABSENT, baseline.strong(held.get(key, ABSENT)))
         kinds = {_kind(one), _kind(other)}
         if change.new is UNKNOWN or (change.new is ABSENT) != (one is ABSENT):
             continue  # Another worker's report has seen to it.
@@ -159,7 +159,7 @@ def _settle_slots(
         else:
             staying.append(change)
     if corrections:
-        _correct(package, owner, facet, corrections, unplaced)
+        _correct(package, owner, accessor, corrections, unplaced)
     return staying
 
 
@@ -191,14 +191,14 @@ def _is_worth_saying(package: Package, change: Change) -> bool:
     if type(change.new) is str and str(id(change.owner)) in change.new:
         return False  # An object has named itself after its address.
     if package.is_own:
-        return (is_value or not change.facet.is_named) and policy.is_public(package, change)
+        return (is_value or not change.accessor.is_named) and policy.is_public(package, change)
     module = baseline.module_of(change.owner)
-    is_setting = is_value and change.facet.is_named and not describes_process(module)
+    is_setting = is_value and change.accessor.is_named and not describes_process(module)
     if not (is_setting and module in package.late and policy.is_public(package, change)):
         return False
-    if change.facet not in (
+    if change.accessor not in (
         VARIABLES,
-        facets.CLASS_ATTRIBUTES,
+        accessors.CLASS_ATTRIBUTES,
     ):  # Instances often number themselves.
         return policy.cell_of(package, [change]) is not None
     return not library_code.has_varying_import(module)

@@ -10,9 +10,9 @@ from typing import Any
 from mpnb.serialize import caches, paths
 from mpnb.serialize.pickler import can_cross
 from mpnb.state.modules import addresses, baseline, changes, native_state, policy, setups
+from mpnb.state.modules.accessors import Contents
 from mpnb.state.modules.baseline import Effect, Package, Part
 from mpnb.state.modules.changes import ABSENT, UNKNOWN, Change, Slot
-from mpnb.state.modules.facets import Contents
 from mpnb.state.modules.updates import DATA, Content
 from mpnb.state.pickled_globals import PickledGlobal
 from mpnb.state.staleness import SentValue
@@ -49,13 +49,13 @@ class Unit:
         """Whether it is one small constant, which needs no pickle of its own."""
         new = self.first.new
         is_constant = new is ABSENT or (type(new) in paths.ATOMS and sys.getsizeof(new) < _SHORT)
-        return is_constant and self.first.facet.is_named and not self.first.moved
+        return is_constant and self.first.accessor.is_named and not self.first.moved
 
     def copied_values(self) -> list[Any]:
         """The objects in it that workers get copies of."""
-        if self.first.facet is native_state.CACHE:
+        if self.first.accessor is native_state.CACHE:
             return caches.entries_of(self.first.owner)
-        if self.first.facet is DATA:
+        if self.first.accessor is DATA:
             return [self.first.owner]
         held = (value for change in self.changes for value in _held_by(change))
         return [v for v in held if type(v) not in paths.ATOMS and not baseline.is_placed(id(v))]
@@ -67,15 +67,15 @@ class Unit:
         return all(changes.same(a.key, b.key) and b.leaves(a.new) for a, b in pairs)
 
     def content(self) -> Content:
-        owner, facet, *_ = self.first
-        if facet is native_state.CACHE:
+        owner, accessor, *_ = self.first
+        if accessor is native_state.CACHE:
             return Content([(None, caches.entries_of(owner))], [])
         put = [(change.key, change.new) for change in self.changes if change.new is not ABSENT]
         dropped = [change.key for change in self.changes if change.new is ABSENT]
         # Where the baseline does not know what an import has, it does not know the order either.
-        is_table = facet.is_ordered and not facet.is_named
+        is_table = accessor.is_ordered and not accessor.is_named
         has_moved = any(c.moved or (is_table and c.old is UNKNOWN) for c in self.changes)
-        return Content(put, dropped, list(facet.read(owner)) if has_moved else None)
+        return Content(put, dropped, list(accessor.read(owner)) if has_moved else None)
 
 
 @dataclass
@@ -99,12 +99,14 @@ class Draft:
         differ in each thread."""
         package = self.package
         data = list(package.data) if package.is_own or not package.is_native else []
-        data += [key for key, facet, _ in sent if facet is DATA]  # It may have been changed back.
-        for owner, facet in baseline.touched(package):
-            part, before = (id(owner), facet), addresses.as_imported(owner, facet)
-            now = per_thread[part] if part in per_thread else facet.read(owner)
-            for change, cell in setups.before_setups(changes.between(owner, facet, before, now)):
-                if facet is native_state.BYTES:
+        data += [
+            key for key, accessor, _ in sent if accessor is DATA
+        ]  # It may have been changed back.
+        for owner, accessor in baseline.touched(package):
+            part, before = (id(owner), accessor), addresses.as_imported(owner, accessor)
+            now = per_thread[part] if part in per_thread else accessor.read(owner)
+            for change, cell in setups.before_setups(changes.between(owner, accessor, before, now)):
+                if accessor is native_state.BYTES:
                     data.append(id(owner))
                 elif not policy.is_noise(change) and (not cell or can_cross(_held_by(change))):
                     self._add(change, cell)
@@ -126,7 +128,7 @@ class Draft:
                 if policy.needs_its_import(self.package, change):
                     latest.setdefault(change.slot, (change, []))[1].append(effect.maker)
         for slot, (change, makers) in latest.items():
-            if change.facet.is_named and policy.is_plain(change.new):
+            if change.accessor.is_named and policy.is_plain(change.new):
                 if slot not in changed:
                     self._add(change, until=makers[-1])
                 continue
@@ -137,13 +139,13 @@ class Draft:
 
 
 def _changes_by(effect: Effect) -> list[Change]:
-    maker, owner, facet, keys = effect
-    after = baseline.original(owner, facet)
+    maker, owner, accessor, keys = effect
+    after = baseline.original(owner, accessor)
     if after is None or maker not in sys.modules:
         return []
     if isinstance(after, list):
-        return [Change(owner, facet, None, [], after)]
-    return [Change(owner, facet, k, ABSENT, baseline.strong(after.get(k, ABSENT))) for k in keys]
+        return [Change(owner, accessor, None, [], after)]
+    return [Change(owner, accessor, k, ABSENT, baseline.strong(after.get(k, ABSENT))) for k in keys]
 
 
 def _can_be_told_apart(elements: list[Any]) -> bool:

@@ -9,7 +9,7 @@ from typing import Any
 
 from mpnb.base.host import host
 from mpnb.serialize import reducers
-from mpnb.state.modules.facets import bases_of, class_dict, names_of, per_type
+from mpnb.state.modules.accessors import bases_of, class_dict, names_of, per_type
 
 # They serve the kernel and not the user's computation.
 KERNEL_PACKAGES = frozenset({

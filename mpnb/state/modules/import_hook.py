@@ -29,10 +29,10 @@ from mpnb.namespace import ownership
 from mpnb.namespace.cells import record
 from mpnb.state import surroundings
 from mpnb.state.modules import baseline, changes, exclusions, walk
+from mpnb.state.modules.accessors import VARIABLES, Contents, module_dict
 from mpnb.state.modules.baseline import Effect, Package, Part
 from mpnb.state.modules.changes import ABSENT, Change, Slot
 from mpnb.state.modules.exclusions import package_of
-from mpnb.state.modules.facets import VARIABLES, Contents, module_dict
 
 if TYPE_CHECKING:
     from importlib.machinery import ModuleSpec
@@ -91,10 +91,10 @@ class Recording:
         found = []
         with baseline.lock:
             for package in filter(scope, filter(self._scope, list(baseline.packages.values()))):
-                for owner, facet in (baseline.touched if is_polled else baseline.poll)(package):
-                    part, now = (id(owner), facet), facet.read(owner)
-                    before: Any = self._before.get(part, baseline.original(owner, facet))
-                    if some := changes.between(owner, facet, before, now):
+                for owner, accessor in (baseline.touched if is_polled else baseline.poll)(package):
+                    part, now = (id(owner), accessor), accessor.read(owner)
+                    before: Any = self._before.get(part, baseline.original(owner, accessor))
+                    if some := changes.between(owner, accessor, before, now):
                         found.append((package, some))
                         self._before[part] = now
         return found
@@ -264,7 +264,7 @@ def _absorb(scope: Scope, stage: Stage) -> None:
         if walk.absorb(package, some, maker):
             if stage.is_own:
                 keys = [change.key for change in some]
-                package.effects.append(Effect(maker, some[0].owner, some[0].facet, keys))
+                package.effects.append(Effect(maker, some[0].owner, some[0].accessor, keys))
             for listener in on_effect:
                 listener(some, stage)
 

@@ -16,8 +16,8 @@ from typing import Any, NamedTuple
 from mpnb.namespace import identity
 from mpnb.serialize import paths
 from mpnb.serialize.pickler import can_cross
-from mpnb.state.modules import baseline, exclusions, facets, native_state, walk
-from mpnb.state.modules.facets import class_dict, module_dict
+from mpnb.state.modules import accessors, baseline, exclusions, native_state, walk
+from mpnb.state.modules.accessors import class_dict, module_dict
 
 _ASSIGNING = {
     f"{verb}_{what}" for verb in ("STORE", "DELETE") for what in ("GLOBAL", "ATTR", "DEREF")
@@ -111,7 +111,7 @@ def _functions_among(values: Iterable[Any], package: str) -> Iterator[FunctionTy
 def _functions_of(name: str, _version: int) -> tuple[Function, ...]:
     package = baseline.packages[exclusions.package_of(name)]
     module = package.modules[name][0]
-    variables: Any = baseline.original(module, facets.VARIABLES) or {}
+    variables: Any = baseline.original(module, accessors.VARIABLES) or {}
     is_its = (
         v for v in variables.values() if not issubclass(type(v), type) or _is_at_home(v, name)
     )
@@ -137,7 +137,9 @@ def _mentioning(name: str, functions: Iterable[Function]) -> Iterator[Function]:
 def near(owners: list[Any]) -> list[Function]:
     """The functions of the modules that hold these objects, or that define their classes."""
     classes = [o if issubclass(type(o), type) else type(o) for o in owners]
-    homes = (class_dict(base).get("__module__") for cls in classes for base in facets.bases_of(cls))
+    homes = (
+        class_dict(base).get("__module__") for cls in classes for base in accessors.bases_of(cls)
+    )
     modules = dict.fromkeys([baseline.module_of(owners[0]), *homes])
     return [function for name in modules if type(name) is str for function in functions_of(name)]
 
@@ -224,7 +226,7 @@ def _is_handle(value: Any) -> bool:
         return True
     if kind is BuiltinFunctionType or identity.is_definition(value) or type(value) in paths.ATOMS:
         return False
-    is_known = facets.shows_all_its_state(kind) or native_state.is_data_type(kind)
+    is_known = accessors.shows_all_its_state(kind) or native_state.is_data_type(kind)
     return not (is_known or callable(value) or can_cross(value))
 
 
@@ -233,7 +235,7 @@ def uses_a_handle(function: Function, nearby: list[Function], depth: int = 2) ->
     code, namespace = function
     names = set(code.co_names)
     imported: Any = baseline.original(
-        sys.modules.get(namespace.get("__name__", "")), facets.VARIABLES
+        sys.modules.get(namespace.get("__name__", "")), accessors.VARIABLES
     )
     values = [baseline.strong(imported[name]) for name in names & (imported or {}).keys()]
     for module in [value for value in values if type(value) is ModuleType]:

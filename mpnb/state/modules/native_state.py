@@ -1,6 +1,6 @@
 """State that C code keeps for an object: an array's items, a generator's state, a cache's entries.
 
-Small state is a facet with one slot, which holds its bytes. Large data is never read to see whether
+Small state is an accessor with one slot, which holds its bytes. Large data is never read to see whether
 it has changed: it is sent whenever a worker needs its module, and copied into the worker's own.
 """
 
@@ -15,8 +15,8 @@ from collections.abc import Callable
 from typing import Any
 
 from mpnb.serialize import caches
-from mpnb.state.modules import facets
-from mpnb.state.modules.facets import Facet, names_of, per_type
+from mpnb.state.modules import accessors
+from mpnb.state.modules.accessors import Accessor, names_of, per_type
 
 _SMALL = 1 << 16  # Bytes.
 
@@ -58,7 +58,7 @@ def _is_small(value: Any) -> bool:
     return type(value) is numpy.ndarray and value.nbytes <= _SMALL and not value.dtype.hasobject
 
 
-class _Bytes(Facet):
+class _Bytes(Accessor):
     def read(self, owner: Any) -> dict[Any, Any]:
         return {None: _bytes_of(owner) if _is_small(owner) else None}
 
@@ -87,15 +87,15 @@ def overwrite(mine: Any, theirs: Any) -> bool:
     if type(mine) in (bytearray, array.array):
         mine[:] = theirs
         return True
-    for facet in facets.of_instances(type(mine)):
-        old, new = facet.read(mine), facet.read(theirs)
+    for accessor in accessors.of_instances(type(mine)):
+        old, new = accessor.read(mine), accessor.read(theirs)
         if isinstance(new, list):
-            facet.put(mine, None, new)
+            accessor.put(mine, None, new)
             continue
         for key in old:
-            facet.drop(mine, key)
+            accessor.drop(mine, key)
         for key, value in new.items():
-            facet.put(mine, key, value)
+            accessor.put(mine, key, value)
     return True
 
 
@@ -130,7 +130,7 @@ def _seed_bits(bits: Any, seed: int) -> None:
     bits.state = type(bits)(seed).state
 
 
-class Generator(Facet):
+class Generator(Accessor):
     """A worker is not given the kernel's state, but a stream of its own that derives from it."""
 
     def __init__(
@@ -190,15 +190,15 @@ _GENERATORS = {
 
 def branch_off(value: object) -> None:
     """If it is a random generator, give it this worker's own stream."""
-    for facet in of_instances(type(value)):
-        if isinstance(facet, Generator):
-            facet.put(value, None, facet.read(value)[None])
+    for accessor in of_instances(type(value)):
+        if isinstance(accessor, Generator):
+            accessor.put(value, None, accessor.read(value)[None])
 
 
 # Caches, and objects that have been used.
 
 
-class _CacheUse(Facet):
+class _CacheUse(Accessor):
     """How an `lru_cache` has been used. Its entries are read only when they are to be sent."""
 
     def read(self, owner: Any) -> dict[Any, Any]:
@@ -209,7 +209,7 @@ class _CacheUse(Facet):
         caches.fill(owner, value)
 
 
-class Use(Facet):
+class Use(Accessor):
     """A sign that an object has been used, in a way that cannot be repeated in a worker."""
 
     def __init__(self, name: str, sign: Callable[[Any], object]) -> None:
@@ -221,7 +221,7 @@ class Use(Facet):
 
 
 CACHE = _CacheUse("cache")
-_BY_NAME: dict[str, Facet] = {
+_BY_NAME: dict[str, Accessor] = {
     **_GENERATORS,
     "functools._lru_cache_wrapper": CACHE,
     "builtins.generator": Use("iteration", lambda g: g.gi_suspended or not g.gi_frame),
@@ -229,7 +229,7 @@ _BY_NAME: dict[str, Facet] = {
 
 
 @per_type
-def of_instances(kind: type) -> tuple[Facet, ...]:
+def of_instances(kind: type) -> tuple[Accessor, ...]:
     return tuple(_BY_NAME[name] for name in names_of(kind) & _BY_NAME.keys())
 
 

@@ -17,11 +17,11 @@ from typing import Any, NamedTuple
 from mpnb.base.collector import uncollected
 from mpnb.base.messages import Request
 from mpnb.serialize import paths
-from mpnb.state.modules import addresses, baseline, exclusions, facets, native_state
+from mpnb.state.modules import accessors, addresses, baseline, exclusions, native_state
+from mpnb.state.modules.accessors import VARIABLES, Accessor, module_dict
 from mpnb.state.modules.addresses import Step
 from mpnb.state.modules.baseline import Package, Part
 from mpnb.state.modules.changes import ABSENT, UNKNOWN
-from mpnb.state.modules.facets import VARIABLES, Facet, module_dict
 
 ALL = ("all",)  # The one key of a long container's slots.
 _AS_TEXT = {"pathlib", "datetime", "decimal", "fractions", "uuid", "re"}  # Their classes' homes.
@@ -39,7 +39,7 @@ class Entry(NamedTuple):
     key: int  # Its id there.
     holder: int  # Its holder's number among the entries.
     step: Step | None  # None for the module.
-    slots: dict[Facet, Slots]
+    slots: dict[Accessor, Slots]
     is_partial: bool  # Some slots are left out, so others are no difference.
 
 
@@ -52,7 +52,7 @@ class Outline(NamedTuple):
 
 class Difference(NamedTuple):
     key: int
-    facet: Facet
+    accessor: Accessor
     ours: Slots  # The kernel's, where they differ.
     theirs: Slots
 
@@ -87,38 +87,40 @@ def summary(value: Any, numbers: dict[int, int]) -> Summary:
     return "object", kind.__name__, numbers.get(id(value))
 
 
-def _slots(owner: Any, facet: Facet, numbers: dict[int, int]) -> Slots:
-    contents = addresses.as_imported(owner, facet)
-    if len(contents) >= baseline.LONG and not facet.is_named:
+def _slots(owner: Any, accessor: Accessor, numbers: dict[int, int]) -> Slots:
+    contents = addresses.as_imported(owner, accessor)
+    if len(contents) >= baseline.LONG and not accessor.is_named:
         parts = [*contents, *contents.values()] if isinstance(contents, dict) else contents
-        is_flat = facet is not facets.MEMBERS and paths.ATOMS.issuperset(map(type, parts))
+        is_flat = accessor is not accessors.MEMBERS and paths.ATOMS.issuperset(map(type, parts))
         return {ALL: ("long", len(contents), is_flat and zlib.crc32(marshal.dumps(parts, 2)))}
     slots = {
         key if type(key) is str else summary(key, {}): summary(baseline.strong(value), numbers)
-        for key, value in facets.slots_of(contents)
-        if not (facet.is_named and key in facet.machinery)
+        for key, value in accessors.slots_of(contents)
+        if not (accessor.is_named and key in accessor.machinery)
     }
-    if facet in (facets.ATTRIBUTES, facets.SLOTS) and (defaults := _defaults_of(type(owner))):
+    if accessor in (accessors.ATTRIBUTES, accessors.SLOTS) and (
+        defaults := _defaults_of(type(owner))
+    ):
         # An instance that still shares its class's table must not be given another's entries.
         slots |= {key: ("default",) for key, value in contents.items() if id(value) in defaults}
     return slots
 
 
-@facets.per_type
+@accessors.per_type
 def _defaults_of(kind: type) -> frozenset[int]:
     """The ids of the containers that a class holds."""
-    values = (v for base in facets.bases_of(kind) for v in facets.class_dict(base).values())
+    values = (v for base in accessors.bases_of(kind) for v in accessors.class_dict(base).values())
     return frozenset(id(value) for value in values if issubclass(type(value), dict | list | set))
 
 
 # The kernel's side.
 
 
-def _compared_facets(owner: Any, *, is_late: bool) -> list[Facet]:
+def _compared_accessors(owner: Any, *, is_late: bool) -> list[Accessor]:
     if type(owner) is FunctionType and not (is_late or owner.__closure__ or owner.__defaults__):
         return []
-    left_out = (facets.CLASS,) if is_late else (facets.CLASS, native_state.CACHE)
-    return [facet for facet in baseline.watched_facets(owner) if facet not in left_out]
+    left_out = (accessors.CLASS,) if is_late else (accessors.CLASS, native_state.CACHE)
+    return [accessor for accessor in baseline.watched_accessors(owner) if accessor not in left_out]
 
 
 def _objects_in(module: ModuleType, *, is_late: bool) -> list[tuple[Any, int, Step | None]]:
@@ -126,30 +128,30 @@ def _objects_in(module: ModuleType, *, is_late: bool) -> list[tuple[Any, int, St
     objects: list[tuple[Any, int, Step | None]] = [(module, 0, None)]
     seen = set[int]()
     for number, (owner, _, _) in enumerate(objects):
-        for facet in _compared_facets(owner, is_late=is_late):
-            contents = addresses.as_imported(owner, facet)
-            for key, value in facets.slots_of(contents) if len(contents) < baseline.LONG else ():
+        for accessor in _compared_accessors(owner, is_late=is_late):
+            contents = addresses.as_imported(owner, accessor)
+            for key, value in accessors.slots_of(contents) if len(contents) < baseline.LONG else ():
                 is_its = baseline.holder_of(value) is owner and not baseline.made_by_imports(value)
                 if is_its and addresses.is_portable(key) and id(value) not in seen:
                     seen.add(id(value))
-                    objects.append((value, number, addresses.step_to(value, facet, key)))
+                    objects.append((value, number, addresses.step_to(value, accessor, key)))
     return objects
 
 
 def _all_entries(package: Package, name: str) -> list[Entry]:
     """Without the slots that the imports of other modules filled."""
     is_late, filled = name in package.late, dict[Part, set[Any]]()
-    for _, owner, facet, keys in package.effects:
-        filled.setdefault((id(owner), facet), set()).update(summary(key, {}) for key in keys)
+    for _, owner, accessor, keys in package.effects:
+        filled.setdefault((id(owner), accessor), set()).update(summary(key, {}) for key in keys)
     objects = _objects_in(package.modules[name][0], is_late=is_late)
     numbers = {id(owner): number for number, (owner, _, _) in enumerate(objects)}
     entries = []
     for owner, holder, step in objects:
-        slots = {f: _slots(owner, f, numbers) for f in _compared_facets(owner, is_late=is_late)}
-        added_to = [facet for facet in slots if (id(owner), facet) in filled]
-        for facet in added_to:
-            left_out = filled[id(owner), facet]  # A list has only the key None.
-            slots[facet] = {k: v for k, v in slots[facet].items() if not left_out & {k, None}}
+        slots = {f: _slots(owner, f, numbers) for f in _compared_accessors(owner, is_late=is_late)}
+        added_to = [accessor for accessor in slots if (id(owner), accessor) in filled]
+        for accessor in added_to:
+            left_out = filled[id(owner), accessor]  # A list has only the key None.
+            slots[accessor] = {k: v for k, v in slots[accessor].items() if not left_out & {k, None}}
         entries.append(Entry(id(owner), holder, step, slots, bool(added_to)))
     return entries
 
@@ -163,7 +165,7 @@ def _data_entries(package: Package, name: str) -> list[Entry]:
 
     def enter(value: object) -> int:
         if id(value) not in numbers and (place := baseline.place_of(value)):
-            holder, step = enter(place.owner), addresses.step_to(value, place.facet, place.key)
+            holder, step = enter(place.owner), addresses.step_to(value, place.accessor, place.key)
             numbers[id(value)] = len(entries)
             entries.append(Entry(id(value), holder, step, {}, True))
         return numbers[id(value)]
@@ -172,8 +174,8 @@ def _data_entries(package: Package, name: str) -> list[Entry]:
     generators = [baseline.placed(key) for key, home in package.random.items() if home == name]
     for value in [*arrays, *generators]:
         if (address := addresses.address_of(value)) and address.module == name:
-            for facet in native_state.of_instances(type(value)) or [native_state.BYTES]:
-                entries[enter(value)].slots[facet] = _slots(value, facet, {})
+            for accessor in native_state.of_instances(type(value)) or [native_state.BYTES]:
+                entries[enter(value)].slots[accessor] = _slots(value, accessor, {})
     return entries
 
 
@@ -257,19 +259,19 @@ def _differences(name: str, outline: Outline) -> list[Difference]:
     numbers = {id(value): number for number, value in reversed(list(enumerate(objects)))}
     for entry, value in zip(outline.entries, objects, strict=True):
         is_data = native_state.is_data_type(type(value))
-        for facet in entry.slots.keys() & (
-            {native_state.BYTES} if is_data else baseline.facets_of(value)
+        for accessor in entry.slots.keys() & (
+            {native_state.BYTES} if is_data else baseline.accessors_of(value)
         ):
-            ours, theirs = entry.slots[facet], _slots(value, facet, numbers)
-            if entry.is_partial or (facet.is_named and not outline.is_late):
+            ours, theirs = entry.slots[accessor], _slots(value, accessor, numbers)
+            if entry.is_partial or (accessor.is_named and not outline.is_late):
                 theirs = {key: theirs[key] for key in ours.keys() & theirs.keys()}
             if ours != theirs:
                 found.append(
-                    Difference(entry.key, facet, _apart(ours, theirs), _apart(theirs, ours))
+                    Difference(entry.key, accessor, _apart(ours, theirs), _apart(theirs, ours))
                 )
-            elif outline.is_late and facet.is_ordered and not facet.is_named:
+            elif outline.is_late and accessor.is_ordered and not accessor.is_named:
                 is_reordered = list(ours) != list(theirs)
-                found += [Difference(entry.key, facet, ours, theirs)] if is_reordered else []
+                found += [Difference(entry.key, accessor, ours, theirs)] if is_reordered else []
     return found
 
 

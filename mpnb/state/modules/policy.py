@@ -20,10 +20,10 @@ from mpnb.namespace import identity, ownership
 from mpnb.namespace.cells import record
 from mpnb.serialize import caches, paths
 from mpnb.serialize.pickler import can_cross
-from mpnb.state.modules import baseline, exclusions, facets, library_code, native_state
+from mpnb.state.modules import accessors, baseline, exclusions, library_code, native_state
+from mpnb.state.modules.accessors import VARIABLES, Accessor
 from mpnb.state.modules.baseline import Package
 from mpnb.state.modules.changes import ABSENT, UNKNOWN, Change, new_values
-from mpnb.state.modules.facets import VARIABLES, Facet
 
 _NAMED_AT_MOST = 3
 _SEARCH_LIMIT = 300
@@ -38,7 +38,7 @@ def is_noise(change: Change) -> bool:
 
 def _is_kernels(change: Change) -> bool:
     """The shell's doing, or mpnb's, or a setting that follows some other way."""
-    module = baseline.module_of(change.owner) if change.facet is VARIABLES else ""
+    module = baseline.module_of(change.owner) if change.accessor is VARIABLES else ""
     if module and change.key in exclusions.LEFT_ALONE.get(module, ()):
         return True
     values = [change.old] if change.new is ABSENT else new_values(change)[:_SEARCH_LIMIT]
@@ -48,22 +48,26 @@ def _is_kernels(change: Change) -> bool:
 
 def _is_derived(change: Change) -> bool:
     """What a worker works out for itself: a lazy import or attribute, or a hash."""
-    owner, facet, key, old, new, _ = change
-    if not facet.is_named:
+    owner, accessor, key, old, new, _ = change
+    if not accessor.is_named:
         return False
     if key in _hashed_names(type(owner)):
         return True
-    if facet is facets.THREAD_LOCAL and callable(new) and key in _initialized_names(type(owner)):
+    if (
+        accessor is accessors.THREAD_LOCAL
+        and callable(new)
+        and key in _initialized_names(type(owner))
+    ):
         return type(new) is type(old) and not holds_users_code(change)  # Made anew for each thread.
     is_imported = issubclass(type(new), ModuleType) or identity.is_definition(new)
     if is_imported and "lazy" in f"{exclusions.home_of(old)}.{type(old).__name__}".lower():
         return not _is_users(new)  # A proxy has given way to what it stood for.
     if old is not ABSENT or type(new) in paths.ATOMS:
         return False
-    if facet is VARIABLES and issubclass(type(new), ModuleType):
+    if accessor is VARIABLES and issubclass(type(new), ModuleType):
         return sys.modules.get(f"{baseline.module_of(owner)}.{key}") is new
-    tables = [facets.class_dict(base) for base in facets.bases_of(type(owner))]
-    tables += [facets.module_dict(owner)] if facet is VARIABLES else []
+    tables = [accessors.class_dict(base) for base in accessors.bases_of(type(owner))]
+    tables += [accessors.module_dict(owner)] if accessor is VARIABLES else []
     look_up = next((table["__getattr__"] for table in tables if "__getattr__" in table), None)
     if type(look_up) is not FunctionType:
         return False
@@ -77,13 +81,13 @@ def _is_derived(change: Change) -> bool:
 
 
 def _names_assigned_by(method_name: str, kind: type) -> frozenset[str]:
-    methods = (facets.class_dict(base).get(method_name) for base in facets.bases_of(kind))
+    methods = (accessors.class_dict(base).get(method_name) for base in accessors.bases_of(kind))
     codes = (method.__code__ for method in methods if type(method) is FunctionType)
     return frozenset().union(*(library_code.study(code).assigns for code in codes))
 
 
-_hashed_names = facets.per_type(functools.partial(_names_assigned_by, "__hash__"))
-_initialized_names = facets.per_type(functools.partial(_names_assigned_by, "__init__"))
+_hashed_names = accessors.per_type(functools.partial(_names_assigned_by, "__hash__"))
+_initialized_names = accessors.per_type(functools.partial(_names_assigned_by, "__init__"))
 
 
 # What a change is.
@@ -107,15 +111,15 @@ def _parts_of(change: Change) -> Iterator[Any]:
             continue
         if issubclass(type(value), type):  # A library may have made it for a class of the user's.
             if not (identity.is_native(value) or _is_users(value)):
-                waiting += [*facets.bases_of(value)[1:], *facets.class_dict(value).values()]
+                waiting += [*accessors.bases_of(value)[1:], *accessors.class_dict(value).values()]
             continue
-        for facet in (
-            facets.of_definition(value)
+        for accessor in (
+            accessors.of_definition(value)
             if type(value) is FunctionType
-            else baseline.facets_of(value)
+            else baseline.accessors_of(value)
         ):
             if _is_short(value):
-                contents = facet.read(value)
+                contents = accessor.read(value)
                 waiting += [*contents, *contents.values()] if type(contents) is dict else contents
 
 
@@ -130,7 +134,7 @@ def holds_users_code(change: Change) -> bool:
 def is_process_bound(change: Change) -> bool:
     """Whether it holds a thread, a process, a thread's queue or a resource that no import made."""
     kinds = (type(part) for part in _parts_of(change) if not baseline.is_placed(id(part)))
-    return isinstance(change.facet, native_state.Use) or any(
+    return isinstance(change.accessor, native_state.Use) or any(
         exclusions.is_running(kind) or exclusions.owns_a_resource(kind) for kind in kinds
     )
 
@@ -138,15 +142,15 @@ def is_process_bound(change: Change) -> bool:
 class _Verdict:
     """What the package's code says of one slot. Each answer is worked out on first use."""
 
-    def __init__(self, package: Package, owner: Any, facet: Facet, key: object) -> None:
+    def __init__(self, package: Package, owner: Any, accessor: Accessor, key: object) -> None:
         line = baseline.lineage(owner)[:-1]  # The last is the module's own.
         self.package, self._owners = package, [owner, *(place.owner for place in line)]
-        steps = [(facet, key), *((place.facet, place.key) for place in line)]
-        named = [(f, k) for f, k in steps if f.is_named or f is facets.CLOSURE]
-        names = [str(k) for f, k in named if f is not facets.FUNCTION]
+        steps = [(accessor, key), *((place.accessor, place.key) for place in line)]
+        named = [(f, k) for f, k in steps if f.is_named or f is accessors.CLOSURE]
+        names = [str(k) for f, k in named if f is not accessors.FUNCTION]
         self.name = names[0] if names else ""
-        self.is_in_place = not facet.is_named and steps[1:2] != [(facets.CLOSURE, self.name)]
-        self._names, self._is_in_closure = names, any(f is facets.CLOSURE for f, _ in named)
+        self.is_in_place = not accessor.is_named and steps[1:2] != [(accessors.CLOSURE, self.name)]
+        self._names, self._is_in_closure = names, any(f is accessors.CLOSURE for f, _ in named)
 
     @functools.cached_property
     def is_public(self) -> bool:
@@ -185,9 +189,11 @@ class _Verdict:
         file = ownership.file_of(self._owners[-1])
         if not (self.is_public or (file and file.endswith((".py", ".pyc")))):
             return False  # Its code is in C, and cannot be read.
-        classes = facets.bases_of(type(self._owners[0]))
-        if any(facets.is_descriptor(type(facets.class_dict(c).get(self.name))) for c in classes):
-            is_slot = "__slots__" in facets.class_dict(type(self._owners[0]))
+        classes = accessors.bases_of(type(self._owners[0]))
+        if any(
+            accessors.is_descriptor(type(accessors.class_dict(c).get(self.name))) for c in classes
+        ):
+            is_slot = "__slots__" in accessors.class_dict(type(self._owners[0]))
             if not is_slot and type(self._owners[0]) is not FunctionType:
                 return False  # Such as a `cached_property`.
         return not library_code.is_written(
@@ -216,8 +222,8 @@ def _verdict(package: Package, change: Change) -> _Verdict:
     key = *change.slot, package.version
     if key not in _verdicts or _verdicts[key]._owners[0] is not change.owner:
         if package.is_own:  # It would keep their data alive.
-            return _Verdict(package, change.owner, change.facet, change.key)
-        _verdicts[key] = _Verdict(package, change.owner, change.facet, change.key)
+            return _Verdict(package, change.owner, change.accessor, change.key)
+        _verdicts[key] = _Verdict(package, change.owner, change.accessor, change.key)
     return _verdicts[key]
 
 
@@ -229,7 +235,7 @@ def _is_packages_code(package: Package, change: Change) -> bool:
     """A function that the library has wrapped or bound for itself."""
     new = change.new
     new = new.__func__ if type(new) in (staticmethod, classmethod) else new
-    if not (change.facet.is_named and identity.is_definition(new)):
+    if not (change.accessor.is_named and identity.is_definition(new)):
         return False
     if type(new) is FunctionType and new.__code__.co_filename == "<string>":
         return False  # Anyone may have run `exec` in its module.
@@ -238,10 +244,10 @@ def _is_packages_code(package: Package, change: Change) -> bool:
 
 def is_configured(package: Package, change: Change) -> bool:
     """Whether someone else made it, and not the package in the course of its work."""
-    if change.facet in (native_state.CACHE, facets.CLASS) or change.key == "__doc__":
+    if change.accessor in (native_state.CACHE, accessors.CLASS) or change.key == "__doc__":
         return package.is_own
     if exclusions.describes_process(baseline.module_of(change.owner)):
-        if not change.facet.is_named:
+        if not change.accessor.is_named:
             return False
         is_function = identity.is_definition(change.new) or callable(change.new)
         return (is_function and _is_users(change.new)) or _verdict(package, change).is_never_written
@@ -253,8 +259,8 @@ def is_configured(package: Package, change: Change) -> bool:
 
 def _is_flag(package: Package, change: Change) -> bool:
     """Whether it may stand for something that the package's own code did outside Python."""
-    is_atom = change.facet.is_named and type(change.new) in (bool, int)
-    if not is_atom or change.facet is facets.FUNCTION:
+    is_atom = change.accessor.is_named and type(change.new) in (bool, int)
+    if not is_atom or change.accessor is accessors.FUNCTION:
         return False
     verdict = _verdict(package, change)
     return not verdict.is_public and verdict.is_tied
@@ -290,7 +296,7 @@ def select(package: Package, found: list[Change]) -> Selection:
     found = [
         change
         for change in found
-        if change.facet is not native_state.CACHE or _is_worth_caching(package, change.owner)
+        if change.accessor is not native_state.CACHE or _is_worth_caching(package, change.owner)
     ]
     if package.is_native or package.name in exclusions.PROCESS_PACKAGES:
         found = [change for change in found if _follows_from_native(package, change)]
@@ -321,8 +327,8 @@ def _is_in_process_module(change: Change) -> bool:
 def _follows_from_native(package: Package, change: Change) -> bool:
     if _is_in_process_module(change):
         return is_configured(package, change)
-    if isinstance(change.facet, native_state.Generator) or change.facet is native_state.CACHE:
-        return change.facet is not native_state.CACHE or package.is_own
+    if isinstance(change.accessor, native_state.Generator) or change.accessor is native_state.CACHE:
+        return change.accessor is not native_state.CACHE or package.is_own
     return _is_open(package, change) or is_configured(package, change)
 
 
@@ -330,14 +336,14 @@ def _is_open(package: Package, change: Change) -> bool:
     """Public, and not the library's record of its own objects or of a call that it made in C."""
     if not is_public(package, change) or _is_packages_code(package, change):
         return False
-    if change.facet.is_named and type(change.new) in (bool, int):
+    if change.accessor.is_named and type(change.new) in (bool, int):
         return not _verdict(package, change).is_tied
     new = (part for part in _parts_of(change) if not baseline.is_placed(id(part)))
     is_its = (
         exclusions.home_of(part) == package.name and not identity.is_definition(part)
         for part in new
     )
-    return change.facet.is_named or not any(is_its)
+    return change.accessor.is_named or not any(is_its)
 
 
 def without(package: Package, found: list[Change], culprits: list[Change], why: str) -> Selection:
@@ -367,7 +373,7 @@ def is_meant(package: Package, change: Change) -> bool:
 
 
 def _stands_alone(package: Package, change: Change) -> bool:
-    is_random = isinstance(change.facet, native_state.Generator)
+    is_random = isinstance(change.accessor, native_state.Generator)
     return is_random or (is_configured(package, change) and not is_process_bound(change))
 
 
@@ -402,8 +408,8 @@ def name_of(change: Change) -> str:
     line = baseline.lineage(change.owner)[::-1]
     if not line:
         return f"a {type(change.owner).__name__}"
-    steps = "".join(place.facet.text(place.key) for place in line[1:])
-    return f"{line[0].key}{steps}{change.facet.text(change.key)}"
+    steps = "".join(place.accessor.text(place.key) for place in line[1:])
+    return f"{line[0].key}{steps}{change.accessor.text(change.key)}"
 
 
 def listing(some: list[Change]) -> str:

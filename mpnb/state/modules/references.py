@@ -12,11 +12,11 @@ from mpnb.namespace import identity
 from mpnb.serialize import reducers
 from mpnb.serialize.calls import Call
 from mpnb.serialize.pickler import can_cross
-from mpnb.state.modules import addresses, baseline, exclusions, facets, native_state, policy
+from mpnb.state.modules import accessors, addresses, baseline, exclusions, native_state, policy
+from mpnb.state.modules.accessors import CLASS_ATTRIBUTES, VARIABLES
 from mpnb.state.modules.addresses import Address
 from mpnb.state.modules.baseline import Package, Place
 from mpnb.state.modules.changes import ABSENT, Change
-from mpnb.state.modules.facets import CLASS_ATTRIBUTES, VARIABLES
 
 
 class References:
@@ -38,16 +38,16 @@ class References:
 
     def note_displaced(self, change: Change) -> None:
         """A method that has been replaced may be called by what replaced it."""
-        owner, facet, key, old, *_ = change
-        is_method = facet is CLASS_ATTRIBUTES and facets.is_descriptor(type(old))
+        owner, accessor, key, old, *_ = change
+        is_method = accessor is CLASS_ATTRIBUTES and accessors.is_descriptor(type(old))
         address = is_method and not baseline.is_placed(id(old)) and addresses.address_of(owner)
         if address:
-            self._displaced[id(old)] = old, address.then(facet, key)
+            self._displaced[id(old)] = old, address.then(accessor, key)
 
     def note_withheld(self, package: Package, withheld: list[Change]) -> None:
         """A global that holds one of these objects gets a copy, which has the changes."""
         diverged = self._diverged[package.name] = set()
-        for owner in (c.owner for c in withheld if c.facet is not native_state.CACHE):
+        for owner in (c.owner for c in withheld if c.accessor is not native_state.CACHE):
             while owner is not None and type(owner) is not str:
                 diverged.add(id(owner))
                 owner = baseline.holder_of(owner)
@@ -97,8 +97,8 @@ class References:
             return False
         holder: Any = sys.modules[definition.__module__]
         for name in definition.__qualname__.split("."):
-            facet = VARIABLES if issubclass(type(holder), ModuleType) else CLASS_ATTRIBUTES
-            if not _is_unchanged(Place(holder, facet, name)):
+            accessor = VARIABLES if issubclass(type(holder), ModuleType) else CLASS_ATTRIBUTES
+            if not _is_unchanged(Place(holder, accessor, name)):
                 return True
             holder = getattr(holder, name)
         return False
@@ -123,7 +123,7 @@ def _is_tied_to_a_cell(definition: Any) -> bool:
 
 
 def _is_unchanged(place: Place) -> bool:
-    found = baseline.differences(place.owner, place.facet)
+    found = baseline.differences(place.owner, place.accessor)
     return not any(change.key is None or change.key == place.key for change in found)
 
 
@@ -143,7 +143,7 @@ def _is_resident(value: Any, address: Address) -> bool:
     has_state_in_c = native_state.of_instances(kind) or baseline.original(value, native_state.BYTES)
     if is_set_aside or has_state_in_c:
         return not reducers.is_opaque(kind)
-    if kind is object or (baseline.facets_of(value) and facets.shows_all_its_state(kind)):
+    if kind is object or (baseline.accessors_of(value) and accessors.shows_all_its_state(kind)):
         return True
     is_variable = len(address.steps) == 1 and not reducers.is_opaque(kind)
     return is_variable and (callable(value) or not can_cross(value))

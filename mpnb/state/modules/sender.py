@@ -33,11 +33,11 @@ from mpnb.state.modules import (
     policy,
     updates,
 )
+from mpnb.state.modules.accessors import ITEMS, VARIABLES, Contents
 from mpnb.state.modules.baseline import Package, Part
 from mpnb.state.modules.changes import Change, Slot
 from mpnb.state.modules.drafts import Draft, Unit
 from mpnb.state.modules.exclusions import home_of, package_of
-from mpnb.state.modules.facets import ITEMS, VARIABLES, Contents
 from mpnb.state.modules.policy import Problem, Selection
 from mpnb.state.modules.references import References, needs_its_module
 from mpnb.state.modules.updates import DATA, NEVER, Catalogue, Edit, Notice, Update, Values
@@ -160,8 +160,8 @@ class ModulesSender:
         self.send_due()
 
     def _read_per_thread(self) -> None:
-        for owner, facet in baseline.per_thread_parts():
-            self._per_thread.setdefault((id(owner), facet), facet.read(owner))
+        for owner, accessor in baseline.per_thread_parts():
+            self._per_thread.setdefault((id(owner), accessor), accessor.read(owner))
 
     def _may_be_behind(self, package: Package) -> bool:
         if package.is_own and package.name not in self.reached:
@@ -290,7 +290,7 @@ class ModulesSender:
 
     def _note_withheld(self, package: Package, some: list[Change]) -> None:
         others = {pair for pair in self.withheld if package_of(pair[0]) != package.name}
-        variables = (change for change in some if change.facet is VARIABLES)
+        variables = (change for change in some if change.accessor is VARIABLES)
         self.withheld = others | {(baseline.module_of(c.owner), c.key) for c in variables}
         self.references.note_withheld(package, some)
 
@@ -344,7 +344,7 @@ class ModulesSender:
                     with log.ignoring(paths.Refused, doing="pickling a module's definition"):
                         self._globals.hold(value)
         values = Values(unit.content() for unit in units)
-        data = {id(unit.first.owner) for unit in units if unit.first.facet is DATA}
+        data = {id(unit.first.owner) for unit in units if unit.first.accessor is DATA}
         with self.references.in_update(package.name, data):
             pickled = self._globals.pack_for_module(values, lambda: _roots_of(units))
         pickled.clock = NEVER  # Any later pickle may refer to its objects.
@@ -365,12 +365,12 @@ class ModulesSender:
         elif not unit.is_inherited:
             content = unit.content()
         expects: tuple[Any, ...] = ()
-        is_deep_table = change.facet is ITEMS and len(address.steps) >= _DEEP
+        is_deep_table = change.accessor is ITEMS and len(address.steps) >= _DEEP
         if is_deep_table and not (package.is_own or policy.is_configured(package, change)):
-            keys = addresses.as_imported(change.owner, change.facet)
+            keys = addresses.as_imported(change.owner, change.accessor)
             expects = tuple(key for key in keys if type(key) in paths.ATOMS)[-_FEW:]
         since = 0 if unit.until else import_hook.changed_since.get(change.slot, NEVER)
-        return Edit(address, change.facet, change.slot[2], content, since, unit.until, expects)
+        return Edit(address, change.accessor, change.slot[2], content, since, unit.until, expects)
 
     # For what is being packed.
 

@@ -29,11 +29,11 @@ from mpnb.state.modules import (
     outlines,
     setups,
 )
+from mpnb.state.modules.accessors import VARIABLES, Accessor, Contents
 from mpnb.state.modules.addresses import Address
 from mpnb.state.modules.baseline import Part
 from mpnb.state.modules.changes import ABSENT, UNKNOWN, Change
 from mpnb.state.modules.exclusions import package_of
-from mpnb.state.modules.facets import VARIABLES, Contents, Facet
 from mpnb.state.receiver import Manifest, receiver
 
 NEVER = sys.maxsize
@@ -49,7 +49,7 @@ class Content(NamedTuple):
 
 class Edit(NamedTuple):
     owner: Address
-    facet: Facet
+    accessor: Accessor
     name: str | None  # Of the variable or attribute. None for a container.
     content: Content | None  # None if it is as it was when the worker was forked.
     since: int = NEVER  # The first of the user's imports that saw it, by `import_hook`'s clock.
@@ -90,7 +90,7 @@ class FetchModules(Request[Manifest]):
     failures: dict[str, str]  # Packages whose updates could not be applied, with the reasons.
 
 
-class _Overwrite(Facet):
+class _Overwrite(Accessor):
     """An array, a tensor, a frame or a long container that is given the kernel's contents."""
 
     def read(self, owner: Any) -> Contents:
@@ -99,11 +99,11 @@ class _Overwrite(Facet):
     def put(self, owner: Any, key: object, value: object) -> None:
         if native_state.overwrite(owner, value) or not (place := baseline.place_of(owner)):
             return
-        holder, facet, name = place
-        if isinstance(contents := facet.read(holder), list):
+        holder, accessor, name = place
+        if isinstance(contents := accessor.read(holder), list):
             contents[name] = value
             name, value = None, contents
-        facet.put(holder, name, value)
+        accessor.put(holder, name, value)
 
 
 DATA = _Overwrite("data")
@@ -114,24 +114,26 @@ class _Given:
     """What this worker has been given of one object."""
 
     owner: Any
-    facet: Facet
+    accessor: Accessor
     expected: Contents  # What it holds, unless the worker has changed it itself.
     slots: dict[Any, Any] = field(default_factory=dict)
     edits: dict[str | None, Edit] = field(default_factory=dict)
     is_reordered: bool = False
 
     def edit_of(self, key: Any) -> Edit | None:
-        return self.edits.get(key if self.facet.is_named else None)
+        return self.edits.get(key if self.accessor.is_named else None)
 
     def own_keys(self) -> set[Any]:
-        found = changes.between(self.owner, self.facet, self.expected, self.facet.read(self.owner))
+        found = changes.between(
+            self.owner, self.accessor, self.expected, self.accessor.read(self.owner)
+        )
         return {change.key for change in found if not change.moved}
 
     def as_imported(self, key: object) -> Any:
-        before = baseline.original(self.owner, self.facet)
+        before = baseline.original(self.owner, self.accessor)
         if isinstance(before, list):
             return list(map(baseline.strong, before))
-        if self.facet is native_state.CACHE:
+        if self.accessor is native_state.CACHE:
             return []
         return (
             UNKNOWN
@@ -141,22 +143,23 @@ class _Given:
 
     @property
     def is_native(self) -> bool:
-        return self.facet is DATA or self.facet in native_state.of_instances(type(self.owner))
+        return self.accessor is DATA or self.accessor in native_state.of_instances(type(self.owner))
 
     def write(self, slots: dict[Any, Any]) -> None:
-        owner, facet = self.owner, self.facet
+        owner, accessor = self.owner, self.accessor
         slots = {key: value for key, value in slots.items() if value is not UNKNOWN}
         for key, value in slots.items():
-            facet.drop(owner, key) if value is ABSENT else facet.put(owner, key, value)
+            accessor.drop(owner, key) if value is ABSENT else accessor.put(owner, key, value)
         if slots and (self.is_native or isinstance(self.expected, list)):
-            self.expected = facet.read(owner)
+            self.expected = accessor.read(owner)
         elif slots:
             self.expected = changes.applied(
-                self.expected, [Change(owner, facet, key, None, new) for key, new in slots.items()]
+                self.expected,
+                [Change(owner, accessor, key, None, new) for key, new in slots.items()],
             )
 
     def current(self, keys: Any) -> dict[Any, Any]:
-        now = self.facet.read(self.owner)
+        now = self.accessor.read(self.owner)
         return {key: now if isinstance(now, list) else now.get(key, ABSENT) for key in keys}
 
 
@@ -183,10 +186,10 @@ senders: weakref.WeakValueDictionary[tuple[int, int], Any] = weakref.WeakValueDi
 # Applying one package's updates.
 
 
-def _given_for(parts: dict[Part, _Given], owner: object, facet: Facet) -> _Given:
-    if (id(owner), facet) not in parts:
-        parts[id(owner), facet] = _Given(owner, facet, addresses.as_imported(owner, facet))
-    return parts[id(owner), facet]
+def _given_for(parts: dict[Part, _Given], owner: object, accessor: Accessor) -> _Given:
+    if (id(owner), accessor) not in parts:
+        parts[id(owner), accessor] = _Given(owner, accessor, addresses.as_imported(owner, accessor))
+    return parts[id(owner), accessor]
 
 
 def _parts_of(module: str) -> dict[Part, _Given]:
@@ -194,7 +197,7 @@ def _parts_of(module: str) -> dict[Part, _Given]:
         parts = _state.given[module] = {}
         sender = senders.get(_state.catalogue.sender)
         for some in sender.inherited(module) if sender else ():
-            given = _given_for(parts, some[0].owner, some[0].facet)
+            given = _given_for(parts, some[0].owner, some[0].accessor)
             given.slots |= {change.key: change.new for change in some}
             given.expected = changes.applied(given.expected, some)
             given.is_reordered |= any(change.moved for change in some)
@@ -208,11 +211,11 @@ def _has_run(name: str | None) -> bool:
 def _is_counterpart(edit: Edit, owner: object) -> bool:
     """An import can pick up an object that was used before it. The same address may then lead to
     another object here, such as the default that all its class's instances share."""
-    return not edit.expects or set(addresses.as_imported(owner, edit.facet)) >= set(edit.expects)
+    return not edit.expects or set(addresses.as_imported(owner, edit.accessor)) >= set(edit.expects)
 
 
 def _reorder(given: _Given, order: list[Any]) -> None:
-    now: Any = given.facet.read(given.owner)
+    now: Any = given.accessor.read(given.owner)
     order = [key for key in order if key in now]
     if list(filter(set(order).__contains__, now)) != order:
         given.write(dict.fromkeys(order, ABSENT))
@@ -225,11 +228,11 @@ def _apply(module: str, update: Update, undo: contextlib.ExitStack) -> None:
     parts = _parts_of(module)
     edits: dict[Part, list[Edit]] = {part: [] for part in parts}
     # Attributes first: a key's hash may depend on them.
-    for edit in sorted(update.edits, key=lambda edit: not edit.facet.is_named):
+    for edit in sorted(update.edits, key=lambda edit: not edit.accessor.is_named):
         owner = addresses.resolve(edit.owner)
         if _is_counterpart(edit, owner):
-            _given_for(parts, owner, edit.facet)
-            edits.setdefault((id(owner), edit.facet), []).append(edit)
+            _given_for(parts, owner, edit.accessor)
+            edits.setdefault((id(owner), edit.accessor), []).append(edit)
     for part, some in edits.items():
         _apply_to(parts[part], some, undo)
 
@@ -256,7 +259,7 @@ def _apply_to(given: _Given, edits: list[Edit], undo: contextlib.ExitStack) -> N
             _reorder(given, order)
         given.is_reordered = True
     elif given.is_reordered and all(edit.content for edit in edits):  # It has been changed back.
-        imported = addresses.as_imported(given.owner, given.facet)
+        imported = addresses.as_imported(given.owner, given.accessor)
         _reorder(given, list(dict.fromkeys([*imported, *wanted])))
         given.is_reordered = False
 
@@ -417,7 +420,7 @@ def note_started() -> None:
 def given_slots() -> set[changes.Slot]:
     """The variables, attributes and containers that the kernel's updates have written to."""
     return {
-        (id(given.owner), given.facet, key if given.facet.is_named else None)
+        (id(given.owner), given.accessor, key if given.accessor.is_named else None)
         for parts in _state.given.values()
         for given in parts.values()
         for key in given.slots
@@ -443,7 +446,7 @@ def _all_given() -> list[_Given]:
 def _accept(some: list[Change]) -> None:
     """An import or a setup cell made these, as it did in the kernel."""
     for given in _all_given():
-        if given.owner is some[0].owner and given.facet is some[0].facet:
+        if given.owner is some[0].owner and given.accessor is some[0].accessor:
             given.expected = changes.applied(given.expected, some)
 
 
@@ -514,7 +517,7 @@ def running_cell(name: str, *, is_setup: bool) -> Iterator[None]:
             effects.end()
             for some in effects.changes().values():
                 _given_for(
-                    _parts_of(baseline.module_of(some[0].owner)), some[0].owner, some[0].facet
+                    _parts_of(baseline.module_of(some[0].owner)), some[0].owner, some[0].accessor
                 )
                 _accept(some)
         if is_setup:  # For the sake of workers of its own.
@@ -534,4 +537,4 @@ def _reload(name: str) -> None:
     importlib.reload(module)
     for key, value in own.items():
         if value is not ABSENT:
-            given.facet.put(module, key, value)
+            given.accessor.put(module, key, value)

@@ -16,10 +16,16 @@ from mpnb.base.collector import uncollected
 from mpnb.namespace import identity, ownership
 from mpnb.serialize import paths
 from mpnb.serialize.files import FILE
-from mpnb.state.modules import baseline, batches, changes, exclusions, facets, native_state
+from mpnb.state.modules import accessors, baseline, batches, changes, exclusions, native_state
+from mpnb.state.modules.accessors import (
+    CLASS_ATTRIBUTES,
+    VARIABLES,
+    Accessor,
+    Contents,
+    module_dict,
+)
 from mpnb.state.modules.baseline import Package, Place
 from mpnb.state.modules.changes import UNKNOWN, Change, Weak
-from mpnb.state.modules.facets import CLASS_ATTRIBUTES, VARIABLES, Contents, Facet, module_dict
 
 _MODULES_IN_A_BATCH = 32
 _OBJECTS_PER_MODULE, _OBJECTS_PER_OWN_MODULE = 1000, 20_000
@@ -60,18 +66,18 @@ class _Walk:
         self._is_shallow = package.name in exclusions.PROCESS_PACKAGES
         self._is_thorough = package.is_own or not (package.is_native or self._is_shallow)
         self._limit = _OBJECTS_PER_OWN_MODULE if package.is_own else _OBJECTS_PER_MODULE
-        self._owners: dict[Facet, list[Any]] = collections.defaultdict(list)
-        self._contents: dict[Facet, list[Contents]] = collections.defaultdict(list)
+        self._owners: dict[Accessor, list[Any]] = collections.defaultdict(list)
+        self._contents: dict[Accessor, list[Contents]] = collections.defaultdict(list)
         self._heavy: list[Any] = []
         self._weakened: Contents | None = None  # The last that was given a weak reference.
 
-    def place(self, owner: Any, facet: Facet, contents: Any, keys: Any = None) -> list[Any]:
+    def place(self, owner: Any, accessor: Accessor, contents: Any, keys: Any = None) -> list[Any]:
         """Returns the values that had no place yet. Data among them becomes weak in `contents`."""
-        package, new, in_class = self.package, [], facet is CLASS_ATTRIBUTES
+        package, new, in_class = self.package, [], accessor is CLASS_ATTRIBUTES
         # `%autoreload` changes methods in place. In a library, they are most of its objects.
         skips_methods = (in_class and not package.is_own) or self._is_shallow
         skipped = _UNPLACED_IN_A_CLASS if skips_methods else _UNPLACED
-        slots = facets.slots_of(contents) if keys is None else ((k, contents[k]) for k in keys)
+        slots = accessors.slots_of(contents) if keys is None else ((k, contents[k]) for k in keys)
         for key, value in slots:
             kind = type(value)
             if id(kind) in skipped:
@@ -79,8 +85,8 @@ class _Walk:
             if id(value) in baseline.placements:
                 self._weaken(contents, value, key)
                 continue
-            if facet.is_named and (
-                key in facet.machinery or (in_class and facets.describes_class(key, value))
+            if accessor.is_named and (
+                key in accessor.machinery or (in_class and accessors.describes_class(key, value))
             ):
                 continue
             if kind is tuple:
@@ -123,18 +129,18 @@ class _Walk:
             self.package.data[key] = self._module
         self._heavy.append(owner if can_be_weak else value)
 
-    def _add(self, owner: Any, facet: Facet, contents: Contents) -> None:
-        self._owners[facet].append(owner)
-        self._contents[facet].append(contents)
+    def _add(self, owner: Any, accessor: Accessor, contents: Contents) -> None:
+        self._owners[accessor].append(owner)
+        self._contents[accessor].append(contents)
         # At once, since the memory that many copies have taken would stay with the process.
-        if len(self._owners[facet]) == (
-            _MODULES_IN_A_BATCH if facet is VARIABLES else batches.SIZE
+        if len(self._owners[accessor]) == (
+            _MODULES_IN_A_BATCH if accessor is VARIABLES else batches.SIZE
         ):
-            self._flush(facet)
+            self._flush(accessor)
 
-    def _flush(self, facet: Facet) -> None:
-        owners, contents = self._owners.pop(facet), self._contents.pop(facet)
-        baseline.keep(self.package, batches.batches_of(facet, owners, contents))
+    def _flush(self, accessor: Accessor) -> None:
+        owners, contents = self._owners.pop(accessor), self._contents.pop(accessor)
+        baseline.keep(self.package, batches.batches_of(accessor, owners, contents))
 
     def visit(self, module: str, waiting: list[Any]) -> None:
         """Keep the originals of these placed objects, and of what they hold in turn."""
@@ -146,8 +152,8 @@ class _Walk:
             elif count > self._limit and is_own and _is_container(owner):
                 self._note_data(owner)
             elif owner is not exclusions.FINALIZERS:
-                for facet in baseline.facets_of(owner):
-                    waiting += self._visit_facet(owner, facet, has_room=has_room)
+                for accessor in baseline.accessors_of(owner):
+                    waiting += self._visit_accessor(owner, accessor, has_room=has_room)
                 if kind is not FunctionType:
                     waiting += self._visit_class_of(owner, kind)
                     self._note_resources(owner, kind)
@@ -159,30 +165,30 @@ class _Walk:
         if (attributes := vars(function)) and "__wrapped__" in attributes:
             return new
         if function.__defaults__ or function.__kwdefaults__:
-            new += self._visit_facet(function, facets.FUNCTION, has_room=True)
+            new += self._visit_accessor(function, accessors.FUNCTION, has_room=True)
         if attributes:
-            new += self._visit_facet(function, facets.FUNCTION_ATTRIBUTES, has_room=True)
+            new += self._visit_accessor(function, accessors.FUNCTION_ATTRIBUTES, has_room=True)
         if function.__closure__:
-            new += self._visit_facet(function, facets.CLOSURE, has_room=True)
+            new += self._visit_accessor(function, accessors.CLOSURE, has_room=True)
         return new
 
-    def _visit_facet(self, owner: Any, facet: Facet, *, has_room: bool) -> list[Any]:
+    def _visit_accessor(self, owner: Any, accessor: Accessor, *, has_room: bool) -> list[Any]:
         try:
-            contents = facet.read(owner)
+            contents = accessor.read(owner)
         except Exception:  # A half-made object, or one that another thread is changing.
             return []
-        if len(contents) >= baseline.LONG and not facet.is_named:
-            self._visit_long(owner, facet, contents)
+        if len(contents) >= baseline.LONG and not accessor.is_named:
+            self._visit_long(owner, accessor, contents)
             return []
-        is_open = has_room and (self._is_thorough or facet.is_named or len(contents) < _TABLE)
-        new = self.place(owner, facet, contents) if is_open and contents else []
-        if type(facet) is native_state.Generator:
+        is_open = has_room and (self._is_thorough or accessor.is_named or len(contents) < _TABLE)
+        new = self.place(owner, accessor, contents) if is_open and contents else []
+        if type(accessor) is native_state.Generator:
             self.package.random[id(owner)] = self._module
             self.package.with_data.add(self._module)
-        if contents is self._weakened and not facet.is_fixed:
-            baseline.keep_single(self.package, owner, facet, contents)
-        elif not facet.is_fixed:
-            self._add(owner, facet, contents)
+        if contents is self._weakened and not accessor.is_fixed:
+            baseline.keep_single(self.package, owner, accessor, contents)
+        elif not accessor.is_fixed:
+            self._add(owner, accessor, contents)
         return new
 
     def _visit_class_of(self, owner: Any, kind: type) -> list[Any]:
@@ -191,9 +197,9 @@ class _Walk:
         if (is_local or self.package.is_own) and exclusions.home_of_class(
             kind
         ) == self.package.name:
-            contents = facets.CLASS.read(owner)
-            new = self.place(owner, facets.CLASS, contents) if is_local else []
-            self._add(owner, facets.CLASS, contents)
+            contents = accessors.CLASS.read(owner)
+            new = self.place(owner, accessors.CLASS, contents) if is_local else []
+            self._add(owner, accessors.CLASS, contents)
             return new
         return []
 
@@ -217,19 +223,19 @@ class _Walk:
         self.package.data[id(owner)] = self._module
         self._heavy.append(owner)
 
-    def _visit_long(self, owner: Any, facet: Facet, contents: Any) -> None:
+    def _visit_long(self, owner: Any, accessor: Accessor, contents: Any) -> None:
         values = contents if type(contents) is list else contents.values()
         kinds = set(map(id, map(type, values)))
         if self.package.is_own and (id(float) in kinds or not kinds <= _ATOMS):
             self._note_data(owner)
             return
         self._heavy.append(owner)
-        if not facet.is_fixed:
-            baseline.keep(self.package, [batches.Batch(facet, [owner], [contents])])
+        if not accessor.is_fixed:
+            baseline.keep(self.package, [batches.SavedSlots(accessor, [owner], [contents])])
 
     def finish(self) -> None:
-        for facet in list(self._owners):
-            self._flush(facet)
+        for accessor in list(self._owners):
+            self._flush(accessor)
         for value in self._heavy:
             _note_heavy(value)
 
@@ -238,16 +244,18 @@ def _is_container(value: object) -> bool:
     return type(value) is list or type(value) is dict or type(value) is set
 
 
-@facets.per_type
+@accessors.per_type
 def _is_local(kind: type) -> bool:
     return "<locals>" in vars(type)["__qualname__"].__get__(kind)
 
 
-@facets.per_type
+@accessors.per_type
 def _may_be_heavy(kind: type) -> bool:
-    has_finalizer = any("__del__" in facets.class_dict(base) for base in facets.bases_of(kind))
+    has_finalizer = any(
+        "__del__" in accessors.class_dict(base) for base in accessors.bases_of(kind)
+    )
     is_stock = exclusions.home_of_class(kind) in sys.stdlib_module_names
-    return has_finalizer or not (is_stock or facets.shows_all_its_state(kind))
+    return has_finalizer or not (is_stock or accessors.shows_all_its_state(kind))
 
 
 def _note_heavy(value: Any) -> None:
@@ -334,16 +342,16 @@ def add(names: Iterable[str]) -> None:
 
 def absorb(package: Package, some: list[Change], maker: str) -> bool:
     """Make what the import of `maker` did to one object a part of its baseline."""
-    owner, facet = some[0].owner, some[0].facet
-    if (before := baseline.original(owner, facet)) is None:
+    owner, accessor = some[0].owner, some[0].accessor
+    if (before := baseline.original(owner, accessor)) is None:
         return False
-    if isinstance(before, list) and changes.between(owner, facet, before, some[0].old):
+    if isinstance(before, list) and changes.between(owner, accessor, before, some[0].old):
         return False  # It had been changed already, and a list goes whole.
     after = changes.applied(before, some)
     keys = None if isinstance(after, list) else [c.key for c in some if c.new is not changes.ABSENT]
     walk = _Walk(package)
-    new = walk.place(owner, facet, after, keys)
-    baseline.revise(package, owner, facet, after)
+    new = walk.place(owner, accessor, after, keys)
+    baseline.revise(package, owner, accessor, after)
     for value in [*new, *[owner] * isinstance(after, list)]:
         baseline.makers[id(value)] = (*baseline.made_by_imports(value), maker)
     walk.visit(baseline.module_of(owner), new)

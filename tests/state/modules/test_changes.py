@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from mpnb.state.modules import changes, facets
+from mpnb.state.modules import accessors, changes
 
 tables = st.dictionaries(st.sampled_from(["a", "b", "c", 1, 2]), st.integers(0, 2))
 
@@ -17,6 +17,6 @@ def test_equal_is_not_the_same(one, other):
 @settings(derandomize=True, deadline=None, database=None)
 @given(tables, tables)
 def test_a_dict_comes_out_in_the_same_order(old, new):
-    found = changes.between(old, facets.ITEMS, old, new)
+    found = changes.between(old, accessors.ITEMS, old, new)
     assert list(changes.applied(old, found).items()) == list(new.items())
     assert bool(found) == (list(old.items()) != list(new.items()))
