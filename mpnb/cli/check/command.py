@@ -14,10 +14,14 @@ INTERRUPTED = 130
 
 
 def check_all(names: list[str], timeout: float | None, as_json: bool) -> int:
-    """Check and report; with a `timeout` for each cell, run the notebooks too."""
+    """Check the notebooks, print the reports and return the exit status.
+
+    If a `timeout` for each cell is given, the notebooks are run too.
+    """
     reports = []
     try:
-        for path in dict.fromkeys(path for name in names for path in _expand(name)):
+        paths = [path for name in names for path in _expand(name)]
+        for path in dict.fromkeys(paths):
             reports.append(check(path, timeout))
             if not as_json:
                 reporting.print_text(reports[-1])
@@ -31,6 +35,7 @@ def check_all(names: list[str], timeout: float | None, as_json: bool) -> int:
 
 
 def check(path: Path, timeout: float | None = None) -> Report:
+    """Check one notebook. If that cannot be done, the report's `error` says why."""
     report = Report(str(path))
     try:
         if os.path.isdir(path):
@@ -47,7 +52,10 @@ def check(path: Path, timeout: float | None = None) -> Report:
 
 
 def _expand(name: str) -> Iterator[Path]:
-    """A name that matches nothing is kept, so that reading it says what is wrong."""
+    """Return the files that a folder, a wildcard or a file's name stands for.
+
+    A name that matches nothing is kept, so that reading it says what is wrong.
+    """
     if os.path.isdir(name):
         # `glob` leaves out hidden folders, such as .ipynb_checkpoints and .venv.
         matches = glob.glob(os.path.join(glob.escape(name), "**", "*.ipynb"), recursive=True)

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from mpnb.cli.check.expressions import Doubt
+from mpnb.cli.check.expressions import Guard
 from mpnb.cli.check.findings import LOAD_FIX, Place
 from mpnb.cli.check.platforms import Platform
 from mpnb.cli.check.portability import Portability
@@ -13,18 +13,19 @@ from mpnb.cli.check.values import (
     UNKNOWN,
     Arguments,
     Bound,
+    CallResult,
     Class,
     Function,
     Instance,
-    Made,
-    Replaced,
     Scope,
+    UndoLog,
     Value,
     literal,
     pickled_with,
 )
 
 WRITABLE_FILE = "a file open for writing"
+# Patterns for the names of callables whose results even mpnb cannot send, with what to call those.
 UNCROSSABLE = {
     r"generator": "a generator",
     r"hashlib\.(md5|sha\w+|blake2[bs]|new)|hmac\.new": "a hash object",
@@ -32,20 +33,22 @@ UNCROSSABLE = {
     r"tempfile\.(Named)?TemporaryFile": WRITABLE_FILE,
     r"multiprocessing(\.get_context)?\.Pool|concurrent\.futures\.ProcessPoolExecutor": "a pool",
 }
-OPENERS = {"open": 1, "gzip.open": 1, "codecs.open": 1, "pathlib.Path.open": 0}  # Where mode is.
-APPENDS_AT_ONCE = ("a", 1), ("at", 1), ("ab", 0)  # A mode, and its buffering.
+# Functions that open a file, with the position of their `mode` argument.
+OPENERS = {"open": 1, "gzip.open": 1, "codecs.open": 1, "pathlib.Path.open": 0}
+# A file that is opened with one of these pairs of mode and buffering can be sent.
+APPENDS_AT_ONCE = ("a", 1), ("at", 1), ("ab", 0)
 # Dispatchers and proxies that carry their function by value, or may.
-SHIPPING_DECORATORS = ("numba.", "ray.", "dask.", "joblib.", "?")
+BY_VALUE_DECORATORS = ("numba.", "ray.", "dask.", "joblib.", "?")
 
 
 @dataclass
-class Handover:
-    """Work that the notebook gives to other processes."""
+class Submission:
+    """Work that the notebook gives to other processes, and how those are started."""
 
-    through: str  # What the user called, for messages.
+    api_name: str  # What the user called, for messages.
     place: Place
-    method: str
-    with_mpnb: bool
+    method: str  # The start method.
+    with_mpnb: bool  # Whether mpnb was loaded when the workers started.
     calls: list[tuple[Value, Arguments]] = field(default_factory=list)  # Made in the worker.
     task_parts: list[Value] = field(default_factory=list)  # A task's function and arguments.
     also_sent: list[Value] = field(default_factory=list)
@@ -54,96 +57,116 @@ class Handover:
 
 
 class Crossing(Portability):
+    """The layer of the interpreter that follows work into a worker."""
+
     def __init__(self, platform: Platform) -> None:
         super().__init__(platform)
-        self.has_own_reducers = False
-        self.handover: Handover | None = None  # The one whose worker is being followed.
-        self._set_in_worker = Replaced()
-        self._told: set[object] = set()
+        self.has_own_reducers = False  # If the notebook registers any, anything may be picklable.
+        self.submission: Submission | None = None  # The one whose worker is being followed.
+        self._set_in_worker = UndoLog()
+        self._reported: set[Place] = set()  # Where the objects that have been reported were made.
 
-    def hand_over(self, handover: Handover) -> None:
-        calls = reversed(handover.calls)  # So that a message names the task, not the initializer.
+    def follow_submission(self, submission: Submission) -> None:
+        """Check what is sent to the workers, then follow the calls they make."""
+        # The order is reversed so that a message names the task, not the initializer.
+        calls = reversed(submission.calls)
         sent = [each for function, given in calls for each in (function, *given.values())]
-        if handover.method != "fork":
-            for value in handover.also_sent + sent:
-                if handover.pickler == "pickle":
-                    self._require_importable(value, handover)
-                is_state = handover.with_mpnb and not any(value is p for p in handover.task_parts)
-                self._require_picklable(value, None, handover.place, is_state)
-        with self._in_worker(handover):
-            for function, arguments in handover.calls:
-                self.call(function, arguments, handover.place)
+        if submission.method != "fork":
+            for value in submission.also_sent + sent:
+                if submission.pickler == "pickle":
+                    self._require_importable(value, submission)
+                is_task_part = any(value is part for part in submission.task_parts)
+                is_state = submission.with_mpnb and not is_task_part
+                self._require_picklable(value, None, submission.place, is_state)
+        with self._in_worker(submission):
+            for function, arguments in submission.calls:
+                self.call(function, arguments, submission.place)
 
     @contextlib.contextmanager
-    def _in_worker(self, handover: Handover) -> Iterator[None]:
-        before = self.handover, self._set_in_worker, self.made_by, self.doubt
-        self.doubt = Doubt.NONE if self.doubt is Doubt.DATA else self.doubt
+    def _in_worker(self, submission: Submission) -> Iterator[None]:
+        """Follow a block as a worker runs it, and then undo the globals that it set."""
+        before = self.submission, self._set_in_worker, self.made_by, self.guard
+        self.guard = Guard.NONE if self.guard is Guard.DATA else self.guard
         with self.globals.recording() as replaced:
-            self.handover, self._set_in_worker, self.made_by = handover, replaced, "worker"
+            self.submission, self._set_in_worker, self.made_by = submission, replaced, "worker"
             try:
                 yield
             finally:
-                self.handover, self._set_in_worker, self.made_by, self.doubt = before
+                self.submission, self._set_in_worker, self.made_by, self.guard = before
                 self.globals.undo(replaced)
 
-    def name_read(self, name: str, value: Value, holder: Scope, place: Place) -> None:
-        handover = self.handover
-        if handover is None or handover.method == "fork" or holder.in_worker:
+    def on_name_read(self, name: str, value: Value, holder: Scope, place: Place) -> None:
+        """Check a variable of the kernel's that a worker which is not forked reads."""
+        submission = self.submission
+        if submission is None or submission.method == "fork" or holder.in_worker:
             return
         is_global = holder.names is self.globals
-        if (
-            handover.pickler == "dill"
-            and is_global
-            and self._set_in_worker.get(name, value) is value
-        ):
-            self.needs_mpnb(handover, f"`{name}`, which is used at {place}")
-        if self.doubt is Doubt.NONE:  # A global that cannot cross matters only if it is looked up.
+        is_from_kernel = self._set_in_worker.get(name, value) is value
+        if submission.pickler == "dill" and is_global and is_from_kernel:
+            self.needs_mpnb(submission, f"`{name}`, which is used at {place}")
+        if self.guard is Guard.NONE:  # A global that cannot cross matters only if it is looked up.
             self._require_picklable(value, name, place, is_state=True)
 
-    def needs_mpnb(self, handover: Handover, what: str) -> None:
-        if handover.with_mpnb or self.handler_for(*handover.failure) is not None:
+    def needs_mpnb(self, submission: Submission, what: str) -> None:
+        """Report that workers lack `what`, unless mpnb sends it or failure is expected."""
+        if submission.with_mpnb or self.handler_for(*submission.failure) is not None:
             return
-        message = f"the workers of {handover.through} will not have {what}"
-        self.report(handover.place, "needs_mpnb", message, LOAD_FIX)
+        message = f"the workers of {submission.api_name} will not have {what}"
+        self.report(submission.place, "needs_mpnb", message, LOAD_FIX)
 
-    def _require_importable(self, value: Value, handover: Handover) -> None:
+    def _require_importable(self, value: Value, submission: Submission) -> None:
+        """Require mpnb if the value holds a notebook's function or class.
+
+        Plain pickle sends those by name, and a worker that is not forked cannot import them.
+        """
         for _, part in pickled_with(value):
             part = part.of if isinstance(part, Instance) else part
             if isinstance(part, Function):
-                if any(name.startswith(SHIPPING_DECORATORS) for name in part.decorators):
+                if any(name.startswith(BY_VALUE_DECORATORS) for name in part.decorators):
                     continue
             elif not isinstance(part, Class):
                 continue
             what = "the lambda" if part.name == "lambda" else f"`{part.name}`, which is defined"
-            self.needs_mpnb(handover, f"{what} at {part.place}")
+            self.needs_mpnb(submission, f"{what} at {part.place}")
             return
 
     def _require_picklable(
         self, value: Value, name: str | None, place: Place, is_state: bool
     ) -> None:
+        """Report each part of the value that even mpnb cannot send.
+
+        `is_state` is true for a variable that the worker reads. With mpnb, it is also true for all
+        that is sent but a pool task's function and arguments.
+        """
         expected = self.handler_for("TransferError", "PicklingError") is not None
-        if expected or self.has_own_reducers or self.doubt is Doubt.MACHINE:
+        if expected or self.has_own_reducers or self.guard is Guard.MACHINE:
             return
         for path, part in pickled_with(value):
-            if not isinstance(part, Made) or part.place in self._told:
+            if not isinstance(part, CallResult) or part.place in self._reported:
                 continue
             if is_state and part.name == "generator":
                 continue  # It crosses unless it has started, which reading cannot tell.
             if kind := _uncrossable(part):
-                self._told.add(part.place)
-                what, name = f"{kind} made at {part.place}", name or self._name_of(value)
-                message = (
-                    f"{f'`{name}{path}`, {what},' if name else what} cannot be sent to a worker"
-                )
+                self._reported.add(part.place)
+                name = name or self._name_of(value)
+                what = f"{kind} made at {part.place}"
+                subject = f"`{name}{path}`, {what}," if name else what
+                message = f"{subject} cannot be sent to a worker"
                 self.report(place, "cannot_cross", message, _fix(kind, part.place))
 
     def _name_of(self, value: Value) -> str:
+        """Return the global that holds this value, or a method's object, or else ""."""
         if isinstance(value, Bound) and value.arguments.positional:
             value = value.arguments.positional[0]
         return next((name for name, each in self.globals.items() if each is value), "")
 
 
-def _uncrossable(made: Made) -> str | None:
+def _uncrossable(made: CallResult) -> str | None:
+    """Return what to call this object if it cannot be sent, or else None.
+
+    An object that the worker makes is never sent. Nor is one that it may make again from a
+    `%%spawn_safe` cell, though a file that is open for writing is reported even then.
+    """
     kind = next((kind for name, kind in UNCROSSABLE.items() if re.fullmatch(name, made.name)), None)
     if made.name in OPENERS:
         mode = literal(made.arguments.get(OPENERS[made.name], "mode"))

@@ -16,13 +16,13 @@ from mpnb.cli.check.values import (
     UNKNOWN,
     Arguments,
     Bound,
+    CallResult,
     Class,
     Constant,
     Function,
     Instance,
     Items,
     Library,
-    Made,
     Names,
     OneOf,
     Scope,
@@ -57,20 +57,27 @@ OPERATORS: dict[type[ast.AST], Callable[..., Any]] = {
 }
 
 
-class Doubt(enum.IntEnum):
-    """Why the code being followed might not run."""
+class Guard(enum.IntEnum):
+    """The kind of condition that may keep the code being followed from running.
 
-    NONE = 0
-    DATA = 1
-    MACHINE = 2
+    Where conditions nest, the highest counts.
+    """
+
+    NONE = 0  # The code is taken to run.
+    DATA = 1  # It is under a condition whose value is not known.
+    MACHINE = 2  # It is under a test of the machine, so nothing in it is reported.
 
     @classmethod
-    def about(cls, condition: Value) -> "Doubt":
+    def of(cls, condition: Value) -> "Guard":
+        """Return the guard for code under a condition whose truth is not known."""
         return cls.MACHINE if condition is MACHINE else cls.DATA
 
 
 def fold(function: Callable[..., Any], operands: Sequence[Value]) -> Value:
-    """Apply a pure function if its operands are all known."""
+    """Apply a pure function if its operands are all known.
+
+    Otherwise, or if it raises or its result is long, the value is `UNKNOWN` or `MACHINE`.
+    """
     known = [literal(operand) for operand in operands]
     if UNKNOWN not in known:
         with contextlib.suppress(TypeError, ValueError, ArithmeticError, LookupError):
@@ -81,41 +88,55 @@ def fold(function: Callable[..., Any], operands: Sequence[Value]) -> Value:
 
 
 class Expressions(ABC):
+    """The first layer of the interpreter. Later layers supply the abstract methods."""
+
     def __init__(self) -> None:
         self.globals = Names()
-        self.doubt = Doubt.NONE
+        self.guard = Guard.NONE
+        # Each new `CallResult` is marked with this. It is "worker" while a worker is followed.
         self.made_by = "kernel"
-        self.steps = 0
-        self._calls: list[Function] = []
+        self.steps = 0  # The expressions that have been evaluated in this cell.
+        self._calls: list[Function] = []  # The call stack.
 
     @abstractmethod
-    def block(self, body: list[ast.stmt], scope: Scope) -> object: ...
+    def follow_block(self, body: list[ast.stmt], scope: Scope) -> object:
+        """Follow statements in order."""
 
     @abstractmethod
-    def assign(self, target: ast.expr, value: Value, scope: Scope) -> None: ...
+    def assign(self, target: ast.expr, value: Value, scope: Scope) -> None:
+        """Bind the target of an assignment to a value."""
 
     @abstractmethod
-    def library(self, name: str, place: Place, owner: Value | None = None) -> Value:
-        """The value of a dotted name."""
+    def library_value(self, name: str, place: Place, owner: Value | None = None) -> Value:
+        """Return the value of a dotted name from a library."""
 
     @abstractmethod
-    def call_library(self, function: Library, arguments: Arguments, place: Place) -> Value: ...
+    def call_library(self, function: Library, arguments: Arguments, place: Place) -> Value:
+        """Return the result of calling something that the notebook did not define."""
 
     @abstractmethod
-    def name_read(self, name: str, value: Value, holder: Scope, place: Place) -> None: ...
+    def on_name_read(self, name: str, value: Value, holder: Scope, place: Place) -> None:
+        """Hear that a variable of the scope `holder` is read."""
 
     @abstractmethod
-    def iterated(self, value: Value) -> None: ...
+    def on_iteration(self, value: Value) -> None:
+        """Hear that a value is iterated over, which starts a loader's workers."""
 
     @contextlib.contextmanager
-    def doubting(self, doubt: Doubt) -> Iterator[None]:
-        before, self.doubt = self.doubt, max(self.doubt, doubt)
+    def guarded_by(self, guard: Guard) -> Iterator[None]:
+        """Follow a block under this guard, unless a higher one already holds.
+
+        The earlier guard comes back at the end, even if an early `return` or `break` raised it
+        meanwhile.
+        """
+        before, self.guard = self.guard, max(self.guard, guard)
         try:
             yield
         finally:
-            self.doubt = before
+            self.guard = before
 
     def evaluate(self, node: ast.expr | None, scope: Scope) -> Value:
+        """Return what is known of an expression's value, and follow its calls."""
         self.steps += 1
         match node:
             case None:
@@ -136,7 +157,7 @@ class Expressions(ABC):
                 place = Place(scope.cell, node.func.end_lineno or node.lineno)
                 return self.call(function, self._arguments(node, scope), place)
             case ast.Lambda():
-                return self.function("lambda", node, scope)
+                return self.make_function("lambda", node, scope)
             case ast.List() | ast.Tuple() | ast.Set():
                 return self._sequence(node.elts, scope)
             case ast.Dict():
@@ -147,7 +168,7 @@ class Expressions(ABC):
                 condition = self.evaluate(node.test, scope)
                 if (holds := truth(condition)) is not None:
                     return self.evaluate(node.body if holds else node.orelse, scope)
-                with self.doubting(Doubt.about(condition)):
+                with self.guarded_by(Guard.of(condition)):
                     both = [self.evaluate(each, scope) for each in (node.body, node.orelse)]
                 return MACHINE if condition is MACHINE else one_of(both)
             case ast.BoolOp():
@@ -161,7 +182,8 @@ class Expressions(ABC):
             case ast.BinOp(left, op, right) | ast.Compare(left, [op], [right]):
                 return self._operate(op, [self.evaluate(left, scope), self.evaluate(right, scope)])
             case ast.NamedExpr():
-                self.assign(node.target, value := self.evaluate(node.value, scope), scope)
+                value = self.evaluate(node.value, scope)
+                self.assign(node.target, value, scope)
                 return value
             case ast.Await():
                 return self.evaluate(node.value, scope)
@@ -171,14 +193,16 @@ class Expressions(ABC):
             case ast.YieldFrom():
                 scope.yielded.append(self.element(self.evaluate(node.value, scope)))
                 return UNKNOWN
+        # Any other expression has no known value, but its parts may still make calls.
         children = (each for each in ast.iter_child_nodes(node) if isinstance(each, ast.expr))
-        return MACHINE if MACHINE in [self.evaluate(each, scope) for each in children] else UNKNOWN
+        parts = [self.evaluate(each, scope) for each in children]
+        return MACHINE if MACHINE in parts else UNKNOWN
 
     def _look_up(self, name: str, scope: Scope, place: Place) -> Value:
         holder: Scope | None = scope
         while holder is not None:
             if name in holder.names:
-                self.name_read(name, holder.names[name], holder, place)
+                self.on_name_read(name, holder.names[name], holder, place)
                 return holder.names[name]
             holder = holder.parent
         if name == "__name__":
@@ -187,23 +211,27 @@ class Expressions(ABC):
         return Library(name) if is_builtin else UNKNOWN
 
     def attribute(self, value: Value, name: str, place: Place) -> Value:
-        if isinstance(value, Instance | Made) and name in value.attributes:
+        if isinstance(value, Instance | CallResult) and name in value.attributes:
             return value.attributes[name]
         match value:
-            case Library() | Made():
-                owner = value if isinstance(value, Made) else None
-                return self.library(f"{value.name}.{name}", place, owner)
+            case Library() | CallResult():
+                owner = value if isinstance(value, CallResult) else None
+                return self.library_value(f"{value.name}.{name}", place, owner)
             case Instance():
                 return self._member(value.of, value, name, place)
             case Super():
                 return self._member(value.bases, value.instance, name, place)
             case Class():
                 return self._member(value, value, name, place)
-            case Constant((major, minor, _)) if name in ("major", "minor"):
+            case Constant((major, minor, _)) if name in ("major", "minor"):  # `sys.version_info`.
                 return Constant(major if name == "major" else minor)
         return MACHINE if value is MACHINE else Library(f"?.{name}", value)
 
     def _member(self, cls: Class, owner: Value, name: str, place: Place) -> Value:
+        """Look up a class's attribute for `owner`: bind a method, or call a property.
+
+        An attribute that the notebook does not define is taken to come from the first library base.
+        """
         found = cls.find(name)
         if found is None:
             bases = [base.name for base in cls.lineage() if isinstance(base, Library)]
@@ -222,7 +250,8 @@ class Expressions(ABC):
         if not (scope.function and scope.function.owner and scope.names):
             return UNKNOWN
         cls = scope.function.owner
-        return Super(Class(cls.name, cls.place, cls.bases), next(iter(scope.names.values())))
+        first_argument = next(iter(scope.names.values()))
+        return Super(Class(cls.name, cls.place, cls.bases), first_argument)
 
     def _subscript(self, node: ast.Subscript, scope: Scope) -> Value:
         value = self.evaluate(node.value, scope)
@@ -254,8 +283,9 @@ class Expressions(ABC):
     def _dict(self, node: ast.Dict, scope: Scope) -> Items:
         result = Items({}, is_dict=True)
         for key_node, value_node in zip(node.keys, node.values, strict=True):
-            key, value = literal(self.evaluate(key_node, scope)), self.evaluate(value_node, scope)
-            if key_node is None:
+            key = literal(self.evaluate(key_node, scope))
+            value = self.evaluate(value_node, scope)
+            if key_node is None:  # This is `**value`, which may replace any of the earlier entries.
                 spread = value if isinstance(value, Items) else Items({}, exact=False)
                 known = result.entries if spread.exact else {}
                 result = Items(known | spread.entries, result.exact and spread.exact, True)
@@ -268,23 +298,26 @@ class Expressions(ABC):
     def _comprehension(
         self, node: ast.ListComp | ast.SetComp | ast.GeneratorExp | ast.DictComp, outer: Scope
     ) -> Value:
+        """Follow a comprehension once, with a value that stands for every item."""
         scope = Scope(outer.cell, Names(), outer, in_worker=self.made_by == "worker")
-        doubt = Doubt.NONE
+        guard = Guard.NONE
         for loop in node.generators:
             self.assign(loop.target, self.element(self.evaluate(loop.iter, scope)), scope)
             for condition in [self.evaluate(test, scope) for test in loop.ifs]:
-                doubt = max(doubt, Doubt.about(condition))
-        with self.doubting(doubt):
+                guard = max(guard, Guard.of(condition))
+        with self.guarded_by(guard):
             value = self.evaluate(node.value if isinstance(node, ast.DictComp) else node.elt, scope)
         if isinstance(node, ast.GeneratorExp):
-            return Made("generator", outer.place(node), holds=[value], made_by=self.made_by)
+            return CallResult("generator", outer.place(node), holds=[value], made_by=self.made_by)
         return Items({object(): value}, exact=False, is_dict=isinstance(node, ast.DictComp))
 
     def _short_circuit(self, node: ast.BoolOp, scope: Scope) -> Value:
-        decisive, doubt = isinstance(node.op, ast.Or), Doubt.NONE
+        """Evaluate `and` or `or`. An undecided operand guards those after it."""
+        decisive = isinstance(node.op, ast.Or)  # The truth value at which Python stops.
+        guard = Guard.NONE
         undecided: list[Value] = []
         for operand in node.values:
-            with self.doubting(doubt):
+            with self.guarded_by(guard):
                 value = self.evaluate(operand, scope)
             if truth(value) is decisive:
                 # As a condition, `unknown and False` is False. As a value, `unknown or 4` is not 4.
@@ -293,10 +326,11 @@ class Expressions(ABC):
                 break
             if truth(value) is None:
                 undecided.append(value)
-                doubt = max(doubt, Doubt.about(value))
+                guard = max(guard, Guard.of(value))
         return one_of([*undecided, value])
 
     def _operate(self, op: ast.AST, operands: list[Value]) -> Value:
+        """Apply a unary, binary or comparison operator."""
         if isinstance(op, ast.Is | ast.IsNot) and operands[1] == NONE:
             if isinstance(operands[0], Items | Function | Class | Instance | Bound):
                 return Constant(isinstance(op, ast.IsNot))
@@ -310,8 +344,8 @@ class Expressions(ABC):
         return fold(OPERATORS[type(op)], operands) if type(op) in OPERATORS else UNKNOWN
 
     def elements(self, value: Value) -> Items:
-        """Iterate over the value."""
-        self.iterated(value)
+        """Iterate over the value, and return what it gives."""
+        self.on_iteration(value)
         match value:
             case Items(is_dict=False):
                 return value
@@ -319,16 +353,18 @@ class Expressions(ABC):
                 return Items.of(map(Constant, value.entries))
             case Constant(tuple(entries)):
                 return Items.of(map(Constant, entries))
-            case Made(name="generator"):
+            case CallResult(name="generator"):
                 return Items.of(value.holds, exact=False)
         return Items.of([MACHINE if value is MACHINE else UNKNOWN], exact=False)
 
     def element(self, value: Value) -> Value:
+        """Iterate over the value, and return one value that stands for any item."""
         return one_of(self.elements(value).entries.values())
 
-    def function(
+    def make_function(
         self, name: str, node: ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda, scope: Scope
     ) -> Function:
+        """Describe a `def` or a lambda. Its body is followed when it is called."""
         spec = node.args
         pairs = [
             *zip(reversed(spec.posonlyargs + spec.args), reversed(spec.defaults), strict=False),
@@ -350,6 +386,7 @@ class Expressions(ABC):
         return arguments
 
     def call(self, function: Value, arguments: Arguments, place: Place) -> Value:
+        """Follow a call of any value, and return what is known of its result."""
         match function:
             case Function():
                 return self._call_function(function, arguments)
@@ -367,10 +404,10 @@ class Expressions(ABC):
                 return self.call(self._member(function.of, function, name, place), arguments, place)
             case Library():
                 return self.call_library(function, arguments, place)
-            case Made():
+            case CallResult():
                 return self.call_library(Library(f"{function.name}()", function), arguments, place)
             case OneOf():
-                with self.doubting(Doubt.DATA):
+                with self.guarded_by(Guard.DATA):
                     return one_of([self.call(each, arguments, place) for each in function.options])
         if function is MACHINE:
             return MACHINE
@@ -380,8 +417,9 @@ class Expressions(ABC):
         instance = Instance(cls, place)
         if initializer := cls.find("__init__"):
             self.call(Bound(initializer, Arguments([instance])), arguments, place)
-        elif cls.fields:
-            instance.attributes |= dict.fromkeys(() if arguments.complete else cls.fields, UNKNOWN)
+        elif cls.fields:  # It is taken to be a dataclass.
+            if not arguments.complete:
+                instance.attributes |= dict.fromkeys(cls.fields, UNKNOWN)
             instance.attributes |= zip(cls.fields, arguments.positional, strict=False)
             instance.attributes |= arguments.keywords
             if finish := cls.find("__post_init__"):
@@ -389,6 +427,10 @@ class Expressions(ABC):
         return instance
 
     def _call_function(self, function: Function, arguments: Arguments) -> Value:
+        """Follow the body of one of the notebook's functions.
+
+        A generator's body is followed at once, and the result holds what it yields.
+        """
         too_much = self.steps > MAX_STEPS_PER_CELL or len(self._calls) >= MAX_CALL_DEPTH
         if too_much or function in self._calls:
             return UNKNOWN
@@ -397,23 +439,27 @@ class Expressions(ABC):
         scope.in_worker = self.made_by == "worker"
         self._calls.append(function)
         try:
-            with self.doubting(Doubt.NONE):
+            with self.guarded_by(Guard.NONE):
                 if isinstance(function.node, ast.Lambda):
                     return self.evaluate(function.node.body, scope)
-                self.block(function.node.body, scope)
+                self.follow_block(function.node.body, scope)
         finally:
             self._calls.pop()
         if scope.yielded:
-            return Made("generator", function.place, holds=scope.yielded, made_by=self.made_by)
+            return CallResult(
+                "generator", function.place, holds=scope.yielded, made_by=self.made_by
+            )
         return one_of(scope.returned)
 
 
 def keywords_in(value: Value) -> dict[str, Value]:
+    """Return the known keyword arguments that `**value` gives."""
     entries = value.entries if isinstance(value, Items) else {}
     return {key: entry for key, entry in entries.items() if isinstance(key, str)}
 
 
 def _bind(function: Function, arguments: Arguments) -> dict[str, Value]:
+    """Match a call's arguments to the function's parameters."""
     spec = function.node.args
     ordered = [parameter.arg for parameter in spec.posonlyargs + spec.args]
     defaults = function.defaults if arguments.complete else {}

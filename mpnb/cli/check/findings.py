@@ -1,4 +1,4 @@
-"""What a check has to say about one notebook."""
+"""Holds what a check has found in one notebook."""
 
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -11,7 +11,10 @@ class CannotCheck(Exception):
 
 
 class Place(NamedTuple):
-    """Both count from 1. Cells of every type count, as they do in JupyterLab's status bar."""
+    """A line of a cell. Both numbers count from 1.
+
+    Cells of every type count, as they do in JupyterLab's status bar.
+    """
 
     cell: int
     line: int
@@ -32,6 +35,8 @@ class Finding:
 
 @dataclass
 class Report:
+    """The result for one notebook. Its fields, and those of `Finding`, are `--json`'s keys."""
+
     path: str
     findings: list[Finding] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)  # What was left unchecked, and why.

@@ -15,6 +15,7 @@ BARE_MAGIC = re.compile(
     r"(pip|uv|conda|mamba|cd|ls|ll|cat|cp|mv|rm|mkdir|env|run|time|timeit|matplotlib|config"
     r"|load_ext|reload_ext|unload_ext|autoreload|history|reset|mpnb) +[^ =(,].*"
 )
+# A `%time` or `%timeit` with its options. Without it, the line is the statement that is timed.
 TIMED_LINE = re.compile(r"(?m)^([ \t]*(?:[\w, ]+= *)?)%time(?:it)? +(?:-[nr] ?\d+ +|-[oq] +)*")
 CYTHON_FUNCTION = re.compile(r"(?:def|cpdef) [^(]*?(\w+) *\(")
 
@@ -26,7 +27,10 @@ class ParsedCell:
 
 
 def parse(source: str) -> ParsedCell:
-    """Raises SyntaxError."""
+    """Take the cell magics off a cell and parse the rest, or raise `SyntaxError`.
+
+    A body that is not Python, as under `%%bash`, counts as empty.
+    """
     lines = textwrap.dedent(source).split("\n")
     magics: dict[str, tuple[int, str]] = {}
     for index, line in enumerate(lines):
@@ -49,12 +53,16 @@ def parse(source: str) -> ParsedCell:
 
 
 def _cython_stub(line: str) -> str:
-    """A compiled function is as unknown to a worker as any other that a cell defines."""
+    """Return a Python stub if this line of Cython begins a function, or else "".
+
+    A compiled function is as unknown to a worker as any other that a cell defines.
+    """
     match = CYTHON_FUNCTION.match(line)
     return f"def {match[1]}(*_): return compiled" if match else ""
 
 
 def _parse_ipython(source: str) -> list[ast.stmt]:
+    """Parse code that may have line magics and shell commands in it."""
     try:
         return ast.parse(source).body
     except SyntaxError:
@@ -68,7 +76,10 @@ def _parse_ipython(source: str) -> list[ast.stmt]:
 
 
 def _translate(source: str) -> str:
-    """IPython's own translation, with the lines that it drops put back as empty ones."""
+    """Turn magics into Python as IPython does, but keep each line's number.
+
+    The lines that IPython drops are put back as empty ones.
+    """
     transformer = TransformerManager()
     original = [line + "\n" for line in source.split("\n")]
     lines = original
@@ -79,7 +90,8 @@ def _translate(source: str) -> str:
         changed, translated = transformer.do_one_token_transform(lines)
         if not changed or translated == lines:
             return "".join(lines)
-        if joined := len(lines) - len(translated):  # A magic continued with backslashes.
+        joined = len(lines) - len(translated)
+        if joined:  # A magic that was continued with backslashes has become one line.
             at = next(index for index, line in enumerate(translated) if line != lines[index])
             translated[at + 1 : at + 1] = ["\n"] * joined
         lines = translated

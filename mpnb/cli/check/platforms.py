@@ -1,4 +1,4 @@
-"""The machines that a notebook is checked for: what each answers, and what each lacks."""
+"""Describes each platform that a notebook is checked for: what it answers and what it lacks."""
 
 from dataclasses import dataclass
 
@@ -8,11 +8,12 @@ class Platform:
     name: str
     start_methods: tuple[str, ...]  # The default comes first.
     facts: dict[str, object]  # By dotted name, with "()" for what a call returns.
-    missing_modules: dict[str, str]  # Each with the fix.
-    missing_names: dict[str, str]
+    missing_modules: dict[str, str]  # The fix for each module that it lacks.
+    missing_names: dict[str, str]  # The same for dotted names.
 
 
 def _table(fixes: dict[str, str]) -> dict[str, str]:
+    """Give each name its own entry. The keys of `fixes` are names with spaces between them."""
     return {name: fix for names, fix in fixes.items() for name in names.split()}
 
 

@@ -1,4 +1,7 @@
-"""`--run`: runs the cells under spawn, and makes findings of errors, hangs and mpnb's own."""
+"""Runs the cells in a kernel under spawn, for `mpnb check --run`.
+
+Errors and hangs become findings, and so does whatever `mpnb.status()` has found in that kernel.
+"""
 
 import ast
 import contextlib
@@ -19,7 +22,8 @@ from mpnb.cli.reading import Cell
 PROBE_SECONDS = 30
 INTERRUPT_SECONDS = 3
 
-# Changes the default, as Windows has it. After `set_start_method`, the notebook's own would raise.
+# Makes spawn the default, as on Windows. If this called `set_start_method`, the notebook's own call
+# of it would raise.
 DEFAULT_TO_SPAWN = """
 import importlib, importlib.util
 for package in filter(importlib.util.find_spec, packages):
@@ -35,7 +39,7 @@ for history in shell.history_manager.input_hist_parsed, shell.history_manager.in
     history += [""] * (number - len(history))
 sys.last_traceback = None
 """
-# Not read from the printed traceback, which an exception may replace with text of its own.
+# The line is not read from the printed traceback, which an exception may replace with its own text.
 FAILED_LINE = """
 next(line for frame, line in __import__("traceback").walk_tb(__import__("sys").last_traceback)
      if frame.f_globals is globals())
@@ -44,7 +48,8 @@ MPNB_FINDINGS = """
 [[each["code"], each["message"], each["fix"]] for each in __import__("mpnb").status()["findings"]]
 if "mpnb" in get_ipython().extension_manager.loaded else []
 """
-# A stock Pool replaces such a worker and waits for its task for ever.
+# What a worker prints when it cannot unpickle its task. A stock Pool replaces such a worker and
+# waits for the task for ever.
 LOST_TASK = re.compile(
     r"(?s)SpawnPoolWorker-\d+:.*?AttributeError: "
     r"(?:Can't get attribute '([^']+)' on <module '__main__'"
@@ -53,20 +58,22 @@ LOST_TASK = re.compile(
 
 
 def run_cells(cells: list[Cell], folder: Path, timeout: float, report: Report) -> None:
+    """Run the cells until one fails, with `timeout` for each, and add to the report."""
     # Importing multiprocess brings in dill, so a notebook that has no use for it is spared that.
     uses_dill = any(re.search(r"\b(multiprocess|datasets|pathos)\b", cell.source) for cell in cells)
-    packages = ["multiprocessing", *(["multiprocess"] if uses_dill else [])]
-    told: set[tuple[str, str]] = set()
+    packages = ["multiprocessing", "multiprocess"] if uses_dill else ["multiprocessing"]
+    reported: set[tuple[str, str]] = set()
     with _exit_on_terminate(), _clean_kernel(folder) as kernel:
         _send_privately(kernel, DEFAULT_TO_SPAWN, packages=packages)
         for cell in cells:
             failure, responsive = _run_cell(kernel, cell, timeout)
-            report.findings += [failure] if failure else []
+            if failure:
+                report.findings.append(failure)
             measured = _ask(kernel, MPNB_FINDINGS) if responsive else None
             for code, message, fix in measured or []:
-                if (code, message) not in told and not cell.may_fail:
+                if (code, message) not in reported and not cell.may_fail:
                     report.findings.append(Finding(cell.number, None, code, message, fix))
-                told.add((code, message))
+                reported.add((code, message))
             if failure:
                 if cell is not cells[-1]:
                     report.notes.append(f"the cells after cell {cell.number} were not run")
@@ -75,7 +82,10 @@ def run_cells(cells: list[Cell], folder: Path, timeout: float, report: Report) -
 
 @contextlib.contextmanager
 def _clean_kernel(folder: Path) -> Iterator[Kernel]:
-    """A colleague has neither this user's start-up files nor the extensions that they load."""
+    """Start a kernel with an empty IPython profile.
+
+    A colleague has neither this user's start-up files nor the extensions that they load.
+    """
     with tempfile.TemporaryDirectory(prefix="mpnb-check-", ignore_cleanup_errors=True) as empty:
         try:
             kernel = Kernel(folder, os.environ | {"IPYTHONDIR": empty, "PYTHONSTARTUP": ""})
@@ -86,7 +96,7 @@ def _clean_kernel(folder: Path) -> Iterator[Kernel]:
 
 
 def _run_cell(kernel: Kernel, cell: Cell, timeout: float) -> tuple[Finding | None, bool]:
-    """How the cell failed, if it did, and whether the kernel still answers."""
+    """Run a cell. Return how it failed, if it did, and whether the kernel still answers."""
     kernel.wait(_send_privately(kernel, RENUMBER, number=cell.number), PROBE_SECONDS)
     stderr = ""
 
@@ -99,15 +109,16 @@ def _run_cell(kernel: Kernel, cell: Cell, timeout: float) -> tuple[Finding | Non
     request = kernel.send(cell.source)
     # A cell that shows the hang on purpose, or sets its own limit, is left to end by itself.
     patient = cell.may_fail or "timeout" in cell.source.lower()
-    reply = kernel.wait(request, timeout, bool if patient else lost_task)
+    reply = kernel.wait(request, timeout) if patient else kernel.wait(request, timeout, lost_task)
     if reply is not None:
-        passed = reply["status"] == "ok" or cell.may_fail
-        return (None if passed else _error(cell, reply, _failed_line(kernel, cell))), True
+        if reply["status"] == "ok" or cell.may_fail:
+            return None, True
+        return _error(cell, reply, _failed_line(kernel, cell)), True
     if not kernel.is_alive():
         fix = "run this cell by hand: native code crashed, memory ran out, or it ends the process"
         return Finding(cell.number, None, "kernel_died", "the kernel died under spawn", fix), False
 
-    # A kernel that waits on a stock Pool now and then sleeps through the first.
+    # A kernel that waits on a stock Pool now and then sleeps through the first interrupt.
     reply = _interrupt(kernel, request) or _interrupt(kernel, request)
     if match := lost_task():
         message = f"hangs under spawn: a Pool worker could not find `{match[1] or match[2]}`"
@@ -126,10 +137,12 @@ def _interrupt(kernel: Kernel, request: str) -> Content | None:
 
 
 def _error(cell: Cell, reply: Content, line: int | None) -> Finding:
+    """Make a finding of the exception that a cell raised."""
     name, text = reply.get("ename", "error"), str(reply.get("evalue", ""))
     lines = [each.strip() for each in text.splitlines() if each.strip()] or [""]
     fix = "if the cell works under fork, " + LOAD_FIX + "; otherwise mend the error"
-    if advice := re.search(r"(?s)^\s*to fix it\s+(.*)", text, re.MULTILINE):  # mpnb's own.
+    advice = re.search(r"(?s)^\s*to fix it\s+(.*)", text, re.MULTILINE)
+    if advice:  # mpnb's own errors say what to do.
         fix = " ".join(advice[1].split())
     elif name == "StdinNotImplementedError":
         fix = "it asks for typed input: tag the cell `skip-execution`, or check without --run"
@@ -142,6 +155,7 @@ def _error(cell: Cell, reply: Content, line: int | None) -> Finding:
 
 
 def _failed_line(kernel: Kernel, cell: Cell) -> int | None:
+    """Return the line of the cell at which the last exception was raised, if it is known."""
     line = _ask(kernel, FAILED_LINE)
     if line is None or cell.source.lstrip().startswith("%%"):  # A magic counts lines its own way.
         return None
@@ -155,8 +169,8 @@ def _send_privately(kernel: Kernel, code: str, **names: object) -> str:
 
 
 def _ask(kernel: Kernel, expression: str) -> Any:
-    """The value of an expression that gives plain data; None if it fails."""
-    # As a string, so that IPython does not shorten or wrap it.
+    """Evaluate an expression that gives plain data in the kernel. Return None if that fails."""
+    # The value comes back as a string, so that IPython does not shorten or wrap it.
     request = kernel.send("", silent=True, user_expressions={"it": f"ascii({expression})"})
     reply = kernel.wait(request, PROBE_SECONDS) or {}
     text = reply.get("user_expressions", {}).get("it", {}).get("data", {}).get("text/plain")
@@ -165,7 +179,7 @@ def _ask(kernel: Kernel, expression: str) -> Any:
 
 @contextlib.contextmanager
 def _exit_on_terminate() -> Iterator[None]:
-    """A CI job's time limit must not skip the clean-up."""
+    """Turn SIGTERM into `SystemExit`, so that a CI job's time limit skips no clean-up."""
     if threading.current_thread() is not threading.main_thread():
         yield
         return

@@ -8,18 +8,18 @@ from abc import abstractmethod
 from collections import ChainMap
 from collections.abc import Iterator
 
-from mpnb.cli.check.expressions import MAX_STEPS_PER_CELL, Doubt, Expressions
+from mpnb.cli.check.expressions import MAX_STEPS_PER_CELL, Expressions, Guard
 from mpnb.cli.check.findings import Place
 from mpnb.cli.check.values import (
     MACHINE,
     UNKNOWN,
     Arguments,
+    CallResult,
     Class,
     Function,
     Instance,
     Items,
     Library,
-    Made,
     Scope,
     Value,
     literal,
@@ -28,12 +28,14 @@ from mpnb.cli.check.values import (
 )
 
 # What `from module import *` brings that matters to the check.
-STARRED = {
+STAR_IMPORTS = {
     "multiprocessing": ["Pool", "Process", "cpu_count", "get_context", "set_start_method"],
     "concurrent.futures": ["ProcessPoolExecutor"],
     "torch.utils.data": ["DataLoader", "Subset", "random_split"],
 }
 CATCHING_MANAGERS = {"contextlib.suppress", "pytest.raises"}
+
+Handler = tuple[set[str], list[ast.stmt]]  # The names that an `except` catches, and its body.
 
 
 class Exit(enum.Enum):
@@ -45,27 +47,32 @@ class Exit(enum.Enum):
 
 
 class Caught(Exception):
-    """The code would raise here, and the notebook has a handler for it."""
+    """Unwinds the interpreter to the notebook's handler for an exception that would be raised."""
 
     def __init__(self, handler: list[ast.stmt]) -> None:
         self.handler = handler
 
 
 class Statements(Expressions):
+    """The layer of the interpreter that knows control flow, assignment and definitions."""
+
     def __init__(self) -> None:
         super().__init__()
-        self._handlers: list[tuple[set[str], list[ast.stmt]]] = []
+        self._handlers: list[Handler] = []  # Those around this point. The last is tried first.
 
     @abstractmethod
-    def inside(self, manager: Value) -> contextlib.AbstractContextManager[object]:
-        """What a library's context manager changes for the length of its block."""
+    def within_manager(self, manager: Value) -> contextlib.AbstractContextManager[object]:
+        """Apply what a library's context manager changes, for its `with` block."""
 
     def handler_for(self, *exceptions: str) -> list[ast.stmt] | None:
-        """The innermost `except` block around this point that names one of these."""
-        found = (body for names, body in reversed(self._handlers) if names & set(exceptions))
-        return next(found, None)
+        """Return the innermost enclosing `except` block that names one of these."""
+        for names, body in reversed(self._handlers):
+            if not names.isdisjoint(exceptions):
+                return body
+        return None
 
-    def block(self, body: list[ast.stmt], scope: Scope) -> Exit | None:
+    def follow_block(self, body: list[ast.stmt], scope: Scope) -> Exit | None:
+        """Follow statements in order, and return how they end early, if they do."""
         for node in body:
             if ending := self._statement(node, scope):
                 return ending
@@ -75,7 +82,7 @@ class Statements(Expressions):
         match node:
             case ast.Expr():
                 value = self.evaluate(node.value, scope)
-                if isinstance(value, Made) and value.name in ("sys.exit", "exit", "quit"):
+                if isinstance(value, CallResult) and value.name in ("sys.exit", "exit", "quit"):
                     return Exit.RAISE
             case ast.Assign():
                 value = self.evaluate(node.value, scope)
@@ -95,7 +102,7 @@ class Statements(Expressions):
             case ast.Import() | ast.ImportFrom():
                 self._import(node, scope)
             case ast.FunctionDef() | ast.AsyncFunctionDef():
-                self._define(node, self.function(node.name, node, scope), scope)
+                self._define(node, self.make_function(node.name, node, scope), scope)
             case ast.ClassDef():
                 self._define(node, self._class(node, scope), scope)
             case ast.Global():
@@ -103,8 +110,8 @@ class Statements(Expressions):
             case ast.If():
                 condition = self.evaluate(node.test, scope)
                 if (holds := truth(condition)) is not None:
-                    return self.block(node.body if holds else node.orelse, scope)
-                return self._branches([node.body, node.orelse], scope, Doubt.about(condition))
+                    return self.follow_block(node.body if holds else node.orelse, scope)
+                return self._branches([node.body, node.orelse], scope, Guard.of(condition))
             case ast.Match():
                 return self._match(node, scope)
             case ast.For() | ast.AsyncFor() | ast.While():
@@ -117,7 +124,7 @@ class Statements(Expressions):
                 return Exit.RAISE if truth(self.evaluate(node.test, scope)) is False else None
             case ast.Return():
                 value = self.evaluate(node.value, scope)
-                scope.returned.append(MACHINE if self.doubt is Doubt.MACHINE else value)
+                scope.returned.append(MACHINE if self.guard is Guard.MACHINE else value)
                 return Exit.RETURN
             case ast.Raise():
                 return Exit.RAISE
@@ -132,9 +139,13 @@ class Statements(Expressions):
             scope.names[name] = value
 
     def _store(self, holder: dict[str, Value], key: str, value: Value) -> None:
-        """Unlike local names, these are not put back after a branch that may not be taken."""
-        if self.doubt and key in holder and holder[key] != value:
-            value = MACHINE if self.doubt is Doubt.MACHINE else UNKNOWN
+        """Set an attribute, an item or a variable that is declared `global`.
+
+        Unlike local names, these are not put back after a branch that may not be taken. So under a
+        guard, one that had another value is no longer known.
+        """
+        if self.guard and key in holder and holder[key] != value:
+            value = MACHINE if self.guard is Guard.MACHINE else UNKNOWN
         holder[key] = value
 
     def assign(self, target: ast.expr, value: Value, scope: Scope) -> None:
@@ -152,10 +163,11 @@ class Statements(Expressions):
                     self.assign(each, entry, scope)
             case ast.Attribute():
                 owner = self.evaluate(target.value, scope)
-                if isinstance(owner, Instance | Class | Made):
+                if isinstance(owner, Instance | Class | CallResult):
                     self._store(owner.attributes, target.attr, value)
                 elif isinstance(owner, Library):
-                    self.globals[f"{owner.name}.{target.attr}"] = value  # No name can clash.
+                    # The dot keeps this key apart from every variable.
+                    self.globals[f"{owner.name}.{target.attr}"] = value
             case ast.Subscript():
                 owner = self.evaluate(target.value, scope)
                 key = literal(self.evaluate(target.slice, scope))
@@ -169,19 +181,23 @@ class Statements(Expressions):
         place = scope.place(node)
         for alias in node.names:
             if isinstance(node, ast.Import):
-                module, top = self.imported(alias.name, place), alias.name.partition(".")[0]
+                module = self.imported(alias.name, place)
+                top = alias.name.partition(".")[0]
                 self._bind(alias.asname or top, module if alias.asname else Library(top), scope)
                 continue
             source = "." * node.level + (node.module or "")
             module = self.imported(source, place)
-            for name in STARRED.get(source, []) if alias.name == "*" else [alias.name]:
+            names = STAR_IMPORTS.get(source, []) if alias.name == "*" else [alias.name]
+            for name in names:
                 self._bind(alias.asname or name, self.imported_from(module, name, place), scope)
 
     @abstractmethod
-    def imported(self, module: str, place: Place) -> Value: ...
+    def imported(self, module: str, place: Place) -> Value:
+        """Return the value of a module that the notebook imports."""
 
     @abstractmethod
-    def imported_from(self, module: Value, name: str, place: Place) -> Value: ...
+    def imported_from(self, module: Value, name: str, place: Place) -> Value:
+        """Return the value that `from module import name` binds."""
 
     def _define(
         self,
@@ -189,6 +205,10 @@ class Statements(Expressions):
         value: Value,
         scope: Scope,
     ) -> None:
+        """Apply the decorators of a function or class, and bind its name.
+
+        The notebook's own decorators are followed. A library's is only noted by its name.
+        """
         for expression in reversed(node.decorator_list):
             decorator = self.evaluate(expression, scope)
             if isinstance(decorator, Function | Class | Instance):
@@ -196,7 +216,7 @@ class Statements(Expressions):
                 if isinstance(value, Function):  # The user knows the wrapper by this name.
                     value = dataclasses.replace(value, name=node.name, place=scope.place(node))
             elif isinstance(value, Function):
-                name = decorator.name if isinstance(decorator, Library | Made) else "?"
+                name = decorator.name if isinstance(decorator, Library | CallResult) else "?"
                 if name == "?.setter":
                     return  # The name goes on standing for the getter.
                 value.decorators.add(name)
@@ -205,7 +225,7 @@ class Statements(Expressions):
     def _class(self, node: ast.ClassDef, outer: Scope) -> Class:
         cls = Class(node.name, outer.place(node), [self.evaluate(b, outer) for b in node.bases])
         scope = Scope(outer.cell, cls.attributes, outer)
-        self.block(node.body, scope)
+        self.follow_block(node.body, scope)
         for member in cls.attributes.values():
             if isinstance(member, Function) and member.scope is scope:
                 member.owner, member.scope = cls, outer  # Methods do not see the class's names.
@@ -214,25 +234,27 @@ class Statements(Expressions):
         cls.fields = inherited + [each.id for each in annotated if isinstance(each, ast.Name)]
         return cls
 
-    def _branches(self, blocks: list[list[ast.stmt]], scope: Scope, doubt: Doubt) -> Exit | None:
+    def _branches(self, blocks: list[list[ast.stmt]], scope: Scope, guard: Guard) -> Exit | None:
         """Follow each of several blocks of which one runs, and merge the names that they bind."""
         names, outcomes, endings = scope.names, [], []
         for body in blocks:
-            with self.doubting(doubt), names.recording() as replaced:
-                endings.append(self.block(body, scope))
+            with self.guarded_by(guard), names.recording() as replaced:
+                endings.append(self.follow_block(body, scope))
             bound = names.undo(replaced)
             if endings[-1] in (None, Exit.LOOP):
                 outcomes.append(ChainMap(bound, names))
-        for name in dict.fromkeys(name for outcome in outcomes for name in outcome.maps[0]):
+        rebound = [name for outcome in outcomes for name in outcome.maps[0]]
+        for name in dict.fromkeys(rebound):
             first, *others = (outcome[name] for outcome in outcomes if name in outcome)
             if all(other is first or other == first for other in others):
                 scope.names[name] = first
             else:
-                scope.names[name] = MACHINE if doubt is Doubt.MACHINE else one_of([first, *others])
+                scope.names[name] = MACHINE if guard is Guard.MACHINE else one_of([first, *others])
         if all(endings):
             return endings[0]
         if Exit.RETURN in endings or Exit.LOOP in endings:
-            self.doubt = max(self.doubt, doubt)  # Until the function or the loop ends.
+            # The rest of the function or the loop runs only if that branch was not taken.
+            self.guard = max(self.guard, guard)
         return None
 
     def _match(self, node: ast.Match, scope: Scope) -> Exit | None:
@@ -241,72 +263,82 @@ class Statements(Expressions):
             if isinstance(pattern, ast.MatchAs | ast.MatchStar) and pattern.name:
                 self._bind(pattern.name, UNKNOWN, scope)
         # Patterns are not worked out, and a known subject may well be the platform's name.
-        doubt = Doubt.about(subject) if literal(subject) is UNKNOWN else Doubt.MACHINE
-        return self._branches([*(case.body for case in node.cases), []], scope, doubt)
+        guard = Guard.of(subject) if literal(subject) is UNKNOWN else Guard.MACHINE
+        return self._branches([*(case.body for case in node.cases), []], scope, guard)
 
     def _loop(self, node: ast.For | ast.AsyncFor | ast.While, scope: Scope) -> Exit | None:
+        """Follow a `while` loop once, and a `for` loop for its first and last two items."""
         if isinstance(node, ast.While):
             rounds = [] if truth(self.evaluate(node.test, scope)) is False else [UNKNOWN]
         else:
             items = self.elements(self.evaluate(node.iter, scope))
-            rounds = list(items.entries.values()) or ([] if items.exact else [UNKNOWN])
-            rounds[2:-2] = []
+            rounds = list(items.entries.values())
+            if not rounds and not items.exact:
+                rounds = [UNKNOWN]
+            del rounds[2:-2]
         for value in rounds:
             if not isinstance(node, ast.While):
                 self.assign(node.target, value, scope)
-            with self.doubting(Doubt.NONE):
-                ending = self.block(node.body, scope)
+            with self.guarded_by(Guard.NONE):
+                ending = self.follow_block(node.body, scope)
             if ending in (Exit.RETURN, Exit.RAISE):
                 return ending
             if self.steps > MAX_STEPS_PER_CELL:
                 break
-        return self._branches([node.orelse, []], scope, Doubt.DATA) if node.orelse else None
+        return self._branches([node.orelse, []], scope, Guard.DATA) if node.orelse else None
 
     def _with(self, node: ast.With | ast.AsyncWith, scope: Scope) -> Exit | None:
-        place, suppressed = scope.place(node), list[ast.stmt]()
+        place = scope.place(node)
+        suppressed: list[ast.stmt] = []  # An empty handler, which is recognised by its identity.
         try:
             with contextlib.ExitStack() as stack:
                 for item in node.items:
                     value = self.evaluate(item.context_expr, scope)
-                    stack.enter_context(self.inside(value))
+                    stack.enter_context(self.within_manager(value))
                     if isinstance(value, Instance):
                         enter = self.attribute(value, "__enter__", place)
                         value = self.call(enter, Arguments(), place)
-                    elif isinstance(value, Made) and value.name == "generator":
+                    elif isinstance(value, CallResult) and value.name == "generator":
                         value = self.element(value)
-                    elif isinstance(value, Made) and value.name in CATCHING_MANAGERS:
+                    elif isinstance(value, CallResult) and value.name in CATCHING_MANAGERS:
                         names = _exception_names(Items.of(value.arguments.positional))
                         stack.enter_context(self._handling([(names, suppressed)]))
                     if item.optional_vars:
                         self.assign(item.optional_vars, value, scope)
-                return self.block(node.body, scope)
+                return self.follow_block(node.body, scope)
         except Caught as caught:
             if caught.handler is not suppressed:
                 raise
             return None
 
     def _try(self, node: ast.Try | ast.TryStar, scope: Scope) -> Exit | None:
+        """Follow a `try` statement.
+
+        A handler is followed if the body is known to raise what it catches. If the body imports
+        something or ends in a `raise`, each handler is followed as a branch that the machine may
+        take.
+        """
         handlers = [
             (_exception_names(self.evaluate(each.type, scope)), each.body) for each in node.handlers
         ]
         try:
             with self._handling(handlers):
-                ending = self.block(node.body, scope)
+                ending = self.follow_block(node.body, scope)
         except Caught as caught:
             if not any(caught.handler is body for _, body in handlers):
                 raise
-            ending = self.block(caught.handler, scope)
+            ending = self.follow_block(caught.handler, scope)
         else:
-            ending = ending or self.block(node.orelse, scope)
+            ending = ending or self.follow_block(node.orelse, scope)
             # Whether an import works is a fact about the machine, as in `import google.colab`.
             imports = any(isinstance(each, ast.Import | ast.ImportFrom) for each in node.body)
             if handlers and (imports or ending is Exit.RAISE):
-                self._branches([[], *(body for _, body in handlers)], scope, Doubt.MACHINE)
+                self._branches([[], *(body for _, body in handlers)], scope, Guard.MACHINE)
                 ending = None if ending is Exit.RAISE else ending
-        return self.block(node.finalbody, scope) or ending
+        return self.follow_block(node.finalbody, scope) or ending
 
     @contextlib.contextmanager
-    def _handling(self, handlers: list[tuple[set[str], list[ast.stmt]]]) -> Iterator[None]:
+    def _handling(self, handlers: list[Handler]) -> Iterator[None]:
         outer = self._handlers
         self._handlers = outer + handlers[::-1]
         try:
@@ -316,6 +348,7 @@ class Statements(Expressions):
 
 
 def _exception_names(value: Value) -> set[str]:
+    """Return the names that an `except` clause catches. A bare one catches all."""
     if isinstance(value, Items):
         return {name for entry in value.entries.values() for name in _exception_names(entry)}
     if isinstance(value, Library):

@@ -1,9 +1,9 @@
-"""What built-ins and common library calls do with the values that pass through them."""
+"""Models what built-ins and common library calls do with the values that pass through them."""
 
 import builtins
 import re
 
-from mpnb.cli.check.expressions import Doubt, fold, keywords_in
+from mpnb.cli.check.expressions import Guard, fold, keywords_in
 from mpnb.cli.check.findings import Place
 from mpnb.cli.check.statements import Statements
 from mpnb.cli.check.values import (
@@ -12,13 +12,13 @@ from mpnb.cli.check.values import (
     UNKNOWN,
     Arguments,
     Bound,
+    CallResult,
     Class,
     Constant,
     Function,
     Instance,
     Items,
     Library,
-    Made,
     Value,
     literal,
     one_of,
@@ -31,7 +31,7 @@ ONLY_LOOKING = re.compile(
     r"print|repr|type|id|isinstance|callable|help|dir|vars|display|torch\.save"
     r"|(inspect|functools|mpnb|IPython|pickle|copy)\..*"
 )
-# What these make keeps its arguments, so they are pickled with it.
+# The objects that these make keep their arguments, which are therefore pickled with them.
 HOLDERS = (
     *("torch.utils.data.", "torchvision.", "torch.nn.Sequential", "collections.defaultdict"),
     *("sklearn.pipeline.", "sklearn.preprocessing.FunctionTransformer"),
@@ -39,19 +39,21 @@ HOLDERS = (
 NAMESPACES = {"types.SimpleNamespace", "argparse.Namespace"}
 
 
-class Everyday(Statements):
+class LibraryCalls(Statements):
+    """The layer of the interpreter that keeps track of values across library calls."""
+
     def call_library(self, function: Library, arguments: Arguments, place: Place) -> Value:
         name, owner, method = function.name, function.owner, function.name.rpartition(".")[2]
         if isinstance(owner, Items):
             return self._collection_method(owner, method, arguments)
         if isinstance(owner, Constant) and method in STRING_METHODS:
             return fold(getattr(str, method), [owner, *arguments.positional])
-        if isinstance(owner, Instance | Made) and method in SELF_RETURNING_METHODS:
+        if isinstance(owner, Instance | CallResult) and method in SELF_RETURNING_METHODS:
             return owner
-        if (result := self._passed_through(name, arguments, place)) is not None:
+        if (result := self._modelled_result(name, arguments, place)) is not None:
             return result
 
-        made = Made(name, place, arguments, owner, made_by=self.made_by)
+        made = self.result_of(function, arguments, place)
         if name in NAMESPACES:
             made.attributes |= arguments.keywords
         elif name.startswith(HOLDERS) and owner is None:
@@ -64,17 +66,22 @@ class Everyday(Statements):
         # Chains such as `a.b().c().d()` would make the name grow without telling any more.
         return UNKNOWN if name.startswith("?") or len(name) > 100 else made
 
+    def result_of(self, function: Library, arguments: Arguments, place: Place) -> CallResult:
+        return CallResult(function.name, place, arguments, function.owner, made_by=self.made_by)
+
     def _used_by_library(self, value: Value, place: Place) -> None:
-        self.iterated(value)
-        with self.doubting(Doubt.DATA):
+        """Assume that a library iterates over its argument, and may call it."""
+        self.on_iteration(value)
+        with self.guarded_by(Guard.DATA):
             if isinstance(value, Function | Bound):
                 self.call(value, Arguments(complete=False), place)
             elif isinstance(value, Instance) and value.of.find("train_dataloader"):  # Lightning.
                 for hook in filter(value.of.find, ("setup", "train_dataloader")):
                     method = self.attribute(value, hook, place)
-                    self.iterated(self.call(method, Arguments(complete=False), place))
+                    self.on_iteration(self.call(method, Arguments(complete=False), place))
 
-    def _passed_through(self, name: str, arguments: Arguments, place: Place) -> Value | None:
+    def _modelled_result(self, name: str, arguments: Arguments, place: Place) -> Value | None:
+        """Return the result of a function that is modelled here, or None."""
         first, given = arguments.get(0), arguments.positional
         match name:
             case "min" | "max" | "int" | "bool" | "str" | "abs" | "round" | "len":
@@ -82,7 +89,8 @@ class Everyday(Statements):
             case "range":
                 span = literal(fold(lambda *bounds: range(*bounds), given))
                 if isinstance(span, range):  # Its ends stand for all of it.
-                    return Items.of(map(Constant, {*span[:1], *span[-1:]}), exact=not span[2:])
+                    ends = {*span[:1], *span[-1:]}
+                    return Items.of(map(Constant, ends), exact=not span[2:])
                 return UNKNOWN
             case "list" | "tuple" | "set" | "sorted" | "reversed" | "iter":
                 items = self.elements(first) if given else Items({})
@@ -115,10 +123,11 @@ class Everyday(Statements):
         return None
 
     def _collection_method(self, items: Items, method: str, arguments: Arguments) -> Value:
+        """Follow a call of a method of a list, a set or a dict."""
         first, entries = arguments.get(0), items.entries
         match method:
             case "append" | "add" | "insert":
-                items.add(arguments.get(int(method == "insert")))
+                items.add(arguments.get(1 if method == "insert" else 0))
             case "extend":
                 items.add(self.element(first))
             case "values":

@@ -1,10 +1,10 @@
-"""Knows which calls start workers, what they send, and what decides the start method."""
+"""Recognises the calls that start workers, what they send, and what decides the start method."""
 
 import contextlib
 import re
 from collections.abc import Iterator
 
-from mpnb.cli.check.crossing import Crossing, Handover
+from mpnb.cli.check.crossing import Crossing, Submission
 from mpnb.cli.check.expressions import keywords_in
 from mpnb.cli.check.findings import LOAD_FIX, Place
 from mpnb.cli.check.platforms import MACOS, WINDOWS, Platform
@@ -13,11 +13,11 @@ from mpnb.cli.check.values import (
     UNKNOWN,
     Arguments,
     Bound,
+    CallResult,
     Constant,
     Instance,
     Items,
     Library,
-    Made,
     Value,
     at_least,
     literal,
@@ -35,20 +35,26 @@ LAUNCH_FIX = "start the ranks with `mpnb.launch(function, nprocs=...)`"
 DATASET_HOOKS = "__iter__", "__getitems__", "__getitem__"
 
 
-class Handovers(Crossing):
+class WorkerCalls(Crossing):
+    """The last layer of the interpreter, and the class that `analysis` uses.
+
+    Each rule of `call_library` returns the call's result, or None to leave the call to the next.
+    """
+
     def __init__(self, platform: Platform) -> None:
         super().__init__(platform)
-        self.loaded = False
+        self.loaded = False  # Whether the notebook has loaded mpnb by now.
         self.single_process = False
         # The multiprocess package keeps fork as its default wherever there is one.
         self._methods = {
             "multiprocessing": platform.start_methods[0],
             "multiprocess": "spawn" if platform is WINDOWS else "fork",
         }
-        self._pools: dict[Value, Handover] = {}
-        self._environments: set[object] = set()
+        self._pools: dict[Value, Submission] = {}  # How each `Pool` started its workers.
+        self._environments: set[object] = set()  # The gymnasium ids that only the kernel registers.
 
     def line_magic(self, name: str, words: list[str], place: Place) -> None:
+        """Follow a magic that loads or unloads mpnb, or changes how workers start."""
         if name in ("load_ext", "reload_ext", "unload_ext") and words[:1] == ["mpnb"]:
             self.loaded = name != "unload_ext"
         elif name == "run" and any(re.search(r"\.ipy(nb)?\b", word) for word in words):
@@ -66,24 +72,28 @@ class Handovers(Crossing):
             self.report(place, "needs_mpnb", f"`{magic}` is used before mpnb is loaded", LOAD_FIX)
 
     @contextlib.contextmanager
-    def inside(self, manager: Value) -> Iterator[None]:
+    def within_manager(self, manager: Value) -> Iterator[None]:
+        """Put the switch back at the end of `with mpnb.single_process():`."""
         try:
             yield
         finally:
-            if isinstance(manager, Made) and manager.name == "mpnb.single_process":
+            if isinstance(manager, CallResult) and manager.name == "mpnb.single_process":
                 self.single_process = bool(truth(manager.attributes["before"]))
 
-    def hand_over(self, handover: Handover) -> None:
+    def follow_submission(self, submission: Submission) -> None:
         if self.single_process:
-            handover.method = "fork"  # Nothing has to cross.
-        super().hand_over(handover)
+            submission.method = "fork"  # Nothing has to cross.
+        super().follow_submission(submission)
 
-    def _handover(self, through: str, place: Place, context: Value = NONE) -> Handover:
-        return Handover(through, place, self._method(context), self.loaded)
+    def _new_submission(self, api_name: str, place: Place, context: Value = NONE) -> Submission:
+        return Submission(api_name, place, self._method(context), self.loaded)
 
     def _method(self, context: Value, package: str = "multiprocessing") -> str:
-        """One that is not known counts as fork, under which nothing is reported."""
-        if isinstance(context, Made) and context.name.endswith(".get_context"):
+        """Return the start method that a context, a method's name or None stands for.
+
+        One that is not known counts as fork, under which nothing is reported.
+        """
+        if isinstance(context, CallResult) and context.name.endswith(".get_context"):
             context = context.arguments.get(0, "method")
         if context == NONE or isinstance(context, Library):
             return self._methods[package]
@@ -100,10 +110,8 @@ class Handovers(Crossing):
                 return result
         return super().call_library(function, arguments, place)
 
-    def _made(self, function: Library, arguments: Arguments, place: Place) -> Made:
-        return Made(function.name, place, arguments, function.owner, made_by=self.made_by)
-
     def _settings(self, function: Library, arguments: Arguments, place: Place) -> Value | None:
+        """Follow a call that concerns the start method, mpnb itself or reducers."""
         name, first = function.name, arguments.get(0, "method")
         package, _, short = name.partition(".")
         for keyword in (
@@ -125,7 +133,8 @@ class Handovers(Crossing):
             elif short == "get_all_start_methods":
                 return Items.of(map(Constant, self.platform.start_methods))
         elif name == "get_ipython.run_line_magic":
-            words = " ".join(str(literal(each)) for each in arguments.positional).split() or [""]
+            line = " ".join(str(literal(each)) for each in arguments.positional)
+            words = line.split() or [""]
             self.line_magic(words[0].lstrip("%"), words[1:], place)
             return UNKNOWN
         elif name.endswith(("extension_manager.load_extension", "mpnb.load_ipython_extension")):
@@ -133,7 +142,7 @@ class Handovers(Crossing):
         elif name == "mpnb.enable":
             self.loaded = True
         elif name == "mpnb.single_process":
-            switch = self._made(function, arguments, place)
+            switch = self.result_of(function, arguments, place)
             switch.attributes["before"] = Constant(self.single_process)
             self.single_process = arguments.get(0, "on") != Constant(False)
             return switch
@@ -142,40 +151,44 @@ class Handovers(Crossing):
         return None
 
     def _standard_library(self, function: Library, given: Arguments, place: Place) -> Value | None:
+        """Follow a call that makes or uses a pool, an executor or a process."""
         name, owner = function.name, function.owner
         if name == EXECUTOR or re.fullmatch(rf"{PACKAGE}\.(Pool|Process)", name):
-            made = self._made(function, given, place)
+            made = self.result_of(function, given, place)
             if name.endswith("Pool"):  # Unlike the others, it starts its workers at once.
-                self._pools[made] = self._start_of(made, "`Pool`", place)
+                self._pools[made] = self._submission_for(made, "`Pool`", place)
                 self._submit(made, "`Pool`", [], place)
             return made
-        if isinstance(owner, Made) and (match := POOL_CALL.fullmatch(name)):
+        if isinstance(owner, CallResult) and (match := POOL_CALL.fullmatch(name)):
             kind = "Pool" if owner in self._pools else "ProcessPoolExecutor"
             task = self._task(match[1], given, is_pool=kind == "Pool")
             self._submit(owner, f"`{kind}.{name.rpartition('.')[2]}`", [task], place)
             return UNKNOWN
         if name.endswith(".run_in_executor"):
-            if isinstance(executor := given.get(0), Made) and executor.name == EXECUTOR:
+            executor = given.get(0)
+            if isinstance(executor, CallResult) and executor.name == EXECUTOR:
                 task = given.get(1), Arguments(given.positional[2:], {}, given.complete)
                 self._submit(executor, "`ProcessPoolExecutor`", [task], place)
                 return UNKNOWN
         elif re.fullmatch(rf"{PACKAGE}\.(Process|managers\.\w+Manager)\.start", name):
-            if isinstance(owner, Made | Instance):
+            if isinstance(owner, CallResult | Instance):
                 self._start_process(name, owner, place)
             return NONE
         return None
 
-    def _start_of(self, made: Made, through: str, place: Place) -> Handover:
+    def _submission_for(self, made: CallResult, api_name: str, place: Place) -> Submission:
+        """Return an empty submission for a pool, an executor or a process."""
         if made.name == EXECUTOR:
-            handover = self._handover(through, place, made.arguments.get(1, "mp_context"))
-            handover.failure = "BrokenProcessPool", "BrokenExecutor", "PicklingError"
-            return handover
+            submission = self._new_submission(api_name, place, made.arguments.get(1, "mp_context"))
+            submission.failure = "BrokenProcessPool", "BrokenExecutor", "PicklingError"
+            return submission
         package = made.name.partition(".")[0]
         method = self._method(made.owner or NONE, package)
         pickler = "dill" if package == "multiprocess" else "pickle"
-        return Handover(through, place, method, self.loaded, pickler=pickler)
+        return Submission(api_name, place, method, self.loaded, pickler=pickler)
 
     def _task(self, style: str, given: Arguments, is_pool: bool) -> tuple[Value, Arguments]:
+        """Return the call that a worker makes for `submit`, `apply` or a kind of `map`."""
         function = given.get(0, "func" if is_pool else "fn")
         if style == "submit":
             return function, Arguments(given.positional[1:], given.keywords, given.complete)
@@ -188,6 +201,7 @@ class Handovers(Crossing):
         return function, Arguments(items, complete=given.complete)
 
     def _spread(self, positional: Value, keywords: Value = NONE) -> Arguments:
+        """Return the arguments of `function(*positional, **keywords)`."""
         items = Items({}) if positional == NONE else positional
         if not isinstance(items, Items) or not items.exact:
             return Arguments([], keywords_in(keywords), complete=False)
@@ -195,74 +209,86 @@ class Handovers(Crossing):
         return Arguments(list(items.entries.values()), keywords_in(keywords), known)
 
     def _submit(
-        self, pool: Made, through: str, tasks: list[tuple[Value, Arguments]], place: Place
+        self, pool: CallResult, api_name: str, tasks: list[tuple[Value, Arguments]], place: Place
     ) -> None:
-        handover = self._start_of(pool, through, place)
+        """Follow the initializer and the tasks into a pool's or an executor's worker.
+
+        A `Pool` keeps the start method that it was made with, and has mpnb only if it was loaded
+        then.
+        """
+        submission = self._submission_for(pool, api_name, place)
         if started := self._pools.get(pool):
-            handover.method, handover.with_mpnb = started.method, started.with_mpnb
-            handover.failure = "TimeoutError", "PicklingError"
-        index = 1 if started else 2
+            submission.method, submission.with_mpnb = started.method, started.with_mpnb
+            submission.failure = "TimeoutError", "PicklingError"
+        index = 1 if started else 2  # Where `Pool` and `ProcessPoolExecutor` take `initializer`.
         initializer = pool.arguments.get(index, "initializer")
         if initializer != NONE:
-            handover.calls.append(
-                (initializer, self._spread(pool.arguments.get(index + 1, "initargs")))
-            )
-        handover.calls += tasks
-        handover.task_parts = [part for task, given in tasks for part in (task, *given.values())]
-        self.hand_over(handover)
+            initargs = self._spread(pool.arguments.get(index + 1, "initargs"))
+            submission.calls.append((initializer, initargs))
+        submission.calls += tasks
+        submission.task_parts = [part for task, given in tasks for part in (task, *given.values())]
+        self.follow_submission(submission)
 
-    def _start_process(self, name: str, process: Made | Instance, place: Place) -> None:
+    def _start_process(self, name: str, process: CallResult | Instance, place: Place) -> None:
+        """Follow `start()`: into a subclass's `run`, or else into the target."""
         if isinstance(process, Instance):
-            base = Made(name.removesuffix(".start"), place)
-            handover = self._start_of(base, "`Process`", process.place)
-            handover.calls.append((self.attribute(process, "run", place), Arguments()))
-            handover.also_sent.append(process)
+            base = CallResult(name.removesuffix(".start"), place)
+            submission = self._submission_for(base, "`Process`", process.place)
+            submission.calls.append((self.attribute(process, "run", place), Arguments()))
+            submission.also_sent.append(process)
         else:
             given = process.arguments
-            handover = self._start_of(process, "`Process`", process.place)
+            submission = self._submission_for(process, "`Process`", process.place)
             arguments = self._spread(given.get(3, "args"), given.get(4, "kwargs"))
-            handover.calls.append((given.get(1, "target"), arguments))
-        self.hand_over(handover)
+            submission.calls.append((given.get(1, "target"), arguments))
+        self.follow_submission(submission)
 
-    def iterated(self, value: Value) -> None:
+    def on_iteration(self, value: Value) -> None:
+        """Follow a `DataLoader` into its workers, if it has any."""
         for loader in options(value):
-            if isinstance(loader, Made) and loader.name == LOADER:
+            if isinstance(loader, CallResult) and loader.name == LOADER:
                 get = loader.arguments.get
                 context = get(12, "multiprocessing_context")
-                handover = self._handover("`DataLoader`", loader.place, context)
+                submission = self._new_submission("`DataLoader`", loader.place, context)
                 if at_least(get(5, "num_workers"), 1):
                     hooks = [get(11, "worker_init_fn"), get(6, "collate_fn")]
-                    self._load(handover, get(0, "dataset"), hooks)
+                    self._follow_loader(submission, get(0, "dataset"), hooks)
 
-    def _load(self, handover: Handover, dataset: Value, hooks: list[Value]) -> None:
-        handover.failure = "RuntimeError", "PicklingError"
-        handover.also_sent.append(dataset)
+    def _follow_loader(self, submission: Submission, dataset: Value, hooks: list[Value]) -> None:
+        """Send a dataset to a loader's worker, and follow it and the hooks there."""
+        submission.failure = "RuntimeError", "PicklingError"
+        submission.also_sent.append(dataset)
         for _, part in pickled_with(dataset):  # It may be inside a Subset, say.
             if isinstance(part, Instance):
                 names = filter(part.of.find, DATASET_HOOKS)
-                hooks = [*hooks, *(self.attribute(part, name, handover.place) for name in names)]
-        handover.calls += [(hook, Arguments([UNKNOWN])) for hook in hooks if hook != NONE]
-        self.hand_over(handover)
+                hooks = [*hooks, *(self.attribute(part, name, submission.place) for name in names)]
+        submission.calls += [(hook, Arguments([UNKNOWN])) for hook in hooks if hook != NONE]
+        self.follow_submission(submission)
 
     def _other_libraries(self, function: Library, given: Arguments, place: Place) -> Value | None:
+        """Follow a call by which another library, or `launch`, uses workers."""
         name, first, keyword = function.name, given.get(0), given.keywords.get
-        settings = function.owner.arguments if isinstance(function.owner, Made) else Arguments()
-        handover = self._handover(f"`{name.rpartition('.')[2]}`", place)
+        settings = (
+            function.owner.arguments if isinstance(function.owner, CallResult) else Arguments()
+        )
+        submission = self._new_submission(f"`{name.rpartition('.')[2]}`", place)
         match name:
             case "multiprocessing.spawn" | "multiprocessing.start_processes":  # Both are torch's.
                 method = given.get(5, "start_method")
-                handover.method = "spawn" if method == NONE else self._method(method)
-                handover.failure = ("ProcessExitedException",)
+                submission.method = "spawn" if method == NONE else self._method(method)
+                submission.failure = ("ProcessExitedException",)
                 arguments = self._spread(given.get(1, "args"))
-                arguments.positional.insert(0, UNKNOWN)
-                handover.calls.append((given.get(0, "fn"), arguments))
+                arguments.positional.insert(0, UNKNOWN)  # The process's index comes first.
+                submission.calls.append((given.get(0, "fn"), arguments))
             case "mpnb.launch":
-                handover.with_mpnb = True
-                handover.calls.append((first, Arguments(given.positional[1:], {}, given.complete)))
+                submission.with_mpnb = True
+                submission.calls.append(
+                    (first, Arguments(given.positional[1:], {}, given.complete))
+                )
             case "tqdm.contrib.concurrent.process_map":
-                handover.calls.append(self._task("map", given, is_pool=False))
+                submission.calls.append(self._task("map", given, is_pool=False))
             case "joblib.delayed":
-                return self._made(function, given, place)
+                return self.result_of(function, given, place)
             case "joblib.delayed()":
                 return Bound(settings.get(0), given)
             case "joblib.Parallel()":
@@ -272,34 +298,34 @@ class Handovers(Crossing):
                 if not (is_pool and (at_least(jobs, 2) or jobs == Constant(-1))):
                     self.call(task, Arguments(), place)
                     return UNKNOWN
-                handover.through = "joblib's multiprocessing backend"
-                handover.calls.append((task, Arguments()))
+                submission.api_name = "joblib's multiprocessing backend"
+                submission.calls.append((task, Arguments()))
             case _ if name.endswith((".map", ".filter")) and at_least(keyword("num_proc", NONE), 2):
-                handover.method, handover.pickler = self._methods["multiprocess"], "dill"
-                handover.calls.append((given.get(0, "function"), Arguments(complete=False)))
+                submission.method, submission.pickler = self._methods["multiprocess"], "dill"
+                submission.calls.append((given.get(0, "function"), Arguments(complete=False)))
             case "transformers.Trainer.train" | "transformers.Seq2SeqTrainer.train":
                 training = settings.get(1, "args")
-                chosen = training.arguments if isinstance(training, Made) else Arguments()
+                chosen = training.arguments if isinstance(training, CallResult) else Arguments()
                 if at_least(chosen.get(None, "dataloader_num_workers"), 1):
                     context = chosen.get(None, "dataloader_multiprocessing_context")
                     if context == NONE and self.platform is MACOS:
                         context = Constant("fork")  # It asks for fork on MPS.
-                    handover = self._handover("`Trainer`", place, context)
+                    submission = self._new_submission("`Trainer`", place, context)
                     collator = settings.get(2, "data_collator")
-                    self._load(handover, settings.get(3, "train_dataset"), [collator])
+                    self._follow_loader(submission, settings.get(3, "train_dataset"), [collator])
                 return UNKNOWN
             case "gymnasium.vector.AsyncVectorEnv":
-                handover.pickler = "cloudpickle"
-                handover.method = self._method(keyword("context", NONE))
-                handover.calls.append((self.element(given.get(0, "env_fns")), Arguments()))
+                submission.pickler = "cloudpickle"
+                submission.method = self._method(keyword("context", NONE))
+                submission.calls.append((self.element(given.get(0, "env_fns")), Arguments()))
             case _:
                 self._side_effects(name, given, place)
                 return None
-        self.hand_over(handover)
+        self.follow_submission(submission)
         return UNKNOWN
 
     def _side_effects(self, name: str, given: Arguments, place: Place) -> None:
-        """Calls that matter to workers without giving them any work."""
+        """Follow a call that matters to workers without giving them any work."""
         match name:
             case "accelerate.notebook_launcher" if at_least(given.get(2, "num_processes"), 2):
                 self.require_start_method("fork", "`notebook_launcher`", place, LAUNCH_FIX)
@@ -312,9 +338,9 @@ class Handovers(Crossing):
                 self._environments.discard(literal(given.get(0, "id")))
             case "gymnasium.register":
                 self._environments.add(literal(given.get(0, "id")))
-            case "gymnasium.make" if self.handover and self.handover.method != "fork":
+            case "gymnasium.make" if self.submission and self.submission.method != "fork":
                 label = literal(given.get(0, "id"))
                 if isinstance(label, str) and label in self._environments:
                     self.needs_mpnb(
-                        self.handover, f"the environment {label!r}, which a cell registers"
+                        self.submission, f"the environment {label!r}, which a cell registers"
                     )
