@@ -1,4 +1,4 @@
-"""A notebook's cells as one script."""
+"""Joins a notebook's cells into one script, and finds what would not work in one file."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from mpnb.cli.export.translation import translate
 from mpnb.cli.reading import Cell
 from mpnb.namespace import syntax
 
-_SHELLS_NAMES = re.compile(r"get_ipython|In|Out|_{1,3}|_i{1,3}|_i?\d+|_[iod]h|_exit_code")
+_IPYTHON_NAMES = re.compile(r"get_ipython|In|Out|_{1,3}|_i{1,3}|_i?\d+|_[iod]h|_exit_code")
 _HEADING = """\
 # Written by `mpnb export`. Run it with python; it needs no main guard.
 #
@@ -24,9 +24,9 @@ _HEADING = """\
 @dataclass
 class Script:
     text: str = ""
-    errors: list[str] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)
-    imported: set[str] = field(default_factory=set)
+    errors: list[str] = field(default_factory=list)  # If there are any, nothing is written.
+    notes: list[str] = field(default_factory=list)  # About the magics that became comments.
+    imported: set[str] = field(default_factory=set)  # Packages that the file's name must not hide.
 
 
 def _comment(text: str) -> str:
@@ -34,8 +34,8 @@ def _comment(text: str) -> str:
     return "\n".join(f"# {line}".rstrip() for line in lines)
 
 
-def _bound(tree: ast.AST) -> Iterator[str]:
-    """In any scope."""
+def _names_bound(tree: ast.AST) -> Iterator[str]:
+    """Yield the names that the code binds, in any scope."""
     for node in ast.walk(tree):
         if isinstance(node, ast.arg):
             yield node.arg
@@ -43,11 +43,19 @@ def _bound(tree: ast.AST) -> Iterator[str]:
             yield from syntax.names_bound(node)
 
 
+def _tests_for_ipython(test: ast.expr) -> bool:
+    """Whether a condition mentions `get_ipython` without reading it, as in a string."""
+    is_mentioned = "get_ipython" in ast.unparse(test)
+    return is_mentioned and "get_ipython" not in syntax.names_read_at_once(test)
+
+
 def _unguarded(node: ast.AST) -> Iterator[ast.AST]:
-    """Code that asks whether it is in a notebook does so in a `try`, or under an `if`."""
+    """Walk the tree, but skip the code that may be asking whether it is in a notebook.
+
+    Such code is in the body of a `try` that has handlers, or under an `if` that tests for IPython.
+    """
     yield node
-    is_guard = isinstance(node, ast.If) and "get_ipython" in ast.unparse(node.test)
-    if is_guard and "get_ipython" not in syntax.names_read_at_once(node.test):  # type: ignore[attr-defined]
+    if isinstance(node, ast.If) and _tests_for_ipython(node.test):
         return
     guarded = node.body if isinstance(node, ast.Try) and node.handlers else []
     for child in ast.iter_child_nodes(node):
@@ -55,11 +63,11 @@ def _unguarded(node: ast.AST) -> Iterator[ast.AST]:
             yield from _unguarded(child)
 
 
-def _read(nodes: Iterator[ast.AST]) -> set[str]:
+def _names_read(nodes: Iterator[ast.AST]) -> set[str]:
     return {n.id for n in nodes if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Load)}
 
 
-def _imported(tree: ast.AST) -> Iterator[str]:
+def _packages_imported(tree: ast.AST) -> Iterator[str]:
     for node in ast.walk(tree):
         if isinstance(node, ast.Import):
             yield from (alias.name.partition(".")[0] for alias in node.names)
@@ -68,12 +76,16 @@ def _imported(tree: ast.AST) -> Iterator[str]:
 
 
 def _names_a_module(tree: ast.AST) -> bool:
+    """Whether the code has a string that looks like the name of a `.py` file."""
     texts = (node.value for node in ast.walk(tree) if isinstance(node, ast.Constant))
     return any(isinstance(text, str) and re.fullmatch(r"\S*\.py", text) for text in texts)
 
 
 def _loads_mpnb(trees: Iterable[ast.AST]) -> bool:
-    """Whether the notebook does so itself before it uses mpnb's magics, and not by autoload."""
+    """Whether the notebook loads mpnb before it uses mpnb's magics or settings.
+
+    One that does not is relying on `mpnb autoload`, or does not use mpnb yet.
+    """
     for tree in trees:
         calls = (node for node in ast.walk(tree) if isinstance(node, ast.Call))
         for call in sorted(calls, key=lambda call: call.lineno):
@@ -85,12 +97,16 @@ def _loads_mpnb(trees: Iterable[ast.AST]) -> bool:
     return False
 
 
-def _postpones(futures: list[str]) -> bool:
+def _postpones_annotations(futures: list[str]) -> bool:
     return any("annotations" in statement for statement in futures)
 
 
 def _evaluated_annotations(trees: dict[int, ast.Module], cell: int) -> list[tuple[int, object]]:
-    """An error, if a cell before this one has annotations. In one file they would become text."""
+    """Return an error if a cell before this one has annotations.
+
+    This cell has `from __future__ import annotations`, which in one file would turn those into
+    text.
+    """
     for number, tree in trees.items():
         parts = (
             getattr(node, name, None)
@@ -105,8 +121,29 @@ def _evaluated_annotations(trees: dict[int, ast.Module], cell: int) -> list[tupl
     return []
 
 
+def _describe_invalid(error: Exception) -> str:
+    reason = str(getattr(error, "msg", error))
+    if text := (getattr(error, "text", None) or "").strip():
+        reason += f", in `{text[:80]}`"
+    return f"it is not valid Python: {reason}"
+
+
+def _header(name: str, futures: list[str], trees: dict[int, ast.Module]) -> list[str]:
+    """Return the lines that come before the first cell."""
+    lines = [_HEADING.format(name=" ".join(name.splitlines())), "", *dict.fromkeys(futures)]
+    lines.append("import mpnb")
+    if any("display" in _names_read(ast.walk(tree)) for tree in trees.values()):
+        lines.append("from IPython.display import display")
+    if not _loads_mpnb(trees.values()):
+        lines += ["", "mpnb.enable()"]
+    return lines
+
+
 def assemble(cells: list[Cell], name: str) -> Script:
-    script, pieces, futures = Script(), [], list[str]()
+    """Make a script of the cells of the notebook called `name`, and collect all its errors."""
+    script = Script()
+    pieces: list[str] = []
+    futures: list[str] = []
     trees: dict[int, ast.Module] = {}
     errors: list[tuple[int, object]] = []
     left_out: list[tuple[int, str]] = []
@@ -122,12 +159,10 @@ def assemble(cells: list[Cell], name: str) -> Script:
         except CannotExport as error:
             errors.append((cell.number, error))
         except (SyntaxError, ValueError, RecursionError, tokenize.TokenError) as error:
-            text = (getattr(error, "text", None) or "").strip()
-            reason = f"{getattr(error, 'msg', error)}{f', in `{text[:80]}`' * bool(text)}"
-            errors.append((cell.number, f"it is not valid Python: {reason}"))
+            errors.append((cell.number, _describe_invalid(error)))
         else:
             pieces.append(f"mpnb.script.cell({cell.number})\n{translation.code}".strip() + "\n\n")
-            if _postpones(translation.futures) and not _postpones(futures):
+            if _postpones_annotations(translation.futures) and not _postpones_annotations(futures):
                 errors += _evaluated_annotations(trees, cell.number)
             futures += translation.futures
             left_out += [(cell.number, magic) for magic in translation.left_out]
@@ -139,20 +174,15 @@ def assemble(cells: list[Cell], name: str) -> Script:
         script.notes.append(
             f"cell {number}: `{magic}` is now a comment, as a script has no use for it"
         )
-    bound = {name for tree in trees.values() for name in _bound(tree)}
+    bound = {name for tree in trees.values() for name in _names_bound(tree)}
     for number, tree in trees.items():
-        lacking = filter(_SHELLS_NAMES.fullmatch, sorted(_read(_unguarded(tree)) - bound))
+        undefined = _names_read(_unguarded(tree)) - bound
+        lacking = filter(_IPYTHON_NAMES.fullmatch, sorted(undefined))
         errors += [(number, f"`{name}` exists only in IPython") for name in lacking]
-        script.imported.update(_imported(tree), ["mpnb"])
+        script.imported.update(_packages_imported(tree), ["mpnb"])
     script.errors = [f"cell {n}: {error}" for n, error in sorted(errors, key=lambda e: e[0])]
 
-    top = [_HEADING.format(name=" ".join(name.splitlines())), "", *dict.fromkeys(futures)]
-    top.append("import mpnb")
-    if any("display" in _read(ast.walk(tree)) for tree in trees.values()):
-        top.append("from IPython.display import display")
-    if not _loads_mpnb(trees.values()):
-        top += ["", "mpnb.enable()"]
-    script.text = "\n".join([*top, "\n", *pieces]).rstrip() + "\n"
+    script.text = "\n".join([*_header(name, futures, trees), "\n", *pieces]).rstrip() + "\n"
     if not script.errors:
         try:
             with warnings.catch_warnings(action="ignore"):

@@ -1,4 +1,4 @@
-"""Cells that need an event loop, which a kernel always has running."""
+"""Finds and wraps the cells that need an event loop, which a kernel always has running."""
 
 from __future__ import annotations
 
@@ -16,6 +16,7 @@ _RUN_A_LOOP = {"asyncio.run", "run_until_complete", "run_forever"}
 
 
 def needs_a_loop(code: str) -> bool:
+    """Whether a cell awaits at its top level, or uses a loop that it does not run itself."""
     flags = ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
     if compile(code, "", "exec", flags, dont_inherit=True).co_flags & inspect.CO_COROUTINE:
         return True
@@ -26,7 +27,10 @@ def needs_a_loop(code: str) -> bool:
 
 
 def as_coroutine(code: str, name: str) -> str:
-    """Its variables stay global, where workers and later cells find them."""
+    """Wrap a cell in an `async def` of this name, followed by the call that runs it.
+
+    The cell's variables are declared global, where workers and later cells find them.
+    """
     edits: list[Edit] = []
     for node in syntax.outside_definitions(ast.parse(code)):
         if isinstance(node, ast.ImportFrom) and node.names[0].name == "*":
@@ -36,12 +40,11 @@ def as_coroutine(code: str, name: str) -> str:
             edits.append((node, ast.unparse(plain)))
     code = edited(code, edits)
     heading = f"async def {name}():"
-    [scope] = (
-        s
-        for s in symtable.symtable(block(heading, code), "", "exec").get_children()
-        if s.get_name() == name
-    )
-    names = ", ".join(sorted(s.get_name() for s in scope.get_symbols() if s.is_local()))
+    # Python's own symbol table says which names would be local to the function.
+    module = symtable.symtable(block(heading, code), "", "exec")
+    [scope] = (child for child in module.get_children() if child.get_name() == name)
+    local_names = [symbol.get_name() for symbol in scope.get_symbols() if symbol.is_local()]
+    names = ", ".join(sorted(local_names))
     declarations = [
         f"global {line.rstrip(',')}" for line in textwrap.wrap(names, 80, break_long_words=False)
     ]

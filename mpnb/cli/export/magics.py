@@ -1,4 +1,7 @@
-"""What each magic becomes in a script. Text from the notebook goes in only as a literal."""
+"""Gives the code that each magic becomes in a script.
+
+Text from the notebook goes into a call of `mpnb.script` only as a string literal.
+"""
 
 from __future__ import annotations
 
@@ -11,36 +14,41 @@ from IPython.core.error import UsageError
 from mpnb.ipython import spawn_safe
 from mpnb.ipython.config import check_name
 
-TO_THE_CELLS_END = "spawn_safe", "single_process"
-_ALIASES = "ls", "cat", "cp", "mv", "rm", "mkdir", "rmdir"
+# Each of these cell magics becomes a call at the top of its cell, and lasts until the cell ends.
+WHOLE_CELL_MAGICS = "spawn_safe", "single_process"
+_SHELL_ALIASES = "ls", "cat", "cp", "mv", "rm", "mkdir", "rmdir"
 _TIMEIT = re.compile(r"(?s)((?:-[nr] ?\d+(?:\s+|$))*)(.*)")
 _PAGE_SETTINGS = re.compile(r"(InlineBackend|Completer|IPCompleter)\.")
 
 
 class CannotExport(Exception):
-    """The message follows the cell's number."""
+    """The cell has no equivalent in a script. The message follows the cell's number."""
 
 
 class NotNeeded(Exception):
-    """It serves only someone who is working in the notebook."""
+    """The magic serves only someone who is working in the notebook, so it becomes a comment."""
 
 
 def literal(text: str) -> str:
+    """Return a string literal for the text, in double or triple quotes if it needs no escapes."""
     if not re.search(r'["\\]', text) and text.replace("\n", "").isprintable():
         return f'"""\\\n{text}"""' if "\n" in text else f'"{text}"'
     return repr(text)
 
 
 def _call(function: str, *texts: str, **options: object) -> str:
+    """Return the code for a call of a function of `mpnb.script`."""
     arguments = [*map(literal, texts), *(f"{name}={value}" for name, value in options.items())]
     return f"mpnb.script.{function}({', '.join(arguments)})"
 
 
-def _given(line: str) -> list[str]:
+def _if_given(line: str) -> list[str]:
+    """Return the text as a list of one argument, or of none if it is empty."""
     return [line] if line else []
 
 
 def _no_options(magic: str, line: str) -> str:
+    """Return the magic's arguments, or refuse them if they begin with an option."""
     if re.match(r"--?[a-zA-Z0-9]", line):
         raise CannotExport(f"`{magic}` cannot be exported with the option {line.split()[0]}")
     return line
@@ -71,21 +79,22 @@ def _config(line: str) -> str:
 def _mpnb(line: str) -> str:
     if line.split()[:1] == ["debug"]:
         raise CannotExport("`%mpnb debug` needs IPython's debugger")
-    return _call("command", *_given(line))
+    return _call("command", *_if_given(line))
 
 
 def _cd(line: str) -> str:
     if quiet := re.match(r"-q\s+", line):
         return _call("cd", _no_options("%cd", line[quiet.end() :]), quiet=True)
-    return _call("cd", *_given(_no_options("%cd", line)))
+    return _call("cd", *_if_given(_no_options("%cd", line)))
 
 
 def _timeit(magic: str, line: str, body: str | None = None) -> str:
+    """Translate `%timeit` or `%%timeit`. If there is a body, the line is the set-up code."""
     found = _TIMEIT.fullmatch(line)
     assert found
     names = {"n": "number", "r": "repeat"}
     options = {names[flag]: int(count) for flag, count in re.findall(r"-(\w) ?(\d+)", found[1])}
-    code = [*_given(body or ""), *_given(_no_options(magic, found[2]))]
+    code = [*_if_given(body or ""), *_if_given(_no_options(magic, found[2]))]
     for part in code:
         ast.parse(part)
     return _call("timeit", *code, **options)
@@ -95,29 +104,39 @@ def _not_needed(_line: str) -> str:
     raise NotNeeded
 
 
+def _aimport(line: str) -> str:
+    if not line or "-" in line:
+        raise NotNeeded
+    return f"import {line}"
+
+
+def _matplotlib(line: str) -> str:
+    arguments = _no_options("%matplotlib", line.partition("#")[0])
+    return _call("matplotlib", *arguments.split())
+
+
 _LINE_MAGICS: dict[str, Callable[[str], str]] = {
     "mpnb": _mpnb,
     "config": _config,
     "cd": _cd,
     "pwd": lambda _: '__import__("os").getcwd()',
-    "env": lambda line: _call("env", *_given(line)),
+    "env": lambda line: _call("env", *_if_given(line)),
     "set_env": lambda line: _call("env", line),
-    "matplotlib": lambda line: _call(
-        "matplotlib", *_no_options("%matplotlib", line.partition("#")[0]).split()
-    ),
+    "matplotlib": _matplotlib,
     "pip": lambda line: _call("pip", line),
     "sx": lambda line: _call("shell_output", line),
     "timeit": lambda line: _timeit("%timeit", line),
     "autoreload": _not_needed,
-    "aimport": lambda line: f"import {line}" if line and "-" not in line else _not_needed(line),
+    "aimport": _aimport,
 }
 
 
 def line_magic(name: str, line: str) -> str:
+    """Return the code for `%name line`, or raise `CannotExport` or `NotNeeded`."""
     line = line.strip()
     if name in ("load_ext", "reload_ext", "unload_ext"):
         return _extension(name, line)
-    if name in _ALIASES:
+    if name in _SHELL_ALIASES:
         return shell(f"{name} {line}".strip())
     if name in ("pinfo", "pinfo2"):
         raise CannotExport(f"`{line}?` needs IPython")
@@ -131,23 +150,27 @@ def shell(command: str, *, keeps_output: bool = False) -> str:
 
 
 def cell_magic(name: str, line: str, body: str) -> tuple[str, bool]:
-    """Its code, and whether the body follows as Python: indented, if the code ends in a colon."""
+    """Return the code for `%%name line`, and whether the body must follow it as Python.
+
+    If the code ends in a colon, the body is to be indented under it.
+    """
     line, words = line.strip(), line.partition("#")[0].split()
-    if name in TO_THE_CELLS_END:
+    if name in WHOLE_CELL_MAGICS:
         if name == "single_process" and line:
             raise CannotExport("`%%single_process` takes no arguments")
         try:
             spawn_safe.parse(line)
         except UsageError as error:
             raise CannotExport(str(error)) from None
-        return _call(name, *_given(line)), True
+        return _call(name, *_if_given(line)), True
     if name == "time" and not words:
         return f"with {_call('time')}:", True
     if name == "capture":
         streams = {s: False for s in ("stdout", "stderr") if f"--no-{s}" in words}
         names = [w for w in words if w not in ("--no-stdout", "--no-stderr", "--no-display")]
         if len(names) < 2 and all(map(str.isidentifier, names)):
-            return " as ".join([f"with {_call('capture', **streams)}", *names]) + ":", True
+            target = f" as {names[0]}" if names else ""
+            return f"with {_call('capture', **streams)}{target}:", True
     if name == "timeit":
         return _timeit("%%timeit", line, body), False
     if name in ("writefile", "file"):
@@ -156,4 +179,5 @@ def cell_magic(name: str, line: str, body: str) -> tuple[str, bool]:
         return _call("writefile", _no_options("%%writefile", file), body, **options), False
     if name in ("bash", "sh") and not words:
         return _call("run_with", name, body), False
-    raise CannotExport(f"`{f'%%{name} {line}'.strip()}` needs IPython")
+    magic = f"%%{name} {line}".strip()
+    raise CannotExport(f"`{magic}` needs IPython")

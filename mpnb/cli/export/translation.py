@@ -1,4 +1,4 @@
-"""One cell as plain Python, with its comments and its layout."""
+"""Turns one cell into plain Python, and keeps its comments and its layout."""
 
 from __future__ import annotations
 
@@ -24,11 +24,11 @@ from mpnb.namespace.cells import ASYNC_CELL
 class Translation:
     code: str = ""
     futures: list[str] = field(default_factory=list)  # These imports must begin the file.
-    left_out: list[str] = field(default_factory=list)
+    left_out: list[str] = field(default_factory=list)  # The magics that became comments.
 
 
 def _as_python(source: str) -> str:
-    """With each magic as a call of `get_ipython()`."""
+    """Return the cell as IPython would run it, with each magic as a call of `get_ipython()`."""
     if BARE_MAGIC.fullmatch(source.strip()):
         try:
             ast.parse(source.strip())
@@ -36,12 +36,15 @@ def _as_python(source: str) -> str:
             source = "%" + source.strip()
     try:
         return str(TransformerManager().transform_cell(source))
-    except RuntimeError as error:  # It takes only so many magics.
+    except RuntimeError as error:  # IPython translates only so many magics in one cell.
         raise CannotExport(str(error)) from None
 
 
 def _magic_in(node: ast.AST) -> tuple[str, list[str]] | None:
-    """The shell's method and its arguments, if the node is such a call with constant ones."""
+    """Return the method and arguments of `get_ipython().method(...)`, if the node is that.
+
+    The arguments must all be literal strings, as they are in a translated magic.
+    """
     match node:
         case ast.Call(ast.Attribute(ast.Call(ast.Name("get_ipython")), method), arguments, []):
             texts = [getattr(each, "value", None) for each in arguments]
@@ -51,12 +54,17 @@ def _magic_in(node: ast.AST) -> tuple[str, list[str]] | None:
 
 
 def _ends_in_value(code: str) -> bool:
-    """A call is made for its effect. Any other value that ends a cell is there to be seen."""
-    node = [None, *ast.parse(code).body][-1]
+    """Whether the cell ends with a value that a script should print.
+
+    A call is made for its effect. Any other value that ends a cell is there to be seen, unless it
+    is None or a semicolon follows it.
+    """
+    statements = ast.parse(code).body
+    node = statements[-1] if statements else None
     if not isinstance(node, ast.Expr):
         return False
     if isinstance(node.value, ast.Call | ast.Await):
-        return _asks(node.value)
+        return _is_query_magic(node.value)
     rest = code.split("\n")[(node.end_lineno or 0) - 1].encode()[node.end_col_offset :]
     return not rest.lstrip().startswith(b";") and ast.unparse(node) != "None"
 
@@ -70,8 +78,8 @@ def shows_value(source: str) -> bool:
         return False
 
 
-def _asks(node: ast.expr) -> bool:
-    """Whether it is a magic that is there only for its value."""
+def _is_query_magic(node: ast.expr) -> bool:
+    """Whether the node is a magic that is there only for its value, such as `%pwd`."""
     match _magic_in(node):
         case ("getoutput", _) | ("run_line_magic", ["pwd" | "sx", _]):
             return True
@@ -88,25 +96,35 @@ def _top_level_globals(node: ast.AST) -> Iterator[ast.Global]:
             yield from _top_level_globals(child)
 
 
+def _has_spawn_safe(calls: list[str]) -> bool:
+    return any("spawn_safe" in call for call in calls)
+
+
 class _Translator:
+    """Translates one cell, and collects its `__future__` imports and unneeded magics."""
+
     def __init__(self) -> None:
         self.result = Translation()
 
     def cell(self, source: str) -> tuple[list[str], str]:
-        """The calls that must stand at the top of the cell, and the rest."""
+        """Return the calls that must stand at the top of the cell, and the rest of its code.
+
+        The body of a cell magic is translated as a cell in turn.
+        """
         code = _as_python(source)
         statements = ast.parse(code).body
-        match [
+        calls = [
             _magic_in(node.value) if isinstance(node, ast.Expr) else None for node in statements
-        ]:
+        ]
+        match calls:
             case [("run_cell_magic", [name, line, body])]:
                 heading, has_code = magics.cell_magic(name, line, body)
                 if not has_code:
                     return [], heading
                 top, rest = self.cell(body)
-                if name in magics.TO_THE_CELLS_END:
+                if name in magics.WHOLE_CELL_MAGICS:
                     return [heading, *top], rest
-                if any("spawn_safe" in call for call in top):
+                if _has_spawn_safe(top):
                     raise CannotExport("`%%spawn_safe` must be the first line of its cell")
                 return top, block(heading, rest)
         is_shown = _ends_in_value(code)
@@ -120,14 +138,17 @@ class _Translator:
         return [], code.strip("\n")
 
     def _lines(self, code: str) -> str:
+        """Replace the line magics, `__future__` imports and top-level `global`s."""
         edits: list[Edit] = []
         tree = ast.parse(code)
-        # It does nothing there, and Python refuses it after an earlier cell has used the name.
+        # A `global` does nothing at the top level, and in one file Python refuses it after an
+        # earlier cell has used the name.
         edits += [(node, "pass") for node in _top_level_globals(tree)]
         for node in ast.walk(tree):
             if isinstance(node, ast.ImportFrom) and node.module == "__future__":
                 self.result.futures.append(ast.unparse(node))
-                edits.append((node, "pass" if ";" in code.split("\n")[node.lineno - 1] else ""))
+                may_share_line = ";" in code.split("\n")[node.lineno - 1]
+                edits.append((node, "pass" if may_share_line else ""))
             elif isinstance(node, ast.Expr | ast.Assign) and (magic := _magic_in(node.value)):
                 edits.append(self._statement(node, code, *magic))
         return edited(code, edits)
@@ -135,6 +156,7 @@ class _Translator:
     def _statement(
         self, node: ast.Expr | ast.Assign, code: str, method: str, texts: list[str]
     ) -> Edit:
+        """Return the edit for a statement that is a magic, or assigns one's value."""
         match method, texts:
             case "system" | "getoutput", [command]:
                 return node.value, magics.shell(command, keeps_output=method == "getoutput")
@@ -146,8 +168,10 @@ class _Translator:
                 try:
                     return node.value, magics.line_magic(name, line)
                 except NotNeeded:
-                    self.result.left_out.append(magic := " ".join(f"%{name} {line}".split()))
-                    return node, f"{'pass  ' * bool(node.col_offset)}# {magic}"
+                    magic = " ".join(f"%{name} {line}".split())
+                    self.result.left_out.append(magic)
+                    # An indented magic may be the only statement of its block.
+                    return node, f"pass  # {magic}" if node.col_offset else f"# {magic}"
             case "run_cell_magic", [name, line, body]:
                 top, rest = self.cell(f"%%{name} {line}\n{body}")
                 return node, "\n".join([*top, rest])
@@ -155,13 +179,13 @@ class _Translator:
 
 
 def translate(cell: Cell) -> Translation:
-    """Raises `CannotExport` or `SyntaxError`."""
+    """Turn a cell into plain Python, or raise `CannotExport` or `SyntaxError`."""
     translator = _Translator()
     top, code = translator.cell(cell.source)
     if needs_a_loop(code):
         code = as_coroutine(code, f"{ASYNC_CELL}{cell.number}")
     if cell.may_fail:
-        if any("spawn_safe" in call for call in top):
+        if _has_spawn_safe(top):
             raise CannotExport("a `%%spawn_safe` cell cannot be tagged `raises-exception`")
         code = block("with mpnb.script.may_fail():", code)
     translator.result.code = "\n".join([*top, code]).strip("\n")
