@@ -1,3 +1,5 @@
+"""Runs the `mpnb` command, for `python -m mpnb`."""
+
 import sys
 
 from mpnb.cli import main

@@ -1,8 +1,16 @@
-"""The `mpnb` command. Each subcommand has a file or a folder of its name.
+"""Parses the `mpnb` command line and runs a subcommand.
 
-reading     a notebook file becomes cells
-kernel      drives a throwaway kernel
-self_test   `doctor --full`
+Each subcommand but `doctor` is a module with `add_arguments` and `run`. All of these are imported
+for every command, so they put off their slow imports until `run`.
+
+autoload   loads mpnb in every kernel, or stops doing so
+check/     says what in a notebook will break on other platforms
+demo       runs an example notebook
+export/    writes a notebook as a script
+run/       runs a script or a notebook with mpnb on
+self_test  tries each part of mpnb, for `doctor --full`
+reading    takes the cells out of a notebook file
+kernel     drives a throwaway kernel
 """
 
 from __future__ import annotations
@@ -30,6 +38,7 @@ def _doctor(arguments: argparse.Namespace) -> int:
 
 
 def main(arguments: list[str] | None = None) -> int:
+    """Run the command line, and return the exit status."""
     parser = argparse.ArgumentParser(prog="mpnb", description="Multiprocessing for notebooks.")
     parser.add_argument("--version", action="version", version=f"mpnb {mpnb.__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
@@ -47,7 +56,7 @@ def main(arguments: list[str] | None = None) -> int:
     command.add_argument("--full", action="store_true", help="also test each part of mpnb")
     command.set_defaults(action=_doctor)
     parsed = parser.parse_args(arguments)
-    if parsed.action is run.run:  # The streams and Ctrl-C are the script's own.
+    if parsed.action is run.run:  # The user's file must get the streams and Ctrl-C unchanged.
         return int(run.run(parsed))
     for stream in sys.stdout, sys.stderr:
         if isinstance(stream, io.TextIOWrapper):  # A Windows pipe cannot show every character.

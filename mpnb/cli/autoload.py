@@ -1,4 +1,4 @@
-"""`mpnb autoload`: one start-up file in IPython's default profile.
+"""`mpnb autoload` writes or removes a start-up file in IPython's default profile.
 
 An entry in `InteractiveShellApp.extensions` would mean editing the user's own file, and would warn
 in every environment that shares the profile and lacks mpnb.
@@ -11,7 +11,8 @@ import sys
 from pathlib import Path
 
 _MARK = "# Written by `mpnb autoload on`."
-# It runs in the user's namespace, so it binds no name. A mere folder called mpnb has no origin.
+# This code runs in the user's namespace, so it binds no name. It asks for `origin` because a mere
+# folder called mpnb has none.
 _TEXT = f"""\
 {_MARK} `mpnb autoload off` removes it.
 if getattr(__import__("importlib.util").util.find_spec("mpnb"), "origin", None):
@@ -28,7 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def _file() -> Path:
     from IPython.paths import get_ipython_dir
 
-    # Early, so that it is there for the user's own start-up files.
+    # The name sorts early, so that mpnb is loaded before the user's own start-up files run.
     return Path(get_ipython_dir(), "profile_default", "startup", "00-mpnb-autoload.py")
 
 

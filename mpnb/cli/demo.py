@@ -1,4 +1,4 @@
-"""`mpnb demo`."""
+"""`mpnb demo` runs an example notebook in a kernel, or opens the examples in JupyterLab."""
 
 from __future__ import annotations
 
@@ -14,16 +14,20 @@ from typing import Any
 
 from mpnb.cli.reading import Cell, read_cells
 
+# The optional modules that the examples import, with their names on PyPI.
 _PACKAGES = {"torch": "torch", "sklearn": "scikit-learn", "matplotlib": "matplotlib"}
 _DEFAULT = "digits"
 
 
 def examples() -> dict[str, Path]:
-    """By name, without the number that orders them. A wheel has them inside the package."""
+    """Return the example notebooks by name, without the number that orders them.
+
+    A wheel has them inside the package, and a checkout beside it.
+    """
     package = Path(__file__).parent.parent
-    folder = (
-        package / "examples" if (package / "examples").is_dir() else package.parent / "examples"
-    )
+    folder = package / "examples"
+    if not folder.is_dir():
+        folder = package.parent / "examples"
     return {re.sub(r"^\d+_", "", path.stem): path for path in sorted(folder.glob("*.ipynb"))}
 
 
@@ -36,13 +40,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def _needs(cells: list[Cell]) -> dict[str, str]:
+def _packages_needed(cells: list[Cell]) -> dict[str, str]:
+    """Return the entries of `_PACKAGES` that these cells import."""
     code = "\n".join(cell.source for cell in cells if cell.runs)
     imported = re.findall(r"^(?:import|from) (\w+)", code, flags=re.MULTILINE)
     return {module: package for module, package in _PACKAGES.items() if module in imported}
 
 
-def _lacking(modules: dict[str, str]) -> bool:
+def _report_missing(modules: dict[str, str]) -> bool:
+    """Say how to install the modules that are missing, and return whether any is."""
     missing = [
         package for module, package in modules.items() if not importlib.util.find_spec(module)
     ]
@@ -52,7 +58,7 @@ def _lacking(modules: dict[str, str]) -> bool:
 
 
 def _prose(markdown: str) -> str:
-    """For a terminal, where a link to a notebook is the command that runs it."""
+    """Format Markdown for a terminal. A link to a notebook becomes the command that runs it."""
     text = re.sub(r"\[(.+?)\]\(\d+_(\w+)\.ipynb\)", r"\1 (mpnb demo \2)", markdown)
     width = min(shutil.get_terminal_size().columns, 100)
     return "\n".join(textwrap.fill(line, width) for line in text.replace("*", "").splitlines())
@@ -84,12 +90,14 @@ def _execute(cells: list[Cell], folder: Path) -> int:
 
 
 def _open_in_lab(first: Path) -> int:
+    """Copy the examples to ./mpnb-examples, and run JupyterLab there."""
     folder = Path("mpnb-examples").resolve()
     folder.mkdir(exist_ok=True)
     for path in examples().values():
         if not (folder / path.name).exists():  # The user may have edited it.
             shutil.copy(path, folder)
-    # In this process: a parent would take Ctrl-C as its own, and kill Lab while it asks to confirm.
+    # JupyterLab runs in this process. A parent would take Ctrl-C as its own, and kill JupyterLab
+    # while that asks the user to confirm.
     lab = importlib.import_module("jupyterlab.labapp").LabApp
     lab.launch_instance([str(folder / first.name), f"--ServerApp.root_dir={folder}"])
     return 0
@@ -98,11 +106,11 @@ def _open_in_lab(first: Path) -> int:
 def run(arguments: argparse.Namespace) -> int:
     paths = examples()
     if arguments.lab:
-        if _lacking(_PACKAGES | {"jupyterlab": "jupyterlab"}):
+        if _report_missing(_PACKAGES | {"jupyterlab": "jupyterlab"}):
             return 2
         return _open_in_lab(paths[arguments.name or next(iter(paths))])
     cells = read_cells(paths[arguments.name or _DEFAULT], "run")
-    if _lacking(_needs(cells)):
+    if _report_missing(_packages_needed(cells)):
         return 2
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         return _execute(cells, Path(folder))

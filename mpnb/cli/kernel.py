@@ -23,8 +23,8 @@ START_SECONDS = 120
 EXIT_SECONDS = 3
 POLL_SECONDS = 0.1
 
-Content = dict[str, Any]  # Of a message in Jupyter's protocol.
-Listener = Callable[[str, Content], object]  # Of each message's type and content.
+Content = dict[str, Any]  # The content of a message in Jupyter's protocol.
+Listener = Callable[[str, Content], object]  # It is called with each message's type and content.
 
 
 class DidNotStart(RuntimeError):
@@ -33,6 +33,11 @@ class DidNotStart(RuntimeError):
 
 
 class Kernel:
+    """A kernel in a child process, with a client connected to it.
+
+    Messages are taken in only during `wait` and `read`, so listeners run in the caller's thread.
+    """
+
     def __init__(
         self,
         folder: Path,
@@ -47,12 +52,12 @@ class Kernel:
         self._log, self._log_position = private / "stderr", 0
         self._listeners: dict[str, Listener] = {}
         self._replies: dict[str, Content] = {}
-        self._publishing: set[str] = set()
-        # Remembered, since a kernel that crashes no longer leads to them.
+        self._publishing: set[str] = set()  # The requests whose listeners may get more output.
+        # These are remembered, since they cannot be found from a kernel that has crashed.
         self._descendants: set[psutil.Process] = set()
 
         self.manager = KernelManager(connection_file=str(private / "kernel.json"))
-        # This interpreter, whatever a kernel called python3 may point at.
+        # The kernel is started by its command, as one called python3 may be another interpreter.
         argv = [*python, "-m", "ipykernel_launcher", "-f", "{connection_file}"]
         self.manager._kernel_spec = KernelSpec(argv=argv, language="python")
         if sys.platform != "win32" and len(bytes(private)) < 90:  # A socket's path is limited.
@@ -76,7 +81,8 @@ class Kernel:
         try:
             self.client.wait_for_ready(timeout=seconds)
         except RuntimeError as error:
-            raise DidNotStart((self.new_stderr().strip() or str(error)).splitlines()[-1]) from None
+            reason = self.new_stderr().strip() or str(error)
+            raise DidNotStart(reason.splitlines()[-1]) from None
 
     def __enter__(self) -> Self:
         return self
@@ -94,22 +100,25 @@ class Kernel:
         return request
 
     def wait(
-        self, request: str, seconds: float = math.inf, give_up: Callable[[], object] = bool
+        self, request: str, seconds: float = math.inf, give_up: Callable[[], object] = lambda: False
     ) -> Content | None:
-        """The reply, once all output is in; None if time runs out, or it dies, or `give_up()`."""
+        """Return the reply to a request, once its listener has had all the output.
+
+        Return None if time runs out, the kernel dies, or `give_up()` is true.
+        """
         deadline, next_look = time.monotonic() + seconds, time.monotonic() + POLL_SECONDS
         while request not in self._replies or request in self._publishing:
             if not self.read() and not self.is_alive():
                 return None
             if (now := time.monotonic()) > next_look:
                 next_look = now + POLL_SECONDS
-                self.descendants()
+                self.descendants()  # This notes new processes while the kernel is still there.
                 if now > deadline or give_up():
                     return None
         return self._replies.pop(request)
 
     def read(self, seconds: float = POLL_SECONDS) -> bool:
-        """Take in what the kernel has sent, if anything."""
+        """Take in the next reply and the next published message. Return whether there was one."""
         # Up to jupyter_client 7, the channels' own sockets and methods are asynchronous.
         channels = self.client.iopub_channel, self.client.shell_channel
         sockets: list[zmq.Socket[bytes]] = [
@@ -133,7 +142,7 @@ class Kernel:
         return bool(self.manager.is_alive())
 
     def new_stderr(self) -> str:
-        """The end of what the kernel and its workers have written since the last call."""
+        """Return the end of what the kernel and its workers wrote since the last call."""
         with self._log.open("rb") as log:
             log.seek(max(self._log_position, self._log.stat().st_size - 100_000))
             text = log.read().decode(errors="replace")
@@ -141,14 +150,21 @@ class Kernel:
         return text
 
     def descendants(self) -> list[psutil.Process]:
-        """Those that are running, even if the process between them and the kernel has gone."""
+        """Return the kernel's running descendants, and remember them.
+
+        One that was seen before is included even if the process between it and the kernel has gone.
+        """
         with contextlib.suppress(psutil.Error):
             self._descendants.update(self.process.children(recursive=True))
         self._descendants = set(filter(running, self._descendants))
         return sorted(self._descendants, key=lambda process: process.pid)
 
     def close(self) -> None:
-        """Ask first, so that temporary files and shared memory are released, and then insist."""
+        """End the kernel and all its descendants.
+
+        They are asked first, so that temporary files and shared memory are released, and then
+        killed.
+        """
         self.descendants()
         try:
             if self.is_alive():
@@ -175,11 +191,12 @@ class Kernel:
 
 
 def plain_traceback(error: Content) -> str:
-    """That of an `error` message, without its colours."""
+    """Return the traceback of an `error` message, without its colours."""
     return re.sub(r"\x1b\[[\d;]*m", "", "\n".join(error["traceback"]))
 
 
 def running(process: psutil.Process) -> bool:
+    """Whether the process exists and is not a zombie."""
     try:
         return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
     except psutil.Error:
@@ -193,7 +210,10 @@ def kill(processes: Iterable[psutil.Process]) -> None:
 
 
 def wait_for_exit(processes: Sequence[psutil.Process], seconds: float = EXIT_SECONDS) -> None:
-    """`psutil.wait_procs` would go on waiting for a zombie that is not our child."""
+    """Wait until none of the processes is running, or time runs out.
+
+    `psutil.wait_procs` would go on waiting for a zombie that is not our child.
+    """
     deadline = time.monotonic() + seconds
     while any(map(running, processes)) and time.monotonic() < deadline:
         time.sleep(0.02)

@@ -1,4 +1,4 @@
-"""Takes the cells out of a notebook file, for `check`, `run` and `export`.
+"""Takes the cells out of a notebook file, for `check`, `demo`, `run` and `export`.
 
 nbformat is given only the fields that hold a cell's text. A notebook whose outputs or metadata
 would fail its validation still opens in Jupyter, so it is read all the same.
@@ -15,7 +15,7 @@ CELL_TYPES = "code", "markdown", "raw", "heading", "html"
 
 
 class CannotRead(Exception):
-    """The message is one line, and follows the path."""
+    """The file cannot be used. The message is one line, and follows the path."""
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,10 @@ class Cell:
 
 
 def read_cells(path: Path, purpose: str) -> list[Cell]:
-    """Those that are not empty. `purpose` ends the sentence "only Python can be"."""
+    """Return the cells that are not empty, numbered by their position in the file.
+
+    `purpose` ends the sentence "only Python can be", in the error for another language.
+    """
     notebook = _parse(_read(path))
     version = _field(notebook, "nbformat")
     if version is None:
@@ -38,7 +41,8 @@ def read_cells(path: Path, purpose: str) -> list[Cell]:
         cells = [cell for sheet in _list(notebook, "worksheets") for cell in _list(sheet, "cells")]
     else:
         cells = _list(notebook, "cells")
-    if "python" not in (language := _language(notebook, cells)).lower():
+    language = _language(notebook, cells)
+    if "python" not in language.lower():
         raise CannotRead(f"this notebook is in {language}, and only Python can be {purpose}")
 
     bare = [_bare(cell, number, version) for number, cell in enumerate(cells, 1)]
@@ -46,9 +50,8 @@ def read_cells(path: Path, purpose: str) -> list[Cell]:
     for number, cell in enumerate(_as_version_4(bare, version), 1):
         source = re.sub(r"\r\n?", "\n", cell.source).removeprefix("\ufeff")
         if source.strip():
-            found.append(
-                Cell(number, source, "raises-exception" in cell.metadata.tags, _runs(cell))
-            )
+            may_fail = "raises-exception" in cell.metadata.tags
+            found.append(Cell(number, source, may_fail, _runs(cell)))
     return found
 
 
@@ -57,7 +60,7 @@ def _runs(cell: Any) -> bool:
 
 
 def _bare(cell: Any, number: int, version: int) -> dict[str, Any]:
-    """The cell without what nbformat need not see, and could trip over."""
+    """Return the cell without the fields that nbformat need not see and could trip over."""
     kind, tags = _field(cell, "cell_type"), _field(cell, "metadata", "tags")
     if kind not in CELL_TYPES:  # To pass over it could hide code.
         raise CannotRead(f"not a valid notebook: cell {number} has cell_type {kind!r:.20}")
@@ -66,7 +69,8 @@ def _bare(cell: Any, number: int, version: int) -> dict[str, Any]:
     bare = {"cell_type": kind, "metadata": {"tags": tags}, "outputs": [], "level": int(level)}
     key = "input" if (version, kind) == (3, "code") else "source"
     source = "" if cell.get(key) is None else cell[key]
-    if not all(isinstance(line, str) for line in (source if type(source) is list else [source])):
+    lines = source if type(source) is list else [source]
+    if not all(isinstance(line, str) for line in lines):
         if _runs(bare):
             raise CannotRead(f"not a valid notebook: the source of cell {number} is not text")
         source = ""
@@ -74,7 +78,10 @@ def _bare(cell: Any, number: int, version: int) -> dict[str, Any]:
 
 
 def _as_version_4(cells: list[dict[str, Any]], version: int) -> list[Any]:
-    """`nbformat.reads` and `nbformat.convert` would validate, so this takes their other steps."""
+    """Convert the cells to those of nbformat 4.
+
+    `nbformat.reads` and `nbformat.convert` would validate, so this takes only their other steps.
+    """
     from nbformat import v3, v4  # It is slow to import.
     from nbformat.v4.convert import upgrade_cell
 
@@ -99,6 +106,7 @@ def _read(path: Path) -> bytes:
 
 
 def _parse(content: bytes) -> Any:
+    """Parse the file as JSON, or raise `CannotRead` with the likely reason."""
     try:
         return json.loads(content)  # Given bytes, it recognises a BOM and UTF-16.
     except UnicodeDecodeError:
@@ -118,6 +126,7 @@ def _parse(content: bytes) -> Any:
 
 
 def _language(notebook: Any, cells: list[Any]) -> str:
+    """Return the first language that the notebook names, or else "python"."""
     claims = [
         _field(notebook, "metadata", "kernelspec", "language"),
         _field(notebook, "metadata", "language_info", "name"),
@@ -128,13 +137,15 @@ def _language(notebook: Any, cells: list[Any]) -> str:
     return next((each for each in claims if each and isinstance(each, str)), "python")
 
 
-def _field(data: Any, *keys: str) -> Any:
+def _field(data: object, *keys: str) -> Any:
+    """Look up nested keys in JSON of any shape. Return None if one is missing."""
     for key in keys:
         data = data.get(key) if isinstance(data, dict) else None
     return data
 
 
-def _list(data: Any, key: str) -> list[Any]:
-    if not isinstance(found := _field(data, key), list):
+def _list(data: object, key: str) -> list[Any]:
+    found = _field(data, key)
+    if not isinstance(found, list):
         raise CannotRead(f"not a valid notebook: it has no list of {key}")
     return found

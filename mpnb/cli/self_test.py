@@ -1,4 +1,4 @@
-"""`mpnb doctor --full`: uses each part of mpnb in a kernel of its own, and checks the values."""
+"""`mpnb doctor --full` uses each part of mpnb in a throwaway kernel, and checks the results."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ SECONDS = 180  # For each check. A first import of torch can take a minute on Wi
 
 class Check(NamedTuple):
     name: str
-    needs: str | None
+    needs: str | None  # A package, or words for something else that is missing.
     code: str
 
 
@@ -134,20 +134,22 @@ class _Failed(Exception):
 
 
 class _Notebook:
-    """It starts again after a failure, so that one does not cause the next."""
+    """Runs cells in a kernel, and starts a new one after a failure so that it causes no more."""
 
     def __init__(self, folder: Path) -> None:
-        self._folder, self._kernel = folder, contextlib.ExitStack()
-        self._running: Kernel | None = None
+        self._folder = folder
+        self._cleanup = contextlib.ExitStack()
+        self._kernel: Kernel | None = None
 
     def run(self, code: str) -> str:
-        """Returns what it printed."""
-        if (kernel := self._running) is None:
+        """Run a cell and return what it printed, or raise `_Failed`."""
+        kernel = self._kernel
+        if kernel is None:
             try:
-                kernel = self._kernel.enter_context(Kernel(self._folder, os.environ))
+                kernel = self._cleanup.enter_context(Kernel(self._folder, os.environ))
             except DidNotStart as error:
                 raise _Failed(error) from None
-            self._running = kernel
+            self._kernel = kernel
             self.run(_SET_UP)
         printed: list[str] = []
 
@@ -156,18 +158,20 @@ class _Notebook:
                 printed.append(content["text"])
 
         request = kernel.send(textwrap.dedent(code), hear)
-        if (reply := kernel.wait(request, SECONDS)) and reply["status"] == "ok":
+        reply = kernel.wait(request, SECONDS)
+        if reply and reply["status"] == "ok":
             return "".join(printed)
         lost = f"no answer in {SECONDS} s" if kernel.is_alive() else "the kernel died"
         self.close()
         raise _Failed(f"{reply['ename']}: {reply['evalue']}" if reply else lost)
 
     def close(self) -> None:
-        self._running = None
-        self._kernel.close()
+        self._kernel = None
+        self._cleanup.close()
 
 
 def _checks(notebook: _Notebook) -> Iterator[Check]:
+    """Yield the fixed checks, and then one for each device that torch finds."""
     yield from CHECKS
     try:
         devices = notebook.run(_FIND_DEVICES).split() if _has("torch") else ["cpu"]
@@ -186,25 +190,30 @@ def _has(package: str) -> bool:
 
 
 def run() -> bool:
-    """Prints a line for each check. Returns whether none failed."""
+    """Print a line for each check, and return whether none failed."""
     failures = 0
     with (
         tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder,
         contextlib.closing(_Notebook(Path(folder))) as notebook,
     ):
         for name, needs, code in _checks(notebook):
-            began, outcome = time.perf_counter(), f"skipped: it needs {needs}"
+            began = time.perf_counter()
+            outcome = f"skipped: it needs {needs}"
             try:
                 if needs is None or _has(needs):
                     notebook.run(code)
                     outcome = f"ok, in {time.perf_counter() - began:.1f} s"
             except _Failed as failure:
-                failures, outcome = failures + 1, f"FAILED: {' '.join(str(failure).split())}"
+                failures += 1
+                outcome = f"FAILED: {' '.join(str(failure).split())}"
             print(f"{name:<21} {outcome}", flush=True)
     return not failures
 
 
 def main() -> None:
-    """For `%mpnb doctor --full`, which must not disturb its own kernel's workers."""
+    """Run the checks as a process of their own.
+
+    `%mpnb doctor --full` starts this, as it must not disturb its own kernel's workers.
+    """
     with contextlib.suppress(KeyboardInterrupt):
         raise SystemExit(not run())

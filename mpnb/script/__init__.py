@@ -1,4 +1,6 @@
-"""mpnb with no IPython shell. Scripts from `mpnb export` call the names that are listed here.
+"""Runs mpnb in a script, which has no IPython shell. The script's process stands for the kernel.
+
+Scripts from `mpnb export` call the names in `__all__`, so those must keep working.
 
 enabling   `mpnb.enable`, which in a notebook loads the extension instead
 tracking   reads the script, and follows it from cell to cell

@@ -1,4 +1,4 @@
-"""For exported scripts: what a kernel does for each cell, and mpnb's own magics."""
+"""Does for an exported script what a kernel does for each cell, and provides mpnb's own magics."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ import tempfile
 import traceback
 from collections.abc import Awaitable, Iterator
 from importlib.machinery import ModuleSpec
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from mpnb import fallback
 from mpnb.ipython import activation
@@ -21,11 +21,16 @@ from mpnb.script.tracking import tracker
 if TYPE_CHECKING:
     import asyncio
 
+# The working folder at the first cell, as the only item. `be_like_a_kernel` sets it, and nothing
+# clears it.
 _start_folder: list[str] = []
 
 
 def cell(number: int) -> None:
-    """A notebook's cell begins: living pools will catch up, and the last cell's figures close."""
+    """Begin the notebook's cell of this number.
+
+    The last cell's figures close, and living pools will catch up with what it changed.
+    """
     if tracker.number is None:
         be_like_a_kernel()
     follow_working_folder()
@@ -35,6 +40,7 @@ def cell(number: int) -> None:
 
 
 def be_like_a_kernel() -> None:
+    """Give this process a kernel's plotting backend, import path and `__main__`."""
     os.environ.setdefault("MPLBACKEND", INLINE_BACKEND)  # `plt.show()` must not wait for anyone.
     sys.path.insert(1, "")
     _start_folder[:] = [os.path.realpath(os.curdir)]
@@ -46,8 +52,11 @@ def be_like_a_kernel() -> None:
 
 
 def follow_working_folder() -> None:
-    """A kernel imports from its working folder, and so after `%cd` no longer from the notebook's.
-    A script that is run from elsewhere looks beside itself first, until it changes folder."""
+    """Put the working folder first on `sys.path`, once the script should use it.
+
+    A kernel imports from its working folder, and so after `%cd` no longer from the notebook's. A
+    script that is run from elsewhere looks beside itself first, until it changes folder.
+    """
     with contextlib.suppress(OSError):
         here = os.path.realpath(os.curdir)
         is_like_a_kernels = here != _start_folder[0] or here == os.path.realpath(sys.path[0])
@@ -63,26 +72,28 @@ def display(value: object) -> None:
 
 
 def _running(magic: str) -> Running:
+    """Return the cell that is running, or raise if mpnb is off."""
     if not tracker.is_on:
         raise RuntimeError(f"{magic} needs mpnb: call mpnb.enable() before it.")
     return tracker.running[-1]
 
 
 def spawn_safe(arguments: str = "") -> None:
-    """`%%spawn_safe ARGUMENTS`, for the cell that this stands at the top of."""
+    """Do what `%%spawn_safe ARGUMENTS` does, for the cell that this call begins."""
     from mpnb.ipython import spawn_safe
 
     spawn_safe.begin(arguments, _running("%%spawn_safe"))
 
 
 def single_process() -> None:
-    """`%%single_process`, for the rest of this cell."""
-    running, block = _running("%%single_process"), fallback.single_process()
+    """Do what `%%single_process` does, for the rest of this cell."""
+    running = _running("%%single_process")
+    block = fallback.single_process()
     running.at_end.append(lambda _: block.__exit__())
 
 
 def command(line: str = "") -> None:
-    """`%mpnb LINE`"""
+    """Run `%mpnb LINE`."""
     from mpnb.ipython.magics import Magics
 
     _running("%mpnb")
@@ -90,7 +101,7 @@ def command(line: str = "") -> None:
 
 
 def unload() -> None:
-    """`%unload_ext mpnb`"""
+    """Turn mpnb off, as `%unload_ext mpnb` does."""
     from mpnb.ipython import spawn_safe
 
     spawn_safe.remove_all()
@@ -99,7 +110,7 @@ def unload() -> None:
 
 @contextlib.contextmanager
 def may_fail() -> Iterator[None]:
-    """For a cell tagged `raises-exception`."""
+    """Print an exception from the block and go on, for a cell tagged `raises-exception`."""
     try:
         yield
     except Exception as error:
@@ -109,11 +120,15 @@ def may_fail() -> Iterator[None]:
 
 @functools.cache
 def _loop(_pid: int) -> asyncio.AbstractEventLoop:
+    """Return this process's event loop. It is cached by pid, so a forked child makes its own."""
     import asyncio
 
     return asyncio.new_event_loop()
 
 
-def run_async(cell: Awaitable[Any]) -> None:
-    """Cells that `await` share one event loop, so a task or a connection outlives its cell."""
+def run_async(cell: Awaitable[object]) -> None:
+    """Run a cell that awaits.
+
+    All such cells share one event loop, so a task or a connection outlives its cell.
+    """
     _loop(os.getpid()).run_until_complete(cell)

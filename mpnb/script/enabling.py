@@ -1,4 +1,4 @@
-"""`mpnb.enable`."""
+"""Provides `mpnb.enable`, and tidies up when a script that has called it exits."""
 
 from __future__ import annotations
 
@@ -19,7 +19,8 @@ from mpnb.script.tracking import tracker
 from mpnb.start.in_kernel.warm import warm
 from mpnb.system.janitor import janitor
 
-_EXIT_PATIENCE = 5.0
+_EXIT_WAIT_SECONDS = 5.0
+# Whether `enable` has registered the exit handlers. They outlast an unload, so nothing clears this.
 _exit_is_watched = False
 
 
@@ -58,13 +59,17 @@ def _enable_in_script(settings: dict[str, Any]) -> None:
 
 
 def watch_exit() -> None:
-    # This runs before executors wait for their work, and `atexit` only after that.
+    """Register the exit handlers. They do nothing in a forked child, which inherits them."""
+    # The first handler runs before executors wait for their work, and `atexit` only after that.
     threading._register_atexit(_stop_if_interrupted, os.getpid())  # type: ignore[attr-defined]
     atexit.register(_tidy_up, os.getpid())
 
 
 def _was_ended_by_interrupt() -> bool:
-    """A prompt or an event loop that shows an error and goes on also leaves it in `last_value`."""
+    """Whether an uncaught `KeyboardInterrupt` is what ended the script.
+
+    A prompt or an event loop that shows an error and goes on also leaves it in `sys.last_value`.
+    """
     error = getattr(sys, "last_value", None)
     has_prompt = sys.flags.inspect or sys.argv[:1] in ([""], ["-"])
     if has_prompt or not isinstance(error, KeyboardInterrupt) or not error.__traceback__:
@@ -78,14 +83,17 @@ def _stop_if_interrupted(pid: int) -> None:
 
 
 def _tidy_up(pid: int) -> None:
-    """The patches stay, for exit handlers that come later."""
+    """End the pools and the spare processes, and print the workers' last output.
+
+    The patches stay, for exit handlers that come later.
+    """
     if os.getpid() == pid:
         util._exit_function()  # type: ignore[attr-defined]  # Ends pools, and joins processes.
         pump.before_cell_ends()
         was_warm = warm.is_on
         warm.release()
         if was_warm:  # Its thread may be making a folder or a process that no one would remove.
-            warm.settled.wait(_EXIT_PATIENCE)
+            warm.settled.wait(_EXIT_WAIT_SECONDS)
         janitor.dismiss_if_idle()
         if _was_ended_by_interrupt():
             # Python forgets to exit by the signal when any thread runs a string, as the import of

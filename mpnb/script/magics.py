@@ -1,4 +1,4 @@
-"""For exported scripts: IPython's common magics. Each takes the text that followed the magic."""
+"""Provides IPython's common magics to exported scripts. Each takes the text after the magic."""
 
 from __future__ import annotations
 
@@ -15,13 +15,20 @@ from typing import Any
 from mpnb.output.in_kernel.pump import pump
 
 INLINE_BACKEND = "module://matplotlib_inline.backend_inline"
-IN_A_PAGE = {"", "inline", "notebook", "nbagg", "widget", "ipympl"}
-_WINDOWS = {"qt": "qtagg", "qt5": "qt5agg", "qt6": "qtagg", "tk": "tkagg", "osx": "macosx"}
-_earlier_folders: list[str] = []
+# The arguments of `%matplotlib` that draw in the notebook's page.
+IN_PAGE_BACKENDS = {"", "inline", "notebook", "nbagg", "widget", "ipympl"}
+# IPython's names for the backends that open a window, with matplotlib's own.
+_GUI_BACKENDS = {"qt": "qtagg", "qt5": "qt5agg", "qt6": "qtagg", "tk": "tkagg", "osx": "macosx"}
+# Where `%cd -` goes back to, as the only item. Each `cd` replaces it, and nothing clears it.
+_previous_folder: list[str] = []
 
 
 def _expand(text: str) -> str:
-    """`{expression}` and `$name` as the magic's caller sees them. As in IPython, all or none."""
+    """Fill in `{expression}` and `$name` from the variables of the magic's caller.
+
+    As in IPython, if one fails then none is filled in. A magic must call this directly, since the
+    caller is found by counting frames.
+    """
     if "{" not in text and "}" not in text and "$" not in text:
         return text
     from IPython.utils.text import DollarFormatter
@@ -34,6 +41,7 @@ def _expand(text: str) -> str:
 
 
 def _path(text: str) -> str:
+    """Take the quotes or the escapes off a path, and expand `~`."""
     text = text.strip()
     if len(text) > 1 and text[0] == text[-1] and text[0] in "'\"":
         text = text[1:-1]
@@ -49,52 +57,56 @@ def _run(command: str, **options: Any) -> subprocess.CompletedProcess[Any]:
     return subprocess.run(command, shell=True, executable=own_shell, **options)
 
 
-def _read(command: str) -> subprocess.CompletedProcess[str]:
+def _run_captured(command: str) -> subprocess.CompletedProcess[str]:
     return _run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, errors="replace")
 
 
 def system(command: str) -> int:
+    """Run a shell command with its output going to `sys.stdout`, and return its exit status."""
     if sys.stdout is sys.__stdout__:
         return _run(command).returncode
-    done = _read(command)  # As under `%%capture`.
+    done = _run_captured(command)  # `sys.stdout` has been replaced, as it is under `%%capture`.
     print(done.stdout, end="")
     return done.returncode
 
 
 def shell(command: str) -> None:
-    """`!command`. As in a notebook, its failure is not an error."""
+    """Run `!command`. As in a notebook, its failure is not an error."""
     system(_expand(command))
 
 
 def shell_output(command: str) -> Any:
-    """`lines = !command`"""
+    """Run a command and return its lines of output, as `lines = !command` does."""
     from IPython.utils.text import SList
 
-    return SList(_read(_expand(command)).stdout.splitlines())
+    return SList(_run_captured(_expand(command)).stdout.splitlines())
 
 
 def pip(arguments: str) -> None:
-    """`%pip`"""
+    """Run this interpreter's pip, as `%pip` does."""
     system(f'"{sys.executable}" -m pip {_expand(arguments)}')
 
 
 def run_with(program: str, body: str) -> None:
-    """`%%bash` and `%%sh`"""
+    """Give the body to a program as its input, as `%%bash` and `%%sh` do. Raise if it fails."""
     sys.stdout.flush()
     subprocess.run([program], input=body.encode(), check=True)
 
 
 def cd(folder: str = "", *, quiet: bool = False) -> None:
-    """`%cd`. Unlike IPython's, it raises if there is no such folder."""
+    """Change the working folder. Unlike IPython's `%cd`, this raises if there is no such folder."""
     folder, here = _path(_expand(folder) or "~"), os.getcwd()
-    os.chdir(_earlier_folders[-1] if folder == "-" and _earlier_folders else folder)
-    _earlier_folders[:] = [here]
+    os.chdir(_previous_folder[-1] if folder == "-" and _previous_folder else folder)
+    _previous_folder[:] = [here]
     if not quiet:
         print(os.getcwd())
 
 
 def env(line: str = "") -> Any:
-    """`%env NAME=VALUE` and `%env NAME VALUE` set it. `%env NAME` returns it."""
+    """Set or return environment variables, as `%env` does.
+
+    `NAME=VALUE` and `NAME VALUE` set one, `NAME` returns it, and an empty line returns them all.
+    """
     line = _expand(line).strip()
     name, separator, value = line.partition("=" if "=" in line else " ")
     if not separator:
@@ -105,26 +117,30 @@ def env(line: str = "") -> Any:
 
 
 def writefile(file: str, text: str, *, append: bool = False) -> None:
-    """`%%writefile`"""
+    """Write the text to a file, as `%%writefile` does."""
     file = _path(_expand(file))
-    doing = "Writing" if not os.path.exists(file) else "Appending to" if append else "Overwriting"
-    print(doing, file)
+    if os.path.exists(file):
+        print("Appending to" if append else "Overwriting", file)
+    else:
+        print("Writing", file)
     with open(file, "a" if append else "w", encoding="utf-8") as opened:
         opened.write(text)
 
 
 def matplotlib(backend: str = "") -> None:
-    """`%matplotlib`. A figure that would appear in the page is closed instead."""
+    """Choose a backend, as `%matplotlib` does. A figure meant for the page is closed instead."""
     import matplotlib
 
     backend = backend.lower()
-    matplotlib.use(INLINE_BACKEND if backend in IN_A_PAGE else _WINDOWS.get(backend, backend))
+    matplotlib.use(
+        INLINE_BACKEND if backend in IN_PAGE_BACKENDS else _GUI_BACKENDS.get(backend, backend)
+    )
     matplotlib.interactive(True)
 
 
 @contextlib.contextmanager
 def time() -> Iterator[None]:
-    """`%time` and `%%time`"""
+    """Print how long the block took, as `%time` and `%%time` do."""
     wall, cpu = perf_counter(), process_time()
     yield
     print(f"CPU times: total: {process_time() - cpu:.3g} s")
@@ -132,7 +148,7 @@ def time() -> Iterator[None]:
 
 
 def timeit(statement: str, setup: str = "pass", *, number: int = 0, repeat: int = 7) -> None:
-    """`%timeit` and `%%timeit`"""
+    """Time a statement with the caller's variables, as `%timeit` and `%%timeit` do."""
     caller = sys._getframe(1)
     at_top = caller.f_locals is caller.f_globals
     names = caller.f_globals if at_top else {**caller.f_globals, **caller.f_locals}
@@ -144,7 +160,7 @@ def timeit(statement: str, setup: str = "pass", *, number: int = 0, repeat: int 
 
 @contextlib.contextmanager
 def capture(*, stdout: bool = True, stderr: bool = True) -> Iterator[Any]:
-    """`%%capture`"""
+    """Collect what the block and its workers print, as `%%capture` does."""
     from IPython.utils.capture import capture_output
 
     with capture_output(stdout, stderr, display=False) as captured:

@@ -1,6 +1,8 @@
 """Reads the running script, and follows it from cell to cell.
 
-A script is one cell, unless calls of `mpnb.script.cell` divide it.
+In a notebook, IPython gives mpnb each cell's code and says when it begins and ends. Here the code
+comes from the script's own source. A script is one cell, unless calls of `mpnb.script.cell` divide
+it.
 """
 
 from __future__ import annotations
@@ -24,12 +26,14 @@ from mpnb.state.modules import comparison
 
 
 class _Part(NamedTuple):
+    """The top-level statements of one cell of the script."""
+
     first_line: int
     statements: list[ast.stmt]
 
 
 class ScriptShell:
-    """The little that mpnb's magics need of IPython's shell."""
+    """Stands in for IPython's shell, with the little of it that mpnb's magics need."""
 
     @property
     def user_ns(self) -> dict[str, Any]:
@@ -42,25 +46,30 @@ class ScriptShell:
 
 
 def _source(namespace: dict[str, Any]) -> str:
+    """Return the script's text, or "" if it is in neither a file nor a `-c` option."""
     if isinstance(file := namespace.get("__file__"), str):
         return "".join(linecache.getlines(file, namespace))
-    # `python -c CODE ARG…`
+    # Under `python -c CODE ARG…`, the code comes just before the script's own arguments.
     return sys.orig_argv[-len(sys.argv)] if sys.argv[:1] == ["-c"] else ""
 
 
+def _begins_cell(node: ast.stmt) -> bool:
+    call = node.value if isinstance(node, ast.Expr) else None
+    return isinstance(call, ast.Call) and syntax.dotted(call.func) == ("mpnb", "script", "cell")
+
+
 def _divide(source: str) -> list[_Part]:
+    """Split the script at each call of `mpnb.script.cell`.
+
+    A cell that `mpnb export` wrapped in an `async def` is unwrapped.
+    """
     parts = [_Part(0, [])]
     with (
         log.ignoring(SyntaxError, ValueError, RecursionError, doing="reading the script"),
         warnings.catch_warnings(action="ignore"),  # Python has given them already.
     ):
         for node in ast.parse(source).body:
-            call = node.value if isinstance(node, ast.Expr) else None
-            if isinstance(call, ast.Call) and syntax.dotted(call.func) == (
-                "mpnb",
-                "script",
-                "cell",
-            ):
+            if _begins_cell(node):
                 parts.append(_Part(node.lineno, []))
             elif isinstance(node, ast.AsyncFunctionDef) and node.name.startswith(ASYNC_CELL):
                 parts[-1].statements.extend(n for n in node.body if not isinstance(n, ast.Global))
@@ -70,17 +79,21 @@ def _divide(source: str) -> list[_Part]:
 
 
 class ScriptTracker(Tracker):
+    """A tracker that hears of cells from `mpnb.script.cell`, and not from IPython."""
+
     def __init__(self) -> None:
         super().__init__(ScriptShell())
         self.is_on = False
-        self.number: int | None = None  # Of the notebook's cell that is running.
+        self.number: int | None = None  # The number that the running cell had in the notebook.
         self._text = ""
-        self._ahead: list[_Part] = []
+        self._ahead: list[_Part] = []  # The cells that have not begun.
 
     def start(self) -> None:
+        """Record the cells that ran before mpnb was enabled, and begin the current one."""
         host.main_namespace = vars(sys.modules["__main__"])
         self._text = _source(host.main_namespace)
-        self._ahead, self.is_on = _divide(self._text), True
+        self._ahead = _divide(self._text)
+        self.is_on = True
         line, part = self._line(), self._ahead.pop(0)
         while self._ahead and self._ahead[0].first_line <= line:
             cell = self._record(part, None)
@@ -100,6 +113,7 @@ class ScriptTracker(Tracker):
             self._end(self.running.pop(), succeeded=False)
 
     def next_cell(self, number: int) -> None:
+        """End the running cell as IPython's event would, and begin the next."""
         self.number = number
         if not self.is_on:
             return
@@ -114,7 +128,7 @@ class ScriptTracker(Tracker):
         self._read(part.statements)
 
     def _line(self) -> int:
-        """That which the script's top level is running; 0 before it begins."""
+        """Return the line that the script's top level is running, or 0 before it begins."""
         lines = [
             line
             for frame, line in traceback.walk_stack(sys._getframe())
@@ -130,7 +144,8 @@ class ScriptTracker(Tracker):
     def _begin(self, part: _Part) -> None:
         cell = self._record(part, self.number)
         record.script = host.main_namespace.get("__file__")
-        self.running.append(running := Running(f"line {part.first_line}", None, cell, host.origin))
+        running = Running(f"line {part.first_line}", None, cell, host.origin)
+        self.running.append(running)
         host.origin = Origin()
         host.origin.cell = self.number
         running.at_end.append(journal.cell_began(host.origin, running.text))
@@ -140,4 +155,5 @@ class ScriptTracker(Tracker):
             record.read(ast.Module(statements, []))
 
 
+# A process runs one script, so it has one tracker. Unloading mpnb stops it, but keeps its `number`.
 tracker = ScriptTracker()

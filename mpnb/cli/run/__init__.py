@@ -1,7 +1,9 @@
-"""`mpnb run`. The file runs in this very process, so its streams, signals and status are its own.
+"""`mpnb run` runs a script or a notebook with mpnb on.
 
-script     a `.py` file, as `python` runs it
-notebook   an `.ipynb` file, in an IPython shell with no kernel
+The file runs in this very process, so the streams, signals and exit status are its own.
+
+script     runs a `.py` file, as `python` does
+notebook   runs an `.ipynb` file, in an IPython shell with no kernel
 """
 
 from __future__ import annotations
@@ -16,7 +18,7 @@ from mpnb.cli.reading import CannotRead
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s [-h] FILE [ARG ...]"
-    # As one argument, so that options and `--` after the file's name stay the file's.
+    # The file and its arguments are taken as one, so that options and `--` after it stay its own.
     parser.add_argument(
         "command",
         nargs=argparse.PARSER,
@@ -26,7 +28,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    sys.argv[:] = arguments.command[arguments.command[0] == "--" :]
+    command = arguments.command
+    sys.argv[:] = command[1:] if command[0] == "--" else command
     path = Path(sys.argv[0])
     if path.suffix.lower() == ".ipynb":
         from mpnb.cli.run.notebook import load
@@ -37,6 +40,6 @@ def run(arguments: argparse.Namespace) -> int:
     except CannotRead as error:
         print(f"mpnb run: {path}: {error}", file=sys.stderr)
         return 2
-    if not sys.flags.safe_path:  # In place of the folder that Python put there for mpnb.
+    if not sys.flags.safe_path:  # The file's folder replaces the one that Python put in for mpnb.
         sys.path[0] = os.path.dirname(os.path.realpath(path))
     return start()

@@ -18,14 +18,14 @@ from mpnb.base.host import host
 from mpnb.cli.export.coroutines import needs_a_loop
 from mpnb.cli.export.translation import shows_value
 from mpnb.cli.reading import Cell, read_cells
-from mpnb.script import cells as like_a_kernel
 from mpnb.script import enabling, magics
+from mpnb.script.cells import be_like_a_kernel, follow_working_folder
 
 
-class _Values(DisplayHook):  # type: ignore[misc]
-    """A cell's value, with no `Out[3]:` before it."""
+class _PlainDisplayHook(DisplayHook):  # type: ignore[misc]
+    """Prints a cell's value as text, with no `Out[3]:` before it."""
 
-    is_shown = False
+    is_shown = False  # It is set for each cell, by the rule that an exported script follows.
 
     def write_output_prompt(self) -> None: ...
     def finish_displayhook(self) -> None:
@@ -37,6 +37,8 @@ class _Values(DisplayHook):  # type: ignore[misc]
 
 
 class _Shell(InteractiveShell):  # type: ignore[misc]
+    """An IPython shell for batch jobs. It prints errors to stderr, and runs no GUI event loop."""
+
     def system(self, command: str) -> None:
         self.user_ns["_exit_code"] = magics.system(self.var_expand(command, depth=1))
 
@@ -48,7 +50,9 @@ class _Shell(InteractiveShell):  # type: ignore[misc]
     def enable_gui(self, gui: str | None = None) -> None: ...
 
     def enable_matplotlib(self, gui: str | None = None) -> Any:
-        return super().enable_matplotlib("inline" if (gui or "") in magics.IN_A_PAGE else gui)
+        return super().enable_matplotlib(
+            "inline" if (gui or "") in magics.IN_PAGE_BACKENDS else gui
+        )
 
     def init_user_ns(self) -> None:
         super().init_user_ns()
@@ -64,29 +68,33 @@ class _Shell(InteractiveShell):  # type: ignore[misc]
         with contextlib.redirect_stdout(sys.stderr):
             super().showsyntaxerror(*args, **options)
 
-    def _showtraceback(self, kind: Any, error: Any, lines: list[str]) -> None:
-        """As in a kernel, `%%capture` does not hide it."""
+    def _showtraceback(self, kind: object, error: object, lines: list[str]) -> None:
+        """Print to the real stderr, which `%%capture` does not hide, as in a kernel."""
         print("\n".join(line.rstrip("\n") for line in lines), file=sys.__stderr__)
 
 
 def load(path: Path) -> Callable[[], int]:
+    """Read the notebook, and return a function that runs it and returns the exit status."""
     return functools.partial(_run, [cell for cell in read_cells(path, "run") if cell.runs])
 
 
 def _start_shell() -> Any:
-    """It has none of the user's profile, as a nightly job on another machine would not."""
+    """Make the shell, and load mpnb in it.
+
+    It has none of the user's profile, as a nightly job on another machine would not.
+    """
     config = Config({"HistoryManager": {"enabled": False}})
-    shell = _Shell.instance(config=config, displayhook_class=_Values, colors="nocolor")
+    shell = _Shell.instance(config=config, displayhook_class=_PlainDisplayHook, colors="nocolor")
     shell.InteractiveTB.set_mode("Plain")
     warnings.filterwarnings("ignore", "To exit: use")  # IPython's answer to `sys.exit`.
-    like_a_kernel.be_like_a_kernel()
+    be_like_a_kernel()
     host.limits_output = False
     enabling.enable()
     enabling.watch_exit()
     load_ext = shell.find_line_magic("load_ext")
 
     def load_quietly(name: str) -> None:
-        """IPython would print that mpnb is loaded already."""
+        """Load an extension unless it is loaded. IPython would print that mpnb already is."""
         if name.strip() not in shell.extension_manager.loaded:
             load_ext(name)
 
@@ -95,7 +103,9 @@ def _start_shell() -> Any:
 
 
 def _run(cells: list[Cell]) -> int:
-    shell, results = _start_shell(), list[Any]()
+    """Run the cells up to the first error that is not expected, and return the exit status."""
+    shell = _start_shell()
+    results: list[Any] = []  # Those of one cell, and before it of any cells that it ran.
     shell.events.register("post_run_cell", results.append)
     for cell in cells:
         # Tracebacks name a cell by its count and mpnb by the history. Both get its position.
@@ -107,10 +117,10 @@ def _run(cells: list[Cell]) -> int:
             history += [""] * (cell.number - len(history))
         shell.displayhook.is_shown = shows_value(cell.source)
         results.clear()
-        like_a_kernel.follow_working_folder()
+        follow_working_folder()
         result = shell.run_cell(cell.source, store_history=True)
         # `%%capture` runs the rest as a cell of its own, and takes no notice of how that ends.
-        if result.success and cell.source.lstrip().startswith("%%capture") and results[-2:-1]:
+        if result.success and cell.source.lstrip().startswith("%%capture") and len(results) > 1:
             result = results[-2] or result
         error = result.error_before_exec or result.error_in_exec
         if isinstance(error, SystemExit | KeyboardInterrupt):

@@ -1,4 +1,7 @@
-"""Runs a `.py` file as `python` does. `runpy` would take its `__main__` away before exit."""
+"""Runs a `.py` file as `python` does, but with mpnb on.
+
+`runpy` is not used, as it would take the script's `__main__` away before the process exits.
+"""
 
 from __future__ import annotations
 
@@ -17,6 +20,7 @@ from mpnb.script.enabling import enable
 
 
 def load(path: Path) -> Callable[[], int]:
+    """Read the script, and return a function that runs it and returns the exit status."""
     try:
         return functools.partial(_run, os.path.abspath(path), path.read_bytes())
     except OSError as error:
@@ -24,6 +28,7 @@ def load(path: Path) -> Callable[[], int]:
 
 
 def _run(file: str, source: bytes) -> int:
+    """Run the source as `__main__`. A traceback begins at the script's own first frame."""
     main = sys.modules["__main__"] = sys.modules["__mp_main__"] = ModuleType("__main__")
     loader = SourceFileLoader("__main__", file)
     vars(main).update(__file__=file, __cached__=None, __loader__=loader, __builtins__=builtins)
