@@ -1,4 +1,17 @@
-"""Pickles one global. It refers to objects in earlier pickles, and copies none of them."""
+"""In the kernel: pickles one global, with references to the objects that workers already have.
+
+Plain pickle keeps two references to one object together only inside one pickle. Globals are pickled
+one by one, so this pickler writes a second pickle after the value: the list of the objects in it. A
+later global that holds one of those objects refers to its place in that list.
+
+References are pickle's persistent ids, which `receiver._Unpickler` reads:
+
+    (key, None)           the value of an earlier pickle
+    (key, index)          an object in its list
+    (key, index, place)   a list, dict or set inside one of its long containers
+    (call,)               a stand-in: a `Call` that finds or makes the object as it is unpickled
+    bytes                 a string that is to be interned
+"""
 
 from __future__ import annotations
 
@@ -27,12 +40,15 @@ _UNTRACKED = paths.ATOMS | {type}
 _MARKERS = {object, getattr(builtins, "sentinel", object)}  # They are nothing but an identity.
 _MAY_BE_LONG = CONTAINERS | DICT_LIKE
 _MOST_NESTED = 16  # Each later list, dict and set is looked for in every one of them.
-_WORTH_WATCHING = 16
-_INTERNED_AT_MOST = 64
+_WORTH_WATCHING = 16  # Items. A shorter container is not checked for another thread's changes.
+_INTERNED_AT_MOST = 64  # Characters.
 
 
 def _has_same_items(now: Any, then: Any) -> bool:
-    """The C pickler skips items, in silence, if one is removed and another added as it works."""
+    """Whether a container still holds what its copy `then` does.
+
+    The C pickler skips items, in silence, if one is removed and another added as it works.
+    """
     now = now.copy()
     if type(now) is set:
         return bool(now == then)
@@ -41,8 +57,10 @@ def _has_same_items(now: Any, then: Any) -> bool:
 
 
 class GlobalPickler(Pickler):
+    """The pickler for what workers keep. Unlike a task's, it shares objects between pickles."""
+
     route, protocol = Route.STATE, 5
-    _looked_into: Any = None
+    _looked_into: object = None  # The last instance whose `__dict__` was looked for.
     _users_sets: set[int] | None = None
 
     def __init__(
@@ -57,11 +75,8 @@ class GlobalPickler(Pickler):
         super().__init__(root, name)
         self.serial, self.sent = serial, sent
         self._modules, self._cell_modules = modules, cell_modules
-        self.dry, self._knows, self.follows_pickle = (
-            sent.dry,
-            modules.references.may_know,
-            sent.follows_pickle,
-        )
+        self.dry, self.follows_pickle = sent.dry, sent.follows_pickle
+        self._knows = modules.references.may_know  # Whether an id may be of an import's object.
         self._is_update = type(root) is Values
         self._start_again()
 
@@ -76,7 +91,7 @@ class GlobalPickler(Pickler):
 
     def _start_again(self) -> None:
         super()._start_again()
-        self.met: dict[int, Any] = {}
+        self.met: dict[int, Any] = {}  # The objects that later pickles may refer to, by id.
         self.needs: set[PickledGlobal] = set()
         self.definitions: dict[str, Any] = {}
         self.borrowed: dict[str, object] = {}
@@ -88,6 +103,7 @@ class GlobalPickler(Pickler):
         self._watched: list[tuple[Any, Any]] | None = None  # Containers, each with a copy.
 
     def _write(self, writer: Writer) -> None:
+        """Write the value, and then the list of the objects in it."""
         self._listing = False
         if not isinstance(writer, IterativePickler) and threads.are_others_at_work():
             self._watched = []
@@ -100,6 +116,10 @@ class GlobalPickler(Pickler):
         writer.dump(list((self.met | self._stand_ins).values()))
 
     def persistent_id(self, value: Any) -> tuple[object, ...] | bytes | None:
+        """Return a reference to write in the value's place, or None to have it pickled.
+
+        Pickle calls this for every object, so it is one function, with the cheapest tests first.
+        """
         kind = type(value)
         if kind is str and self._is_update and not self._listing:
             return self._as_interned(value)
@@ -142,6 +162,7 @@ class GlobalPickler(Pickler):
         return None
 
     def _keeps_order(self, value: Any) -> bool:
+        """Whether a set must be rebuilt so that it iterates in the same order in a worker."""
         if self.follows_pickle or not sets.has_own_order(value):
             return False
         if self._users_sets is None:
@@ -149,13 +170,11 @@ class GlobalPickler(Pickler):
         return id(value) in self._users_sets
 
     def _long_container(self, value: Any) -> Call | None:
+        """Return the stand-in for a long container that is packed apart. None if it is not."""
         key = id(value)
         if key not in self.met and not (self.dry or self.limit):
-            if not (
-                packed := find_or_pack(
-                    value, self._are_unmet, self._modules.references.may_know_any
-                )
-            ):
+            packed = find_or_pack(value, self._are_unmet, self._modules.references.may_know_any)
+            if not packed:
                 return None
             self._containers[key], self.met[key] = packed, value
             self._stand_ins[key], parts = packed.stand_ins(self)
@@ -174,7 +193,7 @@ class GlobalPickler(Pickler):
         return are_new and not self._modules.references.may_know_any(places)
 
     def _part(self, key: int) -> tuple[object, ...] | None:
-        """A reference to a list, dict or set that is inside a long container."""
+        """Return a reference to the list, dict or set of this id, if a long container holds it."""
         for packed in self._nested:
             if key in packed.places and key != id(packed.root):
                 return (Call(operator.getitem, self._stand_ins[id(packed)], packed.places[key]),)
@@ -185,7 +204,10 @@ class GlobalPickler(Pickler):
         return None
 
     def _as_interned(self, text: str) -> bytes | None:
-        """A module's code may compare such a string with its own constant by `is`."""
+        """Return the reference for a short string that is interned here, so it is in workers too.
+
+        A module's code may compare such a string with its own constant by `is`.
+        """
         if not 1 < len(text) <= _INTERNED_AT_MOST or sys.intern(text[:1] + text[1:]) is not text:
             return None
         if text not in self._interned:
@@ -193,11 +215,15 @@ class GlobalPickler(Pickler):
         return self._interned[text]
 
     def _watch(self, container: Any) -> None:
+        """Copy a container, so that `_write` can tell whether another thread has changed it."""
         if self._watched is not None and len(container) >= _WORTH_WATCHING:
             self._watched.append((container, container.copy()))
 
     def _is_attributes(self, value: dict[object, object]) -> bool:
-        """Pickle copies an instance's `__dict__`, so to list that would keep both in a worker."""
+        """Whether a dict is the `__dict__` of the instance that is being pickled.
+
+        Pickle copies an instance's `__dict__`, so to list that would keep both in a worker.
+        """
         self._looked_into = instance = self._last
         try:
             return object.__getattribute__(instance, "__dict__") is value
@@ -205,6 +231,7 @@ class GlobalPickler(Pickler):
             return False
 
     def _stand_in(self, value: object) -> Call | None:
+        """Return the call that finds a worker's own version of an import's object, made once."""
         if id(value) not in self._stand_ins:
             if not (call := self._stand_in_for(value)):
                 return None
@@ -223,7 +250,10 @@ class GlobalPickler(Pickler):
         return super()._reduce_definition(definition, kind)
 
     def _can_alias(self, pickled: PickledGlobal) -> bool:
-        """Not if the worker's copy may be older than the binding that is being packed."""
+        """Whether this pickle may refer to the objects of an earlier one.
+
+        It may not if the worker's copy could be older than the binding that is being packed.
+        """
         if pickled not in self._may_alias:
             self._may_alias[pickled] = (
                 pickled.round == self.sent.round
@@ -242,6 +272,7 @@ class GlobalPickler(Pickler):
         return None
 
     def refer(self, definition: object) -> Reduction | None:
+        """Refer to a definition that workers have. None means that this pickle is to hold it."""
         if named := identity.name_of(definition):
             top = named.partition(".")[0]
             self.reads.names.add(top)  # Plain pickle in the worker looks for it there.
@@ -258,6 +289,7 @@ class GlobalPickler(Pickler):
     def copyable_parts(
         self, definition: object, token: str | None, parts: Any
     ) -> dict[str, object]:
+        """Leave out what cannot be copied of a definition that workers run for themselves."""
         if token in self.sent.replayed:
             return self._cell_modules.without_uncopyable(definition, parts)
         return parts  # type: ignore[no-any-return]

@@ -1,4 +1,10 @@
-"""Workers import what the cells imported, from the same files, as those files were."""
+"""Has workers import what the cells imported, from the same files, as those files were.
+
+The kernel notes the source of each of the user's modules as soon as it has been imported, since the
+file may be edited afterwards. `plan` gathers that and the list of libraries into a `Plan`, which is
+a worker's first step. The worker imports the libraries at once, and the user's modules when its
+work needs them, through `_Finder`.
+"""
 
 from __future__ import annotations
 
@@ -30,27 +36,33 @@ _MAX_SOURCE = 1 << 20
 
 
 class Location(NamedTuple):
+    """Where a worker finds one of the user's modules."""
+
     file: str
     folders: list[str] | None
     source: bytes | None  # Only if the file no longer holds what the notebook is running.
     run: tuple[int, int]  # Differs each time that the module is run: a process's id, and a count.
 
 
-class _Sighting(NamedTuple):
-    spec: Any
+class _UsersModule(NamedTuple):
+    """One of the user's modules, as it was when this process first saw it imported."""
+
+    spec: ModuleSpec  # A reload gives the module a new one.
     location: Location
-    version: tuple[int, int] | None
+    version: tuple[int, int] | None  # Of its file.
 
 
-_seen: set[str] = set()
+# These describe the imports of the whole process, so they last as long as it does.
+_seen: set[str] = set()  # The names in `sys.modules` at the last `watch_modules`.
 _runs = itertools.count()
-_needed: dict[str, None] = {}
-_scripts_read: set[str] = set()
-on_reload: list[Callable[[str], object]] = []
-_users_modules: dict[str, _Sighting] = {}
+_needed: dict[str, None] = {}  # What `note_needed` has been given, in order.
+_scripts_read: set[str] = set()  # By prefix.
+on_reload: list[Callable[[str], object]] = []  # In a worker: called for what the parent reloaded.
+_users_modules: dict[str, _UsersModule] = {}
 
 
 def file_version(file: str) -> tuple[int, int] | None:
+    """Return a file's time of change and size, or None if it cannot be found."""
     try:
         status = os.stat(file)
     except OSError:
@@ -58,7 +70,8 @@ def file_version(file: str) -> tuple[int, int] | None:
     return status.st_mtime_ns, status.st_size
 
 
-def _sight(name: str) -> None:
+def _note_module(name: str) -> None:
+    """Record the file and source of one of the user's modules, if an ordinary loader made it."""
     module = sys.modules[name]
     namespace = identity.module_dict(module)
     spec, file = namespace.get("__spec__"), os.path.abspath(file_of(module) or "")
@@ -73,7 +86,7 @@ def _sight(name: str) -> None:
     folders = spec.submodule_search_locations
     run = os.getpid(), next(_runs)
     location = Location(file, folders and list(map(os.path.abspath, folders)), source, run)
-    _users_modules[name] = _Sighting(spec, location, version)
+    _users_modules[name] = _UsersModule(spec, location, version)
     record.revision += 1  # No `import` may have shown it, as with `%%cython`.
 
 
@@ -84,15 +97,15 @@ def watch_modules() -> None:
         _seen.intersection_update(sys.modules)
         _seen.update(new)
         for name in filter(is_users, new):
-            _sight(name)
-    for name, sighting in list(_users_modules.items()):
+            _note_module(name)
+    for name, noted in list(_users_modules.items()):
         if (
             not is_users(name)
-            or identity.module_dict(sys.modules[name]).get("__spec__") is not sighting.spec
+            or identity.module_dict(sys.modules[name]).get("__spec__") is not noted.spec
         ):
             del _users_modules[name]
             if is_users(name):
-                _sight(name)
+                _note_module(name)
 
 
 def own_modules() -> list[str]:
@@ -100,8 +113,8 @@ def own_modules() -> list[str]:
 
 
 def _sources_of(package: str) -> list[bytes]:
-    sightings = list(_users_modules.items())
-    found = (s.location.source for name, s in sightings if name.partition(".")[0] == package)
+    modules = list(_users_modules.items())
+    found = (m.location.source for name, m in modules if name.partition(".")[0] == package)
     return list(filter(None, found))
 
 
@@ -112,16 +125,17 @@ def _words_in_imports(source: bytes) -> frozenset[str]:
 
 
 def imported_by(package: str) -> set[str]:
-    """The names that one of the user's packages may import. A worker asks for any other."""
+    """Return the names that one of the user's packages may import. A worker asks for any other."""
     return set().union(*map(_words_in_imports, _sources_of(package)))
 
 
 def mentions(package: str, word: bytes) -> bool:
+    """Whether a word occurs in the source of one of the user's packages."""
     return any(word in source for source in _sources_of(package))
 
 
 def _read_scripts() -> None:
-    """A script's imports count as the cells' do."""
+    """Record the imports of each script that has been run, which count as the cells' do."""
     for script in scripts.known():
         file = script.namespace.get("__file__")
         if script.prefix not in _scripts_read and isinstance(file, str):
@@ -134,6 +148,7 @@ def _read_scripts() -> None:
 
 
 def _locations() -> dict[str, Location]:
+    """Return where the user's modules are, with the source of those whose files have changed."""
     watch_modules()
     found = {}
     for name, (_, location, version) in list(_users_modules.items()):
@@ -143,7 +158,10 @@ def _locations() -> dict[str, Location]:
 
 
 def _imported() -> list[str]:
-    """In the cells' order. A module bound some other way, as by `importlib`, comes last."""
+    """Return the modules that the cells imported, in the cells' order.
+
+    A module that was bound some other way, as by `importlib`, comes last.
+    """
     _read_scripts()
     names = dict(record.imports)
     for name, value in list(host.main_namespace.items()):
@@ -153,7 +171,7 @@ def _imported() -> list[str]:
 
 
 def note_early_imports() -> None:
-    """As mpnb is loaded: the libraries that the user's modules have imported."""
+    """As mpnb is loaded: record the libraries that the user's modules have already imported."""
     watch_modules()
     for own in list(_users_modules):
         for value in list(identity.module_dict(sys.modules[own]).values()):
@@ -164,12 +182,12 @@ def note_early_imports() -> None:
 
 
 def note_needed(names: Iterable[str]) -> None:
-    """Modules that workers must import to be given their packages' changes."""
+    """Record modules that workers must import to be given their packages' changes."""
     _needed.update(dict.fromkeys(names))
 
 
 def libraries() -> list[str]:
-    """The installed modules that the cells import, directly or through the user's own."""
+    """Return the installed modules that the cells import, directly or through the user's own."""
     names = dict.fromkeys(_imported())
     packages = {name.partition(".")[0] for name in names}
     names |= {name: None for name in list(_needed) if name.partition(".")[0] in packages}
@@ -178,7 +196,11 @@ def libraries() -> list[str]:
 
 
 def _is_imported_at_start(name: str) -> bool:
-    """The user's modules wait until the work needs them. An extension's effects cannot be seen."""
+    """Whether a worker imports a module as it starts.
+
+    The user's modules wait until the work needs them, but for extensions, whose effects cannot be
+    seen.
+    """
     return not is_users(name) or not (file_of(sys.modules[name]) or "").endswith((".py", ".pyc"))
 
 
@@ -192,6 +214,8 @@ def is_made_by_hand(name: str) -> bool:
 
 
 class Plan(NamedTuple):
+    """The step that gives a worker the notebook's `sys.path` and imports."""
+
     path: list[str]
     locations: dict[str, Location]
     modules: list[str]
@@ -200,7 +224,7 @@ class Plan(NamedTuple):
     main: dict[str, str]  # Under `python -m`, relative imports need `__package__`.
 
     def __call__(self) -> None:
-        """In the worker."""
+        """In the worker: import the libraries, and reload what the parent has reloaded."""
         sys.path[:] = self.path
         host.main_namespace.update(self.main)
         outdated = [
@@ -230,12 +254,15 @@ def _run_of(name: str) -> tuple[int, int] | None:
         return None
     if location := _finder.locations.get(name):
         return location.run
-    sighting = _users_modules.get(name)
-    return sighting.location.run if sighting and sighting.location.run[0] != os.getpid() else None
+    noted = _users_modules.get(name)
+    return noted.location.run if noted and noted.location.run[0] != os.getpid() else None
 
 
 def offer_submodules() -> None:
-    """In a worker: let `project.settings` import that module, as it is there in the notebook."""
+    """In a worker: let an attribute such as `project.settings` import that submodule.
+
+    The notebook has imported it, so code that works there may use it with no `import`.
+    """
     for name in _finder.packages & sys.modules.keys():
         namespace = getattr(sys.modules[name], "__dict__", {})
         if getattr(inner := namespace.get("__getattr__"), "__module__", None) != __name__:
@@ -265,7 +292,7 @@ def put(name: str, module: ModuleType) -> None:
 
 
 def import_quietly(name: str) -> None:
-    """A module that fails here matters only if it is used, and then it fails again."""
+    """Import a module, and ignore a failure. That matters only on use, when it fails again."""
     if name in sys.modules:
         return
     process: Any = multiprocessing.current_process()
@@ -278,13 +305,16 @@ def import_quietly(name: str) -> None:
 
 
 def plan() -> Plan:
+    """In the kernel: describe the imports as they are now."""
     path, namespace = [p for p in sys.path if isinstance(p, str)], host.main_namespace
     main = {n: namespace[n] for n in ("__package__", "__doc__") if type(namespace.get(n)) is str}
     locations, modules = _locations(), list(filter(_is_imported_at_start, _imported()))
     return Plan(path, locations, modules, surroundings.differences(), hashes.kernels(), main)
 
 
-class _AsItWas(SourceFileLoader):
+class _SavedSourceLoader(SourceFileLoader):
+    """Runs the source that the notebook imported, and not what the file holds now."""
+
     source = b""
 
     def get_code(self, fullname: str) -> CodeType:
@@ -305,7 +335,7 @@ class _Finder:
         loader = None
         if location.source is not None and (target is None or name == self.reloading):
             self.reloading = ""
-            loader = _AsItWas(name, location.file)
+            loader = _SavedSourceLoader(name, location.file)
             loader.source = location.source
         return importlib.util.spec_from_file_location(
             name, location.file, loader=loader, submodule_search_locations=location.folders

@@ -1,7 +1,7 @@
-"""Code that a library pickles itself, with dill or cloudpickle.
+"""In a worker: supports code that a library pickles itself, with dill or cloudpickle.
 
 Their bytes may be meant for a file, so they never mention mpnb. What they lack is supplied where
-they are loaded, by the hooks in `mpnb.integrations`. This is the part that workers call.
+they are loaded, by the hooks in `mpnb.integrations`. Only `dills_main` runs in the kernel.
 """
 
 from __future__ import annotations
@@ -13,11 +13,15 @@ from mpnb.namespace import scripts, serials
 from mpnb.serialize import definitions
 from mpnb.serialize.classes import MADE_WITH_THE_CLASS, native
 
+# Each attribute that `overlay` has replaced, with its old value. `after_task` empties it.
 _overlaid: list[tuple[type, str, Any]] = []
 
 
 def overlay(cls: type, attributes: dict[str, Any]) -> None:
-    """The pickle's methods share globals with its functions, so they serve for this task."""
+    """Give the worker's class the attributes of a pickled copy of it, until the task ends.
+
+    The copy's methods share their globals with the other functions in the same pickle.
+    """
     for name, value in attributes.items():
         old = vars(cls).get(name, serials.MISSING)
         is_layout = getattr(old, "__objclass__", None) is cls or name == "_fields_"
@@ -28,6 +32,7 @@ def overlay(cls: type, attributes: dict[str, Any]) -> None:
 
 
 def after_task() -> None:
+    """Put back the attributes that `overlay` replaced."""
     while _overlaid:
         cls, name, old = _overlaid.pop()
         if old is not serials.MISSING:
@@ -37,7 +42,11 @@ def after_task() -> None:
 
 
 def dills_main() -> scripts.Heading | tuple[()] | None:
-    """For a new worker. dill keeps the `__main__` of its import, which may be a script's."""
+    """Say which module dill takes for `__main__`, so that a new worker's dill can do likewise.
+
+    dill keeps the `__main__` of its import, which may be a script's. The result is that script's
+    heading, or `()` for the notebook, or None if dill has not been imported.
+    """
     if (main := getattr(sys.modules.get("dill._dill"), "_main_module", None)) is None:
         return None
     script = scripts.of_module(main)

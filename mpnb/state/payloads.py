@@ -1,4 +1,13 @@
-"""Tasks, results and queue items. Each carries its current state, and names its definitions."""
+"""Packs tasks, results and queue items, in the kernel and in workers.
+
+Each carries the present state of its objects, but only names the notebook's classes and functions
+where the other side has them. The picklers here differ in that, which their `refer` decides:
+
+    TaskPickler     names a definition, and has the group's sender deliver it
+    ResultPickler   names those that the parent knows, and copies the rest
+    QueuePickler    is like `ResultPickler`, for bytes that any process may read
+    CopyPickler     names them by token alone, as the copy stays in this process
+"""
 
 from __future__ import annotations
 
@@ -26,21 +35,23 @@ from mpnb.system import Handle
 
 
 class Payload(NamedTuple):
+    """One packed task or result, with what travels beside its bytes."""
+
     data: bytes
     handles: list[Handle]
     kept: Any = None  # Must stay alive until the message has been unpacked.
-    shares: bool = False
-    head: bytes | None = None  # If so, `data` is only a payload, for the task that this holds.
+    shares: bool = False  # Whether it holds a lock, a queue or a shared value.
+    head: bytes | None = None  # If set, the pickle of the task, and `data` is only its arguments.
     size: int = 0  # Of the shared memory that its handles stand for.
 
 
 def _payload(pickler: Pickler, data: bytes) -> Payload:
-    kept = pickler.__dict__.get("kept")
+    kept = pickler.__dict__.get("kept")  # To read the attribute would make it.
     return Payload(data, pickler.handles, kept, pickler.shares, size=pickler.size)
 
 
 def report_refusal(refused: paths.Refused) -> str:
-    """Record it as a finding. Returns the text of its error."""
+    """Record a refusal to pickle as a finding. Returns the text of its error."""
     failure = refused.failure
     journal.finding("cannot_cross", failure.headline, failure.fix.replace("\n", " "), show=False)
     return failure.text()
@@ -51,6 +62,7 @@ def transfer_error(refused: paths.Refused) -> TransferError:
 
 
 def unpack(data: bytes, handles: list[Handle], what: str) -> Any:
+    """Unpickle a payload. A failure raises a `TransferError` whose subject is `what`."""
     try:
         return with_handles(handles, pickle.loads, data) if handles else pickle.loads(data)
     except (Exception, SystemExit) as error:
@@ -62,7 +74,7 @@ def unpack(data: bytes, handles: list[Handle], what: str) -> Any:
 
 
 def call_roots(function: object, args: Any, kwargs: dict[str, Any]) -> paths.Roots:
-    """A call's arguments, under the names of the function's parameters."""
+    """Name a call's arguments after the function's parameters, for use in error messages."""
     names = []
     if inspect.isfunction(function):
         names = list(function.__code__.co_varnames[: function.__code__.co_argcount])
@@ -82,6 +94,7 @@ class TaskCall(NamedTuple):
 
 
 def perform(function: Callable[..., Any], way: int, arguments: Any) -> Any:
+    """Call a task's function in the given way, and return its result or the list of them."""
     __tracebackhide__ = True
     if way == ONCE:
         return function(*arguments[0], **arguments[1])
@@ -102,20 +115,23 @@ def _task_roots(function: Callable[..., Any], way: int, arguments: Any) -> paths
     return [root for call in calls for root in call_roots(function, call, {})]
 
 
-def _arguments(way: int, arguments: Any) -> Any:
+def _sample_of_arguments(way: int, arguments: Any) -> Any:
     if way == ONCE:
         return [*arguments[0], *arguments[1].values()]
     return arguments[:8]  # The items of a map are alike.
 
 
 class Relay:
-    """It calls `function`, keeps nothing between calls, and has no say in how they are pickled."""
+    """The base of wrappers that only call `function`.
+
+    Such a wrapper keeps nothing between calls, and has no say in how they are pickled.
+    """
 
     function: Callable[..., Any]
 
 
 def is_stateless(function: Callable[..., Any]) -> bool:
-    """Whether one unpacked copy can serve many tasks."""
+    """Whether one unpacked copy of a function can serve many tasks."""
     if issubclass(type(function), Relay):
         return is_stateless(function.function)  # type: ignore[attr-defined]
     if identity.is_definition(function):
@@ -127,6 +143,8 @@ def is_stateless(function: Callable[..., Any]) -> bool:
 
 
 class TaskPickler(Pickler):
+    """Pickles a task. The definitions in it go through the sender, once for all tasks."""
+
     route, hands_over = Route.TASK, True
 
     def __init__(self, call: TaskCall, sender: GlobalsSender, named: set[str]) -> None:
@@ -145,13 +163,16 @@ class TaskPickler(Pickler):
 
 
 def pack_task(call: TaskCall, sender: GlobalsSender, named: set[str]) -> Payload:
-    """Also gives the sender what the task reaches, and adds the first such names to `named`."""
+    """Pack a task, and have the sender pack the globals that it reaches.
+
+    The names that the task itself refers to or reads are added to `named`.
+    """
     pickler = TaskPickler(call, sender, named)
     try:
         data = pickler.pack()
     except paths.Refused as refused:
         raise transfer_error(refused) from None
-    thread_objects.warn_of_copies(call.function, _arguments(call.way, call.arguments))
+    thread_objects.warn_of_copies(call.function, _sample_of_arguments(call.way, call.arguments))
     if "reads" in pickler.__dict__:
         named |= pickler.reads.names
         sender.reach(pickler.reads, functions=pickler.functions)
@@ -161,10 +182,12 @@ def pack_task(call: TaskCall, sender: GlobalsSender, named: set[str]) -> Payload
 
 
 def refer_in_result(definition: object, *, is_queue_item: bool = False) -> Reduction | None:
+    """Return a reference to a definition if the receiving process has it, or else None."""
     name, token = identity.name_of(definition), identity.known_token(definition)
     named = bool(name)
     if not host.in_worker:
-        known, token = named, named and identity.token_of(definition) or None  # noqa: RUF021
+        known = named
+        token = identity.token_of(definition) if named else None
     elif token:
         known = token not in identity.unknown_above and (named or not is_queue_item)
     else:
@@ -177,6 +200,8 @@ def _refer_in_queue_item(definition: object) -> Reduction | None:
 
 
 class ResultPickler(Pickler):
+    """Pickles a result. There is no sender, so a definition that the parent lacks is copied."""
+
     route = Route.RESULT
 
     def refer(self, definition: object) -> Reduction | None:
@@ -195,18 +220,23 @@ def pack_result(value: object, name: Naming) -> Payload:
 
 
 class QueuePickler(ResultPickler):
+    """Pickles an item for a queue or a pipe, whose reader is not known."""
+
     route, hands_over = Route.QUEUE, True
 
 
 def _globals_behind(names: set[str]) -> dict[str, tuple[int, list[object]]]:
-    """Their serial numbers, and the values themselves where those are as small as a number."""
+    """Describe these globals, and those that their functions read, for `receiver.require`.
+
+    Each has its serial number, and a list that holds its value if that is as small as a number.
+    """
     wanted: dict[str, tuple[int, list[Any]]] = {}
     waiting = list(names)
     while waiting:
         if (name := waiting.pop()) not in wanted and serials.is_user_name(name):
             value = variables.get(name)
             small = type(value) in paths.ATOMS and value.__sizeof__() < 1000
-            wanted[name] = serials.serial(name), [value] * small
+            wanted[name] = serials.serial(name), [value] if small else []
             if inspect.isfunction(value):
                 waiting += scripts.reads_of(value).names
     return wanted
@@ -223,7 +253,10 @@ _idle_picklers: list[PlainPickler] = []  # Any thread may need one, even in the 
 
 
 def pack_queue_item(value: object, protocol: int | None = None) -> bytes:
-    """Plain data comes out as plain pickle, which a process without mpnb can read."""
+    """Pack an item for a queue or a pipe.
+
+    Plain data comes out as plain pickle, which a process without mpnb can read.
+    """
     if protocol is None:
         try:
             plain = _idle_picklers.pop()
@@ -245,7 +278,7 @@ def pack_queue_item(value: object, protocol: int | None = None) -> bytes:
 
 
 class CopyPickler(Pickler):
-    """A task that is to run in this same process, on copies of its arguments."""
+    """Pickles a task that is to run in this same process, on copies of its arguments."""
 
     route, local = Route.TASK, True
 
@@ -257,6 +290,7 @@ class CopyPickler(Pickler):
 
 
 def pack_copy(call: object, *, hands_over: bool = True) -> Payload | None:
+    """Pack a call to be unpacked in this process. None if it cannot be pickled."""
     pickler = CopyPickler(call, "task")
     pickler.hands_over = hands_over
     try:

@@ -1,4 +1,4 @@
-"""Globals as they are sent: each pickled once, and all that workers should hold at one moment."""
+"""In the kernel: pickled globals, and the snapshots that say which of them workers should hold."""
 
 from __future__ import annotations
 
@@ -21,6 +21,8 @@ _keys = itertools.count(1)
 
 
 class PickledGlobal:
+    """The pickle of one global, step or other value, with what the sender knows about it."""
+
     def __init__(
         self,
         pickler: BasePickler,
@@ -35,15 +37,18 @@ class PickledGlobal:
         self.key = next(_keys)
         self.data, self.handles, self.size = data, pickler.handles, len(data) + pickler.size
         self.duplicates = pickler.lender.duplicates
-        self.needs, self.definitions, self.round = needs, definitions, submit
+        self.needs = needs  # The earlier pickles that it refers to.
+        self.definitions = definitions  # The classes and functions that it holds, by token.
+        self.round = submit
         self.reads, self.functions, self.classes = pickler.reads, pickler.functions, pickler.classes
         self.shares, self.kept = pickler.shares, pickler.kept
         # The sender's own objects, kept so that later pickles can refer to them.
         self.root, self.objects, self.spans = pickler.root, objects, pickler.spans
         self.containers = containers
         self.borrowed = borrowed  # The own packages whose objects it holds, each with its state.
+        # Either of these can show that its copies are fit for a later pickle to refer to.
         self.fingerprint: bytes | None = None
-        self.clock = 0
+        self.clock = 0  # A binding with a lower serial number is older than this pickle.
 
     @cached_property
     def places(self) -> dict[int, int]:
@@ -65,14 +70,16 @@ class PickledGlobal:
 
 
 class Binding(NamedTuple):
+    """How workers get one name. With no pickle and no refusal, they inherit it or must ask."""
+
     serial: int
     candidate: bool  # Named only in a string, so it may well not be needed.
     reads: Reads
     pickled: PickledGlobal | None = None
-    refusal: str | None = None
-    inherited: bool = False
-    rebuilt: bool = False
-    shares: bool = False
+    refusal: str | None = None  # The text of the error, if the value cannot be sent.
+    inherited: bool = False  # Workers have it already, as from a fork, or make it in a cell module.
+    rebuilt: bool = False  # The pickle is no copy: it runs the code that made the value.
+    shares: bool = False  # The value holds a lock, a queue or a shared value.
 
 
 class GlobalsSnapshot:
@@ -92,6 +99,7 @@ class GlobalsSnapshot:
 
     @cached_property
     def pickles(self) -> dict[int, PickledGlobal]:
+        """Every pickle that the steps and bindings rest on, by key."""
         found: dict[int, PickledGlobal] = {}
         waiting = [*self.steps, *(b.pickled for b in self.bindings.values() if b.pickled)]
         while waiting:
@@ -123,12 +131,13 @@ class GlobalsSnapshot:
         return any(binding.shares and not binding.candidate for binding in self.bindings.values())
 
     def small_pickles(self, since: GlobalsSnapshot | None) -> Contents:
+        """Return the pickles to send along with the manifest, to a worker that has `since`."""
         had = since.pickles if since else {}
         new = {key: pickled.contents for key, pickled in self.pickles.items() if key not in had}
         return {key: each for key, each in new.items() if each.is_small}
 
     def rebound(self) -> list[str]:
-        """The names whose values in the notebook are no longer the ones in this frame."""
+        """Return the names whose values in the notebook are no longer those of this snapshot."""
         return [
             name
             for name, binding in self.bindings.items()
@@ -151,16 +160,17 @@ class SentGlobals:
 
     def __init__(self, inherited: dict[str, int], *, dry: bool) -> None:
         self.inherited, self.dry = inherited, dry
-        self.round = 0
+        self.round = 0  # Goes up at each submit.
         self.owners: dict[int, PickledGlobal] = {}  # Of the objects that have been pickled, by id.
         self.nested: dict[PackedContainer, PickledGlobal] = {}  # Their parts are not among those.
-        self.definers: dict[str, PickledGlobal] = {}
-        self.with_memory: list[PickledGlobal] = []
+        self.definers: dict[str, PickledGlobal] = {}  # Of classes and functions, by token.
+        self.with_memory: list[PickledGlobal] = []  # Those with spans, which later arrays may view.
         self.device_paths: list[str] = []  # Of the tensors in it that are not on the CPU.
-        self.replayed: set[str] = set()
+        self.replayed: set[str] = set()  # The tokens of definitions that workers run themselves.
         self.follows_pickle = False  # As joblib's workers do, whose reference is loky and not fork.
 
     def inherits(self, name: str) -> bool:
+        """Whether workers have the name's present value without being sent it."""
         return self.inherited.get(name) == serials.serial(name)
 
     def inherited_name_of(self, value: object) -> str | None:
@@ -169,6 +179,8 @@ class SentGlobals:
 
 
 class CellModule(Protocol):
+    """What the sender needs of one `%%spawn_safe` cell. See `spawn_safe.cell_modules`."""
+
     name: str
     version: int
     setup: bool
@@ -182,7 +194,7 @@ class CellModule(Protocol):
 
 
 class CellModules(Protocol):
-    """What sending asks of `%%spawn_safe`, which is built on top of it."""
+    """What the sender needs of `spawn_safe.cell_modules`, which it may not import."""
 
     def current(self) -> Sequence[CellModule]: ...
 
@@ -194,9 +206,10 @@ class CellModules(Protocol):
 
 
 def needed_by(name: str, functions: Sequence[FunctionType]) -> str | None:
+    """Describe, for an error message, the first of these functions to read the global."""
     for function in functions:
-        if name in scripts.reads_of(function).names and (
-            line := bytecode.line_reading(function.__code__, scripts.bare(name))
-        ):
+        if name not in scripts.reads_of(function).names:
+            continue
+        if line := bytecode.line_reading(function.__code__, scripts.bare(name)):
             return f"{function.__qualname__}, {place(function.__code__.co_filename, line)}"
     return None

@@ -1,4 +1,33 @@
-"""The worker's side: the globals that it holds, and how it asks for those that it lacks."""
+"""In a worker: binds the notebook's globals, and asks the parent for those that it lacks.
+
+This is the other end of `sender.py`. The *parent* is the process that started this one: the kernel,
+or another worker. The messages between the two are defined here.
+
+A *delivery* brings this process up to one snapshot of the parent's globals. It begins with a
+`Manifest`, which says what to hold but has no data, so that nothing is sent twice:
+
+    parent                              worker
+    Manifest, and small pickles  ---->  `_expect`: which names are new or rebound? Those are *due*
+                                 <----  FetchPickles, for those that it has not got
+    their bytes                  ---->  run the new steps, then unpickle and bind each due name
+
+Bytecode does not show every global that code reads, so a worker can also ask later, with
+`FetchGlobals`, whose reply is another manifest. Three things lead there: an attribute that
+`__main__` lacks (`Main`), a name that a function's globals lack (`_AskingBuiltins`), and a
+reference to a class or a function that is not here yet (`resolve`). If a `NameError` escapes all
+the same, `explain_missing` says why the name was not there.
+
+Deliveries come on the thread that starts the worker or runs its tasks, but any of the user's
+threads may ask for a name. Unpickling runs the user's code, which may ask in its turn, so `lock` is
+re-entrant and `unpacking` nests. What must always hold:
+
+- A name is bound again only if the parent has a new serial number or pickle for it, so what a task
+  changes in place lasts until then.
+- A name that the initializer set, or that the worker has but was never given, is not overwritten.
+- A pickle is loaded after those that it refers to, and stays in `loaded` while a later one may
+  refer to it. That is how two globals come to share an object.
+- A global that cannot be sent or unpickled is *withheld*. It fails only the code that uses it.
+"""
 
 from __future__ import annotations
 
@@ -28,6 +57,8 @@ from mpnb.system import Handle
 
 
 class Pickle(NamedTuple):
+    """The bytes of one pickled global, and the handles that travel beside them."""
+
     data: bytes
     handles: list[Handle]
 
@@ -36,51 +67,61 @@ class Pickle(NamedTuple):
         return len(self.data) < 1 << 16 and not self.handles
 
 
-Contents = dict[int, Pickle]
+Contents = dict[int, Pickle]  # By key.
 
 
 class Bound(NamedTuple):
+    """A name that has a pickle."""
+
     serial: int
     key: int  # Of its pickle.
 
 
 class Withheld(NamedTuple):
+    """A name that the notebook has, but that was not sent: it is too large, or cannot cross."""
+
     serial: int
     reason: str | None  # If it cannot cross at all.
 
 
 class Label(NamedTuple):
-    needs: tuple[int, ...]
-    tokens: tuple[str, ...]
-    names: tuple[str, ...]
+    """What a worker must know of a pickle before it has the bytes."""
+
+    needs: tuple[int, ...]  # The keys of the pickles that it refers to.
+    tokens: tuple[str, ...]  # Of the classes and functions that it defines.
+    names: tuple[str, ...]  # The globals that its code reads.
 
 
 class Manifest(NamedTuple):
+    """Everything that a worker should hold, with keys in place of the pickles."""
+
     steps: list[int]
     bindings: dict[str, Bound]
     labels: dict[int, Label]
     withheld: dict[str, Withheld]
-    asks: bool
-    containers: frozenset[str]  # The tokens of those that are worth keeping for a later life.
+    asks: bool  # Whether code may read a name that was not sent, and so needs `_AskingBuiltins`.
+    containers: frozenset[str]  # The tokens of those that are worth keeping for a later worker.
     hashes: bool  # Whether the notebook's code calls `hash`.
     modules: Any = None  # A `Catalogue`.
 
 
 class FetchGlobals(Request[Manifest]):
-    """Names and definitions that a worker has found that it lacks."""
+    """Asks for names and definitions that a worker has found that it lacks."""
 
     names: list[str]
     tokens: list[str]
-    rebinding: bool
+    rebinding: bool  # Whether names that the worker already holds may be replaced.
 
 
 class FetchPickles(Request[Contents]):
-    """Those that a manifest names."""
+    """Asks for the bytes of pickles that a manifest names."""
 
     keys: list[int]
 
 
 class _Unpickler(pickle.Unpickler):
+    """Resolves the references that `GlobalPickler.persistent_id` writes."""
+
     def persistent_load(self, reference: Any) -> object:
         if type(reference) is bytes:
             return sys.intern(reference.decode(errors="surrogatepass"))
@@ -94,6 +135,8 @@ class _Unpickler(pickle.Unpickler):
 
 
 class _AskingLocals(dict[str, Any]):
+    """The locals of a frame, in which any of the notebook's globals can be looked up."""
+
     def __missing__(self, name: str) -> Any:
         return global_value(name)
 
@@ -104,7 +147,7 @@ def _was_caused_by_a_name(error: BaseException) -> bool:
 
 
 def _unpickle(data: bytes, handles: list[Handle]) -> tuple[Any, list[Any]]:
-    """The pickled value, and the list of the objects in it."""
+    """Return the pickled value, and the list of the objects in it."""
     load = _Unpickler(io.BytesIO(data)).load
     try:
         return with_handles(handles, lambda: (load(), load()))  # type: ignore[no-any-return]
@@ -117,6 +160,7 @@ def _unpickle(data: bytes, handles: list[Handle]) -> tuple[Any, list[Any]]:
 
 
 def unpack_failure(what: str, error: BaseException, *, is_global: bool = False) -> TransferError:
+    """Return the error that tells the user that `what` could not be unpickled, and what to do."""
     if isinstance(error, TransferError):
         return error
     fix = "send plain data in its place, or give its class a `__reduce__` that works"
@@ -127,39 +171,44 @@ def unpack_failure(what: str, error: BaseException, *, is_global: bool = False) 
 
 
 class GlobalsReceiver:
+    """What this process holds of its parent's globals. There is one, `receiver`."""
+
     def __init__(self) -> None:
         self.lock = threading.RLock()
         self.held: dict[str, int] = {}  # Serial numbers, as the parent counts them.
-        self.at_start: dict[str, int] = {}
+        self.at_start: dict[str, int] = {}  # `held`, as it was after the first delivery.
         self.forked_at = 0  # By the parent's clock, which a fork inherits.
         self.protected: set[str] = set()  # What the initializer set.
-        self.refused: dict[str, str] = {}
+        self.refused: dict[str, str] = {}  # Why a withheld name cannot be had, if it cannot.
         self.withheld: set[str] = set()
-        self.loaded: dict[int, tuple[Any, list[Any]]] = {}
+        self.loaded: dict[int, tuple[Any, list[Any]]] = {}  # Each pickle's value and objects.
         self.labels: dict[int, Label] = {}
-        self.due: dict[str, Bound] = {}
+        self.due: dict[str, Bound] = {}  # The names that this delivery has yet to bind.
+        # The actions in the first two of these lists run once, and the others every time.
         self.after_imports: list[Callable[[], object]] = []
         self.after_delivery: list[Callable[[], object]] = []
         self.after_unpacking: list[Callable[[], object]] = []
         self.on_manifest: list[Callable[[Any], object]] = []  # Each is given its `modules`.
         self.pinned: set[int] = set()  # Pickles that are kept whether or not a manifest lists them.
         self.is_running_steps = False
-        self._bound: dict[str, int] = {}
+        self._bound: dict[str, int] = {}  # The key of the pickle that each name came from.
         self._requested: dict[int, tuple[Any, list[Any]]] = {}  # Classes, kept for good.
         self._steps_run: set[int] = set()
-        self._contents: Contents = {}
+        self._contents: Contents = {}  # The bytes that have come during this delivery.
         self._loading: set[int] = set()
-        self._depth = 0
-        self._absent: set[str] = set()
+        self._depth = 0  # Of nested calls of `unpacking`.
+        self._absent: set[str] = set()  # Asked for since the last delivery, so not asked for again.
 
     @contextlib.contextmanager
     def unpacking(self) -> Iterator[None]:
+        """Hold the lock for a delivery or a request, and tidy up as the outermost one ends."""
         with self.lock:
             self._depth += 1
             try:
                 yield
-                for action in self.after_unpacking if self._depth == 1 else ():
-                    action()
+                if self._depth == 1:
+                    for action in self.after_unpacking:
+                        action()
             finally:
                 self._depth -= 1
                 if not self._depth:
@@ -176,8 +225,8 @@ class GlobalsReceiver:
             self._absent.clear()
             self._expect(manifest, rebinding=True)
             steps = [key for key in manifest.steps if key not in self._steps_run]
-            self._collect([*steps, *(key for _, key in self.due.values())])
-            self._run(steps)
+            self._fetch_pickles([*steps, *(key for _, key in self.due.values())])
+            self._run_steps(steps)
             for action in self.after_unpacking:  # A global may be something that a module holds.
                 action()
             self.bind(reversed(list(self.due)))
@@ -187,7 +236,7 @@ class GlobalsReceiver:
                 self.after_delivery.pop()()
             return last
 
-    def _run(self, steps: list[int]) -> None:
+    def _run_steps(self, steps: list[int]) -> None:
         self.is_running_steps = True
         try:
             for key in steps:
@@ -199,6 +248,7 @@ class GlobalsReceiver:
             self.is_running_steps = False
 
     def _expect(self, manifest: Manifest, *, rebinding: bool) -> None:
+        """Read a manifest: note which names are due, and withhold those that were not sent."""
         self.labels |= manifest.labels
         for listener in self.on_manifest:
             listener(manifest.modules)
@@ -224,16 +274,18 @@ class GlobalsReceiver:
             host.main_namespace["__builtins__"] = asking_builtins()
 
     def _withhold(self, name: str, reason: str | None) -> None:
+        """Unbind a name, so that code which reads it asks the parent or is given the `reason`."""
         variables.discard(name)
         self.held.pop(name, None)
         self.withheld.add(name)
         if reason:
             self.refused[name] = reason
         prefix, name = scripts.split(name)
-        if name in vars(builtins):
+        if name in vars(builtins):  # The built-in must not be found in the global's place.
             asking_builtins(prefix).pop(name, None)
 
-    def _closure(self, keys: Iterable[int]) -> set[int]:
+    def _with_needs(self, keys: Iterable[int]) -> set[int]:
+        """Return these keys, and those of every pickle that they refer to, however indirectly."""
         found: set[int] = set()
         waiting = list(keys)
         while waiting:
@@ -243,22 +295,24 @@ class GlobalsReceiver:
         return found
 
     def is_loading(self, key: int) -> bool:
-        """Whether it, or a pickled global that it needs, is being unpacked now."""
-        return bool(self._loading) and not self._loading.isdisjoint(self._closure([key]))
+        """Whether this pickle, or one that it needs, is being unpacked now."""
+        return bool(self._loading) and not self._loading.isdisjoint(self._with_needs([key]))
 
-    def _collect(self, keys: Iterable[int]) -> None:
+    def _fetch_pickles(self, keys: Iterable[int]) -> None:
+        """Get the bytes that are lacking to load these pickles, in one request."""
         had = self.loaded, self._contents, self._requested
-        lacking = [key for key in self._closure(keys) if not any(key in each for each in had)]
+        lacking = [key for key in self._with_needs(keys) if not any(key in each for each in had)]
         if lacking and host.ask:
             self._contents |= host.ask(FetchPickles(sorted(lacking)))
 
     def load(self, key: int) -> Any:
+        """Return a pickle's value, unpickling it and all that it needs if that is still to do."""
         if key in self._requested:
             self.loaded[key] = self._requested[key]
         if key not in self.loaded:
             if key in self._loading:
                 raise NameError("it is needed in order to unpack itself")
-            self._collect([key])
+            self._fetch_pickles([key])
             self._loading.add(key)
             try:
                 for need in sorted(self.labels[key].needs):
@@ -269,12 +323,17 @@ class GlobalsReceiver:
         return self.loaded[key][0]
 
     def bind(self, names: Iterable[str]) -> None:
-        """A value's own `__setstate__` may read a global that is still to come, so try twice."""
+        """Unpickle and bind those of these names that are due.
+
+        A value's own `__setstate__` may read a global that is still to come, so each is tried
+        twice.
+        """
         later = [name for name in list(names) if not self._bind(name, last_try=False)]
         for name in later:
             self._bind(name, last_try=True)
 
     def _bind(self, name: str, *, last_try: bool) -> bool:
+        """Bind or withhold one name. Returns False if it is to be tried again."""
         if name not in self.due:
             return True
         serial, key = self.due[name]
@@ -292,29 +351,31 @@ class GlobalsReceiver:
         return True
 
     def bind_with_all_they_read(self, names: Iterable[str]) -> None:
+        """Bind these names ahead of their turn, after the due names that their code reads."""
         found: dict[str, None] = {}
         waiting, seen = list(names), set[int]()
         while waiting:
             if (name := waiting.pop()) in self.due and name not in found:
                 found[name] = None
-                seen |= (keys := self._closure([self.due[name].key]) - seen)
+                keys = self._with_needs([self.due[name].key]) - seen
+                seen |= keys
                 waiting += (read for key in keys for read in self.labels[key].names)
         self.bind(reversed(found))
 
     @contextlib.contextmanager
     def scratch(self) -> Iterator[None]:
-        """Whatever is bound inside is bound afresh afterwards, as the notebook has it."""
+        """Let a block use throwaway copies: what it binds is bound afresh afterwards."""
         due, loaded = dict(self.due), set(self.loaded)
         yield
         for key in self.loaded.keys() - loaded:
-            self._collect([key])
+            self._fetch_pickles([key])
             identity.unfilled.update(self.labels[key].tokens)
             _scraps.append(self.loaded.pop(key))
         self.due |= due
 
     @contextlib.contextmanager
     def for_one_task(self, is_lasting: Callable[[object], bool]) -> Iterator[None]:
-        """What is delivered or assigned inside goes at the end, to be delivered afresh.
+        """Remove what is delivered or assigned in a block as it ends, to be delivered afresh.
 
         `is_lasting` picks the unpacked objects that stay, besides the steps.
         """
@@ -339,6 +400,10 @@ class GlobalsReceiver:
                 self._contents = small
 
     def _unbind(self, names: set[str], is_lasting: Callable[[object], bool]) -> None:
+        """Remove these names, and forget every loaded pickle but the steps and the lasting ones.
+
+        Classes and functions that are still alive are marked to be filled again by their next copy.
+        """
         for name in names - self.protected:
             if not scripts.is_special(scripts.bare(name)):
                 variables.discard(name)
@@ -358,13 +423,14 @@ class GlobalsReceiver:
         identity.unfilled.update(token for token in tokens if identity.find(token) is not None)
 
     def _forget_unused(self, manifest: Manifest) -> None:
+        """Free the pickles that neither the manifest nor any bound name rests on."""
         _scraps.clear()
         self._bound = {
             name: key
             for name, key in self._bound.items()
             if name[0] != "<" or name in manifest.bindings
         }
-        used = self._closure([*self._bound.values(), *manifest.labels, *self.pinned])
+        used = self._with_needs([*self._bound.values(), *manifest.labels, *self.pinned])
         self.labels = {key: label for key, label in self.labels.items() if key in used}
         self.loaded = {key: pickled for key, pickled in self.loaded.items() if key in used}
 
@@ -375,6 +441,10 @@ class GlobalsReceiver:
     def request(
         self, request: Request[Manifest], tokens: Iterable[str] = (), *, rebinding: bool = False
     ) -> None:
+        """Send a request whose reply is a manifest, and bind what is new in that.
+
+        The pickles that define `tokens` are loaded too, whether or not a name is bound to them.
+        """
         if not host.ask:
             return
         with self.unpacking():
@@ -385,6 +455,7 @@ class GlobalsReceiver:
             for key, label in manifest.labels.items():
                 if not set(tokens).isdisjoint(label.tokens):
                     self.load(key)
+                    # A class that was sent on request is in no later manifest.
                     if key in unlisted and not manifest.bindings:
                         self._requested[key] = self.loaded.pop(key)
                         del self.labels[key]
@@ -405,6 +476,7 @@ class GlobalsReceiver:
             return None if name in variables else self.refused.get(name)
 
     def definition(self, token: str) -> Any:
+        """Return the class or function with this token, loading or fetching it. None if unknown."""
         with self.unpacking():
             for key, label in list(self.labels.items()):
                 if token in label.tokens and key not in self._loading:
@@ -415,18 +487,19 @@ class GlobalsReceiver:
             return identity.find(token)
 
 
-receiver = GlobalsReceiver()
+receiver = GlobalsReceiver()  # `become_worker` empties it in place, as other modules import it.
 _scraps: list[Any] = []  # Keeps scratch definitions alive until they have been filled again.
 
 
 def global_value(name: str) -> object:
+    """Return a global, from the parent if need be. Raises `KeyError` or `TransferError`."""
     if refusal := receiver.make_present(name):
         raise TransferError(refusal)
     return variables[name]
 
 
 def resolve(token: str | None, qualname: str) -> Any:
-    """The receiver's own version of a class or a function."""
+    """Return this process's own version of a class or a function. Pickles call this."""
     found = identity.find(token)
     if found is not None and token not in identity.unfilled:
         return found
@@ -446,18 +519,21 @@ def resolve(token: str | None, qualname: str) -> Any:
 
 
 def require(sender_pid: int, wanted: dict[str, tuple[int, list[Any]]]) -> None:
-    """Before a function from a queue runs: hold its globals, as they were when it was put."""
+    """Bring the globals of a function from a queue up to what they were when it was put.
+
+    `wanted` has each name's serial number, and a list that holds its value if that is small.
+    """
     if not host.in_worker:
         return
     with receiver.lock:
         held, namespace = receiver.held, variables
         from_parent = sender_pid == parent_pid[0]
         newer = {
-            name: entry
-            for name, entry in wanted.items()
-            if name not in receiver.protected and held.get(name) != entry[0]
+            name: (serial, small)
+            for name, (serial, small) in wanted.items()
+            if name not in receiver.protected and held.get(name) != serial
             if (name not in namespace and name not in receiver.refused)
-            or (from_parent and name in held and entry[0] > receiver.at_start.get(name, 0))
+            or (from_parent and name in held and serial > receiver.at_start.get(name, 0))
         }
         lacking = [
             n for n, (serial, small) in newer.items() if not small and serial > held.get(n, 0)
@@ -469,11 +545,15 @@ def require(sender_pid: int, wanted: dict[str, tuple[int, list[Any]]]) -> None:
                 namespace[name], held[name] = small[0], serial
 
 
-parent_pid = [0]
+parent_pid = [0]  # Set by `become_worker`.
 
 
 class _AskingBuiltins(dict[str, Any]):
-    """Python looks here for a name that the namespace lacks. It is slower, so few functions do."""
+    """Built-ins that ask the parent for any name that they lack.
+
+    Python looks here for a name that a function's globals lack. That is slower than with the real
+    built-ins, so few functions are given these.
+    """
 
     prefix = ""  # Of the script whose functions use it.
 
@@ -483,13 +563,15 @@ class _AskingBuiltins(dict[str, Any]):
         return global_value(self.prefix + name)
 
 
-_asking: dict[str, _AskingBuiltins] = {}
+_asking: dict[str, _AskingBuiltins] = {}  # By script's prefix. Each is made on first use.
 
 
 def asking_builtins(prefix: str = "") -> _AskingBuiltins:
+    """Return the built-ins that ask for the notebook's missing globals, or for a script's."""
     if prefix not in _asking:
-        _asking[prefix] = _AskingBuiltins(vars(builtins))
-        _asking[prefix].prefix, _asking[prefix]["hash"] = prefix, hashes.watched_hash
+        asking = _asking[prefix] = _AskingBuiltins(vars(builtins))
+        asking.prefix = prefix
+        asking["hash"] = hashes.watched_hash
     return _asking[prefix]
 
 
@@ -498,7 +580,8 @@ def _mentions(code: CodeType, names: set[str]) -> bool:
     return not names.isdisjoint(code.co_names) or any(inner)
 
 
-def _builtins_for(code: CodeType, prefix: str) -> Any:
+def _builtins_for(code: CodeType, prefix: str) -> dict[str, Any] | None:
+    """Choose the built-ins of a function that is being unpickled. None if no choice is needed."""
     # If a global that is still to come fails to unpack, a built-in must not take its place.
     lacking = receiver.withheld | (receiver.due.keys() & vars(builtins).keys())
     if not (lacking or _asking):
@@ -555,7 +638,10 @@ def become_worker(
 
 
 def explain_missing(error: BaseException) -> BaseException:
-    """Never a bare `NameError` for something that the notebook has."""
+    """Turn a `NameError` for something that the notebook has into an error that says why.
+
+    Any other error is returned as it is.
+    """
     name = getattr(error, "name", None) if type(error) is NameError else None
     if not name or not host.in_worker:
         return error
@@ -577,7 +663,10 @@ def explain_missing(error: BaseException) -> BaseException:
 
 @contextlib.contextmanager
 def protecting(stores: set[str]) -> Iterator[None]:
-    """What is set inside, by an initializer, is never overwritten from the notebook."""
+    """Keep the names that an initializer sets in this block from ever being overwritten.
+
+    `stores` are the globals that its code assigns, which count even if their values stay the same.
+    """
     before = variables.copy()
     yield
     now = variables.copy()
@@ -588,5 +677,5 @@ def protecting(stores: set[str]) -> Iterator[None]:
     receiver.protected |= (changed - fetched) | (stores & now.keys())
 
 
-if sys.platform != "win32":
+if sys.platform != "win32":  # A thread that held the lock is not there in a forked child.
     os.register_at_fork(after_in_child=lambda: setattr(receiver, "lock", threading.RLock()))

@@ -1,4 +1,35 @@
-"""What one group of workers has been given: each global packed once, and again when rebound."""
+"""In the kernel: chooses the globals that a group of workers needs, and pickles each one once.
+
+A forked worker has the whole notebook, and a spawned one has nothing. To send it everything would
+be slow, and would fail on the first value that cannot be pickled. So each group of workers (a pool,
+a loader, a process) has a `GlobalsSender`, which sends only what the work can reach:
+
+    a task's function --reads--> names --`_bind`--> pickles --whose code reads--> more names ...
+
+`reach` follows that chain to its end. Each name gets a `Binding`, which holds a pickle, or says
+that workers have inherited the value, or says why it cannot be sent. Such a refusal becomes an
+error only if a worker uses the name. A word that appears only in a string is a *candidate*: it is
+sent in case it is needed, if its value is small.
+
+Besides globals there are *steps*: pickled callables that a worker runs in order before its globals
+are bound. They repeat the notebook's imports, settings and `%%spawn_safe` cells. A pickle that is
+no variable of the user's, such as a dataset or a module's update, is bound under a made-up name
+that begins with "<".
+
+The steps and bindings of one moment make a `GlobalsSnapshot`. Each task keeps the one that was
+current when it was packed, and `receiver.py` brings a worker up to it. A pool's sender is
+*lasting*: each submit begins a new *round* with `refresh`, which pickles rebound names again. A
+value that was changed in place is not sent again for that; `stale` finds it, for a warning.
+
+Several threads use a sender: the one that submits or starts a process, and those that answer
+workers' requests (`fetch`, `fetch_modules`). What must always hold:
+
+- Those threads hold `lock`. `add`, `forget_globals` and the two fetches take it themselves.
+- A snapshot never changes. Whatever changes the steps or the bindings sets `_snapshot` to None.
+- An object that two globals share is one object in a worker too: `owners` says which pickle holds
+  it, and later pickles refer to that one, unless its copy may be out of date.
+- `owners` is keyed by id, so a pickle keeps its objects alive until `_disown` takes them out.
+"""
 
 from __future__ import annotations
 
@@ -40,15 +71,20 @@ from mpnb.state.receiver import receiver
 from mpnb.state.staleness import SentValue, StalenessCheck
 
 _UPDATE = "<module "  # Begins the name under which a module's update is bound.
+# A candidate with more bytes or more items than these is sent only if a worker asks for it.
 _CANDIDATE_LIMIT = 4 << 20
 _CANDIDATE_ITEMS = 50_000
 _UNCHANGING = paths.ATOMS | {ModuleType}
-_has_told_of_rebinding: list[bool] = []
-_living: weakref.WeakSet[GlobalsSender] = weakref.WeakSet()
+_has_told_of_rebinding: list[bool] = []  # Not empty once that has been said, by any sender.
+_living: weakref.WeakSet[GlobalsSender] = weakref.WeakSet()  # Every sender, for `after_cell`.
 
 
 class GlobalsSender(SentGlobals):
-    """A `lasting` one is a pool's: it is refreshed at each submit, and notices changes in place."""
+    """Packs the steps and the globals of one group of workers.
+
+    A `lasting` one is a pool's: it is refreshed at each submit, and notices changes in place. A
+    `dry` one only measures, for `mpnb.why`.
+    """
 
     def __init__(
         self,
@@ -64,29 +100,31 @@ class GlobalsSender(SentGlobals):
         self.imports_libraries = True  # Whether workers begin by importing the notebook's.
         self.steps: list[PickledGlobal] = []
         self.bindings: dict[str, Binding] = {}
-        self.lookups: set[str] = set()
+        self.lookups: set[str] = set()  # The indirect ways in which the code sent reads globals.
         self.by_key: weakref.WeakValueDictionary[int, PickledGlobal] = weakref.WeakValueDictionary()
         self._snapshot: GlobalsSnapshot | None = None
         self._revision: int | None = None  # Until `prepare`, workers are not kept up to date.
         self._cell_count = 0
         self._forked = False
-        self._strays: dict[str, Any] = {}
-        self._settings: dict[str, Any] = {}
-        self._module_versions: set[int] = set()
+        self._strays: dict[str, object] = {}  # Entries of `sys.modules` that no import made.
+        self._settings: dict[str, Any] = {}  # As the workers have them.
+        self._module_versions: set[int] = set()  # Of the cell modules that the workers have.
         self._made_by_cells: dict[str, set[str]] = {}  # Names, by the cell module that makes them.
         self._module_steps: dict[str, PickledGlobal] = {}
         self._runs_cell_modules = False
         self._staleness = StalenessCheck()
         self._sent_in_round: dict[str, int] = {}
+        # The work list of `reach`: what some code reads, its pickle, and whether it is a candidate.
         self._unreached = collections.deque[tuple[Reads, PickledGlobal | None, bool]]()
-        self._sends_everything = False
-        self._handed_on: list[PickledGlobal] = []
+        self._sends_everything = False  # Code indexes `globals()`, so no candidate is too large.
+        self._handed_on: list[PickledGlobal] = []  # Modules' updates, from earlier senders.
         self._on_request: set[PickledGlobal] = set()  # Classes that no snapshot lists.
         self.modules = ModulesSender(self)
         _living.add(self)
 
     @property
     def snapshot(self) -> GlobalsSnapshot:
+        """The current steps and bindings. It is the same object until they change."""
         if self._snapshot is None:
             asks = bytecode.EVALUATES in self.lookups
             self._snapshot = GlobalsSnapshot(
@@ -97,7 +135,10 @@ class GlobalsSender(SentGlobals):
     # The state of the process.
 
     def prepare(self, *, forked: bool, runs_cell_modules: bool = True) -> None:
-        """Take the imports, settings and cell modules that a new worker begins with."""
+        """Pack the imports, settings and cell modules that a new worker begins with.
+
+        Forked workers inherit all of that but the `--setup` cells, which they run again.
+        """
         self._runs_cell_modules, self._forked = runs_cell_modules, forked
         if runs_cell_modules:
             self._module_versions = {
@@ -108,13 +149,13 @@ class GlobalsSender(SentGlobals):
             self._add_step(
                 plan if self.imports_libraries else plan._replace(modules=[]), "the imports"
             )
-            self._follow_process()
+            self._catch_up_with_process()
         else:
             if self.lasting:
                 self.modules.inherit()
                 self._settings = settings.read()
                 self._strays = {name: sys.modules.get(name) for name in import_hook.strays}
-            self._run_cell_modules(self.consider_cell_modules() if runs_cell_modules else [])
+            self._add_cell_modules(self.consider_cell_modules() if runs_cell_modules else [])
         self._revision, self._cell_count = record.revision, len(record.cells)
 
     def consider_cell_modules(self) -> list[CellModule]:
@@ -127,18 +168,19 @@ class GlobalsSender(SentGlobals):
             self.replayed |= module.replayed_tokens()
         return due
 
-    def _follow_process(self) -> None:
+    def _catch_up_with_process(self) -> None:
+        """Pack what the workers lack of modules' changes, settings and cell modules."""
         due = self.consider_cell_modules() if self._runs_cell_modules else []
         self.modules.catch_up()
         self._snapshot = None
         self._add_settings()
         self._add_strays()
-        self._run_cell_modules(due)
+        self._add_cell_modules(due)
         self._rebind_borrowers()
         self.reach(Reads())
 
     def _add_strays(self) -> None:
-        """What has been put in `sys.modules` by hand, such as a mock."""
+        """Add a step for each module that was put in `sys.modules` by hand, such as a mock."""
         for name in sorted(filter(imports.is_made_by_hand, import_hook.strays)):
             module = sys.modules.get(name)
             if module is not None and self._strays.get(name) is not module:
@@ -152,39 +194,44 @@ class GlobalsSender(SentGlobals):
         pickled = self._pack(root, roots, serials.now())
         for value in pickled.objects:  # A global that is code must not depend on all of them.
             is_code = identity.is_definition(value) or issubclass(type(value), ModuleType)
-            if (is_code or self.modules.references.may_know(id(value))) and self.owners.get(
-                id(value)
-            ) is pickled:
+            is_found_otherwise = is_code or self.modules.references.may_know(id(value))
+            if is_found_otherwise and self.owners.get(id(value)) is pickled:
                 del self.owners[id(value)]
         self._unreached.append((pickled.reads, pickled, False))
         return pickled
 
     def set_update(self, module: str, update: PickledGlobal) -> None:
-        old = self.bindings.get(name := f"{_UPDATE}{module}>")
+        """Make this pickle the module's current update, in place of any earlier one."""
+        name = f"{_UPDATE}{module}>"
+        old = self.bindings.get(name)
         shares = any(pickled.shares for pickled in update.needs)
-        self.bindings[name], self._snapshot = (
-            Binding(1, False, update.reads, update, shares=shares),
-            None,
-        )
+        self.bindings[name] = Binding(1, False, update.reads, update, shares=shares)
+        self._snapshot = None
         self._drop([old and old.pickled])
 
     def cells_defining(self, pickled: PickledGlobal) -> frozenset[str]:
-        """The cell modules that workers must run before they can unpack it."""
+        """Return the cell modules that workers must run before they can unpack this pickle."""
         made = self._made_by_cells.items()
         return frozenset(name for name, names in made if names & pickled.reads.names)
 
     def _rebind_borrowers(self) -> None:
-        """Those that hold objects of an own package, which workers now get in another way."""
-        bindings = self.bindings.items()
-        if names := [
-            n for n, b in bindings if n[0] != "<" and b.pickled and self._is_outdated(b.pickled)
-        ]:
+        """Repack the globals that hold objects of a user's package whose state has changed.
+
+        Workers now get those objects in another way than the old pickles assumed.
+        """
+        names = [
+            name
+            for name, binding in self.bindings.items()
+            if name[0] != "<" and binding.pickled and self._is_outdated(binding.pickled)
+        ]
+        if names:
             self._rebind(names)
 
     def _is_outdated(self, pickled: PickledGlobal) -> bool:
         return any(self.modules.state_of(name) != was for name, was in pickled.borrowed.items())
 
-    def _run_cell_modules(self, due: list[CellModule]) -> None:
+    def _add_cell_modules(self, due: list[CellModule]) -> None:
+        """Add a step for each of these modules, in place of that of its earlier version."""
         for module in due:
             step, reads = module.step()
             if self._add_step(step, f"the cell of module {module.name}"):
@@ -194,7 +241,10 @@ class GlobalsSender(SentGlobals):
             self.reach(reads)
 
     def _add_settings(self) -> None:
-        """Those that differ from what the workers have."""
+        """Add a step for the settings that differ from what the workers have.
+
+        If they cannot be pickled together, each is tried alone, so that one does not stop the rest.
+        """
         had, self._settings = self._settings, settings.read()
         values = {
             name: line
@@ -206,6 +256,10 @@ class GlobalsSender(SentGlobals):
                 self._add_step(functools.partial(settings.apply, {name: value}), f"the {name}")
 
     def _add_step(self, step: object, name: str | None) -> bool:
+        """Pack a callable for workers to run. Returns whether it could be pickled.
+
+        If it could not, and it has a `name`, the user is told.
+        """
         parts = [(name or "", part) for part in getattr(step, "args", [step])[-1:]]
         try:
             pickled = self._pack(step, lambda: parts, serials.now())
@@ -225,13 +279,14 @@ class GlobalsSender(SentGlobals):
         return True
 
     def _remove_step(self, step: PickledGlobal | None) -> None:
-        """One that a later step makes needless, or a cell that is run often would pile them up."""
+        """Remove a step that a later one makes needless, so that reruns of a cell pile none up."""
         if step:
             self.steps.remove(step)
             self._snapshot = None
             self._drop([step])
 
     def _merge_imports(self) -> None:
+        """Of two plans of the imports in a row, keep only the later, which covers both."""
         for earlier, later in list(itertools.pairwise(self.steps)):
             if type(earlier.root) is type(later.root) is imports.Plan:
                 self._remove_step(earlier)
@@ -246,6 +301,10 @@ class GlobalsSender(SentGlobals):
         limit: int = 0,
         hands_over: bool = False,
     ) -> PickledGlobal:
+        """Pickle one value, and note its objects and definitions for later pickles to refer to.
+
+        Raises `Refused`, or `TooLarge` if there is a `limit` and the pickle exceeds it.
+        """
         pickler = GlobalPickler(root, name, serial, self, self.modules, self._cell_modules)
         pickler.limit, pickler.hands_over = limit, hands_over
         pickled = pickler.pack_global()
@@ -280,19 +339,25 @@ class GlobalsSender(SentGlobals):
             return pickled
 
     def _bind_unnamed(self, pickled: PickledGlobal) -> None:
+        """Bind a pickle under a made-up name, so that snapshots list it."""
         if (name := f"<{pickled.key}>") not in self.bindings:
             self.bindings[name] = Binding(1, False, pickled.reads, pickled, shares=pickled.shares)
             self._snapshot = None
 
     def offer(self, definition: Any) -> None:
-        """For a task. A worker asks for an unnamed class, as there may be a new one each time."""
+        """Make a class or a function that a task refers to available to workers.
+
+        A class with no name in the notebook is left out of snapshots, as there may be a new one for
+        each task. The worker that needs it asks for it.
+        """
         if identity.name_of(definition) or identity.token_of(definition) in self.definers:
-            return self.hold(definition)
+            self.hold(definition)
+            return
         pickled = self._pack(definition, definition.__qualname__, serials.now())
         self._on_request.add(pickled)
         for needed in [pickled] if pickled.shares else pickled.needs:
             self._bind_unnamed(needed)
-        return self.reach(pickled.reads, pickled)
+        self.reach(pickled.reads, pickled)
 
     def hold(self, definition: Any) -> None:
         """See to it that workers have a class or a named function."""
@@ -310,13 +375,18 @@ class GlobalsSender(SentGlobals):
     def _all_pickles(self) -> list[PickledGlobal]:
         return [*self.snapshot.pickles.values(), *self._on_request]
 
-    def _wanted(self, reads: Reads, pickled: PickledGlobal | None) -> Iterator[tuple[str, bool]]:
+    def _names_to_bind(
+        self, reads: Reads, pickled: PickledGlobal | None
+    ) -> Iterator[tuple[str, bool]]:
+        """Yield each name that this code may read, and whether it is only a candidate."""
         yield from ((name, False) for name in sorted(reads.names))
         new = reads.lookups - self.lookups
         if bytecode.QUERIES in self.lookups | new:
-            searched = (
-                self._all_pickles() if bytecode.QUERIES in new else [*filter(None, [pickled])]
-            )
+            # Some code calls `query`, so an `@name` in any string may mean a global.
+            if bytecode.QUERIES in new:
+                searched = self._all_pickles()
+            else:
+                searched = [pickled] if pickled else []
             queried = reads.queried.union(*(p.reads.queried for p in searched))
             yield from ((name, False) for name in sorted(filter(serials.is_user_name, queried)))
             for data in [p.data for p in searched if len(p.data) < inspection.SMALL]:
@@ -328,6 +398,7 @@ class GlobalsSender(SentGlobals):
 
     @staticmethod
     def names_in_queries(data: bytes) -> set[str]:
+        """Return the user's variables that follow an `@` in the bytes of a pickle."""
         names = scripts.everywhere(bytecode.query_names(data.decode(errors="replace")))
         return set(filter(serials.is_user_name, names))
 
@@ -341,14 +412,15 @@ class GlobalsSender(SentGlobals):
         waiting = self._unreached  # Kept, so that what an interrupt cuts short is done next time.
         waiting.append((reads, pickled, False))
         while waiting:
-            reads, pickled, doubtful = waiting[0]
+            reads, pickled, is_from_candidate = waiting[0]
             self.modules.reach(reads.packages)
             self._sends_everything |= bytecode.INDEXES_GLOBALS in reads.lookups
-            for name, candidate in list(self._wanted(reads, pickled)):
-                candidate |= doubtful
+            for name, candidate in list(self._names_to_bind(reads, pickled)):
+                candidate |= is_from_candidate
                 held = self.bindings.get(name)
                 if held and (candidate or not held.candidate):
                     continue
+                # The name is new, or it was a candidate and is now known to be read.
                 if held and (
                     held.inherited or (held.pickled and not self._forget_if_changed(name))
                 ):
@@ -356,9 +428,8 @@ class GlobalsSender(SentGlobals):
                     if held.inherited and name in variables:
                         self._note_sent_value(name, variables[name], [])
                 else:
-                    binding = self._bind(
-                        name, candidate, pickled.functions if pickled else functions
-                    )
+                    readers = pickled.functions if pickled else functions
+                    binding = self._bind(name, candidate, readers)
                 self.bindings[name], self._snapshot = binding, None
                 waiting.append((binding.reads, binding.pickled, candidate))
             if not reads.lookups <= self.lookups:
@@ -374,7 +445,10 @@ class GlobalsSender(SentGlobals):
             self._hold_subclasses()
 
     def _forget_if_changed(self, name: str) -> bool:
-        """A value that was sent in case it was needed must not be older for that, once it is."""
+        """Drop a candidate's pickle if its value has changed in place. Returns whether it did.
+
+        A value that was sent in case it was needed must not be older for that, once it is needed.
+        """
         sent_value = self._staleness.sent_values.get(name)
         if not sent_value or self._sent_in_round[name] == self.round or name not in variables:
             return False
@@ -385,6 +459,7 @@ class GlobalsSender(SentGlobals):
         return True
 
     def _hold_subclasses(self) -> None:
+        """Send the named subclasses of the classes sent, as some code calls `__subclasses__`."""
         bases = [cls for pickled in self._all_pickles() for cls in pickled.classes]
         bases += self.modules.listed_classes()
         subclasses: list[type] = [*itertools.chain(*map(type.__subclasses__, bases))]
@@ -393,6 +468,10 @@ class GlobalsSender(SentGlobals):
                 self.hold(subclass)
 
     def _bind(self, name: str, candidate: bool, functions: Sequence[FunctionType]) -> Binding:
+        """Decide how workers get one global, and pack it if they need a copy.
+
+        `functions` are those that may read it, so that a refusal can name one.
+        """
         refusal = receiver.make_present(name) if host.in_worker and not candidate else None
         serial, value = serials.serial(name), variables.get(name)
         self._staleness.sent_values.pop(name, None)
@@ -411,7 +490,8 @@ class GlobalsSender(SentGlobals):
         try:
             if limited and _is_plainly_large(value):
                 raise TooLarge
-            pickled = self._pack(value, scripts.bare(name), serial, _CANDIDATE_LIMIT * limited)
+            limit = _CANDIDATE_LIMIT if limited else 0
+            pickled = self._pack(value, scripts.bare(name), serial, limit)
         except TooLarge:
             return Binding(serial, True, Reads())
         except paths.Refused as refused:
@@ -419,8 +499,9 @@ class GlobalsSender(SentGlobals):
             if recipe is None:
                 text = refused.failure.text(needed_by(name, functions))
                 return Binding(serial, candidate, Reads(), refusal=text)
-            pickled = self._pack(recipe[0], name, serial)
-            pickled.reads.add(recipe[1])
+            rebuild, reads = recipe
+            pickled = self._pack(rebuild, name, serial)
+            pickled.reads.add(reads)
             return Binding(serial, candidate, pickled.reads, pickled, rebuilt=True)
         if type(value) is str:  # It may be a formula.
             pickled.reads.add_text(value)
@@ -432,6 +513,7 @@ class GlobalsSender(SentGlobals):
         return Binding(serial, candidate, pickled.reads, pickled, shares=pickled.shares)
 
     def _note_sent_value(self, name: str, value: object, pickles: list[PickledGlobal]) -> None:
+        """Remember what a value holds now, so that `stale` can notice a change in place."""
         if self.lasting and type(value) not in _UNCHANGING:
             lent = (handle for pickled in pickles for handle in pickled.handles)
             just_packed = pickles[0].containers if pickles else []
@@ -441,7 +523,7 @@ class GlobalsSender(SentGlobals):
             )
             self._sent_in_round[name] = self.round
 
-    # Living workers.
+    # Workers that are already running.
 
     def refresh(self) -> None:
         """At each submit: catch up with what the notebook has imported and rebound."""
@@ -450,12 +532,12 @@ class GlobalsSender(SentGlobals):
         if self._revision is not None and (self._revision, self._cell_count) != moment:
             if self._revision != record.revision:
                 self._add_step(imports.plan(), "the imports")
-            self._follow_process()
+            self._catch_up_with_process()
             self._merge_imports()
             self._revision, self._cell_count = moment
         if self._unreached:
             self.reach(Reads())
-        serial = serials.serial
+        serial = serials.serial  # The loop below runs at each submit, so it is kept tight.
         rebound = [
             name
             for name, binding in self.bindings.items()
@@ -467,7 +549,7 @@ class GlobalsSender(SentGlobals):
             self._rebind(rebound)
 
     def _tell_of_rebinding(self, names: list[str]) -> None:
-        """Without mpnb, forked workers would have kept the old value. That is said once."""
+        """Say, once, that forked workers get a new value where without mpnb they would not."""
         if self._forked and not _has_told_of_rebinding and not host.in_worker:
             _has_told_of_rebinding.append(True)
             journal.say(
@@ -476,7 +558,7 @@ class GlobalsSender(SentGlobals):
             )
 
     def forget_globals(self) -> None:
-        """So that the next task takes its globals, and the modules, as they are by then."""
+        """Drop the globals, so that the next task takes them and the modules as they then are."""
         with self.lock:
             held, self._on_request = self._all_pickles(), set()
             self.bindings = {n: b for n, b in self.bindings.items() if n.startswith(_UPDATE)}
@@ -497,6 +579,7 @@ class GlobalsSender(SentGlobals):
             self._unreached += ((p.reads, p, False) for p in self.snapshot.pickles.values())
 
     def _rebind(self, names: list[str]) -> None:
+        """Pack these names again, each as a candidate if it was one."""
         old = {name: self.bindings.pop(name) for name in names}
         self._snapshot = None
         self._drop(binding.pickled for binding in old.values())
@@ -504,7 +587,7 @@ class GlobalsSender(SentGlobals):
         self.reach(Reads(names=certain, candidates=set(old) - certain))
 
     def _drop(self, pickles: Iterable[PickledGlobal | None]) -> None:
-        """Forget those of them that no current binding rests on."""
+        """Forget those of these pickles that no current step or binding rests on."""
         for pickled in filter(None, list(pickles)):
             if pickled.key not in self.snapshot.pickles and pickled not in self._on_request:
                 self._disown(pickled)
@@ -514,7 +597,7 @@ class GlobalsSender(SentGlobals):
                 self._drop(pickled.needs)
 
     def _disown(self, pickled: PickledGlobal) -> None:
-        """Let go of the notebook's own objects. The packed bytes stay."""
+        """Let go of the notebook's own objects in a pickle. Its bytes stay."""
         for value in pickled.objects:
             if self.owners.get(id(value)) is pickled:
                 del self.owners[id(value)]
@@ -528,7 +611,7 @@ class GlobalsSender(SentGlobals):
         vars(pickled).pop("places", None)
 
     def reached(self, roots: Iterable[str]) -> dict[str, Binding]:
-        """The bindings of these names, and of those that their values' code reads."""
+        """Return the bindings of these names, and of those that their values' code reads."""
         found: dict[str, Binding] = {}
         waiting, seen = list(roots), set[PickledGlobal]()
         while waiting:
@@ -541,7 +624,7 @@ class GlobalsSender(SentGlobals):
         return found
 
     def stale(self, roots: Iterable[str], *, idle: bool) -> list[str]:
-        """Of the names that these reach, those changed in place or deleted since they were sent.
+        """Return the names, reached from these, that were changed in place or deleted once sent.
 
         `idle` is whether the workers had nothing left to do when this submit began.
         """
@@ -554,7 +637,10 @@ class GlobalsSender(SentGlobals):
         return deleted + self._staleness.changed(values, idle=idle, since=since)
 
     def fetch(self, names: list[str], tokens: list[str], rebinding: bool) -> GlobalsSnapshot:
-        """For a worker that has found that it lacks something."""
+        """Answer a worker that lacks some names, or the definitions with some tokens.
+
+        With `rebinding`, names that the notebook has assigned again are brought up to date first.
+        """
         with self.lock:
             offered = self._on_request & {self.definers.get(token) for token in tokens}
             if offered and not names:
@@ -567,7 +653,7 @@ class GlobalsSender(SentGlobals):
             return self.snapshot
 
     def fetch_modules(self, request: updates.FetchModules) -> GlobalsSnapshot:
-        """For a worker that has imported a module that nothing showed it would, or another way."""
+        """Answer a worker whose import of a module was not foreseen, or differs from ours."""
         with self.lock:
             self.modules.answer(request)
             self._snapshot = None
@@ -575,7 +661,7 @@ class GlobalsSender(SentGlobals):
             return self.snapshot
 
     def successor(self) -> GlobalsSender:
-        """A sender for the same workers that keeps nothing alive, once they have it all."""
+        """Return a sender that keeps no value alive, for these workers once they have it all."""
         sent = {name: b.serial for name, b in self.bindings.items() if b.pickled}
         successor = GlobalsSender(self._cell_modules, self.inherited | sent)
         successor.modules.take_over(self.modules)
@@ -590,7 +676,8 @@ class GlobalsSender(SentGlobals):
             successor.by_key[pickled.key] = pickled
         return successor
 
-    def _sweep(self) -> None:
+    def _release_rebound(self) -> None:
+        """Let go of the values that their names no longer hold."""
         self._staleness.wake()
         for name, binding in self.bindings.items():
             if binding.pickled and name[0] != "<" and serials.serial(name) != binding.serial:
@@ -599,18 +686,19 @@ class GlobalsSender(SentGlobals):
 
 
 def _is_plainly_large(value: Any) -> bool:
+    """Whether a value is too large for a candidate, as far as shows without pickling it."""
     if type(value) in (list, tuple, dict, set, frozenset):
         return len(value) > _CANDIDATE_ITEMS
     return bool(getattr(type(value), "nbytes", None)) and value.nbytes > _CANDIDATE_LIMIT
 
 
 def after_cell() -> None:
-    """Let deleted and rebound values be freed."""
+    """Let deleted and rebound values be freed. A sender that is in use is passed over."""
     senders = list(_living)
     for sender in senders:
         if sender.lock.acquire(blocking=False):
             try:
-                sender._sweep()
+                sender._release_rebound()
             finally:
                 sender.lock.release()
     baseline.release()

@@ -1,8 +1,8 @@
-"""Settings of the whole process, which a forked child would have inherited.
+"""Copies settings of the whole process, which a forked child would have inherited.
 
-Each is read in the notebook, and applied in the worker once its module has been imported there.
-The lines of the table are in `mpnb.integrations`. A line's value pickles to the same bytes while
-the setting stays the same, and unpickling it imports nothing.
+Each is read in the kernel, and applied in the worker once its module has been imported there. The
+entries of `SETTINGS` come from `mpnb.integrations`. A setting's value must pickle to the same bytes
+while the setting stays the same, and unpickling it must import nothing.
 """
 
 from __future__ import annotations
@@ -24,14 +24,19 @@ from mpnb.base.patching import Action, is_lazy, patcher
 
 
 class Setting(NamedTuple):
+    """One setting: `read(module)` gives its value, and `apply(module, value)` sets it."""
+
     module: str
     read: Callable[[Any], Any]
     apply: Callable[[Any, Any], object]
 
 
 class Entries(NamedTuple):
-    """Many settings in a dict. Only those that the notebook changes are applied again, so that a
-    worker keeps the others as its initializer left them."""
+    """Many settings in a dict.
+
+    Only those that the notebook changes are applied again, so that a worker keeps the others as its
+    initializer left them.
+    """
 
     module: str
     read: Callable[[Any], dict[Any, Any]]
@@ -44,19 +49,21 @@ class Entries(NamedTuple):
 Table = dict[str, Setting | Entries]
 SETTINGS: Table = {}
 
+# Packages whose imports are taken to change no setting.
 _CHANGE_NOTHING = sys.stdlib_module_names | {"mpnb", "__mp_main__"}
 
 _ADDED_TO = {"virtual subclasses"}  # What an import adds to these stays.
 
+# In a worker: the value of each setting that it was last given, or began with.
 _applied: dict[str, Any] = {}
-first_values: dict[
-    str, Any
-] = {}  # Of libraries that a worker imported late, as they were at first.
-_in_template: list[tuple[dict[str, Any], str]] = []  # Its values, and the last module it imported.
+# The settings of libraries that a worker imported late, as they were at first.
+first_values: dict[str, Any] = {}
+# The values in this process's template, and the last module that it imported. `apply` takes them.
+_in_template: list[tuple[dict[str, Any], str]] = []
 
 
 def accessors(module: str, getter: str, setter: str, *, spread: bool = False) -> Setting:
-    """With `spread`, the setter takes the parts of a tuple."""
+    """Describe a setting with a getter and a setter, which with `spread` takes a tuple's parts."""
     get, set_ = operator.attrgetter(getter), operator.attrgetter(setter)
 
     def apply(loaded: ModuleType, value: Any) -> None:
@@ -67,13 +74,14 @@ def accessors(module: str, getter: str, setter: str, *, spread: bool = False) ->
 
 
 def keywords(module: str, getter: str, setter: str) -> Entries:
-    """The getter gives a dict, and the setter takes any of its items as keywords."""
+    """Describe settings whose getter gives a dict, and whose setter takes its items as keywords."""
     return Entries(
         module, operator.methodcaller(getter), lambda m, k, v: getattr(m, setter)(**{k: v})
     )
 
 
 def attribute(module: str, path: str) -> Setting:
+    """Describe a setting that is an attribute, at a dotted path from its module."""
     *parents, name = path.split(".")
 
     def apply(loaded: ModuleType, value: object) -> None:
@@ -88,12 +96,16 @@ def threads(
     getter: str = "get_num_threads",
     setter: str = "set_num_threads",
 ) -> Setting:
-    """`chosen` gives None for the library's default, which leaves a worker its own share."""
-    own: list[int] = []
+    """Describe a library's number of threads.
+
+    `chosen` gives None for the library's default, which leaves a worker its own share.
+    """
+    own: list[int] = []  # The worker's own share, while the notebook's choice is in force.
 
     def apply(loaded: ModuleType, count: int | None) -> None:
         if count is not None:
-            own[:] = own or [getattr(loaded, getter)()]
+            if not own:
+                own.append(getattr(loaded, getter)())
             getattr(loaded, setter)(count)
         elif own:
             getattr(loaded, setter)(own.pop())
@@ -106,6 +118,7 @@ def unless_default(count: int, *defaults: int | None) -> int | None:
 
 
 def read(but: Container[str] = ()) -> dict[str, Any]:
+    """Return `(module's name, value)` for each setting of an imported module, by its name."""
     values = {}
     for name, setting in list(SETTINGS.items()):
         if name in but:
@@ -125,7 +138,12 @@ def read(but: Container[str] = ()) -> dict[str, Any]:
     return values
 
 
+def _read_values(but: Container[str] = ()) -> dict[str, Any]:
+    return {name: value for name, (_, value) in read(but).items()}
+
+
 def apply(values: dict[str, Any]) -> None:
+    """In a worker: apply what `read` gave in the kernel, now or as each module is imported."""
     if _in_template:
         known, last = _in_template.pop()
         new = itertools.takewhile(last.__ne__, reversed(sys.modules))
@@ -144,13 +162,16 @@ def _apply_after_import(name: str, value: object, module: ModuleType) -> None:
 
 
 def note_inherited() -> None:
-    """In a forked worker, before its initializer: what it has now is what the notebook had."""
-    _applied.update({name: value for name, (_, value) in read().items()})
+    """In a forked worker, before its initializer: note that it has the notebook's settings."""
+    _applied.update(_read_values())
 
 
 def note_template() -> None:
-    """Read once for all its children. In each of them, that would copy hundreds of pages."""
-    values = {name: value for name, (_, value) in read().items()}
+    """Read a template's settings once for all its children.
+
+    To read them in each child would copy hundreds of pages of memory.
+    """
+    values = _read_values()
     _in_template[:] = [(values, next(reversed(sys.modules)))]
 
 
@@ -159,20 +180,23 @@ def last_applied(name: str) -> Any:
 
 
 def change(name: str, now: object, wanted: object) -> None:
+    """Take a setting from the value that it has `now` to the `wanted` one."""
     _applied[name] = now
     _apply(name, wanted, sys.modules[SETTINGS[name].module])
 
 
 @contextlib.contextmanager
 def kept() -> Iterator[None]:
-    """Around a worker's import of an own module. The notebook's settings came after that module
-    ran there, so whatever it sets here is put back."""
-    before = {name: value for name, (_, value) in read(but=_ADDED_TO).items()} if _applied else None
+    """Put back whatever settings a worker's import of one of the user's modules changes.
+
+    The notebook's settings came after that module ran there, so they win here too.
+    """
+    before = _read_values(but=_ADDED_TO) if _applied else {}
     try:
         yield
     finally:
         for name, (module, now) in read(but=_ADDED_TO).items() if before else ():
-            wanted = before.get(name, _applied.get(name, now))  # type: ignore[union-attr]
+            wanted = before.get(name, _applied.get(name, now))
             if isinstance(entries := SETTINGS[name], Entries):
                 for key in wanted.keys() & now.keys():
                     if entries.is_put_back(key) and differs(wanted[key], now[key]):
@@ -216,7 +240,10 @@ def differs(one: Any, other: Any) -> bool:
 
 
 def when_imported(name: str, action: Action) -> None:
-    """If it has been, an error fails the delivery. If not, it must not fail that import."""
+    """Run an action on a module now, or else once it has been imported.
+
+    If it runs now, an error fails the delivery. If it runs later, it must not fail that import.
+    """
     if module := sys.modules.get(name):
         action(module)
     else:

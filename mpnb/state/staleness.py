@@ -1,4 +1,14 @@
-"""Notices that a value has been changed in place since living workers got their copy of it."""
+"""In the kernel: notices that a value has been changed in place since workers got their copy.
+
+Serial numbers show only that a name was rebound, and a plain fingerprint gives up on a large value.
+So a `SentValue` splits a value into three parts, and compares each in the cheapest way:
+
+    large arrays, tensors, buffers   with the copy that workers were sent, or else by checksum
+    packed containers                by the identity of their items
+    all the rest                     by a digest of its pickle
+
+`StalenessCheck` rations the time that this takes, since it is spent at each submit.
+"""
 
 from __future__ import annotations
 
@@ -27,7 +37,8 @@ from mpnb.system import Handle
 if TYPE_CHECKING:
     from torch import Tensor
 
-_BURST, _SHARE = 0.02, 0.05  # Seconds that comparing may take at once, and its share of the time.
+_BURST = 0.02  # The seconds that comparing may take at once.
+_SHARE = 0.05  # Its share of the time in the long run.
 _PIECES, _PIECE = 64, 1024  # Of a block that is only sampled: how many, and how many bytes in each.
 
 
@@ -41,9 +52,8 @@ class _Block(NamedTuple):
     def checksum(self, *, sampled: bool = False) -> int:
         if sampled:
             starts = range(0, self.size - _PIECE, self.size // _PIECES) if self.address else ()
-            return zlib.crc32(
-                b"".join(memory.bytes_at((self.address or 0) + n, _PIECE) for n in starts)
-            )
+            pieces = (memory.bytes_at((self.address or 0) + start, _PIECE) for start in starts)
+            return zlib.crc32(b"".join(pieces))
         if self.address is not None:
             return zlib.crc32(memory.bytes_at(self.address, self.size))
         is_buffer = type(self.owner) is pickle.PickleBuffer
@@ -51,18 +61,24 @@ class _Block(NamedTuple):
 
 
 class _Blocks(dict[Any, tuple[int, _Block]]):
+    """The large blocks in one value, each listed once, and numbered in the order met."""
+
     def number(self, block: _Block) -> int:
         key = (block.address, block.size) if block.address else id(block.owner)
         return self.setdefault(key, (len(self), block))[0]
 
     def keeps_in_band(self, buffer: pickle.PickleBuffer) -> bool:
+        """Serve as pickle's `buffer_callback`: digest a small buffer, and list a large one."""
         if (size := buffer.raw().nbytes) > inspection.SMALL:
             self.number(_Block(buffer, None, size))
         return size <= inspection.SMALL
 
 
 def _state_of_function(function: FunctionType) -> list[object]:
-    """A library's may keep caches, which change no answer."""
+    """Return what can change in a function of the notebook's or of a script's.
+
+    A library's function gives nothing: it may keep caches, which change no answer.
+    """
     namespace = function.__globals__
     if namespace is not host.main_namespace and not scripts.of_namespace(namespace):
         return []
@@ -83,7 +99,7 @@ _STATE_OF: dict[int, Callable[[Any], list[object]]] = {
 
 
 class _Containers:
-    """Those of some packed containers that a value holds, and that are as they were packed."""
+    """Finds the packed containers in a value that are unchanged, so that a digest can skip them."""
 
     def __init__(
         self,
@@ -91,7 +107,10 @@ class _Containers:
         arrays: list[object_arrays.Items],
         unchanged: Iterable[PackedContainer] = (),
     ) -> None:
-        """`arrays` are the items of arrays of objects, which are packed as tuples."""
+        """Look for those in `among`, taking on trust that the `unchanged` ones are.
+
+        `arrays` are the items of arrays of objects, which are packed as tuples.
+        """
         self.arrays, self.arrays_found = arrays, list[object_arrays.Items]()
         self.among, self.found = among, dict[int, PackedContainer]()
         self._unchanged = set(unchanged)
@@ -106,15 +125,15 @@ class _Containers:
 
 
 def _has_changed(container: PackedContainer) -> bool:
-    """Not if its items were only replaced with equal ones."""
+    """Whether a container differs from its packed copy. Equal items count as the same."""
     if container.is_unchanged():
         return False
     now = dict(container.root) if isinstance(container.root, dict) else container.root
-    return _outline(now, None) != _outline(container.copy(), None)
+    return _digest_of(now, None) != _digest_of(container.copy(), None)
 
 
-class _Outliner(inspection.Fingerprinter):
-    """Lists large blocks of memory, passes over packed containers, and digests the rest."""
+class _Digester(inspection.Fingerprinter):
+    """A fingerprinter for any size: it lists large blocks, and passes over packed containers."""
 
     def __init__(self, limit: int | None, containers: _Containers | None) -> None:
         self.digest, self.blocks = inspection.Digest(limit), _Blocks()
@@ -132,6 +151,7 @@ class _Outliner(inspection.Fingerprinter):
         return super().reducer_override(value)
 
     def dump_deep(self, value: object) -> None:
+        """Digest a value that is nested too deeply for the C pickler."""
         writer: Any = IterativePickler(self.digest, 5, buffer_callback=self.blocks.keeps_in_band)
         writer.reducer_override = self.reducer_override
         if self._containers:
@@ -152,42 +172,43 @@ class _Outliner(inspection.Fingerprinter):
         return list, ((tuple(value.shape), str(value.dtype), self.blocks.number(block)),)
 
     def unreadable_tensor(self, tensor: Tensor) -> Any:
-        """torch counts the operations that change it in place."""
+        """Digest a tensor by torch's count of the operations that have changed it in place."""
         return str, (0 if tensor.is_inference() else tensor._version,)
 
 
-def _outline(
+def _digest_of(
     value: object, limit: int | None, containers: _Containers | None = None
 ) -> tuple[bytes, list[_Block]] | None:
-    outliner = _Outliner(limit, containers)
+    """Return a value's digest and its large blocks. None if it fails, or exceeds `limit` bytes."""
+    digester = _Digester(limit, containers)
     with log.ignoring(Exception, doing="comparing a global"), contextlib.suppress(TooLarge):
         if not (limit or (containers and containers.persistent_id(value))):
             value = digests.of_rows(value) or value
         try:
-            outliner.dump(value)
+            digester.dump(value)
         except RecursionError:
             if limit:
                 return None
-            outliner = _Outliner(limit, containers)
-            outliner.dump_deep(value)
-        return outliner.digest.hash.digest(), [block for _, block in outliner.blocks.values()]
+            digester = _Digester(limit, containers)
+            digester.dump_deep(value)
+        return digester.digest.hash.digest(), [block for _, block in digester.blocks.values()]
     return None
 
 
 def _sample(value: Any) -> tuple[bytes, list[int]]:
-    """A digest of its length and its first bytes, and checksums of pieces of its large blocks."""
-    outliner = _Outliner(inspection.SMALL, None)
+    """Return a digest of a value's length and first bytes, and checksums of parts of its blocks."""
+    digester = _Digester(inspection.SMALL, None)
     with log.ignoring(Exception, TooLarge, doing="sampling a global"):
-        outliner.dump([len(value) if type(value) in (list, dict, set) else 0, value])
-    blocks = (block for _, block in outliner.blocks.values())
-    return outliner.digest.hash.digest(), [block.checksum(sampled=True) for block in blocks]
+        digester.dump([len(value) if type(value) in (list, dict, set) else 0, value])
+    blocks = (block for _, block in digester.blocks.values())
+    return digester.digest.hash.digest(), [block.checksum(sampled=True) for block in blocks]
 
 
 class SentValue:
     """What a value held, in a form that keeps none of it alive but its packed containers.
 
     `lent` are the handles that it was packed with. A block or a container that was packed for the
-    workers is compared with that copy, which makes taking the snapshot almost free. A large value
+    workers is compared with that copy, which makes this record almost free to take. A large value
     that is `sampled` is hardly read, and so a small change to it may be missed.
     """
 
@@ -202,19 +223,19 @@ class SentValue:
         self._limit: int | None = inspection.SMALL
         self._containers: dict[int, PackedContainer] = {}
         self._arrays: list[object_arrays.Items] = []
-        self._compared_in: Origin | None = None
+        self._compared_in: Origin | None = None  # The cell of the last thorough comparison.
         self._taken_in: Origin | None = host.origin
-        outline = _outline(value, self._limit)
-        self._sample = _sample(value) if sampled and (outline is None or outline[1]) else None
+        summary = _digest_of(value, self._limit)
+        self._sample = _sample(value) if sampled and (summary is None or summary[1]) else None
         if self._sample:
             return
-        if outline is None:
+        if summary is None:
             containers = _Containers(packed.by_id(), object_arrays.known(), just_packed)
-            self._limit, outline = None, _outline(value, None, containers)
+            self._limit, summary = None, _digest_of(value, None, containers)
             self._containers, self._arrays = containers.found, containers.arrays_found
         self._is_quick = bool(self._limit) and type(value) is not FunctionType
-        self._digest = outline[0] if outline else None
-        blocks = outline[1] if outline else []
+        self._digest = summary[0] if summary else None
+        blocks = summary[1] if summary else []
         copies = Copies(lent if blocks else ())
         self._blocks = [
             (block.address and copies.of(block.address, block.size)) or block.checksum()
@@ -222,15 +243,15 @@ class SentValue:
         ]
 
     def differs(self, value: object, *, thorough: bool = True) -> bool:
-        """Unless it is `thorough`, this looks only at what is quick to compare."""
+        """Whether the value has changed. Unless `thorough`, only what is quick is compared."""
         if self._sample:
             return thorough and _sample(value) != self._sample
         if self._digest is None or not (thorough or self._is_quick):
             return False
-        outline = _outline(value, self._limit, _Containers(dict(self._containers), self._arrays))
-        if outline is None or outline[0] != self._digest:
+        summary = _digest_of(value, self._limit, _Containers(dict(self._containers), self._arrays))
+        if summary is None or summary[0] != self._digest:
             return True
-        return thorough and not all(map(_is_same, self._blocks, outline[1]))
+        return thorough and not all(map(_is_same, self._blocks, summary[1]))
 
     def take_turn(self, *, idle: bool) -> bool:
         """Whether to be thorough now, which is once in a cell.
@@ -245,6 +266,7 @@ class SentValue:
 
 
 def _is_same(old: Copy | int, block: _Block) -> bool:
+    """Whether a block matches the workers' copy of it, or the checksum that it had."""
     if isinstance(old, int):
         return old == block.checksum()
     if block.address is None:
@@ -253,28 +275,37 @@ def _is_same(old: Copy | int, block: _Block) -> bool:
 
 
 class StalenessCheck:
-    """The snapshots of one group of workers, by name."""
+    """Compares the values that one group of workers was sent, within a budget of time.
+
+    A thorough comparison, which each value has at most once in a cell, is not charged to it.
+    """
 
     def __init__(self) -> None:
         self.sent_values: dict[str, SentValue] = {}
         self._rest_until = 0.0
 
     def changed(self, values: dict[str, Any], *, idle: bool, since: float) -> list[str]:
-        """`since` is when the caller began to gather the values, which counts as comparing."""
+        """Return the names of those values that differ from what was sent.
+
+        `since` is when the caller began to gather the values, which counts as comparing.
+        """
         found, excused = [], 0.0
         for name, value in values.items():
             if sent_value := self.sent_values.get(name):
                 thorough, began = sent_value.take_turn(idle=idle), time.perf_counter()
                 if thorough or since >= self._rest_until:
-                    found += [name] * sent_value.differs(value, thorough=thorough)
-                    excused += thorough * (time.perf_counter() - began)
+                    if sent_value.differs(value, thorough=thorough):
+                        found.append(name)
+                    if thorough:
+                        excused += time.perf_counter() - began
         spent = time.perf_counter() - since - excused
+        # Each second spent is paid for with `1 / _SHARE` of rest, less a credit of one burst.
         self._rest_until = max(self._rest_until, since - _BURST / _SHARE) + spent / _SHARE
         return found
 
     @property
     def is_resting(self) -> bool:
-        """So that a flood of submits is not slowed by comparing."""
+        """Whether the budget is spent for now. It keeps a flood of submits from being slowed."""
         return time.perf_counter() < self._rest_until
 
     def wake(self) -> None:

@@ -1,4 +1,8 @@
-"""The environment, working folder and DLL folders that each import had, for workers to repeat."""
+"""Repeats in workers the environment, working folder and DLL folders that each import had.
+
+A module may read those as it is imported, and the notebook may have changed them since. The kernel
+notes them at each import, and a worker puts them back for the length of its own.
+"""
 
 from __future__ import annotations
 
@@ -26,14 +30,14 @@ class Surroundings(NamedTuple):
 
 
 class Difference(NamedTuple):
-    """Between an import's surroundings and the notebook's now."""
+    """How the surroundings of an import differ from the notebook's present ones."""
 
     variables: dict[str, tuple[str | None, str | None]]  # Each as it was then, and as it is now.
     folder: str | None
     dll_folders: tuple[str, ...]  # All that it had.
 
 
-_of_imports: dict[str, Surroundings] = {}
+_of_imports: dict[str, Surroundings] = {}  # By module.
 _set_by_libraries: dict[str, tuple[str | None, str]] = {}  # Each as it was, and as one set it.
 of_parent: dict[str, Difference] = {}  # In a worker or a warm process, by module.
 
@@ -49,22 +53,23 @@ def _add_dll_directory(stock: Stock, path: str) -> Any:
 
 
 def watch() -> None:
+    """On Windows, begin to note the DLL folders that the user's code adds."""
     if hasattr(os, "add_dll_directory"):
         patcher.wrap("os", "add_dll_directory", _add_dll_directory)
 
 
 def dll_folders() -> tuple[str, ...]:
-    """Those that are in force. One that has been closed has no path."""
+    """Return the user's DLL folders that are in force. One that has been closed has no path."""
     return tuple(dict.fromkeys(os.fspath(each.path) for each in _added_dll_folders if each.path))
 
 
 def add_dll_folders(folders: tuple[str, ...]) -> list[Any]:
-    """In a worker. Returns what removes each again."""
+    """In a worker: add those of these folders that exist. Returns what removes each again."""
     return [os.add_dll_directory(folder) for folder in folders if os.path.isdir(folder)]  # type: ignore[attr-defined,unused-ignore]
 
 
 def keep_dll_folders(folders: tuple[str, ...]) -> None:
-    """In a worker: have just these in force."""
+    """In a worker: have just these folders in force."""
     for added in _added_dll_folders:
         if added.path:
             added.close()
@@ -72,23 +77,23 @@ def keep_dll_folders(folders: tuple[str, ...]) -> None:
 
 
 def current() -> Surroundings:
+    """Return the present surroundings. Imports in a row that had equal ones share one object."""
     try:
         folder = os.getcwd()
     except OSError:
         folder = None
-    now, last = (
-        Surroundings(os.environ.copy(), folder, dll_folders()),
-        next(reversed(_of_imports.values()), None),
-    )
+    now = Surroundings(os.environ.copy(), folder, dll_folders())
+    last = next(reversed(_of_imports.values()), None)
     return last if last and now == last else now
 
 
 def note(names: Iterable[str], then: Surroundings) -> None:
+    """Record the surroundings in which these modules were imported."""
     _of_imports.update(dict.fromkeys(names, then))
 
 
 def note_library_effects(before: Surroundings) -> None:
-    """A library's import has just ended, and may have set variables."""
+    """Record the variables that a library's import, which has just ended, has set."""
     for name, value in os.environ.copy().items() - before.variables.items():
         was, had_been_set_to = _set_by_libraries.get(name, (None, object()))
         old = before.variables.get(name)
@@ -96,12 +101,16 @@ def note_library_effects(before: Surroundings) -> None:
 
 
 def read_at_start() -> dict[str, str]:
-    """The variables that a process must have from its start. Not as libraries' imports have set
-    them, since that process makes the same imports."""
+    """Return the variables that a new process must have from its start.
+
+    What libraries' imports have set is left out, since that process makes the same imports.
+    """
     found = {}
     for name in filter(READ_AT_START.match, list(os.environ)):
         was, set_to = _set_by_libraries.get(name, (None, None))
-        if (value := was if (now := os.environ.get(name)) == set_to else now) is not None:
+        now = os.environ.get(name)
+        value = was if now == set_to else now
+        if value is not None:
             found[name] = value
     return found
 
@@ -119,6 +128,7 @@ def _difference(then: Surroundings, now: Surroundings) -> Difference:
 
 
 def differences() -> dict[str, Difference]:
+    """Return, by module, what a worker must change in order to import it as the notebook did."""
     now, noted = current(), _of_imports.copy()
     distinct = {id(then): then for then in noted.values()}
     found = {key: _difference(then, now) for key, then in distinct.items()}
@@ -136,7 +146,10 @@ def _set(name: str, value: str | None) -> None:
 
 @contextlib.contextmanager
 def of_import(module: str) -> Iterator[None]:
-    """Around a worker's import. A variable that the worker has set for itself stays."""
+    """Give a worker's import of a module the surroundings that the notebook's had.
+
+    A variable that the worker has set for itself stays.
+    """
     variables, folder, for_dlls = of_parent.get(module) or ({}, None, ())
     with contextlib.ExitStack() as undo:
         for name, (then, now) in variables.items():

@@ -1,8 +1,9 @@
-"""Stops an import that nobody has asked for from changing the user's files.
+"""In a worker or a warm process: stops an import ahead of need from changing the user's files.
 
 Libraries are imported ahead of need, in warm processes and as a worker starts. Without mpnb that
-import might never happen, so it must not empty a log or remove a folder. An audit hook would see
-more, but it cannot be removed, and would slow the process for the rest of its life.
+import might never happen, so it must not empty a log or remove a folder. The functions that change
+files are patched while it runs. An audit hook would see more, but it cannot be removed, and would
+slow the process for as long as it runs.
 """
 
 from __future__ import annotations
@@ -26,11 +27,11 @@ _PROGRAMS_FOLDERS = {"__pycache__", "AppData", "Library", "site-packages", "dist
 
 
 class Refused(BaseException):
-    """Raised in the import. It is no `Exception`, so that the library does not carry on."""
+    """Ends an import that would write. It is no `Exception`, so the library does not carry on."""
 
 
 def is_users_file(path: object) -> bool:
-    """Not one of the temporary files, caches and settings that programs keep for themselves."""
+    """Whether a path is the user's, and not a program's temporary file, cache or settings."""
     if not isinstance(path, str | bytes | os.PathLike):
         return False
     full = PurePath(os.path.abspath(os.fsdecode(path)))
@@ -38,9 +39,9 @@ def is_users_file(path: object) -> bool:
         return False
     working, temporary = PurePath(os.getcwd()), PurePath(os.path.realpath(tempfile.gettempdir()))
     is_in_working = full.is_relative_to(working)
-    if PurePath(os.path.realpath(full)).is_relative_to(temporary) and not (
-        is_in_working and len(working.parts) > len(temporary.parts)
-    ):
+    is_temporary = PurePath(os.path.realpath(full)).is_relative_to(temporary)
+    # The user may be working in a folder that is inside the temporary one.
+    if is_temporary and not (is_in_working and len(working.parts) > len(temporary.parts)):
         return False
     parts = full.relative_to(working).parts if is_in_working else full.parts
     return not any(part.startswith(".") or part in _PROGRAMS_FOLDERS for part in parts)
@@ -59,7 +60,7 @@ def _made(path: Any, *_: object, **__: object) -> list[object]:
 
 
 def _changed(*args: object, dir_fd: int | None = None, **kwargs: object) -> list[object]:
-    """`shutil.rmtree` gives a `dir_fd`, and is guarded itself."""
+    """Take any argument for a path. A call with a `dir_fd` is from `rmtree`, which is guarded."""
     return [] if dir_fd is not None else [*args, *kwargs.values()]
 
 
@@ -74,6 +75,7 @@ _GUARDED: dict[str, dict[str, Callable[..., list[object]]]] = {
 
 
 def _refuse_changes(paths_of: Callable[..., list[object]], *args: Any, **kwargs: Any) -> None:
+    """Raise `Refused` if a call would change a user's file, and note who was importing."""
     if _guard.is_on and any(map(is_users_file, paths_of(*args, **kwargs))):
         frames = traceback.walk_stack(sys._getframe())
         _guard.writers.update(
@@ -85,6 +87,8 @@ def _refuse_changes(paths_of: Callable[..., list[object]], *args: Any, **kwargs:
 
 
 class _Guard(threading.local):
+    """Whether this thread is making a guarded import. Other threads may write as they like."""
+
     is_on = False
 
     def __init__(self) -> None:
@@ -92,7 +96,7 @@ class _Guard(threading.local):
 
 
 _guard = _Guard()
-_refused: set[str] = set()
+_refused: set[str] = set()  # The modules whose imports were stopped, and are not tried ahead again.
 
 
 def _forget(names: set[str], packages: set[str]) -> None:

@@ -1,6 +1,7 @@
-"""What some built-in containers hold, and whether they still hold the very same objects.
+"""Records what some built-in containers hold, and tells whether they hold the very same objects.
 
-Identity decides, since `1 == 1.0`. No step runs Python code for each item.
+Identity decides, since `1 == 1.0`. The chains of `map` here are for speed: no step runs Python code
+for each item.
 """
 
 from __future__ import annotations
@@ -12,7 +13,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import chain, compress, repeat
 from typing import Any, NamedTuple
 
-LONG = 1000
+LONG = 1000  # Items. A shorter container is left to pickle.
 MUTABLE = frozenset({list, dict, set})
 CONTAINERS = MUTABLE | {tuple, frozenset}
 LEAVES = frozenset({str, int, float, bool, bytes, type(None)})
@@ -29,7 +30,7 @@ def _are_same(now: Iterable[object], then: Iterable[object]) -> bool:
 
 
 def _items_of(containers: Sequence[Any]) -> Iterator[object]:
-    """They are all of one type."""
+    """Iterate over the items of containers of one type. Of dicts: all keys, then all values."""
     items: Iterator[object] = chain.from_iterable(containers)
     if isinstance(containers[0], dict):
         return chain(items, chain.from_iterable(map(dict.values, containers)))
@@ -37,13 +38,17 @@ def _items_of(containers: Sequence[Any]) -> Iterator[object]:
 
 
 class Watch:
-    """Containers of one type. It keeps their items alive, or a new one could take an address."""
+    """Remembers the items of some containers of one type, to tell later whether they changed.
+
+    It keeps those items alive, or a new object could take the address of one.
+    """
 
     def __init__(self, containers: Sequence[Any]) -> None:
         self.containers = containers
         self.items, self.lengths = map(tuple, self.readers())
 
     def readers(self) -> list[Iterable[Any]]:
+        """Return lazy iterators over the containers' present items, and over their lengths."""
         return [_items_of(self.containers), map(len, self.containers)]
 
     def matches(self, items: tuple[object, ...], lengths: tuple[int, ...]) -> bool:
@@ -57,25 +62,33 @@ class Watch:
 
 
 class Survey(NamedTuple):
-    """Of a container in which there is only plain data."""
+    """What `survey` found in a container that holds only plain data."""
 
     watches: list[Watch]
     tuples: list[dict[int, object]]  # By id, for each depth. Frozen sets are among them.
     places: dict[int, int]  # Where each mutable container is among those of the watches, by id.
-    count: int  # type: ignore[assignment]
+    count: int  # type: ignore[assignment]  # Of the items, at every depth.
     needs_pickle: bool  # marshal is the quicker, but it sorts sets, and knows few types.
     has_sets_of_text: bool  # Their order differs from one process to the next.
 
     def at_one_moment(self, read: Callable[[Any], bytes], value: object) -> bytes | None:
-        """What `read` gives, if the containers are as they were surveyed. No thread runs between
-        the two, so it cannot make a change and take it back unseen."""
+        """Return `read(value)`, or None if the containers are no longer as they were surveyed.
+
+        One chain of C calls does both the reading and the copying for the check. No thread runs
+        between the two, so none can make a change and take it back unseen.
+        """
         readers = [reader for watch in self.watches for reader in watch.readers()]
         (data,), *now = map(tuple, [map(read, [value]), *readers])
-        return data if all(map(Watch.matches, self.watches, now[::2], now[1::2])) else None
+        items, lengths = now[::2], now[1::2]
+        return data if all(map(Watch.matches, self.watches, items, lengths)) else None
 
 
 def survey(root: Any) -> Survey | None:
-    """None unless it holds only numbers, text, paths, and containers of them with no cycle."""
+    """Walk a container, one depth at a time, and watch the mutable containers in it.
+
+    Returns None unless it holds only numbers, text, paths, dates, and containers of them with no
+    cycle.
+    """
     watches, tuples, places = list[Watch](), list[dict[int, object]](), dict[int, int]()
     level = {dict if isinstance(root, dict) else type(root): {id(root): root}}
     count, needs_pickle, has_sets_of_text = 0, False, False
@@ -105,6 +118,7 @@ def survey(root: Any) -> Survey | None:
                 is_inner = map(operator.is_, map(type, items), repeat(inner))
                 some = items if len(kinds) == 1 else tuple(compress(items, is_inner))
                 below.setdefault(inner, {}).update(zip(map(id, some), some, strict=True))
-        if not (level := below):
+        level = below
+        if not level:
             return Survey(watches, tuples, places, count, needs_pickle, has_sets_of_text)
     return None

@@ -1,4 +1,4 @@
-"""A digest of a long container of like rows, taken without running Python code for each."""
+"""In the kernel: digests a long container of like rows, with no Python code run for each row."""
 
 from __future__ import annotations
 
@@ -15,19 +15,22 @@ _BY_VALUE = 2  # Later versions of marshal's format depend on reference counts.
 
 
 def _is_record(kind: type) -> bool:
-    """A notebook's class whose instances have nothing but their `__dict__`."""
+    """Whether a class is the notebook's, and its instances have nothing but their `__dict__`."""
     is_simple = kind.__module__ == "__main__" and kind.__bases__ == (object,)
     return is_simple and not hasattr(kind, "__slots__")
 
 
 def _parts_of(rows: list[Any], kinds: set[type]) -> list[list[Any]] | None:
-    """Their lengths, keys and items. None if the rows are of several types, or are not flat."""
+    """Return the rows' lengths, keys and items. None if they are of several types, or not flat."""
     if len(kinds) > 1:
         return None
     [kind] = kinds
     if _is_record(kind):
         rows, kind = list(map(vars, rows)), dict
-    if kind not in (list, tuple, dict) or max(lengths := list(map(len, rows))) > _WIDEST:
+    if kind not in (list, tuple, dict):
+        return None
+    lengths = list(map(len, rows))
+    if max(lengths) > _WIDEST:
         return None
     parts = [list(chain.from_iterable(rows))]
     if kind is dict:
@@ -36,15 +39,18 @@ def _parts_of(rows: list[Any], kinds: set[type]) -> list[list[Any]] | None:
 
 
 def of_rows(root: Any) -> list[object] | None:
-    """The digest, with the types of the rows, whose attributes may change too. None for any
-    container but a long one of numbers and text, or of flat rows of them."""
+    """Return a container's digest, and then the types of its rows, whose attributes may change.
+
+    Returns None for any container but a long one of numbers and text, or of flat rows of them.
+    """
     if type(root) not in (list, tuple, dict) or len(root) < LONG:
         return None
     digest, met = hashlib.blake2b(digest_size=16), dict[type, None]()
     for items in map(iter, [root, root.values()] if type(root) is dict else [root]):
         while rows := list(islice(items, _AT_ONCE)):
             kinds = set(map(type, rows))
-            if (parts := [rows] if kinds <= LEAVES else _parts_of(rows, kinds)) is None:
+            parts = [rows] if kinds <= LEAVES else _parts_of(rows, kinds)
+            if parts is None:
                 return None
             met |= dict.fromkeys(kinds - LEAVES)
             digest.update(marshal.dumps([parts, [id(kind) for kind in kinds - LEAVES]], _BY_VALUE))

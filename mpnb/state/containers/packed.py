@@ -1,4 +1,4 @@
-"""The bytes of long containers, kept for as long as the notebook has them unchanged."""
+"""In the kernel: keeps the bytes of long containers while the notebook has them unchanged."""
 
 from __future__ import annotations
 
@@ -34,12 +34,15 @@ AskById = Callable[[dict[int, Any]], bool]
 
 
 class PackedContainer:
+    """A long container, its bytes, and the watches that tell whether those are still right."""
+
     def __init__(self, root: Any, survey: Survey, data: bytes) -> None:
         self.root, self.size, self._length = root, len(data), len(root)
         self._watches, self.places = survey.watches, survey.places
         count = len(survey.places) + sum(map(len, survey.tuples))
         footprint = len(data) + survey.count * _BYTES_OF_ITEM + count * _BYTES_OF_CONTAINER
         self.label = Label(os.urandom(8).hex(), survey.needs_pickle, footprint)
+        # Whether it holds lists, dicts or sets, to which other globals may refer.
         self.is_nested = len(self.places) > (id(root) in self.places)
         self.data: Stored | bytes = data
         if len(data) >= LARGE:
@@ -55,25 +58,31 @@ class PackedContainer:
             return False
 
     def is_wanted(self) -> bool:
-        """Lists and dicts have no weak references. The count depends on the version of Python."""
+        """Whether something else still holds the container, and its bytes may yet be of use.
+
+        Lists and dicts have no weak references, so this counts references. What `getrefcount` adds
+        depends on the version of Python, so that is measured on a list that has just one.
+        """
         alone = SimpleNamespace(root=[])
         others = sys.getrefcount(self.root) - sys.getrefcount(alone.root) + 1 - self._own_references
         is_open = type(self.data) is not Stored or self.data.file.value >= 0  # Not after a fork.
         return others > 0 and is_open and len(self.root) == self._length
 
     def copy(self) -> Any:
-        """As it was when it was packed."""
+        """Return a copy of the container as it was when it was packed."""
         data = self.data.read() if isinstance(self.data, Stored) else self.data
         return unpacked.unpack(self.label, data)[0]
 
     def stand_ins(self, pickler: BasePickler) -> tuple[Call, Call]:
-        """For the container, and for the list that `unpacked.take` gives."""
+        """Return the calls that make the container in a worker, and `unpacked.take`'s list."""
         data = blocks.mapped(pickler, *self.data) if isinstance(self.data, Stored) else self.data
         parts = Call(unpacked.take, self.label, data)
         whole, kind = Call(operator.getitem, parts, -1), type(self.root)
         if kind is collections.defaultdict:
             return Call(kind, self.root.default_factory, whole), parts
-        return Call(kind, whole) if kind is collections.Counter else whole, parts
+        if kind is collections.Counter:
+            return Call(kind, whole), parts
+        return whole, parts
 
 
 _packed: dict[int, PackedContainer] = blocks.packed_containers  # By id. The latest used is last.
@@ -81,6 +90,10 @@ _memory_limit = functools.cache(machine.memory_limit)
 
 
 def _pack(root: Any, survey: Survey) -> PackedContainer | None:
+    """Write a container and the list of its mutable parts.
+
+    Returns None if another thread changed it meanwhile, or if dill's bytes in it read globals.
+    """
     dumps: Any = (
         functools.partial(pickle.dumps, protocol=5) if survey.needs_pickle else marshal.dumps
     )
@@ -94,13 +107,17 @@ def _pack(root: Any, survey: Survey) -> PackedContainer | None:
 
 
 def find_or_pack(root: Any, are_free: AskById, are_any_known: AskById) -> PackedContainer | None:
-    """None for what is left to pickle: it is small, or not plain, or a part of it must become an
-    object that workers get some other way. `are_free` is asked of the lists, dicts and sets in it,
-    and `are_any_known` of its tuples."""
+    """Return the packed form of a container, using the earlier one if nothing has changed.
+
+    Returns None for what is left to pickle: it is small, or not plain, or a part of it must become
+    an object that workers get some other way. `are_free` is asked of the lists, dicts and sets in
+    it, and `are_any_known` of its tuples.
+    """
     factory = root.default_factory if type(root) is collections.defaultdict else None
     if not any(factory is plain for plain in _PLAIN_FACTORIES):  # It may hold the dict.
         return None
-    if (found := _packed.pop(id(root), None)) and found.is_wanted() and found.is_unchanged():
+    found = _packed.pop(id(root), None)
+    if found and found.is_wanted() and found.is_unchanged():
         _packed[id(root)] = found
         return found if not found.is_nested or are_free(found.places) else None
     del found
@@ -118,7 +135,7 @@ def find_or_pack(root: Any, are_free: AskById, are_any_known: AskById) -> Packed
 
 
 def release_unwanted() -> None:
-    """Those that the notebook has let go of, or whose length shows a change."""
+    """Drop the containers that the notebook has let go of, or whose length shows a change."""
     # One may be all that holds another.
     while unwanted := [key for key, packed in _packed.copy().items() if not packed.is_wanted()]:
         for key in unwanted:
@@ -130,7 +147,9 @@ def by_id() -> dict[int, PackedContainer]:
 
 
 def _latest(share: float) -> list[PackedContainer]:
-    room, chosen = _memory_limit() * share if _packed else 0, []
+    """Return the containers last used that, once unpacked, fit in this share of the memory."""
+    room = _memory_limit() * share if _packed else 0
+    chosen = []
     for packed in reversed(_packed.copy().values()):
         if packed.label.footprint <= room:
             room -= packed.label.footprint
@@ -139,11 +158,15 @@ def _latest(share: float) -> list[PackedContainer]:
 
 
 def tokens_for_workers() -> frozenset[str]:
+    """Return the tokens of the containers that a process should keep for its next worker."""
     return frozenset(packed.label.token for packed in _latest(_SHARE_OF_WORKER))
 
 
 def news_for(had: frozenset[str], *, unpacking: bool) -> KeepContainers | None:
-    """For a warm process that may hold these tokens. A template about to fork is `unpacking`."""
+    """Tell a warm process that may hold the tokens `had` what to keep. None if nothing is new.
+
+    A template that is about to fork is `unpacking`: it is also sent the containers that it lacks.
+    """
     release_unwanted()
     wanted = _latest(_SHARE_OF_TEMPLATE)
     new = []

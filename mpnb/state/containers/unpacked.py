@@ -1,6 +1,7 @@
-"""Containers that were unpacked before this worker began: in its template, or in an earlier life.
+"""In a worker, a template or a spare: unpacks long containers, and keeps them for later workers.
 
-The reset of a worker leaves this module's variables alone.
+A worker may find a container ready: its template unpacked it before the fork, or an earlier worker
+did in the same process. So the reset between two workers leaves this module's variables alone.
 """
 
 from __future__ import annotations
@@ -22,8 +23,10 @@ Unpacked = tuple[Any, list[list[Any]]]  # The container, and the mutable ones in
 
 
 class Label(NamedTuple):
+    """Names one packed container, and says how to unpack it."""
+
     token: str
-    is_pickle: bool
+    is_pickle: bool  # Or else its bytes are marshal's.
     footprint: int  # Roughly, in bytes, once it is unpacked.
 
 
@@ -47,10 +50,10 @@ class _Kept(NamedTuple):
         return all(map(Watch.is_unchanged, self.watches or ()))
 
 
-_kept: dict[str, _Kept] = {}
-_taken: set[str] = set()  # In this life. Whoever asks for one again must get another copy.
-_worth_keeping: Container[str] = ()
-_may_live_again = False
+_kept: dict[str, _Kept] = {}  # By token.
+_taken: set[str] = set()  # By this worker. Whoever asks for one again must get another copy.
+_worth_keeping: Container[str] = ()  # The tokens in the latest manifest.
+_is_reusable = False  # Whether this process may run another worker after this one.
 
 
 def unpack(label: Label, data: Any) -> Unpacked:
@@ -60,20 +63,26 @@ def unpack(label: Label, data: Any) -> Unpacked:
 
 
 def take(label: Label, data: Any) -> list[Any]:
-    """The mutable containers in it, in the order of their places, and then the container."""
+    """Return a container's mutable parts, in the order of their places, and then the container.
+
+    Pickles call this. A copy that was kept serves if it is unchanged, and otherwise `data` is read.
+    """
     is_first = label.token not in _taken
     _taken.add(label.token)
     if is_first and (kept := _kept.get(label.token)) and kept.is_unchanged():
         root, groups = kept.unpacked
     else:
         root, groups = unpacked = unpack(label, data)
-        if is_first and _may_live_again and label.token in _worth_keeping:
+        if is_first and _is_reusable and label.token in _worth_keeping:
             _kept[label.token] = _Kept(label, unpacked, list(map(Watch, groups)))
     return [*chain.from_iterable(groups), root]
 
 
 def keep_only(tokens: Container[str]) -> None:
-    """To free what a template unpacked would only make its child copy those pages."""
+    """Drop the containers that workers here have unpacked, but for those with these tokens.
+
+    What a template unpacked stays: to free it would only make its child copy those pages.
+    """
     global _worth_keeping
     _worth_keeping = tokens
     for token, kept in list(_kept.items()):
@@ -82,13 +91,13 @@ def keep_only(tokens: Container[str]) -> None:
 
 
 def begin_worker(*, reusable: bool) -> None:
-    global _may_live_again
-    _may_live_again = reusable
+    global _is_reusable
+    _is_reusable = reusable
     _taken.clear()
 
 
 def end_worker() -> None:
-    """A container that this life has changed may hold any of its objects."""
+    """Drop the containers that this worker has changed, since they may hold any of its objects."""
     for token in _taken & _kept.keys():
         if not _kept[token].is_unchanged():
             del _kept[token]
@@ -99,7 +108,7 @@ def held_bytes() -> int:
 
 
 class KeepContainers(Message):
-    """For a template or a spare: drop all but these, and unpack the new ones. It has no reply."""
+    """Tells a template or a spare to drop all but these, and unpack the new ones. No reply."""
 
     tokens: frozenset[str]
     new: list[tuple[Label, Stored | bytes]]
