@@ -1,4 +1,4 @@
-"""What a piece of code reads from the notebook, and where its source is."""
+"""Finds the globals that a piece of code reads, and passes the source of cells to workers."""
 
 from __future__ import annotations
 
@@ -32,10 +32,12 @@ _LOOKUP_BY_ATTRIBUTE = {
 
 @dataclass
 class Reads:
-    names: set[str] = field(default_factory=set)
+    """What some code may need from the notebook."""
+
+    names: set[str] = field(default_factory=set)  # The globals that it loads or deletes.
     candidates: set[str] = field(default_factory=set)  # Words in strings, which may be names.
-    stores: set[str] = field(default_factory=set)
-    lookups: set[str] = field(default_factory=set)
+    stores: set[str] = field(default_factory=set)  # The globals that it assigns.
+    lookups: set[str] = field(default_factory=set)  # `EVALUATES` and the like.
     queried: set[str] = field(default_factory=set)  # Words after an `@`, as in a pandas query.
     packages: set[str] = field(default_factory=set)  # That it needs, of which the user's matter.
 
@@ -48,7 +50,10 @@ class Reads:
         self.packages |= other.packages
 
     def add_text(self, constant: object, *, words: bool = True) -> None:
-        """Without `words`, a string that is one word is taken for a key, and not for a formula."""
+        """Take the words in a constant's strings as candidates.
+
+        Without `words`, a string that is one word is taken for a key, and not for a formula.
+        """
         if isinstance(constant, str) and len(constant) < 10_000:
             if not words and constant.isidentifier():
                 return
@@ -60,7 +65,7 @@ class Reads:
 
 
 def query_names(text: str) -> list[str]:
-    """The variables in a pandas expression such as `amount > @cutoff`."""
+    """Return the variables in a pandas expression such as `amount > @cutoff`."""
     return _AT_WORD.findall(text)
 
 
@@ -68,6 +73,7 @@ _reads: weakref.WeakKeyDictionary[CodeType, Reads] = weakref.WeakKeyDictionary()
 
 
 def reads_of(code: CodeType) -> Reads:
+    """Return what some code and the code nested in it read. It is cached, so do not change it."""
     if (reads := _reads.get(code)) is not None:
         return reads
     reads = Reads()
@@ -85,7 +91,8 @@ def reads_of(code: CodeType) -> Reads:
         elif operation in ("LOAD_ATTR", "LOAD_METHOD") and argument in _LOOKUP_BY_ATTRIBUTE:
             lookup = _LOOKUP_BY_ATTRIBUTE[argument]
             # A call with no argument, as `model.eval()` is, has no expression to evaluate.
-            if lookup != QUERIES or following.opname not in ("PRECALL", "CALL") or following.arg:
+            is_bare_call = following.opname in ("PRECALL", "CALL") and not following.arg
+            if not (lookup == QUERIES and is_bare_call):
                 reads.lookups.add(lookup)
         elif operation == "LOAD_CONST":  # Which a docstring never is.
             reads.add_text(argument, words=indexes)
@@ -99,6 +106,7 @@ def reads_of(code: CodeType) -> Reads:
 
 
 def line_reading(code: CodeType, name: str) -> int | None:
+    """Return the number of a line on which this code, or code nested in it, reads the global."""
     for instruction in dis.get_instructions(code):
         if instruction.opname in _LOADS and instruction.argval == name and instruction.positions:
             return instruction.positions.lineno
@@ -113,7 +121,7 @@ class Source(NamedTuple):
 
 
 class FetchSource(Request[Source | None]):
-    """A task does not repeat its cell's text."""
+    """Asks the parent for the text of a cell, which a task does not carry."""
 
     filename: str
 
@@ -122,7 +130,7 @@ class FetchSource(Request[Source | None]):
 
 
 def source_of(filename: str) -> Source | None:
-    """Source that exists only in this process's memory, as a cell's does."""
+    """Return a file's source if that exists only in this process's memory, as a cell's does."""
     entry = linecache.cache.get(filename, ())
     if len(entry) == 4 and (entry[1] is None or filename in host.cell_numbers):
         return Source(filename, entry[2], host.cell_numbers.get(filename))
@@ -130,6 +138,7 @@ def source_of(filename: str) -> Source | None:
 
 
 def adopt_source(source: Source | None) -> None:
+    """Put another process's source in `linecache`, for tracebacks and `inspect` to find."""
     if source:
         filename, lines, cell = source
         linecache.cache[filename] = sum(map(len, lines)), None, lines, filename

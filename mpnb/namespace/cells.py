@@ -1,4 +1,4 @@
-"""The cells that have run, and the names in them, read from each one's syntax tree."""
+"""Records the cells that have run, and what their syntax trees show that they import and assign."""
 
 from __future__ import annotations
 
@@ -14,7 +14,8 @@ from mpnb.base.host import host
 from mpnb.namespace import syntax
 
 ASYNC_CELL = "_cell_"  # In an exported script, begins the name of a cell that awaits.
-_SEARCHED = 200  # Cells.
+_SEARCHED = 200  # How many of the latest cells `last_cell_naming` looks in.
+# Modules, attributes and keywords which suggest that the notebook will start workers.
 _SIGNS_OF_WORKERS = {
     "multiprocessing", "multiprocess", "ProcessPoolExecutor", "DataLoader", "process_map",
     "num_workers", "num_proc", "dataloader_num_workers", "AsyncVectorEnv", "nprocs",
@@ -24,17 +25,19 @@ _SIGNS_OF_WORKERS = {
 
 @dataclass(eq=False)
 class Cell:
-    order: int
-    number: int | None
+    """One run of a cell."""
+
+    order: int  # Its index in `Record.cells`.
+    number: int | None  # As the user sees it.
     source: Callable[[], str]  # As Python. Working that out is slow, and seldom needed.
-    binds: set[str] = field(default_factory=set)
+    binds: set[str] = field(default_factory=set)  # The globals that it assigns, or assigns into.
     lines_that_started_workers: set[int] = field(default_factory=set)
     thread: int = field(default_factory=threading.get_ident)  # Each subshell has its own.
-    failed_at: int | None = None
+    failed_at: int | None = None  # The line that raised an exception.
     parsed: list[ast.stmt] | None = None
 
     def statements(self) -> list[ast.stmt]:
-        """Those that ran."""
+        """Return the top-level statements that come before any failure."""
         if self.parsed is None:
             try:
                 self.parsed = ast.parse(self.source()).body
@@ -50,7 +53,7 @@ class Cell:
 
 
 def _uses_joblib(node: ast.AST) -> bool:
-    """A bare `import joblib` is mostly for `dump` and `load`."""
+    """Whether a node suggests joblib's workers. A bare `import joblib` is mostly for files."""
     if type(node) is ast.keyword:
         return node.arg == "n_jobs" and getattr(node.value, "value", 0) not in (1, None)
     if type(node) is ast.ImportFrom and node.module in ("joblib", "sklearn.utils.parallel"):
@@ -59,8 +62,10 @@ def _uses_joblib(node: ast.AST) -> bool:
 
 
 class Record:
+    """What is known of all the cells so far. There is one, `record`."""
+
     def __init__(self) -> None:
-        self.imports: dict[str, None] = {}
+        self.imports: dict[str, None] = {}  # Names that may be of modules, in the cells' order.
         self.cells: list[Cell] = []
         self.running: list[Cell] = []
         self.last_mention: dict[str, tuple[int, int]] = {}  # Outside definitions: order and line.
@@ -76,28 +81,32 @@ class Record:
         return cell
 
     def end(self, cell: Cell) -> None:
+        """Note that a cell has ended, and with it any that its thread began later."""
         if cell in self.running:
             since = self.running[self.running.index(cell) :]
             for ended in (each for each in since if each.thread == cell.thread):
                 self.running.remove(ended)
 
     def current(self) -> Cell | None:
-        """The cell that this thread is running, or else the latest that is running."""
+        """Return the cell that this thread is running, or else the latest that is running."""
         running = list(self.running)
         own = [cell for cell in running if cell.thread == threading.get_ident()]
-        return next(reversed(own or running), None)
+        cells = own or running
+        return cells[-1] if cells else None
 
     def read(self, tree: ast.AST) -> None:
+        """Note the imports, assignments and signs of workers in code of the current cell."""
         cell = self.current() or Cell(len(self.cells), None, str)
         self._read(tree, cell, top=True)
 
     def read_imports(self, tree: ast.AST) -> None:
-        """Of code that is not a cell's."""
+        """Note the imports of code that is not a cell's."""
         for node in ast.walk(tree):
             if isinstance(node, syntax.Import):
                 self._read_import(node, Cell(0, None, str), top=False)
 
     def _read(self, node: ast.AST, cell: Cell, top: bool) -> None:
+        """Read a node and all below it. `top` is whether it is outside every definition."""
         if type(node) is ast.Name:
             if top:
                 self.last_mention[node.id] = cell.order, node.lineno
@@ -140,30 +149,31 @@ class Record:
             cell.binds.update((syntax.dotted(syntax.container(node)) or ())[:1])
 
     def note_import(self, name: str) -> None:
-        """One that ran, whether or not a cell's text shows it."""
+        """Note an import that ran, whether or not a cell's text shows it."""
         if name not in self.imports:
             self.imports[name] = None
             self.revision += 1
 
     def last_cell_naming(self, names: set[str]) -> int | None:
-        """The last that assigns or calls an attribute or a function with one of these names."""
+        """Return the number of the last cell to assign or call anything of one of these names."""
         for cell in reversed(self.cells[-_SEARCHED:]):
             for node in (node for statement in cell.statements() for node in ast.walk(statement)):
                 used = node.func if isinstance(node, ast.Call) else node
-                is_target = used is not node or not isinstance(
-                    getattr(node, "ctx", ast.Load()), ast.Load
-                )
+                is_call = used is not node
+                is_changed = not isinstance(getattr(node, "ctx", ast.Load()), ast.Load)
                 name = used.attr if isinstance(used, ast.Attribute) else getattr(used, "id", None)
-                if is_target and name in names:
+                if (is_call or is_changed) and name in names:
                     return cell.number
         return None
 
     def note_workers_started(self) -> None:
+        """Mark the cell's running line, so that `%%spawn_safe` never has a worker repeat it."""
         if (cell := self.current()) and (frame := running_cell_frame()):
             cell.lines_that_started_workers.add(frame.f_lineno)
 
 
 def running_cell_frame() -> FrameType | None:
+    """Return the innermost frame of this thread that is running a cell's top-level code."""
     frame: FrameType | None = sys._getframe()
     while frame:
         code = frame.f_code

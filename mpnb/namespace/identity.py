@@ -1,4 +1,10 @@
-"""Tokens that keep a class or a function the same one in every process."""
+"""Gives tokens to classes and functions, which keep each the same one in every process.
+
+Pickle finds a *definition* (a class or a function) by its name, but a notebook's cannot be
+imported, and running a cell again gives its name to a new one. So a definition gets a unique token
+when it is first sent, and each process maps that token to its own version. An instance that comes
+back from a worker is then of the notebook's very class.
+"""
 
 from __future__ import annotations
 
@@ -24,10 +30,11 @@ class_dict: Callable[[type], Any] = vars(type)["__dict__"].__get__
 _IMMUTABLE, _FROM_A_STATEMENT = 1 << 8, 1 << 9 | 1 << 10  # On the heap, and fit to be a base.
 _C_METHODS = type(str.join), type(str.__add__)
 
+# An entry in these two tables goes when its definition is freed.
 _by_token: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
 _tokens: dict[int, tuple[str, object]] = {}  # By id: a metaclass may redefine equality.
 _counter = itertools.count()
-_prefix = os.urandom(5).hex()
+_prefix = os.urandom(5).hex()  # Of the tokens that this process makes.
 
 unfilled: set[str] = set()  # Made, but still waiting for the sender's attributes.
 unknown_above: set[str] = set()  # The process that started this one has never seen these.
@@ -35,7 +42,10 @@ forked = False  # If so, a definition with no token is one that the parent has a
 
 
 def before_fork() -> None:
-    """A class that cannot be found by its name needs its token now, for both sides to have it."""
+    """Give tokens to the notebook's classes that its variables hold, or hold instances of.
+
+    A class that cannot be found by its name needs its token now, for both sides to have it.
+    """
     values = list(variables.copy().values())
     classes = {id(cls): cls for value in values for cls in (value, type(value))}
     for cls in classes.values():
@@ -44,6 +54,7 @@ def before_fork() -> None:
 
 
 def after_fork() -> None:
+    """In a forked child: make tokens of its own from now on. The parent knows all the others."""
     global _prefix, forked
     _prefix, forked = os.urandom(5).hex(), True
     unknown_above.clear()
@@ -59,6 +70,7 @@ def known_token(definition: object) -> str | None:
 
 
 def adopt(definition: object, token: str) -> None:
+    """Make this definition the one that a token stands for in this process."""
     key, tokens = id(definition), _tokens
     _by_token[token] = definition
     if key not in tokens:
@@ -66,6 +78,7 @@ def adopt(definition: object, token: str) -> None:
 
 
 def token_of(definition: object) -> str:
+    """Return a definition's token, giving it one if it has none."""
     if token := known_token(definition):
         return token
     token = f"{_prefix}.{next(_counter)}"
@@ -76,12 +89,15 @@ def token_of(definition: object) -> str:
 
 
 def is_native(cls: type) -> bool:
-    """Whether it was made by C code, and not by a `class` statement."""
+    """Whether a class was made by C code, and not by a `class` statement."""
     return cls.__flags__ & (_FROM_A_STATEMENT | _IMMUTABLE) != _FROM_A_STATEMENT
 
 
 def keeps_state_in_c(cls: type) -> bool:
-    """Itself, and not through a base. C code can also make a class that has a statement's flags."""
+    """Whether a class itself, and not through a base, keeps its instances' state in C.
+
+    C code can also make a class that has a statement's flags, so its methods are looked at too.
+    """
     own = class_dict(cls)
     if own.get("__module__") == "typing":  # `Generic` keeps none.
         return False
@@ -93,11 +109,13 @@ def keeps_state_in_c(cls: type) -> bool:
 
 
 def is_definition(value: object) -> bool:
+    """Whether a value is a class, a Python function, or a function that `functools` caches."""
     kind = type(value)
     return kind is FunctionType or kind is CachedFunction or issubclass(kind, type)
 
 
 def look_up(namespace: Any, qualname: str) -> Any:
+    """Follow a dotted name from a namespace. Returns None if it leads nowhere."""
     first, *rest = qualname.split(".")
     value = namespace.get(first)
     for name in rest:
@@ -106,7 +124,10 @@ def look_up(namespace: Any, qualname: str) -> Any:
 
 
 def name_of(definition: object) -> str:
-    """Its qualified name, if the notebook or a script has it under its own, as pickle needs."""
+    """Return the name under which the notebook or a script has a definition, or else "".
+
+    Only its own qualified name counts, as pickle needs. A script's name has the script's prefix.
+    """
     name = getattr(definition, "__qualname__", "")
     if definition is host.main_namespace.get(name):
         return name
@@ -115,7 +136,7 @@ def name_of(definition: object) -> str:
     if "." in name and definition is look_up(host.main_namespace, name):
         return name
     if type(definition) is FunctionType:
-        scripts.of_function(definition)
+        scripts.of_function(definition)  # Which registers its script.
     homes = (script for script in scripts.known() if definition is look_up(script.namespace, name))
     return next((script.prefix + name for script in homes), "")
 
@@ -125,6 +146,7 @@ def is_named(definition: object) -> bool:
 
 
 def is_importable_module(name: object) -> bool:
+    """Whether a module is loaded, and its package came from an import that others can repeat."""
     if not isinstance(name, str) or name in ("__main__", "__mp_main__") or name not in sys.modules:
         return False
     top = sys.modules.get(name.partition(".")[0])
@@ -135,7 +157,7 @@ def is_importable_module(name: object) -> bool:
 
 
 def is_importable(definition: object) -> bool:
-    """Whether another process gets the same thing by importing it."""
+    """Whether another process gets the same definition by importing it."""
     # `functools.wraps` can make a cell's function claim to be a library's.
     if type(definition) is FunctionType and definition.__globals__ is host.main_namespace:
         return False

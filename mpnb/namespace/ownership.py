@@ -1,4 +1,4 @@
-"""Whether code is the user's own, or installed."""
+"""Tells whether code is the user's own, or installed."""
 
 from __future__ import annotations
 
@@ -35,6 +35,7 @@ def is_users_frame(frame: FrameType) -> bool:
 
 @functools.cache
 def is_users_file(name: str, file: str | None) -> bool:
+    """Whether the module with this name and file is the user's own."""
     if file is None or name.partition(".")[0] in ("mpnb", "__main__", "__mp_main__"):
         return False
     if "site-packages" in file or "dist-packages" in file:  # Even another environment's.

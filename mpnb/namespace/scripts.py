@@ -1,7 +1,8 @@
-"""The namespaces of scripts: files that were run, as by `%run`, and that no worker can import.
+"""Tracks the namespaces of scripts: files that were run, as by `%run`, and cannot be imported.
 
-Each has a token, and one namespace in each worker. Its globals cross as the notebook's do, under
-qualified names such as `3fa9c2-1:rate`. The notebook's own names have no prefix.
+Each script has a unique prefix, and one namespace in each worker. Its globals cross as the
+notebook's do, under qualified names such as `3fa9c2-1:rate`. The notebook's own names have no
+prefix. `variables` reads and writes any global by such a name.
 """
 
 from __future__ import annotations
@@ -23,25 +24,31 @@ Namespace = dict[str, Any]
 
 
 class Heading(NamedTuple):
-    """The arguments of `module_for`."""
+    """What another process needs to make its own module for a script, with `module_for`."""
 
     prefix: str
-    basics: Namespace
+    basics: Namespace  # `__name__` and `__file__`.
 
 
 _counter = itertools.count(1)
 
 
 class Script:
-    """A dict takes no weak reference, so it is reached through its module or its functions."""
+    """One script's namespace, held weakly in the process that ran the script.
+
+    A dict takes no weak reference, so it is reached through *anchors*: the script's module or its
+    functions. The script is forgotten when the last of those has gone.
+    """
 
     def __init__(self, prefix: str, *, known_above: bool) -> None:
-        self.prefix, self.known_above = prefix, known_above
+        self.prefix = prefix
+        self.known_above = known_above  # Whether the process that started this one knows it.
         self.anchors: dict[int, weakref.ref[Any]] = {}
-        self.kept: ModuleType | None = None
+        self.kept: ModuleType | None = None  # The module that `module_for` made, if it did.
         _scripts[prefix] = self
 
     def hold(self, anchor: Any) -> None:
+        """Reach the namespace through this module or function too."""
         if (key := id(anchor)) not in self.anchors:
             self.anchors[key] = weakref.ref(anchor, lambda _: self._release(key))
 
@@ -78,6 +85,11 @@ class Script:
         return {self.prefix + name for name in list(self.namespace) if not is_special(name)}
 
     def qualify(self, reads: Reads) -> Reads:
+        """Return `reads` with this script's prefix on each name.
+
+        Code that uses `eval` or `globals()` is taken to read all of the script's names.
+        """
+
         def qualified(names: Iterable[str]) -> set[str]:
             return {self.prefix + name for name in names}
 
@@ -99,7 +111,7 @@ class View:
         self.__dict__ = namespace
 
 
-_scripts: dict[str, Script] = {}
+_scripts: dict[str, Script] = {}  # By prefix. Each script enters and removes itself.
 
 
 def is_special(name: str) -> bool:
@@ -107,22 +119,23 @@ def is_special(name: str) -> bool:
 
 
 def split(name: str) -> tuple[str, str]:
-    """The prefix, which is empty for the notebook, and the name as the user writes it."""
+    """Return a name's prefix (empty for the notebook), and the name as the user writes it."""
     cut = name.find(":") + 1
     return name[:cut], name[cut:]
 
 
 def bare(name: str) -> str:
+    """Return a name without its script's prefix."""
     return split(name)[1]
 
 
 def everywhere(names: Iterable[str]) -> set[str]:
-    """These names in the notebook and in each script."""
+    """Return these names as they would be in the notebook and in each script."""
     return {prefix + name for name in names for prefix in ["", *_scripts]}
 
 
 def known() -> list[Script]:
-    running()
+    running()  # Which registers that script.
     return list(_scripts.values())
 
 
@@ -130,7 +143,7 @@ def of_namespace(namespace: Namespace) -> Script | None:
     return next((s for s in list(_scripts.values()) if s.namespace is namespace), None)
 
 
-def _enrol(namespace: Namespace, anchor: Any) -> Script:
+def _register(namespace: Namespace, anchor: Any) -> Script:
     script = of_namespace(namespace)
     script = script or Script(f"{os.urandom(3).hex()}-{next(_counter)}:", known_above=False)
     script.hold(anchor)
@@ -138,10 +151,10 @@ def _enrol(namespace: Namespace, anchor: Any) -> Script:
 
 
 def running() -> Script | None:
-    """The script that stands in `sys.modules` as `__main__` now."""
+    """Return the script that stands in `sys.modules` as `__main__` now, if one does."""
     main = sys.modules.get("__main__")
     namespace = getattr(main, "__dict__", host.main_namespace)
-    return None if namespace is host.main_namespace else _enrol(namespace, main)
+    return None if namespace is host.main_namespace else _register(namespace, main)
 
 
 def _is_imported(namespace: Namespace) -> bool:
@@ -151,23 +164,27 @@ def _is_imported(namespace: Namespace) -> bool:
 
 
 def of_function(function: FunctionType) -> Script | None:
+    """Return the script whose globals a function has, if any, and register it if it is new."""
     namespace, file = function.__globals__, function.__code__.co_filename
     if namespace is host.main_namespace or _is_imported(namespace):
         return None
     # Code that a library generates, and cloudpickle's copy of a cell's, have private globals.
     is_from_file = "__file__" in namespace and file[:1] != "<" and file not in host.cell_numbers
-    return _enrol(namespace, function) if is_from_file or of_namespace(namespace) else None
+    return _register(namespace, function) if is_from_file or of_namespace(namespace) else None
 
 
 def of_module(module: ModuleType) -> Script | None:
+    """Return the script whose namespace a module has, if any, and register it if it is new."""
     namespace = vars(module)
     if namespace is host.main_namespace or _is_imported(namespace):
         return None
-    return _enrol(namespace, module) if "__file__" in namespace or of_namespace(namespace) else None
+    return (
+        _register(namespace, module) if "__file__" in namespace or of_namespace(namespace) else None
+    )
 
 
 def discover() -> None:
-    """Find the scripts that the notebook's variables lead to. A fork must know their tokens."""
+    """Find the scripts that the notebook's variables lead to. A fork must know their prefixes."""
     running()
     for value in list(host.main_namespace.values()):
         kind = type(value)
@@ -175,14 +192,16 @@ def discover() -> None:
             of_module(value)
         elif kind is FunctionType:
             of_function(value)
-        elif (cls := value if issubclass(kind, type) else kind).__module__ == "__main__":
-            for part in list(vars(cls).values()):
-                if type(part) is FunctionType:
-                    of_function(part)
+        else:
+            cls = value if issubclass(kind, type) else kind
+            if cls.__module__ == "__main__":
+                for part in list(vars(cls).values()):
+                    if type(part) is FunctionType:
+                        of_function(part)
 
 
 def reads_of(function: FunctionType) -> Reads:
-    """What it reads from the notebook or from its script. Do not change the result."""
+    """Return what a function reads from the notebook or its script. Do not change the result."""
     if function.__globals__ is host.main_namespace:
         return bytecode.reads_of(function.__code__)
     script = of_function(function)
@@ -190,7 +209,7 @@ def reads_of(function: FunctionType) -> Reads:
 
 
 def module_for(prefix: str, basics: Namespace) -> Any:
-    """In the receiver: its own module for that script."""
+    """Return this process's module for a script, making an empty one if it has none."""
     if (script := _scripts.get(prefix)) is None:
         script = Script(prefix, known_above=True)
         script.kept = ModuleType("")
@@ -227,7 +246,8 @@ class _Variables:
 
     def _place(self, name: str) -> tuple[Namespace, str]:
         prefix, name = split(name)
-        return vars(module_for(prefix, {})) if prefix else host.main_namespace, name
+        namespace = vars(module_for(prefix, {})) if prefix else host.main_namespace
+        return namespace, name
 
     def __setitem__(self, name: str, value: object) -> None:
         namespace, name = self._place(name)

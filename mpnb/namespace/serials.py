@@ -1,4 +1,9 @@
-"""Serial numbers for the notebook's bindings: a name gets a new one each time it is rebound."""
+"""Numbers the notebook's bindings: a name gets a new serial number when it is found rebound.
+
+Nothing hooks assignment. `serial` compares the name's value, by identity, with the one that it saw
+last, so it costs the same for any value and does not see a change in place. The numbers come from
+one counter, and so also serve as a clock.
+"""
 
 from __future__ import annotations
 
@@ -13,27 +18,32 @@ from mpnb.namespace.scripts import variables
 
 UNBOUND = 0
 MISSING: Any = object()
-_LIGHT = frozenset({int, float, bool, complex, type(None)})
+_LIGHT = frozenset({int, float, bool, complex, type(None)})  # Not worth releasing.
 
 Witness = Callable[[], Any]
 
 _clock = itertools.count(1)
-_stamps: dict[str, tuple[Witness, int]] = {}
-_strongly_held: set[str] = set()
+_stamps: dict[str, tuple[Witness, int]] = {}  # By name: the value last seen, and its number.
+_strongly_held: set[str] = set()  # Names whose stamps keep a value alive, until `release`.
 
 
 def witness(value: object) -> Witness:
-    """Something to ask later for the same object. An id will not do, as ids are used again."""
+    """Return a callable that gives the value back: a weak reference, if its type allows one.
+
+    An id would not do to recognise the object later, as ids are used again.
+    """
     if type(value).__weakrefoffset__:
         return weakref.ref(value)
     return itertools.repeat(value).__next__
 
 
 def is_witnessed(seen: Witness, value: object) -> bool:
+    """Whether a witness is of this very value. A dead weak reference does not match None."""
     return seen() is value and (value is not None or type(seen) is not weakref.ref)
 
 
 def serial(name: str) -> int:
+    """Return the serial number of a name's present binding, or `UNBOUND`."""
     value = variables.get(name, MISSING)
     if value is MISSING:
         return UNBOUND
@@ -46,7 +56,7 @@ def serial(name: str) -> int:
 
 
 def user_names() -> list[str]:
-    """The user's own variables, without the shell's and without the input and output history."""
+    """Return the user's own variables, without the shell's or its input and output history."""
     return [name for name in list(host.main_namespace) if is_user_name(name)]
 
 
@@ -61,11 +71,13 @@ def is_user_name(name: str) -> bool:
 
 
 def stamp_all() -> dict[str, int]:
+    """Give every global its serial number now, and return them by name."""
     scripts.discover()
     return {name: serial(name) for name in variables.copy()}
 
 
 def now() -> int:
+    """Return a number that is above every serial number so far, and below every later one."""
     return next(_clock)
 
 

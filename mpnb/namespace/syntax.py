@@ -1,4 +1,4 @@
-"""Questions about a cell's statements that their syntax alone can answer."""
+"""Answers questions about a cell's statements from their syntax alone."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ _Comprehension = ast.ListComp | ast.SetComp | ast.DictComp | ast.GeneratorExp
 
 
 def dotted(node: ast.AST) -> tuple[str, ...] | None:
-    """`a.b.c` as its three names."""
+    """Return `a.b.c` as its three names, or None for any other kind of expression."""
     parts = []
     while isinstance(node, ast.Attribute):
         parts.append(node.attr)
@@ -21,7 +21,7 @@ def dotted(node: ast.AST) -> tuple[str, ...] | None:
 
 
 def container(node: ast.AST) -> ast.AST:
-    """What `a.b[0].c[1]` reaches into: `a.b`."""
+    """Return what an expression's first subscript reaches into: `a.b` for `a.b[0].c[1]`."""
     found = node
     while isinstance(node, ast.Attribute | ast.Subscript):
         if isinstance(node, ast.Subscript):
@@ -31,6 +31,7 @@ def container(node: ast.AST) -> ast.AST:
 
 
 def outside_definitions(node: ast.AST) -> Iterator[ast.AST]:
+    """Yield a node and those below it, without entering functions, lambdas or classes."""
     yield node
     if not isinstance(node, Definition | ast.Lambda):
         for child in ast.iter_child_nodes(node):
@@ -38,7 +39,7 @@ def outside_definitions(node: ast.AST) -> Iterator[ast.AST]:
 
 
 def run_at_once(node: ast.AST) -> Iterator[ast.AST]:
-    """Everything but the bodies of functions."""
+    """Yield the nodes that run when a statement does: all but the bodies of functions."""
     yield node
     later = node.body if isinstance(node, _Function) else []
     for child in ast.iter_child_nodes(node):
@@ -47,6 +48,7 @@ def run_at_once(node: ast.AST) -> Iterator[ast.AST]:
 
 
 def names_bound(node: ast.AST) -> set[str]:
+    """Return the names that a statement assigns, defines or imports in its own scope."""
     if isinstance(node, Definition):
         return {node.name}
     if isinstance(node, ast.alias):
@@ -59,7 +61,7 @@ def names_bound(node: ast.AST) -> set[str]:
 
 
 def names_changed(node: ast.AST) -> set[str]:
-    """The variables that a statement assigns into, as `table[key] = value` does."""
+    """Return the variables that a statement assigns into, as `table[key] = value` does."""
     changed: set[str] = set()
     for part in outside_definitions(node):
         if isinstance(part, ast.Attribute | ast.Subscript) and isinstance(part.ctx, ast.Store):
@@ -68,6 +70,7 @@ def names_changed(node: ast.AST) -> set[str]:
 
 
 def names_read_at_once(node: ast.AST) -> set[str]:
+    """Return the names that a statement reads as it runs, outside the bodies of functions."""
     names = set()
     for part in run_at_once(node):
         if isinstance(part, ast.AugAssign):
@@ -87,14 +90,14 @@ def is_main_guard(node: ast.AST) -> bool:
 
 
 def uses_shell(node: ast.AST) -> bool:
-    """Whether it is, or holds, a magic or a `!` line, or what `mpnb export` makes of one."""
+    """Whether a node is or holds a magic or a `!` line, or what `mpnb export` makes of one."""
     return "get_ipython" in names_read_at_once(node) or any(
         dotted(part) == ("mpnb", "script") for part in run_at_once(node)
     )
 
 
 def declares(node: ast.AST) -> bool:
-    """Whether it only imports and defines, perhaps under an `if` or a `try`."""
+    """Whether a statement only imports and defines, perhaps under an `if` or a `try`."""
     if isinstance(node, Definition | Import) or type(node).__name__ == "TypeAlias":
         return True
     if not isinstance(node, ast.If | ast.Try) or is_main_guard(node):
@@ -109,6 +112,7 @@ def declares(node: ast.AST) -> bool:
 
 
 def is_literal_assignment(node: ast.AST) -> bool:
+    """Whether a statement gives names a value that involves no call and no variable."""
     if not isinstance(node, ast.Assign | ast.AnnAssign) or node.value is None:
         return False
     plain = not any(isinstance(part, ast.Call | ast.Name) for part in ast.walk(node.value))
@@ -116,16 +120,19 @@ def is_literal_assignment(node: ast.AST) -> bool:
 
 
 def opens_for_writing(node: ast.AST) -> bool:
+    """Whether a statement seems to open a file for writing, as `open(path, "w")` does."""
     for call in run_at_once(node):
-        if isinstance(call, ast.Call):
-            name = ast.unparse(call.func).rpartition(".")[2].lower()
-            modes = [*call.args[:2], *(k.value for k in call.keywords if k.arg == "mode")]
-            for mode in modes if "open" in name or "file" in name else ():
-                text = mode.value if isinstance(mode, ast.Constant) else None
-                if (
-                    isinstance(text, str)
-                    and set(text) <= set("rwxabt+")
-                    and set(text) & set("wxa+")
-                ):
-                    return True
+        if not isinstance(call, ast.Call):
+            continue
+        name = ast.unparse(call.func).rpartition(".")[2].lower()
+        modes = [*call.args[:2], *(k.value for k in call.keywords if k.arg == "mode")]
+        if ("open" in name or "file" in name) and any(map(_is_writing_mode, modes)):
+            return True
     return False
+
+
+def _is_writing_mode(node: ast.expr) -> bool:
+    if not (isinstance(node, ast.Constant) and isinstance(node.value, str)):
+        return False
+    letters = set(node.value)
+    return letters <= set("rwxabt+") and not letters.isdisjoint("wxa+")

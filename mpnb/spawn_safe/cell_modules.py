@@ -1,10 +1,13 @@
-"""`%%spawn_safe` in the notebook: which cells are modules, and what workers must run for them."""
+"""In the kernel: knows which cells are `%%spawn_safe` modules, and what workers run for them.
+
+The sender of globals is given this module as its `CellModules`, and calls `current`, `recipe` and
+`without_uncopyable`. `mpnb.ipython.spawn_safe` fills and empties the tables of modules.
+"""
 
 from __future__ import annotations
 
 import ast
 import contextlib
-import functools
 import gc
 import inspect
 import io
@@ -26,25 +29,30 @@ from mpnb.serialize.pickler import can_cross
 from mpnb.spawn_safe import guarded_script, replay
 
 modules: dict[str, CellModule] = {}  # Those whose cells ran to their end, oldest first.
-unfinished: list[CellModule] = []
+unfinished: list[CellModule] = []  # Those whose cells are running.
 _versions = itertools.count(1)
-_told: set[tuple[str, int]] = set()
+_told: set[tuple[str, int]] = set()  # What `_tell_once` has said, by name and version.
+_FUTURE_ANNOTATIONS = 0x1000000  # The compiler's flag for `from __future__ import annotations`.
+_WOULD_OVERWRITE = "opening the file again could destroy what has been written"
 
 
 class CellModule:
+    """One run of a `%%spawn_safe` cell: its statements, and the values that they left."""
+
     def __init__(self, name: str, file: str, setup: bool, cell: Cell, compiled: CodeType) -> None:
-        """Made as the cell begins. `compiled` is any of its code, for the file name and flags."""
+        """Start as the cell begins. `compiled` is any of its code, for the file name and flags."""
         self.name, self.file, self.setup, self.cell = name, file, setup, cell
         self.filename = compiled.co_filename
-        self._flags = compiled.co_flags & 0x1000000 | ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
+        self._flags = compiled.co_flags & _FUTURE_ANNOTATIONS | ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
         self.version, self._began = next(_versions), serials.now()
         self.names: set[str] = set()
         self.pinned: dict[str, Any] = {}
         self._before = dict(host.main_namespace)
-        self._statements: list[ast.stmt] = []
-        self._values: dict[str, serials.Witness] = {}
-        self._inputs: dict[str, tuple[serials.Witness, bytes | None]] = {}
-        self._fingerprints: dict[str, bytes | None] = {}
+        self._statements: list[ast.stmt] = []  # Those that a worker could repeat.
+        self._values: dict[str, serials.Witness] = {}  # What they bound.
+        self._inputs: dict[str, tuple[serials.Witness, bytes | None]] = {}  # What they read.
+        self._fingerprints: dict[str, bytes | None] = {}  # Of `_values`.
+        # The earlier values of names that a setup cell read, and then assigned.
         self._overwritten: dict[str, Any] = {}
 
     def compile(self, node: ast.stmt) -> CodeType:
@@ -63,7 +71,7 @@ class CellModule:
             if not (syntax.is_main_guard(node) or syntax.uses_shell(node))
             if not self.cell.started_workers(node)
         ]
-        self._drop_what_rests_on_the_rest(statements)
+        self._drop_dependent_statements(statements)
         namespace = host.main_namespace
         self.names = set().union(*map(syntax.names_bound, statements)) & namespace.keys()
         own = set().union(*map(syntax.names_bound, self._statements))
@@ -86,8 +94,11 @@ class CellModule:
                     self._overwritten[name] = self._before[name]
             bound |= syntax.names_bound(node)
 
-    def _drop_what_rests_on_the_rest(self, statements: list[ast.stmt]) -> None:
-        """`pool.map(…)` starts nothing, but cannot run where `pool = Pool()` did not."""
+    def _drop_dependent_statements(self, statements: list[ast.stmt]) -> None:
+        """Leave out the statements that read what an omitted statement binds.
+
+        `pool.map(…)` starts nothing, but cannot run where `pool = Pool()` did not.
+        """
         lacking: set[str] = set()
         for node in statements:
             if node in self._statements and syntax.names_read_at_once(node) & lacking:
@@ -102,7 +113,7 @@ class CellModule:
         self._before = {}
 
     def replaced(self, names: set[str]) -> dict[str, Any]:
-        """What those of the names held before this cell gave them something else."""
+        """Return what these names held before the cell, for those that it has rebound."""
         now = host.main_namespace
         return {n: old for n, old in self._before.items() if n in names and now.get(n) is not old}
 
@@ -112,6 +123,7 @@ class CellModule:
         return name in self._values and serials.is_witnessed(self._values[name], value)
 
     def _definitions(self) -> dict[str, object]:
+        """Return what the replayed `def` and `class` statements made, where names still hold it."""
         found = {}
         for node in filter(self._is_replayed, self._statements):
             for part in syntax.outside_definitions(node):
@@ -120,6 +132,7 @@ class CellModule:
         return found
 
     def _is_replayed(self, node: ast.stmt) -> bool:
+        """Whether workers run this statement. They skip a definition that opens a file to write."""
         if self.setup:
             return True
         if isinstance(node, syntax.Definition):
@@ -127,18 +140,20 @@ class CellModule:
             if not self.holds(node.name) or syntax.opens_for_writing(node):
                 return False
             parts = vars(value).values() if isinstance(value, type) else ()
-            return not any(
-                map(_is_writable, [*parts, *(getattr(value, "__defaults__", None) or ())])
-            )
+            defaults = getattr(value, "__defaults__", None) or ()
+            return not any(map(_is_writable, [*parts, *defaults]))
         return syntax.declares(node) or syntax.is_literal_assignment(node)
 
     def own_bindings(self) -> dict[str, int]:
-        """Names that the worker makes for itself, and that are therefore not sent."""
+        """Return the serial numbers of names that a worker makes for itself, and is not sent."""
         names = set(filter(self.holds, self._values)) if self.setup else self._kept_definitions()
         return {name: serials.serial(name) for name in names}
 
     def _kept_definitions(self) -> set[str]:
-        """Where a library's decorator made some other kind of object, the worker's own is right."""
+        """Return the definitions that a library's decorator made into another kind of object.
+
+        For those, the worker's own is right.
+        """
         return {
             name
             for name, value in self._definitions().items()
@@ -159,21 +174,21 @@ class CellModule:
         return set() if self.setup else set(self._tokens().values())
 
     def _deleted_inputs(self) -> dict[str, object]:
-        """What a setup cell read, and `del` or `%reset` has since taken the name of."""
+        """Return the values that a setup cell read, whose names `del` or `%reset` has removed."""
         gone = self._inputs.keys() - host.main_namespace.keys() if self.setup else set()
         found = {name: self._inputs[name][0]() for name in gone - self.names}
         return {n: v for n, v in found.items() if serials.is_witnessed(self._inputs[n][0], v)}
 
     def step(self) -> tuple[replay.Run, Reads]:
-        """What a worker runs for this cell, and the globals that it needs."""
+        """Return what a worker runs for this cell, and the globals that it needs."""
         nodes = list(filter(self._is_replayed, self._statements))
         compiled = [self.compile(node) for node in nodes]
         reads = Reads(names=set(self._definitions()))
-        first = set().union(*map(syntax.names_read_at_once, nodes))
+        read_at_once = set().union(*map(syntax.names_read_at_once, nodes))
         for piece in compiled:
             reads.add(bytecode.reads_of(piece))
         # A decorator or a setup statement may call the cell's own functions.
-        calls = self.setup or not first.isdisjoint(self._definitions())
+        calls = self.setup or not read_at_once.isdisjoint(self._definitions())
         inputs = self._deleted_inputs() | self._overwritten
         run = replay.Run(
             name=self.name,
@@ -182,7 +197,7 @@ class CellModule:
             pinned={name: value for name, value in self.pinned.items() if can_cross(value)},
             setup=self.setup,
             statements=compiled,
-            reads=reads.names if calls else first,
+            reads=reads.names if calls else read_at_once,
             inputs={name: value for name, value in inputs.items() if can_cross(value)},
             tokens=self._tokens(),
             own=self.own_bindings(),
@@ -191,12 +206,16 @@ class CellModule:
         return run, reads
 
     def recipe(self, name: str, culprit: Any) -> tuple[Call, Reads] | str:
-        """A way to make the value again, or the reason why that would give a different one."""
+        """Return a call that makes a value again, or the reason why that would give another one.
+
+        `culprit` is the part of the value that cannot be copied.
+        """
         makers = [node for node in self._statements if name in syntax.names_bound(node)]
-        if not makers or not isinstance(node := makers[-1], ast.Assign | ast.AnnAssign):
+        node = makers[-1] if makers else None
+        if not isinstance(node, ast.Assign | ast.AnnAssign):
             return "a plain assignment did not make it"
         if _is_writable(culprit) or syntax.opens_for_writing(node):
-            return "opening the file again could destroy what has been written"
+            return _WOULD_OVERWRITE
         changed = self._fingerprints[name] != inspection.fingerprint(host.main_namespace[name])
         changed |= syntax.is_literal_assignment(node) or _has_been_advanced(culprit)
         if changed or _used_since(name, self.cell, node):
@@ -218,6 +237,7 @@ class CellModule:
 
 
 def _edits(node: ast.stmt, name: str) -> bool:
+    """Whether a statement may change a variable in place, by a bare call or an assignment."""
     called = isinstance(node, ast.Expr) and name in syntax.names_read_at_once(node)
     return called or name in syntax.names_changed(node)
 
@@ -227,13 +247,14 @@ def _used_since(name: str, cell: Cell, node: ast.stmt) -> bool:
 
 
 def _has_been_advanced(value: object) -> bool:
+    """Whether a value is a generator that has started, or an SQLite connection that has written."""
     if inspect.isgenerator(value):
         return inspect.getgeneratorstate(value) != inspect.GEN_CREATED
     return type(value).__module__ == "sqlite3" and getattr(value, "total_changes", 0) > 0
 
 
 def _is_writable(value: object) -> bool:
-    """Whether it is a file open for writing, or something like a `csv.writer` around one."""
+    """Whether a value is a file open for writing, or something like a `csv.writer` around one."""
     near = [value, *gc.get_referents(value)[:20]] if not identity.is_definition(value) else []
     for part in near:
         part = getattr(part, "__self__", part) if inspect.isbuiltin(part) else part
@@ -251,7 +272,7 @@ def _tell_once(name: str, version: int, where: str) -> None:
 
 
 def current() -> list[Any]:
-    """The modules in force, with as much of a running one as has run."""
+    """Return the modules in force, with as much of a running one as has run."""
     found = dict(modules)
     for module in unfinished:
         if (frame := running_cell_frame()) and frame.f_code.co_filename == module.filename:
@@ -261,14 +282,17 @@ def current() -> list[Any]:
 
 
 def recipe(name: str, failure: paths.Failure) -> tuple[Call, Reads] | None:
-    """For a global that cannot be copied. If it has no recipe, `failure` is told why."""
+    """Return a way to make a global that cannot be copied.
+
+    If a cell module made it and there is no such way, `failure` is changed to say why.
+    """
     if name in replay.recipes:
         return replay.recipes[name]
     for module in reversed([*modules.values(), *unfinished]):
         if module.holds(name):
             found = module.recipe(name, failure.culprit)
             if failure.cause == files.WRITABLE and not isinstance(found, str):
-                found = "opening the file again could destroy what has been written"
+                found = _WOULD_OVERWRITE
             if not isinstance(found, str):
                 return found
             failure.cause = f"it cannot be copied, and {found}"
@@ -281,7 +305,10 @@ def recipe(name: str, failure: paths.Failure) -> tuple[Call, Reads] | None:
 
 
 def without_uncopyable(definition: Any, parts: dict[str, Any]) -> dict[str, object]:
-    """The worker ran this definition itself, so it keeps its own of what cannot be copied."""
+    """Return a replayed definition's parts, without those that cannot be copied.
+
+    The worker ran this definition itself, so it keeps its own of those.
+    """
     owner = definition.__qualname__
 
     def copied(name: str, value: object) -> bool:
@@ -292,16 +319,14 @@ def without_uncopyable(definition: Any, parts: dict[str, Any]) -> dict[str, obje
         _tell_once(f"{owner}.{name}", id(definition), "by running its definition")
         return False
 
+    def keep(name: str, value: object) -> object:
+        return value if copied(name, value) else Kept
+
     if isinstance(definition, type):
         return {name: value for name, value in parts.items() if copied(name, value)}
-    keep = functools.partial(_or_kept, copied)
     defaults = tuple(keep("__defaults__", value) for value in parts["__defaults__"] or ())
     keywords = {name: keep(name, value) for name, value in (parts["__kwdefaults__"] or {}).items()}
     return parts | {"__defaults__": defaults or None, "__kwdefaults__": keywords or None}
-
-
-def _or_kept(copied: Any, name: str, value: object) -> Any:
-    return value if copied(name, value) else Kept
 
 
 def remove(name: str) -> None:

@@ -1,6 +1,7 @@
-"""A script with a main guard is written for workers that run its top level, as stock spawn's do.
+"""Has a worker make a script's variable that cannot be copied, by running the script's top level.
 
-So when one of its top-level variables cannot be copied, the worker gets it in that way.
+A script with a main guard is written for workers that do so, as stock spawn's do. `recipe` runs in
+the parent, and the call that it returns runs in the worker.
 """
 
 from __future__ import annotations
@@ -17,12 +18,6 @@ from mpnb.namespace.bytecode import Reads
 from mpnb.namespace.cells import record
 from mpnb.serialize.calls import Call
 
-_GUARDS = "__name__ == '__main__'", "'__main__' == __name__"
-
-
-def _is_guard(statement: ast.stmt) -> bool:
-    return isinstance(statement, ast.If) and ast.unparse(statement.test) in _GUARDS
-
 
 def _binds(statement: ast.stmt, name: str) -> bool:
     if isinstance(statement, syntax.Definition):
@@ -32,18 +27,20 @@ def _binds(statement: ast.stmt, name: str) -> bool:
 
 
 def recipe(name: str) -> tuple[Call, Reads] | None:
-    """For a variable that the script assigns outside its guard, and not under it."""
+    """Return a call that makes a variable, if the script assigns it only outside its guard."""
     if host.front_end != "script" or not record.script or host.in_worker:
         return None
     statements = [statement for cell in record.cells for statement in cell.statements()]
     binders = [statement for statement in statements if _binds(statement, name)]
-    if not (binders and any(map(_is_guard, statements))) or any(map(_is_guard, binders)):
+    has_guard = any(map(syntax.is_main_guard, statements))
+    if not (binders and has_guard) or any(map(syntax.is_main_guard, binders)):
         return None
     return Call(_variable, record.script, name), Reads()
 
 
 @functools.cache
 def _top_level(file: str) -> dict[str, Any]:
+    """Run a script as stock spawn would, once, and return its globals."""
     process: Any = multiprocessing.current_process()
     process._inheriting = True  # So that code outside the guard cannot start workers for ever.
     try:

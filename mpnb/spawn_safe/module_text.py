@@ -1,4 +1,8 @@
-"""The file of a `%%spawn_safe` module, which a fresh interpreter without mpnb can import."""
+"""In the kernel: writes a `%%spawn_safe` cell as a file that can be imported without mpnb.
+
+The file has the cell's statements, and those of earlier cells that they rest on. Imports,
+definitions and what those need run on import. The rest goes under a main guard.
+"""
 
 from __future__ import annotations
 
@@ -15,6 +19,8 @@ _GUARD = 'if __name__ == "__main__":'
 
 
 class Statement(NamedTuple):
+    """A top-level statement, with the order of its cell and its position in that cell."""
+
     order: int
     position: int
     cell: Cell
@@ -36,12 +42,12 @@ def _names_read(node: ast.stmt) -> set[str]:
 
 
 def _makers(name: str, before: tuple[int, int]) -> list[Statement]:
-    """The last statement before that place to bind the name, and those that then assign into it."""
+    """Return the last statement before a place to bind a name, and those that then change it."""
     found: list[Statement] = []
     for cell in reversed(record.cells[: before[0] + 1]):
-        for statement in (
-            reversed(_statements(cell)) if name in cell.binds or "*" in cell.binds else ()
-        ):
+        if name not in cell.binds and "*" not in cell.binds:
+            continue
+        for statement in reversed(_statements(cell)):
             node = statement.node
             if statement.place >= before or syntax.uses_shell(node):
                 continue
@@ -57,6 +63,7 @@ def _makers(name: str, before: tuple[int, int]) -> list[Statement]:
 
 
 def _needs(statement: Statement, end: tuple[int, int]) -> list[Statement]:
+    """Return the statements that make the names which this one reads."""
     at_once = syntax.names_read_at_once(statement.node)
     # A function reads its globals when it is called, so it needs their latest assignments.
     later = _names_read(statement.node) - at_once
@@ -74,6 +81,7 @@ def _with_all_they_need(roots: list[Statement], end: tuple[int, int]) -> set[Sta
 
 
 def _text(statement: Statement, *, indented: bool) -> str:
+    """Return a statement's source as the user wrote it, where it can be copied line by line."""
     node, lines = statement.node, statement.cell.source().split("\n")
     first = min([node.lineno, *(d.lineno for d in getattr(node, "decorator_list", ()))])
     own_lines = lines[first - 1 : node.end_lineno]
@@ -97,7 +105,10 @@ def _awaits(node: ast.stmt) -> bool:
 
 
 def _defines(node: ast.stmt) -> bool:
-    """An assignment may make a class too, as with `namedtuple`, which is pickled by its name."""
+    """Whether a statement imports or defines something.
+
+    An assignment may make a class too, as with `namedtuple`, which is pickled by its name.
+    """
     if not isinstance(node, ast.Assign | ast.AnnAssign):
         return syntax.declares(node)
     made = ((name, host.main_namespace.get(name)) for name in syntax.names_bound(node))
@@ -137,11 +148,13 @@ def module_text(cell: Cell) -> str:
             or not guarded.isdisjoint(syntax.names_read_at_once(node))
         )
         bound = syntax.names_bound(node)
-        guarded = guarded | bound if needs_guard or syntax.is_main_guard(node) else guarded - bound
-        needs_guard &= not syntax.is_main_guard(node)
+        is_guard = syntax.is_main_guard(node)
+        guarded = guarded | bound if needs_guard or is_guard else guarded - bound
+        needs_guard = needs_guard and not is_guard
         if needs_guard and not inside_guard:
             pieces.append(f"\n{_GUARD}")
-        spaced = isinstance(node, syntax.Definition) or inside_guard > needs_guard
-        pieces.append("\n" * spaced + _text(statement, indented=needs_guard))
+        leaves_guard = inside_guard and not needs_guard
+        gap = "\n" if isinstance(node, syntax.Definition) or leaves_guard else ""
+        pieces.append(gap + _text(statement, indented=needs_guard))
         inside_guard = needs_guard
     return "\n".join(pieces) + "\n"

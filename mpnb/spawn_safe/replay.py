@@ -1,4 +1,7 @@
-"""`%%spawn_safe` in a worker: run a cell's definitions, or all of a `--setup` cell."""
+"""Runs a `%%spawn_safe` cell in a worker: its definitions, or all of a `--setup` cell.
+
+The kernel uses this file too: it makes each `Run`, and calls `publish` for its own imports.
+"""
 
 from __future__ import annotations
 
@@ -7,7 +10,7 @@ import importlib.util
 import inspect
 import sys
 from dataclasses import dataclass, field, replace
-from types import CodeType, ModuleType, SimpleNamespace
+from types import CodeType, ModuleType
 from typing import Any
 
 from mpnb.base import journal
@@ -22,11 +25,11 @@ from mpnb.state.receiver import global_value, receiver
 # What this worker ran and made again, so that workers of its own can do the same.
 runs: dict[str, Run] = {}
 recipes: dict[str, tuple[Call, Reads]] = {}
-_rebuilt: dict[str, tuple[int, Any]] = {}
+_rebuilt: dict[str, tuple[int, Any]] = {}  # By name: the version of its cell module, and the value.
 
 
 class NotebookView(ModuleType):
-    """What `import NAME` gives where the notebook's objects are: those objects, not new ones."""
+    """The module that `import NAME` gives: it has the notebook's own objects, and not new ones."""
 
     def __getattr__(self, name: str) -> Any:
         if name in self.__notebook_names__:
@@ -41,7 +44,10 @@ class NotebookView(ModuleType):
 
 
 def publish(name: str, file: str, names: set[str], pinned: dict[str, Any]) -> None:
-    """`pinned` are objects of the module that a failed run of its cell replaced in the notebook."""
+    """Put a cell's module in `sys.modules`, or bring the one that is there up to date.
+
+    `pinned` are objects of the module that a failed run of its cell replaced in the notebook.
+    """
     module = sys.modules.get(name)
     if not isinstance(module, NotebookView):
         module = sys.modules[name] = NotebookView(name)
@@ -57,6 +63,7 @@ def publish(name: str, file: str, names: set[str], pinned: dict[str, Any]) -> No
 
 
 def _execute(statement: CodeType, local: dict[str, Any] | None = None) -> None:
+    """Run one statement in the notebook's namespace, and wait for it if it has an `await`."""
     outcome = eval(statement, host.main_namespace, local)
     if inspect.iscoroutine(outcome):
         import asyncio
@@ -66,18 +73,20 @@ def _execute(statement: CodeType, local: dict[str, Any] | None = None) -> None:
 
 @dataclass
 class Run:
+    """The step that runs one cell in a worker. `CellModule.step` makes it."""
+
     name: str
     file: str
     names: set[str]
     pinned: dict[str, Any]
     setup: bool
     statements: list[CodeType]
-    reads: set[str]
+    reads: set[str]  # The globals that must be bound before the statements run.
     inputs: dict[str, Any]  # Values from earlier cells that the cell reads and then overwrites.
-    tokens: dict[str, str]
-    own: dict[str, int]
-    began: int = 0  # When the cell did, by the clock of `stamps`.
-    made: list[Any] = field(default_factory=list)
+    tokens: dict[str, str]  # Of the cell's classes and functions, by name.
+    own: dict[str, int]  # The serial numbers of the names that are made here, and not sent.
+    began: int = 0  # When the cell did, by the clock of `serials`.
+    made: list[Any] = field(default_factory=list)  # Keeps the adopted definitions alive.
     failure: Exception | None = None
 
     def __call__(self) -> None:
@@ -86,12 +95,16 @@ class Run:
         runs[self.name] = self
         publish(self.name, self.file, self.names, self.pinned)
         with updates.running_cell(self.name, is_setup=self.setup):
-            self._set_up() if self.setup else self._replay()
+            if self.setup:
+                self._set_up()
+            else:
+                self._replay()
         for name, serial in self.own.items():
             receiver.held[name] = serial
             receiver.due.pop(name, None)
 
     def _set_up(self) -> None:
+        """Run every statement of a `--setup` cell, and keep what it makes."""
         receiver.bind_with_all_they_read(self.reads)
         host.main_namespace.update(self.inputs)
         try:
@@ -109,8 +122,11 @@ class Run:
             receiver.held.setdefault(name, serials.UNBOUND)
 
     def _replay(self) -> None:
-        """The definitions run for the sake of their effects on libraries. What they do to the
-        notebook's variables has been done once already, so they get scratch copies of those."""
+        """Run the cell's definitions, for the sake of their effects on libraries.
+
+        What they do to the notebook's variables has been done once already, so they get scratch
+        copies of those.
+        """
         namespace = host.main_namespace
         with receiver.scratch():
             receiver.bind_with_all_they_read(self.reads)
@@ -132,6 +148,7 @@ class Run:
             receiver.after_delivery.append(gc.collect)  # Or `__subclasses__` would list both.
 
     def _adopt(self, made: dict[str, Any]) -> bool:
+        """Give the new definitions the notebook's tokens. Returns whether any replaced a class."""
         replaced = False
         for name, token in self.tokens.items():
             if identity.is_definition(made.get(name)):
@@ -145,9 +162,7 @@ class Run:
         text = f"A worker could not run cell {cell}: {one_line(error)}. {consequence}"
         journal.finding("cannot_cross", text, "make that cell safe to run in another process")
 
-    # To this worker's own workers, it is a cell module.
-
-    cell = SimpleNamespace(order=-1)
+    # To this worker's own workers, a `Run` is a cell module: see `pickled_globals.CellModule`.
 
     @property
     def version(self) -> int:
@@ -165,7 +180,7 @@ class Run:
 
 
 def rebuild(statement: CodeType, name: str, version: int, reads: set[str]) -> Any:
-    """Run the assignment that made a value which cannot be copied."""
+    """Make a value that cannot be copied, by running its assignment once for each version."""
     if _rebuilt.get(name, (None,))[0] != version:
         receiver.bind_with_all_they_read(reads - {name})
         made: dict[str, Any] = {}
