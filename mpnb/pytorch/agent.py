@@ -1,7 +1,8 @@
-"""torch's elastic agent, for ranks that the kernel runs.
+"""Runs torch's elastic agent in a helper process, for ranks that the kernel runs.
 
 torch does the static rendezvous, numbers the ranks and counts the restarts. Its nodes learn of each
-other's failures only if a collective breaks, so these also post them in the rendezvous's store.
+other's failures only if a collective breaks, so these agents also post them in the rendezvous's
+store.
 """
 
 from __future__ import annotations
@@ -31,26 +32,28 @@ if TYPE_CHECKING:
     from torch.distributed import Store
 
 SILENCE = 30.0  # A node that has not been heard for this long is lost.
-_BEAT, _TICK = 1.0, 0.1
-_FAREWELL = 10.0
+_BEAT, _TICK = 1.0, 0.1  # Seconds between heartbeats, and between polls.
+_FAREWELL = 10.0  # The most seconds that a node waits for the others as it leaves.
 
 
-class _Over(Exception):
+class _LaunchFailed(Exception):
     """The launch has failed, and is not to be started again."""
 
 
 class _Board:
-    """What the nodes tell each other during one attempt."""
+    """What the nodes tell each other during one attempt, as keys in the rendezvous's store."""
 
     def __init__(self, store: Store, world: stores.World) -> None:
         self._store, self._world = store, world
         self.lost: set[int] = set()
+        # For each node: its count of heartbeats, and when that was last seen to change.
         self._beats = dict.fromkeys(range(world.nodes), (0, time.monotonic()))
 
     def _key(self, name: str) -> str:
         return f"mpnb/{self._world.restarts}/{name}"
 
     def count(self, name: str, more: int = 0) -> int:
+        """Add `more` to a counter that all the nodes share, and return its value."""
         return int(self._store.add(self._key(name), more))
 
     def beat(self) -> None:
@@ -61,11 +64,12 @@ class _Board:
         return all(time.monotonic() - heard < 2 * _BEAT for _, heard in self._beats.values())
 
     def post(self, trouble: Trouble) -> None:
-        """Only the first stays."""
+        """Tell every node of a failure. Only the first that is posted stays."""
         summary = f"On node {self._world.node}, {trouble.summary}"
         self._store.compare_set(self._key("trouble"), "", json.dumps([summary, trouble.is_final]))
 
     def trouble(self) -> Trouble | None:
+        """Post any node that has gone silent, and return the first failure posted, if any."""
         now = time.monotonic()
         for node, (beats, heard) in self._beats.items():
             if (latest := self.count(f"alive/{node}")) != beats:
@@ -80,6 +84,8 @@ class _Board:
 
 
 class _Agent(elastic.SimpleElasticAgent):  # type: ignore[misc]
+    """An elastic agent that asks the kernel to start, poll and stop the ranks."""
+
     def __init__(self, cluster: Cluster, kernel: Channel) -> None:
         self.cluster, self.kernel = cluster, kernel
         self.board: _Board | None = None
@@ -107,16 +113,18 @@ class _Agent(elastic.SimpleElasticAgent):  # type: ignore[misc]
                     self.board.beat()
 
     def _ask(self, request: Message) -> Progress:
+        """Send the kernel a request and return its reply. Raises `_LaunchFailed` if it gives up."""
         messaging.send(self.kernel, request)
         answer = messaging.receive(self.kernel)
         if isinstance(answer, Abort):
             if self.board:
                 self.board.post(Trouble(answer.reason, is_final=True))
-            raise _Over(answer.reason)
+            raise _LaunchFailed(answer.reason)
         assert isinstance(answer, Progress)
         return answer
 
     def _start_workers(self, worker_group: Any) -> dict[int, object]:
+        """Have the kernel start its ranks, once node 0 has opened a store for them."""
         group, cluster = worker_group, self.cluster
         ranks = [worker.global_rank for worker in group.workers]
         world = stores.World(
@@ -131,13 +139,16 @@ class _Agent(elastic.SimpleElasticAgent):  # type: ignore[misc]
             board.count("port", self._ranks_store.port)
         while not (port := board.count("port")):
             if trouble := board.trouble():
-                raise _Over(trouble.summary)
+                raise _LaunchFailed(trouble.summary)
             time.sleep(_TICK)
         self._ask(StartRanks(world._replace(port=port), self.cause))
         return dict(enumerate(ranks))
 
     def _monitor_workers(self, worker_group: Any) -> Any:
-        """No node succeeds until all have, so that all start again together if one fails."""
+        """Poll this node's ranks and the board, and tell torch how the attempt stands.
+
+        No node succeeds until all have, so that all start again together if one fails.
+        """
         assert self.board
         progress = self._ask(Poll())
         if own := progress.trouble:
@@ -153,23 +164,28 @@ class _Agent(elastic.SimpleElasticAgent):  # type: ignore[misc]
             return elastic.RunResult(elastic.WorkerState.HEALTHY)
         self.cause = trouble.summary
         if trouble.is_final or self._attempts > self.cluster.max_restarts:
-            raise _Over(trouble.summary)
+            raise _LaunchFailed(trouble.summary)
         return elastic.RunResult(elastic.WorkerState.FAILED)
 
     def _stop_workers(self, *_: Any, **__: Any) -> None:
         self._ask(StopRanks())
 
     def _shutdown(self, *_: Any, **__: Any) -> None:
-        """The kernel stops its ranks when this process ends."""
+        """Do nothing: the kernel stops its ranks when this process ends."""
 
     def _exit_barrier(self) -> None:
-        """`_monitor_workers` has already waited for the others."""
+        """Do nothing: `_monitor_workers` has already waited for the others."""
 
-    def part(self, *, is_host: bool) -> None:
-        """The host stays until all have the news. The rest see it go, lest a new launch join it."""
+    def leave(self, *, is_host: bool) -> None:
+        """Wait until it is safe for this process to end.
+
+        The host stays until all have the news. The rest wait to see it go, so that a new launch
+        cannot join its store.
+        """
         if board := self.board:
             with log.ignoring(DistError, doing="leaving a launch"):
                 board.count("left", 1)
+                # Any other node keeps asking until the store has gone, which raises.
                 _wait(
                     lambda: board.count("left") >= self.cluster.nodes - len(board.lost) and is_host
                 )
@@ -182,6 +198,7 @@ def _wait(condition: Callable[[], bool]) -> None:
 
 
 def _rendezvous(cluster: Cluster) -> Any:
+    """Make torch's static rendezvous, for a node that knows its number."""
     address = cluster.address
     parameters = RendezvousParameters(
         "static",
@@ -197,7 +214,10 @@ def _rendezvous(cluster: Cluster) -> Any:
 
 
 def _host(cluster: Cluster) -> Any:
-    """Node 0 holds the rendezvous's store. Without numbers, the first at its address does."""
+    """Open the rendezvous's store if this node is to hold it, or else return None.
+
+    Node 0 holds it. Without numbers, the first node at its address does.
+    """
     if cluster.node:
         return None
     try:
@@ -209,24 +229,26 @@ def _host(cluster: Cluster) -> Any:
     except OSError as error:
         if cluster.node is None:
             return None
-        raise _Over(
+        raise _LaunchFailed(
             f"Node 0 cannot listen at {cluster.address}:{cluster.port}: {error.strerror}. "
             "Give rdzv_endpoint a free port, and node_rank=0 to one machine only."
         ) from None
 
 
 def _number(cluster: Cluster, hosted: Store | None) -> int:
+    """Return this node's number, agreeing on one with the others if none was given."""
     if cluster.node is not None:
         return cluster.node
     if hosted is None:
-        return numbering.draw(
+        return numbering.take_number(
             stores.join_store(cluster.address, cluster.port, cluster.timeout), cluster
         )
-    numbering.deal(hosted, cluster)
+    numbering.publish_roster(hosted, cluster)
     return 0
 
 
 def run(cluster: Cluster, kernel: Channel) -> None:
+    """Take part in the launch until it is over, and tell the kernel how it ended."""
     # Or the rendezvous opens one more store, on every interface.
     os.environ["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"
     logging.disable()
@@ -240,7 +262,7 @@ def run(cluster: Cluster, kernel: Channel) -> None:
         agent = _Agent(cluster._replace(node=_number(cluster, store)), kernel)
         if agent.run() is None:
             trouble = f"The rendezvous at {endpoint} was closed."
-    except _Over as over:
+    except _LaunchFailed as over:
         trouble = str(over)
     except (DistError, RendezvousError, TimeoutError) as error:
         if agent and agent.board:
@@ -253,5 +275,5 @@ def run(cluster: Cluster, kernel: Channel) -> None:
             )
         trouble += f"\n{one_line(error)}"
     if agent:
-        agent.part(is_host=store is not None)
+        agent.leave(is_host=store is not None)
     messaging.send(kernel, End(trouble))

@@ -1,4 +1,7 @@
-"""Stand-ins for a loader's queues. Each worker has its own channel, so none can block another."""
+"""Stand-ins for a loader's queues and event, in the kernel and in its workers.
+
+Each worker has its own channel, so none can block another. `loaders` has the diagram.
+"""
 
 from __future__ import annotations
 
@@ -25,12 +28,24 @@ from mpnb.workers.in_worker.bootstrap import this_worker
 
 
 class _Queue:
+    """The methods that torch calls on a queue as it shuts down, which have nothing to do here."""
+
     def cancel_join_thread(self) -> None: ...
     def close(self) -> None: ...
 
 
+class _StaysInKernel:
+    """Arrives as None in a worker's arguments, where `run_worker` puts a `WorkerEnd` instead."""
+
+    def __reduce__(self) -> Reduction:
+        return type(None), ()
+
+
 class Outbox:
-    """Sends in a thread, so that neither side waits for the other to read."""
+    """Sends on a channel from a thread, so that neither side waits for the other to read.
+
+    To put None ends the thread.
+    """
 
     def __init__(self, channel: Channel, on_failure: threads.OnFailure) -> None:
         self._messages: queue.SimpleQueue[Payload | None] = queue.SimpleQueue()
@@ -41,11 +56,11 @@ class Outbox:
         with contextlib.suppress(*HUNG_UP):
             while payload := self._messages.get():
                 channel.send(payload.data, payload.handles)
-                del payload
+                del payload  # Or it would be kept until the next one comes.
 
 
-class Inbox(_Queue):
-    """In the notebook: the batches of all the workers."""
+class Inbox(_Queue, _StaysInKernel):
+    """torch's result queue, in the kernel: the batches of all the workers, as they arrive."""
 
     def __init__(self, meter: Meter) -> None:
         self._arrived: queue.SimpleQueue[
@@ -55,6 +70,8 @@ class Inbox(_Queue):
         self.readers: list[threads.Thread] = []
 
     def listen(self, worker: Worker, channel: Channel, outbox: Outbox) -> None:
+        """Read a worker's batches in a thread, which closes the channel when the worker ends."""
+
         def read() -> None:
             with contextlib.suppress(*HUNG_UP):
                 while True:
@@ -70,6 +87,7 @@ class Inbox(_Queue):
         self._arrived.put(error)
 
     def get(self, timeout: float | None = None) -> Any:
+        """Unpack the next reply, as `(number, batch)`. Raises `queue.Empty` if none comes."""
         match self._arrived.get(timeout=timeout):
             case RuntimeError() as error:
                 raise error
@@ -81,14 +99,12 @@ class Inbox(_Queue):
         return None, None
 
     def put(self, wake_up: object) -> None:
+        """Wake whoever waits in `get`. torch does this to end its pinning thread."""
         self._arrived.put(None)
 
-    def __reduce__(self) -> Reduction:
-        return type(None), ()
 
-
-class Requests(_Queue):
-    """In the notebook: the indices for one worker."""
+class Requests(_Queue, _StaysInKernel):
+    """torch's index queue for one worker, in the kernel."""
 
     def __init__(self, sent: dict[int, Any]) -> None:
         self.worker: Worker | None = None
@@ -102,6 +118,7 @@ class Requests(_Queue):
             self.put(self._early.pop(0))
 
     def put(self, request: Any) -> None:
+        """Send `(number, indices)`, or one of torch's signals to resume or to end."""
         if type(request) is tuple:
             self._sent[request[0]] = request[1]
         if self.worker and self.outbox:
@@ -110,12 +127,12 @@ class Requests(_Queue):
         else:
             self._early.append(request)
 
-    def __reduce__(self) -> Reduction:
-        return type(None), ()
 
+class DoneEvent(_StaysInKernel):
+    """torch's `done_event`, as a flag in each worker's slot.
 
-class Closing:
-    """For torch's `done_event`, whose lock a worker could die holding."""
+    A real event has a lock, which a worker could die holding.
+    """
 
     def __init__(self, requests: list[Requests]) -> None:
         self._requests, self._is_set = requests, False
@@ -129,22 +146,23 @@ class Closing:
     def is_set(self) -> bool:
         return self._is_set
 
-    def __reduce__(self) -> Reduction:
-        return type(None), ()
-
 
 def _die(error: RuntimeError) -> None:
-    """The notebook then reports a crash, where it would have waited for the batch."""
+    """End the worker, so that the kernel reports a crash and does not wait for the batch."""
     threads.report(error)
     os._exit(1)
 
 
 class WorkerEnd(_Queue):
-    """In a worker: all three at once."""
+    """torch's index queue, result queue and `done_event` in one, in a worker.
+
+    It also keeps the worker's slot up to date, since it sees each batch begin and end.
+    """
 
     def __init__(self) -> None:
         self._outbox = Outbox(this_worker.work, _die)
-        slot, self._cpu = this_worker.slot, 0.0
+        self._cpu = 0.0  # The process's CPU time when it last finished a batch.
+        slot = this_worker.slot
         slot.cpu_to_start = time.process_time() - slot.cpu_at_start
 
     def get(self, timeout: float | None = None) -> Any:
@@ -154,23 +172,28 @@ class WorkerEnd(_Queue):
             request = unpack(*this_worker.work.receive(), "The sampler's index")
         except EOFError:
             slot.closing, request = 1, None
-        slot.state, slot.since, slot.item, fetching.timed.slowest = BUSY, time.time(), 0, []
+        slot.state, slot.since, slot.item = BUSY, time.time(), 0
+        fetching.timed.slowest = []
         slot.cpu_between += time.process_time() - (self._cpu or time.process_time())
         return request
 
     def put(self, reply: tuple[Any, Any]) -> None:
+        """Send a batch with its timings, or an error if the batch cannot be packed."""
         slot = this_worker.slot
-        (number, batch), ended, self._cpu = reply, time.time(), time.process_time()
+        number, batch = reply
+        ended, self._cpu = time.time(), time.process_time()
+        is_numbered = type(number) is int  # The reply to torch's `_ResumeIteration` is not.
         slot.busy_seconds += ended - slot.since
-        slot.done += type(number) is int
+        if is_numbered:
+            slot.done += 1
         slot.sample, slot.input, slot.item = b"", b"", NO_ITEM
         fetched, kind = None, type(batch).__name__
-        if type(number) is int and kind != "_IterableDatasetStopIteration":
+        if is_numbered and kind != "_IterableDatasetStopIteration":
             fetched = slot.since, ended, kind == "ExceptionWrapper", fetching.timed.slowest
         try:
             payload = pack_result((reply, fetched), lambda: [("batch", batch)])
         except TransferError:
-            reply = number, fetching.without_what_cannot_cross(batch)
+            reply = number, fetching.sendable_error(batch)
             payload = pack_result((reply, fetched), "error")
         bootstrap.flush()
         self._outbox.put(payload)
@@ -185,7 +208,10 @@ class WorkerEnd(_Queue):
 def run_worker(
     loop: Callable[..., Any], arguments: list[Any], ends: list[int], init_at: int
 ) -> None:
-    """`ends` and `init_at` say where the queues and `worker_init_fn` are in the arguments."""
+    """Run torch's worker loop, as the target of a loader's process.
+
+    `ends` and `init_at` say where the queues and `worker_init_fn` are in the arguments.
+    """
     end, init = WorkerEnd(), arguments[init_at]
 
     def initialize(worker_id: int) -> None:

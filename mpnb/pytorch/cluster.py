@@ -1,4 +1,4 @@
-"""A launch across machines: its description, and what a kernel and its agent say to each other."""
+"""Describes a launch across machines, and the messages between a kernel and its agent."""
 
 from __future__ import annotations
 
@@ -9,6 +9,8 @@ from mpnb.pytorch.stores import World
 
 
 class Cluster(NamedTuple):
+    """The arguments of `mpnb.launch` that concern the other machines."""
+
     address: str
     port: int
     nodes: int
@@ -20,6 +22,8 @@ class Cluster(NamedTuple):
 
 
 class Trouble(NamedTuple):
+    """A `ranks.Failure` without its exception, fit to send to other machines."""
+
     summary: str
     is_final: bool
     is_echo: bool = False
@@ -29,22 +33,22 @@ class Trouble(NamedTuple):
 
 
 class StartRanks(Message):
-    """After a failure, `cause` says why they start again."""
+    """Start this machine's ranks. After a failure, `cause` says why they start again."""
 
     world: World
     cause: str
 
 
 class Poll(Message):
-    """How are they doing?"""
+    """Ask how this machine's ranks are doing."""
 
 
 class StopRanks(Message):
-    """Before a restart."""
+    """Stop this machine's ranks, before a restart."""
 
 
 class End(Message):
-    """The launch is over on every node."""
+    """The launch is over on every node. `trouble` is None if it succeeded."""
 
     trouble: str | None
 
@@ -53,13 +57,13 @@ class End(Message):
 
 
 class Progress(Message):
-    """Of this machine's ranks."""
+    """How this machine's ranks are doing. It is filled in only in reply to `Poll`."""
 
     have_succeeded: bool = False
     trouble: Trouble | None = None
 
 
 class Abort(Message):
-    """In place of any reply: the kernel is giving up."""
+    """Sent in place of any reply, when the kernel is giving up."""
 
     reason: str

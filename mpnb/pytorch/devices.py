@@ -1,4 +1,7 @@
-"""How a tensor that is not on the CPU crosses, and where it lands."""
+"""Chooses how a tensor that is not on the CPU crosses, and on which device it lands.
+
+It runs on both sides. The functions are pure, so that they can be tested without a GPU.
+"""
 
 from __future__ import annotations
 
@@ -19,10 +22,12 @@ def transport(
     handed_over: bool = True,
     is_exportable: Callable[[], bool] = lambda: True,
 ) -> str:
-    """IPC can give zeros with no error on Windows and WSL2, raises on Jetson, and needs its sender
-    to stay alive. So it is chosen by rule, and never by trying it on a user's tensor.
+    """Choose between CUDA IPC and a copy by way of the host.
 
-    It also shares, and a tensor that is not `handed_over` must be each worker's own.
+    IPC can give zeros with no error on Windows and WSL2, raises on Jetson, and needs its sender to
+    stay alive. So it is chosen by rule, and never by trying it on a user's tensor.
+
+    IPC also shares, and a tensor that is not `handed_over` must be each worker's own.
     """
     if (
         device_type != "cuda"
@@ -35,7 +40,10 @@ def transport(
 
 
 def exportable_memory(backend: str, segments: Callable[[], Iterable[Mapping[str, int]]]) -> Spans:
-    """What torch's own allocator got from `cudaMalloc`, as no other memory has an IPC handle."""
+    """Return the memory that torch's own allocator got from `cudaMalloc`.
+
+    No other memory has an IPC handle.
+    """
     spans = Spans()
     for segment in segments() if backend == "native" else ():
         if not segment["is_expandable"]:
@@ -44,7 +52,7 @@ def exportable_memory(backend: str, segments: Callable[[], Iterable[Mapping[str,
 
 
 def landing_index(index: int, sender_sees: str | None, receiver_sees: str | None) -> int:
-    """The receiver's number for the sender's GPU, given each side's `CUDA_VISIBLE_DEVICES`.
+    """Return the receiver's number for the sender's GPU, given each one's `CUDA_VISIBLE_DEVICES`.
 
     If the receiver does not see that GPU, the tensor moves to the first one that it does.
     """

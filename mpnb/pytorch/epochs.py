@@ -1,4 +1,4 @@
-"""Findings about a loader, from what its epochs cost."""
+"""Makes findings about a loader from what its epochs cost, in the kernel."""
 
 from __future__ import annotations
 
@@ -18,20 +18,24 @@ _NOTICEABLE_GROWTH = 8 << 20
 
 @dataclass
 class History:
-    """Of all the loaders over one class of dataset, since a loop often makes one for each epoch."""
+    """What workers have cost and saved, for all the loaders over one class of dataset.
+
+    It is not kept by loader, since a loop often makes a new one for each epoch.
+    """
 
     name: str
     epochs: int = 0
-    waited: float = 0.0
-    fetching: float = 0.0
-    overhead: float = 0.0
-    starting: float = 0.0
+    waited: float = 0.0  # Seconds that the loop waited,
+    fetching: float = 0.0  # and that the workers spent loading.
+    overhead: float = 0.0  # The part of the wait that having workers caused,
+    starting: float = 0.0  # and the part of that which went on starting them.
     memory: list[int] = field(default_factory=list)
 
     def note_times(self, waited: float, fetching: float, cpu: float, starting: float) -> None:
-        """`cpu` went on passing batches, and on `starting` workers.
+        """Add an epoch, and report it if the workers cost more than they save.
 
-        A wait beyond that is for a free core, and would have been as long without workers.
+        `cpu` is the time that went on passing batches and on `starting` workers. A wait beyond that
+        is for a free core, and would have been as long without workers.
         """
         self.overhead += min(waited, cpu)
         self.starting += min(waited, starting)
@@ -51,6 +55,7 @@ class History:
             journal.finding("workers_slower_than_none", text, fix, about=self.name)
 
     def note_memory(self, workers: list[Worker]) -> None:
+        """Read the workers' memory, and report steady growth over the last three readings."""
         held = sum(machine.private_memory(worker.pid) for worker in workers)
         self.memory = [*self.memory[-2:], held]
         growth = [after - before for before, after in itertools.pairwise(self.memory)]
@@ -66,26 +71,27 @@ class History:
             journal.finding("memory_growing", text, fix, about=self.name)
 
 
+# One for each name. It is never cleared: the least recently used are dropped.
 history_of = functools.lru_cache(maxsize=64)(History)
 
 
 @dataclass
 class Pace:
-    """Of one loader in one cell, leaving out each epoch's first batch."""
+    """How long one cell's loop waits for one loader, leaving out each epoch's first batch."""
 
     name: str
     cell: int | None
     batches: int = 0
     waited: float = 0.0
-    looped: float = 0.0
-    loading: float = 0.0
+    looped: float = 0.0  # Seconds in the loop's body.
+    loading: float = 0.0  # Seconds spent loading, by all the workers together.
 
     def note(self, waited: float, looped: float) -> None:
         self.batches += 1
         self.waited += waited
         self.looped += looped
 
-    def judge(
+    def report_if_slow(
         self,
         variable: str | None,
         workers: int,
@@ -93,6 +99,7 @@ class Pace:
         *,
         is_over: bool,
     ) -> None:
+        """Once the wait is long enough to judge, report a bottleneck if any, and count afresh."""
         if self.waited < (_LONG_WAIT if is_over else _LONG_WAIT_SO_FAR):
             return
         share, each = self.waited / (self.waited + self.looped), self.waited / self.batches
@@ -113,10 +120,12 @@ class Pace:
         self.batches, self.waited, self.looped, self.loading = 0, 0.0, 0.0, 0.0
 
 
+# One for each loader's name and cell, kept in the same way.
 pace_of = functools.lru_cache(maxsize=64)(Pace)
 
 
 def note_device_tensors(paths: list[str]) -> None:
+    """Report the tensors that a loader's workers were sent on a device."""
     if paths:
         listed = ", ".join(paths[:8]) + (f" and {len(paths) - 8} more" if len(paths) > 8 else "")
         text = (

@@ -1,4 +1,9 @@
-"""Reading samples: saying which one is being read, trying it again, and leaving it out."""
+"""Reads a batch's samples, in a worker or the kernel, and brings a worker's errors back.
+
+mpnb reads the samples one by one itself, so that it can say which is being read, time it, try it
+again (`sample_retries`) and leave it out (`skip_bad_samples`). The functions that take `stock` wrap
+one of torch's: see `mpnb.integrations.torch`.
+"""
 
 from __future__ import annotations
 
@@ -22,28 +27,33 @@ from mpnb.pytorch import naming, storages
 from mpnb.workers import crash, inputs
 from mpnb.workers.in_worker.bootstrap import this_worker
 
-_SLOW, _SLOWEST = 0.001, 5  # Samples that take fewer seconds are not listed.
+_SLOW = 0.001  # Samples that take fewer seconds are not listed.
+SLOWEST_KEPT = 5
 
 
 class _Timed(threading.local):
-    slowest: list[tuple[float, str]] | None = None  # Of the batch that is being read, if wanted.
+    # The slowest samples of the batch that this thread is reading. Whoever wants them sets a new
+    # list before each batch: `WorkerEnd.get` in a worker, `Meter.in_kernel` in the kernel.
+    slowest: list[tuple[float, str]] | None = None
 
 
 timed = _Timed()
 
 
 class NothingLeft:
-    """In place of a batch whose every sample was skipped."""
+    """Stands for a batch whose every sample was skipped."""
 
     def __init__(self, last_error: Any) -> None:
         self.last_error = last_error
 
 
-def _key_text(key: object) -> bytes:
+def _key_bytes(key: object) -> bytes:
+    """Describe a sample's key briefly enough for the worker's slot."""
     return b"%d" % key if type(key) is int else reprlib.repr(key).encode()[:127]
 
 
 def _reads_one_by_one(dataset: Any) -> bool:
+    """Whether torch would get each sample by `__getitem__`, with no bulk `__getitems__`."""
     subset = torch.utils.data.Subset
     while getattr(type(dataset), "__getitems__", None) is subset.__getitems__:
         if type(dataset).__getitem__ is not subset.__getitem__:
@@ -52,8 +62,8 @@ def _reads_one_by_one(dataset: Any) -> bool:
     return not getattr(dataset, "__getitems__", None)
 
 
-def _read_patiently(dataset: Any, key: object, failures: list[Any]) -> list[object]:
-    """The sample in a list, which is empty if it was skipped."""
+def _read_with_retries(dataset: Any, key: object, failures: list[Any]) -> list[object]:
+    """Read one sample, with retries. Returns it in a list, which is empty if it was skipped."""
     for tries_left in reversed(range(options.sample_retries + 1)):
         try:
             return [dataset[key]]
@@ -63,25 +73,28 @@ def _read_patiently(dataset: Any, key: object, failures: list[Any]) -> list[obje
             if not options.skip_bad_samples or isinstance(crash.describe(error)[0], TransferError):
                 raise
             failures.append(torch._utils.ExceptionWrapper(where="in every sample of the dataset"))
-            text = f"S{naming.sample_text(dataset, key)[1:]} was left out: {one_line(error)}"
+            sample = naming.sample_text(dataset, key)
+            text = f"S{sample[1:]} was left out: {one_line(error)}"  # "sample 3", with a capital.
             print(f"mpnb: {text}", file=sys.stderr)
             fix = "mend or remove the sample; %config Mpnb.skip_bad_samples = False raises instead"
-            about = type(naming.underneath(dataset, key)[0]).__name__
+            about = type(naming.behind_subsets(dataset, key)[0]).__name__
             journal.finding("sample_skipped", text, fix, about=about, show=False)
     return []
 
 
 def _note_time(slowest: list[tuple[float, str]], seconds: float, dataset: Any, key: object) -> None:
-    if len(slowest) < _SLOWEST or seconds > slowest[0][0]:
+    """Add a sample to `slowest`, which is sorted from the quickest, if it belongs there."""
+    if len(slowest) < SLOWEST_KEPT or seconds > slowest[0][0]:
         bisect.insort(slowest, (seconds, naming.sample_text(dataset, key)))
-        del slowest[:-_SLOWEST]
+        del slowest[:-SLOWEST_KEPT]
 
 
 def _read_together(stock: Stock, fetcher: Any, index: Any) -> Any:
+    """Read a whole batch as torch does, for a dataset that has `__getitems__`."""
     __tracebackhide__ = True
     text = naming.sample_text(fetcher.dataset, index)
     if this_worker.kind == "loader":
-        this_worker.slot.sample = (b"in " + _key_text(index))[:127]
+        this_worker.slot.sample = (b"in " + _key_bytes(index))[:127]
         this_worker.slot.input = encode(text)
     try:
         return stock(fetcher, index)
@@ -91,7 +104,10 @@ def _read_together(stock: Stock, fetcher: Any, index: Any) -> Any:
 
 
 def _blame(error: Exception, text: str) -> None:
-    """A worker's error gets its note in the notebook: torch would put it in the message."""
+    """Record which sample raised `error`.
+
+    A worker's error gets its note later, in the kernel: torch would put it in the message.
+    """
     if this_worker.kind == "loader":
         this_worker.slot.input = encode(text)
     else:
@@ -99,26 +115,28 @@ def _blame(error: Exception, text: str) -> None:
 
 
 def fetch_samples(stock: Stock, fetcher: Any, index: Any) -> Any:
+    """Read and collate one batch of a map-style dataset, in place of torch's fetcher."""
     __tracebackhide__ = True
     slot = this_worker.slot if this_worker.kind == "loader" else None
-    patient = options.sample_retries or options.skip_bad_samples
+    is_tolerant = options.sample_retries or options.skip_bad_samples
     dataset, slowest = fetcher.dataset, timed.slowest
-    if slot is None and slowest is None and not patient:
+    if slot is None and slowest is None and not is_tolerant:
         return stock(fetcher, index)
     if fetcher.auto_collation and not _reads_one_by_one(dataset):
-        if not patient:
+        if not is_tolerant:
             return _read_together(stock, fetcher, index)
         with log.ignoring(Exception, doing="reading a batch, which is now read sample by sample"):
             return _read_together(stock, fetcher, index)
+    # This loop runs for every sample, so it makes as few calls as it can.
     samples, failures, clock = [], list[Any](), time.perf_counter
     is_subset, began = isinstance(dataset, torch.utils.data.Subset), clock()
     for key in index if fetcher.auto_collation else [index]:
         if slot is not None:
-            slot.sample = _key_text(key)
+            slot.sample = _key_bytes(key)
             slot.input = encode(naming.sample_text(dataset, key)) if is_subset else b""
         try:
-            if patient:
-                samples += _read_patiently(dataset, key, failures)
+            if is_tolerant:
+                samples += _read_with_retries(dataset, key, failures)
             else:
                 samples.append(dataset[key])
         except Exception as error:
@@ -135,8 +153,11 @@ def fetch_samples(stock: Stock, fetcher: Any, index: Any) -> Any:
 
 
 def allocate_batch(stock: Stock, like: Any, count: int, *, device: Any = None) -> Any:
-    """`default_collate` would put every batch in /dev/shm, with a descriptor each. Up to torch
-    2.10 it would also do so for samples on MPS or XPU, and fail."""
+    """Allocate the storage that `default_collate` stacks a batch into, in a worker.
+
+    torch would put every batch in /dev/shm, with a descriptor each. Up to torch 2.10 it would also
+    do so for samples on MPS or XPU, and fail.
+    """
     is_on_cpu = str(device or "cpu") == "cpu"
     if is_on_cpu and this_worker.kind != "loader":
         return stock(like, count, device=device)
@@ -149,7 +170,7 @@ def allocate_batch(stock: Stock, like: Any, count: int, *, device: Any = None) -
 
 
 def wrap_error(stock: Stock, wrapper: Any, exc_info: Any = None, *args: Any, **kwargs: Any) -> None:
-    """Give torch's report the cells' names, and keep the exception itself."""
+    """Fill torch's `ExceptionWrapper`, adding the cells' names, the input and the error itself."""
     stock(wrapper, exc_info, *args, **kwargs)
     error = (exc_info or sys.exc_info())[1]
     if this_worker.kind == "loader" and error is not None:
@@ -158,8 +179,11 @@ def wrap_error(stock: Stock, wrapper: Any, exc_info: Any = None, *args: Any, **k
         wrapper.input = this_worker.slot.input.decode(errors="replace")
 
 
-def without_what_cannot_cross(data: Any) -> Any:
-    """Call while handling the `TransferError` that packing `data` raised."""
+def sendable_error(data: Any) -> Any:
+    """Return an `ExceptionWrapper` that can be sent in place of `data`, which could not be.
+
+    Call it while handling the `TransferError` that packing `data` raised.
+    """
     if not isinstance(data, torch._utils.ExceptionWrapper):
         data = torch._utils.ExceptionWrapper(where="in a DataLoader worker")
     elif hasattr(data, "error"):
@@ -168,7 +192,7 @@ def without_what_cannot_cross(data: Any) -> Any:
 
 
 def raise_from_worker(wrapper: Any) -> None:
-    """As torch does, unless torch would turn it into a `RuntimeError`, or it is mpnb's own."""
+    """Raise the error in an `ExceptionWrapper`, with a note of the sample that caused it."""
     __tracebackhide__ = True
     try:
         _raise_wrapped(wrapper)
@@ -179,6 +203,10 @@ def raise_from_worker(wrapper: Any) -> None:
 
 
 def _raise_wrapped(wrapper: Any) -> None:
+    """Raise as torch does, unless the error is mpnb's own or torch would change its type.
+
+    torch makes a new error from the message, and a `RuntimeError` if the class does not allow that.
+    """
     __tracebackhide__ = True
     error: Any = getattr(wrapper, "error", None)
     if isinstance(error, TransferError):
@@ -196,7 +224,11 @@ def apply_thread_setting() -> None:
         torch.set_num_threads(options.threads_per_worker)
 
 
-def next_with_something_left(iterator: Any, next_batch: Callable[[], object]) -> Any:
+def next_nonempty_batch(iterator: Any, next_batch: Callable[[], object]) -> Any:
+    """Return the next batch that has any samples.
+
+    If the whole epoch had none, raise the error of the last sample that was skipped.
+    """
     __tracebackhide__ = True
     emptied = None
     while True:

@@ -1,4 +1,4 @@
-"""A loader under the fallback: the kernel loads as worker 0 of 1, with its own random state."""
+"""Loads batches in the kernel, as worker 0 of 1, for the fallback and for `%mpnb debug`."""
 
 from __future__ import annotations
 
@@ -26,7 +26,10 @@ def _set_random_state(state: list[Any]) -> None:
 
 
 def _own_copy(dataset: Any) -> Any:
-    """Shallow, which is enough for a `worker_init_fn` that assigns to the dataset's attributes."""
+    """Copy a dataset, as a worker would have its own. One that is not plain is used as it is.
+
+    The copy is shallow, which is enough for a `worker_init_fn` that assigns to its attributes.
+    """
     kind = type(dataset)
     has_more = hasattr(kind, "__del__") or getattr(kind, "__slots__", None)
     if has_more or not hasattr(dataset, "__dict__"):
@@ -40,12 +43,12 @@ def _own_copy(dataset: Any) -> Any:
 
 
 class KernelLoading:
+    """Plays one worker of an iterator, with its own dataset and its own random state."""
+
     def __init__(self, iterator: Any, init: Callable[..., Any]) -> None:
-        self._dataset, self._init, self._seed = (
-            _own_copy(iterator._dataset),
-            init,
-            iterator._base_seed,
-        )
+        self._dataset = _own_copy(iterator._dataset)
+        self._init = init
+        self._seed = iterator._base_seed
         self._make_fetcher = functools.partial(
             _DatasetKind.create_fetcher,
             iterator._dataset_kind,
@@ -54,11 +57,12 @@ class KernelLoading:
             iterator._collate_fn,
             iterator._drop_last,
         )
-        self._state: list[Any] | None = None
+        self._state: list[Any] | None = None  # Its random state, between batches.
         self._fetcher: Any = None
 
     @contextlib.contextmanager
     def _as_worker(self) -> Iterator[None]:
+        """Swap in the worker's `get_worker_info` and random state, for the length of a block."""
         worker = _utils.worker
         outer_info, outer_state = worker._worker_info, _random_state()
         worker._worker_info = worker.WorkerInfo(
@@ -75,6 +79,7 @@ class KernelLoading:
             _set_random_state(outer_state)
 
     def _begin(self) -> None:
+        """Seed the generators and call `worker_init_fn`, as torch's worker loop does."""
         random.seed(self._seed)
         torch.default_generator.manual_seed(self._seed)
         if numpy := sys.modules.get("numpy"):

@@ -1,4 +1,4 @@
-"""`mpnb.launch`: what `torchrun` does for a script, done for a function."""
+"""`mpnb.launch`: does for a function, from the kernel, what `torchrun` does for a script."""
 
 from __future__ import annotations
 
@@ -78,6 +78,7 @@ def launch(
 
 
 def _count(name: str, value: Any, least: int) -> int:
+    """Check that an argument is a whole number of at least `least`, and return it."""
     try:
         count = operator.index(value)
     except TypeError:
@@ -98,7 +99,10 @@ def _require_torch() -> None:
 
 @contextlib.contextmanager
 def _local_world(nprocs: int) -> Iterator[stores.World]:
-    """With a store of its own, so that no attempt reads the addresses that an earlier one left."""
+    """Make a world on this machine alone, with a store of its own.
+
+    A new store means that no attempt reads the addresses that an earlier one left.
+    """
     store = stores.open_store(stores.LOOPBACK)
     try:
         run_id = os.urandom(8).hex()
@@ -108,6 +112,7 @@ def _local_world(nprocs: int) -> Iterator[stores.World]:
 
 
 def _run_on_this_machine(call: Call, nprocs: int, max_restarts: int) -> list[Any] | Failure:
+    """Run the ranks, again after each failure while restarts are left."""
     __tracebackhide__ = True
     restarts = 0
     while True:
@@ -127,7 +132,10 @@ def _run_on_this_machine(call: Call, nprocs: int, max_restarts: int) -> list[Any
 
 
 def _run_here(call: Call) -> Any:
-    """The fallback: rank 0 of 1, which leaves no variable and no process group behind."""
+    """Run the call in the kernel as rank 0 of 1, for the fallback and for `%mpnb debug`.
+
+    It leaves no environment variable and no process group behind.
+    """
     __tracebackhide__ = True
     distributed = importlib.import_module("torch.distributed")
     had_group, args = distributed.is_initialized(), call.args

@@ -1,4 +1,8 @@
-"""An epoch as a job: its batches, the time that its loop waits, and its slowest samples."""
+"""Counts and times a loader's epochs, in the kernel, and lists each as a job.
+
+It records the batches, the time that the loop waits for them, and the slowest samples. Loaders with
+`num_workers=0` are metered too, by the two wrappers at the end.
+"""
 
 from __future__ import annotations
 
@@ -18,13 +22,12 @@ from mpnb.pools.in_kernel.progress import Progress
 from mpnb.pytorch import epochs, fetching, naming
 from mpnb.workers.in_kernel.worker import Running, Worker
 
-_SLOWEST = 5
-_CALLERS = 10
+_CALLERS = 10  # How many frames are searched for tqdm's.
 UNMETERED = "_mpnb_unmetered"  # An attribute of the loaders that `%mpnb tune` tries.
 
 
 class Fetched(NamedTuple):
-    """Comes with each batch from a worker."""
+    """How the loading of one batch went. A worker sends this with each."""
 
     began: float
     ended: float
@@ -33,7 +36,10 @@ class Fetched(NamedTuple):
 
 
 def _length(sampler: Any) -> int | None:
-    """Only of torch's own. Another's `__len__` may draw its batches, and use up random numbers."""
+    """Return the number of batches, if the sampler is torch's own and knows it.
+
+    Another sampler's `__len__` may draw its batches, and use up random numbers.
+    """
     for part in sampler, getattr(sampler, "sampler", sampler):
         if type(part).__module__.partition(".")[0] not in ("torch", "builtins", "numpy"):
             return None
@@ -43,31 +49,37 @@ def _length(sampler: Any) -> int | None:
 
 
 def _may_never_be_read() -> bool:
-    """Whether `tqdm.auto` is making this iterator. It keeps that one for `async for`, and makes
-    another for a plain loop."""
+    """Whether `tqdm.auto` is making this iterator.
+
+    tqdm keeps that one for `async for`, and makes another for a plain loop.
+    """
     frames = itertools.islice(traceback.walk_stack(sys._getframe()), _CALLERS)
     callers = ((f.f_globals.get("__name__"), f.f_code.co_name) for f, _ in frames)
     return ("tqdm.asyncio", "__init__") in callers
 
 
 class Meter:
-    """One iterator's. A persistent loader has the same iterator for every epoch."""
+    """Measures one iterator. A persistent loader has the same iterator for every epoch."""
 
-    def __init__(self, iterator: Any, loader: Any) -> None:
+    def __init__(self, iterator: object, loader: Any) -> None:
         self.variable = naming.variable_of(loader)
         self.name = self.variable or f"DataLoader({type(loader.dataset).__name__})"
         self.is_shown = not (host.in_worker or hasattr(loader, UNMETERED))
-        # A persistent loader gives the same iterator again.
+        # A persistent loader gives tqdm the same iterator again, so that one is always read.
         self.is_unread = not loader.persistent_workers and _may_never_be_read()
         self._title: str | None = None
         self._num_workers = loader.num_workers
         self._epoch = Progress(self.name)
+        # Seconds in `next`, seconds in the loop's body, and when `next` last returned.
         self._waited = self._looped = self._returned_at = 0.0
-        weakref.finalize(iterator, self.leave).atexit = False
+        weakref.finalize(iterator, self.close_epoch).atexit = False
 
     def new_epoch(self, loader: Any, title: str | None) -> None:
-        """With no `title` of a group of workers, the kernel loads."""
-        self.leave()
+        """Close the last epoch's job and open another.
+
+        `title` is that of the group of workers, or None if the kernel loads.
+        """
+        self.close_epoch()
         epoch = self._epoch = Progress(self.name)
         epoch.unit, epoch.outcome, epoch.in_kernel = "batches", "stopped", title is None
         epoch.total = _length(loader._index_sampler)
@@ -83,28 +95,34 @@ class Meter:
             self._epoch.begin()
 
     def note_start(self, seconds: float, workers: list[Worker]) -> None:
+        """Count the time taken to start or resume the workers as waiting."""
         self._waited += seconds
         self._returned_at = time.perf_counter()
         for worker in workers:
-            self.employ(worker)
+            self.add_worker(worker)
 
-    def employ(self, worker: Worker) -> None:
+    def add_worker(self, worker: Worker) -> None:
+        """Show a worker as working on this epoch."""
         worker.job, worker.subject = self._epoch.id, self.name
         self._epoch.strip(worker)
         if not worker.ended.is_set():
             worker.running = functools.partial(_running, worker)
 
     def note_fetched(self, worker: Worker | None, number: int, fetched: Fetched) -> None:
-        epoch, (began, ended, failed, slowest) = self._epoch, fetched
+        """Add a batch to the timeline of its worker, or of the kernel if that is None."""
+        epoch = self._epoch
+        began, ended, failed, slowest = fetched
         if began >= epoch.started:  # Not one that was read ahead for the epoch before.
             epoch.strip(worker).add(began, ended, f"batch {number}", failed=failed)
             self._pace.loading += ended - began
             if slowest:
+                # A sample that is in both keeps its longer time.
                 worst = {text: seconds for seconds, text in sorted([*epoch.slowest, *slowest])}
                 ranked = sorted(((seconds, text) for text, seconds in worst.items()), reverse=True)
-                epoch.slowest = tuple(ranked[:_SLOWEST])
+                epoch.slowest = tuple(ranked[: fetching.SLOWEST_KEPT])
 
     def in_kernel(self, fetch: Callable[[], Any]) -> Any:
+        """Call `fetch`, and record its batch as a worker's would be."""
         __tracebackhide__ = True
         epoch, began, failed = self._epoch, time.time(), True
         number = epoch.done + epoch.failed
@@ -120,7 +138,7 @@ class Meter:
             batch, failed = fetch(), False
             return batch
         except StopIteration:
-            began = 0
+            began = 0  # There was no batch, so `note_fetched` must ignore it.
             raise
         finally:
             epoch.running_here.remove(running)
@@ -128,7 +146,10 @@ class Meter:
             self.note_fetched(None, number, Fetched(began, time.time(), failed, slowest))
 
     def next(self, next_batch: Callable[[], Any], *, is_starting: bool = False) -> Any:
-        """With `is_starting`, the wait may be for a worker to start, and is not the dataset's."""
+        """Call `next_batch` for the user's loop, and count the batch and the wait for it.
+
+        With `is_starting`, the wait may be for a worker to start, and is not the dataset's.
+        """
         __tracebackhide__ = True
         if self.is_unread:
             self.is_unread = False
@@ -144,7 +165,7 @@ class Meter:
             epoch.outcome = "failed" if epoch.failed else "done"
             epoch.total = epoch.done + epoch.failed
             self._note_wait(began, looped)
-            self._judge(is_over=True)
+            self._check_pace(is_over=True)
             epoch.close()
             raise
         except BaseException as error:
@@ -157,29 +178,34 @@ class Meter:
         waited = self._note_wait(began, looped)
         if epoch.done and not is_starting:
             self._pace.note(waited, looped)
-            self._judge(is_over=False)
+            self._check_pace(is_over=False)
         epoch.done += 1
         return batch
 
     def _note_wait(self, began: float, looped: float) -> float:
+        """Add a wait and the loop's body before it to the totals. Returns the wait, in seconds."""
         self._returned_at = time.perf_counter()
-        self._waited += (waited := self._returned_at - began)
+        waited = self._returned_at - began
+        self._waited += waited
         self._looped += looped
         self._epoch.waiting_share = self._waited / (self._waited + self._looped or 1)
         return waited
 
-    def _judge(self, *, is_over: bool) -> None:
+    def _check_pace(self, *, is_over: bool) -> None:
+        """Report a slow loader, unless it is hidden or the fallback has taken its workers away."""
         if self.is_shown and not (self._epoch.in_kernel and self._num_workers):
-            self._pace.judge(self.variable, self._num_workers, self._epoch.slowest, is_over=is_over)
+            slowest = self._epoch.slowest
+            self._pace.report_if_slow(self.variable, self._num_workers, slowest, is_over=is_over)
 
     def note_stop(self) -> None:
         self._epoch.was_stopped = True
 
-    def leave(self) -> None:
+    def close_epoch(self) -> None:
         self._epoch.close()
 
 
 def _running(worker: Worker) -> Running | None:
+    """Say which sample a worker is reading, from its slot."""
     slot = worker.slot
     if not slot.since:
         return None
@@ -188,6 +214,7 @@ def _running(worker: Worker) -> Running | None:
 
 
 def init_without_workers(stock: Stock, iterator: Any, loader: Any) -> None:
+    """Wrap the constructor of torch's single-process iterator, to give it a meter."""
     __tracebackhide__ = True
     stock(iterator, loader)
     if not host.in_worker:
@@ -196,10 +223,10 @@ def init_without_workers(stock: Stock, iterator: Any, loader: Any) -> None:
 
 
 def next_without_workers(stock: Stock, iterator: Any) -> Any:
-    """With `num_workers=0`, samples are skipped and batches are counted too."""
+    """Wrap the single-process iterator's `_next_data`, to count batches and skip empty ones."""
     __tracebackhide__ = True
     fetch = functools.partial(stock, iterator)
     if meter := vars(iterator).get("_mpnb_meter"):
         fetch = functools.partial(meter.in_kernel, fetch)
-        return meter.next(functools.partial(fetching.next_with_something_left, iterator, fetch))
-    return fetching.next_with_something_left(iterator, fetch)
+        return meter.next(functools.partial(fetching.next_nonempty_batch, iterator, fetch))
+    return fetching.next_nonempty_batch(iterator, fetch)

@@ -1,4 +1,4 @@
-"""What the user calls a loader, and a sample."""
+"""Finds what the user calls a loader (in the kernel) and a sample (on either side)."""
 
 from __future__ import annotations
 
@@ -20,7 +20,11 @@ _SMALL = 32  # Larger containers are not looked into.
 
 
 def _names(loader: object, variables: Mapping[str, Any]) -> Iterator[str]:
-    """The longest comes first, as `for loader in train_loader, val_loader` gives each two."""
+    """Yield expressions for the loader: variables, then items and attributes of variables.
+
+    The longest variable comes first, as `for loader in train_loader, val_loader` gives each loader
+    two.
+    """
     named = [(n, v) for n, v in list(variables.items()) if type(n) is str and n[:1] != "_"]
     yield from sorted((name for name, value in named if value is loader), key=len, reverse=True)
     for name, value in named:
@@ -35,19 +39,25 @@ def _names(loader: object, variables: Mapping[str, Any]) -> Iterator[str]:
 
 
 def _local_name(loader: object, frame: FrameType) -> str | None:
-    """Before 3.13, `f_locals` is the dict that `locals()` gives, and it keeps the values alive."""
+    """Find the loader among a frame's variables, if they can be read without side effects.
+
+    Before 3.13, `f_locals` is the dict that `locals()` gives, and it keeps the values alive. So it
+    is cleared afterwards, and a frame that may be using it is passed over.
+    """
     if not {"locals", "vars", "exec"}.isdisjoint(frame.f_code.co_names) or sys.gettrace():
         return None
-    name = next(_names(loader, variables := frame.f_locals), None)
+    variables = frame.f_locals
+    name = next(_names(loader, variables), None)
     if type(variables) is dict:
         variables.clear()
     return name
 
 
 def variable_of(loader: object) -> str | None:
-    """The notebook's name for it, or else that of the outermost function of the user's."""
+    """Return the notebook's name for a loader, or else that in the user's outermost function."""
     names = _names(loader, host.main_namespace)
-    if name := next((n for n in names if not n.isidentifier() or serials.is_user_name(n)), None):
+    users_names = (name for name in names if not name.isidentifier() or serials.is_user_name(name))
+    if name := next(users_names, None):
         return name
     frame = inspect.currentframe()
     while frame := frame and frame.f_back:
@@ -62,8 +72,8 @@ def key_text(key: object) -> str:
     return str(key) if type(key) is int else value_text(key)
 
 
-def underneath(dataset: Any, key: Any) -> tuple[Any, Any]:
-    """The dataset that is behind any `Subset`, and the key or keys in that."""
+def behind_subsets(dataset: Any, key: Any) -> tuple[Any, Any]:
+    """Return the dataset that is behind any `Subset`, and the key or keys in that dataset."""
     with contextlib.suppress(LookupError, TypeError):
         while isinstance(dataset, Subset) and type(dataset).__getitem__ is Subset.__getitem__:
             indices = dataset.indices
@@ -76,7 +86,7 @@ def underneath(dataset: Any, key: Any) -> tuple[Any, Any]:
 
 
 def sample_text(dataset: Any, key: object) -> str:
-    """`sample 3`, or behind a `Subset`, `sample 3 (78 in Scans)`."""
-    own, own_key = underneath(dataset, key)
+    """Name a sample: `sample 3`, or behind a `Subset`, `sample 3 (78 in Scans)`."""
+    own, own_key = behind_subsets(dataset, key)
     text = f"{'samples' if isinstance(key, list) else 'sample'} {key_text(key)}"
     return text if own is dataset else f"{text} ({key_text(own_key)} in {type(own).__name__})"

@@ -1,4 +1,4 @@
-"""A launch across machines, as the kernel sees it: it runs ranks when its agent says so.
+"""Runs the kernel's side of a launch across machines: it starts ranks when its agent says so.
 
 The agent is a process of its own. A rendezvous waits in native code that Interrupt cannot break,
 and holds a port; ending the process deals with both.
@@ -26,10 +26,11 @@ from mpnb.workers.in_kernel.worker import Worker, end_all
 from mpnb.workers.in_worker import bootstrap
 
 _DEFAULT_PORT = 29400
-_LAST_WORDS = 1.0
+_ABORT_SECONDS = 1.0  # Seconds that the agent gets to tell the other nodes of an abort.
 
 
 def parse_endpoint(endpoint: object) -> tuple[str, int]:
+    """Split `"host:port"`. The port may be left out, and an IPv6 address goes in brackets."""
     if isinstance(endpoint, str):
         address, _, port = endpoint.strip().rpartition(":")
         if not address or endpoint.endswith("]"):
@@ -55,6 +56,8 @@ def _be_agent(cluster: Cluster) -> None:
 
 
 class _Node:
+    """This machine's part in the launch: its agent, and the ranks of the current attempt."""
+
     def __init__(self, call: Call, cluster: Cluster) -> None:
         self.call, self.cluster = call, cluster
         self.ranks: Ranks | None = None
@@ -81,6 +84,7 @@ class _Node:
         self.requests.put(End(f"The launch lost its agent: {reason}"))
 
     def serve(self) -> list[object] | Failure:
+        """Do as the agent asks until the launch ends. Returns the results, or the failure."""
         __tracebackhide__ = True
         while True:
             try:
@@ -117,6 +121,7 @@ class _Node:
             self.ranks.stop()
 
     def _outcome(self, trouble: str | None) -> list[object] | Failure:
+        """Choose what to report: this machine's own error, unless it only echoes another's."""
         if trouble is None:
             assert self.ranks
             return self.ranks.results
@@ -125,14 +130,17 @@ class _Node:
         return Failure(WorkerCrash(trouble), trouble, time.monotonic())
 
     def leave(self, error: BaseException | None) -> None:
-        """After an error of the kernel's own, the agent gets a moment to tell the other nodes."""
+        """End the agent and the ranks.
+
+        After an error of the kernel's own, the agent first gets a moment to tell the other nodes.
+        """
         try:
             if error and self.ranks:
                 interrupted = isinstance(error, KeyboardInterrupt)
                 reason = "the launch was interrupted." if interrupted else one_line(error)
                 with contextlib.suppress(*HUNG_UP):
                     messaging.send(self.channel, Abort(reason))
-                self.agent.wait(_LAST_WORDS)
+                self.agent.wait(_ABORT_SECONDS)
         finally:
             if hasattr(self, "agent"):
                 end_all([self.agent], "terminate", patience=0)

@@ -1,6 +1,8 @@
-"""Numbers the nodes of a launch that was given no `node_rank`. The host of the store is node 0.
+"""Numbers the nodes of a launch that was given no `node_rank`, in their agents.
 
-torch's `c10d` rendezvous would do it, but unpickles what anyone has put in the store.
+The host of the store is node 0. Each other node takes a ticket, and the host publishes a roster of
+tickets once it has enough. torch's `c10d` rendezvous would do the job, but unpickles what anyone
+has put in the store.
 """
 
 from __future__ import annotations
@@ -17,8 +19,11 @@ if TYPE_CHECKING:
 _TICK = 0.05
 
 
-def deal(store: Store, cluster: Cluster) -> None:
-    """On the host. A ticket counts only while its holder lives, as one may give up and return."""
+def publish_roster(store: Store, cluster: Cluster) -> None:
+    """On the host: wait for enough other nodes, and publish their tickets in order.
+
+    A ticket counts only while its holder's heartbeat goes on, as a node may give up and return.
+    """
     prefix, deadline = f"mpnb/{cluster.run_id}", time.monotonic() + cluster.timeout
     beats: dict[int, int] = {}
     while time.monotonic() < deadline:
@@ -32,8 +37,8 @@ def deal(store: Store, cluster: Cluster) -> None:
     raise TimeoutError("too few came")
 
 
-def draw(store: Store, cluster: Cluster) -> int:
-    """On any other node."""
+def take_number(store: Store, cluster: Cluster) -> int:
+    """On any other node: take a ticket, wait for the roster, and return this node's number."""
     prefix, deadline = f"mpnb/{cluster.run_id}", time.monotonic() + cluster.timeout
     ticket = store.add(f"{prefix}/tickets", 1)
     while not store.check([f"{prefix}/roster"]):

@@ -1,4 +1,7 @@
-"""A loader's persistent workers keep what they started with. This says when that is out of date."""
+"""Warns, in the kernel, when a loader's persistent workers have an out-of-date value.
+
+They keep what they started with. The reducer that leaves them out of a loader's pickle is here too.
+"""
 
 from __future__ import annotations
 
@@ -28,11 +31,14 @@ def parts_of(loader: DataLoader) -> dict[str, Any]:
 
 
 def _fetching_parts(loader: DataLoader) -> dict[str, object]:
-    """`worker_init_fn` runs once, so a later change to it would not matter anyway."""
+    """Return the parts of a loader that are used in every epoch, by the names to report.
+
+    `worker_init_fn` runs once, so a later change to it would not matter anyway.
+    """
     return {f"loader.{name}": getattr(loader, name) for name in ("dataset", "collate_fn")}
 
 
-class Held:
+class SentToWorkers:
     """What one set of workers was given: the loader's parts, and the globals that those read."""
 
     def __init__(self, loader: DataLoader, sender: GlobalsSender, title: str) -> None:
@@ -46,17 +52,20 @@ class Held:
                 handle for pickled in sender.snapshot.pickles.values() for handle in pickled.handles
             ]
         names = [n for n, b in bindings.items() if serials.is_user_name(n) and not b.refusal]
-        self._bound = {name: _code_of(variables[name]) for name in names}
+        self._code_by_name = {name: _code_of(variables[name]) for name in names}
         values |= {name: variables[name] for name in names if not bindings[name].rebuilt}
         self._staleness.sent_values = {
             name: SentValue(value, lent) for name, value in values.items()
         }
 
     def warn_if_stale(self, loader: DataLoader) -> None:
+        """Report each of those values that has changed since the workers started."""
         since = time.perf_counter()
-        values = {name: variables[name] for name in self._bound if name in variables}
+        values = {name: variables[name] for name in self._code_by_name if name in variables}
         changed = self._staleness.changed(values | _fetching_parts(loader), idle=True, since=since)
-        changed += [name for name, value in values.items() if _code_of(value) != self._bound[name]]
+        changed += [
+            name for name, value in values.items() if _code_of(value) != self._code_by_name[name]
+        ]
         for name in dict.fromkeys(changed):
             text = (
                 f"`{scripts.bare(name)}` has changed since the persistent workers of "
@@ -66,12 +75,12 @@ class Held:
 
 
 def _code_of(value: object) -> Any:
-    """A snapshot leaves out the code of a function from a module."""
+    """Return a function's code, to compare: a snapshot omits that of a function from a module."""
     return value.__code__ if type(value) is FunctionType else None
 
 
 def reduce_loader(pickler: BasePickler, loader: DataLoader) -> Reduction:
-    """Without its running workers, which belong to this process."""
+    """Pickle a loader without its running workers, which belong to this process."""
     if vars(loader).get("_iterator") is None:
         return NOT_IMPLEMENTED
     reduction = reducers.whole_dictionary(pickler, loader)

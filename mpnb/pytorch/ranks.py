@@ -1,4 +1,7 @@
-"""This machine's ranks, for one attempt: their start, their results, and which failed first."""
+"""Runs this machine's ranks for one attempt, and finds which failed first.
+
+All but `_run_rank` runs in the kernel, with a thread for each rank that waits for its one reply.
+"""
 
 from __future__ import annotations
 
@@ -30,8 +33,8 @@ _ECHO = re.compile(
     r"|remote process exited|NCCL communicator was aborted|connectFullMesh",
     re.IGNORECASE,
 )
-_WAIT_FOR_CAUSE = 3.0
-_WIND_UP = 1.0
+_WAIT_FOR_CAUSE = 3.0  # Seconds that such an echo is held back, in case its cause is reported.
+_WIND_UP = 1.0  # Seconds that ranks which have replied get to end by themselves.
 
 
 class Call(NamedTuple):
@@ -40,15 +43,17 @@ class Call(NamedTuple):
 
 
 class Failure(NamedTuple):
+    """Why an attempt failed."""
+
     error: BaseException
     summary: str  # For other machines, which are sent text and never objects.
     when: float
-    is_echo: bool = False
+    is_echo: bool = False  # It looks like the result of another rank's failure: see `_ECHO`.
     is_final: bool = False  # The user asked for it, or it would only happen again.
 
 
 def _run_rank(call: Call) -> None:
-    """In the rank."""
+    """Call the user's function and send back its result or its error, in the rank's process."""
     stores.allow_joining()
     try:
         try:
@@ -70,6 +75,8 @@ def _run_rank(call: Call) -> None:
 
 
 class Ranks:
+    """This machine's ranks, for one attempt."""
+
     def __init__(self, call: Call, world: stores.World) -> None:
         self.call, self.world = call, world
         self._group = Group("rank", len(world.ranks), "spawn")  # A fork could not use CUDA.
@@ -102,6 +109,7 @@ class Ranks:
             self._processes.append(process)
 
     def _adopt(self, worker: Worker, channel: Channel) -> None:
+        """Start to listen to a rank whose process has just started. They start in order."""
         rank = self.world.ranks[len(self._workers)]
         self._workers[rank] = worker
         threads.start("rank", functools.partial(self._listen, rank, worker, channel), self._fail)
@@ -111,6 +119,7 @@ class Ranks:
         self._news.set()
 
     def _listen(self, rank: int, worker: Worker, channel: Channel) -> None:
+        """Take a rank's reply and let it go, or record its death if it ends without one."""
         with contextlib.suppress(*HUNG_UP):
             self._take_reply(rank, *channel.receive())
             channel.send(b"")
@@ -131,7 +140,7 @@ class Ranks:
 
     @property
     def failure(self) -> Failure | None:
-        """The first that is not the mere echo of another."""
+        """The first failure that is not an echo, or an echo once no cause is likely to come."""
         for worker in self._workers.values():
             worker.wait(0)  # A forked child of a dead rank can keep its channels open.
         failures = list(self._failures)
@@ -152,6 +161,7 @@ class Ranks:
         return [self._results[rank] for rank in self.world.ranks]
 
     def wait(self) -> Failure | None:
+        """Wait until all have succeeded, and return None, or until one fails."""
         __tracebackhide__ = True
         while not self.have_succeeded:
             if failure := self.failure:
@@ -161,7 +171,7 @@ class Ranks:
         return None
 
     def stop(self) -> None:
-        """Those that have replied get a moment to close their files."""
+        """End every rank. Those that have replied get a moment to close their files."""
         workers, deadline = self._workers, time.monotonic() + _WIND_UP
         try:
             end_all([w for rank, w in workers.items() if rank not in self._replied], "terminate")
@@ -176,6 +186,7 @@ class Ranks:
 
 
 def _raised(rank: int, error: BaseException, text: str) -> Failure:
+    """Describe a rank that raised `error`, whose traceback is `text`."""
     is_echo = isinstance(error, RuntimeError | ConnectionError) and bool(_ECHO.search(str(error)))
     if text:
         tracebacks.attach(error, f"In rank {rank}:\n{text}")
@@ -187,6 +198,7 @@ def _raised(rank: int, error: BaseException, text: str) -> Failure:
 
 
 def _death(worker: Worker) -> Failure:
+    """Describe a rank that ended without replying."""
     if error := worker.start_error:
         summary = f"{worker.name} could not start: {one_line(error)}"
         return Failure(error, summary, time.monotonic(), is_final=True)

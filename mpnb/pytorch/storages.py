@@ -1,4 +1,24 @@
-"""The memory behind a tensor: shared, copied, or lent by CUDA IPC."""
+"""Sends the memory behind a tensor: shared, copied, or lent by CUDA IPC.
+
+It runs on both sides. `transport` chooses the way, by where the storage is and what message it is
+in, and `reduce_storage` carries it out:
+
+    on the CPU, and in shared memory already               shared
+    on the CPU, handed over in a task or by the kernel     moved to shared memory, as torch does
+      on a queue
+    on the CPU otherwise: globals, datasets, results       copied
+    on a device                                            CUDA IPC, or a copy by way of the
+                                                           host: see `devices.transport`
+
+Shared means that each side sees the other's writes. A copy is the receiver's own, however it
+travels: in the pickle if it is small, and otherwise in a block of shared memory that the receiver
+maps (see `mpnb.serialize.blocks`). So a copy outlives its sender, and the sender's storage is never
+moved. A loader's worker collates a large batch straight into such a block (`new_block`), which
+saves copying it.
+
+A storage that `tensors` has marked with `pickler.mark`, such as a gradient's, is never moved to
+shared memory.
+"""
 
 from __future__ import annotations
 
@@ -24,7 +44,7 @@ from mpnb.system import Handle, create_memory, machine, map_memory
 from mpnb.workers import crash
 
 COPY, SHARED = "copy", "shared_memory"
-SMALL = 128 << 10
+SMALL = 128 << 10  # Bytes. A smaller storage is worth neither a window nor a block of its own.
 # A queue's items must fit in its pipe, or a process that put one could not end until it was read.
 _PIPE_ROOM = 32768 if sys.platform == "linux" else 4096
 
@@ -34,7 +54,10 @@ def as_bytes(storage: UntypedStorage) -> Tensor:
 
 
 def transport(pickler: BasePickler, storage: UntypedStorage) -> str:
-    """`copy` here covers the large copies from a worker that travel in shared memory."""
+    """Name the way in which a storage crosses.
+
+    `copy` here covers the large copies from a worker that travel in shared memory.
+    """
     if storage.device.type != "cpu":
         return _device_transport(pickler, storage)
     if not storage.nbytes():
@@ -51,6 +74,8 @@ def _exportable_memory() -> Spans:
 
 
 def _device_transport(pickler: BasePickler, storage: UntypedStorage) -> str:
+    """Gather the facts that `devices.transport` chooses by."""
+
     def is_exportable() -> bool:
         spans, address = pickler.once(_exportable_memory, _exportable_memory), storage.data_ptr()
         return spans.holding(address, address + storage.nbytes()) is not None
@@ -71,7 +96,10 @@ def _uses_descriptors() -> bool:
 
 
 def _can_be_shared_again(storage: UntypedStorage) -> bool:
-    """A file mapped privately by `from_file` also calls itself shared."""
+    """Whether a storage that calls itself shared really is.
+
+    A file mapped privately by `from_file` also calls itself shared.
+    """
     if storage.filename or not _uses_descriptors():
         return True
     try:
@@ -81,6 +109,7 @@ def _can_be_shared_again(storage: UntypedStorage) -> bool:
 
 
 def reduce_storage(pickler: BasePickler, storage: UntypedStorage) -> Reduction:
+    """Reduce a whole storage. A dry run only adds up the bytes that would be copied."""
     if storage.device.type == "meta":
         return _make_meta, (storage.nbytes(),)
     how = transport(pickler, storage)
@@ -99,7 +128,10 @@ def _make_meta(size: int) -> UntypedStorage:
 
 
 def _share_by_ipc(storage: UntypedStorage, _pid: int) -> Call:
-    """torch counts each IPC handle's users, so every worker needs one made for it."""
+    """Make an IPC handle for one borrower.
+
+    torch counts each handle's users, so every worker needs one made for it.
+    """
     return Call(_open_ipc, reductions.reduce_tensor(as_bytes(storage)))
 
 
@@ -108,6 +140,7 @@ def _open_ipc(reduction: Any) -> object:
 
 
 def _share(pickler: BasePickler, storage: UntypedStorage) -> Reduction:
+    """Reduce a CPU storage so that both sides use the same memory, moving it there if need be."""
     size = storage.nbytes()
     if not storage.is_shared() and (usage := machine.shared_memory()) and usage[1] < size:
         crash.note_shared_memory_full()  # To fill it would be a bus error, in the kernel.
@@ -137,6 +170,7 @@ class Window(NamedTuple):
     end: int
 
     def reduce(self, pickler: BasePickler) -> tuple[object, ...]:
+        """Reduce to a copy of these bytes."""
         storage, size = self.storage, self.end - self.start
         if storage.device.type != "cpu":
             on_host = as_bytes(storage)[self.start : self.end].cpu().untyped_storage()
@@ -149,7 +183,7 @@ class Window(NamedTuple):
             if span and span.holder is not storage:
                 return _over, (span.holder, address - span.start, size)
             pickler.spans.add(Span(address, end, storage))
-        if (
+        if (  # It came from `new_block`, so its memory is already fit to send.
             (block := getattr(storage, "_mpnb_block", None))
             and size == storage.nbytes()
             and not pickler.is_state
@@ -167,11 +201,12 @@ class Window(NamedTuple):
 
 
 def _flat(reduction: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Turn `(function, arguments)` into the arguments of a `Call`."""
     return reduction[0], *reduction[1]
 
 
 def inline_limit(pickler: BasePickler) -> int:
-    """From this size on, a copy goes in shared memory and not in the pickle."""
+    """Return the size from which a copy goes in shared memory and not in the pickle."""
     if pickler.is_state:
         return LARGE
     return max(1, _PIPE_ROOM - pickler.inline) if pickler.is_queue_item else SMALL
@@ -184,7 +219,8 @@ def _copy_of(data: bytearray) -> object:
 
 
 def _over(holder: Any, offset: int, size: int) -> UntypedStorage:
-    with warnings.catch_warnings():  # That a read-only mapping is read-only, which is not news.
+    """Make a storage over part of another object's memory, without copying it."""
+    with warnings.catch_warnings():  # torch would warn that a read-only mapping is read-only.
         warnings.simplefilter("ignore")
         buffer = arrays.as_buffer(holder)
         return torch.frombuffer(
@@ -197,6 +233,7 @@ def visible_devices() -> str | None:
 
 
 def landing_device(name: str, sender_sees: str | None) -> torch.device:
+    """Return this process's name for the device that the sender called `name`."""
     device = torch.device(name)
     if device.type == "cuda" and options.worker_devices:
         return torch.device(
@@ -206,6 +243,7 @@ def landing_device(name: str, sender_sees: str | None) -> torch.device:
 
 
 def move(tensor: Tensor, name: str, sender_sees: str | None) -> Tensor:
+    """Put a tensor that has arrived on the host back on its device."""
     try:
         return tensor.to(landing_device(name, sender_sees))
     except Exception as error:
@@ -220,7 +258,7 @@ def _to_device(on_host: UntypedStorage, name: str, sender_sees: str | None) -> U
 
 
 def new_block(size: int) -> UntypedStorage:
-    """A storage that can be sent from a worker with no copy, if shared memory can be had."""
+    """Make a storage that a worker can send with no copy, if shared memory can be had."""
     try:
         handle = create_memory(size)
         storage = _over(map_memory(handle, size), 0, size)

@@ -1,4 +1,7 @@
-"""Where ranks meet: torch's own store, on a socket that we bind, and the variables that name it."""
+"""Opens and joins the store in which ranks meet, and makes the variables that name it.
+
+The store is torch's own, on a socket that mpnb binds. Kernels, agents and ranks all use this.
+"""
 
 from __future__ import annotations
 
@@ -32,7 +35,10 @@ def is_loopback(address: str) -> bool:
 
 
 def open_store(address: str, port: int = 0) -> Any:
-    """Left to bind for itself, torch listens on every interface, whatever address it is given."""
+    """Host a store, which listens only on loopback if `address` is a loopback address.
+
+    Left to bind for itself, torch listens on every interface, whatever address it is given.
+    """
     import torch
     from torch.distributed import TCPStore
 
@@ -61,7 +67,10 @@ def join_store(address: str, port: int, seconds: float) -> Any:
 
 
 def allow_joining() -> None:
-    """torch's Windows builds lack libuv, yet ask for it when they join a launcher's store."""
+    """Make torch join a launcher's store without libuv, on Windows.
+
+    torch's Windows builds lack libuv, yet ask for it when they join one.
+    """
 
     def without_libuv(module: ModuleType) -> None:
         if not isinstance(module.TCPStore, functools.partial):
@@ -92,7 +101,7 @@ class World(NamedTuple):
     max_restarts: int = 0
 
     def variables(self, local_rank: int) -> dict[str, str]:
-        """What `torchrun` sets."""
+        """Return the environment variables that `torchrun` would set for one rank."""
         rank = self.ranks[local_rank]
         fixed = {
             "RANK": rank,

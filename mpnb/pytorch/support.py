@@ -1,4 +1,4 @@
-"""What torch adds to the tables of reducers."""
+"""Lists torch's reducers, for both sides, and defines those that are not for tensors or loaders."""
 
 from __future__ import annotations
 
@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
 
 def _generator(_pickler: BasePickler, generator: Any) -> Reduction:
+    """Send a generator's state. The default one arrives as the receiver's own default."""
     if generator is torch.default_generator:
         return getattr, (torch, "default_generator")
     return _make_generator, (str(generator.device), bytearray(generator.get_state().tolist()))
@@ -38,18 +39,21 @@ def _load_scripted(data: bytes) -> Any:
 
 
 def _module(pickler: BasePickler, module: Any) -> Any:
+    """Send a module that has parametrisations, which torch itself refuses to pickle."""
     if "parametrizations" in vars(module).get("_modules", ()):
         return reducers.whole_dictionary(pickler, module)
     return NotImplemented
 
 
 def _optimizer(pickler: BasePickler, optimizer: Optimizer) -> Any:
+    """Send all of an optimiser's attributes as a worker's state: torch's pickle omits some."""
     if type(optimizer).__getstate__ is torch.optim.Optimizer.__getstate__ and pickler.is_state:
         return reducers.whole_dictionary(pickler, optimizer)
     return NotImplemented
 
 
 def _operator(_pickler: BasePickler, op: Any) -> Reduction:
+    """Send one of `torch.ops` by its name."""
     name = (
         getattr(op, "_qualified_op_name", None)
         or f"{op._name.partition('.')[0]}.{op._overloadname}"
@@ -58,7 +62,7 @@ def _operator(_pickler: BasePickler, op: Any) -> Reduction:
 
 
 def _module_defining(name: str) -> str | None:
-    """Of a library's custom operator, which exists only once that module has been imported."""
+    """Name the module of a library's custom operator, which exists only once that is imported."""
     definitions = getattr(sys.modules.get("torch._library.custom_ops"), "OPDEFS", {})
     module = getattr(getattr(definitions.get(name), "_init_fn", None), "__module__", None) or ""
     return module if module.partition(".")[0] == name.partition("::")[0] else None

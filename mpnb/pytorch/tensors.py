@@ -1,4 +1,26 @@
-"""A tensor crosses with its values, layout, views, class, attributes and gradient."""
+"""Pickles a tensor with its values, layout, views, class, attributes and gradient.
+
+It runs on both sides, in whichever thread is packing. torch's own reducer for multiprocessing moves
+every tensor to shared memory, so a worker's write to a global would reach the notebook, which under
+fork it does not. And a plain pickle of one row takes the whole storage along. So a tensor is sent
+in three layers:
+
+    _make(class, data, requires_grad), then _fill(extras)   attributes, gradient and hooks
+      data = _view(storage, dtype, offset, shape, stride)   or the parts of a sparse tensor
+        storage = the whole of it, or a `Window` on it      `storages` decides how it travels
+
+What must always hold:
+
+- Tensors that share a storage in a worker's state share one when they arrive. The storage is an
+  object of its own in the pickle, so pickle's memo sees to that.
+- In any other message, a copied view of a large storage takes only the bytes that it needs.
+  If such views overlap, the pickler notices from `pickler.views`, and packs again with a
+  `pickler.plan` that gives them one window.
+- The autograd graph never crosses. In a worker's state, a tensor that had one raises if a
+  gradient reaches it, so that none is dropped in silence.
+
+Each crossing is also entered in the kernel's journal, for the dashboard's table of tensors.
+"""
 
 from __future__ import annotations
 
@@ -19,12 +41,14 @@ from mpnb.serialize.calls import NOT_IMPLEMENTED, Call, Reduction
 from mpnb.serialize.spans import LARGE
 
 _WITHOUT_STORAGE = ("lazy", "xla")
+# A subclass with any other `__reduce_ex__` pickles itself.
 _STOCK = (torch.Tensor.__reduce_ex__, torch.nn.Parameter.__reduce_ex__)
 # Objects searched for a tensor's name. The first search spares long lists; a module is about 15.
 _SEARCHES = 2000, 30_000
 
 
 def reduce_tensor(pickler: BasePickler, tensor: Tensor) -> Reduction:
+    """Reduce a tensor, unless its class has its own way of pickling or of dispatch."""
     kind = type(tensor)
     if (
         kind.__reduce_ex__ not in _STOCK
@@ -43,7 +67,7 @@ def reduce_tensor(pickler: BasePickler, tensor: Tensor) -> Reduction:
 
 
 def _values(pickler: BasePickler, tensor: Tensor) -> tuple[Call, str | None]:
-    """A plain tensor with the same values, and the name of the way in which it goes."""
+    """Return a call that makes a plain tensor with the same values, and its transport's name."""
     if tensor.layout is not torch.strided:
         return _sparse(tensor.detach()), None
     if tensor.device.type in _WITHOUT_STORAGE:
@@ -55,6 +79,7 @@ def _values(pickler: BasePickler, tensor: Tensor) -> tuple[Call, str | None]:
 
 
 def _sparse(tensor: Tensor) -> Call:
+    """Return a call that rebuilds a sparse tensor from its parts, each a tensor itself."""
     if tensor.layout is torch.sparse_coo:
         parts = tensor._indices(), tensor._values(), tensor.shape, tensor.is_coalesced()
         return Call(_make_coordinates, *parts)
@@ -79,6 +104,7 @@ def _make_compressed(
 
 
 def _strided(pickler: BasePickler, tensor: Tensor) -> tuple[Call, str | None]:
+    """Do as `_values` does for an ordinary tensor, sending no more of its storage than needed."""
     storage, offset = tensor.untyped_storage(), tensor.storage_offset()
     how = None if tensor.is_meta else storages.transport(pickler, storage)
     size = storage.nbytes()
@@ -88,13 +114,15 @@ def _strided(pickler: BasePickler, tensor: Tensor) -> tuple[Call, str | None]:
             last = sum(
                 (n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True)
             )
+            # The range of bytes from its first element to its last.
             start, end = offset * item, (offset + (last + 1 if tensor.numel() else 0)) * item
             own = tensor.numel() * item
+            # A view such as a column spans far more than it holds, so only its values are sent.
             if id(storage) not in pickler.plan and end - start > max(LARGE, 16 * own):
                 compact = tensor.detach().clone(memory_format=torch.contiguous_format)
                 pickler.mark(compact.untyped_storage())
                 return _strided(pickler, compact)
-            if 2 * (end - start) > size:
+            if 2 * (end - start) > size:  # It spans most of the storage, so send it all.
                 start, end = 0, size
             pickler.views.setdefault(id(storage), []).append((start, end, own))
             start, end = pickler.plan.get(id(storage), (start, end))
@@ -106,12 +134,13 @@ def _strided(pickler: BasePickler, tensor: Tensor) -> tuple[Call, str | None]:
                 )
                 offset, size = offset - start // item, end - start
         if how == storages.COPY and size >= storages.inline_limit(pickler) and host.in_worker:
-            how = storages.SHARED
+            how = storages.SHARED  # Only for the journal: the copy travels in shared memory.
     layout = tensor.dtype, offset, tuple(tensor.shape), tensor.stride()
     return Call(_view, storage, *layout, tensor.is_conj(), tensor.is_neg()), how
 
 
 def _outside_inference_mode() -> Any:
+    """Suspend inference mode, so that a tensor unpacked within it is still an ordinary one."""
     return (
         torch.inference_mode(False)
         if torch.is_inference_mode_enabled()
@@ -128,6 +157,7 @@ def _view(
     conj: bool,
     neg: bool,
 ) -> Any:
+    """Lay a tensor over a storage that has arrived."""
     with _outside_inference_mode():
         tensor = torch.empty(0, dtype=dtype, device=storage.device).set_(
             storage, offset, shape, stride
@@ -140,6 +170,7 @@ def _view(
 
 
 def _make(kind: type, data: Any, requires_grad: bool) -> Tensor:
+    """Give a plain tensor its class and its `requires_grad`."""
     with _outside_inference_mode():
         if kind is not torch.Tensor:
             return torch.Tensor._make_subclass(kind, data, requires_grad)
@@ -147,6 +178,7 @@ def _make(kind: type, data: Any, requires_grad: bool) -> Tensor:
 
 
 def _extras(pickler: BasePickler, tensor: Tensor) -> dict[str, object]:
+    """Collect what `_fill` sets once the tensor exists. A value of None is not sent."""
     extras = {"attributes": torch._utils._get_obj_state(tensor) or None}
     if (tensor.is_leaf or tensor.retains_grad) and (grad := tensor.grad) is not None:
         if grad.layout is torch.strided and grad.device.type == "cpu":
@@ -167,6 +199,7 @@ def _refuse_backward(_grad: Any) -> None:
 
 
 def _fill(tensor: Tensor, extras: dict[str, Any]) -> None:
+    """Set a tensor's extras, as the state setter of its pickle."""
     if "attributes" in extras:
         torch._utils._set_obj_state(tensor, extras["attributes"])
     if "grad" in extras:
@@ -188,7 +221,7 @@ def _is_tensor(value: object) -> bool:
 
 
 class _Names:
-    """The owner and path of each tensor in one message, which is searched only as far as needed."""
+    """Finds the owner and path of each tensor in one message, searching only as far as needed."""
 
     def __init__(self, roots: paths.Roots) -> None:
         self._trails = (t for most in _SEARCHES for t in paths.walk(roots, most, _is_tensor))
@@ -211,7 +244,10 @@ class _Names:
 
 
 def _note_crossing(pickler: BasePickler, tensor: Tensor, how: str) -> tuple[Any, ...] | None:
-    """The kernel keeps the journal, so a tensor from a worker carries its own entry."""
+    """Arrange for a tensor's entry in the journal.
+
+    The kernel keeps the journal, so in a worker this returns the entry, for the tensor to carry.
+    """
     if host.in_worker and pickler.downward:
         return None
     names: _Names = pickler.once(_Names, lambda: _Names(pickler.roots()))

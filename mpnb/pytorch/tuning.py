@@ -1,6 +1,7 @@
-"""`%mpnb tune`: times a loader with several numbers of workers.
+"""`%mpnb tune`: times a loader with several numbers of workers, from the kernel.
 
-Its dataset and its sampler run only in other processes, so nothing in the notebook changes.
+Its dataset and its sampler run only in other processes, so nothing in the notebook changes. Even
+the trial with `num_workers=0` runs in a worker.
 """
 
 from __future__ import annotations
@@ -18,6 +19,7 @@ from torch.utils.data import DataLoader, IterableDataset
 from mpnb.base.errors import one_line
 from mpnb.fallback import switch
 from mpnb.pytorch.metering import UNMETERED
+from mpnb.pytorch.persistence import parts_of
 from mpnb.system import machine
 from mpnb.workers import seeds
 
@@ -25,7 +27,8 @@ _SECONDS, _BATCHES = 2.0, 200  # A trial ends at whichever comes first.
 _MOST_WORKERS = 16
 _CLOSE = 1.1  # A simpler setting wins unless it takes this many times as long.
 
-_parts: list[Any] = []  # In the worker that loads alone.
+# The loader's options and its sampler. It is filled only in the worker that loads alone.
+_parts: list[Any] = []
 
 
 class _Trial(NamedTuple):
@@ -34,6 +37,7 @@ class _Trial(NamedTuple):
     each: float  # And for each later one.
 
     def epoch(self, batches: int, *, is_persistent: bool = False) -> float:
+        """Estimate the seconds that an epoch of so many batches would take."""
         at_once = max(1, self.workers)
         turn = self.each * at_once
         first = min(self.first, turn) if is_persistent else self.first
@@ -41,10 +45,12 @@ class _Trial(NamedTuple):
 
 
 def _time(options: dict[str, Any], indices: list[Any], workers: int) -> _Trial:
+    """Time a new loader with this many workers, over `indices` repeated as needed."""
     at_once = max(1, workers)
     indices = list(itertools.islice(itertools.cycle(indices), _BATCHES + 2 * at_once))
     order: dict[str, Any] = {"sampler": indices, "batch_size": None}
-    if (options := dict(options)).pop("is_batched"):
+    options = dict(options)
+    if options.pop("is_batched"):
         order = {"batch_sampler": indices}
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "This DataLoader will create")
@@ -70,19 +76,23 @@ def _time(options: dict[str, Any], indices: list[Any], workers: int) -> _Trial:
 
 
 def _hold(options: dict[str, Any], sampler: Any) -> None:
+    """Keep the loader's parts in the worker, as its initializer."""
     _parts[:] = options, sampler
 
 
 def load_without_workers(trials: int) -> tuple[_Trial | None, list[Any]]:
-    """Also draws batches for the other trials, so that none finds the same files in a cache."""
+    """Run the trial with `num_workers=0`, in a worker, and draw the indices for all the trials.
+
+    Each trial gets its own, so that none finds the same files in a cache.
+    """
     options, sampler = _parts
     indices = list(itertools.islice(sampler, trials * _BATCHES))
     return _time(options, indices, 0) if indices else None, indices
 
 
 def _trials(loader: DataLoader[Any], counts: list[int]) -> list[_Trial]:
-    names = "dataset", "collate_fn", "worker_init_fn"
-    options = {name: getattr(loader, name) for name in names}
+    """Time the loader without workers, and then with each of `counts`."""
+    options = parts_of(loader)
     options["is_batched"] = loader.batch_sampler is not None
     context, given = loader.multiprocessing_context, (options, loader._index_sampler)
     with ProcessPoolExecutor(1, context, _hold, given) as executor:
@@ -102,6 +112,7 @@ def _seconds(seconds: float) -> str:
 
 
 def _report(loader: DataLoader[Any], name: str, trials: list[_Trial]) -> str:
+    """Lay the trials out as a table, and recommend a setting."""
     try:
         batches, span = len(loader), "an epoch"
     except TypeError:
@@ -109,20 +120,22 @@ def _report(loader: DataLoader[Any], name: str, trials: list[_Trial]) -> str:
     rows = [["num_workers", "first batch", "batches/s", span, "with persistent_workers", ""]]
     settings = []
     for trial in trials:
-        seconds = [trial.epoch(batches), trial.epoch(batches, is_persistent=True)]
-        settings += [(False, trial.workers, seconds[0])]
-        settings += [(True, trial.workers, seconds[1])] * bool(trial.workers)
+        fresh, persistent = trial.epoch(batches), trial.epoch(batches, is_persistent=True)
+        settings.append((False, trial.workers, fresh))
+        if trial.workers:
+            settings.append((True, trial.workers, persistent))
         rate = f"{1 / max(trial.each, 1e-9):,.1f}"
-        now = "(now)" * (trial.workers == loader.num_workers)
-        kept = _seconds(seconds[1]) if trial.workers else ""
-        rows.append(
-            [str(trial.workers), _seconds(trial.first), rate, _seconds(seconds[0]), kept, now]
-        )
+        now = "(now)" if trial.workers == loader.num_workers else ""
+        kept = _seconds(persistent) if trial.workers else ""
+        rows.append([str(trial.workers), _seconds(trial.first), rate, _seconds(fresh), kept, now])
     least = min(seconds for *_, seconds in settings)
+    # Of those close to the quickest, take the simplest: not persistent, then the fewest workers.
     is_persistent, workers, _ = min(s for s in settings if s[2] <= _CLOSE * least + 0.05)
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     table = "\n".join("  ".join(map(str.rjust, row, widths)).rstrip() for row in rows)
-    best = f"num_workers={workers}" + ", persistent_workers=True" * is_persistent
+    best = f"num_workers={workers}"
+    if is_persistent:
+        best += ", persistent_workers=True"
     return (
         f"{table}\n\nTimes for {span} are estimates, for a loop that does nothing else.\n"
         f"Best: {name} = DataLoader(..., {best})"
@@ -130,6 +143,7 @@ def _report(loader: DataLoader[Any], name: str, trials: list[_Trial]) -> str:
 
 
 def tune(loader: object, name: str) -> None:
+    """Time a loader and print the report. `name` is what the user typed for it."""
     if not isinstance(loader, DataLoader):
         raise TypeError(f"%mpnb tune takes a DataLoader, and {name} is a {type(loader).__name__}.")
     if isinstance(loader.dataset, IterableDataset):
