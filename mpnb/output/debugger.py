@@ -1,4 +1,4 @@
-"""pdb for a task, in a worker or under the fallback. Its prompt is in the cell."""
+"""Runs pdb for a task, in a worker or under the fallback, with its prompt in the cell."""
 
 from __future__ import annotations
 
@@ -20,16 +20,20 @@ from mpnb.output.prompts import NoLine
 from mpnb.output.tracebacks import is_plumbing
 from mpnb.state.receiver import asking_builtins
 
-# ipykernel puts IPython's subclass in its place, which reads the kernel's socket.
+# The standard library's own class. ipykernel replaces `pdb.Pdb` with IPython's subclass, which
+# reads the kernel's socket.
 _Pdb: Any = next(base for base in pdb.Pdb.__mro__ if base.__module__ == "pdb")
 
 
 class _NoLine(BaseException):
-    """Neither pdb nor the expression that it is evaluating may catch it."""
+    """Breaks out of the prompt when no line will come.
+
+    It is no `Exception`, as neither pdb nor the expression that it is evaluating may catch it.
+    """
 
 
 class _Terminal(io.StringIO):
-    """Output is held until the prompt, so that none shows out of turn."""
+    """pdb's stdin and stdout. Output is held until the prompt, so none shows out of turn."""
 
     def __init__(self, stop: prompts.Stop) -> None:
         super().__init__()
@@ -59,13 +63,15 @@ class _Terminal(io.StringIO):
 
 class _Debugger(_Pdb):  # type: ignore[misc]
     def __init__(self, stop: prompts.Stop) -> None:
-        self._terminal, self._goes_on, self._is_at_end = _Terminal(stop), False, False
+        self._terminal = _Terminal(stop)
+        self._is_continuing = False  # Whether the last command was to continue.
+        self._is_at_end = False  # Whether the task's outermost frame is returning.
         super().__init__(
             stdin=self._terminal, stdout=self._terminal, skip=["mpnb.*"], nosigint=True
         )
 
     def canonic(self, filename: str) -> str:
-        """On Windows it would change a cell's name to lower case, and so lose the source."""
+        """Leave a cell's name alone. On Windows, pdb would lower its case and lose the source."""
         return filename if filename in linecache.cache else str(super().canonic(filename))
 
     def format_stack_entry(self, entry: tuple[FrameType, int], *rest: Any, **options: Any) -> str:
@@ -76,14 +82,14 @@ class _Debugger(_Pdb):  # type: ignore[misc]
         return text
 
     def get_stack(self, frame: FrameType | None, traceback: Any) -> tuple[list[Any], int]:
-        """From the task down."""
+        """Return only the frames from the task down."""
         stack, index = super().get_stack(frame, traceback)
         above = [is_plumbing(each.f_code.co_filename) for each, _ in stack[:index]]
         first = max((n + 1 for n, is_hidden in enumerate(above) if is_hidden), default=0)
         return stack[first:], index - first
 
     def set_continue(self) -> None:
-        self._goes_on = True
+        self._is_continuing = True
         super().set_continue()
 
     def user_return(self, frame: FrameType, value: object) -> None:
@@ -92,9 +98,10 @@ class _Debugger(_Pdb):  # type: ignore[misc]
         self._is_at_end = False
 
     def interaction(self, frame: FrameType, traceback: Any) -> None:
-        if self._goes_on:  # To a breakpoint that was set at the prompt.
+        """Run the prompt, and give up the turn if the task then goes on or quits."""
+        if self._is_continuing:  # To a breakpoint that was set at the prompt.
             self._terminal.stop = self._terminal.stop._replace(since=time.time())
-        self._goes_on = False
+        self._is_continuing = False
         if host.in_worker:  # The user may name any global.
             host.main_namespace["__builtins__"] = asking_builtins()
         try:
@@ -110,11 +117,11 @@ class _Debugger(_Pdb):  # type: ignore[misc]
                 slot.paused = 0
         if self._is_at_end and not self.quitting:
             self.set_continue()  # There is no more of the task to step through.
-        if self._goes_on or self.quitting:
+        if self._is_continuing or self.quitting:
             self._terminal.leave(has_quit=self.quitting)
 
     def _error_for(self, reason: object) -> BaseException | None:
-        """With None, pdb raises `BdbQuit`."""
+        """Choose the error for a prompt that got no line. With None, pdb raises `BdbQuit`."""
         if isinstance(reason, KeyboardInterrupt):
             return KeyboardInterrupt()
         if reason is NoLine.NO_INPUT:
@@ -129,6 +136,7 @@ class _Debugger(_Pdb):  # type: ignore[misc]
 
 
 def set_trace(frame: FrameType, header: str | None = None) -> None:
+    """Stop in `frame`, as `pdb.set_trace` does."""
     name = multiprocessing.current_process().name
     name = f"{name} (pid {os.getpid()})" if messaging.parent() else threading.current_thread().name
     where = place(frame.f_code.co_filename, frame.f_lineno)

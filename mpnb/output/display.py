@@ -1,4 +1,7 @@
-"""A worker's displays, progress bars and clears, on their way to its cell."""
+"""Sends a worker's displays, progress bars and clears to its cell.
+
+`Show.answer_for` runs in the worker's parent, and the rest in the worker.
+"""
 
 from __future__ import annotations
 
@@ -26,7 +29,10 @@ kernels_widgets: set[str] = set()  # Those that a forked worker has inherited, b
 
 
 class Show(messaging.WorkerRequest[None]):
-    """It comes as JSON, so that the kernel needs none of the classes that made it."""
+    """Asks the parent to show something in the worker's cell.
+
+    The content is JSON, so that the kernel needs none of the classes that made it.
+    """
 
     kind: str
     content: str
@@ -58,7 +64,7 @@ def is_rich() -> bool:
 
 
 def _plain(value: Any) -> object:
-    """What Jupyter's own encoder takes, beyond JSON."""
+    """Convert the values that Jupyter's own encoder takes and JSON does not."""
     if isinstance(value, bytes | bytearray | memoryview):
         return base64.b64encode(value).decode()
     if isinstance(value, numbers.Real):
@@ -71,7 +77,7 @@ def _plain(value: Any) -> object:
 
 
 def show(kind: str, content: Content, *, wait: bool = True) -> None:
-    """Without `wait`, it may appear after what is printed next."""
+    """Send one message of output to the cell. Without `wait`, later text may overtake it."""
     if not (parent := messaging.parent()):
         host.origin.send(kind, content)
         return
@@ -84,7 +90,7 @@ def show(kind: str, content: Content, *, wait: bool = True) -> None:
 
 
 def relay(content: Content, buffers: list[bytes]) -> None:
-    """A message to the front end's half of a widget."""
+    """Send a message to the front end's half of a widget."""
     if parent := messaging.parent():
         parent.tell(Show("comm_msg", json.dumps(content, default=_plain), buffers))
 
@@ -96,12 +102,14 @@ def flush() -> None:
 
 
 def publish(data: Content, metadata: Content, transient: Content, *, update: bool) -> None:
+    """Show or update a display. A widget that the kernel does not know shows as text."""
     if _WIDGET_VIEW in data and data[_WIDGET_VIEW].get("model_id") not in kernels_widgets:
         data = {"text/plain": f"{data.get('text/plain', '')}\n{_WHY_NO_WIDGET}".lstrip()}
     content = {"data": data, "metadata": metadata, "transient": transient}
     show("update_display_data" if update else "display_data", content)
 
 
+# The display ids of lines that finished bars have left empty. A forked child clears it.
 _free_lines: list[str] = []
 
 
@@ -122,9 +130,11 @@ class Line:
         self._show("bar", wait=is_new)
 
     def finish(self, *, leave: bool) -> None:
-        """The next bar takes the line of one that is not left."""
+        """Draw the bar for the last time. Without `leave`, blank its line for the next bar."""
         if self._id is not None and not self._is_finished:
-            self._text, self._is_finished = self._text * leave, True
+            if not leave:
+                self._text = ""
+            self._is_finished = True
             self._show("finished bar", wait=True)
             if not leave:
                 _free_lines.append(self._id)

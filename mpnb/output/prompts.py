@@ -1,7 +1,8 @@
-"""Debuggers' prompts. There is one keyboard, so those that stop together take turns at it.
+"""Shares the one keyboard among debuggers, so that those that stop together take turns.
 
-A debugger asks again and again until its line has been typed. Nothing blocks for long, so a
-worker can be interrupted or ended at its prompt like anywhere else.
+A debugger sends `ReadLine` again and again until its line has been typed, and `Leave` when it goes
+on. The `Console` in the kernel answers. Nothing blocks for long, so a worker can be interrupted or
+ended at its prompt like anywhere else.
 """
 
 from __future__ import annotations
@@ -24,15 +25,17 @@ from mpnb.channel import messaging
 from mpnb.channel.slot import Slot
 from mpnb.output.in_kernel import area
 
-_POLL, _POLLS = 0.02, 10
+_POLL, _POLLS = 0.02, 10  # Seconds between looks at the keyboard, and looks for each request.
 _STEP_SECONDS = 3.0  # A step that takes longer loses the turn: it may be waiting for another.
 _SILENT_SECONDS = 30.0  # After this, a debugger that no longer asks is taken for gone.
 _QUICK_CELL_SECONDS = 0.5  # A later cell that is over by then is not waiting for the worker.
 
-slots: list[Slot] = []  # This worker's.
+slots: list[Slot] = []  # In a worker, its one slot. `like_a_cell.enter` sets it.
 
 
 class NoLine(enum.Enum):
+    """Why a debugger was given no line."""
+
     NOT_YET = enum.auto()
     NO_INPUT = enum.auto()
     QUIT = enum.auto()
@@ -40,7 +43,7 @@ class NoLine(enum.Enum):
 
 
 class Stop(NamedTuple):
-    """A debugger, from its breakpoint until it goes on."""
+    """Identifies a debugger, from its breakpoint until it goes on."""
 
     token: bytes
     name: str
@@ -49,7 +52,10 @@ class Stop(NamedTuple):
 
 
 class Keyboard:
-    """That of a terminal. It is read byte by byte, so as to take nothing that is for others."""
+    """Reads lines from a terminal. `mpnb.ipython.breakpoints` has the subclass for a cell.
+
+    It reads byte by byte, so as to take nothing that is for others.
+    """
 
     takes_input = True
 
@@ -83,11 +89,13 @@ def _is_console() -> bool:
 
 @dataclass
 class _Turn:
+    """A claim on the keyboard, which is either held or waiting."""
+
     stop: Stop | None  # None for the cell's own `input`.
     worker: Any
     origin: Origin  # The cell that gave the work.
-    heard: float
-    is_open: bool = False
+    heard: float  # When the debugger last asked.
+    is_open: bool = False  # Whether its prompt is showing.
 
     @property
     def is_over(self) -> bool:
@@ -98,16 +106,22 @@ class _Turn:
 
 
 class Console:
-    """In the kernel, or in a script. `worker` is None for a task that runs in this process."""
+    """Gives out turns at the keyboard, in the kernel or in a script.
+
+    In its methods, `worker` is None for a task that runs in this process.
+    """
 
     def __init__(self) -> None:
         self._lock = threading.RLock()
-        self._keyboard, self._is_attended, self._began = Keyboard(), True, 0.0
+        self._keyboard = Keyboard()
+        self._is_attended = True  # Whether a cell is running, in which a prompt can open.
+        self._began = 0.0  # When that cell began.
         self._turn: _Turn | None = None
         self._waiting: dict[Stop, _Turn] = {}
         self._interrupted_at = 0.0
-        # For a cell's work, by the pool: the user has left, and need not leave once for each task.
-        self._left: weakref.WeakKeyDictionary[Origin, dict[str, NoLine]] = (
+        # By cell and then by group of workers: how the user left the debugger. Later tasks of that
+        # work get the same answer, so that the user need not leave once for each.
+        self._left_by: weakref.WeakKeyDictionary[Origin, dict[str, NoLine]] = (
             weakref.WeakKeyDictionary()
         )
 
@@ -116,12 +130,13 @@ class Console:
         return turn is not None and not turn.is_over
 
     def has_waiting(self) -> bool:
+        """Whether any debugger is at its prompt, or is waiting for its turn."""
         with self._lock:
             self._waiting = {s: turn for s, turn in self._waiting.items() if not turn.is_over}
             return bool(self._waiting) or self.is_taken()
 
     def begin_cell(self, keyboard: Keyboard | None) -> None:
-        """With None, no cell will read for a debugger again."""
+        """Use this cell's keyboard from now on. With None, no cell will read for one again."""
         if keyboard is None:
             keyboard = Keyboard()
             keyboard.takes_input = False
@@ -129,7 +144,7 @@ class Console:
             self._keyboard, self._is_attended, self._began = keyboard, True, time.monotonic()
 
     def end_cell(self) -> None:
-        """The cell stays until its debugger is done, or the prompt could not be answered."""
+        """Wait until the debugger that has the turn is done: no prompt works once its cell ends."""
         while True:
             with self._lock:
                 if not self.is_taken():
@@ -138,28 +153,30 @@ class Console:
             time.sleep(_POLL)
 
     def interrupt(self) -> None:
+        """Make every debugger that has stopped give up."""
         with self._lock:
             for turn in filter(None, [self._turn, *self._waiting.values()]):
-                self._left.setdefault(turn.origin, {})[_group(turn.worker)] = NoLine.INTERRUPTED
+                self._left_by.setdefault(turn.origin, {})[_group(turn.worker)] = NoLine.INTERRUPTED
             self._turn, self._interrupted_at = None, time.time()
             self._waiting.clear()
 
     @contextlib.contextmanager
     def borrowed(self) -> Iterator[None]:
-        """For the cell's own `input`."""
+        """Wait for a turn and hold it, for the cell's own `input`."""
         own = _Turn(None, None, host.origin, 0)
         try:
             while self._turn is not own:
                 with self._lock:
-                    self._turn = self._turn if self.is_taken() else own
-                time.sleep(_POLL * (self._turn is not own))
+                    if not self.is_taken():
+                        self._turn = own
+                time.sleep(0 if self._turn is own else _POLL)
             yield
         finally:
             if self._turn is own:
                 self._turn = None
 
     def read(self, stop: Stop, text: str, worker: Any) -> str | NoLine:
-        """`text` ends in the prompt."""
+        """Wait briefly for a debugger's line. `text` is its output, which ends in the prompt."""
         for _ in range(_POLLS):
             with self._lock:
                 line = self._try_to_read(stop, text, worker)
@@ -170,13 +187,15 @@ class Console:
         return NoLine.NOT_YET
 
     def _try_to_read(self, stop: Stop, text: str, worker: Any) -> str | NoLine:
+        """Take the turn if it is free, open the prompt if need be, and look once for a line."""
         origin, now = (worker and worker.origin) or host.origin, time.monotonic()
         if stop.since < self._interrupted_at:
             return NoLine.INTERRUPTED
-        if reason := self._left.get(origin, {}).get(_group(worker)):
+        if reason := self._left_by.get(origin, {}).get(_group(worker)):
             return reason
-        is_soon = origin is not host.origin and now - self._began < _QUICK_CELL_SECONDS
-        if not (self._keyboard.takes_input or (is_soon and stop in self._waiting)):
+        # The work is an earlier cell's, and the running cell may be over in a moment.
+        is_early = origin is not host.origin and now - self._began < _QUICK_CELL_SECONDS
+        if not (self._keyboard.takes_input or (is_early and stop in self._waiting)):
             return NoLine.NO_INPUT
         turn = self._turn
         if not (turn and turn.stop == stop):
@@ -184,7 +203,7 @@ class Console:
                 text = f"{stop.name} has stopped at {stop.place}. For its prompt, run %mpnb debug."
                 journal.say(text, origin)
             self._waiting[stop] = _Turn(stop, worker, origin, now)
-            if self.is_taken() or is_soon or not self._is_attended:
+            if self.is_taken() or is_early or not self._is_attended:
                 return NoLine.NOT_YET
             turn = self._turn = self._waiting.pop(stop)
             if worker:
@@ -200,6 +219,7 @@ class Console:
         return line
 
     def leave(self, stop: Stop, text: str, worker: Any, *, has_quit: bool) -> None:
+        """Show a debugger's last output, and end its turn."""
         with self._lock:
             self._waiting.pop(stop, None)
             if not (turn := self._turn) or turn.stop != stop:
@@ -207,7 +227,7 @@ class Console:
             self._write(text, worker)
             self._turn = None
             if has_quit:
-                self._left.setdefault(turn.origin, {})[_group(worker)] = NoLine.QUIT
+                self._left_by.setdefault(turn.origin, {})[_group(worker)] = NoLine.QUIT
 
     def _write(self, text: str, worker: Any) -> None:
         if worker:
@@ -225,6 +245,8 @@ area.prompt_checks.append(console.is_taken)
 
 
 class ReadLine(messaging.WorkerRequest[str | NoLine]):
+    """Asks for a line for a debugger. Each process passes it up, until it reaches the console."""
+
     stop: Stop
     text: str
 
@@ -241,6 +263,8 @@ class ReadLine(messaging.WorkerRequest[str | NoLine]):
 
 
 class Leave(messaging.WorkerRequest[None]):
+    """Says that a debugger has gone on or quit. It is passed up as `ReadLine` is."""
+
     stop: Stop
     text: str
     has_quit: bool

@@ -1,4 +1,7 @@
-"""A worker's traceback in the notebook's terms: cells and lines, and none of mpnb's own frames."""
+"""Puts a worker's traceback in the notebook's terms: cells and lines, without mpnb's frames.
+
+The worker describes the error, and the kernel attaches that text to it.
+"""
 
 from __future__ import annotations
 
@@ -18,11 +21,13 @@ _PLUMBING = re.compile(
 
 
 def is_plumbing(filename: str) -> bool:
-    """Whether its frames only lead from a cell to its task."""
+    """Whether a file's frames only lead from a cell to its task, and so are hidden."""
     return is_ours(filename) or bool(_PLUMBING.search(filename))
 
 
 def with_cell_names(text: str) -> str:
+    """Replace the file names that the shell made up for cells, in a traceback's text."""
+
     def rename(match: re.Match[str]) -> str:
         return place(match[1], int(match[2])) if match[1] in host.cell_numbers else match[0]
 
@@ -30,7 +35,7 @@ def with_cell_names(text: str) -> str:
 
 
 def describe(error: BaseException) -> tuple[BaseException, str]:
-    """In a worker: the error to report, and its traceback as text."""
+    """In a worker: return the error to report, and its traceback as text."""
     error = explain_missing(error)
     report = traceback.TracebackException.from_exception(error, compact=True)
     waiting: list[traceback.TracebackException | None] = [report]
@@ -46,6 +51,6 @@ def describe(error: BaseException) -> tuple[BaseException, str]:
 def attach(
     error: BaseException, text: str, cause: Callable[[str], BaseException] = RemoteTraceback
 ) -> BaseException:
-    """In the notebook: give it the worker's traceback, in the place where stock pools put it."""
+    """In the kernel: make the worker's traceback the error's cause, as stock pools do."""
     BaseException.__dict__["__cause__"].__set__(error, cause(f'\n"""\n{text}"""'))
     return error

@@ -1,6 +1,7 @@
-"""What workers have put in one cell's output. It is bounded, and each worker can clear its own.
+"""Keeps what workers have put in one cell's output, limits it, and lets each clear its own.
 
-A front end can only clear a whole cell, so what the other workers had there is then sent again.
+A front end can only clear a whole cell. So when one worker clears, the cell is redrawn: it is
+cleared, and what the other workers had there is sent again.
 """
 
 from __future__ import annotations
@@ -21,12 +22,14 @@ BURST = 400_000  # Characters that a cell's workers may print at once,
 PER_SECOND = 20_000  # and how fast that allowance grows back.
 DISPLAY_BURST, DISPLAYS_PER_SECOND = 1000, 20
 _DISPLAY_BYTES = 50_000  # A larger display counts as several.
-_TAIL = 1500
+_TAIL = 1500  # Characters from the end of a flood that are still shown.
 # For what is sent again or updated. Jupyter drops output past 1,000 messages or 1 MB a second.
 _MESSAGES_PER_SECOND, _TEXT_PER_MESSAGE = 200, 2000
 
 
 class _Allowance:
+    """A token bucket: it holds up to `burst`, refills at a steady rate, and can go into debt."""
+
     def __init__(self, burst: int, per_second: int) -> None:
         self._burst, self._per_second = burst, per_second
         self._left, self._as_of = float(burst), time.monotonic()
@@ -44,8 +47,10 @@ class _Allowance:
 
 @dataclass
 class _Output:
+    """A piece of text or a display, kept in case the cell is redrawn."""
+
     source: int
-    position: int
+    position: int  # Where it goes in the cell when that is redrawn.
     kind: str
     content: Content
     cost: float  # In characters for text, and in displays otherwise.
@@ -55,8 +60,12 @@ def _display_id(content: Content) -> Any:
     return content.get("transient", {}).get("display_id")
 
 
+def _display_cost(size: int) -> float:
+    return max(1, size / _DISPLAY_BYTES)
+
+
 class OutputArea:
-    """A `source` stands for one worker."""
+    """The output of all the workers of one cell. A `source` is a number for one worker."""
 
     def __init__(self, origin: Origin) -> None:
         self._cell = weakref.ref(origin)
@@ -67,10 +76,10 @@ class OutputArea:
         self._lines_cut, self._tail, self._displays_cut = 0, "", 0
         self._positions = itertools.count()
         self._places: dict[int, int] = {}  # A worker that has cleared keeps its place in the cell.
-        self._clearing: set[int] = set()  # At their next output.
-        self._unsent: dict[str, str] = {}
-        self._updates: dict[Any, tuple[Content, float]] = {}
-        self._is_outdated = False
+        self._clearing: set[int] = set()  # Sources that are to be cleared at their next output.
+        self._unsent: dict[str, str] = {}  # Text, by stream.
+        self._updates: dict[Any, tuple[Content, float]] = {}  # With their cost, by display id.
+        self._needs_redraw = False  # Whether the cell needs a redraw.
         self.forget()
 
     @property
@@ -78,70 +87,85 @@ class OutputArea:
         return self._cell() or Origin()
 
     def forget(self) -> None:
-        """No worker is left that could clear it."""
+        """Drop what was kept for redrawing, once no worker is left that could clear the cell."""
         self._kept: collections.deque[_Output] = collections.deque()
         self._by_id: dict[Any, list[_Output]] = {}
         self._kept_cost = {"stream": 0.0, "display_data": 0.0}
         self._last_position = -1
 
     def write(self, source: int, stream: str, text: str) -> None:
-        """It is sent by `flush`, together with other workers' text."""
+        """Queue text, which `flush` sends together with other workers' text."""
         self._clear_if_due(source)
-        if text := self._admit(text) if host.limits_output else text:
+        if host.limits_output:
+            text = self._admit(text)
+        if text:
             self._keep(source, "stream", {"name": stream, "text": text}, len(text))
             self._unsent[stream] = self._unsent.get(stream, "") + text
 
     def display(self, source: int, content: Content, size: int) -> None:
+        """Show a display of `size` bytes, or count it as cut if there have been too many."""
         self._clear_if_due(source)
         if self._displays.left < 1 and host.limits_output:
             self._displays_cut += 1
             return
-        self._displays.spend(cost := max(1, size / _DISPLAY_BYTES))
+        cost = _display_cost(size)
+        self._displays.spend(cost)
         self.unfinished_line = None
         if (name := _display_id(content)) is not None:  # The front end updates the others.
             self._replace(name, content)
             self._updates.pop(name, None)
-        self._is_outdated |= self._places.get(source, self._last_position) < self._last_position
+        if self._places.get(source, self._last_position) < self._last_position:
+            self._needs_redraw = True  # It belongs above other output, so it cannot be appended.
         self._keep(source, "display_data", content, cost)
-        if not self._is_outdated or at_prompt():
+        if not self._needs_redraw or at_prompt():
             self._send_text()
             self._origin.send("display_data", content)
 
     def update(self, content: Content, size: int) -> None:
-        """Only the latest for each display is worth sending."""
-        self._replace(name := _display_id(content), content)
-        self._updates[name] = content, max(1, size / _DISPLAY_BYTES)
+        """Queue an update to a display, in place of any earlier one that has not been sent."""
+        name = _display_id(content)
+        self._replace(name, content)
+        self._updates[name] = content, _display_cost(size)
 
     def draw_bar(self, source: int, content: Content, size: int, *, is_last: bool) -> None:
-        """A bar comes back after a clear, and in each cell that it runs into."""
+        """Update a progress bar, or display it anew if it is not in the cell.
+
+        So a bar comes back after a clear, and in each cell that it runs into.
+        """
         if _display_id(content) in self._by_id:
             self.update(content, size)
         elif content["data"] and (is_last or self._displays.left >= 1):
             self.display(source, content, size)
 
     def clear(self, source: int, *, wait: bool) -> None:
+        """Clear one worker's output: now, or with `wait`, at its next output."""
         if self._origin.can_clear:
             self._clearing.add(source)
             if not wait:
                 self._clear_if_due(source)
 
     def flush(self, *, redraw: bool = False, update: bool = False) -> None:
-        """Unless they are asked for, redrawing and updating wait until there is room for them."""
-        if not self._is_outdated or at_prompt():
+        """Send the queued text and updates, or redraw the cell if it needs that.
+
+        Unless they are asked for, redrawing and updating wait until the message rate has room for
+        them.
+        """
+        if not self._needs_redraw or at_prompt():
             self._send_text()
         elif redraw or self._messages.left > 0:
             self._redraw()
         else:
             return
         while self._updates and (update or self._messages.left > 0):
-            content, cost = self._updates.pop(next(iter(self._updates)))
+            oldest = next(iter(self._updates))
+            content, cost = self._updates.pop(oldest)
             self._messages.spend(cost)
             self._origin.send("update_display_data", content)
 
     def finish(self) -> None:
-        """Send all that is held back, and own up to what was cut."""
+        """Send all that is held back, and say what was cut."""
         self.flush(redraw=True, update=True)
-        text = self._confess()
+        text = self._end_cut()
         if cut := self._displays_cut:
             text += f"[mpnb: workers displayed too much to show; cut {cut:,} of their outputs]\n"
             self._displays_cut = 0
@@ -154,11 +178,13 @@ class OutputArea:
             self._origin.write(stream, text)
 
     def _keep(self, source: int, kind: str, content: Content, cost: float) -> None:
+        """Keep an output for redrawing, and drop the oldest if too much is kept."""
         if not self._origin.can_clear:
             return
         position = self._places.get(source, next(self._positions))
         self._last_position = max(self._last_position, position)
-        self._kept.append(output := _Output(source, position, kind, content, cost))
+        output = _Output(source, position, kind, content, cost)
+        self._kept.append(output)
         self._kept_cost[kind] += cost
         if (name := _display_id(content)) is not None:
             self._by_id.setdefault(name, []).append(output)
@@ -186,11 +212,13 @@ class OutputArea:
         self._places.setdefault(source, own[0].position if own else next(self._positions))
         for output in own:  # What is gone is no part of a flood.
             self._drop(output)
-            (self._characters if output.kind == "stream" else self._displays).spend(-output.cost)
-        self.unfinished_line, self._is_outdated = None, True
+            allowance = self._characters if output.kind == "stream" else self._displays
+            allowance.spend(-output.cost)
+        self.unfinished_line, self._needs_redraw = None, True
 
     def _redraw(self) -> None:
-        self._unsent, self._is_outdated = {}, False
+        """Clear the cell, and send all that is kept again, in order."""
+        self._unsent, self._needs_redraw = {}, False
         self._updates = {k: v for k, v in self._updates.items() if k not in self._by_id}
         self._origin.send("clear_output", {"wait": bool(self._kept)})
         in_order = sorted(self._kept, key=lambda output: output.position)
@@ -206,9 +234,10 @@ class OutputArea:
         self._messages.spend(1)
 
     def _admit(self, text: str) -> str:
+        """Return as much of `text` as the allowance has room for, and keep the end of the rest."""
         left = self._characters.left
-        if self._tail and left - len(text) > 2 * PER_SECOND:
-            text = self._confess() + text
+        if self._tail and left - len(text) > 2 * PER_SECOND:  # The flood has died down.
+            text = self._end_cut() + text
         room = 0 if self._tail else max(0, int(left))
         if len(text) > room:
             room = text.rfind("\n", 0, room) + 1 or room
@@ -217,10 +246,12 @@ class OutputArea:
         self._characters.spend(min(len(text), room))
         return text[:room]
 
-    def _confess(self) -> str:
+    def _end_cut(self) -> str:
+        """End a cut. Returns the notice of it, if anything was lost, and the text's last lines."""
         if not (tail := self._tail):
             return ""
-        tail = tail if len(tail) < _TAIL else tail.partition("\n")[2] or tail
+        if len(tail) >= _TAIL:  # Its first line is likely to have lost its start.
+            tail = tail.partition("\n")[2] or tail
         cut = self._lines_cut - tail.count("\n")
         self._lines_cut, self._tail = 0, ""
         if cut <= 0 and len(tail) < _TAIL:
@@ -230,16 +261,17 @@ class OutputArea:
 
 
 def _joined(outputs: list[_Output]) -> str:
-    """One worker's text does not run on from another's."""
+    """Join pieces of text, so that one worker's does not run on from another's."""
     pieces = [outputs[0].content["text"]]
     for before, output in itertools.pairwise(outputs):
         text = output.content["text"]
         runs_on = before.source != output.source and "\n" not in (pieces[-1][-1], text[0])
-        pieces.append("\n" * runs_on + text)
+        pieces.append("\n" + text if runs_on else text)
     return "".join(pieces)
 
 
-# Each says whether a prompt is open, which a clear would take away.
+# Each says whether a prompt is open, which a clear would take away. `prompts` adds one as it is
+# imported, since it imports this module.
 prompt_checks: list[Callable[[], bool]] = []
 
 

@@ -1,4 +1,4 @@
-"""Carries what workers print to the cell that gave them the work."""
+"""Reads workers' pipes, and carries what they print to the cell that gave them the work."""
 
 from __future__ import annotations
 
@@ -19,17 +19,18 @@ from mpnb.output.in_kernel.area import BURST, OutputArea
 from mpnb.system import Handle, read_available, wait_readable
 
 _INTERVAL = 0.05  # Jupyter drops output that comes in too many messages.
+# The states of a line that a later carriage return writes over.
 _OVERWRITTEN = re.compile(r"(?:\r[^\r\n]*)+(?=\r[^\r\n])")
 
 
 class Stream:
-    """One of a worker's pipes."""
+    """The kernel's end of a worker's stdout or stderr. `label` goes before each line."""
 
     def __init__(self, reader: Handle, name: str, origin: Origin, label: str = "") -> None:
         self.reader, self.name, self.origin, self.label = reader, name, origin, label
-        self.source = 0  # The same for both of a worker's.
-        self.text = ""
-        self.has_waited = False
+        self.source = 0  # The worker's number in an `OutputArea`, the same for both of its pipes.
+        self.text = ""  # Read, and not yet taken.
+        self.has_waited = False  # Whether the last `take` left part of a line behind.
         self.in_mid_line = False
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
 
@@ -45,7 +46,10 @@ class Stream:
         return True
 
     def take(self, everything: bool) -> str:
-        """Whole lines. The start of one waits a turn, so that workers' lines do not mix."""
+        """Remove and return the text that is ready to show: whole lines, or `everything`.
+
+        The start of a line waits one turn for its end, so that workers' lines do not mix.
+        """
         cut = len(self.text) if everything or self.has_waited else self.text.rfind("\n") + 1
         text, self.text = self.text[:cut], self.text[cut:]
         self.has_waited = bool(self.text)
@@ -54,13 +58,15 @@ class Stream:
         if self.label and text:
             labelled = re.sub(r"(?<=[\r\n])(?=[^\r\n])", self.label, text)
             starts_line = not self.in_mid_line and text[0] not in "\r\n"
-            text = self.label * starts_line + labelled
+            text = self.label + labelled if starts_line else labelled
         if text:
             self.in_mid_line = not text.endswith("\n")
         return text
 
 
 class Pump:
+    """Reads all the workers' pipes, in a thread that runs only while any is open."""
+
     def __init__(self) -> None:
         self._streams: list[Stream] = []
         self._lock = threading.RLock()
@@ -69,7 +75,7 @@ class Pump:
         self._sources = itertools.count()
 
     def add(self, streams: list[Stream]) -> None:
-        """Those of one worker."""
+        """Start to read the streams of one worker."""
         with self._lock:
             source = next(self._sources)
             for stream in streams:
@@ -80,11 +86,17 @@ class Pump:
                 threads.start("output", self._run, self._fail)
 
     def is_held_here(self) -> bool:
-        """The collector can run anyone's finalizer in a thread that is carrying output."""
+        """Whether this thread holds the pump's lock.
+
+        The collector can run anyone's finalizer in a thread that is carrying output.
+        """
         return bool(self._lock._is_owned())  # type: ignore[attr-defined]
 
     def _fail(self, error: RuntimeError) -> None:
-        """A worker that prints then gets an error, where it would have waited for ever."""
+        """Close every pipe, after the thread has failed.
+
+        A worker that prints then gets an error, where it would have waited for ever.
+        """
         with self._lock:
             for stream in self._streams:
                 stream.reader.close()
@@ -104,9 +116,8 @@ class Pump:
                     self._running = False
                     return
                 busy = any([stream.read() for stream in streams])  # noqa: C419 - read them all.
-                if time.monotonic() - shown > _INTERVAL or any(
-                    len(s.text) > BURST for s in streams
-                ):
+                is_due = time.monotonic() - shown > _INTERVAL
+                if is_due or any(len(stream.text) > BURST for stream in streams):
                     self._gather(streams, everything=False)
                     for area in list(self._areas.values()):
                         area.flush()
@@ -122,12 +133,14 @@ class Pump:
         return self._areas[origin]
 
     def _gather(self, streams: Iterable[Stream], everything: bool) -> None:
+        """Move the streams' text to their cells' areas."""
         for stream in streams:
             if stream.text and (text := stream.take(everything)):
                 area, writer = self._area(stream.origin), (stream.source, stream.name)
                 other = area.unfinished_line
-                if other and other != writer and other[1] == stream.name:
-                    text = "\n" * (text[0] not in "\r\n") + text
+                interrupts_line = other and other != writer and other[1] == stream.name
+                if interrupts_line and text[0] not in "\r\n":
+                    text = "\n" + text
                 area.write(*writer, text)
                 area.unfinished_line = writer if stream.in_mid_line else None
 
@@ -137,7 +150,7 @@ class Pump:
         self._gather(streams, everything=True)
 
     def drain(self, streams: list[Stream]) -> None:
-        """Show all that these have written so far."""
+        """Show all that one worker's streams have written so far."""
         with self._lock:
             self._catch_up(streams)
             if streams and (area := self._areas.get(streams[0].origin)):
@@ -145,13 +158,15 @@ class Pump:
 
     @contextlib.contextmanager
     def after_text(self, streams: list[Stream]) -> Iterator[OutputArea]:
-        """For a worker's other output, which comes after what it has printed."""
+        """Give a worker's area for its other output, after taking in what it has printed."""
         with self._lock:
             self._catch_up(streams)
-            yield (area := self._area(streams[0].origin))
+            area = self._area(streams[0].origin)
+            yield area
             area.flush()
 
     def before_cell_ends(self) -> None:
+        """Show all that every worker has written, and all that any area has held back."""
         if self._streams or self._areas:
             with self._lock:
                 self._catch_up(self._streams)
@@ -162,6 +177,6 @@ class Pump:
                         area.forget()
 
 
-pump = Pump()
+pump = Pump()  # One for the process. A forked child starts afresh, as it has no thread.
 if sys.platform != "win32":
     os.register_at_fork(after_in_child=lambda: Pump.__init__(pump))

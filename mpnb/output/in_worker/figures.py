@@ -1,4 +1,4 @@
-"""matplotlib's backend in a worker. Unlike the inline one, it needs IPython only to show."""
+"""matplotlib's backend in a worker. Unlike the inline one, it imports IPython only to show."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ FigureCanvas = FigureCanvasAgg
 
 
 def show(close: bool | None = None, block: bool | None = None) -> None:
+    """Display every open figure, and close them unless `close` is false."""
     from IPython.display import display
 
     from mpnb.output.in_worker import shell

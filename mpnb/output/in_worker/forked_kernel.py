@@ -10,17 +10,18 @@ from mpnb.output import display
 
 
 def disconnect(kernel: Any) -> None:
+    """Reroute what the inherited kernel would send, and refuse its `input`."""
     display.kernels_widgets.update(getattr(getattr(kernel, "comm_manager", None), "comms", ()))
     patcher.set(kernel.session, "send", _send)
     patcher.set(kernel, "_input_request", _no_input)
 
 
 def _send(_socket: object, message: Any, content: Any = None, *_: Any, **details: Any) -> None:
-    kind, content = (
-        (message, content or {})
-        if isinstance(message, str)
-        else (message["header"]["msg_type"], message["content"])
-    )
+    """Stand in for `Session.send`: pass output on to the parent, and drop any other message."""
+    if isinstance(message, str):
+        kind, content = message, content or {}
+    else:
+        kind, content = message["header"]["msg_type"], message["content"]
     if kind == "error":
         print(*content["traceback"], sep="\n", file=sys.stderr)
     elif kind == "stream":

@@ -18,7 +18,7 @@ from mpnb.output.in_worker import forked_kernel
 def enter(
     front_end: FrontEnd, parent: messaging.ParentConnection, slot: Slot, *, forked: bool
 ) -> None:
-    """At the start of each of a worker's lives."""
+    """Set this process up as a worker starts. A reused process does so for each worker."""
     host.front_end = front_end
     messaging.set_parent(parent)
     prompts.slots[:] = [slot]
@@ -53,7 +53,10 @@ def display(*objects: object, **options: Any) -> Any:
 
 
 def is_default_hook(hook: object) -> bool:
-    """Whether the user did not choose it. ipykernel imports debugpy, which puts in its own."""
+    """Whether a breakpoint hook is one that the user did not choose.
+
+    ipykernel imports debugpy, which puts in its own.
+    """
     home = str(getattr(hook, "__module__", ""))
     return hook is sys.__breakpointhook__ or home.startswith(("debugpy", "pydevd", "mpnb."))
 

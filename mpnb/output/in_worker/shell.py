@@ -1,7 +1,7 @@
-"""The IPython shell of a worker, which formats its displays and runs its magics.
+"""Provides a worker's IPython shell, which formats its displays and runs its magics.
 
-To import this imports IPython. A new interpreter makes its shell at first use, and a forked one
-adapts the kernel's.
+Importing this module imports IPython. A new interpreter makes its shell at first use, and a forked
+one adapts the kernel's.
 """
 
 from __future__ import annotations
@@ -40,7 +40,7 @@ _FIGURE_TYPES = {
 }  # fmt: skip
 
 _lock = threading.RLock()
-_shell: list[Any] = []
+_shell: list[Any] = []  # This worker's one shell, once `get` has made it or `adopt` has taken it.
 
 
 class _Publisher(DisplayPublisher):  # type: ignore[misc]
@@ -67,7 +67,7 @@ def _make() -> None:
     def nothing(*_: object) -> None: ...
 
     class WorkerShell(InteractiveShell):  # type: ignore[misc]
-        """It leaves the process as it is: `sys.modules`, `sys.path`, `sys.ps1` and built-ins."""
+        """Leaves the process as it is: `sys.modules`, `sys.path`, `sys.ps1` and built-ins."""
 
         init_sys_modules = init_virtualenv = init_prompts = init_io = init_completer = nothing
         atexit_operations = enable_gui = nothing
@@ -94,32 +94,35 @@ def _make() -> None:
 
 
 def adopt(shell: Any) -> None:
-    """In a forked worker, which has a copy of its parent's."""
+    """Use the copy of its parent's shell that a forked worker has."""
     if shell not in _shell:
         _shell[:] = [shell]
         _adapt(shell)
 
 
 def _adapt(shell: Any) -> None:
+    """Send a shell's displays to the cell, and hook its magics and its expansion of variables."""
     patcher.set(shell, "display_pub", _publisher)
     for name, replacement in ("_find_with_lazy_load", _find_magic), ("var_expand", _expand):
         patcher.set(shell, name, functools.partial(replacement, getattr(shell, name)))
 
 
 def _find_magic(stock: Stock, kind: str, name: str) -> Any:
-    """IPython looks a magic up here just before it runs it."""
+    """Look a magic up, as IPython does just before it runs one, and refuse a kernel-only one."""
     magic = stock(kind, name)
     home = str(getattr(magic, "__module__", ""))
     is_kernels = home.startswith(("IPython.", "ipykernel.", "mpnb.")) and not (
         name in _PORTABLE_MAGICS or home.endswith(_PORTABLE_MODULES)
     )
     if magic is None or is_kernels:
-        raise RuntimeError(_refusal("%" * (1 + (kind == "cell")) + name, is_known=is_kernels))
+        prefix = "%%" if kind == "cell" else "%"
+        raise RuntimeError(_refusal(prefix + name, is_known=is_kernels))
     host.main_namespace["__builtins__"] = asking_builtins()  # Its line may name any global.
     return magic
 
 
 def _refusal(magic: str, *, is_known: bool) -> str:
+    """Word the error for a magic that a worker cannot run, naming the user's line."""
     where = next(
         place(frame.f_code.co_filename, line)
         for frame, line in traceback.walk_stack(sys._getframe())
@@ -134,7 +137,10 @@ def _refusal(magic: str, *, is_known: bool) -> str:
 
 
 def _expand(stock: Stock, command: str, depth: int = 0, *rest: Any, **options: Any) -> Any:
-    """IPython would leave `{name}` in the command, in silence, if the worker lacked that global."""
+    """Fetch the globals that a command names, and then let IPython expand it.
+
+    IPython would leave `{name}` in the command, in silence, if the worker lacked that global.
+    """
     local = sys._getframe(depth + 1).f_locals
     fields: list[str] = []
     with log.ignoring(ValueError, doing="reading a command"):
@@ -151,7 +157,7 @@ def _names_in(expression: str) -> list[str]:
 
 
 class FigureFormats(Request[tuple[list[str], dict[str, Any]]]):
-    """Those that the kernel would show a figure in, and its options for `savefig`."""
+    """Asks for the formats that the kernel would show a figure in, and its `savefig` options."""
 
     def answer(self) -> tuple[list[str], dict[str, Any]]:
         if host.ask:
@@ -172,6 +178,7 @@ class FigureFormats(Request[tuple[list[str], dict[str, Any]]]):
 
 
 def follow_figure_formats() -> None:
+    """Make this worker's shell format figures as the kernel's does."""
     from IPython.core.pylabtools import print_figure, retina_figure
 
     if not (display.is_rich() and host.ask):
