@@ -1,9 +1,13 @@
-"""One snapshot of the workers, and the things that can be done to all of them.
+"""Watches the workers from the kernel: one snapshot of them all, and actions on them all.
 
-schema, snapshot, text   its shape, its making, and its table
-job_rows                 the part of it that says how far each job is
-gauges, watch            readings from the operating system, and the findings that they give
-actions, doctor          stacks, stop, and failing one item; the report on the environment
+schema    the snapshot's shape
+snapshot  making it
+job_rows  the part of it that says how far each job is
+text      the snapshot as plain text
+gauges    readings of CPU, memory and GPU memory from the operating system
+watch     the thread that finds stalls, too many threads and growing memory
+actions   stacks, stop, and failing one item
+doctor    the report on the environment
 """
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-"""`%mpnb stacks`, `%mpnb stop`, and failing one item."""
+"""Acts on running workers: `%mpnb stacks`, `%mpnb stop`, and failing one item."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ def _workers() -> list[Worker]:
 
 
 def stacks() -> str:
-    """Where every worker is now. Those at the same place are listed together."""
+    """Describe where every worker is now. Those at the same place are listed together."""
     workers = _workers()
     for worker in workers:
         worker.ask_for_stack()
@@ -38,7 +38,8 @@ def fail_item(worker: int, item: str) -> bool:
     """Fail the item that a snapshot showed, and replace its worker. False if it has moved on."""
     for scheduler in list(schedulers):
         for dispatcher in scheduler.dispatchers:
-            if (its := dispatcher.worker) and its.id == worker:
+            candidate = dispatcher.worker
+            if candidate and candidate.id == worker:
                 return dispatcher.fail_item(item)
     return False
 

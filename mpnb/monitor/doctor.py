@@ -1,4 +1,4 @@
-"""A report on the environment, to paste into a bug report."""
+"""Writes a report on the environment, to paste into a bug report."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ _VARIABLES = (
 )  # fmt: skip
 _ROUND_TRIP_SECONDS = 120
 
-Line = tuple[str, str]
+Line = tuple[str, str]  # A label and its text.
 
 
 def _versions() -> Iterator[Line]:
@@ -49,7 +49,8 @@ def _versions() -> Iterator[Line]:
             )
             installer = (distribution.read_text("INSTALLER") or "").strip()
             source = f", from {installer or ('conda' if conda else 'an unknown installer')}"
-            source += "; conda has installed a torch here too" * bool(conda and installer == "pip")
+            if conda and installer == "pip":
+                source += "; conda has installed a torch here too"
         yield name, distribution.version + source
 
 
@@ -61,10 +62,11 @@ def _limits() -> Iterator[Line]:
         f"{size_text(machine.memory_limit())}, {size_text(machine.memory_available())} available",
     )
     if usage := machine.shared_memory():
-        warning = "; small for tensors in shared memory (for Docker, --shm-size=2g)" * (
-            usage[0] < 1 << 29
-        )
-        yield "shared memory", f"{size_text(usage[0])}, {size_text(usage[1])} free{warning}"
+        total, free = usage
+        text = f"{size_text(total)}, {size_text(free)} free"
+        if total < 1 << 29:
+            text += "; small for tensors in shared memory (for Docker, --shm-size=2g)"
+        yield "shared memory", text
     else:
         yield "shared memory", "no separate limit"
     if sys.platform == "win32":
@@ -114,6 +116,7 @@ def _devices() -> str:
 
 
 def _round_trip() -> tuple[bool, str]:
+    """Run a closure in a pool of one. Returns whether that worked, and a line about it."""
     began, word = time.perf_counter(), "echo"
     try:
         with multiprocessing.get_context(snapshot.start_method()).Pool(1) as pool:
@@ -125,7 +128,7 @@ def _round_trip() -> tuple[bool, str]:
 
 
 def report() -> tuple[bool, str]:
-    """Whether a worker answered, and the text."""
+    """Return whether a worker answered, and the report's text."""
     works, outcome = _round_trip()
     lines = [
         *_versions(),
@@ -138,7 +141,7 @@ def report() -> tuple[bool, str]:
 
 
 def show_self_test() -> bool:
-    """Print its lines as they come. Returns whether it passed."""
+    """Run the self-test in a new process, printing its lines. Returns whether it passed."""
     with subprocess.Popen(
         python_command("mpnb.cli.self_test"),
         env={**os.environ, "PYTHONIOENCODING": "utf-8"},

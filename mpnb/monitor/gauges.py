@@ -1,4 +1,4 @@
-"""Readings from the operating system about a worker, taken only when someone looks."""
+"""Reads a worker's use of CPU and memory from the operating system, only when someone looks."""
 
 from __future__ import annotations
 
@@ -13,25 +13,27 @@ from mpnb.start.in_kernel.interpreters import starting
 from mpnb.system import machine
 from mpnb.workers.in_kernel.worker import Worker
 
-_FRESH = 0.2
-_MEMORY_BUDGET = 0.03
+_FRESH = 0.2  # Seconds for which a reading of CPU use is given again.
+_MEMORY_BUDGET = 0.03  # Seconds that one snapshot may spend on renewing readings of memory.
 
 
 @functools.cache
 def _psutil() -> Any:
-    """Imported late, as it would be a fifth of `%load_ext`, and never in the midst of a fork."""
+    """Import psutil: late, as it would be a fifth of `%load_ext`, and never during a fork."""
     with starting:
         import psutil
     return psutil
 
 
 class Gauge:
+    """The latest readings of one worker."""
+
     def __init__(self, worker: Worker) -> None:
         self._pid = worker.pid
         self._cpu_reading = worker.started, 0.0
         self._cpu_percent = 0.0
         self.memory, self.memory_read_at = 0, 0.0
-        self.is_stalled = False
+        self.is_stalled = False  # `watch` sets it.
 
     @functools.cached_property
     def process(self) -> Any:
@@ -48,9 +50,11 @@ class Gauge:
         return total
 
     def cpu_percent(self) -> float:
+        """Return the share of one core that the worker has used since the last reading."""
         then, before = self._cpu_reading
         if (now := time.time()) - then > _FRESH:
-            self._cpu_reading = now, (seconds := self.cpu_seconds())
+            seconds = self.cpu_seconds()
+            self._cpu_reading = now, seconds
             self._cpu_percent = max(0.0, round(100 * (seconds - before) / (now - then), 1))
         return self._cpu_percent
 
@@ -67,6 +71,7 @@ class Gauge:
         return {}
 
 
+# Each is made on first use, and goes with its worker.
 _gauges: weakref.WeakKeyDictionary[Worker, Gauge] = weakref.WeakKeyDictionary()
 
 
@@ -75,7 +80,10 @@ def gauge(worker: Worker) -> Gauge:
 
 
 def refresh_memory(workers: list[Worker]) -> None:
-    """A reading walks the process's page tables, so with many workers the oldest are renewed."""
+    """Read each new worker's memory, and renew the oldest readings while there is time.
+
+    A reading walks the process's page tables, so with many workers not all can be renewed.
+    """
     deadline = time.monotonic() + _MEMORY_BUDGET
     for reading in sorted(map(gauge, workers), key=lambda reading: reading.memory_read_at):
         if reading.memory_read_at and time.monotonic() > deadline:
@@ -85,7 +93,10 @@ def refresh_memory(workers: list[Worker]) -> None:
 
 @functools.cache
 def nvml() -> Any:
-    """NVML, unlike torch, answers without making a CUDA context, which would break later forks."""
+    """Return NVIDIA's management library, ready for use, or None.
+
+    Unlike torch, it answers without making a CUDA context, which would break later forks.
+    """
     try:
         import pynvml
 

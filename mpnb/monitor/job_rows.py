@@ -1,4 +1,4 @@
-"""Each job's row in the snapshot: its counts, with what its workers are doing this moment."""
+"""Makes each job's row in the snapshot: its counts, and what its workers are doing right now."""
 
 from __future__ import annotations
 
@@ -6,18 +6,22 @@ from mpnb.monitor import schema
 from mpnb.pools.in_kernel.progress import Progress, listed
 from mpnb.workers.in_kernel.worker import Running, living
 
-_FINISHED_WITH_STRIPS, _STRIPS = 5, 16  # A living worker always has its strip.
+_FINISHED_WITH_STRIPS = 5  # Older finished jobs are listed without their strips.
+_STRIPS = 16  # The latest of a job's that are shown. A living worker always has its strip.
 
 _Now = list[tuple[int | None, Running]]  # With its worker's id, or None in the kernel.
 
 
 def _running(job: Progress) -> _Now:
+    """List the items of a job that are running now."""
     sources = [(w.id, w.running) for w in list(living.values()) if w.job == job.id]
     here = [(None, running) for running in job.running_here.copy()]
-    return [(key, now) for key, running in [*sources, *here] if (now := running()) and now.since]
+    readings = [(key, running()) for key, running in [*sources, *here]]
+    return [(key, now) for key, now in readings if now and now.since]
 
 
 def _strips(job: Progress, now: _Now) -> list[schema.Strip]:
+    """Make a job's timelines: each worker's finished items, and then its running one."""
     strips, alive = job.strips.copy(), {worker.id for worker in list(living.values())}
     recent = list(strips)[-_STRIPS:]
     rows: list[schema.Strip] = []
@@ -69,7 +73,7 @@ def _describe(job: Progress, *, with_strips: bool) -> schema.Job:
 
 
 def describe(*, with_strips: bool = False) -> list[schema.Job]:
-    """Oldest first."""
+    """Return a row for each listed job, oldest first."""
     jobs = sorted(listed.copy().values(), key=lambda job: job.id)
     recent = [job for job in jobs if not job.is_running][-_FINISHED_WITH_STRIPS:]
     return [

@@ -1,4 +1,4 @@
-"""The shape of `mpnb.status()`. A test holds `labextension/src/protocol.ts` to it."""
+"""Defines the shape of `mpnb.status()`. A test holds `labextension/src/protocol.ts` to it."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ class Worker(TypedDict):
     kind: str
     group: str
     cell: int | None
-    job: int | None  # The one that it works on, or last did.
+    job: int | None  # The `id` of the job that it works on, or last did.
     state: WorkerState
     task: str | None
     sample: str | None
@@ -79,7 +79,7 @@ class Job(TypedDict):
     done: int  # Not counting those that failed.
     failed: int
     total: int | None
-    rate: float | None  # For each second.
+    rate: float | None  # Items or batches a second.
     eta_seconds: float | None
     waiting_share: float | None
     started: float
@@ -102,7 +102,7 @@ class Tensor(TypedDict):
 
 
 class CutTensors(TypedDict):
-    """Those of one owner that have no row."""
+    """The totals for those of one owner's tensors that have no row."""
 
     owner: str
     direction: Literal["to_worker", "from_worker"]

@@ -1,4 +1,4 @@
-"""The snapshot that feeds `mpnb.status()`, the text table, the widget and the sidebar."""
+"""Makes the snapshot that feeds `mpnb.status()`, the text table, the widget and the sidebar."""
 
 from __future__ import annotations
 
@@ -17,11 +17,12 @@ from mpnb.system import machine
 from mpnb.system.janitor import janitor
 from mpnb.workers.in_kernel.worker import Worker, history, living
 
+# Indexed by a slot's `state`.
 _STATES: tuple[schema.WorkerState, ...] = ("starting", "idle", "busy")
 
 
 def start_method() -> str:
-    """Without fixing it, as `get_start_method()` would."""
+    """Return the start method without fixing it, as `get_start_method()` would fix it."""
     chosen = multiprocessing.get_start_method(allow_none=True)
     return chosen or multiprocessing.get_all_start_methods()[0]
 
@@ -85,7 +86,8 @@ def _tensor(crossing: journal.Crossing, count: int) -> schema.Tensor:
 
 def _helpers() -> list[schema.Helper]:
     children = [(ready.role, ready.started.child) for ready in warm.ready]
-    children += [("janitor", child) for child in [janitor.child] if child]
+    if janitors_process := janitor.child:
+        children.append(("janitor", janitors_process))
     return [
         {"pid": child.pid, "role": role, "memory_bytes": machine.private_memory(child.pid)}
         for role, child in children
@@ -99,17 +101,17 @@ def _workers() -> list[Worker]:
 
 
 def states() -> list[schema.WorkerState]:
-    """Each worker's state alone, which takes no reading from the operating system."""
+    """Return each worker's state alone, which takes no reading from the operating system."""
     return [_state(worker) for worker in _workers()]
 
 
 def jobs() -> list[schema.Job]:
-    """The jobs alone, without their strips."""
+    """Return the jobs alone, without their strips."""
     return job_rows.describe()
 
 
 def status() -> schema.Snapshot:
-    """Workers, tensors and findings, as plain data that JSON can hold."""
+    """Return the workers, jobs, tensors and findings, as plain data that JSON can hold."""
     workers = _workers()
     current = [worker for worker in workers if worker.exit_code is None]
     gauges.refresh_memory(current)

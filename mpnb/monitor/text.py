@@ -1,4 +1,4 @@
-"""The snapshot as plain text."""
+"""Renders the snapshot as plain text."""
 
 from __future__ import annotations
 
@@ -11,15 +11,19 @@ from mpnb.base.errors import message, size_text
 from mpnb.monitor import schema
 
 _MAX_FINISHED, _MAX_ENDED, _MAX_TENSORS = 5, 16, 20
-_BAR = 10
+_BAR = 10  # The width of a progress bar, in characters.
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]")
 
 
+def _printable(text: str) -> str:
+    return _CONTROL.sub("?", text)
+
+
 def _table(heads: str, rows: list[list[object]]) -> str:
-    cells = [
-        heads.split(),
-        *([_CONTROL.sub("?", "" if c is None else str(c)) for c in row] for row in rows),
-    ]
+    """Lay rows out in columns. `heads` has one word for each column."""
+    cells = [heads.split()]
+    for row in rows:
+        cells.append(["" if value is None else _printable(str(value)) for value in row])
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
 
@@ -31,13 +35,17 @@ def _duration(seconds: float) -> str:
 
 
 def _rate(per_second: float) -> str:
-    number, unit = per_second, "s"
-    if per_second < 0.5:
-        number, unit = (per_second * 60, "min") if per_second >= 1 / 120 else (number * 3600, "h")
+    if per_second < 1 / 120:
+        number, unit = per_second * 3600, "h"
+    elif per_second < 0.5:
+        number, unit = per_second * 60, "min"
+    else:
+        number, unit = per_second, "s"
     return f"{number:.1f}/{unit}" if number < 10 else f"{number:,.0f}/{unit}"
 
 
 def _bar(job: schema.Job) -> str:
+    """Draw a job's progress, with `#` for what is done and `x` for what failed."""
     if not (total := job["total"]):
         return ""
     failed = min(_BAR, math.ceil(_BAR * job["failed"] / total))
@@ -57,10 +65,11 @@ def _job(job: schema.Job, now: float) -> list[object]:
 
 
 def _waiting(job: schema.Job) -> str:
+    """Say how long a loop waited for its loader, and list the slowest samples."""
     text = f"{job['function']}: {job['waiting_share']:.0%} of the loop was spent waiting for data."
     slowest = [f"{1000 * s['seconds']:>8,.0f} ms  {s['sample']}" for s in job["slowest"]]
     lines = [f"{text} Slowest:" if slowest else text, *slowest]
-    return "\n".join(_CONTROL.sub("?", line) for line in lines)
+    return "\n".join(map(_printable, lines))
 
 
 def _jobs(jobs: list[schema.Job], now: float) -> str:
@@ -99,6 +108,8 @@ def _tensor(t: schema.Tensor) -> list[object]:
 
 
 def _tensors(tensors: list[schema.Tensor], cut: list[schema.CutTensors]) -> str:
+    """Lay out the tensors that crossed, those on devices and the largest first."""
+
     def is_on_host(t: schema.Tensor) -> bool:
         return t["source_device"] == t["target_device"] == "cpu"
 
@@ -124,7 +135,7 @@ def _tensors(tensors: list[schema.Tensor], cut: list[schema.CutTensors]) -> str:
         names = textwrap.shorten(", ".join(dict.fromkeys(c["owner"] for c in cut)), 60)
         lines.append(f"…and {count:,} more sent ({size}) that are no longer listed, of {names}")
     table = _table("Tensor Shape Type Size Times Direction Devices Transport", rows)
-    return "\n".join([table, *(_CONTROL.sub("?", line) for line in lines)])
+    return "\n".join([table, *map(_printable, lines)])
 
 
 def render_text(snapshot: schema.Snapshot) -> str:

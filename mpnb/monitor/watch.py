@@ -1,4 +1,4 @@
-"""Findings that take time to show: a stall, too many threads, and memory that keeps growing."""
+"""Watches for problems that take time to show: stalls, too many threads and growing memory."""
 
 from __future__ import annotations
 
@@ -22,19 +22,24 @@ from mpnb.workers.in_kernel.worker import Worker, living
 
 _INTERVAL = 0.5
 _CPU_NOISE = 0.02  # A share of one core. Idle threads use a little.
+# Memory is read at least this many seconds apart. It is reported if it grows at each of so many
+# steps, and by so many bytes in all.
 _MEMORY_INTERVAL, _MEMORY_STEPS, _MEMORY_GROWTH = 3.0, 6, 256 << 20
 
 
 @dataclass
-class _Progress:
-    mark: object = None
-    since: float = 0.0
-    cpu: float = 0.0
-    threads: dict[int, float] = field(default_factory=dict)
-    memory: list[tuple[float, int, int]] = field(default_factory=list)
+class _Seen:
+    """What earlier rounds saw of one worker."""
+
+    mark: object = None  # The fields of its slot that change when it makes progress.
+    since: float = 0.0  # When the present quiet spell began,
+    cpu: float = 0.0  # and its CPU seconds near then. Negative until they have been read.
+    threads: dict[int, float] = field(default_factory=dict)  # CPU seconds, by thread.
+    memory: list[tuple[float, int, int]] = field(default_factory=list)  # Time, tasks done, bytes.
 
 
 def _can_hand_over(worker: Worker) -> bool:
+    """Whether the single-process switch could finish this worker's work in the kernel."""
     for scheduler in list(schedulers):
         if worker in scheduler.workers:
             return not tasks.obstacle(scheduler)
@@ -68,13 +73,13 @@ def _report_stall(worker: Worker, quiet: float) -> None:
 
 
 class Watch:
-    """Runs only while there are workers."""
+    """Checks every worker in rounds, in a thread that runs only while there are workers."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._running = False
-        self._progress: weakref.WeakKeyDictionary[Worker, _Progress] = weakref.WeakKeyDictionary()
-        self._crowded_rounds = 0
+        self._seen: weakref.WeakKeyDictionary[Worker, _Seen] = weakref.WeakKeyDictionary()
+        self._crowded_rounds = 0  # How many in a row had too many active threads.
         self._stalled: set[str] = set()  # The titles of groups.
 
     def on_start(self, _worker: Worker) -> None:
@@ -100,39 +105,42 @@ class Watch:
                 w for w in list(living.values()) if w.kind != "helper" and w.slot.state != STARTING
             ]
             for worker in workers:
-                progress = self._progress.setdefault(worker, _Progress())
-                self._check_stall(worker, progress)
+                seen = self._seen.setdefault(worker, _Seen())
+                self._check_stall(worker, seen)
                 if worker.kind in ("pool", "executor", "loader"):
-                    self._check_memory(worker, progress)
+                    self._check_memory(worker, seen)
             self._check_threads(
                 [w for w in workers if w.slot.state == BUSY], time.monotonic() - began
             )
 
-    def _check_stall(self, worker: Worker, progress: _Progress) -> None:
+    def _check_stall(self, worker: Worker, seen: _Seen) -> None:
+        """Report a busy worker that has made no progress and used no CPU for `stall_after`."""
         slot, now, readings = worker.slot, time.monotonic(), gauge(worker)
         mark = slot.state, slot.done, slot.since, slot.item, slot.sample
-        if mark != progress.mark or slot.state != BUSY or slot.paused:
-            progress.mark, progress.since, progress.cpu = mark, now, -1.0
+        if mark != seen.mark or slot.state != BUSY or slot.paused:
+            seen.mark, seen.since, seen.cpu = mark, now, -1.0
             readings.is_stalled = False
-        elif progress.cpu < 0:
-            progress.cpu = readings.cpu_seconds(with_children=True)
-        elif (quiet := now - progress.since) >= options.stall_after:
+        elif seen.cpu < 0:
+            seen.cpu = readings.cpu_seconds(with_children=True)
+        elif (quiet := now - seen.since) >= options.stall_after:
             cpu = readings.cpu_seconds(with_children=True)
-            readings.is_stalled = abs(cpu - progress.cpu) <= _CPU_NOISE * quiet
-            progress.since, progress.cpu = now, cpu
+            readings.is_stalled = abs(cpu - seen.cpu) <= _CPU_NOISE * quiet
+            seen.since, seen.cpu = now, cpu
             if readings.is_stalled:
                 self._stalled.add(worker.title)
                 _report_stall(worker, quiet)
 
     def _end_stalls(self) -> None:
+        """Resolve the finding of each group that no longer has a stalled worker."""
         if self._stalled:
             still = {w.title for w in list(living.values()) if gauge(w).is_stalled}
             for title in self._stalled - still:
                 journal.resolve(("stalled", title))
             self._stalled &= still
 
-    def _check_memory(self, worker: Worker, progress: _Progress) -> None:
-        now, done, readings = time.monotonic(), worker.slot.done, progress.memory
+    def _check_memory(self, worker: Worker, seen: _Seen) -> None:
+        """Report a worker whose memory grows steadily as it finishes tasks."""
+        now, done, readings = time.monotonic(), worker.slot.done, seen.memory
         if readings and (now - readings[-1][0] < _MEMORY_INTERVAL or done == readings[-1][1]):
             return
         readings[:] = *readings[-_MEMORY_STEPS:], (now, done, gauge(worker).read_memory())
@@ -150,14 +158,15 @@ class Watch:
             journal.finding("memory_growing", text, fix, about=worker.title)
 
     def _check_threads(self, busy: list[Worker], seconds: float) -> None:
+        """Report more than two active threads for each core, if that lasts two rounds."""
         active, cores = 0, machine.cores()
         for worker in busy:
-            progress, now = self._progress[worker], gauge(worker).thread_seconds()
+            seen, now = self._seen[worker], gauge(worker).thread_seconds()
             active += sum(
-                used - progress.threads.get(thread, used) > 0.03 * seconds
+                used - seen.threads.get(thread, used) > 0.03 * seconds
                 for thread, used in now.items()
             )
-            progress.threads = now
+            seen.threads = now
         self._crowded_rounds = self._crowded_rounds + 1 if active > 2 * cores else 0
         if self._crowded_rounds == 2:
             text = f"{active} threads in {len(busy)} workers are competing for {cores} cores."

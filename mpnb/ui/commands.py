@@ -1,4 +1,4 @@
-"""The fixed set of commands that a front end can send. None of them carries code."""
+"""Carries out the fixed set of commands that a front end can send. None of them carries code."""
 
 from collections import Counter
 from collections.abc import Callable
@@ -15,11 +15,15 @@ _CRASHES = ("worker_crash", "out_of_memory", "shared_memory_full")
 
 
 def _count(_: Request) -> dict[str, Any]:
+    """Summarise the workers and the running jobs, which is cheaper than a snapshot.
+
+    A crashed worker is counted only while there is an active finding for a crash.
+    """
     states = Counter(monitor.states())
     active = sum(finding.active and finding.code in _CRASHES for finding in journal.findings())
     states["crashed"] = min(states["crashed"], active)
     return {
-        "states": dict(+states),
+        "states": dict(+states),  # The plus drops counts of zero.
         "jobs": [job for job in monitor.jobs() if job["state"] == "running"],
         "single_process": switch.is_on(),
     }

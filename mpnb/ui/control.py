@@ -21,7 +21,7 @@ def is_installed(kernel: Any) -> bool:
 
 
 def install(kernel: Any) -> None:
-    """Hook an ipykernel kernel."""
+    """Answer commands on an ipykernel kernel's control channel, or warn if that cannot be done."""
     try:
         handlers = kernel.control_handlers
         stock_handler = handlers[_CARRIER]
@@ -48,7 +48,7 @@ def install(kernel: Any) -> None:
             return stock_handler(stream, ident, message)
         request = message["content"]["mpnb"]
         if isinstance(request, dict) and isinstance(widget := request.get("widget"), str):
-            feed.stop(widget)  # It can ask for itself.
+            feed.stop(widget)  # That widget can ask for snapshots, so it needs no feed.
         content = {"status": "ok", **kernel.kernel_info, "mpnb": commands.answer(request)}
         kernel.session.send(stream, "kernel_info_reply", content, message, ident)
         return None

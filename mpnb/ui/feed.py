@@ -11,16 +11,19 @@ from collections.abc import Callable
 from mpnb.base import threads
 
 _INTERVAL = 0.5
-# In intervals. A view renews every four seconds.
+# The length of a lease, in intervals. A view renews every four seconds.
 _LEASE = 12
 
 Schedule = Callable[[Callable[[], None]], object]
 
 _lock = threading.RLock()
+# By the widget's key. `stop` removes one, and unloading the extension removes them all.
 _feeds: dict[str, "_Feed"] = {}
 
 
 class _Feed:
+    """Pushes to one widget, from a thread of its own, until its lease runs out."""
+
     def __init__(self, widget: str, push: Callable[[], None], when_free: Schedule) -> None:
         self.lease = _LEASE
         self.stopped = threading.Event()
@@ -48,7 +51,10 @@ class _Feed:
 
 
 def renew(widget: str, push: Callable[[], None], when_free: Schedule) -> None:
-    """Keep calling `push`. `when_free` must run a function once no cell is running."""
+    """Start or renew a widget's lease, during which `push` is called at each interval.
+
+    `when_free` must run a function once no cell is running.
+    """
     with _lock:
         if widget in _feeds:
             _feeds[widget].lease = _LEASE

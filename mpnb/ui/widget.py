@@ -1,4 +1,4 @@
-"""The dashboard, as an ipywidget."""
+"""Defines the dashboard, as an ipywidget."""
 
 import uuid
 from pathlib import Path
@@ -35,7 +35,8 @@ class Dashboard(anywidget.AnyWidget):  # type: ignore[misc]
         return monitor.render_text(monitor.status())
 
     def _repr_mimebundle_(self, **kwargs: Any) -> Any:
-        self._snapshot = dict(snapshot := monitor.status())
+        snapshot = monitor.status()
+        self._snapshot = dict(snapshot)
         # The view may appear while this cell, or the next, runs: too late for it to ask.
         self._renew_feed()
         data, metadata = super()._repr_mimebundle_(**kwargs)
@@ -49,6 +50,7 @@ class Dashboard(anywidget.AnyWidget):  # type: ignore[misc]
         super().close()
 
     def _receive(self, _widget: object, message: object, _buffers: object) -> None:
+        """Answer a command that a view sent as a widget message."""
         if isinstance(message, dict) and "id" in message:
             if message.get("watch"):
                 self._renew_feed()
