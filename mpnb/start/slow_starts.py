@@ -1,4 +1,7 @@
-"""Tells the user when starting workers has cost seconds more than once, and why."""
+"""Tells the user when starting workers has cost seconds more than once, and why.
+
+The count is kept in the kernel. A spare uses only the advice in `KEEP_WORKERS`.
+"""
 
 from __future__ import annotations
 
@@ -10,7 +13,7 @@ from mpnb.base import journal
 from mpnb.base.host import Origin
 
 KEEP_WORKERS = "keep the workers: use one pool for all the work, or persistent_workers=True"
-_WORTH_SAYING = 3.0  # Seconds, in all.
+_WORTH_SAYING = 3.0  # Seconds of slow starts, in all, before the user is told.
 
 
 class Cause(NamedTuple):
@@ -18,7 +21,7 @@ class Cause(NamedTuple):
 
     why: str
     fix: str = KEEP_WORKERS
-    slow_from: float = 1.0  # Seconds.
+    slow_from: float = 1.0  # A start that takes fewer seconds than this is not counted.
 
 
 WARM_START_IS_OFF = Cause(
@@ -54,16 +57,23 @@ class _Total:
 
     def __init__(self) -> None:
         self.lock = threading.Lock()
-        self.starts, self.seconds, self.until = 0, 0.0, 0.0
+        self.starts = 0
+        self.seconds = 0.0
+        self.until = 0.0  # When the latest slow start ended.
         self.avoidable = 0  # Those of the starts that had a cause.
 
 
-_total = _Total()
+_total = _Total()  # For the whole kernel. It is never cleared.
 
 
 def note(began: float, cause: Cause | None, origin: Origin) -> None:
-    """A worker is ready. It has no `cause` if it waited for imports that are made only once."""
-    if (ended := time.monotonic()) - began < (cause.slow_from if cause else 1.0):
+    """Count the start of a worker that has just become ready, and warn if starts are adding up.
+
+    There is no `cause` if the worker waited for imports that are made only once.
+    """
+    ended = time.monotonic()
+    slow_from = cause.slow_from if cause else 1.0
+    if ended - began < slow_from:
         return
     with _total.lock:
         if began >= _total.until:

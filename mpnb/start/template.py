@@ -1,4 +1,13 @@
-"""The template: a clean process with the notebook's libraries imported, which forks each worker."""
+"""The template: a clean process with the notebook's libraries imported, which forks each worker.
+
+Linux only. The template runs none of the user's code, and must have no other thread and no open
+GPU, so that it is safe to fork. Spares use this file's functions for importing ahead too. Only
+`read_pid` and `Forked` run in the kernel.
+
+A worker is the template's child, so the kernel cannot reap it. Instead each `Fork` request brings
+one end of a socket, the sentinel, to which the template writes the child's pid and later its exit
+code.
+"""
 
 from __future__ import annotations
 
@@ -29,7 +38,7 @@ from mpnb.workers import environment
 from mpnb.workers.messages import CompareImports, Fork, ImportsCompared, Preload, Preloaded
 
 _STATUS = struct.Struct("<i")
-_REPORT_SECONDS = 0.25
+_REPORT_SECONDS = 0.25  # How long the template has to report an exit before the kernel does.
 _FORK_SAFE_THREADS = ("jemalloc",)
 
 
@@ -38,6 +47,7 @@ def answer_preload(channel: Channel, request: Preload) -> None:
 
 
 def answer_comparison(channel: Channel, request: CompareImports) -> None:
+    """Reply with how this process's imports differ from the kernel's outlines of them."""
     differences = {}
     with log.ignoring(Exception, doing="comparing imports"):  # Then a worker does it.
         differences = outlines.compare(request.outlines, {})
@@ -45,8 +55,13 @@ def answer_comparison(channel: Channel, request: CompareImports) -> None:
 
 
 def _preload(request: Preload) -> str | None:
-    """In a template or a spare."""
-    sys.path[:], modules, check = request.path, request.modules, request.must_stay_forkable
+    """Import the requested modules, with the kernel's path, variables and working folder.
+
+    If the process must stay safe to fork, stop at the first module that makes it unsafe, and return
+    its name.
+    """
+    sys.path[:] = request.path
+    modules = request.modules
     os.environ.update(request.variables)
     surroundings.of_parent = request.surroundings
     with contextlib.suppress(OSError):
@@ -56,25 +71,29 @@ def _preload(request: Preload) -> str | None:
             if name not in sys.modules:
                 with _silenced():
                     imports.import_ahead(name)
-                if check and not _is_safe_to_fork():
+                if request.must_stay_forkable and not _is_safe_to_fork():
                     return name
         if "numpy" in sys.modules or "torch" in sys.modules:
             imports.import_quietly("numpy.random")  # It loads on first use, in every worker.
             environment.native_thread_pools()
     leave_folder()
-    if check:
+    if request.must_stay_forkable:
         disown_exit_handlers()
         settings.note_template()
     return None
 
 
 def leave_folder() -> None:
-    """On Windows, a folder that an idle process stands in cannot be removed or renamed."""
+    """Move to the root folder, as Windows cannot remove or rename one that a process is in."""
     os.chdir(os.path.abspath(os.sep))
 
 
 def disown_exit_handlers() -> None:
-    """As after any fork: they are for what the parent made, such as a library's temporary files."""
+    """Drop the exit handlers that are registered so far, as after any fork.
+
+    They are for what the parent made, such as a library's temporary files, so a worker must not run
+    them.
+    """
     finalize: Any = weakref.finalize
     atexit._clear()
     for finalizer in list(finalize._registry):
@@ -85,7 +104,10 @@ def disown_exit_handlers() -> None:
 
 @contextlib.contextmanager
 def frozen_afterwards() -> Iterator[None]:
-    """Imports make many objects and little garbage, so collecting only slows them."""
+    """Turn the garbage collector off for the block, then freeze every object.
+
+    Imports make many objects and little garbage, so collecting only slows them.
+    """
     gc.disable()
     try:
         yield
@@ -96,7 +118,7 @@ def frozen_afterwards() -> Iterator[None]:
 
 @contextlib.contextmanager
 def _silenced() -> Iterator[None]:
-    """The notebook has already seen what an import prints."""
+    """Discard the block's output. The notebook has already seen what an import prints."""
     saved = {descriptor: os.dup(descriptor) for descriptor in (1, 2)}
     with open(os.devnull, "wb") as nowhere:
         for descriptor in saved:
@@ -112,6 +134,7 @@ def _silenced() -> Iterator[None]:
 
 
 def _other_threads() -> list[str]:
+    """Name this process's other threads, native ones too, but for those known to be fork-safe."""
     names = []
     for task in Path("/proc/self/task").iterdir():
         with contextlib.suppress(OSError):
@@ -121,6 +144,7 @@ def _other_threads() -> list[str]:
 
 
 def _is_safe_to_fork() -> bool:
+    """Whether this process has a single thread and has opened no GPU."""
     if threading.active_count() > 1:
         return False
     for descriptor in os.listdir("/proc/self/fd"):
@@ -137,20 +161,25 @@ def _is_safe_to_fork() -> bool:
 
 
 def _fork() -> int:
+    """Fork, without Python's warning about forking a process that has threads."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", DeprecationWarning)
         return os.fork()
 
 
 def serve(channel: Channel) -> tuple[Channel, int]:
-    """Returns only in a new worker, with its channel and its parent's sentinel."""
+    """Answer the kernel's requests until it hangs up and the last child has ended.
+
+    Returns only in a newly forked worker, with its channel and its parent's sentinel.
+    """
+    # A child's exit writes to this pipe, which ends the wait for a request.
     reader, writer = os.pipe()
     os.set_blocking(reader, False)
     os.set_blocking(writer, False)
-    wakeups = [Handle(reader), Handle(writer)]
+    wakeups = [Handle(reader), Handle(writer)]  # As `Handle`s, both are closed in each child.
     signal.signal(signal.SIGCHLD, lambda *_: None)
     signal.set_wakeup_fd(writer, warn_on_full_buffer=False)
-    children: dict[int, Handle] = {}
+    children: dict[int, Handle] = {}  # The sentinel of each, by pid.
     while channel.handle.value >= 0 or children:
         has_request = channel.is_readable(3600, wakeups[0])
         with contextlib.suppress(BlockingIOError):
@@ -167,17 +196,20 @@ def serve(channel: Channel) -> tuple[Channel, int]:
             elif isinstance(message, KeepContainers):
                 message.apply()
             elif isinstance(message, Fork):
-                if not (pid := _fork_worker(message.channel, message.sentinel, message.output)):
+                pid = _fork_worker(message.channel, message.sentinel, message.output)
+                if pid == 0:
                     return Channel(message.channel), message.sentinel.detach()
                 children[pid] = message.sentinel
                 _write_number(message.sentinel, pid)
             del message
         except (EOFError, OSError):
-            channel.close()  # We are dismissed, but loader workers would end if their parent did.
+            # Dismissed. Stay for the children, as loader workers would end if their parent did.
+            channel.close()
     os._exit(0)
 
 
 def _fork_worker(channel: Handle, sentinel: Handle, output: list[Handle]) -> int:
+    """Fork, and give the child its own ends and output. Returns what `os.fork` does."""
     for handle in channel, sentinel, *output:
         handle.keep_through_fork()
     if pid := _fork():
@@ -202,12 +234,13 @@ def _report_exits(children: dict[int, Handle]) -> None:
 
 
 def _write_number(sentinel: Handle, number: int) -> None:
-    """A child's pid, and later its exit code."""
+    """Tell the kernel a child's pid, or later its exit code."""
     with contextlib.suppress(ConnectionError):  # The kernel no longer wants it.
         os.write(sentinel.value, _STATUS.pack(number))
 
 
 def read_pid(sentinel: Handle, patience: float) -> int:
+    """In the kernel: wait up to `patience` seconds for the template to report a child's pid."""
     if not wait_readable([sentinel], patience):
         raise TimeoutError
     if not (data := os.read(sentinel.value, _STATUS.size)):
@@ -227,7 +260,10 @@ class Forked(Child):
         return int(_STATUS.unpack(status)[0]) if status else UNKNOWN_EXIT
 
     def _reap_without_template(self) -> int | None:
-        """It may be stopped, or deep in an import. Linux shows a zombie's exit status."""
+        """Read the exit code from /proc, if the child is a zombie that goes unreported.
+
+        The template may be stopped, or deep in an import.
+        """
         try:
             fields = Path(f"/proc/{self.pid}/stat").read_bytes().rpartition(b")")[2].split()
         except OSError:

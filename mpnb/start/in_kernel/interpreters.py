@@ -1,4 +1,8 @@
-"""New interpreters: one that is to be a worker at once, a spare, or a template."""
+"""Starts new interpreters, and keeps the kernel's record of those that import ahead of time.
+
+Every interpreter comes from `start_cold` and begins in `mpnb.entry`, whether it is to be a worker
+at once, a spare or the template.
+"""
 
 from __future__ import annotations
 
@@ -42,9 +46,10 @@ from mpnb.workers.messages import (
     Preloaded,
 )
 
-_PATIENCE = 5.0  # For a template that has stopped answering.
+_PATIENCE = 5.0  # Seconds, for a template that has stopped answering.
 
-starting = threading.RLock()  # A fork must not copy the handles of a start that is half done.
+# Held while a new process's handles are made, as a fork must not copy those of a half-done start.
+starting = threading.RLock()
 if sys.platform != "win32":
     os.register_at_fork(after_in_child=starting._at_fork_reinit)  # type: ignore[attr-defined]
 
@@ -58,11 +63,13 @@ class Started(NamedTuple):
 
 
 def pipes(count: int) -> tuple[list[Handle], list[Handle]]:
+    """Make pipes for a worker's output. Returns their readers, then their writers."""
     pairs = [output_pipe() for _ in range(count)]
     return [reader for reader, _ in pairs], [writer for _, writer in pairs]
 
 
 def start_cold(*, own_output: bool = True) -> Started:
+    """Start a new interpreter. Without `own_output`, it shares this process's streams."""
     flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
     command = python_command("mpnb.entry", os.fsdecode(spawn.get_executable()), *flags)
     with starting, undebugged():
@@ -78,38 +85,46 @@ def start_cold(*, own_output: bool = True) -> Started:
 
 
 def conditions() -> object:
-    """What a new interpreter would be started with, and cannot be given later."""
+    """Return what a new interpreter would be started with, and cannot be given later."""
     return spawn.get_executable(), surroundings.read_at_start(), environment.for_accelerate()
 
 
-def _bundle() -> str | None:
+def _bundle_path() -> str | None:
+    """Return where interpreters share their bytecode, if this platform needs `quick_imports`."""
     with log.ignoring(OSError, doing="making a folder for bytecode"):
         return os.path.join(janitor.folder(), "bytecode") if quick_imports.IS_NEEDED else None
     return None
 
 
 class WarmProcess:
-    """A template or a spare."""
+    """The kernel's record of a process that imports ahead of time: a template or a spare."""
 
     role: ClassVar[str]
 
     def __init__(self, device: str | None, become: Message) -> None:
-        """A library may choose its GPU as it is imported, so a spare is made for one `device`."""
+        """Start the interpreter, and tell it what to `become`.
+
+        A library may choose its GPU as it is imported, so a spare is made for one `device`.
+        """
         self.device, self.conditions = device, conditions()
         self.started = start_cold()
         self.pid = self.started.child.pid
-        self.runs: dict[str, int] = {}  # Its imports, and how often the kernel had run each again.
-        self.is_spent = False
+        # The modules that it was asked for, each with how often the kernel had reloaded it by then.
+        self._reloads: dict[str, int] = {}
+        self.is_spent = False  # It can serve no further worker.
         self.is_bare = False  # It is for managers, and imports only the libraries that it meets.
         self.patience = _PATIENCE
-        self._containers = frozenset[str]()
+        self._containers = frozenset[str]()  # The tokens of those that it may hold unpacked.
         janitor.watch(self.pid)
         messaging.send(self.started.channel, become)
 
     def is_usable(self, under: object = None) -> bool:
-        """`under` these `conditions`, or else the present ones."""
+        """Whether it is running, and as good as an interpreter that was started now.
+
+        `under` is the `conditions()` to compare with. The default is the present ones.
+        """
         for name, count in list(import_hook.runs_again.items()):
-            if self.runs.get(name, count) != count:
+            if self._reloads.get(name, count) != count:
                 log.logger.debug("The %s is out of date: %s has been reloaded.", self.role, name)
                 return False
         if self.conditions != (under or conditions()):
@@ -119,19 +134,23 @@ class WarmProcess:
         return is_running and not self.is_spent
 
     def watch_for_reloads(self, modules: list[str]) -> None:
-        """It is not to import these ahead, but it is out of date once one of them is reloaded."""
-        self.runs = {name: import_hook.runs_again[name] for name in modules} | self.runs
+        """Count these modules as requested, without having the process import them ahead.
+
+        It is then out of date once one of them is reloaded.
+        """
+        self._reloads = {name: import_hook.runs_again[name] for name in modules} | self._reloads
 
     def has(self, modules: list[str]) -> bool:
-        return self.runs.keys() >= set(modules)
+        """Whether it has been asked to import all of these."""
+        return self._reloads.keys() >= set(modules)
 
     def request_for(self, modules: list[str]) -> Preload | None:
-        """For those that it has not been asked to import."""
-        new = [name for name in modules if name not in self.runs]
+        """Build the request for those modules that it has not been asked for, and note them."""
+        new = [name for name in modules if name not in self._reloads]
         if not new:
             return None
         log.logger.debug("The %s with pid %d is to import %s.", self.role, self.pid, new)
-        self.runs |= {name: import_hook.runs_again[name] for name in new}
+        self._reloads |= {name: import_hook.runs_again[name] for name in new}
         path = [folder for folder in sys.path if isinstance(folder, str)]
         patterns = [
             part for entry in warnings.filters for part in entry if type(part) is re.Pattern
@@ -144,14 +163,17 @@ class WarmProcess:
             variables,
             new,
             is_template,
-            _bundle(),
+            _bundle_path(),
             patterns,
-            _folder(),
+            _working_folder(),
             surroundings.differences(),
         )
 
     def update_containers(self, *, unpacking: bool) -> bool:
-        """Returns whether it has more data to unpack, which only later forks will have."""
+        """Have it drop the containers that are no longer wanted, and if `unpacking` add new ones.
+
+        Returns whether it has more data to unpack, which only later forks will have.
+        """
         if not (news := packed.news_for(self._containers, unpacking=unpacking)):
             return False
         self._containers = news.tokens
@@ -165,23 +187,29 @@ class WarmProcess:
         raise NotImplementedError
 
 
-def _folder() -> str:
+def _working_folder() -> str:
     with contextlib.suppress(FileNotFoundError):
         return os.getcwd()
     return os.sep
 
 
 class Template(WarmProcess):
+    """The kernel's record of the template, whose own side is `mpnb.start.template`."""
+
     role = "template"
 
     def __init__(self) -> None:
         super().__init__(None, BecomeTemplate())
-        self.busy = threading.Lock()
+        self.busy = threading.Lock()  # Held by the thread that is using its channel.
 
     def preload(self, modules: list[str]) -> str | None:
-        """Returns the name of a module that left it unsafe to fork."""
+        """Have it import these modules and compare its imports with the kernel's, and wait.
+
+        Returns the name of a module that left it unsafe to fork.
+        """
         channel, unsafe = self.started.channel, None
-        if not ((request := self.request_for(modules)) or outlines.unoffered()):
+        request = self.request_for(modules)
+        if not (request or outlines.unoffered()):
             return None
         with self.busy:
             if request:
@@ -190,7 +218,8 @@ class Template(WarmProcess):
             if request:
                 answer = messaging.receive(channel)
                 assert isinstance(answer, Preloaded)
-                unsafe, self.is_spent = answer.unsafe, answer.unsafe is not None
+                unsafe = answer.unsafe
+                self.is_spent = unsafe is not None
             if offered and not unsafe:
                 messaging.send(channel, CompareImports(offered))
                 compared = messaging.receive(channel)
@@ -206,20 +235,22 @@ class Template(WarmProcess):
         finally:
             self.busy.release()
 
-    def request_fork(self) -> Forking:
+    def request_fork(self) -> PendingFork:
+        """Ask for a new process, without waiting for it. The caller holds `busy`."""
         assert sys.platform != "win32"
         from mpnb.system.posix_channel import socket_pair
 
         with starting:
-            (channel, theirs), (sentinel, their_sentinel) = Channel.pair(), socket_pair()
+            channel, theirs = Channel.pair()
+            sentinel, their_sentinel = socket_pair()
             readers, writers = pipes(2)
             messaging.send(self.started.channel, Fork(theirs, their_sentinel, writers))
             for handle in theirs, their_sentinel, *writers:
                 handle.close()
-        return Forking(self, channel, sentinel, readers)
+        return PendingFork(self, channel, sentinel, readers)
 
     def dismiss(self) -> None:
-        """It stays until its last child has ended."""
+        """End the template: at once, or else when its last child has ended."""
         child = self.started.child
         self.started.channel.hang_up()
         if not any(isinstance(w.child, template.Forked) for w in list(living.values())):
@@ -235,7 +266,7 @@ class Template(WarmProcess):
             reap()
 
 
-class Forking(NamedTuple):
+class PendingFork(NamedTuple):
     """A process that the template has been asked for. It ends if this is dropped."""
 
     template: Template

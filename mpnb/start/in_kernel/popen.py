@@ -1,4 +1,9 @@
-"""Starts a `Process`, in the place of multiprocessing's three `Popen` classes."""
+"""Starts a `Process`, in the place of multiprocessing's three `Popen` classes.
+
+Every worker starts here. The user's own `Process` comes through `popen`. Pools, loaders and
+launches `enlist` their processes in a `Group` first. Both ways lead to `Popen`, which packs what
+the worker needs, gets a process, and sends it its `StartupData`.
+"""
 
 from __future__ import annotations
 
@@ -45,21 +50,27 @@ if TYPE_CHECKING:
 METHODS = ("spawn", "forkserver", "fork")
 _REUSED = "pool", "executor", "loader"  # The kinds of worker whose processes may serve again.
 
-# They ship code themselves.
+# These engines ship code themselves, so their processes are started by stock.
 LEFT_ALONE = ("loky", "joblib.externals.loky", "distributed", "ray")
 
-# The fallback sets this. It returns a stand-in for the `Popen`, or None.
-fallback_hooks: list[Callable[[Any], Any]] = []
+# The fallback sets this. Given a process, a hook returns a stand-in for its `Popen`, or None.
+fallback_hooks: list[Callable[[Any], object]] = []
+
+# A flag that is filled as mpnb is activated, and cleared as it is turned off. While it is empty, no
+# template or spare is used.
+keep_warm: list[bool] = []
 
 
 def package_of(value: object) -> str:
+    """Name the package that a process or a pool is from: multiprocessing, or multiprocess."""
     modules = (base.__module__ for base in type(value).__mro__)
-    return (
-        "multiprocess" if any(m.startswith("multiprocess.") for m in modules) else "multiprocessing"
-    )
+    if any(module.startswith("multiprocess.") for module in modules):
+        return "multiprocess"
+    return "multiprocessing"
 
 
 def target_of(process: BaseProcess) -> Any:
+    """Return the function that a process will run, or its class if it has no target."""
     target = getattr(process, "_target", None)
     return type(process) if target is None else getattr(target, "func", target)
 
@@ -70,13 +81,16 @@ def name_of(function: object) -> str:
     return str(getattr(function, "__name__", None) or type(function).__name__)
 
 
-def _runs_manager(target: Any, package: str) -> bool:
-    owner, managers = getattr(target, "__self__", None), sys.modules.get(f"{package}.managers")
+def _runs_manager(target: object, package: str) -> bool:
+    """Whether this target is the server of a `BaseManager`."""
+    owner = getattr(target, "__self__", None)
+    managers = sys.modules.get(f"{package}.managers")
     is_manager = managers and isinstance(owner, type) and issubclass(owner, managers.BaseManager)
     return bool(is_manager) and name_of(target) == "_run_server"
 
 
 def popen(method: str, stock: Stock, process: Any) -> Any:
+    """Start a process that was not enlisted, as a group of one. Replaces `Process._Popen`."""
     __tracebackhide__ = True
     target = target_of(process)
     module = f"{getattr(target, '__module__', '')}."
@@ -105,14 +119,17 @@ def popen(method: str, stock: Stock, process: Any) -> Any:
 
 
 def starting_soon(group: Group, count: int) -> contextlib.AbstractContextManager[None]:
-    """Around the packing for this many workers, and their start."""
+    """Return a context to enter around the packing for `count` workers, and their start.
+
+    The template then forks while the kernel packs.
+    """
     if group.forked:
         return contextlib.nullcontext()
     return warm.forking_ahead(count, lambda: group.sender)
 
 
 def enlist(process: Any, group: Group, index: int = 0, **details: Any) -> None:
-    """Make `process.start()` start it as a member of this group."""
+    """Make `process.start()` start it as a member of this group. `Popen` takes the `details`."""
     process._Popen = functools.partial(Popen, group=group, index=index, **details)
 
 
@@ -122,12 +139,13 @@ def worker_of(process: Any) -> Worker:
 
 
 def channel_of(process: Any) -> Channel:
-    """For one that was enlisted `with_channel`."""
+    """Return the work channel of a process that was enlisted `with_channel`."""
     channel: Channel = process._popen.work
     return channel
 
 
 def _process_roots(process: BaseProcess) -> paths.Roots:
+    """List the process's target and arguments, with the names that an error gives them."""
     target = getattr(process, "_target", None)
     args: Any = getattr(process, "_args", ())
     if name_of(target) == "_wrap" and len(args) > 2:  # From `torch.multiprocessing.spawn`.
@@ -136,6 +154,11 @@ def _process_roots(process: BaseProcess) -> paths.Roots:
 
 
 def _snapshot_for(process: BaseProcess, group: Group) -> tuple[GlobalsSnapshot, int | None]:
+    """Pack the process with the globals that it needs.
+
+    Returns the snapshot, and the key of the pickle that holds the `Process`. A forked worker
+    inherits its `Process`, so there is no key.
+    """
     sender = group.sender
     with sender.lock:
         if group.forked:
@@ -155,7 +178,10 @@ def _snapshot_for(process: BaseProcess, group: Group) -> tuple[GlobalsSnapshot, 
 
 
 def _preparation(package: str, process: Any) -> dict[str, object]:
-    """As stock's, which needs a working folder and `__main__.__spec__`, and runs `__file__`."""
+    """Build the data for `spawn.prepare`, in place of stock's `get_preparation_data`.
+
+    Stock's needs a working folder and `__main__.__spec__`, and has the worker run `__file__`.
+    """
     spawn = importlib.import_module(f"{package}.spawn")
     spawn._check_not_importing_main()
     data = {
@@ -175,7 +201,10 @@ def _preparation(package: str, process: Any) -> dict[str, object]:
 
 
 def _trackers(package: str) -> dict[str, Handle]:
-    """A worker with a resource tracker of its own would unlink our shared memory as it ended."""
+    """Duplicate the descriptors of this process's resource trackers, for a worker to share.
+
+    A worker with a tracker of its own would unlink our shared memory as it ended.
+    """
     if sys.platform == "win32":
         return {}
     names = {package, "multiprocessing"}
@@ -185,6 +214,13 @@ def _trackers(package: str) -> dict[str, Handle]:
 
 
 class Popen:
+    """Starts one worker, and gives `Process` the interface of stock's `Popen` to it.
+
+    `with_channel` makes a second channel, for its work. `frees_memory` asks for a process that ends
+    with the worker. `then` is called with the `Worker` and that channel, before an interrupt can
+    come.
+    """
+
     def __init__(
         self,
         process: BaseProcess,
@@ -215,7 +251,7 @@ class Popen:
         if group.kind in ("process", "helper"):
             task = name_of(target_of(process))
         device = environment.device_of(worker_environment, group)
-        # People end these in order to get memory back.
+        # People end such workers in order to get memory back, so the process must end too.
         is_last = frees_memory or not (group.kind in _REUSED or group.is_manager)
         worker, cause, script = None, None, scripts.running()
         try:
@@ -229,6 +265,7 @@ class Popen:
                     work, their_work = Channel.pair() if with_channel else (None, None)
                 worker = Worker(process.name, group, started.child, started.channel, state, task)
                 worker.connect(started.output, work, label)
+                # In a list, and with no other references, so that it is freed once it is sent.
                 startup = [
                     StartupData(
                         package, group.kind, os.getpid(), preparation,
@@ -252,7 +289,7 @@ class Popen:
             if keep_warm and not (group.forked or host.in_worker) and group.started >= group.size:
                 warm.after_start()
         except BaseException:
-            end_all(filter(None, [worker]), "terminate", patience=0)
+            end_all([worker] if worker else [], "terminate", patience=0)
             raise
         self.worker, self.work = worker, work
         self.pid, self.sentinel = started.child.pid, started.child.sentinel
@@ -282,17 +319,17 @@ class Popen:
         self._child = None
 
     def __reduce__(self) -> Reduction:
-        """An object that holds processes which it has started can still be sent to another."""
+        """Pickle as None, so that an object which holds started processes can still be sent."""
         return type(None), ()
-
-
-keep_warm: list[bool] = []  # The extension fills this: a script or a worker keeps no template.
 
 
 def _start_interpreter(
     group: Group, package: str, device: str | None, *, is_last: bool
 ) -> tuple[Started, slow_starts.Cause | None]:
-    """Also returns what to blame, should this worker be slow to start."""
+    """Take a warm process, or else start a cold one. Also returns what to blame if it is slow.
+
+    A worker keeps no template or spares, so the workers that it starts are cold.
+    """
     if group.method == "forkserver" and (server := sys.modules.get(f"{package}.forkserver")):
         warm.extra_modules = [
             name for name in server._forkserver._preload_modules if name != "__main__"
@@ -303,7 +340,7 @@ def _start_interpreter(
 
 
 def _clean_up_after(package: str) -> None:
-    """What multiprocessing itself would leave behind if the kernel were killed."""
+    """Have the janitor remove what multiprocessing would leave if the kernel were killed."""
     config = sys.modules[f"{package}.process"].current_process()._config
     if config.get("tempdir"):
         janitor.watch(glob.escape(config["tempdir"]))
@@ -312,6 +349,7 @@ def _clean_up_after(package: str) -> None:
 
 
 def _fork(process: BaseProcess) -> Started:
+    """Fork this process itself, for the `fork` start method. Returns only in the parent."""
     assert sys.platform != "win32"
     from mpnb.system.posix_channel import socket_pair
 
@@ -319,11 +357,12 @@ def _fork(process: BaseProcess) -> Started:
     identity.before_fork()
     if "get_ipython" in host.hidden:
         importlib.import_module("mpnb.output.in_worker.shell")  # Or each child would, for itself.
-    # ipykernel's takes two round trips to its thread, even with nothing to send.
+    # ipykernel's flush takes two round trips to its thread, even with nothing to send.
     if any(getattr(stream, "_flush_pending", True) for stream in (sys.stdout, sys.stderr)):
         bootstrap.flush()
     with starting:
-        (channel, theirs), (sentinel, their_sentinel) = Channel.pair(), socket_pair()
+        channel, theirs = Channel.pair()
+        sentinel, their_sentinel = socket_pair()
         readers, writers = pipes(0 if host.in_worker else 2)
         for handle in theirs, their_sentinel, *writers:
             handle.keep_through_fork()
@@ -345,6 +384,7 @@ def _be_forked(
     sentinel: Handle,
     output: list[Handle],
 ) -> None:
+    """In the child of `_fork`: drop the parent's handlers, and run the worker. Never returns."""
     try:
         atexit._clear()
         with contextlib.suppress(ValueError):

@@ -1,7 +1,7 @@
 """Keeps track of whose exit handlers run as a worker ends.
 
-They run at the end of each life, as they would in a process of its own. A library whose handler has
-run has shut itself down, so the reset must not leave it believing that it is still set up.
+They run at the end of each worker, as they would in a process of its own. A library whose handler
+has run has shut itself down, so the reset must not leave it believing that it is still set up.
 """
 
 from __future__ import annotations
@@ -23,7 +23,7 @@ _FINALIZERS: Any = exclusions.FINALIZERS
 
 
 def _calling_package() -> str:
-    """The nearest that is not the standard library's or mpnb's."""
+    """Name the nearest package on the stack that is not the standard library's or mpnb's."""
     for frame, _ in traceback.walk_stack(sys._getframe()):
         package = exclusions.package_of(frame.f_globals.get("__name__"))
         if package != "mpnb" and package not in sys.stdlib_module_names:
@@ -32,18 +32,22 @@ def _calling_package() -> str:
 
 
 class _Importing(threading.local):
-    is_lazy = False
+    """The import of a library that this thread is in, if any."""
+
+    is_lazy = False  # It is not one that a task has asked for.
     for_task: str | None = None  # The library that a task has asked for.
 
 
 class ExitHandlers:
+    """Decides, for each handler that is registered in a worker, what it means for the reset."""
+
     def __init__(self, shut_down: set[str]) -> None:
         """The packages that register a handler are added to `shut_down`."""
         self._shut_down, self._importing = shut_down, _Importing()
         self._finalized: list[weakref.ref[Any]] = []
 
     def watch(self) -> None:
-        """Until the reset undoes these patches."""
+        """Watch for exit handlers, audit hooks and fork hooks, until the reset undoes this."""
         patcher.wrap("atexit", "register", self._register)
         for module, name in ("sys", "addaudithook"), ("os", "register_at_fork"):
             if hasattr(sys.modules[module], name):
@@ -54,6 +58,7 @@ class ExitHandlers:
         return bool(is_importing) and not import_hook.is_in_own_import()
 
     def _unless_importing(self, stock: Stock, *args: Any, **kwargs: Any) -> Any:
+        """Add a hook that cannot be removed. Only a library's import may, if reuse is to go on."""
         if self._is_in_library_import():
             return stock(*args, **kwargs)
         return irreversibly(stock, *args, **kwargs)
@@ -61,6 +66,7 @@ class ExitHandlers:
     def _register(
         self, stock: Stock, function: Callable[..., Any], /, *args: Any, **kwargs: Any
     ) -> Any:
+        """Stand in for `atexit.register`."""
         home = exclusions.home_of(function)
         if home in ("weakref", "multiprocessing", "multiprocess", "logging"):
             pass  # These serve everyone, and are put back with the interpreter's state.
@@ -74,7 +80,10 @@ class ExitHandlers:
 
     @contextlib.contextmanager
     def importing(self, for_task: str | None) -> Iterator[None]:
-        """Around a library's import. `for_task` names it, if the user's code has asked for it."""
+        """Mark a library's import. `for_task` names it, if the user's code has asked for it.
+
+        Otherwise, the finalizers that the import makes do not run at the worker's exit.
+        """
         state, before = self._importing, set(_FINALIZERS)
         outer = state.is_lazy, state.for_task
         state.is_lazy, state.for_task = not for_task, for_task
@@ -82,14 +91,17 @@ class ExitHandlers:
             yield
         finally:
             state.is_lazy, state.for_task = outer
-            for finalizer in () if for_task else set(_FINALIZERS) - before:
-                finalizer.atexit = False
+            if not for_task:
+                for finalizer in set(_FINALIZERS) - before:
+                    finalizer.atexit = False
 
     def note_due(self) -> None:
-        """Just before the handlers run: note the objects whose finalizers are among them."""
+        """Note the objects whose finalizers are about to run among the exit handlers."""
         self._finalized = [each.weakref for each in list(_FINALIZERS.values()) if each.atexit]
 
     def survivor(self) -> str | None:
-        """The class of one of those objects that is still in use."""
-        alive = (value for reference in self._finalized if (value := reference()) is not None)
-        return next((type(value).__name__ for value in alive), None)
+        """Name the class of an object that is still alive though its finalizer has run."""
+        for reference in self._finalized:
+            if (value := reference()) is not None:
+                return type(value).__name__
+        return None

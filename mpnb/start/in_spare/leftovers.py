@@ -1,4 +1,7 @@
-"""What a worker may leave behind that cannot be put back. Each check raises `Irreversible`."""
+"""Finds what a worker has left that cannot be put back: threads, children, files and memory.
+
+Each check raises `Irreversible`.
+"""
 
 from __future__ import annotations
 
@@ -18,22 +21,23 @@ import psutil
 from mpnb.base.errors import size_text
 from mpnb.namespace import identity, ownership
 from mpnb.serialize.pickler import PACKAGES
-from mpnb.start.in_spare import habits
+from mpnb.start.in_spare import user_calls
 from mpnb.start.in_spare.reuse import Irreversible, rule_out
 from mpnb.state.modules import accessors, exclusions
 from mpnb.state.receiver import receiver
 from mpnb.system import cuda, machine, open_descriptors
 from mpnb.system.installation import installed_folders
 
-_THREAD_PATIENCE = 0.2
-_GROWTH = 256 << 20  # Or half of its size, if that is more.
-_DESCRIPTORS = 32  # That libraries may keep: pipes, sockets and the like.
-_HANDLES = 200  # On Windows, where the system opens some of its own.
+_THREAD_PATIENCE = 0.2  # Seconds, for each of mpnb's own threads to end.
+_GROWTH = 256 << 20  # The bytes by which a spare may grow, or half of its size if that is more.
+_DESCRIPTORS = 32  # How many libraries may keep: pipes, sockets and the like.
+_HANDLES = 200  # The same on Windows, where the system opens some of its own.
 # A thread that has nothing to do waits in one of these.
 _WAITING = {"threading", "queue", "selectors", "concurrent", "asyncio", "multiprocessing"}
 
 
 def _children() -> set[int]:
+    """Return the pids of this process's children. Outside Windows, -1 stands for any."""
     if sys.platform == "win32":
         return {child.pid for child in psutil.Process().children()}
     try:
@@ -44,6 +48,7 @@ def _children() -> set[int]:
 
 
 def _is_waiting(thread: Any) -> bool:
+    """Whether a thread is idle or has ended, going by the module of its innermost frame."""
     frame = sys._current_frames().get(thread.ident or 0)
     return not frame or str(frame.f_globals.get("__name__")).partition(".")[0] in _WAITING
 
@@ -55,7 +60,7 @@ def _is_file(descriptor: int) -> bool:
 
 
 def _is_resource(file: io.FileIO) -> bool:
-    """Whether a library may keep it open: one of its own files, or a font, that it only reads."""
+    """Whether a library may keep this file open: an installed file, or a font, only for reading."""
     if file.closed or file.writable() or not isinstance(file.name, str | os.PathLike):
         return False
     path = os.path.normcase(os.path.abspath(file.name))
@@ -66,28 +71,36 @@ def _is_resource(file: io.FileIO) -> bool:
 # The user's definitions and objects.
 
 
+def _finalizers_of(kind: type) -> Iterator[object]:
+    """Yield the `__del__` of this class and of each base, or None where there is none."""
+    return (accessors.class_dict(base).get("__del__") for base in accessors.bases_of(kind))
+
+
 @accessors.per_type
 def has_finalizer(kind: type) -> bool:
-    methods = (accessors.class_dict(base).get("__del__") for base in accessors.bases_of(kind))
-    return any(hasattr(method, "__code__") for method in methods)
+    """Whether this class has a `__del__` that is written in Python."""
+    return any(hasattr(method, "__code__") for method in _finalizers_of(kind))
 
 
 def _has_users_finalizer(value: object) -> bool:
-    finalizers = (
-        accessors.class_dict(base).get("__del__") for base in accessors.bases_of(type(value))
-    )
-    return any(map(ownership.is_users_code, filter(None, finalizers)))
+    return any(ownership.is_users_code(method) for method in _finalizers_of(type(value)) if method)
 
 
 def may_run_users_code(kind: type) -> bool:
-    """Of a class with a finalizer. The standard library's and mpnb's only close things."""
+    """Whether this class's finalizer could run the user's code.
+
+    The standard library's and mpnb's only close things.
+    """
     home = exclusions.home_of_class(kind)
     return home not in ("mpnb", *PACKAGES) and home not in sys.stdlib_module_names
 
 
-def check_finalizers(mortal: list[object]) -> None:
-    """A forked worker never runs `__del__` on the notebook's objects, and it may remove files."""
-    wanted = {id(value) for value in mortal if _has_users_finalizer(value)}
+def check_finalizers(with_finalizer: list[object]) -> None:
+    """Raise if one of these objects came from the notebook, and has the user's `__del__`.
+
+    The reset would run it. A forked worker never does, and it may remove files.
+    """
+    wanted = {id(value) for value in with_finalizer if _has_users_finalizer(value)}
     waiting: list[Any] = [receiver.loaded] if wanted else []
     seen = set()
     for value in waiting:
@@ -100,7 +113,7 @@ def check_finalizers(mortal: list[object]) -> None:
 
 
 def users_definitions(objects: list[Any]) -> list[Any]:
-    """The functions and classes among these that are a cell's, or from the user's modules."""
+    """Pick out the functions and classes that are a cell's, or from the user's modules."""
     verdicts: dict[object, bool] = {}
     found = []
     for value in objects:
@@ -113,7 +126,8 @@ def users_definitions(objects: list[Any]) -> list[Any]:
         if type(home) is str:
             if home not in verdicts:
                 verdicts[home] = home == "__main__" or ownership.is_users(home)
-            found += [value] * verdicts[home]
+            if verdicts[home]:
+                found.append(value)
     return found
 
 
@@ -121,9 +135,15 @@ def users_definitions(objects: list[Any]) -> list[Any]:
 
 
 class Leftovers:
+    """Compares the process's threads, children, descriptors and memory with the checkpoint's.
+
+    `kept_bytes` is the size of the containers that are kept for later workers, which is not growth.
+    `kept_objects` gives the ids of what libraries hold.
+    """
+
     def __init__(self, kept_bytes: int) -> None:
         self._threads = set(threading.enumerate())  # Those that may stay.
-        self._own_threads = set(self._threads)
+        self._own_threads = set(self._threads)  # Those that were there at the checkpoint.
         self._children = _children()
         self._descriptors, self._handles = open_descriptors(), machine.handle_count()
         self._of_libraries: set[int] = set()  # Descriptors of their imports and their resources.
@@ -133,17 +153,17 @@ class Leftovers:
         self._allowance = max(_GROWTH, self._memory / 2)
         self._peak = memory.peak  # The highest that is accounted for.
 
-    # During a life.
+    # While a worker runs.
 
     def watch(self) -> None:
-        """Until the reset undoes these patches."""
+        """Note if the user's code opens a raw descriptor, until the reset undoes these patches."""
         self._has_raw_descriptors = False
         for name in "open", "dup", "pipe":
-            habits.observe("os", name, lambda: setattr(self, "_has_raw_descriptors", True))
+            user_calls.observe("os", name, lambda: setattr(self, "_has_raw_descriptors", True))
 
     @contextlib.contextmanager
     def importing(self) -> Iterator[None]:
-        """What a library's import starts, opens and allocates is there to stay."""
+        """Accept what a library's import starts, opens and allocates, as that is there to stay."""
         threads, descriptors = set(threading.enumerate()), open_descriptors()
         resident = machine.own_memory().resident
         try:
@@ -161,8 +181,11 @@ class Leftovers:
     def end_threads(
         self, kept_objects: Callable[[], set[int]], shut_down: Callable[[], None]
     ) -> None:
-        """In place of `threading._shutdown`, which would end libraries' idle threads too, and mark
-        the main thread as ended for good. `kept_objects` gives the ids of what libraries hold."""
+        """End the worker's threads, but let libraries keep their idle ones if possible.
+
+        `shut_down` is the real `threading._shutdown`. It is the last resort, since it ends idle
+        threads too, and marks the main thread as ended for good.
+        """
         new = [thread for thread in self._new_threads() if not thread.daemon]
         if new and (kept := kept_objects()):
             self._threads |= {t for t in new if id(t) in kept and _is_waiting(t)}
@@ -180,12 +203,14 @@ class Leftovers:
     def check_before_reset(
         self, kept_objects: Callable[[], set[int]], mapped_bytes: int, kept_bytes: int
     ) -> None:
+        """Raise on a stray thread or child, an open GPU, or a large new peak of memory."""
         for thread in self._new_threads():
-            thread.join(_THREAD_PATIENCE * thread.name.startswith("mpnb "))
+            thread.join(_THREAD_PATIENCE if thread.name.startswith("mpnb ") else 0)
         if new := self._new_threads():
             kept = kept_objects()
-            if stray := next((thread for thread in new if id(thread) not in kept), None):
-                raise Irreversible(f"the thread {stray.name!r} was left running")
+            for thread in new:
+                if id(thread) not in kept:
+                    raise Irreversible(f"the thread {thread.name!r} was left running")
             self._threads.update(new)
         if _children() != self._children:
             raise Irreversible("a child process was left running")
@@ -199,13 +224,14 @@ class Leftovers:
         self._peak = memory.peak
 
     def has_open_files(self) -> bool:
-        """Whether this life has left any, but for libraries' resources, which may stay."""
+        """Whether this worker has left a file open, other than a library's resource."""
         new = set(filter(_is_file, open_descriptors() - self._descriptors - self._of_libraries))
         files = (value for value in gc.get_objects() if type(value) is io.FileIO) if new else ()
         self._of_libraries |= new & {file.fileno() for file in files if _is_resource(file)}
         return not new <= self._of_libraries
 
     def check_after_reset(self, kept_bytes: int) -> None:
+        """Raise if the descriptors or the memory are not back near the checkpoint's."""
         descriptors = open_descriptors()
         self._of_libraries &= descriptors
         new = descriptors - self._descriptors - self._of_libraries

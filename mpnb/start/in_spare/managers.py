@@ -30,6 +30,7 @@ class _Client:
 
 
 def _serve_forever(stock: Stock, server: Any) -> None:
+    """Run a manager's server, and when it stops, end its accepting thread and clients' threads."""
     pid = os.getpid()
     stopped, stop = connection.Pipe(duplex=False)
     accept, serve_client = server.listener.accept, server.serve_client
@@ -38,7 +39,7 @@ def _serve_forever(stock: Stock, server: Any) -> None:
         client = accept()
         if server.stop_event.is_set():
             client.close()
-            sys.exit()  # Which ends only this thread.
+            sys.exit()  # This ends only the accepting thread.
         return client
 
     server.listener.accept = accept_until_stopped
@@ -49,7 +50,7 @@ def _serve_forever(stock: Stock, server: Any) -> None:
         if os.getpid() == pid and server.stop_event.is_set():
             stop.close()
             with contextlib.suppress(OSError, EOFError):
-                connection.Client(server.address).close()
+                connection.Client(server.address).close()  # This wakes the accepting thread.
             for thread in threading.enumerate():
                 if getattr(getattr(thread, "_target", None), "__self__", None) is server:
                     thread.join(_PATIENCE)

@@ -1,4 +1,4 @@
-"""What the interpreter and the operating system keep for a process, outside Python's objects."""
+"""Puts back what the interpreter and the operating system keep outside Python's objects."""
 
 from __future__ import annotations
 
@@ -26,12 +26,13 @@ from mpnb.workers import environment
 _SET_FROM_C = "SIGTERM", "SIGSEGV", "SIGBUS", "SIGFPE"
 # These are slow to read. The first is put back here, and the second with the snapshot.
 _PUT_BACK_ELSEWHERE = {"virtual subclasses", "logging configuration"}
+# The modules whose frames lie between `os.putenv` and the code that really sets a variable.
 _SETTERS = "os", "collections.abc", "_collections_abc", "mpnb.base.patching", __name__
 _IDENTITY = "getuid", "geteuid", "getgid", "getegid", "getgroups", "getpgrp"
 
 
 def _fixed() -> list[object]:
-    """What is not put back, because a process may not be allowed to."""
+    """Read what is compared but not put back, because a process may not be allowed to."""
     process, tools = psutil.Process(), getattr(sys, "monitoring", None)
     return [
         [getattr(os, name)() for name in _IDENTITY if hasattr(os, name)],
@@ -46,7 +47,7 @@ def _fixed() -> list[object]:
 
 
 def _thread_counts() -> list[tuple[Any, Any]]:
-    """Each library's getter and setter."""
+    """List the getter and the setter of each library's number of threads."""
     torch = sys.modules.get("torch")
     pairs = [(torch.get_num_threads, torch.set_num_threads)] if torch else []
     if torch or "numpy" in sys.modules:
@@ -56,7 +57,7 @@ def _thread_counts() -> list[tuple[Any, Any]]:
 
 
 def _registries() -> dict[int, tuple[Any, list[type]]]:
-    """Each abstract class with its virtual subclasses, by id."""
+    """Map the id of each abstract class to that class and its virtual subclasses."""
     classes: list[Any] = [object]
     for cls in classes:
         classes += [sub for sub in type.__subclasses__(cls) if sub.__base__ is cls]
@@ -70,9 +71,11 @@ def _registered(cls: type) -> list[type]:
 
 
 class ProcessState:
+    """The process's environment, signal handlers, thread counts, registries and settings."""
+
     def __init__(self) -> None:
         self._variables = dict(os.environ)
-        self._assigned: set[str] = set()
+        self._assigned: set[str] = set()  # The variables that this worker has set or removed.
         self._is_assigned_by_user = False
         self._handlers = {number: signal.getsignal(number) for number in signal.valid_signals()}
         self._threads = [(read, write, read()) for read, write in _thread_counts()]
@@ -85,14 +88,14 @@ class ProcessState:
         return settings.read(but=_PUT_BACK_ELSEWHERE)
 
     def note_new_settings(self) -> None:
-        """Of the libraries that have been imported since."""
+        """Add the settings of the libraries that have been imported since the last look."""
         new = settings.read(but=_PUT_BACK_ELSEWHERE | self._settings.keys())
         for name, (module, value) in new.items():
             self._settings[name] = module, settings.first_values.get(name, value)
 
     @contextlib.contextmanager
     def importing(self) -> Iterator[None]:
-        """Around a library's import: the virtual subclasses that it registers stay."""
+        """Keep the virtual subclasses that a library's import registers."""
         token = abc.get_cache_token()
         before = _registries() if token != self._token else dict(self._registries)
         try:
@@ -100,18 +103,22 @@ class ProcessState:
         finally:
             if abc.get_cache_token() != token:
                 for key, (cls, now) in _registries().items():
-                    had, saved = (t.get(key, (cls, []))[1] for t in (before, self._registries))
+                    _, had = before.get(key, (cls, []))
+                    _, saved = self._registries.get(key, (cls, []))
                     new = [each for each in now if id(each) not in map(id, had)]
                     if not ownership.is_users_code(cls):
                         self._registries[key] = cls, sorted([*saved, *new], key=id)
 
     def has_other_environment(self) -> bool:
-        """Whether the user's code has set or removed a variable in this life."""
+        """Whether the user's code has set or removed a variable in this worker."""
         return self._is_assigned_by_user
 
     def watch(self, on_assignment: Callable[[str, set[str]], object]) -> None:
-        """`os.environ` does not show what `os.putenv` has done. `on_assignment` hears of each
-        variable that the user's code sets, with the names that this code uses."""
+        """Note each variable that is set or removed, as `os.environ` does not show `os.putenv`.
+
+        `on_assignment` is called for those that the user's code sets, with the names that this code
+        uses.
+        """
         self._is_assigned_by_user = False
 
         def note(stock: Stock, name: Any, *value: object) -> None:
@@ -146,13 +153,19 @@ class ProcessState:
             signal.pthread_sigmask(signal.SIG_SETMASK, ())
 
     def restore_thread_counts(self) -> None:
-        """Before the snapshots, since mpnb takes a note of each call."""
+        """Put back libraries' numbers of threads.
+
+        Call it before the snapshots are restored, since mpnb takes a note of each call.
+        """
         for read, write, count in self._threads:
             if read() != count:
                 write(count)
 
     def restore(self) -> None:
-        """After the snapshots and the libraries, whose functions it calls."""
+        """Put back the working folder, the variables, the registries and the settings.
+
+        Call it after the snapshots and the libraries are restored, since it calls their functions.
+        """
         template.leave_folder()
         for name in list(self._assigned):
             if name in self._variables:

@@ -1,17 +1,6 @@
-"""A spare's own side: it is one worker after another, and is reset in between.
+"""Lets the rest of mpnb rule out the reuse of this process, or add a step to its reset.
 
-Imports cost seconds, so where there is no template a process serves many workers. Each worker's
-time in it is a *life*. The next life must find what a new process would, with one exception:
-libraries keep their lazy imports, and native ones their private state and idle threads.
-
-lives       runs each worker, and the steps of the reset in their order
-libraries   puts back installed packages, by the rule that says which changes follow to workers
-snapshot    puts back the state of mpnb, `__main__`, and the modules that describe the process
-process     puts back what the interpreter and the operating system keep outside Python's objects
-habits      watches for what the user's code does that only a new process makes right
-exits       keeps track of whose exit handlers have run
-leftovers   finds the threads, children, files and memory that a life has left behind
-managers    lets a manager's server end its threads, so that its process can be reset too
+Integrations import this in every process, but only a spare acts on what is noted here.
 """
 
 from __future__ import annotations
@@ -32,8 +21,10 @@ class Irreversible(Exception):
         self.fix = fix
 
 
-obstacles: list[Irreversible] = []  # Met during this life.
-# Integrations add to these. A check says why this process cannot be used again, or returns None.
+# The first reason against reuse that this worker has met. It is raised in place of the reset.
+obstacles: list[Irreversible] = []
+# Integrations add to these, through the patcher. A check runs before the reset, and says why this
+# process cannot be used again or returns None. A clean-up runs once the libraries are put back.
 checks: list[Callable[[], str | None]] = []
 cleanups: list[Callable[[], object]] = []
 
@@ -45,6 +36,6 @@ def rule_out(reason: str, fix: str = KEEP_WORKERS) -> None:
 
 
 def irreversibly(stock: Stock, *args: Any, **kwargs: Any) -> Any:
-    """In place of a function whose effect lasts as long as the process does."""
+    """Rule out reuse, then call `stock`. Wraps a function whose effect cannot be undone."""
     rule_out(f"{stock.__name__} was called")
     return stock(*args, **kwargs)

@@ -1,4 +1,28 @@
-"""In a spare: runs one worker after another, for as long as the process can be reset."""
+"""Runs one worker after another in a spare, for as long as the process can be reset.
+
+Imports cost seconds, so where there is no template one process serves many workers. Each worker
+must find what a new process would, with one exception: libraries keep their lazy imports, and
+native ones their private state and idle threads. Where that cannot be promised, a check raises
+`Irreversible`, and the process ends with its worker.
+
+    import ahead -> Checkpoint -> Begin -> the worker runs -> inspect -> reset -> verify
+                                    ^                            |                  |
+                                    |                            +-- Irreversible --+-> Retiring
+                                    +------------------- Reset ---------------------+
+
+All of this happens in the main thread, and the kernel's side is `in_kernel/spares.py`. The state of
+a process is divided among three things that put it back, and one that only checks:
+
+    Snapshot       mpnb's modules, `__main__`, and the standard modules that describe the process
+    Libraries      every other installed package; the user's modules are removed
+    ProcessState   signals, the environment, thread counts, virtual subclasses and settings
+    Leftovers      threads, children, open files and memory, which cannot be put back
+
+A library cannot be unloaded, so one that a worker imports stays, with all that its import did. Such
+changes are called lasting. `_around_import` has them added to the checkpoint, and all other changes
+are undone. Everything in the checkpoint is frozen (`gc.freeze`), so `gc.get_objects` lists only
+what the current worker has made.
+"""
 
 from __future__ import annotations
 
@@ -24,7 +48,7 @@ from mpnb.serialize import blocks, paths
 from mpnb.serialize.files import FILE
 from mpnb.serialize.pickler import PACKAGES
 from mpnb.start import template
-from mpnb.start.in_spare import habits, leftovers, managers, reuse
+from mpnb.start.in_spare import leftovers, managers, reuse, user_calls
 from mpnb.start.in_spare.exits import ExitHandlers
 from mpnb.start.in_spare.leftovers import Leftovers
 from mpnb.start.in_spare.libraries import Libraries
@@ -49,29 +73,35 @@ from mpnb.workers.messages import (
     TakeCheckpoint,
 )
 
-# These modules of mpnb's describe the libraries, or keep data for later lives.
+# These modules of mpnb's are not reset: they describe the libraries, or keep data for later
+# workers.
 _LASTING = {
     "mpnb.state.containers.unpacked",
     *(f"mpnb.state.modules.{name}" for name in ("baseline", "accessors", "policy", "library_code")),
 }
+# The interpreter's snapshot looks into the instances of these packages' classes.
 _WITH_INSTANCES = {"logging", "threading", "concurrent", "asyncio", "warnings", *PACKAGES}
 
 
 def _is_mpnbs(module: str) -> bool:
+    """Whether the snapshot of mpnb covers this module."""
     return module == "__main__" or (
         exclusions.package_of(module) == "mpnb" and module not in _LASTING
     )
 
 
 def _is_interpreters(module: str) -> bool:
-    """Whether it is one of the standard library's that describe the process."""
+    """Whether this is one of the standard library's modules that describe the process."""
     package = exclusions.package_of(module)
     is_stock = package in sys.stdlib_module_names
     return (is_stock or package in PACKAGES) and package in exclusions.PROCESS_PACKAGES
 
 
 def _left_alone() -> list[object]:
-    """Tables that follow the threads and objects which outlast a life, and compiled patterns."""
+    """List the tables that no snapshot puts back.
+
+    They follow threads and objects that outlast a worker, or hold compiled patterns.
+    """
     names = "_active", "_limbo", "_dangling", "_shutdown_locks"
     return [
         *(getattr(threading, name, None) for name in names),
@@ -83,7 +113,11 @@ def _left_alone() -> list[object]:
 
 
 def _drop_variables() -> None:
-    """While their classes, and the modules and constants that those use, are still there."""
+    """Delete the notebook's variables, but for its code and constants.
+
+    Their finalizers then run while their classes, and the modules and constants that those use, are
+    still there.
+    """
     namespace = host.main_namespace
     for name, value in list(namespace.items()):
         is_code = identity.is_definition(value) or issubclass(type(value), ModuleType)
@@ -92,33 +126,39 @@ def _drop_variables() -> None:
 
 
 def _redirect(output: list[Handle]) -> None:
+    """Make these handles the standard output and error."""
     for descriptor, handle in enumerate(output, 1):
-        os.dup2(source := as_descriptor(handle), descriptor)
+        source = as_descriptor(handle)
+        os.dup2(source, descriptor)
         os.close(source)
 
 
 def _make_arena(stock: Stock, arena: Any, *args: Any, **kwargs: Any) -> None:
-    """The memory of a `Value` or a `Barrier`. Stock leaves its descriptor to the process's end."""
+    """Make the memory of a `Value` or a `Barrier`, and close its descriptor when it is freed.
+
+    Stock leaves that to the process's end.
+    """
     stock(arena, *args, **kwargs)
     if hasattr(arena, "fd"):
         weakref.finalize(arena, os.close, arena.fd).atexit = False
 
 
-def _startup(channel: Channel) -> StartupData:
+def _receive_startup(channel: Channel) -> StartupData:
     startup = messaging.receive(channel)
     assert isinstance(startup, StartupData)
     return startup
 
 
 class Checkpoint:
-    """The process as its imports left it."""
+    """The process as its imports left it. Runs each worker, and goes back to that state."""
 
     def __init__(self) -> None:
         template.disown_exit_handlers()
         self._nowhere = open(os.devnull, "r+b", 0)  # noqa: SIM115
         answer_nudges(self._nowhere.fileno())  # On Windows, its thread lasts as the process does.
-        self._imported: list[str] = []  # By libraries or by the user's code, in this life.
-        self._tasks_libraries: dict[str, str] = {}  # With their files.
+        self._imported: list[str] = []  # The libraries imported during this worker, by anyone.
+        # The libraries that the user's code has imported in any worker, with their files.
+        self._tasks_libraries: dict[str, str] = {}
         self._libraries = Libraries(_is_interpreters)
         self._exits = ExitHandlers(self._libraries.shut_down)
         self._take_snapshots()
@@ -131,10 +171,11 @@ class Checkpoint:
             self._interpreter = Snapshot(_is_interpreters, _WITH_INSTANCES, _left_alone())
             self._mpnb = Snapshot(_is_mpnbs, {"mpnb"}, self._interpreter.seen.values())
 
-    def live(self, channel: Channel, sentinel: int) -> Reset | Retiring:
+    def run_worker(self, channel: Channel, sentinel: int) -> Reset | Retiring:
+        """Run one worker to its end, then try to reset. Returns the reply for the kernel."""
         self._prepare()
         exit_code = contextvars.copy_context().run(
-            bootstrap.run_worker, channel, _startup(channel), sentinel, lasts=True
+            bootstrap.run_worker, channel, _receive_startup(channel), sentinel, lasts=True
         )
         try:
             if exit_code or this_worker.slot.interrupted:
@@ -147,15 +188,15 @@ class Checkpoint:
             return Retiring(f"its reset failed ({error!r})", KEEP_WORKERS, exit_code)
         return Reset(list(self._tasks_libraries.values()))
 
-    # During a life.
+    # While a worker runs.
 
     def _prepare(self) -> None:
-        """The reset undoes these patches, with everything else."""
+        """Install the hooks and patches that watch a worker. The reset undoes them all."""
         patcher.begin_scope(lambda is_lasting: self._mpnb.mode(is_lasting=is_lasting))
         import_hook.around_stage.append(self._around_import)
         import_hook.after_baseline.append(self._libraries.note_random_states)
         import_hook.on_effect.append(self._libraries.note_effect)
-        habits.watch()
+        user_calls.watch()
         self._leftovers.watch()
         self._exits.watch()
         self._process.watch(self._check_assignment)
@@ -168,13 +209,13 @@ class Checkpoint:
 
     @contextlib.contextmanager
     def _around_import(self, stage: import_hook.Stage) -> Iterator[None]:
-        """A library stays imported, with all that its import does. An own module does not."""
+        """Keep all that a library's import does. What the user's own module does is undone."""
         package = exclusions.package_of(stage.name)
-        is_tasks = stage.is_by_user and not (stage.is_own or package in sys.stdlib_module_names)
+        is_for_task = stage.is_by_user and not (stage.is_own or package in sys.stdlib_module_names)
         if write_guard.was_refused(stage.name):  # Each worker's import has its own files.
-            is_tasks = True
+            is_for_task = True
             reuse.rule_out(f"importing {stage.name} writes your files")
-        if is_tasks and self._process.has_other_environment():
+        if is_for_task and self._process.has_other_environment():
             reuse.rule_out(f"a task set a variable and then imported {stage.name}")
         with contextlib.ExitStack() as stack:
             stack.enter_context(self._interpreter.mode(is_lasting=not stage.is_own))
@@ -183,16 +224,19 @@ class Checkpoint:
             if not stage.is_own:
                 stack.enter_context(self._leftovers.importing())
                 stack.enter_context(self._process.importing())
-                stack.enter_context(self._exits.importing(stage.name if is_tasks else None))
+                stack.enter_context(self._exits.importing(stage.name if is_for_task else None))
             yield
         if not stage.is_own:
             self._imported.append(stage.name)
             self._process.note_new_settings()
-            if is_tasks and (file := ownership.file_of(sys.modules.get(stage.name))):
+            if is_for_task and (file := ownership.file_of(sys.modules.get(stage.name))):
                 self._tasks_libraries[stage.name] = file
 
     def _check_assignment(self, variable: str, code_names: set[str]) -> None:
-        """A task may set a variable for the sake of an import that an earlier task has made."""
+        """Warn, and rule out reuse, if a task sets a variable for an import that is already made.
+
+        The sign is that the task's code names a library which an earlier worker has imported.
+        """
         for name in self._tasks_libraries.keys() - set(self._imported):
             if name in code_names:
                 reuse.rule_out(f"a task set a variable and then imported {name}")
@@ -204,13 +248,17 @@ class Checkpoint:
                 )
 
     def _end_threads(self, stock: Stock) -> None:
+        """Stand in for `threading._shutdown`, which is called just before the exit handlers run."""
         self._leftovers.end_threads(self._libraries.kept_objects, stock)
         self._exits.note_due()
 
     # The reset.
 
     def _reset(self, channel: Channel) -> None:
+        """Put the process back as the checkpoint has it, or raise `Irreversible`."""
         definitions, has_finalizers = self._inspect()
+
+        # Wind up the worker, while mpnb still has its record of it.
         self._process.silence()
         self._process.restore_thread_counts()
         bootstrap.close_descriptors()
@@ -219,6 +267,8 @@ class Checkpoint:
             _drop_variables()
             gc.collect()
         bootstrap.flush()
+
+        # Put everything back.
         cleanups = list(reuse.cleanups)
         surroundings.keep_dll_folders(())
         patcher.end_scope()
@@ -232,6 +282,8 @@ class Checkpoint:
         self._restore_snapshots(thoroughly=has_finalizers)
         if has_finalizers:
             self._libraries.restore()
+
+        # Check that nothing of the worker's is left.
         self._check_survivors(definitions)
         template.disown_exit_handlers()
         bootstrap.flush()
@@ -239,29 +291,35 @@ class Checkpoint:
         for descriptor in 0, 1, 2:
             os.dup2(self._nowhere.fileno(), descriptor)
         self._leftovers.check_after_reset(unpacked.held_bytes())
+
+        # Make this worker's libraries a part of the checkpoint.
         if self._imported:
             self._imported.clear()
             self._take_snapshots()
         gc.freeze()  # What is left is the libraries', and data that is kept.
 
     def _inspect(self) -> tuple[list[weakref.ref[Any]], bool]:
-        """Raise if the life has ruled a reset out. Returns the user's definitions, and whether any
-        object has a finalizer that could run the user's code."""
-        made = gc.get_objects()  # In this life, as all else is frozen.
+        """Raise `Irreversible` if the worker has done something that rules a reset out.
+
+        Returns weak references to the user's functions and classes, and whether any object has a
+        finalizer that could run the user's code.
+        """
+        made = gc.get_objects()  # By this worker, as all else is frozen.
         definitions = leftovers.users_definitions(made)
-        habits.check_code(value for value in definitions if type(value) is FunctionType)
+        user_calls.check_code(value for value in definitions if type(value) is FunctionType)
         if reuse.obstacles:
             raise reuse.obstacles[0]
         self._leftovers.check_before_reset(
             self._libraries.kept_objects, blocks.mapped_bytes[0], unpacked.held_bytes()
         )
-        if reason := next(filter(None, (check() for check in reuse.checks)), None):
-            raise Irreversible(reason)
+        for check in reuse.checks:
+            if reason := check():
+                raise Irreversible(reason)
         self._libraries.check()
         kinds = {id(kind): kind for kind in map(type, made)}
-        mortal = {key for key, kind in kinds.items() if leftovers.has_finalizer(kind)}
-        leftovers.check_finalizers([value for value in made if id(type(value)) in mortal])
-        has_finalizers = any(leftovers.may_run_users_code(kinds[key]) for key in mortal)
+        with_finalizer = {key for key, kind in kinds.items() if leftovers.has_finalizer(kind)}
+        leftovers.check_finalizers([value for value in made if id(type(value)) in with_finalizer])
+        has_finalizers = any(leftovers.may_run_users_code(kinds[key]) for key in with_finalizer)
         return list(map(weakref.ref, definitions)), has_finalizers
 
     def _restore_snapshots(self, *, thoroughly: bool) -> None:
@@ -273,10 +331,13 @@ class Checkpoint:
             parent, _, child = name.rpartition(".")
             if (_is_mpnbs(parent) or _is_interpreters(parent)) and name in sys.modules:
                 vars(sys.modules[parent]).setdefault(child, sys.modules[name])
-        del displaced
+        del displaced  # Only now may its finalizers run.
 
     def _check_survivors(self, definitions: list[weakref.ref[Any]]) -> None:
-        """Native code that holds a definition may call it, or refuse another in its place."""
+        """Raise if a definition of the user's, or a finalised object, survives clearing the caches.
+
+        Native code that holds a definition may call it, or refuse another in its place.
+        """
 
         def survivors() -> list[Any]:
             return [value for reference in definitions if (value := reference()) is not None]
@@ -286,7 +347,8 @@ class Checkpoint:
             for clear in typing._cleanups:  # type: ignore[attr-defined]
                 clear()
             gc.collect()
-        if (ids := set(map(id, survivors()))) or self._leftovers.has_open_files():
+        ids = set(map(id, survivors()))
+        if ids or self._leftovers.has_open_files():
             has_files = self._leftovers.has_open_files()
             self._libraries.clear_caches_holding(
                 lambda value: id(value) in ids or (has_files and issubclass(type(value), FILE))
@@ -299,6 +361,7 @@ class Checkpoint:
 
 
 def serve(control: Channel, sentinel: int) -> NoReturn:
+    """Answer the kernel's requests on `control` until the spare is dismissed or retires."""
     checkpoint: Checkpoint | None = None
     import_hook.compare_all_packages()
     with contextlib.suppress(*HUNG_UP):
@@ -319,9 +382,9 @@ def serve(control: Channel, sentinel: int) -> NoReturn:
                     _redirect(output)
                     unpacked.begin_worker(reusable=not is_last)
                     channel = Channel(handle)
-                    if is_last or not checkpoint:
-                        bootstrap.run_process(channel, _startup(channel), sentinel)
-                    outcome = checkpoint.live(channel, sentinel)
+                    if is_last or not checkpoint:  # Then the process ends with this worker.
+                        bootstrap.run_process(channel, _receive_startup(channel), sentinel)
+                    outcome = checkpoint.run_worker(channel, sentinel)
                     messaging.send(control, outcome)
                     if isinstance(outcome, Retiring):
                         bootstrap.exit_with(outcome.exit_code)

@@ -1,8 +1,11 @@
-"""A copy of the state of a few modules, and the way back to it.
+"""Copies the state of a few modules, and puts it back after each worker.
 
-It is for the modules that the baseline leaves out, because every worker changes them: mpnb's own,
-`__main__`, and those of the standard library that describe the process. A library that is imported
-during a life stays, so what its import does to them is added to the copy.
+This is for the modules that the baseline leaves out, because every worker changes them: mpnb's own,
+`__main__`, and those of the standard library that describe the process. The copy is shallow, one
+object at a time, so each object keeps its identity and is refilled in place.
+
+A library that a worker imports stays, so what its import does to those modules is added to the
+copy. `Snapshot.mode` marks such changes as lasting.
 """
 
 from __future__ import annotations
@@ -26,21 +29,26 @@ _CONTAINERS = {"builtins", "collections", "functools", "types", "weakref", "_wea
 
 
 class Snapshot:
-    """Of the modules that `covers` picks by name, and of their instances and containers."""
+    """A copy of the modules that `covers` picks by name, with their instances and containers."""
 
     def __init__(
         self, covers: Callable[[str], bool], homes: set[str], left_alone: Iterable[object]
     ) -> None:
-        """Instances are looked into if their class, or a base of it, is from one of `homes`."""
+        """Take the copy. Nothing is copied from, or by way of, the objects in `left_alone`.
+
+        An instance is looked into if its class, or a base of that, is from one of the packages in
+        `homes`.
+        """
         self._covers, self._homes = covers, homes
         self.seen = {id(value): value for value in left_alone}
-        self._names: set[str] = set()
-        self._batches: list[SavedSlots] = []
-        self._singles: dict[Part, tuple[Any, Contents]] = {}  # Those that have ever changed.
+        self._names: set[str] = set()  # Of the modules that have been considered.
+        self._batches: list[SavedSlots] = []  # Objects that have never changed, checked in bulk.
+        self._singles: dict[Part, tuple[Any, Contents]] = {}  # Those that have, with their copies.
         self._caches: dict[Any, int] = {}  # Each `lru_cache`, with its count of misses.
         self._accessors_of_instances = accessors.per_type(self._choose_accessors)
-        self._lock, self._modes = threading.RLock(), dict[int, list[bool]]()
-        self._before: dict[Part, Contents] | None = None  # While changes are lasting.
+        self._lock = threading.RLock()
+        self._modes: dict[int, list[bool]] = {}  # Each thread's stack of `is_lasting`.
+        self._before: dict[Part, Contents] | None = None  # The state when lasting changes began.
         self._add([])
 
     # Taking it.
@@ -54,12 +62,13 @@ class Snapshot:
         for module in modules:
             if issubclass(type(module), ModuleType) and id(module) not in self.seen:
                 self.seen[id(module)] = module
-                read[VARIABLES].append((module, contents := VARIABLES.read(module)))
+                contents = VARIABLES.read(module)
+                read[VARIABLES].append((module, contents))
                 values += contents.values()
-        for value in values:
-            if id(value) not in self.seen and (some := self._accessors_of(value)):
+        for value in values:  # The list grows as it is walked.
+            if id(value) not in self.seen and (chosen := self._accessors_of(value)):
                 self.seen[id(value)] = value
-                for accessor in some:
+                for accessor in chosen:
                     read_now = accessor.read(value)
                     values += read_now.values() if isinstance(read_now, dict) else read_now
                     if not accessor.is_fixed:
@@ -69,18 +78,17 @@ class Snapshot:
             self._batches += batches_of(accessor, owners, saved)
 
     def _accessors_of(self, value: Any) -> tuple[Accessor, ...]:
+        """Choose the accessors that read this object's state: none, if it is not to be copied."""
         kind = type(value)
         if kind is FunctionType:
             if not self._covers(module := str(value.__globals__.get("__name__"))):
                 return ()
             # Methods, which are most functions, are replaced whole if at all.
             is_patchable = "." not in value.__qualname__ and not module.startswith("mpnb.")
-            closure = (accessors.CLOSURE,) * bool(value.__closure__)
-            return (
-                (*closure, accessors.FUNCTION, accessors.FUNCTION_ATTRIBUTES)
-                if is_patchable
-                else closure
-            )
+            closure = (accessors.CLOSURE,) if value.__closure__ else ()
+            if is_patchable:
+                return (*closure, accessors.FUNCTION, accessors.FUNCTION_ATTRIBUTES)
+            return closure
         if kind is identity.CachedFunction:
             if self._covers(str(getattr(value, "__module__", ""))):
                 self._caches.setdefault(value, value.cache_info().misses)
@@ -88,8 +96,8 @@ class Snapshot:
         if issubclass(kind, type):
             is_covered = self._covers(str(accessors.class_dict(value).get("__module__")))
             return accessors.of_definition(value) if is_covered else ()
-        some: tuple[Accessor, ...] = self._accessors_of_instances(kind)
-        return some if some and not self._is_anothers(value) else ()
+        chosen: tuple[Accessor, ...] = self._accessors_of_instances(kind)
+        return chosen if chosen and not self._is_anothers(value) else ()
 
     def _choose_accessors(self, kind: type) -> tuple[Accessor, ...]:
         homes = [exclusions.home_of_class(base) for base in accessors.bases_of(kind)]
@@ -97,18 +105,22 @@ class Snapshot:
         if not is_open or issubclass(kind, ModuleType):
             return ()
         # Each worker runs in a context of its own.
-        return tuple(f for f in accessors.of_instances(kind) if f is not accessors.CONTEXT_VALUE)
+        return tuple(a for a in accessors.of_instances(kind) if a is not accessors.CONTEXT_VALUE)
 
     def _is_anothers(self, value: Any) -> bool:
-        """A module's namespace, or an object that the baseline watches for another module."""
+        """Whether this is a module's namespace, or the baseline watches it for another module."""
         if type(value) is dict and "__spec__" in value:
-            module = sys.modules.get(name) if type(name := value.get("__name__")) is str else None
+            name = value.get("__name__")
+            module = sys.modules.get(name) if type(name) is str else None
             return issubclass(type(module), ModuleType) and module_dict(module) is value
         is_watched = baseline.is_placed(id(value)) and baseline.accessors_of(value)
         return bool(is_watched) and not self._covers(baseline.module_of(value))
 
     def _poll(self, *, thoroughly: bool = True) -> dict[Part, Contents]:
-        """What the objects that have ever changed hold now. Only `thoroughly` does it find more."""
+        """Read what the objects that have ever changed hold now.
+
+        With `thoroughly`, first search the batches for more such objects.
+        """
         for batch in [b for b in self._batches if thoroughly and not b.is_unchanged()]:
             rest, changed = batch.split(lambda _: True)
             self._batches.remove(batch)
@@ -133,6 +145,7 @@ class Snapshot:
             self._follow_modes()
 
     def _follow_modes(self) -> None:
+        """Begin or end a period of lasting changes, which runs while any thread is in that mode."""
         with self._lock:
             is_lasting = any(modes[-1:] == [True] for modes in list(self._modes.values()))
             if is_lasting and self._before is None:
@@ -142,6 +155,7 @@ class Snapshot:
                 self._keep_changes_since(before)
 
     def _keep_changes_since(self, before: dict[Part, Contents]) -> None:
+        """Apply to the saved copy what has changed since `before`, so that a reset keeps it."""
         added = []
         for part, now in self._poll().items():
             owner, saved = self._singles[part]
@@ -156,8 +170,11 @@ class Snapshot:
     # Going back.
 
     def restore(self, *, thoroughly: bool) -> object:
-        """Returns what it has displaced. Keep that until all is back, or a finalizer could run
-        amid the writes."""
+        """Put back every object that has changed, and clear the caches that have been added to.
+
+        Returns what was displaced. The caller keeps that until all is back, or a finalizer could
+        run amid the writes.
+        """
         displaced = self._poll(thoroughly=thoroughly)
         for part, now in displaced.items():
             owner, saved = self._singles[part]
@@ -171,7 +188,7 @@ class Snapshot:
 
 
 def _merged(saved: Any, then: Any, now: Any) -> list[Any]:
-    """A saved list, with the additions and removals that took the live one from `then` to `now`."""
+    """Return a saved list, with the additions and removals that led from `then` to `now`."""
     had, has, was_saved = (set(map(id, each)) for each in (then, now, saved))
     of_the_worker = had - was_saved
     removed_by_the_worker = [value for value in saved if id(value) not in had | has]

@@ -23,13 +23,14 @@ from mpnb.start.in_spare.reuse import rule_out
 _FOR_PIDS = (
     "name files and draw seeds from uuid.uuid4() or the task's own input, and not from the pid"
 )
-# They give their callers what they learn, so a call from one of them is its caller's.
+# These packages pass on what they learn, so a call from one of them counts as its caller's.
 _GO_BETWEENS = "psutil", "ctypes", "memory_profiler"
 _OWN_ENTRY = re.compile(r"/proc/(self|thread-self)\b")
 
 
 @functools.lru_cache(maxsize=1024)
-def _spells(code: CodeType, name: str) -> bool:
+def _mentions(code: CodeType, name: str) -> bool:
+    """Whether any of the names that this code uses contains `name`."""
     return any(name in word for word in (*code.co_names, *code.co_varnames, *code.co_freevars))
 
 
@@ -40,7 +41,7 @@ def _is_go_between(frame: FrameType) -> bool:
 
 def _is_for_user(frame: FrameType, name: str | None = None) -> bool:
     """Whether the call that this frame makes, of the function of that name, is the user's doing."""
-    if name and not _spells(frame.f_code, name):
+    if name and not _mentions(frame.f_code, name):
         return True  # So it was handed the function, as in `pool.apply(os.getpid)`.
     while _is_go_between(frame) and frame.f_back:
         frame = frame.f_back
@@ -51,7 +52,7 @@ def observe(module: str, name: str, action: Callable[[], object]) -> None:
     """Have each of the user's calls of a built-in function begin with this action."""
 
     def before_call(*_: object, **__: object) -> None:
-        if _is_for_user(sys._getframe(2), name):
+        if _is_for_user(sys._getframe(2), name):  # The caller of `Observed.__call__`.
             action()
 
     if stock := getattr(sys.modules.get(module), name, None):
@@ -63,6 +64,7 @@ def observe(module: str, name: str, action: Callable[[], object]) -> None:
 
 
 def _look_up_in_library(library: Any, name: str) -> Any:
+    """Stand in for `CDLL.__getattribute__`, to see the user's code reach for a C function."""
     if _is_for_user(sys._getframe(1)):
         rule_out("your code called C through ctypes")
     return object.__getattribute__(library, name)
@@ -77,7 +79,7 @@ def _asked_for_usage() -> None:
 
 
 def watch() -> None:
-    """Until the reset undoes these patches."""
+    """Rule out reuse on any of these calls by the user's code, until the reset undoes this."""
     observe("os", "getpid", _asked_for_pid)
     observe("threading", "get_native_id", _asked_for_pid)  # On Linux, the main thread's is the pid.
     observe("os", "times", _asked_for_usage)
@@ -89,7 +91,10 @@ def watch() -> None:
 
 
 def check_code(functions: Iterable[FunctionType]) -> None:
-    """Linux also tells a process about itself in files. To watch every `open` would cost more."""
+    """Rule out reuse if one of these functions has a path under /proc/self as a constant.
+
+    Linux tells a process about itself in those files. To watch every `open` would cost more.
+    """
     if os.path.isdir("/proc/self"):
         texts = (c for function in functions for c in function.__code__.co_consts if type(c) is str)
         if any(map(_OWN_ENTRY.search, texts)):
