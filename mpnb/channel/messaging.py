@@ -1,4 +1,7 @@
-"""Messages, with any handles in them, between a process and one that it started."""
+"""Sends and receives messages, with any handles in them, between a process and its child.
+
+Runs on both sides. `ParentConnection` is used only in a worker.
+"""
 
 from __future__ import annotations
 
@@ -17,12 +20,16 @@ from mpnb.base.messages import Answer, Message, Request
 from mpnb.serialize.os_handles import Lender, with_handles
 from mpnb.system import Channel, Handle
 
-_SENT_AT_ONCE = 4000
+_SENT_AT_ONCE = 4000  # Bytes. An interrupt does not split a message this small.
 
 
 @contextlib.contextmanager
-def _whole(size: int) -> Iterator[None]:
-    """Hold an interrupt back, or the other side would wait for ever for the rest of a message."""
+def _uninterrupted_if_large(size: int) -> Iterator[None]:
+    """Hold a worker's interrupt back while it sends a large message.
+
+    Otherwise the other side would wait for ever for the rest of the message. Unlike
+    `waiting.uninterrupted`, this defers to whichever handler the worker has installed.
+    """
     handler = signal.getsignal(signal.SIGINT) if size > _SENT_AT_ONCE and host.in_worker else None
     if not callable(handler) or threading.current_thread() is not threading.main_thread():
         yield
@@ -38,12 +45,13 @@ def _whole(size: int) -> Iterator[None]:
 
 
 def send(channel: Channel, message: Message) -> None:
+    """Pickle a message and send it. The receiver gets its own copy of each `Handle` in it."""
     lender, file = Lender(), io.BytesIO()
     pickler = pickle.Pickler(file, pickle.HIGHEST_PROTOCOL)
     lend: Any = {Handle: lambda handle: lender.lend(handle).reduction}
     pickler.dispatch_table = copyreg.dispatch_table | lend
     pickler.dump(message)
-    with _whole(file.tell()):
+    with _uninterrupted_if_large(file.tell()):
         channel.send(file.getvalue(), lender.handles)
 
 
@@ -54,14 +62,17 @@ def receive(channel: Channel) -> Message:
 
 
 class Question(Message):
-    """An interrupt can leave an earlier reply unread, so each has a number."""
+    """A worker's request that awaits a `Reply`.
+
+    An interrupt can leave an earlier reply unread, so each question has a number.
+    """
 
     number: int
     request: Request[Any]
 
 
 class Reply(Message):
-    """To the question of that number."""
+    """The answer to the `Question` of that number, or the error that answering it raised."""
 
     number: int
     answer: Any
@@ -69,14 +80,14 @@ class Reply(Message):
 
 
 class WorkerRequest(Request[Answer]):
-    """One that needs the parent's record of the worker. If it is told, no answer is sent."""
+    """A request that needs the parent's record of the worker. Sent by `tell`, it gets no reply."""
 
     def answer_for(self, worker: Any) -> Answer:
         raise NotImplementedError
 
 
 class ParentConnection:
-    """A worker's way to its parent, from any thread."""
+    """A worker's connection to its parent. Any thread may use it, one at a time."""
 
     def __init__(self, channel: Channel) -> None:
         self._channel = channel
@@ -87,6 +98,7 @@ class ParentConnection:
 
     @contextlib.contextmanager
     def _using(self) -> Iterator[None]:
+        """Hold the channel for the block, then send what was postponed meanwhile."""
         with self._lock:
             if self._in_use:
                 raise RuntimeError("A finalizer or a signal handler cannot wait for the notebook.")
@@ -99,6 +111,7 @@ class ParentConnection:
                 self._in_use = False
 
     def tell(self, message: Message) -> None:
+        """Send a message, without waiting for a reply."""
         with self._lock:
             if self._in_use:  # A finalizer, such as a progress bar's, can run at any moment.
                 self._postponed.append(message)
@@ -107,11 +120,15 @@ class ParentConnection:
                 send(self._channel, message)
 
     def deliver(self, request: Request[None]) -> None:
-        """Tell it, and if possible wait until the parent has acted."""
+        """Send a request, and if possible wait until the parent has acted on it."""
         with self._lock:
-            (self.tell if self._in_use else self.ask)(request)
+            if self._in_use:
+                self.tell(request)
+            else:
+                self.ask(request)
 
     def ask(self, request: Request[Answer], /) -> Answer:
+        """Send a request, and return the parent's answer or raise its error."""
         with self._using():
             self._asked += 1
             send(self._channel, Question(self._asked, request))
@@ -124,6 +141,7 @@ class ParentConnection:
         return answer
 
 
+# By pid, so that a forked child does not find its parent's. A spare's reset empties it.
 _of_process: dict[int, ParentConnection] = {}
 
 
@@ -132,5 +150,9 @@ def set_parent(connection: ParentConnection) -> None:
 
 
 def parent() -> ParentConnection | None:
-    """None in the kernel, and in what a worker has forked by itself, which shares its channel."""
+    """Return this worker's connection to its parent.
+
+    There is none in the kernel, nor in a process that a worker has forked by itself, which shares
+    the worker's channel.
+    """
     return _of_process.get(os.getpid())

@@ -1,4 +1,7 @@
-"""A few shared bytes in which a worker says what it is doing, for next to nothing."""
+"""A few bytes of shared memory in which a worker shows its parent what it is doing.
+
+Both sides read and write the fields directly, which costs next to nothing beside a message.
+"""
 
 from __future__ import annotations
 
@@ -13,6 +16,8 @@ _TEXT = 256
 
 
 class Slot(ctypes.Structure):
+    """The status of one worker."""
+
     _fields_ = (
         # Written by the worker.
         ("state", ctypes.c_int64),
@@ -29,19 +34,21 @@ class Slot(ctypes.Structure):
         ("finished", ctypes.c_int64),  # It got to the end of its code, so it did not crash.
         ("exit_code", ctypes.c_int64),
         ("paused", ctypes.c_int64),  # At a debugger's prompt: it is neither stalled nor timed.
-        ("sample", ctypes.c_char * 128),
+        ("sample", ctypes.c_char * 128),  # The key of the sample that a loader is fetching.
         # Written by its parent.
         ("revoked", ctypes.c_int64),  # Begin no more tasks of batches up to this one.
         ("interrupted", ctypes.c_int64),  # Stop the running task if it is of this batch.
-        ("closing", ctypes.c_int64),
+        ("closing", ctypes.c_int64),  # A loader's worker is to stop loading.
     )
 
 
 def encode(text: str) -> bytes:
+    """Encode text for the `input` field, cut to fit."""
     return text.encode(errors="backslashreplace")[: _TEXT - 1]
 
 
 def create() -> tuple[Slot, Handle]:
+    """In the parent: make a slot, and the handle from which the worker attaches to it."""
     handle = create_memory(ctypes.sizeof(Slot))
     slot = _map(handle)
     slot.item = NO_ITEM
@@ -49,7 +56,7 @@ def create() -> tuple[Slot, Handle]:
 
 
 def attach(handle: Handle) -> Slot:
-    """In the worker."""
+    """In the worker: map the slot that its parent has made."""
     slot = _map(handle)
     slot.cpu_at_start = time.process_time()
     return slot

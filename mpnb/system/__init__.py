@@ -1,4 +1,6 @@
-"""Everything that differs between operating systems. `posix` and `windows` each give all of it.
+"""Everything that differs between operating systems. Runs in every process.
+
+`posix` and `windows` each give the whole of this contract, which is imported from here:
 
 Handle                  owns a descriptor or a Windows handle
 Channel                 a two-way stream of messages that can carry handles
@@ -9,16 +11,23 @@ create_memory, append_memory, map_memory
                         shared memory with no name, which goes when its last user does
 output_pipe, read_available, wait_readable, as_descriptor
                         a worker's output
-open_descriptors        this process's
+open_descriptors        list this process's descriptors
 connection_ready        wait on one of multiprocessing's connections
 adopt_standard_streams  have children inherit descriptors 0, 1 and 2, once they have been replaced
-flush_native_streams    what C code has printed
+flush_native_streams    flush what C code has printed
 describe_exit           an exit code in words
 answer_nudges, nudge    ask a busy worker for its stack, or to stop its task
 parent_sentinel         what `multiprocessing.parent_process()` waits on
 
-Beside them: `machine` (cores and memory), `cuda` (whether a GPU is open), `janitor` (clean-up after
-a kill) and `quick_imports`.
+The other files:
+
+posix_channel, posix_handle   `Channel` and `Handle`, for `posix`
+owner                         the base class of both platforms' `Handle`
+machine                       cores, memory and other limits, and the state of a process
+cuda                          whether this process has opened a GPU
+installation                  the folders of installed packages
+janitor                       the process that cleans up after a killed kernel
+quick_imports                 faster imports on Windows
 """
 
 import sys

@@ -1,4 +1,4 @@
-"""Where this Python keeps what is installed."""
+"""Finds the folders in which this Python keeps what is installed."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ import sysconfig
 
 @functools.cache
 def installed_folders() -> tuple[str, ...]:
+    """List the standard library's and site's folders, normalised and ending in a separator."""
     folders = [*map(sysconfig.get_path, ("stdlib", "platstdlib", "purelib", "platlib"))]
     folders += [*site.getsitepackages(), site.getusersitepackages(), sys.base_prefix + "/DLLs"]
     # On Windows the prefix itself is listed, and a user's project may lie inside it.

@@ -1,6 +1,9 @@
-"""A small process that outlives this one, to end its workers and remove its files.
+"""The janitor: a small process that outlives the kernel, to end its workers and remove its files.
 
-No handler runs after SIGKILL, so the janitor waits for its channel to close instead.
+No handler runs after SIGKILL, so the janitor waits for its channel to close instead. Each of its
+duties is a pid to end or a glob pattern of paths to remove. `main` runs in the janitor, and
+`Janitor` is the kernel's side. A worker has no janitor of its own, and passes its duties to its
+parent.
 """
 
 from __future__ import annotations
@@ -27,7 +30,7 @@ _PACKAGE_PARENT = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspat
 
 
 def python_command(module: str, executable: str | None = None, *flags: str) -> list[str]:
-    """The command that runs `main()` of one of mpnb's modules, wherever mpnb was found."""
+    """Build the command that runs `main()` of one of mpnb's modules, wherever mpnb was found."""
     # The user's folder stays off the path until mpnb is in, as a file there could hide a module.
     program = (
         f"import sys; sys.path.append({_PACKAGE_PARENT!r}); "
@@ -37,7 +40,7 @@ def python_command(module: str, executable: str | None = None, *flags: str) -> l
 
 
 class Watch(Request[None]):
-    """A process to end, or a pattern of paths to remove. A worker's goes by way of the kernel."""
+    """Give the janitor a duty. A worker's request goes by way of the kernel."""
 
     duty: int | str
     since: float
@@ -47,7 +50,7 @@ class Watch(Request[None]):
 
 
 class Forget(Request[None]):
-    """It has ended, or has been removed."""
+    """Take a duty back, as the process has ended or the paths have been removed."""
 
     duty: int | str
 
@@ -56,6 +59,8 @@ class Forget(Request[None]):
 
 
 class Janitor:
+    """Starts the janitor when it is first needed, and again if it is lost, with all its duties."""
+
     def __init__(self) -> None:
         self.child: Child | None = None
         self._channel: Channel | None = None
@@ -80,6 +85,7 @@ class Janitor:
                 self._tell([Watch(*known) for known in self._duties.items()])
 
     def forget(self, duty: int | str) -> None:
+        """Undo one `watch`. The duty is dropped when no one watches it any more."""
         if host.ask:
             with log.ignoring(OSError, EOFError, doing="telling the janitor"):
                 host.ask(Forget(duty))
@@ -92,6 +98,7 @@ class Janitor:
                     self._tell([Forget(duty)])
 
     def _tell(self, messages: list[Watch | Forget]) -> bool:
+        """Send these to the janitor. Returns False if there is none that is listening."""
         if self.child and machine.is_stopped(self.child.pid):  # Its channel would fill up.
             return False
         try:
@@ -115,6 +122,7 @@ class Janitor:
             self.child, self._channel = start_detached(python_command(__name__), theirs), channel
 
     def dismiss_if_idle(self) -> None:
+        """End the janitor, unless a watched process is running or the folder has files in it."""
         with self._lock:
             # A worker may have ended before it could tell of the end of its own workers.
             pids = (duty for duty in self._duties if isinstance(duty, int))
@@ -129,7 +137,7 @@ class Janitor:
                 self._watchers.clear()
 
     def folder(self) -> str:
-        """This kernel's private temporary folder."""
+        """Return this kernel's private temporary folder, making it if need be."""
         with self._lock:
             if self._folder is None or not os.path.isdir(self._folder):
                 self._folder = os.path.abspath(tempfile.mkdtemp(prefix="mpnb-"))
@@ -144,12 +152,13 @@ class Janitor:
                 self._folder = None
 
 
-janitor = Janitor()
+janitor = Janitor()  # Unloading calls `dismiss_if_idle`. A forked child begins with an empty one.
 if sys.platform != "win32":
     os.register_at_fork(after_in_child=lambda: Janitor.__init__(janitor))
 
 
 def main() -> None:
+    """In the janitor: collect duties until the channel closes, then carry them out."""
     import psutil
 
     os.chdir(os.path.abspath(os.sep))  # On Windows, a folder in use cannot be removed.
@@ -166,12 +175,12 @@ def main() -> None:
                         duties.pop(duty, None)
     ended = []
     for duty, since in duties.items():
+        if not isinstance(duty, int):
+            continue
         with contextlib.suppress(psutil.Error):
+            process = psutil.Process(duty)
             # A process made after we heard of the pid is a stranger. Boot time is good to 1 s.
-            if (
-                isinstance(duty, int)
-                and (process := psutil.Process(duty)).create_time() < since + 1
-            ):
+            if process.create_time() < since + 1:
                 process.kill()
                 ended.append(process)
     psutil.wait_procs(ended, timeout=0.5)
@@ -179,7 +188,10 @@ def main() -> None:
 
 
 def _remove(paths: list[str]) -> None:
-    """Windows keeps a file for as long as a dying process has it open."""
+    """Remove files and folders, and retry for a while.
+
+    Windows keeps a file for as long as a dying process has it open.
+    """
     deadline = time.monotonic() + _REMOVAL_PATIENCE
     while paths and time.monotonic() < deadline:
         for path in paths:
@@ -187,4 +199,4 @@ def _remove(paths: list[str]) -> None:
             with contextlib.suppress(OSError):
                 os.unlink(path)
         paths = list(filter(os.path.lexists, paths))
-        time.sleep(0.1 * bool(paths))
+        time.sleep(0.1 if paths else 0)

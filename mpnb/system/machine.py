@@ -1,4 +1,4 @@
-"""What this machine, or the container on it, lets us use."""
+"""Measures what this machine, or the container on it, lets us use, and what processes are using."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ SHARED_MEMORY = "/dev/shm"
 
 @functools.cache
 def _cgroup_paths(root: Path, own_cgroup: Path, names: tuple[str, ...]) -> list[Path]:
-    """Those of these files that our cgroup and its ancestors have, nearest first, for v1 and v2."""
+    """Find these files in our cgroup and its ancestors, nearest first, under v1 or v2."""
     paths = []
     with contextlib.suppress(OSError):
         for line in own_cgroup.read_text().splitlines():
@@ -37,6 +37,7 @@ def _cgroup_paths(root: Path, own_cgroup: Path, names: tuple[str, ...]) -> list[
 
 
 def _cgroup_files(*names: str) -> list[str]:
+    """Read the files of these names that apply to this process, nearest cgroup first."""
     try:
         return [path.read_text() for path in _cgroup_paths(CGROUPS, OWN_CGROUP, names)]
     except OSError:
@@ -45,6 +46,7 @@ def _cgroup_files(*names: str) -> list[str]:
 
 @functools.cache
 def _cpu_quota() -> float:
+    """Return how many cores' worth of time the cgroups allow, or infinity."""
     pairs = [text.split() for text in _cgroup_files("cpu.max")]
     quotas, periods = _cgroup_files("cpu.cfs_quota_us"), _cgroup_files("cpu.cfs_period_us")
     pairs += [[quota.strip(), period] for quota, period in zip(quotas, periods, strict=False)]
@@ -76,7 +78,10 @@ def memory_available() -> int:
 
 
 def _commit_available() -> float:
-    """Windows refuses to promise more than its memory and paging file hold, used or not."""
+    """Return how many more bytes Windows will promise. Elsewhere there is no limit.
+
+    Windows refuses to promise more than its memory and paging file hold, used or not.
+    """
     if sys.platform != "win32":
         return math.inf
     status = (ctypes.c_uint64 * 8)(64)  # A MEMORYSTATUSEX, which begins with its size.
@@ -85,6 +90,8 @@ def _commit_available() -> float:
 
 
 class Footprint(NamedTuple):
+    """The bytes that a process takes. Only Windows counts those that are `committed`."""
+
     resident: float = 0
     committed: float = 0  # torch's CUDA libraries commit gigabytes that they never touch.
 
@@ -119,13 +126,14 @@ def own_memory() -> OwnMemory:
 
 
 def has_room_for(cost: Footprint, count: int = 1) -> bool:
-    """Whether that leaves a gigabyte for the user, or a quarter of a small machine."""
+    """Whether `count` times `cost` leaves the user a gigabyte, or a quarter of a small machine."""
     reserve = min(1 << 30, memory_limit() // 4)
     available = memory_available(), _commit_available()
     return all(free - count * need >= reserve for free, need in zip(available, cost, strict=True))
 
 
 def descriptors_left() -> float:
+    """Count the descriptors that can still be opened. Under a high limit, return infinity."""
     if sys.platform == "win32":
         return math.inf
     import resource
@@ -135,7 +143,7 @@ def descriptors_left() -> float:
 
 
 def handle_count() -> int:
-    """This process's, on Windows."""
+    """Count this process's handles, on Windows. Elsewhere, return 0."""
     if sys.platform != "win32":
         return 0
     import psutil
@@ -144,7 +152,7 @@ def handle_count() -> int:
 
 
 def loaded_libraries() -> list[str]:
-    """The paths of this process's shared libraries and bundles, on macOS."""
+    """List the paths of this process's shared libraries and bundles, on macOS."""
     system = ctypes.CDLL(None)
     if not hasattr(system, "_dyld_image_count"):
         return []
@@ -154,6 +162,7 @@ def loaded_libraries() -> list[str]:
 
 
 def exists(pid: int) -> bool:
+    """Whether a process with this pid exists, and is not a zombie."""
     import psutil
 
     with contextlib.suppress(psutil.Error):
@@ -162,7 +171,7 @@ def exists(pid: int) -> bool:
 
 
 def is_stopped(pid: int) -> bool:
-    """By SIGSTOP, or by a debugger."""
+    """Whether a process has been stopped, by SIGSTOP or by a debugger."""
     if sys.platform == "linux":  # Asked twice for each worker, and psutil takes five times as long.
         with contextlib.suppress(OSError), open(f"/proc/{pid}/stat", "rb", 0) as file:
             return file.read(200).rpartition(b") ")[2][:1] in (b"T", b"t")
@@ -175,13 +184,17 @@ def is_stopped(pid: int) -> bool:
 
 
 def umask() -> int | None:
-    """`os.umask` reads it only by setting it, which another thread's new file would suffer."""
+    """Read the umask without changing it, or return None.
+
+    `os.umask` reads it only by setting it, which would affect a file that another thread is making.
+    """
     if sys.platform == "win32":
         return None
     with contextlib.suppress(OSError, IndexError), open("/proc/self/status", "rb", 0) as file:
         return int(file.read(200).split(b"\nUmask:")[1].split()[0], 8)
     with log.ignoring(OSError, doing="reading the umask"):
-        os.mkdir(probe := Path(tempfile.gettempdir(), f"mpnb-{os.urandom(8).hex()}"))
+        probe = Path(tempfile.gettempdir(), f"mpnb-{os.urandom(8).hex()}")
+        os.mkdir(probe)
         try:
             return ~probe.stat().st_mode & 0o777
         finally:
@@ -199,7 +212,7 @@ def out_of_memory_kills() -> int:
 
 
 def shared_memory() -> tuple[int, int] | None:
-    """The total and free bytes of /dev/shm, where there is one."""
+    """Return the total and free bytes of /dev/shm, where there is one."""
     try:
         usage = shutil.disk_usage(SHARED_MEMORY)
     except OSError:
@@ -209,7 +222,7 @@ def shared_memory() -> tuple[int, int] | None:
 
 @functools.cache
 def platform_kind() -> str:
-    """One of windows, macos, wsl, jetson and linux."""
+    """Name the platform: windows, macos, wsl, jetson or linux."""
     if sys.platform != "linux":
         return {"win32": "windows", "darwin": "macos"}.get(sys.platform, sys.platform)
     release = platform.release().lower()
@@ -219,7 +232,7 @@ def platform_kind() -> str:
 
 
 def private_memory(pid: int) -> int:
-    """What a process alone holds, without the pages that it shares. Zero if it has gone."""
+    """Return the bytes that a process alone holds, without shared pages. Zero if it has gone."""
     import psutil
 
     with contextlib.suppress(OSError, KeyError):

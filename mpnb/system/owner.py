@@ -1,4 +1,4 @@
-"""What a descriptor and a Windows handle have in common: one owner, who closes it once."""
+"""The base class of `Handle`, on both platforms."""
 
 from __future__ import annotations
 
@@ -7,10 +7,13 @@ from typing import ClassVar
 
 
 class Owner:
+    """Owns a descriptor or a Windows handle, and closes it once. After that, `value` is -1."""
+
     value: int
     _release: ClassVar[Callable[[int], object]]  # On the class, as globals may be gone at exit.
 
     def detach(self) -> int:
+        """Give up the value without closing it. The caller then owns it."""
         value, self.value = self.value, -1
         return value
 

@@ -1,4 +1,4 @@
-"""The platform contract on Linux and macOS."""
+"""Implements the platform contract, which `mpnb.system` lists, on Linux and macOS."""
 
 from __future__ import annotations
 
@@ -72,6 +72,7 @@ class Child:
         return self._sentinel.value
 
     def _reap(self) -> int | None:
+        """Return the exit code if the process has ended, without blocking."""
         try:
             pid, status = os.waitpid(self.pid, os.WNOHANG)
         except ChildProcessError:
@@ -108,6 +109,8 @@ class Child:
 
 
 class Flag:
+    """A sentinel that is not tied to a process: `handle` becomes readable on `set`."""
+
     def __init__(self) -> None:
         self.handle, self._writer = map(Handle, os.pipe())
 
@@ -118,6 +121,7 @@ class Flag:
 def _launch(
     command: list[str], link: Handle, **options: Any
 ) -> tuple[subprocess.Popen[bytes], Handle]:
+    """Start `command` with `link` and one end of a new sentinel. Also returns the other end."""
     ours, theirs = socket_pair()
     # The child inherits this mask, so an interrupt cannot reach it before it is ready for one.
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
@@ -141,6 +145,8 @@ def start_python(
 
 
 class _Orphan(Child):
+    """A process that we started, but are not the parent of, so its exit code is unknown."""
+
     def _reap(self) -> int | None:
         if not wait_readable([self._sentinel], 0):
             return None
@@ -150,8 +156,10 @@ class _Orphan(Child):
 
 
 def start_detached(command: list[str], link: Handle) -> Child:
-    """The same, but as no child of ours: `os.wait` would wait for that, and an editor that
-    restarts a kernel signals its whole tree."""
+    """Run `command` as `start_python` does, but not as a child of ours.
+
+    `os.wait` would wait for a child, and an editor that restarts a kernel signals its whole tree.
+    """
     shell = ["/bin/sh", "-c", 'trap "" HUP TERM; "$@" >/dev/null & echo $!', "mpnb"]
     process, sentinel = _launch(
         [*shell, *command],
@@ -169,6 +177,7 @@ def start_detached(command: list[str], link: Handle) -> Child:
 
 
 def parent_sentinel(argument: str) -> int:
+    """In a new interpreter: turn its second argument into the sentinel of its parent."""
     os.set_inheritable(int(argument), False)
     return int(argument)
 
@@ -192,9 +201,10 @@ def create_memory(size: int, contents: Any = None, *, on_disk: bool = False) -> 
 
 
 def append_memory(handle: Handle, contents: Any) -> int:
-    """Returns the offset at which they can be mapped."""
+    """Add `contents` to shared memory, and return the offset at which they can be mapped."""
     size = os.fstat(handle.value).st_size
-    position = offset = size + -size % mmap.ALLOCATIONGRANULARITY
+    padding = -size % mmap.ALLOCATIONGRANULARITY
+    position = offset = size + padding
     # Writing, unlike filling a mapping, reports a lack of space as an error and not a SIGBUS.
     rest = memoryview(contents).cast("B")
     while rest:
@@ -204,7 +214,10 @@ def append_memory(handle: Handle, contents: Any) -> int:
 
 
 def map_memory(handle: Handle, size: int, *, offset: int = 0, private: bool = False) -> Any:
-    """Map it as a writable buffer. Unlike `mmap.mmap`, this keeps no descriptor open."""
+    """Map shared memory as a writable buffer, which is copy-on-write if `private`.
+
+    Unlike `mmap.mmap`, this keeps no descriptor open.
+    """
     flags = mmap.MAP_PRIVATE if private else mmap.MAP_SHARED
     address = _libc.mmap(None, size, mmap.PROT_READ | mmap.PROT_WRITE, flags, handle.value, offset)
     if address == ctypes.c_void_p(-1).value:
@@ -215,6 +228,7 @@ def map_memory(handle: Handle, size: int, *, offset: int = 0, private: bool = Fa
 
 
 def output_pipe() -> tuple[Handle, Handle]:
+    """Make a pipe, and return its reader, which does not block, and its writer."""
     reader, writer = os.pipe()
     os.set_blocking(reader, False)
     return Handle(reader), Handle(writer)
@@ -237,16 +251,18 @@ def connection_ready(connection: Connection, timeout: float) -> bool:
 
 
 def as_descriptor(handle: Handle) -> int:
+    """Turn a pipe's writer into a descriptor that the caller owns."""
     return handle.detach()
 
 
 def open_descriptors() -> set[int]:
     listed = os.listdir("/dev/fd")
-    return {int(name) for name in listed if os.path.lexists(f"/dev/fd/{name}")}  # But its own.
+    # The listing's own descriptor is among them, and has been closed by now.
+    return {int(name) for name in listed if os.path.lexists(f"/dev/fd/{name}")}
 
 
 def adopt_standard_streams() -> None:
-    """Children inherit descriptors 0, 1 and 2 as they are."""
+    """Do nothing: children inherit descriptors 0, 1 and 2 as they are."""
 
 
 def flush_native_streams() -> None:
@@ -276,10 +292,12 @@ def describe_exit(code: int) -> str:
 
 
 def answer_nudges(stack_descriptor: int) -> None:
+    """In a worker: write every thread's stack to this descriptor when the parent asks."""
     # SIGURG is ignored by default, so it is harmless to a worker that has not got this far.
     faulthandler.unregister(signal.SIGURG)
     faulthandler.register(signal.SIGURG, stack_descriptor, all_threads=True)
 
 
 def nudge(child: Child, request: Literal["stack", "interrupt"]) -> None:
+    """Ask a worker to write its stack, or interrupt it."""
     child.signal(signal.SIGURG if request == "stack" else signal.SIGINT)

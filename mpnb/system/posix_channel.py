@@ -1,4 +1,8 @@
-"""Channels, on Linux and macOS: Unix sockets, which can carry descriptors."""
+"""Implements `Channel` on Linux and macOS, over Unix sockets, which can carry descriptors.
+
+A message is a header and then its bytes. Its descriptors go first, a few at a time, each lot
+attached to a header whose size is -1.
+"""
 
 from __future__ import annotations
 
@@ -18,7 +22,7 @@ from mpnb.base import log, threads
 from mpnb.system.posix_handle import Handle, wait_readable
 
 _ON_MACOS = sys.platform == "darwin"
-_HEADER = struct.Struct("<qII")  # The size, or -1 for handles alone; handles; receipts.
+_HEADER = struct.Struct("<qII")  # The size, and the numbers of handles and of receipts.
 _HANDLES_AT_ONCE = 64
 _ANCILLARY = socket.CMSG_SPACE(4 * _HANDLES_AT_ONCE)
 _READ_SIZE = 1 << 16
@@ -32,20 +36,26 @@ def socket_pair() -> tuple[Handle, Handle]:
     pair = socket.socketpair()
     for end in pair:
         end.setblocking(True)  # Whatever `socket.setdefaulttimeout` says.
-        for option in (socket.SO_SNDBUF, socket.SO_RCVBUF) * _ON_MACOS:  # Which are 8 kB.
-            with log.ignoring(OSError, doing="widening a channel"):
-                end.setsockopt(socket.SOL_SOCKET, option, 1 << 18)
+        if _ON_MACOS:  # Its buffers are only 8 kB.
+            for option in socket.SO_SNDBUF, socket.SO_RCVBUF:
+                with log.ignoring(OSError, doing="widening a channel"):
+                    end.setsockopt(socket.SOL_SOCKET, option, 1 << 18)
     return Handle(pair[0].detach()), Handle(pair[1].detach())
 
 
 class _BorrowedSocket(socket.socket):
+    """A socket that leaves its descriptor open when it is collected, as a `Handle` owns that."""
+
     def __del__(self) -> None:
         self.detach()
 
 
 def _keep_until_received(handles: Sequence[Handle]) -> list[Handle]:
-    """macOS may empty a socket whose last descriptor is closed while it is in flight. So keep one,
-    until the receiver closes the receipt that is returned here, to be sent after the handles."""
+    """Keep a copy of each socket among these handles open until the receiver has it.
+
+    macOS may empty a socket whose last descriptor is closed while it is in flight. Returns a
+    receipt, to be sent after the handles. The copies are closed once the receiver has closed that.
+    """
     sockets = [
         Handle.duplicate(h.value) for h in handles if stat.S_ISSOCK(os.fstat(h.value).st_mode)
     ]
@@ -81,7 +91,7 @@ class Channel:
         return Channel(ours), theirs
 
     def send(self, data: bytes, handles: Sequence[Handle] = ()) -> None:
-        """Raises `BrokenPipeError` once the peer has gone."""
+        """Send a message and its handles. Raises `BrokenPipeError` once the peer has gone."""
         if self.handle.value < 0:
             raise BrokenPipeError
         receipts = _keep_until_received(handles) if handles and _ON_MACOS else ()
@@ -104,7 +114,10 @@ class Channel:
                 receipt.close()
 
     def _send_handles(self, handles: list[Handle]) -> None:
-        """Where bytes would wait for the peer to make room, descriptors fail at once."""
+        """Send descriptors, and retry while there is no room.
+
+        Where bytes would wait for the peer to make room, descriptors fail at once.
+        """
         header, pause = _HEADER.pack(-1, 0, 0), 0.0005
         while handles:
             values = array.array("i", [handle.value for handle in handles[:_HANDLES_AT_ONCE]])
@@ -115,7 +128,8 @@ class Channel:
             except OSError as error:
                 if error.errno not in _NO_ROOM_YET:
                     raise
-                time.sleep(pause := min(pause * 2, 0.05))
+                pause = min(pause * 2, 0.05)
+                time.sleep(pause)
             else:
                 if sent < len(header):
                     self._socket.sendall(header[sent:])
@@ -145,6 +159,7 @@ class Channel:
         return data, handles[:count]
 
     def _read(self) -> bytes:
+        """Read the bytes that come next, and add any descriptors with them to `_handles`."""
         if self.handle.value < 0:
             raise EOFError
         try:
@@ -162,6 +177,7 @@ class Channel:
         return data
 
     def _read_rest(self, start: bytes, size: int) -> Any:
+        """Read the rest of a long message straight into one buffer."""
         whole = bytearray(size)
         whole[: len(start)] = start
         rest = memoryview(whole)[len(start) :]
@@ -173,7 +189,7 @@ class Channel:
         return whole
 
     def is_readable(self, timeout: float, *others: Handle) -> bool:
-        """Wait for a message to begin, or for one of those handles."""
+        """Wait for a message to begin, or for one of `others`. Returns whether a message has."""
         if self._position < len(self._buffer):
             return True
         return wait_readable([self.handle, *others], timeout) and wait_readable([self.handle], 0)

@@ -1,4 +1,4 @@
-"""Descriptors, on Linux and macOS."""
+"""Implements `Handle` on Linux and macOS, as the owner of a file descriptor."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from collections.abc import Iterable
 from mpnb.base import log
 from mpnb.system.owner import Owner
 
+# The handles that a forked child closes at once. Each leaves the set when it is collected.
 _closed_by_fork: weakref.WeakSet[Handle] = weakref.WeakSet()
 
 
@@ -31,7 +32,10 @@ class Handle(Owner):
         return cls(os.dup(value))
 
     def keep_through_fork(self, keep: bool = True) -> None:
-        (_closed_by_fork.discard if keep else _closed_by_fork.add)(self)
+        if keep:
+            _closed_by_fork.discard(self)
+        else:
+            _closed_by_fork.add(self)
 
 
 def _close_after_fork() -> None:

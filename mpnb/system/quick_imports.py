@@ -23,6 +23,8 @@ _BY_TIME = bytes(4)  # A bytecode file's flags. The other kinds may go unchecked
 
 
 class _Listings:
+    """Answers `stat`, `exists` and `realpath` under `roots` from one listing of each folder."""
+
     def __init__(self, roots: Sequence[str]) -> None:
         self._roots = tuple(os.path.join(root, "").lower() for root in roots)
         self._entries = functools.cache(self._list)
@@ -36,7 +38,10 @@ class _Listings:
             return {}
 
     def _entry(self, path: object) -> os.DirEntry[str] | None:
-        """What is not listed may have been made since, so that is asked about in the usual way."""
+        """Look a path up in its folder's listing.
+
+        What is not listed may have been made since, so on None the caller asks the system as usual.
+        """
         if not (isinstance(path, str) and path.lower().startswith(self._roots)):
             return None
         folder, _, name = path.rpartition(os.sep)
@@ -60,7 +65,10 @@ class _Listings:
 
 
 class _Bundle:
-    """Python checks each entry against its source's time and size, so a stale one is not run."""
+    """One file that holds the contents of many bytecode files, by their paths.
+
+    Python checks each entry against its source's time and size, so a stale one is not run.
+    """
 
     def __init__(self, path: str) -> None:
         self._path = path
@@ -81,9 +89,8 @@ class _Bundle:
         if not self._new:
             return
         draft = f"{self._path}.{os.getpid()}"
-        with log.ignoring(
-            OSError, doing="saving bytecode"
-        ):  # The disk is full, or another is reading it.
+        # The disk may be full, or another process may be reading the bundle.
+        with log.ignoring(OSError, doing="saving bytecode"):
             try:
                 with open(draft, "wb") as file:
                     file.write(marshal.dumps(self._held | self._new))
@@ -96,10 +103,15 @@ class _Bundle:
 def quick_imports(
     bundle_path: str | None = None, roots: Sequence[str] | None = None
 ) -> Iterator[None]:
-    if not (roots := installed_folders() * IS_NEEDED if roots is None else roots):
+    """Speed up the block's imports from `roots`: by default the installed folders, on Windows."""
+    if roots is None:
+        installed = installed_folders()
+        roots = installed if IS_NEEDED else ()
+    if not roots:
         yield
         return
-    listings, bundle = _Listings(roots), _Bundle(bundle_path) if bundle_path else None
+    listings = _Listings(roots)
+    bundle = _Bundle(bundle_path) if bundle_path else None
     with patcher.temporary() as patches:
         patches.wrap("_frozen_importlib_external", "_path_stat", listings.stat)
         patches.wrap("os.path", "exists", listings.exists)

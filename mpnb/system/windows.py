@@ -1,4 +1,4 @@
-"""The platform contract on Windows."""
+"""Implements the platform contract, which `mpnb.system` lists, on Windows."""
 
 from __future__ import annotations
 
@@ -85,10 +85,11 @@ class Handle(Owner):
 
 class _BorrowedPipe(connection.PipeConnection):
     def __del__(self) -> None:
-        """Its `Handle` closes it."""
+        """Leave the pipe open, as a `Handle` owns it."""
 
 
 def _take(end: Any) -> Handle:
+    """Take the handle out of one of multiprocessing's connections."""
     value, end._handle = end._handle, None
     return Handle(value)
 
@@ -118,6 +119,7 @@ class Channel:
             raise
 
     def _send(self, data: bytes, handles: Sequence[Handle]) -> None:
+        """Copy the handles into the peer, then send a header with their values, and the data."""
         values = []
         if handles:
             peer = Handle(_winapi.OpenProcess(_winapi.PROCESS_DUP_HANDLE, False, self.peer))
@@ -193,6 +195,8 @@ class Child:
 
 
 class Flag:
+    """A sentinel that is not tied to a process: `handle` is signalled on `set`."""
+
     def __init__(self) -> None:
         self.handle = Handle(_kernel32.CreateEventW(None, True, False, None))
 
@@ -208,6 +212,7 @@ def start_python(
     *,
     detached: bool = False,
 ) -> Child:
+    """Run `command` with two more arguments: its end of `link`, and this process's pid."""
     base = getattr(sys, "_base_executable", sys.executable)
     if os.path.normcase(command[0]) == os.path.normcase(sys.executable) != os.path.normcase(base):
         # A virtual environment's python.exe only launches the real one, whose pid we need.
@@ -235,8 +240,10 @@ def start_python(
 
 
 def start_detached(command: list[str], link: Handle) -> Child:
-    """By way of a process that ends at once, since an editor restarts a kernel by killing its
-    whole tree. That process gives the pid as its exit code."""
+    """Run `command` outside this process's tree, by way of a relay that ends at once.
+
+    An editor restarts a kernel by killing its whole tree. The relay gives the pid as its exit code.
+    """
     relay = "import subprocess, sys; sys.exit(subprocess.Popen(sys.argv[1:], close_fds=False).pid)"
     through_relay = [command[0], "-I", "-S", "-c", relay, *command]
     pid = start_python(through_relay, dict(os.environ), link, detached=True).wait() or 0
@@ -248,7 +255,10 @@ def parent_sentinel(argument: str) -> int:
 
 
 def create_memory(size: int, contents: Any = None, *, on_disk: bool = False) -> Handle:
-    """The paging file backs it, so it already goes to disk when memory is short."""
+    """Make `size` bytes of shared memory, holding `contents` or zeros.
+
+    `on_disk` is ignored: the paging file backs it, so it already goes to disk when memory is short.
+    """
     api: Any = _winapi
     access = api.PAGE_READWRITE
     handle = Handle(
@@ -264,6 +274,7 @@ def append_memory(handle: Handle, contents: object) -> int:
 
 
 def map_memory(handle: Handle, size: int, *, offset: int = 0, private: bool = False) -> Any:
+    """Map shared memory as a buffer. A `private` one is copy-on-write, or else read-only."""
     api: Any = _winapi
     access = api.FILE_MAP_COPY if private else api.FILE_MAP_WRITE
     part = offset >> 32, offset % 2**32, size
@@ -304,6 +315,7 @@ def read_available(reader: Handle) -> bytes | None:
 
 
 def wait_readable(handles: Iterable[Handle], timeout: float) -> bool:
+    """Pause briefly and return True, so that the caller polls."""
     time.sleep(min(timeout, 0.02))  # An anonymous pipe cannot be waited on.
     return True
 
@@ -320,7 +332,10 @@ def as_descriptor(handle: Handle) -> int:
 
 
 def open_descriptors() -> set[int]:
-    """The C library gives out the lowest that is free, so a few tell of any that is left open."""
+    """List the open descriptors among the first few.
+
+    The C library gives out the lowest that is free, so those few tell of any that is left open.
+    """
     found = set()
     for descriptor in range(32):
         with contextlib.suppress(OSError):
@@ -330,7 +345,10 @@ def open_descriptors() -> set[int]:
 
 
 def adopt_standard_streams() -> None:
-    """The C library tells Windows of new ones only in a console program, and not in pythonw."""
+    """Tell Windows which handles descriptors 0, 1 and 2 now have, for children to inherit.
+
+    The C library does so only in a console program, and not in pythonw.
+    """
     for descriptor in 0, 1, 2:
         with contextlib.suppress(OSError):  # It is not open.
             handle = wintypes.HANDLE(msvcrt.get_osfhandle(descriptor))
@@ -360,13 +378,15 @@ def describe_exit(code: int) -> str:
 
 
 def _event(pid: int, request: str) -> Handle:
+    """Open the named event by which the worker with this pid is nudged, making it if need be."""
     return Handle(_kernel32.CreateEventW(None, False, False, f"mpnb-{request}-{pid}"))
 
 
-_stack_descriptor: int | None = None
+_stack_descriptor: int | None = None  # Where stacks go. None until the answering thread is started.
 
 
 def answer_nudges(stack_descriptor: int) -> None:
+    """In a worker: answer the parent's nudges from a thread, which is started only once."""
     global _stack_descriptor
     listening, _stack_descriptor = _stack_descriptor is not None, stack_descriptor
     if listening:

@@ -1,4 +1,7 @@
-"""Which pipes and queues a process had, so that its crash ends only the waits that it dooms."""
+"""Finds which pipes and queues a process had, so that its crash ends only the waits it dooms.
+
+Runs in the process that starts it.
+"""
 
 from __future__ import annotations
 
@@ -10,11 +13,12 @@ from mpnb.base.patching import Stock
 from mpnb.namespace import scripts
 from mpnb.serialize import paths
 
-_LOOK_AT_START, _LOOK_LATER = 200, 20_000  # Objects. Beyond them it may have had any pipe.
+_LOOK_AT_START, _LOOK_LATER = 200, 20_000  # Objects. Beyond them, any pipe is assumed.
 _numbers = itertools.count()
 
 
 def numbered_pipe(stock: Stock, *args: object, **kwargs: object) -> Any:
+    """Stand in for `Pipe`, and give both ends one number, by which they can be matched."""
     ends, number = stock(*args, **kwargs), next(_numbers)
     for end in ends:
         end._mpnb_pipe = number
@@ -30,16 +34,20 @@ def _is_end(value: object) -> bool:
 
 
 class Reach:
-    """It keeps none of them alive, since the notebook may close a pipe by dropping its end."""
+    """The pipes that a process could get at, through its arguments or the globals that it reads.
+
+    Its arguments are searched as it starts, and the globals only when `includes` is asked. It keeps
+    no pipe alive, since the notebook may close one by dropping its end.
+    """
 
     def __init__(self, roots: paths.Roots) -> None:
         self._pipes: set[object] = set()
         self._names: set[str] = set()  # The globals that its code reads.
         self._followed: set[str] = set()
         self._is_partial = False
-        self._look(roots, _LOOK_AT_START)
+        self._search(roots, _LOOK_AT_START)
 
-    def _look(self, roots: paths.Roots, limit: int) -> None:
+    def _search(self, roots: paths.Roots, limit: int) -> None:
         for count, (_, value, _) in enumerate(paths.walk(roots, limit, stop_at=_is_end), 1):
             self._is_partial |= count == limit
             if type(value) is FunctionType:
@@ -48,7 +56,8 @@ class Reach:
                 self._pipes.add(_pipe_of(value))
 
     def includes(self, end: object) -> bool:
+        """Whether the process may have had either end of this pipe."""
         while names := self._names - self._followed:
             self._followed |= names
-            self._look([(name, scripts.variables.get(name)) for name in names], _LOOK_LATER)
+            self._search([(name, scripts.variables.get(name)) for name in names], _LOOK_LATER)
         return self._is_partial or _pipe_of(end) in self._pipes

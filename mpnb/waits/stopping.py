@@ -1,4 +1,8 @@
-"""Stop, pressed while a cell runs, ends the waits of that cell which only a worker could end."""
+"""Ends the waits of a running cell that only a worker could end, once Stop has been pressed.
+
+Acts only in the kernel's main thread. Stop arrives on another thread, which calls `note_stop`, ends
+the workers, and calls `wake`. The wrappers here then raise `WorkerCrash` in the cell.
+"""
 
 from __future__ import annotations
 
@@ -18,8 +22,10 @@ _MAY_BLOCK = frozenset({"get", "put", "wait", "join", "acquire"})  # Methods of 
 
 
 class _Stop:
+    """What is known of the latest Stop."""
+
     cell: Origin | None = None  # The one that was running, until it starts another worker.
-    was_raised = False
+    was_raised = False  # The cell has had its error.
     sleeper: Any = None  # The `Condition` on which the main thread waits.
 
 
@@ -31,17 +37,18 @@ def _is_in_cell() -> bool:
 
 
 def note_stop() -> None:
-    """`%mpnb stop` is the cell's own doing, and ends no wait of its."""
+    """Note that Stop was pressed. `%mpnb stop` is the cell's own doing, and ends no wait."""
     if not _is_in_cell():
         _stop.cell, _stop.was_raised = host.origin, False
 
 
 def note_start() -> None:
+    """Forget the Stop, since there is a new worker that may end the cell's waits."""
     _stop.cell = None
 
 
 def wake() -> None:
-    """Once the workers have gone."""
+    """Wake the cell if it waits on a `Condition`. Call it once the workers have gone."""
     with _lock:
         if _stop.sleeper and _stop.cell:
             _stop.sleeper._wait_semaphore.release()
@@ -52,7 +59,7 @@ def _was_stopped() -> bool:
 
 
 def check() -> None:
-    """Call in a wait that has come to nothing so far."""
+    """Raise if this cell's workers were stopped. Call it in a wait that has got nothing so far."""
     __tracebackhide__ = True
     if _was_stopped():
         _stop.was_raised = True
@@ -60,7 +67,10 @@ def check() -> None:
 
 
 def is_news() -> bool:
-    """Whether a `join` must raise. Not in the clean-up that follows another error."""
+    """Whether a `join` must raise for the Stop. If so, the Stop then counts as raised.
+
+    It must not in the clean-up that follows another error.
+    """
     if _stop.was_raised or sys.exception() or not _was_stopped():
         return False
     _stop.was_raised = True
@@ -68,7 +78,10 @@ def is_news() -> bool:
 
 
 def in_slices(attempt: Callable[[float], Any], timed_out: type[Exception]) -> Any:
-    """For a wait with no timeout, which loses nothing by being tried again."""
+    """Repeat `attempt(seconds)` until it does not time out, and check for Stop in between.
+
+    This is for a wait with no timeout, which loses nothing by being tried again.
+    """
     __tracebackhide__ = True
     while True:
         try:
@@ -79,6 +92,7 @@ def in_slices(attempt: Callable[[float], Any], timed_out: type[Exception]) -> An
 
 
 def join(stock: Stock, process: Any, *args: Any, **kwargs: Any) -> None:
+    """Stand in for `Process.join`, and raise if Stop ended that process."""
     __tracebackhide__ = True
     stock(process, *args, **kwargs)
     worker = getattr(process._popen, "worker", None)
@@ -87,7 +101,10 @@ def join(stock: Stock, process: Any, *args: Any, **kwargs: Any) -> None:
 
 
 def wait(stock: Stock, condition: Any, timeout: float | None = None) -> Any:
-    """`Event.wait`, `Barrier.wait` and `JoinableQueue.join` all come to this."""
+    """Stand in for `Condition.wait`, and raise after Stop.
+
+    `Event.wait`, `Barrier.wait` and `JoinableQueue.join` all come to this.
+    """
     __tracebackhide__ = True
     if not _is_in_cell():
         return stock(condition, timeout)
@@ -113,6 +130,7 @@ def _is_plain_queue(proxy: Any) -> bool:
 
 
 def call_method(stock: Stock, proxy: Any, methodname: str, *args: Any, **kwargs: Any) -> Any:
+    """Stand in for a manager proxy's `_callmethod`, so that Stop can end a blocking call."""
     __tracebackhide__ = True
     if methodname not in _MAY_BLOCK or not _is_in_cell():
         return stock(proxy, methodname, *args, **kwargs)

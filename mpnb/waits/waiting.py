@@ -1,4 +1,8 @@
-"""Waits that Interrupt can break on every platform, and that can run the fallback's tasks."""
+"""Waits that Interrupt can break on every platform, and that can run the fallback's tasks.
+
+Runs in the process that waits for workers. Each wait is cut into short slices, since on Windows an
+interrupt cannot break a wait on a lock.
+"""
 
 from __future__ import annotations
 
@@ -13,7 +17,7 @@ from mpnb.base.patching import Stock
 
 _SLICE = 0.05
 
-# The fallback's. It runs one task in the calling thread, and returns whether there was one.
+# The fallback sets this. A helper runs one task in the calling thread, and says if there was one.
 helpers: list[Callable[[], bool]] = []
 attendants: list[None] = []  # One entry for each thread that would run such a task.
 
@@ -21,7 +25,10 @@ attendants: list[None] = []  # One entry for each thread that would run such a t
 def attend(
     is_done: Callable[[float], bool], timeout: float | None, check: Callable[[], None] | None = None
 ) -> bool:
-    """`is_done` waits for up to so many seconds. `check` raises if waiting has become pointless."""
+    """Wait until `is_done`, and return False on a timeout. With none, run the fallback's tasks.
+
+    `is_done(seconds)` waits for up to that long. `check` raises if waiting has become pointless.
+    """
     __tracebackhide__ = True
     if timeout is not None:  # A task run here could overstay it.
         deadline = time.monotonic() + timeout
@@ -42,7 +49,9 @@ def attend(
         attendants.pop()
 
 
-class _Attentive(threading.Condition):
+class _SlicedCondition(threading.Condition):
+    """A `Condition` that waits in slices, between which it can run the fallback's tasks."""
+
     check: Callable[[], None] | None = None
 
     def wait(self, timeout: float | None = None) -> bool:
@@ -61,7 +70,8 @@ class _Attentive(threading.Condition):
 
 
 def make_attentive(condition: Any, check: Callable[[], None] | None = None) -> None:
-    condition.__class__ = _Attentive
+    """Turn an existing `threading.Condition` into a `_SlicedCondition`, in place."""
+    condition.__class__ = _SlicedCondition
     condition.check = check
 
 
@@ -83,8 +93,8 @@ def uninterrupted() -> Iterator[None]:
 
 
 def install_waiter(stock: Stock, futures: Any, *args: Any) -> object:
-    """For `as_completed` and `wait`."""
+    """Have `as_completed` and `wait` wait in slices, if any of their futures does."""
     waiter = stock(futures, *args)
-    if any(type(future._condition) is _Attentive for future in futures):
+    if any(type(future._condition) is _SlicedCondition for future in futures):
         make_attentive(waiter.event._cond)
     return waiter
