@@ -1,25 +1,38 @@
 """Make `multiprocessing`, executors and `DataLoader` workers work with code from notebook cells.
 
-The package's map. Imports run from top to bottom only:
+The package's map. Imports run from top to bottom only, as `pyproject.toml` enforces:
 
     cli             the command line, and the driver of its kernels
     script          `enable`, and what scripts from `mpnb export` call
     ipython         the extension and its magics
     ui              the widget and the control channel: read the snapshot, send commands
-    entry, patches  where a new interpreter begins; the patches to the standard library
+    entry           where a new interpreter begins
+    patches         the patches to the standard library, and the order of all the others
     monitor         the snapshot, and the findings that come from watching
     integrations    one file for each library: its settings, reducers and patches
     pytorch         tensors, loaders and launch
     fallback        the single-process switch
     pools           `Pool` and executors: submitting, scheduling, and the worker's loop
-    reuse           a spare's own side: how it is reset, to be another worker
-    workers         processes: starting, hearing and ending them; the worker's own side
+    queues          items on multiprocessing's queues and pipes
+    start           getting a process for a worker: cold, from the template, or a reused spare
+    workers         one worker: the kernel's record of it, and its own side from start to exit
+    output          what workers print, display and prompt for, and their tracebacks
+    waits           blocking calls that Stop, Interrupt or a worker's crash must be able to end
+    channel         messages and shared status between a worker and its parent
     spawn_safe      cells as modules
     state           what a worker is sent: globals, modules and settings
     serialize       the pickler: functions, classes, arrays and handles
     namespace       what is known of the notebook's cells, names and code
     system          one contract, and a file for each operating system
     base            errors, options, findings, the log, threads, messages and patching
+
+Within a package, a folder's name says which process runs its code:
+
+    in_kernel       the process that starts workers: the kernel, or a worker that starts its own
+    in_worker       a worker
+    in_spare        a spare: a process that runs one worker after another, and is reset in between
+
+Files beside those folders run on both sides, unless their docstrings say otherwise.
 
 Public names load on first use, so that importing mpnb costs a worker next to nothing.
 """
@@ -54,7 +67,7 @@ __all__ = [
     "why",
 ]
 
-_HOMES = {
+_MODULE_OF = {
     "dashboard": "mpnb.ipython.extension",
     "enable": "mpnb.script.enabling",
     "launch": "mpnb.pytorch.launcher",
@@ -70,10 +83,10 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name == "script":
         return importlib.import_module("mpnb.script")
-    if name not in _HOMES:
+    if name not in _MODULE_OF:
         raise AttributeError(f"module 'mpnb' has no attribute {name!r}")
-    return getattr(importlib.import_module(_HOMES[name]), name)
+    return getattr(importlib.import_module(_MODULE_OF[name]), name)
 
 
 def __dir__() -> list[str]:
-    return sorted({*globals(), *_HOMES})
+    return sorted({*globals(), *_MODULE_OF})

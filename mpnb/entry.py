@@ -1,4 +1,8 @@
-"""Where each new interpreter begins, whether it is to be a worker, a spare or the template."""
+"""The entry point of each new interpreter, whose first message says what it is to become.
+
+`BecomeTemplate` and `BecomeSpare` begin those roles. `StartupData` makes it a worker at once, which
+is a cold start. The two command-line arguments come from `system.start_python`.
+"""
 
 from __future__ import annotations
 
@@ -15,8 +19,11 @@ from mpnb.workers.messages import BecomeSpare, BecomeTemplate, StartupData
 
 
 def main() -> None:
-    """It never returns, as the interpreter must not be finalized: libraries' exit handlers have
-    been dropped, and without h5py's, for one, HDF5 then calls into a Python that is gone."""
+    """Serve the parent, then exit. Never returns.
+
+    The interpreter must not be finalised. Libraries' exit handlers have been dropped, and without
+    h5py's, for one, HDF5 would call into a Python that is gone.
+    """
     try:
         _serve()
     except BaseException:
@@ -40,6 +47,7 @@ def _serve() -> None:
             os._exit(0)  # Dismissed before it was needed.
         if isinstance(message, BecomeTemplate):
             os.close(sentinel)
+            # This returns only in a forked child, which goes on to read its `StartupData`.
             channel, sentinel = template.serve(channel)
         elif isinstance(message, BecomeSpare):
             from mpnb.start.in_spare import serving

@@ -1,6 +1,7 @@
-"""The patches to multiprocessing and executors, and the order in which all others are made.
+"""Patches multiprocessing and executors, and installs all of mpnb's other patches in order.
 
-`patcher.names()` lists what is in force, and `patcher.undo()` takes it all back.
+Runs in the kernel and in every new interpreter. `patcher.names()` lists what is in force, and
+`patcher.undo()` takes it all back.
 """
 
 from __future__ import annotations
@@ -8,8 +9,8 @@ from __future__ import annotations
 import functools
 import os
 import sys
+from collections.abc import Callable
 from types import ModuleType
-from typing import Any
 
 from mpnb import integrations
 from mpnb.base.host import host
@@ -27,7 +28,9 @@ from mpnb.workers import seeds, thread_counts
 
 
 def _patch_multiprocessing(package: str) -> None:
-    def wrap(module: str, path: str, replacement: Any) -> None:
+    """Patch `multiprocessing`, or its fork `multiprocess`, which has the same layout."""
+
+    def wrap(module: str, path: str, replacement: Callable[..., object]) -> None:
         patcher.wrap(f"{package}.{module}", path, replacement)
 
     classes = {"spawn": "SpawnProcess", "forkserver": "ForkServerProcess", "fork": "ForkProcess"}
@@ -50,7 +53,8 @@ def _patch_multiprocessing(package: str) -> None:
     wrap("connection", "_ConnectionBase.send", items.send)
     wrap("connection", "_ConnectionBase.recv", items.receive)
     wrap("connection", "Listener.accept", items.marking(lambda listener: listener.address))
-    for client in ["SocketClient", *["PipeClient"] * (sys.platform == "win32")]:
+    clients = ["SocketClient", "PipeClient"] if sys.platform == "win32" else ["SocketClient"]
+    for client in clients:
         wrap("connection", client, items.marking(lambda address: address))
     wrap("synchronize", "SemLock.__init__", semaphores.make_lock)
     wrap("shared_memory", "SharedMemory.__init__", memory.note_shared_block)
@@ -63,7 +67,10 @@ def _patch_multiprocessing(package: str) -> None:
 
 
 def _temporary_folder(stock: Stock) -> str:
-    """Stock remembers its first for ever, though a cleaner may have removed it."""
+    """Return multiprocessing's temporary folder, making a new one if it has gone.
+
+    Stock remembers its first folder for ever, though a cleaner may have removed it.
+    """
     if not os.path.isdir(folder := stock()):
         del stock.__globals__["process"].current_process()._config["tempdir"]
         folder = stock()
@@ -71,12 +78,18 @@ def _temporary_folder(stock: Stock) -> str:
 
 
 def _widen_pipes(module: ModuleType) -> None:
-    """As on Linux, or a `join` that comes before the `get` of a 10 kB item would hang."""
+    """Give Windows's pipes as large a buffer as Linux's.
+
+    Otherwise a `join` that comes before the `get` of a 10 kB item would hang.
+    """
     patcher.set(module, "BUFSIZE", max(module.BUFSIZE, 1 << 16))
 
 
 def _name_semaphores(module: ModuleType) -> None:
-    """A prefix of our own lets the janitor find them if the resource tracker is killed too."""
+    """Give the names of this kernel's semaphores a prefix of their own.
+
+    The janitor can then find them if the resource tracker is killed along with the kernel.
+    """
     config = module.current_process()._config
     if not host.in_worker and config.get("semprefix") == "/mp":
         prefix = f"/mp{os.urandom(4).hex()}"
@@ -93,6 +106,7 @@ def _patch_futures() -> None:
 
 
 def install() -> None:
+    """Make every patch. Those for a module that is not imported yet wait for its import."""
     for package in PACKAGES:
         _patch_multiprocessing(package)
     _patch_futures()
