@@ -1,4 +1,11 @@
-"""The single-process switch, and the stand-ins that run workers' code in the kernel."""
+"""Single-process mode, in which the kernel itself runs the code that workers would.
+
+    switch    whether the mode is on, and the work that could not be moved to the kernel
+    tasks     runs pools' and executors' tasks
+    threads   runs a `Process` as a thread
+
+Loaders and `launch` read the switch for themselves, in `mpnb.pytorch`.
+"""
 
 from __future__ import annotations
 
@@ -9,7 +16,8 @@ from mpnb.workers.in_kernel.worker import living
 __all__ = ["single_process"]
 
 
-def _throw(on: bool) -> None:
+def _set_mode(on: bool) -> None:
+    """Set the switch. If that turns it on, move what running work can be moved to the kernel."""
     if not switch.set_on(on) or not on:
         return
     popen.fallback_hooks[:] = [threads.stand_in_for]
@@ -30,13 +38,13 @@ class single_process:
         if on not in (True, False):
             raise TypeError(f"single_process takes True or False, not {on!r}")
         self._before = switch.is_on()
-        _throw(bool(on))
+        _set_mode(bool(on))
 
     def __enter__(self) -> None:
         pass
 
     def __exit__(self, *_: object) -> None:
-        _throw(self._before)
+        _set_mode(self._before)
 
     def __repr__(self) -> str:
         return f"Single process is {'on' if switch.is_on() else 'off'}."

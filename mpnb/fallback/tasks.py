@@ -1,7 +1,8 @@
-"""A pool's or an executor's tasks, run in the kernel.
+"""Runs a pool's or an executor's tasks in the kernel, in single-process mode.
 
 Whoever waits for a result runs them, so Interrupt and `breakpoint()` reach the task. If no one
-waits, a background thread does.
+waits, a background thread does. Tasks run one at a time, except that one which shares a lock, a
+queue or a value gets a thread of its own, since it may wait for another.
 """
 
 from __future__ import annotations
@@ -25,18 +26,18 @@ from mpnb.pools.in_kernel import settling
 from mpnb.pools.in_kernel.jobs import Job, Task
 from mpnb.pools.in_kernel.scheduler import Scheduler, schedulers
 from mpnb.pools.in_kernel.task_queue import TaskQueue, fallback_hooks
-from mpnb.pools.items import FinishedItems, Run
+from mpnb.pools.items import FinishedItems, ItemRunner
 from mpnb.pools.protocol import NOTABLE
 from mpnb.serialize import inspection
 from mpnb.waits import waiting
 from mpnb.workers.in_kernel.worker import end_all
 
-_GRACE = 0.1  # For the submitter to come and wait.
+_GRACE = 0.1  # Seconds that the background thread leaves for the submitter to come and wait.
 
 
-def _look_into(job: Job, function: Callable[..., Any]) -> None:
-    """Find out whether the job's code reads variables, and whether any of them is shared."""
-    waiting_names: list[str | None] = [None]
+def _inspect_job(job: Job, function: Callable[..., Any]) -> None:
+    """Note on the job whether its code reads variables, and whether it reaches shared objects."""
+    waiting_names: list[str | None] = [None]  # None stands for the function itself.
     seen = set()
     while waiting_names:
         name = waiting_names.pop()
@@ -54,7 +55,10 @@ def _look_into(job: Job, function: Callable[..., Any]) -> None:
 
 @contextlib.contextmanager
 def _keeping_interrupt() -> Iterator[None]:
-    """Initializers often ignore SIGINT, which in the kernel would disable Interrupt."""
+    """Restore the SIGINT handler afterwards.
+
+    Initializers often ignore SIGINT, which in the kernel would disable Interrupt.
+    """
     handler = signal.getsignal(signal.SIGINT)
     try:
         yield
@@ -63,12 +67,15 @@ def _keeping_interrupt() -> Iterator[None]:
             signal.signal(signal.SIGINT, handler)
 
 
-class _Runner:
+class _KernelRunner:
+    """Takes the place of one pool's workers: runs its initializer once, and then its tasks."""
+
     def __init__(self, queue: TaskQueue) -> None:
         self._queue = weakref.ref(queue)
         self._initialized = False
         self._initializing = threading.RLock()
-        self._in_turn: list[int] = []  # The thread that is running a task which must run alone.
+        # The thread that is running a task which must run alone, once for each nested task.
+        self._exclusive_threads: list[int] = []
         self._in_background = False
         self._shares = inspection.survey(list(queue.initializer)).shares
 
@@ -76,24 +83,26 @@ class _Runner:
         return self._shares or task.job.concurrent or bool(task.payload and task.payload.shares)
 
     def run_next(self) -> bool:
-        """Run a task here, or start one in a thread. Returns whether there was one."""
+        """Run a task here, or start one in a thread. Return whether one could be run."""
         __tracebackhide__ = True
         if (queue := self._queue()) is None or not queue.in_kernel:
             return False
         with queue.changed:
-            nested = threading.get_ident() in self._in_turn
+            nested = threading.get_ident() in self._exclusive_threads
             full = len(queue.jobs_in_kernel) >= queue.group.size and not nested
-            if full or (self._in_turn and not nested) or not (task := queue.take(queue.in_kernel)):
+            if full or (self._exclusive_threads and not nested):
+                return False
+            if not (task := queue.take(queue.in_kernel)):
                 return False
             queue.jobs_in_kernel.append(task.job)
             if self._needs_a_thread(task):  # It may wait for the notebook, or for another task.
                 threads.start("task", functools.partial(self._run, queue, task), queue.fail)
                 return True
-            self._in_turn.append(threading.get_ident())
+            self._exclusive_threads.append(threading.get_ident())
         try:
             self._run(queue, task)
         finally:
-            self._in_turn.pop()
+            self._exclusive_threads.pop()
         return True
 
     def _initialize(self, queue: TaskQueue) -> None:
@@ -105,15 +114,16 @@ class _Runner:
             self._initialized = True
 
     def _run(self, queue: TaskQueue, task: Task) -> None:
+        """Run one task and settle it, as a worker and its dispatcher would between them."""
         __tracebackhide__ = True
         job, slot, is_finished = task.job, Slot(item=NO_ITEM), True
         strip, running = job.progress.strip(None), functools.partial(task.running, slot)
 
-        def keep(run: Run, stretch: FinishedItems) -> None:
-            settling.draw(strip, task, stretch)
-            settling.ahead(task, stretch.items, run.values[run.reported :])
+        def keep(run: ItemRunner, finished: FinishedItems) -> None:
+            settling.record_spans(strip, task, finished)
+            settling.keep_early_results(task, finished.items, run.values[run.reported :])
 
-        run = Run(slot, keep)
+        run = ItemRunner(slot, keep)
         job.progress.running_here.append(running)
         try:
             job.progress.begin()
@@ -123,17 +133,19 @@ class _Runner:
             run.report_finished()
             if isinstance(error, KeyboardInterrupt):
                 queue.abandon([job], RuntimeError("This task was interrupted."), "stopped")
-                if job.finished:
-                    job.finished.cut_short(error)
+                if job.partial_results:
+                    job.partial_results.mark_incomplete(error)
                 raise
             fatal = not isinstance(error, Exception) and queue.group.kind == "pool"
             failure = RuntimeError(f"The task ended with {error!r}.") if fatal else error
-            stretch = run.stretch(int(bool(run.began)), time.time())
-            text = settling.draw(strip, task, stretch, failed=True)
-            settling.raised(queue, task, failure, task.start if text else None, text)
+            finished = run.finished_items(1 if run.began else 0, time.time())
+            text = settling.record_spans(strip, task, finished, failed=True)
+            settling.task_raised(queue, task, failure, task.start if text else None, text)
         else:
-            settling.draw(strip, task, run.stretch(task.stop - task.start, time.time()))
-            is_finished = settling.returned(queue, task, value)
+            settling.record_spans(
+                strip, task, run.finished_items(task.stop - task.start, time.time())
+            )
+            is_finished = settling.task_returned(queue, task, value)
         finally:
             job.progress.running_here.remove(running)
             with queue.changed:
@@ -143,6 +155,7 @@ class _Runner:
                 queue.changed.notify_all()
 
     def wake(self, queue: TaskQueue) -> None:
+        """Start the background thread, unless it is running."""
         with queue.changed:
             if not self._in_background:
                 self._in_background = True
@@ -159,17 +172,19 @@ class _Runner:
                 time.sleep(_GRACE)
 
 
-_runners: weakref.WeakKeyDictionary[TaskQueue, _Runner] = weakref.WeakKeyDictionary()
+# Each queue's runner, made on first use. An entry goes when its queue is collected.
+_runners: weakref.WeakKeyDictionary[TaskQueue, _KernelRunner] = weakref.WeakKeyDictionary()
 
 
-def _runner(queue: TaskQueue) -> _Runner:
+def _runner(queue: TaskQueue) -> _KernelRunner:
     with queue.changed:
         if queue not in _runners:
-            _runners[queue] = _Runner(queue)
+            _runners[queue] = _KernelRunner(queue)
         return _runners[queue]
 
 
-def _help() -> bool:
+def _run_any_task() -> bool:
+    """Run one task of any pool, for a thread that is waiting. Return whether there was one."""
     __tracebackhide__ = True
     return any(
         _runner(scheduler).run_next() for scheduler in list(schedulers) if scheduler.in_kernel
@@ -177,7 +192,10 @@ def _help() -> bool:
 
 
 def _after_submit(queue: TaskQueue, job: Job) -> None:
-    """A task must see variables as they are at its submit, and here it has no copy of them."""
+    """Run the queued tasks now, if the job reads variables or needs threads.
+
+    A task must see variables as they are at its submit, and here it has no copy of them.
+    """
     __tracebackhide__ = True
     if job.reads_variables or job.concurrent:
         waiting.attendants.append(None)
@@ -188,11 +206,11 @@ def _after_submit(queue: TaskQueue, job: Job) -> None:
             waiting.attendants.pop()
 
 
-def _obstacle(tasks: list[Task]) -> str | None:
+def _obstacle_in(tasks: list[Task]) -> str | None:
     snapshots = {task.snapshot for task in tasks if task.snapshot}
-    if any(snapshot.shares for snapshot in snapshots) or any(
-        t.payload and t.payload.shares for t in tasks
-    ):
+    if any(snapshot.shares for snapshot in snapshots):
+        return switch.SHARES
+    if any(task.payload and task.payload.shares for task in tasks):
         return switch.SHARES
     if rebound := [name for snapshot in snapshots for name in snapshot.rebound()]:
         return f"its tasks need `{rebound[0]}` as it was when they were submitted"
@@ -200,13 +218,14 @@ def _obstacle(tasks: list[Task]) -> str | None:
 
 
 def obstacle(scheduler: Scheduler) -> str | None:
-    """Why its unfinished work could not be handed over."""
+    """Return why the scheduler's unfinished work cannot move to the kernel, or None if it can."""
     if scheduler.group.forked and _runner(scheduler)._shares:
         return switch.SHARES
-    return _obstacle(scheduler.unfinished())
+    return _obstacle_in(scheduler.unfinished())
 
 
 def _hand_over(scheduler: Scheduler) -> None:
+    """Kill a pool's workers and move their unfinished tasks to the kernel, if that is safe."""
     with scheduler.changed:
         jobs = [job for job in scheduler.jobs() if not job.in_kernel]
         if not jobs:
@@ -234,15 +253,14 @@ def _hand_over(scheduler: Scheduler) -> None:
 
 
 def take_over() -> None:
-    fallback_hooks.is_on, fallback_hooks.before_submit = switch.is_on, _look_into
-    fallback_hooks.wake, fallback_hooks.after_submit = (
-        lambda scheduler: _runner(scheduler).wake(scheduler),
-        _after_submit,
-    )
-    waiting.helpers[:] = [_help]
+    """Route new tasks to the kernel while the switch is on, and hand over those in flight."""
+    fallback_hooks.is_on = switch.is_on
+    fallback_hooks.before_submit = _inspect_job
+    fallback_hooks.wake = lambda queue: _runner(queue).wake(queue)
+    fallback_hooks.after_submit = _after_submit
+    waiting.helpers[:] = [_run_any_task]
     for scheduler in list(schedulers):
-        with (
-            scheduler.submitter.lock
-        ):  # A submit that began before the switch must get its tasks in first.
+        # A submit that began before the switch must get its tasks in first.
+        with scheduler.submitter.lock:
             pass
         _hand_over(scheduler)

@@ -1,4 +1,4 @@
-"""A `Process` under the fallback: a thread, working on its own copies of what it was given."""
+"""Runs a `Process` as a thread of the kernel, on its own copies of what it was given."""
 
 from __future__ import annotations
 
@@ -28,11 +28,13 @@ if TYPE_CHECKING:
 
 
 def stand_in_for(process: BaseProcess) -> ThreadPopen | None:
+    """Start the process as a thread, if single-process mode is on and it runs the user's code."""
     users = any(map(ownership.is_users_code, [popen.target_of(process), type(process)]))
     return ThreadPopen(process) if switch.is_on() and users else None
 
 
 def _with_own_pipes(value: Any) -> Any:
+    """Return the value with its connections duplicated, in lists, tuples and dicts too."""
     if isinstance(value, _ConnectionBase) and not value.closed:
         return type(value)(
             Handle.duplicate(value.fileno()).detach(), value.readable, value.writable
@@ -43,7 +45,10 @@ def _with_own_pipes(value: Any) -> Any:
 
 
 def _copy_of(process: BaseProcess) -> Any:
-    """Both sides close their ends of a pipe, so the thread must not have the notebook's."""
+    """Copy the process by pickling it or, failing that, shallowly but with its own pipes.
+
+    Both sides close their ends of a pipe, so the thread must not have the notebook's.
+    """
     if payload := pack_copy(process):
         return unpack(payload.data, payload.handles, "The process")
     copy = object.__new__(type(process))
@@ -52,6 +57,8 @@ def _copy_of(process: BaseProcess) -> Any:
 
 
 class ThreadPopen:
+    """Takes the place of multiprocessing's `Popen`, with a thread for the process."""
+
     method = "thread"
 
     def __init__(self, process: BaseProcess) -> None:
@@ -70,9 +77,10 @@ class ThreadPopen:
             handed.pop().run()  # Nothing else holds the copy, so its pipes close as it ends.
             exit_code = 0
         except SystemExit as request:
-            exit_code = (
-                request.code if isinstance(request.code, int) else int(request.code is not None)
-            )
+            if isinstance(request.code, int):
+                exit_code = request.code
+            else:
+                exit_code = 0 if request.code is None else 1
         except BaseException as error:
             _, text = tracebacks.describe(error)
             crash.last_failure[:] = [crash.Failure(self._thread.name, None, crashed=False)]
@@ -84,7 +92,7 @@ class ThreadPopen:
         if not self._ended.is_set():
             self.returncode = exit_code
             self._ended.set()
-            self._writer.send_bytes(b"")
+            self._writer.send_bytes(b"")  # This makes the sentinel ready.
 
     def poll(self, _flag: int = 0) -> int | None:
         return self.returncode
@@ -94,7 +102,7 @@ class ThreadPopen:
         return self.returncode
 
     def terminate(self) -> None:
-        """A thread can only be asked: it stops at its next line of Python."""
+        """Raise `SystemExit` in the thread, which stops only at its next line of Python."""
         if self.returncode is None:
             self._end(-signal.SIGTERM)
             thread = ctypes.c_ulong(self._thread.ident or 0)

@@ -1,14 +1,12 @@
-"""`Pool` and `ProcessPoolExecutor`. docs/contributing.md follows a task through these files.
+"""`Pool` and `ProcessPoolExecutor`, with mpnb's scheduler in place of their queues and threads.
 
-pool, executor      the stock classes, put on top of a scheduler
-stock_pool          a `Pool` subclass that keeps queues of its own
-jobs, task_queue    the work, and the part of it that has not finished
-progress, partial   how far each job is; what a failed `map` had finished
-items, settling     running a task's items; what becomes of those that finish or fail
-losses, unheard     a worker that times out or dies in an item; errors that no one asks for
-submitter           pickles tasks and queues them
-scheduler           starts, interrupts and ends the workers
-dispatcher          one worker's thread in the kernel
-protocol            what that thread and the worker say
-worker_loop         the worker's side
+A *job* is one call of `map` or `submit`. It is split into *tasks*, each of which is one call or one
+chunk of a map. An *item* is one call of the user's function. A *batch* is the tasks that are sent
+to a worker in one message. docs/contributing.md follows a task through these files.
+
+    in_kernel/   submits tasks, takes them to workers, and delivers their results
+    in_worker/   the loop that receives tasks and runs them
+    protocol     the messages between those two sides
+    items        runs a task's items, in a worker or (in single-process mode) in the kernel
+    partial      the results that a `map` had when it failed
 """

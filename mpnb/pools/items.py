@@ -14,69 +14,82 @@ from mpnb.workers import inputs
 
 
 class FinishedItems(NamedTuple):
-    """Items in a row. All but the last were quick."""
+    """The number and timing of some consecutive items. All but the last were quick."""
 
     items: int
     began: float
     last_began: float
     ended: float
-    input: str | None  # The last one's, if it was named where it ran.
+    input: str | None  # The last item's input, if that was put into words where it ran.
 
 
-def opening_of(function: object) -> str:
-    """Its name and `(`, and then `..., ` if a `partial` has put other arguments first."""
+def call_prefix(function: object) -> str:
+    """Return how the text of a call begins: `f(`, or `f(..., ` for a partial with arguments."""
     is_after_others = isinstance(function, functools.partial) and function.args
     return f"{popen.name_of(function)}({'..., ' if is_after_others else ''}"
 
 
-def input_text(opening: str, way: int, item: Any) -> str:
-    """`opening` is from `opening_of`. For a task of one call, `item` is its args and kwargs."""
+def input_text(prefix: str, way: int, item: Any) -> str:
+    """Return one item's call as text, such as `f(3, scale=2)`.
+
+    `prefix` comes from `call_prefix`. For a task of one call, `item` is its args and kwargs.
+    """
     if way == FOR_EACH:
         if type(item) is int and -(1 << 64) < item < 1 << 64:
-            return f"{opening}{item})"
-        return inputs.call_text(opening, [item], {})
-    if way == FOR_EACH_TUPLE:  # To iterate over anything else could use it up.
-        if isinstance(item, tuple | list):
-            return inputs.call_text(opening, item, {})
-        return f"{opening}*{inputs.value_text(item)})"
+            return f"{prefix}{item})"
+        return inputs.call_text(prefix, [item], {})
+    if way == FOR_EACH_TUPLE:
+        if isinstance(item, tuple | list):  # To iterate over anything else could use it up.
+            return inputs.call_text(prefix, item, {})
+        return f"{prefix}*{inputs.value_text(item)})"
     if way == ONCE:
-        return inputs.call_text(opening, *item)
-    return inputs.call_text(opening_of(item[0]), *item[1:])
+        return inputs.call_text(prefix, *item)
+    return inputs.call_text(call_prefix(item[0]), *item[1:])
 
 
-class Run:
-    """`report` is told of each stretch of `seconds` or more that is followed by another."""
+class ItemRunner:
+    """Calls a task's function on each item, and keeps the slot up to date as it goes.
 
-    def __init__(self, slot: Slot, report: Callable[[Run, FinishedItems], object]) -> None:
+    In a long chunk, `report` is called with the items finished so far, so that their results need
+    not wait for the chunk's end.
+    """
+
+    def __init__(self, slot: Slot, report: Callable[[ItemRunner, FinishedItems], object]) -> None:
         self._slot, self._report = slot, report
-        self.values: list[Any] = []  # Of all the items that have finished.
-        self.reported = 0  # How many of them.
+        self.values: list[Any] = []  # The results of all the items that have finished.
+        self.reported = 0  # How many of those have been passed to `report`.
+        # When the first unreported item began, and when the latest item did.
         self.began = self.last_began = 0.0
 
     def perform(
-        self, call: tuple[Any, int, Any], first: int, stop: int, names: bool, seconds: float
+        self, call: tuple[Any, int, Any], first: int, stop: int, names_inputs: bool, seconds: float
     ) -> Any:
-        """With `names`, each input is put in the slot, as no one else can tell what it is."""
+        """Run items `first` to `stop` and return their results, or a single call's result.
+
+        Finished items are reported after every `seconds` of work, if more items remain. With
+        `names_inputs`, each input is written to the slot, as no one else can tell what it is.
+        """
         __tracebackhide__ = True
         function, way, arguments = call
         slot, clock = self._slot, time.time
-        opening = opening_of(function) if names else ""
+        prefix = call_prefix(function) if names_inputs else ""
         values = self.values = []
         self.reported = 0
         slot.item_since = self.began = began = now = clock()
         due = now + seconds
         try:
             if way == ONCE:
-                if names:
-                    slot.input = encode(input_text(opening, way, arguments))
+                if names_inputs:
+                    slot.input = encode(input_text(prefix, way, arguments))
                 slot.item = 0
                 return function(*arguments[0], **arguments[1])
             items = enumerate(arguments[first:stop], first)
             one_each = way == FOR_EACH
             while True:
-                for slot.item, item in items:  # Tiny items feel each line of this.
-                    if names:
-                        slot.input = encode(input_text(opening, way, item))
+                # This loop is terse for speed: each line adds to the cost of a very short item.
+                for slot.item, item in items:
+                    if names_inputs:
+                        slot.input = encode(input_text(prefix, way, item))
                     began = now
                     values.append(function(item) if one_each else function(*item))
                     if (now := clock()) > due:
@@ -84,7 +97,7 @@ class Run:
                 if len(values) == stop - first:
                     return values
                 slot.item, self.last_began = NO_ITEM, began
-                self._report(self, self.stretch(len(values) - self.reported, now))
+                self._report(self, self.finished_items(len(values) - self.reported, now))
                 self.reported = len(values)
                 slot.item_since = self.began = now = clock()
                 due = now + seconds
@@ -92,12 +105,12 @@ class Run:
             slot.item, self.last_began = NO_ITEM, began
 
     def report_finished(self) -> None:
-        """After a failure, the quick items that came just before it."""
+        """After a failure, report the quick items that finished just before it."""
         if count := len(self.values) - self.reported:
             self._report(
                 self, FinishedItems(count, self.began, self.last_began, self.last_began, None)
             )
 
-    def stretch(self, items: int, ended: float) -> FinishedItems:
+    def finished_items(self, items: int, ended: float) -> FinishedItems:
         text = self._slot.input.decode(errors="replace") or None
         return FinishedItems(items, self.began, self.last_began, ended, text)

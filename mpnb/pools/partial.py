@@ -1,4 +1,7 @@
-"""What a `map` had finished when it failed."""
+"""Keeps the results that a `map` had finished when it failed, for `mpnb.partial_results`.
+
+They are kept in the kernel. A worker uses only `parts_of`.
+"""
 
 from __future__ import annotations
 
@@ -14,14 +17,16 @@ from mpnb.serialize.paths import ATOMS
 from mpnb.workers import inputs, outcomes
 
 NOTE = "mpnb.partial_results() has the results of the items that finished."
+# The most that is kept for an executor's map, and the assumed size of an object or an entry.
 _STREAMED_BYTES, _ENTRY_BYTES = 256 << 20, 150
 _BY_NAME = type, FunctionType, BuiltinFunctionType, ModuleType
 
-# The results of some items in a row, or their outcome's pickle, which is read only if needed.
+# The results of some consecutive items, or their outcome's pickle, which is read only if needed.
 Piece = list[Any] | bytes | bytearray
 
 
 def read(piece: Piece) -> list[Any]:
+    """Return a piece's results, unpickling them if need be."""
     if isinstance(piece, list):
         return piece
     outcome = outcomes.read(bytes(piece), [], "The result")
@@ -31,7 +36,10 @@ def read(piece: Piece) -> list[Any]:
 
 
 def parts_of(value: Any, limit: int = 200) -> Iterator[Any]:
-    """The first objects in a result, without its numbers, text and definitions."""
+    """Yield a result and the objects inside it, breadth first, looking at no more than `limit`.
+
+    Numbers, text, classes, functions and modules are left out.
+    """
     found, seen = [value], {id(value)}
     for part in found:
         kind = type(part)
@@ -51,6 +59,7 @@ def parts_of(value: Any, limit: int = 200) -> Iterator[Any]:
 
 
 def _size_of(piece: Piece) -> int:
+    """Estimate a piece's size in bytes, from a sample of its results."""
     if not isinstance(piece, list):
         return len(piece)
     sample = piece[:: len(piece) // 16 + 1]
@@ -58,16 +67,16 @@ def _size_of(piece: Piece) -> int:
     for part in (part for value in sample for part in parts_of(value)):
         if type(part).__name__ in ("ndarray", "Tensor"):
             size += getattr(part, "nbytes", 0)
-        else:  # With what it holds, roughly.
+        else:  # A container's size is guessed from its length.
             size += _ENTRY_BYTES * (len(part) if type(part) in (list, tuple, dict, set) else 1)
     return size * len(piece) // max(1, len(sample))
 
 
-class Finished:
-    """One map's finished items.
+class PartialResults:
+    """The results of one map's finished items.
 
-    A pool's map holds all its results anyway. An executor's lets go of each as it is read, so
-    where it `streams`, only so many bytes are kept.
+    A pool's map holds all its results anyway. An executor's map `streams`: it lets go of each
+    result as that is read, so only a limited number of bytes are kept for it.
     """
 
     def __init__(self, *, streams: bool) -> None:
@@ -84,11 +93,13 @@ class Finished:
             piece = piece[:]  # The executor empties its list as it goes.
         self.pieces[index] = piece
 
-    def cut_short(self, error: BaseException | None = None) -> None:
+    def mark_incomplete(self, error: BaseException | None = None) -> None:
+        """Have `partial_results` return these results, and say so in a note on `error`."""
         if error is not None:
             inputs.add_note(error, NOTE)
         if not self._has_failed:
-            self._has_failed, last[:] = True, [self]
+            self._has_failed = True
+            last[:] = [self]
 
     def results(self) -> dict[int, Any]:
         found: dict[int, Any] = {}
@@ -107,12 +118,14 @@ class Finished:
         return dict(sorted(found.items()))
 
 
-last: list[Finished] = []
+# Holds the last map that did not finish, if any. Unloading mpnb clears it.
+last: list[PartialResults] = []
 
 
 def partial_results() -> dict[int, Any]:
-    """`{index: result}` for the finished items of the last `map` or `starmap` that did not finish.
+    """Return `{index: result}` for the finished items of the last incomplete `map` or `starmap`.
 
-    That is one that raised, lost a worker, or was stopped or interrupted. With none, it is empty.
+    That is one that raised, lost a worker, or was stopped or interrupted. If there has been none,
+    the dictionary is empty.
     """
     return last[-1].results() if last else {}

@@ -1,10 +1,45 @@
-"""A thread that keeps one of a pool's workers running, and takes tasks to it."""
+"""Keeps one of a pool's workers running, sends it tasks, and delivers their results.
+
+Each worker has a dispatcher: a thread in the kernel that is the only user of that worker's work
+channel. So the kernel always knows which tasks a worker holds, and a worker's death can damage no
+channel but its own. The dispatcher outlives its worker, and starts the replacement.
+
+    the cell's thread, or the feeder thread (submitter.py)
+          | put
+          v
+    queue.waiting, shared by all the pool's dispatchers
+          | take     ^ give back
+          v          |                KERNEL : WORKER PROCESS
+    +---------------------+                  :            +-------------------+
+    | dispatcher thread   | --- TaskBatch, work channel ->| worker_loop.serve |
+    | batch: tasks sent   | <-- outcomes, work channel ---|                   |
+    | and not yet settled | <-- slot (shared memory) ---->|                   |
+    +---------------------+                  :            +-------------------+
+          | results      ^ on_end            :                      ^
+          v              |                   :                      | requests for
+    settling.py, and   `Worker`'s thread <-- control channel -------+ globals
+    the user's result  (workers/in_kernel/worker.py)
+
+The thread takes a batch, sends it, and reads replies until the batch is empty. A batch is one task,
+unless the last one showed that this function's tasks are very short. If a task then turns out slow,
+an idle dispatcher returns those behind it to the queue (`give_back_if_slow`), so that no task waits
+while a worker is free. When the worker ends, `losses` decides what becomes of the task that it was
+running, and the others go back to the queue.
+
+What must always hold:
+
+  - A task stays in `batch` until its result has been delivered or it is back in the queue, so
+    the queue is busy for as long as any work is unfinished.
+  - The worker replies in order, so an outcome always belongs to `batch[0]`.
+  - Tasks move between the queue and `batch` only with `queue.changed` held. This thread drops
+    settled tasks from the front without it, so other threads iterate over a copy.
+  - A task that the worker may have begun is not given back while that worker lives.
+"""
 
 from __future__ import annotations
 
 import collections
 import contextlib
-import functools
 import pickle
 import threading
 import time
@@ -29,15 +64,15 @@ from mpnb.workers import crash, outcomes
 from mpnb.workers.in_kernel.worker import Running, Worker, end_all
 from mpnb.workers.outcomes import Returned
 
-# Tiny tasks go in batches of about this long. If one then turns out slow, an idle dispatcher
-# takes back those behind it, so that no task waits while a worker is free.
-_BATCH_SECONDS = 0.005
+_BATCH_SECONDS = 0.005  # Very short tasks are sent in batches that take about this long.
 _MAX_BATCH, _MAX_BATCH_BYTES = 256, 1 << 16
-_SLOW = 0.02
-_INTERRUPT_PATIENCE = 1.0
+_SLOW = 0.02  # Seconds that a task may run before those behind it are taken back.
+_INTERRUPT_PATIENCE = 1.0  # Seconds that an interrupted worker has to stop, before it is killed.
 
 
 class Dispatcher:
+    """One place in a pool: its thread, its current worker, and the tasks that worker holds."""
+
     def __init__(
         self,
         queue: TaskQueue,
@@ -54,10 +89,12 @@ class Dispatcher:
         self.finished = threading.Event()
         self._process: BaseProcess | None = None
         self._channel: Channel | None = None
-        self._snapshot: GlobalsSnapshot | None = None
-        self._verdict: losses.Verdict | None = None
-        self._batch_number = self._next_number = self._tasks_run = 0
-        self._last_name, self._batch_size = "", 1  # How many tasks like it to send at once.
+        self._snapshot: GlobalsSnapshot | None = None  # The globals last sent to this worker.
+        # Set just before the worker is killed for one item, and acted on once it has gone.
+        self._item_failure: losses.ItemFailure | None = None
+        self._batch_number = self._last_task_number = self._tasks_run = 0
+        # The last job's name, and how many tasks of that name to send at once.
+        self._last_name, self._batch_size = "", 1
 
     def start_worker(self) -> None:
         __tracebackhide__ = True
@@ -77,11 +114,12 @@ class Dispatcher:
     def _run(self) -> None:
         replace_at_once = False
         while self.worker or self._restart(replace_at_once):
-            replace_at_once = self._work()
+            replace_at_once = self._use_worker()
         self.finished.set()
         self._on_finished()
 
     def _fail(self, error: RuntimeError) -> None:
+        """Fail every job and end every worker of the pool, because this thread has died."""
         try:
             self.queue.fail(error)
             end_all(filter(None, (peer.worker for peer in self._peers)), "terminate", patience=0)
@@ -91,16 +129,19 @@ class Dispatcher:
             self.finished.set()
 
     def _restart(self, at_once: bool) -> bool:
-        """A worker that could not start is tried again only for a task, so never for ever."""
+        """Start a new worker, `at_once` or when a task waits. Return False if the pool is over.
+
+        A worker that could not start is tried again only for a task, so never for ever.
+        """
         queue = self.queue
+
+        def needs_worker() -> bool:
+            return not queue.handing_over and (at_once or bool(queue.waiting))
+
         while True:
             with queue.changed:
                 queue.listeners += 1
-                queue.changed.wait_for(
-                    lambda now=at_once: (
-                        self._is_over() or (not queue.handing_over and (now or queue.waiting))
-                    )  # type: ignore[misc]
-                )
+                queue.changed.wait_for(lambda: self._is_over() or needs_worker())
                 queue.listeners -= 1
                 if self._is_over():
                     return False
@@ -111,17 +152,19 @@ class Dispatcher:
                 queue.could_not_start(error)
                 at_once = False
 
-    def _work(self) -> bool:
-        """Use the worker until it ends. Returns whether to replace it at once."""
+    def _use_worker(self) -> bool:
+        """Give the worker tasks until it ends. Return whether to replace it at once."""
         worker, process, channel, queue = self.worker, self._process, self._channel, self.queue
         assert worker and process and channel
         failure, was_ready = None, False
         try:
-            if queue.is_terminated or queue.handing_over:  # Since it was started.
+            if queue.is_terminated or queue.handing_over:  # That began while it was starting.
                 end_all([worker], "terminate" if queue.is_terminated else "hand-over")
             failure = self._await_initializer(channel)
             was_ready = failure is None
-            while was_ready and self._tasks_run != queue.tasks_per_worker and self._take(worker):
+            while (
+                was_ready and self._tasks_run != queue.tasks_per_worker and self._take_batch(worker)
+            ):
                 self._run_batch(worker, channel)
                 if queue.is_spent and queue.is_spent(worker):
                     break
@@ -147,13 +190,14 @@ class Dispatcher:
         return was_ready and worker.ended_by in (None, "interrupt", *losses.FOR_ONE_ITEM)
 
     def _await_initializer(self, channel: Channel) -> BaseException | None:
+        """Wait for the worker's first reply, and return its initializer's error, if any."""
         outcome = outcomes.read(*channel.receive(), "The initializer's error")
         if isinstance(outcome, Returned):
             return None
         return tracebacks.attach(*outcome) if outcome.traceback else outcome.error
 
-    def _take(self, worker: Worker) -> bool:
-        """Wait for the next batch."""
+    def _take_batch(self, worker: Worker) -> bool:
+        """Wait for tasks and fill `batch`. Return False if the pool or the worker has ended."""
         queue = self.queue
         with queue.changed:
             while not (self._is_over() or worker.ended.is_set()):
@@ -161,31 +205,33 @@ class Dispatcher:
                     if queue.listeners:
                         queue.changed.notify_all()
                     return True
-                laden = [dispatcher for dispatcher in self._peers if len(dispatcher.batch) > 1]
-                if any(dispatcher.give_back_if_slow() for dispatcher in laden):
+                backed_up = [dispatcher for dispatcher in self._peers if len(dispatcher.batch) > 1]
+                if any(dispatcher.give_back_if_slow() for dispatcher in backed_up):
                     continue
                 if queue.state == CLOSED:
                     queue.changed.notify_all()
                     if self._is_over():
                         break
                 queue.listeners += 1
-                queue.changed.wait(_SLOW if laden or queue.state == CLOSED else None)
+                queue.changed.wait(_SLOW if backed_up or queue.state == CLOSED else None)
                 queue.listeners -= 1
             queue.changed.notify_all()
             return False
 
     def _fill_batch(self) -> bool:
+        """Move the next tasks from the queue to `batch`, and return whether there were any.
+
+        Call with `changed` held. The tasks of a batch have the same progress, globals and timeout.
+        One that has handles travels alone, and one that has been begun must come first.
+        """
         queue = self.queue
         if (first := queue.take(queue.waiting)) is None:
             return False
         assert first.payload
         self.batch.append(first)
-        room = (
-            self._batch_size
-            if self._last_name == first.job.name and not first.payload.handles
-            else 1
-        )
-        room = min(room, len(queue.waiting) // queue.group.size + 1)
+        can_batch = self._last_name == first.job.name and not first.payload.handles
+        fair_share = len(queue.waiting) // queue.group.size + 1
+        room = min(self._batch_size if can_batch else 1, fair_share)
         if queue.tasks_per_worker:
             room = min(room, queue.tasks_per_worker - self._tasks_run)
         size = len(first.payload.data)
@@ -205,10 +251,12 @@ class Dispatcher:
                 size += len(task.payload.data)
         self._batch_number += 1
         for task in self.batch:
-            task.number = self._next_number = self._next_number + 1
+            self._last_task_number += 1
+            task.number = self._last_task_number
         return True
 
     def _send_batch(self, worker: Worker, channel: Channel) -> None:
+        """Send `batch` to the worker, with the manifest of its globals if that has changed."""
         tasks = self.batch.copy()
         first, job = tasks[0], tasks[0].job
         assert first.snapshot and first.payload
@@ -236,14 +284,21 @@ class Dispatcher:
             -1 if sends_each else NOTABLE,
         )
         channel.send(pickle.dumps(message), first.payload.handles)
-        for payload, inside in zip(payloads, message.data, strict=True):
-            if not inside:  # Which saves a copy on each side.
+        for payload, inline in zip(payloads, message.data, strict=True):
+            if not inline:  # A message of its own saves a copy on each side.
                 channel.send(payload.data)
 
     def _run_batch(self, worker: Worker, channel: Channel) -> None:
+        """Send `batch`, and handle the worker's replies until no task is left in it.
+
+        This loop runs for every task, so it is kept in one piece for speed.
+        """
         queue, batch = self.queue, self.batch
         job, count, began = batch[0].job, len(batch), time.monotonic()
-        strip, quick, since, heading = job.progress.strip(worker), 0, time.time(), None
+        strip = job.progress.strip(worker)
+        # Outcomes with no header are of quick items, which are counted here and drawn as one span.
+        quick, since = 0, time.time()
+        header = None
         self._send_batch(worker, channel)
         while batch:
             while job.timeout and (item := losses.overdue_item(worker, channel, job.timeout)):
@@ -255,18 +310,18 @@ class Dispatcher:
                     if batch and batch[0].number == protocol.skipped_task(data):
                         self._give_back(0)
                 continue
-            if data[0] == protocol.HEADING:
-                heading = protocol.read_heading(data)
+            if data[0] == protocol.HEADER:
+                header = protocol.read_header(data)
                 if quick:
-                    strip.add_quick(since, max(since, heading.stretch.began), quick)
-                quick, since = 0, heading.stretch.ended
+                    strip.add_quick(since, max(since, header.finished.began), quick)
+                quick, since = 0, header.finished.ended
                 continue
             task = batch[0]
-            if heading and heading.is_ahead:
-                self._keep_ahead(task, strip, heading.stretch, data, handles)
-                heading = None
+            if header and header.is_ahead:
+                self._keep_ahead(task, strip, header.finished, data, handles)
+                header = None
                 continue
-            if not heading:
+            if not header:
                 quick += task.stop - task.start
             if len(batch) == 1:
                 worker.drain()  # What it printed comes before what the notebook prints next.
@@ -274,15 +329,18 @@ class Dispatcher:
                     strip.add_quick(since, time.time(), quick)
                     quick = 0
             queue.results_delivered += 1
-            self._pop(self._deliver(task, strip, heading and heading.stretch, data, handles))
-            self._tasks_run, heading = self._tasks_run + 1, None
+            is_over = self._deliver(task, strip, header and header.finished, data, handles)
+            self._pop_first(is_over)
+            self._tasks_run, header = self._tasks_run + 1, None
         if quick:
             strip.add_quick(since, time.time(), quick)
+        # The next batch is sized to take `_BATCH_SECONDS`, but may at most double.
         fitting = int(count * _BATCH_SECONDS / max(time.monotonic() - began, 1e-6))
         most = min(2 * max(count, self._batch_size // 2), _MAX_BATCH)
         self._last_name, self._batch_size = job.name, max(1, min(fitting, most))
 
-    def _pop(self, is_finished: bool) -> None:
+    def _pop_first(self, is_finished: bool) -> None:
+        """Remove the first task from `batch`, and queue it again unless it is finished."""
         if is_finished:
             self.batch.popleft()
             return
@@ -290,47 +348,52 @@ class Dispatcher:
             self.queue.put_back([self.batch.popleft()])
 
     def _keep_ahead(
-        self, task: Task, strip: Strip, stretch: FinishedItems, data: bytes, handles: list[Handle]
+        self, task: Task, strip: Strip, finished: FinishedItems, data: bytes, handles: list[Handle]
     ) -> None:
-        settling.draw(strip, task, stretch)
+        """Keep the results that a running chunk has sent ahead, still pickled if possible."""
+        settling.record_spans(strip, task, finished)
         piece: Piece = data
-        if handles:  # They must not stay open for as long as the chunk runs.
+        if handles:  # Handles must not stay open for as long as the chunk runs.
             outcome = outcomes.read(data, handles, "The result")
             if isinstance(outcome, Returned):
                 piece = outcome.value
             else:
                 piece, task.error = [], task.error or outcome.error
-        settling.ahead(task, stretch.items, piece)
+        settling.keep_early_results(task, finished.items, piece)
 
     def _deliver(
         self,
         task: Task,
         strip: Strip,
-        stretch: FinishedItems | None,
+        finished: FinishedItems | None,
         data: bytes,
         handles: list[Handle],
     ) -> bool:
-        """Returns whether that is the end of the task."""
+        """Unpickle a task's last outcome and settle it. Return whether the task is finished."""
         job = task.job
-        if job.is_over and not job.finished:
+        if job.is_over and not job.partial_results:
             return True
         outcome = outcomes.read(data, handles, "The result")
         if isinstance(outcome, Returned):
-            if stretch:
-                settling.draw(strip, task, stretch)
-            return settling.returned(self.queue, task, outcome.value, None if handles else data)
+            if finished:
+                settling.record_spans(strip, task, finished)
+            return settling.task_returned(
+                self.queue, task, outcome.value, None if handles else data
+            )
         if job.is_over:
             return True
-        position, text = None, task.input_at(0) if task.size == 1 else None
-        if stretch and stretch.items and outcome.traceback:
-            position = task.start + stretch.items - 1
-            text = settling.draw(strip, task, stretch, failed=True)
+        position = None
+        text = task.input_at(0) if task.size == 1 else None
+        if finished and finished.items and outcome.traceback:
+            position = task.start + finished.items - 1
+            text = settling.record_spans(strip, task, finished, failed=True)
         if outcome.traceback:
             tracebacks.attach(outcome.error, outcome.traceback, job.remote_cause)
-        settling.raised(self.queue, task, outcome.error, position, text)
+        settling.task_raised(self.queue, task, outcome.error, position, text)
         return True
 
     def running(self) -> Running | None:
+        """Return what the worker is in the middle of. Any thread may call this."""
         if worker := self.worker:
             slot = worker.slot
             for task in self.batch.copy():
@@ -339,11 +402,19 @@ class Dispatcher:
         return None
 
     def fail_item(self, item: str, timeout: float | None = None) -> bool:
-        worker, note = self.worker, functools.partial(setattr, self, "_verdict")
+        """Kill the worker so as to fail this one item. Return False if it has moved on."""
+
+        def note(failure: losses.ItemFailure) -> None:
+            self._item_failure = failure
+
+        worker = self.worker
         return worker is not None and losses.kill_at_item(worker, item, timeout, note)
 
     def _give_back(self, after: int) -> bool:
-        """Return the tasks that come after that one to the queue. Call with `changed` held."""
+        """Queue again the tasks numbered above `after`, and return whether there were any.
+
+        Call with `changed` held.
+        """
         returned = []
         with contextlib.suppress(IndexError):
             while self.batch[-1].number > after:
@@ -352,6 +423,10 @@ class Dispatcher:
         return bool(returned)
 
     def give_back_if_slow(self) -> bool:
+        """Queue again the tasks that wait behind a slow one, and return whether there were any.
+
+        An idle dispatcher calls this on its peers, with `changed` held.
+        """
         if not (worker := self.worker):
             return False
         slot, batch_number, batch = worker.slot, self._batch_number, self.batch.copy()
@@ -364,29 +439,32 @@ class Dispatcher:
         return self._give_back(slot.taken)
 
     def interrupt_if_abandoned(self) -> None:
+        """Interrupt the worker if its task's job is over, and kill it if it does not stop."""
         worker, number = self.worker, self._batch_number
-        head = next(iter(self.batch.copy()), None)
-        if not (worker and head and head.job.is_over and (child := worker.child)):
+        tasks = self.batch.copy()
+        if not (worker and tasks and tasks[0].job.is_over and (child := worker.child)):
             return
         worker.slot.revoked = worker.slot.interrupted = number
         nudge(child, "interrupt")
 
-        def insist() -> None:
+        def kill_if_still_running() -> None:
             if self.batch and self._batch_number == number:
                 worker.end("interrupt", kill=True)
 
-        threads.start_later(_INTERRUPT_PATIENCE, "interrupt", insist)
+        threads.start_later(_INTERRUPT_PATIENCE, "interrupt", kill_if_still_running)
 
     def _after_exit(self, worker: Worker) -> None:
-        queue, verdict, self._verdict = self.queue, self._verdict, None
-        head = self.batch[0] if self.batch else None
-        if verdict and worker.ended_by in losses.FOR_ONE_ITEM:
-            if head and not queue.is_terminated:
-                self._pop(losses.carry_out(queue, worker, head, verdict))
+        """Settle the task that the ended worker was running, and queue the others again."""
+        queue = self.queue
+        failure, self._item_failure = self._item_failure, None
+        first = self.batch[0] if self.batch else None
+        if failure and worker.ended_by in losses.FOR_ONE_ITEM:
+            if first and not queue.is_terminated:
+                self._pop_first(losses.fail_lost_item(queue, worker, first, failure))
         elif worker.ended_by not in ("hand-over", "interrupt") and not queue.is_terminated:
-            is_over = losses.after_death(queue, worker, head, self.running())
-            if head:
-                self._pop(is_over or queue.is_terminated)
+            is_over = losses.after_death(queue, worker, first, self.running())
+            if first:
+                self._pop_first(is_over or queue.is_terminated)
         with queue.changed:
             if queue.is_terminated:
                 self.batch.clear()

@@ -1,4 +1,7 @@
-"""`ProcessPoolExecutor` on a scheduler. As with `Pool`, its own methods run against stand-ins."""
+"""Runs `ProcessPoolExecutor` on a scheduler.
+
+As with `Pool`, the stock methods stay, and are given stand-ins for their queues and thread.
+"""
 
 from __future__ import annotations
 
@@ -15,14 +18,14 @@ from mpnb.pools.in_kernel.jobs import Job
 from mpnb.pools.in_kernel.progress import Progress
 from mpnb.pools.in_kernel.scheduler import Scheduler, StandIn
 from mpnb.pools.in_kernel.task_queue import TERMINATED
-from mpnb.pools.partial import Finished
+from mpnb.pools.partial import PartialResults
 from mpnb.pools.protocol import Initializer
 from mpnb.start.in_kernel import popen
 from mpnb.state.payloads import FOR_EACH_TUPLE, ONCE, TaskCall
 from mpnb.waits import waiting
 from mpnb.workers.group import Group
 
-_private: Any = process
+_private: Any = process  # The same module, typed so that its private names can be used.
 _SURVIVE = (
     "To fail only the task whose worker died, and go on with the others: "
     "%config Mpnb.replace_crashed_workers = True"
@@ -31,12 +34,15 @@ _mapping = threading.local()  # Its `progress` is that of the `map` which this t
 
 
 class FutureJob(Job):
+    """A job that delivers to one `Future`: a `submit`, or one chunk of a `map`."""
+
     def __init__(
         self, progress: Progress, count: int, pending: dict[int, Any], work_id: int
     ) -> None:
         super().__init__(progress, count)
         self.future = pending[work_id].future
-        self._pending, self._id = pending, work_id  # People throttle their submits by its length.
+        # `pending` is kept up to date, as people throttle their submits by its length.
+        self._pending, self._id = pending, work_id
         self._claimed = False
 
     def claim(self) -> bool:
@@ -62,7 +68,7 @@ class FutureJob(Job):
 
 
 class _StandIn(StandIn):
-    """The executor's queues of work, its manager thread, and the means of waking that thread."""
+    """Takes the place of the executor's queues, its manager thread, and that thread's wake-up."""
 
     def __init__(self, executor: Any, scheduler: Scheduler) -> None:
         self._executor, self._pending = weakref.ref(executor), executor._pending_work_items
@@ -71,11 +77,13 @@ class _StandIn(StandIn):
         scheduler.on_process, scheduler.on_break = self._note_process, self._break
 
     def _note_process(self, index: int, started: Any) -> None:
+        """Keep `executor._processes` up to date when a worker starts or is replaced."""
         self._processes.pop(self._pids.get(index), None)
         self._pids[index] = started.pid
         self._processes[started.pid] = started
 
     def put(self, work_id: int) -> None:
+        """Submit the work item that stock `submit` has just recorded."""
         __tracebackhide__ = True
         item = self._pending[work_id]
         if getattr(item.fn, "func", None) is _private._process_chunk:
@@ -83,25 +91,32 @@ class _StandIn(StandIn):
             job = self._chunk_job(item.fn, len(call.arguments), work_id)
         else:
             call = TaskCall(item.fn, ONCE, (item.args, item.kwargs))
-            run = self.scheduler.submitter.run_of(popen.name_of(item.fn))
-            job = FutureJob(run, 1, self._pending, work_id)
+            progress = self.scheduler.submitter.progress_for(popen.name_of(item.fn))
+            job = FutureJob(progress, 1, self._pending, work_id)
         waiting.make_attentive(item.future._condition)
         self.scheduler.submitter.submit(job, call.function, iter([(0, call)]))
 
     def _chunk_job(self, mapper: Any, size: int, work_id: int) -> FutureJob:
-        """All the chunks of one `map` come with the same `partial`, so that holds its record."""
+        """Make the job for one chunk of a `map`.
+
+        All the chunks of a map come with the same `partial`, which is `mapper`. So that object
+        holds the progress and the partial results that they share.
+        """
         if not (record := vars(mapper).get("_mpnb_map")):
             if not (progress := vars(_mapping).pop("progress", None)):
-                (progress := Progress(popen.name_of(mapper.args[0]))).close()
-            record = mapper._mpnb_map = progress, Finished(streams=True)
-        progress, finished = record
-        first, job = progress.submitted, FutureJob(progress, size, self._pending, work_id)
-        job.finished, job.first = finished, first
+                progress = Progress(popen.name_of(mapper.args[0]))
+                progress.close()
+            record = mapper._mpnb_map = progress, PartialResults(streams=True)
+        progress, results = record
+        first = progress.submitted  # Read before the new job adds its own items.
+        job = FutureJob(progress, size, self._pending, work_id)
+        job.partial_results, job.first = results, first
         if progress.submitted == progress.total:
             progress.close()
         return job
 
     def _break(self, cause: BaseException) -> None:
+        """Mark the executor as broken, fail its futures with `BrokenProcessPool`, and end it."""
         is_report = type(cause).__name__ == "WorkerCrash"
         text = str(cause) if is_report else f"A worker could not start: {one_line(cause)}"
         error = process.BrokenProcessPool(
@@ -121,6 +136,7 @@ class _StandIn(StandIn):
         self.scheduler.terminate()
 
     def wakeup(self) -> None:
+        """Close the scheduler if the executor is shutting down. Each submit calls this too."""
         executor = self._executor()
         if executor is None or executor._shutdown_thread or _private._global_shutdown:
             if executor and executor._cancel_pending_futures:
@@ -134,6 +150,7 @@ class _StandIn(StandIn):
 
 
 def init(stock: Stock, executor: Any, *args: Any, **kwargs: Any) -> None:
+    """Wrap the executor's constructor: swap its queues and manager thread for a scheduler."""
     stock(executor, *args, **kwargs)
     context = executor._mp_context
     if (method := context.get_start_method()) not in popen.METHODS:
@@ -149,8 +166,10 @@ def init(stock: Stock, executor: Any, *args: Any, **kwargs: Any) -> None:
     executor._work_ids = executor._call_queue = executor._executor_manager_thread = stand_in
     executor._executor_manager_thread_wakeup = stand_in
     executor._safe_to_dynamically_spawn_children = False
-    executor._shutdown_lock = threading.RLock()  # In a single process, a task runs inside `submit`.
-    _private._threads_wakeups[stand_in] = weakref.proxy(stand_in)  # Exit waits for its work.
+    # The lock must be re-entrant: in single-process mode, a task can run inside `submit`.
+    executor._shutdown_lock = threading.RLock()
+    # This makes the interpreter's exit wait for the executor's work.
+    _private._threads_wakeups[stand_in] = weakref.proxy(stand_in)
     weakref.finalize(executor, scheduler.close).atexit = False
 
 
@@ -164,7 +183,7 @@ def spawn(stock: Stock, executor: Any) -> None:
 
 
 def map_(stock: Stock, executor: Any, fn: Any, *iterables: Iterable[Any], **kwargs: Any) -> Any:
-    """The total is known from the start, where the inputs have lengths."""
+    """Wrap `map`, so that its progress has a total from the start if the inputs have lengths."""
     __tracebackhide__ = True
     progress = _mapping.progress = Progress(popen.name_of(fn))
     with contextlib.suppress(Exception):
@@ -175,14 +194,17 @@ def map_(stock: Stock, executor: Any, fn: Any, *iterables: Iterable[Any], **kwar
         return results
     finally:
         vars(_mapping).pop("progress", None)
-        if results is not None and kwargs.get("buffersize"):  # It submits as it is read.
+        if results is not None and kwargs.get("buffersize"):  # Such a map submits as it is read.
             weakref.finalize(results, progress.close).atexit = False
         else:
             progress.close()
 
 
 def leave(stock: Stock, executor: Any, kind: type | None, *details: Any) -> Any:
-    """Stock `__exit__` would go on to wait for every task that the user just interrupted."""
+    """Wrap `__exit__`: after an interrupt, end the work.
+
+    Stock would go on to wait for every task that the user has just interrupted.
+    """
     __tracebackhide__ = True
     stand_in = getattr(executor, "_work_ids", None)
     if kind is KeyboardInterrupt and isinstance(stand_in, _StandIn):

@@ -1,4 +1,4 @@
-"""A job is one call of `map` or `submit`; a task is the part of it that one worker runs."""
+"""Defines a job, which is one call of `map` or `submit`, and the tasks that it is split into."""
 
 from __future__ import annotations
 
@@ -13,35 +13,36 @@ from mpnb.base.options import options
 from mpnb.channel.slot import NO_ITEM, Slot
 from mpnb.pools import items
 from mpnb.pools.in_kernel.progress import Progress
-from mpnb.pools.partial import Finished, Piece
+from mpnb.pools.partial import PartialResults, Piece
 from mpnb.state.payloads import ONCE, Payload, TaskCall, perform, unpack
 from mpnb.state.pickled_globals import GlobalsSnapshot
 from mpnb.workers.in_kernel.worker import Running
 
-_HANDLE_WEIGHT = 1 << 18  # So that descriptors, like bytes, limit what is packed ahead.
-_sequence = itertools.count()
+# A handle counts as this many bytes, so that descriptors too limit what is pickled ahead.
+_HANDLE_WEIGHT = 1 << 18
+_sequence = itertools.count()  # Orders tasks by submission, for those that are queued again.
 
 
 class Job:
-    """Pools and executors each subclass this to deliver results in their own way.
+    """Counts one call's items. Pools and executors each subclass it to deliver results.
 
-    Several may count towards one `Progress`, which is what the user is shown as a job.
+    Several jobs may count towards one `Progress`, which is what the user is shown as a job.
     """
 
-    snapshot: GlobalsSnapshot | None = None
-    in_kernel = False
+    snapshot: GlobalsSnapshot | None = None  # The globals at submit, for tasks pickled later.
+    in_kernel = False  # Its tasks run in the kernel, in single-process mode.
     concurrent = False  # In the kernel, its tasks may wait for each other, so each needs a thread.
-    reads_variables = False
-    is_lazy = False
-    is_over = False
+    reads_variables = False  # In the kernel, its code reads variables, so it must run at submit.
+    is_lazy = False  # Its input is read as it goes, as an `imap`'s is.
+    is_over = False  # It has failed or been stopped as a whole, so no more results are delivered.
     has_failed = False
     has_error_callback = False
-    finished: Finished | None = None  # A map's. Task `n` begins at `first + n * chunk_size`.
-    first = chunk_size = 0
-    opening = ""  # How the text of an input begins.
+    partial_results: PartialResults | None = None  # Only a map has them.
+    first = chunk_size = 0  # In a map, task `n` begins at item `first + n * chunk_size`.
+    call_prefix = ""  # How the text of an input begins.
 
     def __init__(self, progress: Progress, count: int | None) -> None:
-        """With no `count`, its items are counted as they come, until `all_submitted`."""
+        """With no `count`, items are counted as they come, until `all_submitted` is called."""
         self.origin, self.timeout = host.origin, options.task_timeout
         self.progress, self.name = progress, progress.function
         self._left = 1 if count is None else count
@@ -53,7 +54,10 @@ class Job:
         self.progress.submitted += count
 
     def count(self, done: int, failed: int = 0, dropped: int = 0) -> None:
-        """Before the results are delivered, so that whoever waits for them finds it up to date."""
+        """Count items as done, failed or never to be run.
+
+        Call before delivering their results, so that whoever waits finds the progress up to date.
+        """
         progress = self.progress
         progress.done += done
         if failed or dropped:
@@ -65,44 +69,52 @@ class Job:
             progress.release(self)
 
     def give_up(self, why: Literal["failed", "stopped"], error: BaseException | None) -> None:
-        """What is left of it will not be run."""
+        """Count all the remaining items as never to be run. This delivers nothing."""
         if self._left > 0:
             self.progress.went_wrong(why)
             self.count(0, 0, self._left)
-            if self.finished:
-                self.finished.cut_short(error)
+            if self.partial_results:
+                self.partial_results.mark_incomplete(error)
 
     def claim(self) -> bool:
-        """Called before a task first starts. False if it has been cancelled."""
+        """Mark the job as started, before a task first runs. Return False if it was cancelled."""
         return True
 
     def finish(self, index: int, succeeded: bool, value: object) -> None:
+        """Deliver the result or the exception of task `index`."""
         raise NotImplementedError
 
     def fail(self, error: BaseException) -> None:
-        """End the whole job now."""
+        """End the whole job now, with this error."""
         raise NotImplementedError
 
     def crashed(self, index: int, error: BaseException) -> None:
+        """Deliver the error for a task whose worker died. By default the whole job fails."""
         self.give_up("failed", error)
         self.fail(error)
 
     def all_submitted(self, count: int) -> None:
-        """Called once the last of a lazy job's tasks is known."""
+        """Fix a lazy job's total, once the last of its tasks is known."""
         self.progress.total = self.progress.submitted
         self._left -= 1
         self.count(0)
 
     def remote_cause(self, text: str) -> BaseException:
+        """Wrap a worker's traceback in the exception that stock code gives as `__cause__`."""
         raise NotImplementedError
 
 
 class Task:
-    """Items `start` to `stop` of its chunk are the next to run, and then those in `later`."""
+    """One call, or one chunk of a map, that a worker runs.
 
-    # Most tasks need none of these.
-    start = number = attempts = 0
-    later: tuple[tuple[int, int], ...] = ()  # What follows an item that was ended.
+    Items `start` to `stop` of the chunk are the next to run, and then the ranges in `later`.
+    """
+
+    # These are defaults on the class, as most tasks never change most of them.
+    start = 0
+    number = 0  # Given by the dispatcher that takes it.
+    attempts = 0  # How many workers have died with it first in their batch.
+    later: tuple[tuple[int, int], ...] = ()  # The ranges that follow items which were lost.
     pieces: dict[int, Piece] | None = None  # Results that were sent ahead, by position.
     error: BaseException | None = None  # What it is to fail with, once the rest has run.
     _arguments: Any = None
@@ -116,7 +128,7 @@ class Task:
         snapshot: GlobalsSnapshot | None,
         plain: bytes | None,
     ) -> None:
-        """`plain` is its arguments' pickle, if to read that would run no one's code.
+        """`plain` is a pickle of the arguments, if unpickling it would run no one's code.
 
         There is no `payload` for a task in the kernel whose arguments could not be copied.
         """
@@ -134,17 +146,18 @@ class Task:
         return self.stop - self.start + sum(stop - start for start, stop in self.later)
 
     def input_at(self, position: int) -> str | None:
+        """Return an item's input as text, or None if only whoever runs the task can tell."""
         if self.plain is None or not 0 <= position < self.size:
             return None
         if (arguments := self._arguments) is None:
             arguments = self._arguments = pickle.loads(self.plain)
         item = arguments if self.way == ONCE else arguments[position]
-        return items.input_text(self.job.opening, self.way, item)
+        return items.input_text(self.job.call_prefix, self.way, item)
 
     def running(self, slot: Slot) -> Running | None:
-        """Call with the slot of whoever has this task."""
+        """Describe the running item, given the slot of whoever is running this task."""
         position, since, text = slot.item, slot.item_since, slot.input.decode(errors="replace")
-        if position == NO_ITEM:  # It is being unpickled, or its result pickled.
+        if position == NO_ITEM:  # The task is being unpickled, or its result pickled.
             return Running(None, text or self.input_at(0), 0, 0) if self.size == 1 else None
         quick = max(0, position - self.start)
         return Running(f"{self.number}.{position}", text or self.input_at(position), since, quick)
@@ -153,7 +166,10 @@ class Task:
         return _unpack(self.payload, self.call)
 
     def again(self, position: int | None) -> Callable[[], Any]:
-        """It holds neither the job nor the globals, so it is cheap to keep for `%mpnb debug`."""
+        """Return a function that runs one item again (with no `position`, the whole task).
+
+        It holds neither the job nor the globals, so it is cheap to keep for `%mpnb debug`.
+        """
         return functools.partial(_run, self.payload, self.call, position)
 
 

@@ -1,7 +1,7 @@
-"""`multiprocessing.Pool` on a scheduler.
+"""Runs `multiprocessing.Pool` on a scheduler.
 
-Only the constructor is replaced. It gives the pool stand-ins for the queue and the threads that
-the stock methods use, so those methods, subclasses and the result classes all stay as they are.
+Only the constructor is replaced. It gives the pool stand-ins for the queue and the threads that the
+stock methods use, so those methods, subclasses and the result classes all stay as they are.
 """
 
 from __future__ import annotations
@@ -21,7 +21,7 @@ from mpnb.pools.in_kernel.jobs import Job
 from mpnb.pools.in_kernel.progress import Progress
 from mpnb.pools.in_kernel.scheduler import Scheduler, StandIn
 from mpnb.pools.in_kernel.task_queue import fallback_hooks
-from mpnb.pools.partial import Finished
+from mpnb.pools.partial import PartialResults
 from mpnb.pools.protocol import Initializer
 from mpnb.serialize.calls import Call
 from mpnb.start.in_kernel import popen
@@ -35,6 +35,8 @@ if TYPE_CHECKING:
 
 
 class PoolJob(Job):
+    """A job that delivers to a stock `ApplyResult`, `MapResult` or `IMapIterator`."""
+
     def __init__(
         self,
         progress: Progress,
@@ -57,7 +59,7 @@ class PoolJob(Job):
         result = self._result
         try:
             result._set(index, (succeeded, value))
-        except Exception:  # From a callback, which comes just before the result is marked ready.
+        except Exception:  # A callback raised, just before the result would be marked ready.
             self._cache.pop(self._id, None)
             result._event.set()
             raise
@@ -74,7 +76,7 @@ class PoolJob(Job):
                 result._cond.notify_all()
 
     def crashed(self, index: int, error: BaseException) -> None:
-        if self.is_iterator:  # Like any error, it takes the place of one item.
+        if self.is_iterator:  # Like any error, the crash takes the place of one item.
             self.finish(index, False, error)
         else:
             super().crashed(index, error)
@@ -94,10 +96,16 @@ class PoolJob(Job):
         return cause
 
 
-def _look_into_generator(tasks: Any) -> tuple[Call | None, int | None]:
-    """The function of an `imap` and its input's length. To call its generator could block."""
+def _function_and_length(tasks: Any) -> tuple[Call | None, int | None]:
+    """Return an `imap`'s function and its input's length, each None if it is not known.
+
+    They are read from the frames of stock's task generators, as to advance one could block.
+    """
     function = None
-    while (frame := getattr(tasks, "gi_frame", None)) and "func" in (given := frame.f_locals):
+    while frame := getattr(tasks, "gi_frame", None):
+        given = frame.f_locals
+        if "func" not in given:
+            break
         function, tasks = given["func"], given.get("iterable", given.get("it"))
         if popen.name_of(function) not in ("mapstar", "starmapstar"):
             break
@@ -107,6 +115,7 @@ def _look_into_generator(tasks: Any) -> tuple[Call | None, int | None]:
 
 
 def _as_calls(tasks: Any, module: ModuleType) -> Iterator[tuple[int, TaskCall]]:
+    """Turn stock's task tuples into `(index, call)`, unwrapping the chunks of a map."""
     for _, index, function, args, kwargs in tasks:
         if function is module.mapstar or function is module.starmapstar:
             [(mapped, chunk)] = args
@@ -117,7 +126,7 @@ def _as_calls(tasks: Any, module: ModuleType) -> Iterator[tuple[int, TaskCall]]:
 
 
 class _StandIn(StandIn):
-    """The pool's task queue, its change notifier, and its three threads."""
+    """Takes the place of the pool's task queue, its change notifier, and its three threads."""
 
     _state = "RUN"
 
@@ -125,14 +134,16 @@ class _StandIn(StandIn):
         self.scheduler, self._cache, self._module = scheduler, cache, module
 
     def put(self, item: Any) -> None:
+        """Submit a job's tasks, or close the scheduler when stock code signals with None."""
         __tracebackhide__ = True
         if item is None:
             if self._state != "RUN":
                 self.scheduler.close()
             return
         tasks, set_length = item
-        if set_length:
-            result, (function, total) = set_length.__self__, _look_into_generator(tasks)
+        if set_length:  # Only `imap` and `imap_unordered` pass one.
+            result = set_length.__self__
+            function, total = _function_and_length(tasks)
             progress = Progress(popen.name_of(function), total)
             job = PoolJob(progress, None, result, self._cache, self._module)
         else:
@@ -150,18 +161,22 @@ class _StandIn(StandIn):
         self.scheduler.submitter.submit(job, function, calls, lazy=bool(set_length))
 
     def _job_for(self, result: Any, name: str) -> PoolJob:
+        """Make the job for an `apply` or a `map`. Only a map's result has a chunk size."""
         if not hasattr(result, "_chunksize"):
-            run = self.scheduler.submitter.run_of(name)
-            return PoolJob(run, 1, result, self._cache, self._module)
+            progress = self.scheduler.submitter.progress_for(name)
+            return PoolJob(progress, 1, result, self._cache, self._module)
         total = len(result._value)
         job = PoolJob(Progress(name, total), total, result, self._cache, self._module)
-        job.finished, job.chunk_size = Finished(streams=False), result._chunksize
+        job.partial_results, job.chunk_size = PartialResults(streams=False), result._chunksize
         job.progress.close()
         return job
 
 
 class _NoProcessYet:
-    """In `pool._pool` until a worker is: stock `map` sizes its chunks by that list's length."""
+    """Fills a place in `pool._pool` until its worker starts.
+
+    Stock `map` sizes its chunks by that list's length.
+    """
 
     pid = exitcode = None
 
@@ -183,6 +198,14 @@ def _fail_jobs(module: ModuleType, pool: Any, error: BaseException) -> None:
         PoolJob(Progress(""), 1, result, pool._cache, module).fail(error)
 
 
+def _are_valid(processes: int | None, max_tasks: object, initializer: object) -> bool:
+    return (
+        (processes is None or processes >= 1)
+        and (max_tasks is None or (isinstance(max_tasks, int) and max_tasks > 0))
+        and (initializer is None or callable(initializer))
+    )
+
+
 def init(
     stock: Stock,
     pool: Any,
@@ -192,17 +215,16 @@ def init(
     maxtasksperchild: int | None = None,
     context: Any = None,
 ) -> None:
+    """Replace `Pool.__init__`: set the pool up on a scheduler, and start its workers.
+
+    The stock constructor still gets invalid arguments, thread pools, unknown start methods, and
+    subclasses with queues of their own.
+    """
     __tracebackhide__ = True
     package = popen.package_of(pool)
     module = sys.modules[f"{package}.pool"]
     pool._state = module.INIT  # `__del__` reads it, however this ends.
-    valid = (
-        (processes is None or processes >= 1)
-        and (
-            maxtasksperchild is None or (isinstance(maxtasksperchild, int) and maxtasksperchild > 0)
-        )
-        and (initializer is None or callable(initializer))
-    )
+    valid = _are_valid(processes, maxtasksperchild, initializer)
     chosen = (
         None
         if isinstance(pool, module.ThreadPool)
@@ -216,17 +238,15 @@ def init(
         stock_pool.watch(pool, size, functools.partial(_fail_jobs, module))
         stock(pool, processes, initializer, initargs, maxtasksperchild, context)
         return
+    # `range` refuses a size that is not an integer, as it does in stock code.
     group = Group("pool", len(range(size)), chosen.get_start_method())
     factory = functools.partial(_make_process, pool.Process, chosen)
     scheduler = Scheduler(
         group, factory, Initializer(initializer, tuple(initargs)), maxtasksperchild
     )
     pool._ctx, pool._processes, pool._cache = chosen, size, {}
-    pool._initializer, pool._initargs, pool._maxtasksperchild = (
-        initializer,
-        initargs,
-        maxtasksperchild,
-    )
+    pool._initializer, pool._initargs = initializer, initargs
+    pool._maxtasksperchild = maxtasksperchild
     pool._pool = [_NoProcessYet()] * size
     scheduler.on_process = pool._pool.__setitem__
     stand_in = _StandIn(scheduler, pool._cache, module)
@@ -244,7 +264,10 @@ def init(
 
 
 def repopulate(stock: Stock, pool: Any) -> None:
-    """A well-known recipe grows a pool by raising `_processes` and calling this."""
+    """Replace `Pool._repopulate_pool`: start workers until there are `pool._processes`.
+
+    A well-known recipe grows a pool by raising that number and calling this.
+    """
     stand_in = getattr(pool, "_taskqueue", None)
     if not isinstance(stand_in, _StandIn):
         stock(pool)
@@ -256,7 +279,10 @@ def repopulate(stock: Stock, pool: Any) -> None:
 
 
 def wait_for_call(stock: Stock, pool: Pool, *args: Any, **kwargs: Any) -> Any:
-    """`map`, `starmap` and `apply`. Once they are interrupted, no one can get their results."""
+    """Wrap `map`, `starmap` and `apply`, so that an interrupt also stops their tasks.
+
+    Once such a call is interrupted, no one can get its results.
+    """
     __tracebackhide__ = True
     stand_in = getattr(pool, "_taskqueue", None)
     if not isinstance(stand_in, _StandIn):

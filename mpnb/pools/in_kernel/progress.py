@@ -1,4 +1,7 @@
-"""How far each job is: a `map`, the submits of one function from one cell, or an epoch."""
+"""Records how far each job is, for the dashboard and `mpnb.status`.
+
+To the user, a job is a `map`, the submits of one function from one cell, or a loader's epoch.
+"""
 
 from __future__ import annotations
 
@@ -17,20 +20,27 @@ from mpnb.workers.in_kernel.worker import Running, Worker
 
 _MAX_FINISHED, _MAX_STRIPS, _MAX_SPANS = 50, 256, 40
 
-listed: dict[int, Progress] = {}  # Oldest first.
+# The running jobs and the latest finished ones, by id and oldest first. `enlist` trims it, and a
+# forked child starts with none.
+listed: dict[int, Progress] = {}
 _ids = itertools.count(1)
 if sys.platform != "win32":
     os.register_at_fork(after_in_child=listed.clear)
 
 
 def leave_epochs() -> None:
-    """As a cell ends, which may have broken out of a loop. One that goes on is held again."""
+    """Close loaders' epochs as a cell ends, since it may have broken out of their loops.
+
+    An epoch whose loop goes on in a later cell is held again.
+    """
     for job in list(listed.values()):
         if job.unit == "batches" and not job.is_waited_for:
             job.close()
 
 
 class Span(NamedTuple):
+    """A bar on the dashboard: one slow or failed item, or several quick ones."""
+
     start: float
     end: float
     items: int
@@ -39,13 +49,14 @@ class Span(NamedTuple):
 
 
 class Strip:
-    """What one worker, or the kernel, has lately finished of a job."""
+    """A row of spans: what one worker, or the kernel, has lately finished of a job."""
 
     def __init__(self, name: str) -> None:
         self.name = name
         self.spans: collections.deque[Span] = collections.deque(maxlen=_MAX_SPANS)
 
     def add_quick(self, start: float, end: float, items: int) -> None:
+        """Add quick items, extending the last span if that is of quick items and recent."""
         last = self.spans[-1] if self.spans else None
         if last and last.input is None and not last.failed and start - last.end < 5 * NOTABLE:
             self.spans[-1] = Span(last.start, end, last.items + items, False, None)
@@ -60,9 +71,10 @@ class Strip:
 
 
 class Progress:
-    """It is running until it is closed and whatever holds it has let go. It may be held again.
+    """The counts and timings of one job, as the user sees it.
 
-    It stays in the history, so it keeps no worker, task or result alive.
+    It is running until it is closed and every holder has released it, and it may be held again. It
+    stays in the history, so it must keep no worker, task or result alive.
     """
 
     unit: Literal["items", "batches"] = "items"
@@ -78,11 +90,13 @@ class Progress:
         self.ended: float | None = None
         self.outcome: Literal["done", "failed", "stopped"] = "done"
         self.strips: dict[int | None, Strip] = {}  # By worker's id. None is the kernel.
+        # Each of these describes an item that is running in the kernel.
         self.running_here: list[Callable[[], Running | None]] = []
-        self._holders = {id(self)}
+        self._holders = {id(self)}  # It holds itself until it is closed.
         self._worked, self._since = 0.0, 0.0
 
     def enlist(self, kind: str, group: str) -> None:
+        """Give this job an id and add it to `listed`, dropping the oldest finished jobs."""
         self.id, self.kind, self.group = self.id or next(_ids), kind, group
         listed[self.id] = self
         if len(listed) > _MAX_FINISHED:
@@ -102,30 +116,33 @@ class Progress:
 
     @property
     def seconds(self) -> float:
-        """Spent at work: neither waiting for a worker at first, nor idle between submits."""
+        """The time at work, without the first wait for a worker or the gaps between submits."""
         return self._worked + (time.time() - self._since if self._since else 0)
 
     def hold(self, holder: object) -> None:
         self._holders.add(id(holder))
 
     def release(self, holder: object) -> None:
+        """Drop a holder. The last ends the job, and a success resolves its function's findings."""
         if id(holder) not in self._holders:
             return
         self._holders.discard(id(holder))
         if not self._holders:
             if self.done and self.outcome == "done" and self.done >= (self.total or 0):
                 journal.resolve(self.function, before=self.started)
-            self._worked, self._since, self.ended = self.seconds, 0.0, time.time()
+            self._worked, self._since = self.seconds, 0.0
+            self.ended = time.time()
 
     def close(self) -> None:
-        """No more will be submitted."""
+        """Note that no more will be submitted."""
         self.release(self)
 
     def begin(self) -> None:
+        """Start the clock, unless it is running."""
         self._since = self._since or time.time()
 
     def went_wrong(self, outcome: Literal["failed", "stopped"]) -> None:
-        """What went wrong first is the cause of the rest."""
+        """Set the outcome, unless it is already bad: what went wrong first caused the rest."""
         if self.outcome == "done":
             self.outcome = outcome
 

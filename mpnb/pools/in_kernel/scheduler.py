@@ -1,7 +1,22 @@
-"""A pool's or an executor's queue, with the dispatchers that take its tasks to workers.
+"""Runs one pool or executor: starts its workers, and interrupts, stops or joins its work.
 
 Stock pools give all their workers one pipe. That hides which worker has a task, and one that dies
 while it reads or writes leaves the pipe locked or corrupt. Here each worker has its own.
+
+A `Scheduler` is the `TaskQueue`, with a `Submitter` that fills it and a `Dispatcher` for each
+worker that empties it (dispatcher.py has the diagram). It has no thread of its own, and assigns
+nothing: whichever dispatcher is free takes the next task. Its methods run in their caller's thread,
+which may be a cell's, one of mpnb's, or any thread in which the pool is garbage collected.
+
+The state only moves forwards, from open to closed to terminated. Work can end in four ways:
+
+    close       queued tasks still run, and then the workers leave
+    interrupt   some jobs fail, and the workers that run them are interrupted; the pool lives on
+    stop        every job fails, for `%mpnb stop`, which then ends the workers itself
+    terminate   tasks are dropped with no result, as in a stock pool, and the workers are ended
+
+A forked child inherits the object but not its threads or workers, so `terminate` and `join` do
+nothing there.
 """
 
 from __future__ import annotations
@@ -34,12 +49,15 @@ from mpnb.waits.waiting import uninterrupted
 from mpnb.workers.group import Group
 from mpnb.workers.in_kernel.worker import Worker, end_all
 
+# Every scheduler of this process that has not been collected. A forked child starts with none.
 schedulers: weakref.WeakSet[Scheduler] = weakref.WeakSet()
 if sys.platform != "win32":
     os.register_at_fork(after_in_child=schedulers.clear)
 
 
 class Scheduler(TaskQueue):
+    """The queue of a pool or an executor, with its submitter and its dispatchers."""
+
     def __init__(
         self,
         group: Group,
@@ -51,18 +69,20 @@ class Scheduler(TaskQueue):
         self.dispatchers: list[Dispatcher] = []
         self.on_process: Callable[[int, BaseProcess], object] = lambda index, process: None
         self.submitter = Submitter(self, self.start_workers_for_queue)
-        self.variables: dict[str, str] = {}  # For its workers' environment.
-        self._stopped_in: Origin | None = None  # With work left that no one was waiting for.
+        self.variables: dict[str, str] = {}  # Added to the workers' environment.
+        # The cell in which Stop dropped work that no one was waiting for, so `join` must raise.
+        self._stopped_in: Origin | None = None
         self._is_joining = self._stopped_a_map = False
         self._make_process = make_process
         self._starting = threading.RLock()
         self._shared: object = None
         self._pid = os.getpid()
-        # joblib's own is given the user's as an argument.
+        # joblib's initializer is given the user's as an argument.
         group.note_initializers(initializer.function, *initializer.arguments)
         schedulers.add(self)
 
     def _shared_initializer(self) -> object:
+        """Pickle the initializer once for all workers, and return what stands for it."""
         if self._shared is None:
             function, arguments = self.initializer
             warn_of_copies(function, arguments)
@@ -82,7 +102,7 @@ class Scheduler(TaskQueue):
         return process
 
     def start_workers(self, count: int) -> None:
-        """Start workers until there are that many."""
+        """Start dispatchers, each with a worker, until there are `count` or the pool is full."""
         __tracebackhide__ = True
         while len(self.dispatchers) < min(count, self.group.size):
             record.note_workers_started()
@@ -98,14 +118,16 @@ class Scheduler(TaskQueue):
                         dispatcher.thread.start_or_raise()
 
     def start_workers_for_queue(self) -> None:
-        """An executor starts its workers as they are needed, but forks them all at once."""
+        """Start the workers that the waiting tasks call for.
+
+        An executor starts its workers as they are needed, unless it forks. A pool starts them all.
+        """
         if len(self.dispatchers) >= self.group.size or not self.waiting or self.handing_over:
             return
-        wanted = len(self.waiting) + sum(map(bool, self.batches))
+        wanted = len(self.waiting) + sum(bool(batch) for batch in self.batches)
+        starts_all = self.group.forked or self.group.kind == "pool"
         try:
-            self.start_workers(
-                self.group.size if self.group.forked or self.group.kind == "pool" else wanted
-            )
+            self.start_workers(self.group.size if starts_all else wanted)
         except Exception as error:
             self.could_not_start(error)
 
@@ -118,30 +140,35 @@ class Scheduler(TaskQueue):
         return all(dispatcher.finished.is_set() for dispatcher in self.dispatchers)
 
     def interrupt(self, which: Callable[[Job], bool], cause: BaseException | None = None) -> bool:
-        """Returns whether that left a map with partial results."""
+        """Fail the jobs that `which` picks, and interrupt the workers that are running them.
+
+        Return whether that left a map with partial results.
+        """
         jobs = [job for job in self.jobs() if which(job) and not job.is_over]
         error = RuntimeError("The cell that gave this task was interrupted.")
         self.abandon(jobs, error, "stopped")
-        maps = [job.finished for job in jobs if job.finished]
-        for finished in maps:
-            finished.cut_short(cause)
+        maps = [job.partial_results for job in jobs if job.partial_results]
+        for results in maps:
+            results.mark_incomplete(cause)
         for dispatcher in self.dispatchers:
             dispatcher.interrupt_if_abandoned()
         return bool(maps)
 
     def stop(self) -> None:
+        """Fail every job because the user pressed Stop. The caller ends the workers."""
         error = WorkerCrash(f"The workers of {self.group.title} were stopped by the user.")
         for job in self.jobs():
             if not job.is_over:
                 job.progress.outcome = "stopped"
                 if self._is_joining or not waiting.attendants:  # Else the waiter gets the error.
                     self._stopped_in = host.origin
-                self._stopped_a_map |= bool(job.finished)
+                self._stopped_a_map |= bool(job.partial_results)
         if self.on_break and self.is_busy:
             self.on_break(error)
         self.abandon(self.jobs(), error, "stopped")
 
     def terminate(self) -> None:
+        """Drop all unfinished tasks and end the workers."""
         if os.getpid() != self._pid:
             return
         with self.changed:
@@ -156,15 +183,17 @@ class Scheduler(TaskQueue):
             threads.start("terminate", self._end_workers, None)
         else:
             self._end_workers()
+        # The dispatchers may need this very thread, or the output lock that it holds, to finish.
         if not (threads.is_ours() or pump.is_held_here()):
             for dispatcher in self.dispatchers:
-                dispatcher.finished.wait(2 * dispatcher.thread.is_alive())
+                dispatcher.finished.wait(2 if dispatcher.thread.is_alive() else 0)
 
     def _end_workers(self) -> None:
         spares.let_leave(self.workers)
         end_all(self.workers, "terminate")
 
     def join(self) -> None:
+        """Wait for the dispatchers and for tasks in the kernel. Raise if Stop dropped any work."""
         __tracebackhide__ = True
         if os.getpid() != self._pid:
             return
@@ -193,12 +222,14 @@ class Scheduler(TaskQueue):
             raise error
 
     def _release(self) -> None:
+        """Free the pickled globals and initializer, once the last dispatcher has finished."""
         if self.dispatchers_finished and not self.feeds:
             self.group.release()
             self.submitter.release()
             self._shared = None
 
     def raise_if_terminated(self) -> None:
+        """Raise in a wait for a result that will never come, where a stock pool would hang."""
         if self.state == TERMINATED and self.dispatchers_finished:
             raise WorkerCrash(
                 f"{self.group.title} was terminated, so this result will never come. "
@@ -207,7 +238,10 @@ class Scheduler(TaskQueue):
 
 
 class StandIn:
-    """What stock code, and users' code, asks of a pool's or an executor's threads and queues."""
+    """Takes the place of a stock pool's or executor's threads and queues.
+
+    It has the methods that stock code, and users' code, calls on them.
+    """
 
     scheduler: Scheduler
 

@@ -1,4 +1,9 @@
-"""What becomes of items that finish or fail, whether a worker or the kernel ran them."""
+"""Counts, keeps and delivers the items that finish or fail, whether in a worker or the kernel.
+
+An exception ends its whole chunk, as without mpnb. An item of a `map` that is lost with its worker
+fails alone: the task is queued again for the chunk's other items, whose results go to the partial
+results, and only then does it fail.
+"""
 
 from __future__ import annotations
 
@@ -16,26 +21,33 @@ from mpnb.workers import crash, inputs
 _RERAISES = "_helper_reraises_exception("  # The task by which `imap` passes on its input's error.
 
 
-def draw(strip: Strip, task: Task, stretch: FinishedItems, *, failed: bool = False) -> str | None:
-    """The stretch begins at the task's `start`. Returns the input of an item that failed."""
-    if not stretch.items:
+def record_spans(
+    strip: Strip, task: Task, finished: FinishedItems, *, failed: bool = False
+) -> str | None:
+    """Add these items, which begin at the task's `start`, to the dashboard's strip.
+
+    Return the last one's input as text. It is looked up only if that item failed or was slow.
+    """
+    if not finished.items:
         return None
-    if stretch.items > 1:
-        strip.add_quick(stretch.began, stretch.last_began, stretch.items - 1)
-    text = stretch.input
-    if not text and (failed or stretch.ended - stretch.last_began >= NOTABLE):
-        text = task.input_at(task.start + stretch.items - 1)
-    strip.add(stretch.last_began, stretch.ended, text, failed=failed)
+    if finished.items > 1:
+        strip.add_quick(finished.began, finished.last_began, finished.items - 1)
+    text = finished.input
+    if not text and (failed or finished.ended - finished.last_began >= NOTABLE):
+        text = task.input_at(task.start + finished.items - 1)
+    strip.add(finished.last_began, finished.ended, text, failed=failed)
     return text
 
 
 def _keep(task: Task, position: int, piece: Piece) -> None:
-    if (job := task.job).finished:
-        job.finished.add(job.first + task.index * job.chunk_size + position, piece)
+    """Add results that begin at this position in the chunk to a map's partial results."""
+    job = task.job
+    if job.partial_results:
+        job.partial_results.add(job.first + task.index * job.chunk_size + position, piece)
 
 
-def ahead(task: Task, count: int, piece: Piece) -> None:
-    """These items of a chunk need never be run again."""
+def keep_early_results(task: Task, count: int, piece: Piece) -> None:
+    """Keep the results of a chunk's next `count` items, which then need never be run again."""
     task.pieces = task.pieces or {}
     task.pieces[task.start] = piece
     _keep(task, task.start, piece)
@@ -43,19 +55,19 @@ def ahead(task: Task, count: int, piece: Piece) -> None:
     task.job.count(count)
 
 
-def returned(queue: TaskQueue, task: Task, value: Any, pickled: bytes | None = None) -> bool:
-    """Returns whether that is the end of the task. If not, it must be queued again."""
+def task_returned(queue: TaskQueue, task: Task, value: Any, pickled: bytes | None = None) -> bool:
+    """Settle a task whose items returned. Return False if it must be queued again for more."""
     job, count = task.job, task.stop - task.start
-    if finished := job.finished:
-        _keep(task, task.stop - len(value), pickled if finished.streams and pickled else value)
+    if results := job.partial_results:
+        _keep(task, task.stop - len(value), pickled if results.streams and pickled else value)
     if task.error:
         task.start = task.stop
-        return _go_on(queue, task, count, 0)
+        return _advance(queue, task, count, 0)
     if task.pieces:
         try:
-            value = _whole(task, task.pieces, value)
+            value = _join_pieces(task, task.pieces, value)
         except Exception as error:
-            raised(queue, task, error, None, None)
+            task_raised(queue, task, error, None, None)
             return True
     job.count(count)
     if not job.is_over:
@@ -63,27 +75,35 @@ def returned(queue: TaskQueue, task: Task, value: Any, pickled: bytes | None = N
     return True
 
 
-def _whole(task: Task, pieces: dict[int, Piece], last: list[Any]) -> list[Any]:
+def _join_pieces(task: Task, pieces: dict[int, Piece], last: list[Any]) -> list[Any]:
+    """Return a chunk's results, from those that were sent ahead and those of its last outcome."""
     job, begins = task.job, task.stop - len(last)
     values: list[Any] = []
     for start, piece in pieces.items():
         if start < begins:
             values += partial.read(piece)
     values += last
-    if job.finished and not job.finished.streams:  # The same objects, in place of their pickles.
+    # The partial results now hold these same objects, in place of their pickles.
+    if job.partial_results and not job.partial_results.streams:
         offset = job.first + task.index * job.chunk_size
         for start in *pieces, begins:
-            job.finished.pieces.pop(offset + start, None)
+            job.partial_results.pieces.pop(offset + start, None)
         _keep(task, 0, values)
     return values
 
 
-def _go_on(queue: TaskQueue, task: Task, done: int, failed: int) -> bool:
-    ranges = [r for r in ((task.start, task.stop), *task.later) if r[0] < r[1]]
+def _advance(queue: TaskQueue, task: Task, done: int, failed: int) -> bool:
+    """Move a task that has an error on to its next range of items, or else deliver the error.
+
+    Return whether the task is finished.
+    """
+    ranges = [(task.start, task.stop), *task.later]
+    ranges = [(start, stop) for start, stop in ranges if start < stop]
     task.job.progress.went_wrong("failed")
     task.job.count(done, failed)
     if ranges:
-        (task.start, task.stop), task.later = ranges[0], tuple(ranges[1:])
+        task.start, task.stop = ranges[0]
+        task.later = tuple(ranges[1:])
     elif not task.job.is_over:
         queue.deliver(task.job.finish, task.index, False, task.error)
     return not ranges
@@ -92,20 +112,21 @@ def _go_on(queue: TaskQueue, task: Task, done: int, failed: int) -> bool:
 def _note_failure(
     task: Task, error: BaseException, position: int | None, text: str | None, *, crashed: bool
 ) -> None:
+    """Record a failure for `mpnb.partial_results` and for `%mpnb debug`."""
     job = task.job
-    if job.finished:
-        job.finished.cut_short(error)
-    is_first = not (job.finished and job.has_failed)  # A map raises only its first.
+    if job.partial_results:
+        job.partial_results.mark_incomplete(error)
+    is_first = not (job.partial_results and job.has_failed)  # A map raises only its first error.
     if is_first and type(error).__name__ not in ("BdbQuit", "KeyboardInterrupt"):
         failure = crash.Failure(text or job.name, task.again(position), crashed, job.origin.cell)
         crash.last_failure[:] = [failure]
     job.has_failed = True
 
 
-def raised(
+def task_raised(
     queue: TaskQueue, task: Task, error: BaseException, position: int | None, text: str | None
 ) -> None:
-    """As without mpnb, the rest of its chunk is not run."""
+    """Deliver an item's exception. As without mpnb, the rest of its chunk is not run."""
     if task.job.is_over:
         return
     if text and not text.startswith(_RERAISES):
@@ -115,7 +136,7 @@ def raised(
     queue.deliver(task.job.finish, task.index, False, task.error or error)
 
 
-def ended(
+def item_lost(
     queue: TaskQueue,
     task: Task,
     error: BaseException,
@@ -124,18 +145,20 @@ def ended(
     *,
     crashed: bool = False,
 ) -> bool:
-    """Its worker has gone, and only that item is to fail. Returns as `returned` does."""
+    """Fail only the item that a worker was lost in. Return whether the task is finished."""
     _note_failure(task, error, position, text, crashed=crashed)
     task.error = task.error or error
-    if not task.job.finished:  # No one could get the other results of its chunk.
+    if not task.job.partial_results:  # No one could get the other results of its chunk.
         task.job.count(0, 1, task.left - 1)
         queue.deliver(task.job.finish, task.index, False, error)
         return True
-    task.later, task.stop = ((position + 1, task.stop), *task.later), position
-    return _go_on(queue, task, 0, 1)
+    # Earlier items whose results died with the worker run again first, and then the later ones.
+    task.later = ((position + 1, task.stop), *task.later)
+    task.stop = position
+    return _advance(queue, task, 0, 1)
 
 
-def crashed(task: Task, error: BaseException, position: int | None, text: str | None) -> None:
-    """Its worker died, and its whole chunk is lost. The caller tells the job."""
+def chunk_lost(task: Task, error: BaseException, position: int | None, text: str | None) -> None:
+    """Count a whole chunk as lost with its worker. The caller delivers the error to the job."""
     _note_failure(task, error, position, text, crashed=True)
     task.job.count(0, 1, task.left - 1)

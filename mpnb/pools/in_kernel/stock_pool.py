@@ -1,4 +1,7 @@
-"""A `Pool` subclass with queues of its own keeps them, and with them multiprocessing's threads."""
+"""Watches a `Pool` subclass that has queues of its own, and so cannot run on a scheduler.
+
+Such a pool keeps its queues, and with them multiprocessing's threads.
+"""
 
 from __future__ import annotations
 
@@ -19,7 +22,10 @@ def has_own_queues(pool: Any, module: ModuleType) -> bool:
 
 
 def watch(pool: Any, size: int, fail_jobs: Callable[[Any, BaseException], None]) -> None:
-    """Before the stock constructor runs. Stock would wait for ever for a dead worker's task."""
+    """Arrange for the pool's jobs to fail if a worker dies. Call before the stock constructor.
+
+    Stock would wait for ever for a dead worker's task.
+    """
     factory, reference = pool.Process, weakref.ref(pool)
 
     def on_end(worker: Worker) -> None:
@@ -27,7 +33,7 @@ def watch(pool: Any, size: int, fail_jobs: Callable[[Any, BaseException], None])
         if error and (living := reference()):
             fail_jobs(living, error)
 
-    def on_start(worker: Worker, _channel: Any) -> None:
+    def on_start(worker: Worker, _channel: object) -> None:
         worker.on_end = functools.partial(on_end, worker)
         if worker.ended.is_set():
             on_end(worker)

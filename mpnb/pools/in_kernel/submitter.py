@@ -1,4 +1,10 @@
-"""Tasks are pickled in the thread that submits them, and queued in order."""
+"""Pickles a job's tasks and queues them in order.
+
+Tasks are pickled in the thread that submits them, so they see their arguments and globals as they
+were at that moment. An `imap`'s input, and arguments beyond `_PACK_AHEAD` bytes, become a *feed*
+instead: one feeder thread pickles those as the queue empties. While there is a feed, later jobs
+line up behind it, which keeps the order.
+"""
 
 from __future__ import annotations
 
@@ -17,7 +23,7 @@ from mpnb.pools import items
 from mpnb.pools.in_kernel import progress
 from mpnb.pools.in_kernel.jobs import Job, Task, size_of
 from mpnb.pools.in_kernel.progress import Progress
-from mpnb.pools.in_kernel.task_queue import Feed, TaskQueue, fallback_hooks
+from mpnb.pools.in_kernel.task_queue import Feed, FeedItems, TaskQueue, fallback_hooks
 from mpnb.serialize import dilled
 from mpnb.state import payloads
 from mpnb.state.payloads import ONCE, Payload, TaskCall, pack_task
@@ -30,7 +36,9 @@ _SMALL_ITEM = 1024  # Bytes. Up to this, the kernel reads an input from its pick
 Calls = Iterator[tuple[int, TaskCall]]
 
 
-class _Head(NamedTuple):
+class _PickledFunction(NamedTuple):
+    """A function's pickle, to be used as the `head` of each of its tasks' payloads."""
+
     function: Any
     way: int
     snapshot: GlobalsSnapshot
@@ -39,27 +47,37 @@ class _Head(NamedTuple):
 
 
 class Submitter:
+    """Turns one pool's calls into queued tasks."""
+
     def __init__(self, queue: TaskQueue, start_workers: Callable[[], None]) -> None:
         self.queue, self._start_workers = queue, start_workers
         self.lock = threading.RLock()
+        # Tasks that could not be pickled, as (job, index, number of items, error).
         self._refused: collections.deque[tuple[Job, int, int, TransferError]] = collections.deque()
-        self._head: _Head | None = None
+        self._last_function: _PickledFunction | None = None
         self._results_seen = 0
         self._plain = payloads.PlainPickler()
-        self._runs: dict[tuple[Origin, str], Progress] = {}
+        self._progress: dict[tuple[Origin, str], Progress] = {}
 
-    def run_of(self, name: str) -> Progress:
-        """The submits of one function from one cell count as one job."""
-        if (run := self._runs.get(key := (host.origin, name))) is None:
-            self._runs = {k: run for k, run in self._runs.copy().items() if k[0] is host.origin}
-            run = self._runs[key] = Progress(name)
-            run.close()
-        return run
+    def progress_for(self, name: str) -> Progress:
+        """Return the progress that all the submits of one function from this cell count towards."""
+        key = host.origin, name
+        if (shared := self._progress.get(key)) is None:
+            # Entries of other cells are dropped.
+            known = self._progress.copy()
+            self._progress = {k: each for k, each in known.items() if k[0] is host.origin}
+            shared = self._progress[key] = Progress(name)
+            shared.close()
+        return shared
 
     def submit(self, job: Job, function: Any, calls: Calls, *, lazy: bool = False) -> None:
-        """Globals are packed before this returns. So are arguments, unless there are very many."""
+        """Queue a job's tasks, and see that something will run them.
+
+        The globals are pickled before this returns. So are the arguments, unless the job is `lazy`
+        or there are very many.
+        """
         __tracebackhide__ = True
-        job.is_lazy, job.opening = lazy, items.opening_of(function)
+        job.is_lazy, job.call_prefix = lazy, items.call_prefix(function)
         if job.progress.id not in progress.listed:
             job.progress.enlist(self.queue.group.kind, self.queue.group.title)
         try:
@@ -73,13 +91,14 @@ class Submitter:
         except BaseException as error:
             job.give_up("failed" if isinstance(error, Exception) else "stopped", error)
             raise
-        self._tell_of_refusals()
+        self._deliver_refusals()
         if in_kernel:
             fallback_hooks.after_submit(self.queue, job)
         else:
             self._start_workers()
 
     def _submit_to_workers(self, job: Job, function: Callable[..., Any], calls: Calls) -> None:
+        """Refresh the pickled globals, queue the tasks, and warn of globals that are stale."""
         sender = self.queue.group.sender
         named: set[str] = set()
         idle = self.queue.results_delivered > self._results_seen and not self.queue.waiting
@@ -87,13 +106,17 @@ class Submitter:
         with sender.lock:
             sender.refresh()
             if job.is_lazy or self.queue.weight > _PACK_AHEAD:
-                with contextlib.suppress(TransferError):  # Each task will say so.
+                with contextlib.suppress(TransferError):  # Each task will fail with it later.
                     pack_task(TaskCall(function, ONCE, ((), {})), sender, named)
             self._submit(job, calls, named)
             for name in sender.stale(named, idle=idle):
                 self._warn_of_stale(name, sender.bindings[name].serial)
 
     def _submit(self, job: Job, calls: Calls, named: set[str]) -> None:
+        """Pickle and queue tasks while there is room, and leave the rest to the feeder thread.
+
+        The names of the globals that the tasks use are added to `named`.
+        """
         packed: list[Task] = []
         while not job.is_lazy and self.queue.weight <= _PACK_AHEAD:
             if (call := next(calls, None)) is None or job.is_over:
@@ -113,11 +136,14 @@ class Submitter:
             self.queue.put(packed)
 
     def _pack(self, job: Job, index: int, call: TaskCall, named: set[str]) -> Task | None:
+        """Pickle one task. If it cannot be sent, note the error and return None."""
         if job.is_lazy:
             job.count_submitted(size_of(call))
         if job.in_kernel:
             payload = payloads.pack_copy(call)
-            task = Task(job, index, call, payload, None, payload and self._inputs(call, payload))
+            task = Task(
+                job, index, call, payload, None, payload and self._pickle_inputs(call, payload)
+            )
         else:
             sender = self.queue.group.sender
             try:
@@ -125,12 +151,17 @@ class Submitter:
             except TransferError as error:
                 self._refused.append((job, index, size_of(call), error.with_traceback(None)))
                 return None
-            task = Task(job, index, call, payload, sender.snapshot, self._inputs(call, payload))
+            task = Task(
+                job, index, call, payload, sender.snapshot, self._pickle_inputs(call, payload)
+            )
         self.queue.weight += task.weight
         return task
 
-    def _inputs(self, call: TaskCall, payload: Payload) -> bytes | None:
-        """Their plain pickle. Without one, the worker names each item, which tiny ones feel."""
+    def _pickle_inputs(self, call: TaskCall, payload: Payload) -> bytes | None:
+        """Pickle the task's inputs plainly, so that the kernel can describe a failing item.
+
+        With None, the worker describes each item before running it, which slows very short tasks.
+        """
         size = size_of(call)
         if len(payload.data) > size * _SMALL_ITEM:
             return None
@@ -139,9 +170,13 @@ class Submitter:
         return payloads.PlainPickler().pack(call.arguments) if size > 16 else None
 
     def _pack_plainly(self, call: TaskCall, named: set[str]) -> Payload | None:
-        """For tiny tasks, packing the same function again would be most of the cost."""
+        """Pickle only the arguments, and reuse the function's pickle. Return None if that cannot
+        be.
+
+        For very short tasks, pickling the same function again would be most of the cost.
+        """
         function, way, arguments = call
-        sender, head = self.queue.group.sender, self._head
+        sender, head = self.queue.group.sender, self._last_function
         if (
             not head
             or head.function is not function
@@ -151,7 +186,9 @@ class Submitter:
                 return None
             names: set[str] = set()
             data = pack_task(TaskCall(function, way, ((), {})), sender, names).data
-            head = self._head = _Head(function, way, sender.snapshot, data, names)
+            head = self._last_function = _PickledFunction(
+                function, way, sender.snapshot, data, names
+            )
         if bytecode.QUERIES in sender.lookups or (body := self._plain.pack(arguments)) is None:
             return None
         if dilled.reads_in(body):
@@ -159,18 +196,22 @@ class Submitter:
         named |= head.names
         return Payload(body, [], None, False, head.data)
 
-    def _tell_of_refusals(self) -> None:
-        """With no lock held, as an error callback may submit again."""
+    def _deliver_refusals(self) -> None:
+        """Fail the tasks that could not be pickled.
+
+        Call with no lock held, as an error callback may submit again.
+        """
         while self._refused:
             with contextlib.suppress(IndexError):
                 job, index, size, error = self._refused.popleft()
                 job.count(0, 1, size - 1)
-                if job.finished:
-                    job.finished.cut_short()
+                if job.partial_results:
+                    job.partial_results.mark_incomplete()
                 if job.claim():
                     self.queue.deliver(job.finish, index, False, error)
 
-    def _feed(self, job: Job, feed: Iterator[Any]) -> None:
+    def _feed(self, job: Job, feed: FeedItems) -> None:
+        """Add a feed, and start the feeder thread unless it is running."""
         with self.queue.changed:
             self.queue.feeds.append(Feed(job, feed))
             if len(self.queue.feeds) == 1:
@@ -189,16 +230,19 @@ class Submitter:
                     self.queue.changed.notify_all()
                     return
 
-    def _run_feed(self, job: Job, feed: Iterator[Any]) -> None:
-        queue, count, snapshots = self.queue, 0, dict[GlobalsSnapshot, GlobalsSnapshot]()
+    def _run_feed(self, job: Job, feed: FeedItems) -> None:
+        """Pickle and queue one job's tasks, pausing whenever enough of them are waiting."""
+        queue, count = self.queue, 0
+        snapshots: dict[GlobalsSnapshot, GlobalsSnapshot] = {}
         for item in feed:
             count += 1
             if job.is_over or queue.is_terminated:
                 return
-            if task := item if isinstance(item, Task) else self._pack_late(job, item, snapshots):
+            task = item if isinstance(item, Task) else self._pack_late(job, item, snapshots)
+            if task:
                 queue.put([task])
                 self._start_workers()
-            self._tell_of_refusals()
+            self._deliver_refusals()
             while self._has_read_enough() and not (job.is_over or queue.is_terminated):
                 with queue.changed:
                     queue.listeners += 1
@@ -218,6 +262,10 @@ class Submitter:
         item: tuple[int, TaskCall],
         snapshots: dict[GlobalsSnapshot, GlobalsSnapshot],
     ) -> Task | None:
+        """Pickle a task in the feeder thread, with the globals as they were at its job's submit.
+
+        `snapshots` caches the merged snapshot for each newer one.
+        """
         with contextlib.nullcontext() if job.in_kernel else self.queue.group.sender.lock:
             task = self._pack(job, *item, set())
         if task and task.snapshot and job.snapshot and task.snapshot is not job.snapshot:
@@ -237,4 +285,4 @@ class Submitter:
         journal.finding("stale_value", text, fix, about=(title, name, serial))
 
     def release(self) -> None:
-        self._head = None
+        self._last_function = None

@@ -1,4 +1,4 @@
-"""The tasks of one pool or executor that have not finished, wherever they are."""
+"""Holds the tasks of one pool or executor that have not finished, wherever they are."""
 
 from __future__ import annotations
 
@@ -17,16 +17,21 @@ from mpnb.workers.in_kernel.worker import Worker
 
 OPEN, CLOSED, TERMINATED = "open", "closed", "terminated"
 
+FeedItems = Iterator[Task | tuple[int, TaskCall]]  # Tasks, or calls that are yet to be pickled.
+
 
 class Feed(NamedTuple):
     """A job whose tasks are pickled as their turn comes."""
 
     job: Job
-    items: Iterator[Task | tuple[int, TaskCall]]
+    items: FeedItems
 
 
 class FallbackHooks:
-    """The fallback replaces these."""
+    """The calls into single-process mode, which `mpnb.fallback` fills in when it is first on.
+
+    That package is above this one, so it cannot be imported from here.
+    """
 
     is_on: Callable[[], bool] = staticmethod(lambda: False)
     before_submit: Callable[[Job, Any], object] = staticmethod(lambda job, function: None)
@@ -38,6 +43,12 @@ fallback_hooks = FallbackHooks()
 
 
 class TaskQueue:
+    """The state that a pool's submitter and dispatchers share, guarded by `changed`.
+
+    A task comes from `feeds` or straight from a submit, waits in `waiting`, and then is in one of
+    `batches`. In single-process mode it waits in `in_kernel` instead.
+    """
+
     def __init__(
         self, group: Group, initializer: Initializer, tasks_per_worker: int | None
     ) -> None:
@@ -51,12 +62,13 @@ class TaskQueue:
         self.batches: list[collections.deque[Task]] = []  # What each worker has been given.
         self.in_kernel: collections.deque[Task] = collections.deque()
         self.jobs_in_kernel: list[Job] = []  # One entry for each task that is running there.
-        self.weight = 0  # Of what has been pickled and not yet taken.
-        self.handing_over = False
+        self.weight = 0  # The bytes that have been pickled and not yet taken.
+        self.handing_over = False  # True while its work moves from workers to the kernel.
         self.results_delivered = 0
         self.listeners = 0  # Threads that are waiting on `changed` for the queue to change.
-        self.on_break: Callable[[BaseException], object] | None = None  # Executors do not recover.
-        self.lost_a_task = False  # To a crash that broke it.
+        # An executor sets this, as it breaks where a pool would replace a worker and go on.
+        self.on_break: Callable[[BaseException], object] | None = None
+        self.lost_a_task = False  # Whether a crash has taken a task with it.
         self.delivering = threading.RLock()  # Callbacks run one at a time, as stock's do.
 
     @property
@@ -73,10 +85,12 @@ class TaskQueue:
         return len(self.waiting) + len(self.in_kernel)
 
     def unfinished(self) -> list[Task]:
+        """Return the tasks that workers hold, and those that wait for a worker."""
         with self.changed:
             return [*(task for batch in self.batches for task in batch.copy()), *self.waiting]
 
     def jobs(self) -> list[Job]:
+        """Return each job that has work left, once."""
         with self.changed:
             tasks = [*self.unfinished(), *self.in_kernel]
             fed = (feed.job for feed in self.feeds)
@@ -94,7 +108,7 @@ class TaskQueue:
             fallback_hooks.wake(self)
 
     def take_first(self, queue: collections.deque[Task]) -> Task | None:
-        """The task at the front, if it is still wanted. Call with `changed` held."""
+        """Pop the first task, and return it if it is still wanted. Call with `changed` held."""
         task = queue.popleft()
         self.weight = max(0, self.weight - task.weight) if queue or self.feeds else 0
         task.weight = 0
@@ -105,22 +119,25 @@ class TaskQueue:
         return None
 
     def take(self, queue: collections.deque[Task]) -> Task | None:
+        """Pop tasks until one is still wanted, and return it. Call with `changed` held."""
         while queue:
             if task := self.take_first(queue):
                 return task
         return None
 
     def put_back(self, tasks: Iterable[Task]) -> None:
+        """Queue tasks again, in the order in which they were submitted."""
         with self.changed:
             if tasks := list(tasks):
-                self.waiting = collections.deque(sorted([*tasks, *self.waiting], key=_in_order))
+                self.waiting = collections.deque(sorted([*tasks, *self.waiting], key=_sequence_of))
                 self.changed.notify_all()
 
     def deliver(self, action: Callable[..., object], *arguments: Any) -> None:
+        """Call a job's method that may run the user's callbacks, and print any error of theirs."""
         with self.delivering:
             try:
                 action(*arguments)
-            except Exception:  # From a callback. In a stock pool, that hangs every later job.
+            except Exception:  # In a stock pool, a callback's error hangs every later job.
                 journal.say(f"a callback of {self.group.title} failed:\n{traceback.format_exc()}")
 
     def abandon(
@@ -129,6 +146,7 @@ class TaskQueue:
         error: BaseException,
         why: Literal["failed", "stopped"] = "failed",
     ) -> None:
+        """Fail these jobs with `error`, and drop their waiting tasks."""
         jobs = [job for job in jobs if not job.is_over]
         for job in jobs:
             job.is_over = True
@@ -144,6 +162,7 @@ class TaskQueue:
             self.deliver(job.fail, error)
 
     def could_not_start(self, error: BaseException) -> None:
+        """Break an executor, or fail a pool's waiting jobs, because a worker could not start."""
         if self.on_break:
             self.on_break(error)
         else:
@@ -158,7 +177,7 @@ class TaskQueue:
             self.changed.notify_all()
 
     def fail(self, error: BaseException) -> None:
-        """One of its threads has died, so no task can be counted on to finish."""
+        """Fail every job, because one of the pool's threads has died and none may ever finish."""
         if self.on_break:
             self.on_break(error)
         with self.changed:
@@ -166,5 +185,5 @@ class TaskQueue:
         self.abandon(jobs, error)
 
 
-def _in_order(task: Task) -> int:
+def _sequence_of(task: Task) -> int:
     return task.sequence

@@ -1,4 +1,4 @@
-"""The loop of a pool's or an executor's worker."""
+"""Receives batches of tasks from the dispatcher, runs them, and sends back their outcomes."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from mpnb.base.errors import TransferError, transfer_error_like
 from mpnb.channel.slot import BUSY, IDLE
 from mpnb.namespace import scripts
 from mpnb.pools import partial, protocol
-from mpnb.pools.items import FinishedItems, Run
+from mpnb.pools.items import FinishedItems, ItemRunner
 from mpnb.pools.protocol import NOTABLE, Initializer, TaskBatch
 from mpnb.state import other_picklers
 from mpnb.state.payloads import FOR_EACH, ONCE, Payload, PlainPickler, TaskCall, unpack
@@ -27,13 +27,16 @@ from mpnb.workers import outcomes
 from mpnb.workers.in_worker.bootstrap import flush, this_worker
 from mpnb.workers.outcomes import pack_failure
 
-# An initializer may put one here. It is given a task's manifest, and gives the one to use.
+# An initializer may put a context manager here, to be entered around each task. It is given the
+# task's manifest, and yields the manifest to use.
 around_task: list[Callable[[Manifest | None], AbstractContextManager[Manifest | None]]] = []
 
-_CHEAP_TO_REPEAT, _FEW = 1 << 20, 10_000  # Bytes of results, and their number.
+# Results that were sent ahead are cheap to send again below this many bytes, and this number.
+_CHEAP_TO_REPEAT, _FEW = 1 << 20, 10_000
 
 
-def _as_pools_refuse(refusal: TransferError, value: object) -> TransferError:
+def _as_encoding_error(refusal: TransferError, value: object) -> TransferError:
+    """Make the error also a `MaybeEncodingError`, as a stock pool raises for such a result."""
     from multiprocessing.pool import MaybeEncodingError  # type: ignore[attr-defined]
 
     error = transfer_error_like(MaybeEncodingError, str(refusal))
@@ -42,13 +45,14 @@ def _as_pools_refuse(refusal: TransferError, value: object) -> TransferError:
 
 
 def _initialize(function: Callable[..., object], arguments: tuple[Any, ...]) -> None:
+    """Run the initializer. The notebook's values never overwrite the globals that it sets."""
     stores = scripts.reads_of(function).stores if type(function) is FunctionType else set()
     with protecting(stores):
         function(*arguments)
 
 
 def _share_parts(values: list[Any]) -> bool:
-    """Whether some of these results hold the same changeable object."""
+    """Return whether a sample of these results hold the same mutable object."""
     seen: set[int] = set()
     for value in values[:: len(values) // 64 + 1]:
         own = {id(part) for part in partial.parts_of(value) if type(part) not in (tuple, frozenset)}
@@ -58,20 +62,27 @@ def _share_parts(values: list[Any]) -> bool:
     return False
 
 
-class _Runner:
+class _TaskRunner:
+    """Unpickles one task at a time, runs it, and pickles its outcome."""
+
     def __init__(self, is_executor: bool) -> None:
-        self.batch = 0
+        self.batch = 0  # The number of the current batch.
         self._running = False
-        self._heads: dict[bytes, TaskCall] = {}  # The latest only.
+        # The latest function to be unpickled, by its pickle.
+        self._heads: dict[bytes, TaskCall] = {}
         self._undelivered: Manifest | None = None
         self._plain = PlainPickler()
         self._is_executor = is_executor
-        self._run = Run(this_worker.slot, self._send_ahead)
-        self._sent = self._sent_bytes = 0  # Of this task's results.
-        self.held: list[object] = []  # Until the next batch shows that the parent has unpacked.
+        self._run = ItemRunner(this_worker.slot, self._send_ahead)
+        self._sent = self._sent_bytes = 0  # How much of this task's results has been sent ahead.
+        # What replies refer to. It stays alive until the next batch shows that they were unpickled.
+        self.held: list[object] = []
 
     def on_interrupt(self, *_: object) -> None:
-        """An interrupt that was meant for another cell leaves the task alone."""
+        """Raise `KeyboardInterrupt` in the running task, if the kernel has marked its batch.
+
+        An interrupt that was meant for another cell leaves the task alone.
+        """
         if self._running and this_worker.slot.interrupted == self.batch:
             self._running = False
             raise KeyboardInterrupt
@@ -83,33 +94,39 @@ class _Runner:
         try:
             return outcomes.pack_value(value, lambda: [("result", result) for result in results])
         except TransferError as refusal:
-            raise refusal if self._is_executor else _as_pools_refuse(refusal, value) from None
+            raise refusal if self._is_executor else _as_encoding_error(refusal, value) from None
 
-    def _send_ahead(self, run: Run, stretch: FinishedItems) -> None:
-        if self._sent < run.reported:  # An earlier one cannot be pickled.
+    def _send_ahead(self, run: ItemRunner, finished: FinishedItems) -> None:
+        """Send the results that a long chunk has so far, so that they survive this worker."""
+        if self._sent < run.reported:  # An earlier result could not be pickled.
             return
-        was_running, self._running = self._running, False  # A message must go whole.
-        with contextlib.suppress(TransferError):  # The chunk's end will say so.
+        # Interrupts are held back, as a message must be sent whole.
+        was_running, self._running = self._running, False
+        with contextlib.suppress(TransferError):  # It is raised again at the chunk's end.
             reply = self._pack(run.values[self._sent :], FOR_EACH)
-            this_worker.work.send(protocol.heading(stretch, is_ahead=True))
+            this_worker.work.send(protocol.header(finished, is_ahead=True))
             this_worker.work.send(reply.data, reply.handles)
             self.held.append(reply.kept)
-            self._sent += stretch.items
+            self._sent += finished.items
             self._sent_bytes += len(reply.data) + _CHEAP_TO_REPEAT * len(reply.handles)
         self._running = was_running
         self.on_interrupt()
 
-    def _rest(self, values: list[Any]) -> list[Any]:
-        """Results that share an object, or one that changed later, must be pickled together."""
+    def _final_results(self, values: list[Any]) -> list[Any]:
+        """Choose the results for a chunk's last outcome: all, or those not yet sent.
+
+        Results that share an object, or one that changed later, must be pickled together.
+        """
         is_cheap = self._sent_bytes < _CHEAP_TO_REPEAT and self._sent < _FEW
         return values if is_cheap or _share_parts(values) else values[self._sent :]
 
     def run(
         self, batch: TaskBatch, position: int, manifest: Manifest | None, handles: list[Handle]
     ) -> tuple[Payload, FinishedItems | None]:
-        """The outcome, and its heading if it needs one."""
+        """Run one task of the batch. Return its outcome, and its header's items if it needs one."""
         run, slot, head = self._run, this_worker.slot, batch.heads[position]
-        first, stop = 0 if position else batch.first_item, batch.stops[position]
+        first = 0 if position else batch.first_item
+        stop = batch.stops[position]
         self._sent = self._sent_bytes = 0
         run.began = 0.0
         try:
@@ -130,32 +147,34 @@ class _Runner:
             finally:
                 self._running = False
             ended = time.time()
-            reply = self._pack(self._rest(value) if self._sent else value, call[1])
+            reply = self._pack(self._final_results(value) if self._sent else value, call[1])
             slot.done += 1
             is_quick = ended - run.began < NOTABLE and not self._sent
-            return reply, None if is_quick else run.stretch(stop - first - self._sent, ended)
+            return reply, None if is_quick else run.finished_items(stop - first - self._sent, ended)
         except BaseException as error:
             if isinstance(error, SystemExit) and not self._is_executor:
                 raise
-            slot.done += slot.interrupted != self.batch
-            return pack_failure(error), self._failed_stretch(stop - first)
+            if slot.interrupted != self.batch:
+                slot.done += 1
+            return pack_failure(error), self._failed_items(stop - first)
         finally:
             run.values = []
             other_picklers.after_task()
 
-    def _failed_stretch(self, size: int) -> FinishedItems:
-        """Of the one item that is to blame, or of none if that is not known."""
+    def _failed_items(self, size: int) -> FinishedItems:
+        """Return the unsent items up to the one that is to blame, or none if that is not known."""
         run, now = self._run, time.time()
-        if not run.began:
+        if not run.began:  # The task failed before its first item.
             return FinishedItems(int(size == 1), now, now, now, None)
-        if len(run.values) == size:  # It was a result that could not be pickled.
-            return run.stretch(int(size == 1), now)
+        if len(run.values) == size:  # Every item ran, but a result could not be pickled.
+            return run.finished_items(int(size == 1), now)
         run.report_finished()
-        return run.stretch(len(run.values) - self._sent + 1, now)
+        return run.finished_items(len(run.values) - self._sent + 1, now)
 
 
 def serve(initializer: Initializer, is_executor: bool) -> None:
-    channel, slot, runner = this_worker.work, this_worker.slot, _Runner(is_executor)
+    """Run the initializer, and then tasks until told to leave. This is the process's target."""
+    channel, slot, runner = this_worker.work, this_worker.slot, _TaskRunner(is_executor)
     signal.signal(signal.SIGINT, runner.on_interrupt)
     try:
         if initializer.function is not None:
@@ -175,28 +194,29 @@ def serve(initializer: Initializer, is_executor: bool) -> None:
             if data == protocol.LEAVE:
                 return
             batch: TaskBatch = pickle.loads(data)
-            batch.data[:] = [inside or channel.receive()[0] for inside in batch.data]
+            batch.data[:] = [inline or channel.receive()[0] for inline in batch.data]
         except EOFError:
             return
         del data
         runner.held.clear()
         runner.batch, manifest, slot.state = batch.number, batch.manifest, BUSY
         for position in range(len(batch.data)):
+            # `taken` is written before `revoked` is read: see `Dispatcher.give_back_if_slow`.
             slot.taken, slot.since = batch.first_task + position, time.time()
             if position and slot.revoked >= batch.number:
                 channel.send(protocol.skipped(batch.first_task + position))
                 break
             if around_task:
                 with around_task[0](manifest) as manifest:
-                    reply, stretch = runner.run(batch, position, manifest, handles)
+                    reply, finished = runner.run(batch, position, manifest, handles)
             else:
-                reply, stretch = runner.run(batch, position, manifest, handles)
+                reply, finished = runner.run(batch, position, manifest, handles)
             manifest = None
             if position == len(batch.data) - 1:
                 flush()
-                slot.state = IDLE  # Before its result can lead to a `terminate`.
-            if stretch:
-                channel.send(protocol.heading(stretch, is_ahead=False))
+                slot.state = IDLE  # Set first, as the result may lead to a `terminate`.
+            if finished:
+                channel.send(protocol.header(finished, is_ahead=False))
             channel.send(reply.data, reply.handles)
             runner.held.append(reply.kept)
             if batch.names_inputs:
