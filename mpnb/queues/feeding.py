@@ -1,4 +1,7 @@
-"""A queue's items on their way through its pipe: from `put` to the feeder thread, and to `get`."""
+"""Writes a queue's pickled items to its pipe and reads them back, in the kernel and in workers.
+
+The bytes on the pipe are those of a stock `Connection`.
+"""
 
 from __future__ import annotations
 
@@ -28,10 +31,11 @@ class Packed(tuple[bytes]):
 
 
 class _Writer:
-    """Writes a backlog of tiny items several to a system call.
+    """Writes a backlog of tiny items with several in each system call.
 
-    Longer writes fill a pipe less tightly, so this waits until a reader has shown itself.
-    Before that, the program may be counting on the pipe to hold all that it has put.
+    Longer writes fill a pipe less tightly, so this begins only once more than a pipe's worth has
+    been written, which shows that there is a reader. Before that, the program may be counting on
+    the pipe to hold all that it has put.
     """
 
     def __init__(self, connection: Any, backlog: collections.deque[Any]) -> None:
@@ -42,7 +46,8 @@ class _Writer:
         parts: list[bytes] = []
         while self._written > _PIPE_SIZE and backlog and type(backlog[0]) is Packed:
             [following] = backlog[0]
-            if (size := size + _LENGTH.size + len(following)) > _ATOMIC:
+            size += _LENGTH.size + len(following)
+            if size > _ATOMIC:
                 break
             parts += _LENGTH.pack(len(following)), backlog.popleft()[0]
         if parts:
@@ -54,14 +59,21 @@ class _Writer:
 
 
 def prepare(items: Any) -> None:
-    """Before its feeder starts. On Windows, each write is one message."""
+    """Give a queue a `_Writer`. Call before its feeder thread starts.
+
+    Windows is left out, as each write there is one message.
+    """
     send = items._send_bytes
     if sys.platform != "win32" and getattr(send, "__module__", "").startswith("multiprocess"):
         items._send_bytes = _Writer(send.__self__, items._buffer).send_bytes
 
 
 def take_waiting(items: Any) -> bytes | None:
-    """The next item's pickle, if it is there now: a `get` that cannot wait, for stock's cost."""
+    """Return the next item's pickle if it is there now, and otherwise None.
+
+    This is a `get` that never waits, so it needs none of a wait's checks and costs what stock's
+    does.
+    """
     if sys.platform == "win32":
         return None
     connection, lock = items._reader, items._rlock

@@ -1,4 +1,8 @@
-"""Items on queues and pipes."""
+"""Wraps `put`, `get`, `send` and `recv` of queues and pipes, in the kernel and in workers.
+
+Items are pickled with mpnb's pickler, so they may hold the notebook's classes and functions. A wait
+in a cell raises if no process is left that could end it.
+"""
 
 from __future__ import annotations
 
@@ -25,12 +29,13 @@ from mpnb.workers.in_worker.bootstrap import this_worker
 if TYPE_CHECKING:
     from multiprocessing.connection import Connection
 
-_PATIENCE = 0.25
+_PATIENCE = 0.25  # Seconds between checks that a wait can still end.
 
 
 def dumps(
     stock: Stock, cls: type, value: object, protocol: int | None = None, *args: Any, **kwargs: Any
 ) -> Any:
+    """Replace `ForkingPickler.dumps` with mpnb's pickler."""
     __tracebackhide__ = True
     if type(value) is Packed:
         return value[0]
@@ -41,15 +46,20 @@ def dumps(
 
 @functools.lru_cache(16)
 def _is_stock(kind: Any) -> bool:
+    """Return whether this class of queue has multiprocessing's own feeder thread."""
     methods = kind._start_thread, kind._on_queue_feeder_error
     return all(method.__module__.startswith("multiprocess") for method in methods)
 
 
+# The last cell to have claimed processes' output, so that each does so only once.
 _claimed_by: list[Origin | None] = [None]
 
 
 def _claim_output() -> None:
-    """A process gets its work from a queue or a pipe, so what it prints next is this cell's."""
+    """Direct the output of every `Process` and manager to the running cell.
+
+    A process gets its work from a queue or a pipe, so what it prints next is the sender's.
+    """
     if _claimed_by[0] is not host.origin and threading.current_thread() is threading.main_thread():
         _claimed_by[0] = host.origin
         for worker in list(living.values()):
@@ -60,7 +70,11 @@ def _claim_output() -> None:
 def put(
     stock: Stock, items: Any, obj: Any, block: bool = True, timeout: float | None = None
 ) -> None:
-    """Stock pickles later, in a thread: the item may have changed, and if it fails it is lost."""
+    """Wrap `Queue.put`: pickle the item at once, and let Stop end a wait for room.
+
+    Stock pickles later, in a thread. By then the item may have changed, and if it cannot be pickled
+    it is lost.
+    """
     __tracebackhide__ = True
     kind: Any = type(items)
     if _is_stock(kind) and not items._closed:
@@ -78,7 +92,7 @@ def put(
 
 
 def _lost_process(reader: object) -> str | None:
-    """Why a process that had this pipe ended, if it ended badly in this cell and none is left."""
+    """Return why a process that had this pipe ended badly in this cell, if no sender is left."""
     if any(
         worker.kind == "process" or (worker.kind != "helper" and worker.slot.since)
         for worker in list(living.values())
@@ -87,14 +101,18 @@ def _lost_process(reader: object) -> str | None:
     for worker in reversed(history.copy()):
         if worker.ended_in is not host.origin:
             break
-        if worker.reach and worker.ended_by == "stop":  # Which is meant to end any wait.
+        if worker.reach and worker.ended_by == "stop":  # Stop is meant to end any wait.
             return f"{worker.name} was stopped by the user."
         if worker.reach and worker.reach.includes(reader):
             return worker.report or (str(worker.start_error) if worker.start_error else None)
     return None
 
 
-def _wait_while_there_is_hope(reader: Connection) -> None:
+def _wait_while_a_sender_is_left(reader: Connection) -> None:
+    """Wait until there is something to read, or raise `WorkerCrash` if there never can be.
+
+    Only the kernel's main thread waits here.
+    """
     __tracebackhide__ = True
     if host.in_worker or threading.get_ident() != threading.main_thread().ident:
         return
@@ -109,7 +127,7 @@ def _wait_while_there_is_hope(reader: Connection) -> None:
 
 
 def _while_idle(wait: Callable[..., Any], *args: Any, **kwargs: Any) -> object:
-    """A process that is waiting for its next item has not stalled."""
+    """Call `wait` with this worker marked idle: to wait for its next item is not to stall."""
     this_worker.slot.state = IDLE
     try:
         return wait(*args, **kwargs)
@@ -118,37 +136,44 @@ def _while_idle(wait: Callable[..., Any], *args: Any, **kwargs: Any) -> object:
 
 
 def get(stock: Stock, items: Any, *args: Any, **kwargs: Any) -> Any:
+    """Wrap a queue's `get`, so that Stop or the death of the last sender ends the wait."""
     __tracebackhide__ = True
     if this_worker.kind == "process":
         return _while_idle(stock, items, *args, **kwargs)
     if not args and not kwargs and not getattr(items, "_closed", False):
-        _wait_while_there_is_hope(items._reader)
+        _wait_while_a_sender_is_left(items._reader)
     try:
         return stock(items, *args, **kwargs)
     except queue.Empty:
-        if args[0] if args else kwargs.get("block", True):  # So that a loop of such waits ends too.
+        blocks = args[0] if args else kwargs.get("block", True)
+        if blocks:  # Stop must also end a loop of waits that have timeouts.
             stopping.check()
         raise
 
 
 def get_from_queue(stock: Stock, items: Any, *args: Any, **kwargs: Any) -> Any:
+    """Wrap `Queue.get` as `get` does, with a fast path for an item that is already there."""
     __tracebackhide__ = True
     kind: Any = type(items)
-    if args or kwargs or not _is_stock(kind) or (data := feeding.take_waiting(items)) is None:
+    has_fast_path = not args and not kwargs and _is_stock(kind)
+    data = feeding.take_waiting(items) if has_fast_path else None
+    if data is None:
         return get(stock, items, *args, **kwargs)
     return stock.__globals__["_ForkingPickler"].loads(data)
 
 
 def receive(stock: Stock, connection: Connection) -> Any:
+    """Wrap `Connection.recv`, so that Stop or the death of the last sender ends the wait."""
     __tracebackhide__ = True
     if this_worker.kind == "process":
         return _while_idle(stock, connection)
     if not hasattr(connection, "_mpnb_foreign") and connection.readable:
-        _wait_while_there_is_hope(connection)
+        _wait_while_a_sender_is_left(connection)
     return stock(connection)
 
 
 def send(stock: Stock, connection: Connection, obj: Any) -> None:
+    """Wrap `Connection.send`, so that a program which may not have mpnb gets a stock pickle."""
     __tracebackhide__ = True
     if getattr(connection, "_mpnb_foreign", False):
         pickler = stock.__globals__["_ForkingPickler"]
@@ -159,7 +184,7 @@ def send(stock: Stock, connection: Connection, obj: Any) -> None:
 
 
 def _is_private_address(address: Any) -> bool:
-    """Whether multiprocessing made it up, which it does for managers that this process starts."""
+    """Return whether multiprocessing made the address up, as it does for our own managers."""
     if not isinstance(address, str):
         return False
     return "pymp-" in os.path.dirname(address) or address.startswith(
@@ -168,7 +193,11 @@ def _is_private_address(address: Any) -> bool:
 
 
 def marking(address_of: Callable[[Any], Any]) -> Any:
-    """At a real address there may be a program without mpnb, which must get stock pickles."""
+    """Return a wrapper for `Client` or `Listener.accept` that marks foreign connections.
+
+    At a real address there may be a program without mpnb, which must get stock pickles.
+    `address_of` finds the address from the call's first argument.
+    """
 
     def connect(stock: Stock, first: Any, *args: Any, **kwargs: Any) -> object:
         connection = stock(first, *args, **kwargs)

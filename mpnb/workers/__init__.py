@@ -1,20 +1,17 @@
-"""Worker processes, from start to end.
+"""What every kind of worker has in common, from its start-up data to its exit.
 
-start, interpreters, template       how one starts: cold, from a spare, or from the template
-warm, spares, loans                 which spares or template are kept ready, and which is lent
-slow_starts                         what the user is told when that has not helped
-environment, seeds, thread_counts   what it is told first
-group                               those that start together, and what they are all given
-bootstrap                           its own side
-worker, slot                        the parent's record of it, and the bytes that say what it does
-messages, messaging, outcomes       what the two say, how it is sent, and how a task ended
-output, dumps, crash, tracebacks    what it prints, where it is, why it died, and where it raised
-output_area                         what workers have put in a cell: its bounds, and clearing
-inputs, stopping                    its task's input in words; the waits that Stop ends
-like_a_cell, forked_kernel          what it has of a cell's, short of the kernel's sockets
-display, figures, shell             its displays and bars, its plots, and its IPython for magics
-debugger, prompts                   its pdb, and whose turn it is at the keyboard
-queues, feeding, reach              items on queues and pipes; how they are written; who has which
-waiting                             waits that cannot hang
-why                                 what a worker would be sent for an object
+`mpnb.start` makes the process. A worker's *kind* is "process", "pool", "executor", "loader", "rank"
+(of a `launch`) or "helper" (a manager, or a launch's agent).
+
+    in_kernel/      the kernel's record of each worker, and `mpnb.why`
+    in_worker/      the worker's own start-up and exit
+    group           workers that start together and are given the same things
+    messages        what the kernel, the template, spares and workers say outside of tasks
+    environment     a worker's environment variables, resource limits and numbers of threads
+    thread_counts   the numbers of threads that the notebook has chosen
+    seeds           a worker's seeds for the global random generators
+    outcomes        a task's result or exception, pickled and unpickled
+    inputs          a task's input as short text
+    dumps           the file in which a worker's stack is written
+    crash           why a worker died, in words, and the last failure
 """

@@ -1,4 +1,7 @@
-"""Why a worker died, in words, and the last failure, for `%mpnb debug`."""
+"""Puts a worker's death into words, and keeps the last failure for `%mpnb debug`.
+
+Most of this runs in the kernel. `describe` runs in a worker.
+"""
 
 from __future__ import annotations
 
@@ -29,16 +32,20 @@ FIXES = {
 
 
 class Failure(NamedTuple):
+    """Work that raised or crashed, as `%mpnb debug` needs it."""
+
     description: str
     run_again: Callable[[], object] | None  # None if it cannot be run again alone.
     crashed: bool
-    cell: int | None = None  # The one that gave the work.
+    cell: int | None = None  # The cell that gave the work.
 
 
-last_failure: list[Failure] = []
+last_failure: list[Failure] = []  # Holds the latest failure, if any. Unloading mpnb clears it.
 
 
 class Crash(NamedTuple):
+    """The parts of a crash report, for the dashboard."""
+
     cause: str
     input: str | None
     line: str | None
@@ -48,32 +55,40 @@ class Crash(NamedTuple):
 
 
 def users_frame(stack: str) -> str:
-    """The innermost frame that is in a cell, or else the innermost of all."""
-    frames = re.findall(r"(?m)^  \S.*(?:\n    .*)?", stack)
-    return next((f for f in reversed(frames) if f.startswith("  cell ")), "".join(frames[-1:]))
+    """Return the innermost frame that is in a cell, or else the innermost of all."""
+    frames: list[str] = re.findall(r"(?m)^  \S.*(?:\n    .*)?", stack)
+    for frame in reversed(frames):
+        if frame.startswith("  cell "):
+            return frame
+    return frames[-1] if frames else ""
 
 
 def in_parts(cause: str, text: str | None, stack: str, finding: int | None) -> Crash:
+    """Make a `Crash`, with the line and the source of the user's frame in `stack`."""
     line, _, source = users_frame(stack).partition("\n")
     return Crash(cause, text, line.strip() or None, source.strip() or None, stack, finding)
 
 
 def last_error(traceback: str) -> str:
-    """The line of a traceback that gives its exception's type and message."""
+    """Return the line of a traceback that gives its exception's type and message."""
     found = re.findall(r"(?m)^ .*\n(\S.*)", traceback)
     return str(found[-1] if found else traceback.strip().rpartition("\n")[2])
 
 
 def _unescape(text: str) -> str:
+    """Undo faulthandler's escaping of characters that are not ASCII."""
     return _ESCAPE.sub(lambda match: chr(int(match[1] or match[2], 16)), text)
 
 
 def stack_text(dump: str) -> str:
-    """The working thread's part of a faulthandler dump, with cells and source lines."""
+    """Format the working thread's part of a faulthandler dump, with cells and source lines.
+
+    That is the thread that crashed, or else the last one listed. Frames of mpnb and of
+    multiprocessing's plumbing are left out.
+    """
     latest = re.split(r"Fatal Python error|Windows fatal exception", dump)[-1]
-    blocks = [
-        b for b in re.split(r"(?m)^(?=Current thread|Thread|Stack)", latest) if _FRAME.search(b)
-    ]
+    sections = re.split(r"(?m)^(?=Current thread|Thread|Stack)", latest)
+    blocks = [section for section in sections if _FRAME.search(section)]
     if not blocks:
         return ""
     crashed = latest != dump
@@ -92,7 +107,10 @@ def stack_text(dump: str) -> str:
 
 
 def cause(exit_code: int, dump: str, kills_before: int) -> tuple[str, str]:
-    """The finding's code, and the cause in words."""
+    """Return the code of the finding for a worker's death, and its cause in words.
+
+    `kills_before` is how many of the machine's out-of-memory kills are already accounted for.
+    """
     words = describe_exit(exit_code)
     # On Windows, a signal raised by C code is only exit code 3.
     if words.startswith("exit code") and (fatal := re.search("Fatal Python error: (.*)", dump)):
@@ -113,7 +131,10 @@ def cause(exit_code: int, dump: str, kills_before: int) -> tuple[str, str]:
 
 
 def describe(error: BaseException) -> tuple[BaseException, str]:
-    """In a worker: the error to report and its traceback. Some errors are findings too."""
+    """In a worker, return the error to report and its traceback as text.
+
+    Running out of memory or shared memory, and CUDA after a fork, are recorded as findings too.
+    """
     text = str(error) if isinstance(error, OSError | RuntimeError) else ""
     if isinstance(error, MemoryError):
         text = "A worker could not get the memory that it asked for."

@@ -1,4 +1,7 @@
-"""Where a worker's faulthandler writes: a file, for which its parent keeps no descriptor open."""
+"""Names, opens and reads the file to which a worker's faulthandler writes its stacks.
+
+The worker writes and the kernel reads. With a file, the kernel need keep no descriptor open.
+"""
 
 from __future__ import annotations
 
@@ -10,11 +13,13 @@ from pathlib import Path
 from mpnb.base import log
 from mpnb.system.janitor import janitor
 
-_MOST = 100_000
-_numbers = itertools.count()  # A spare is one worker after another.
+_MAX_CHARACTERS = 100_000
+# A pid is not unique, as a spare process runs one worker after another.
+_numbers = itertools.count()
 
 
 def path_for(pid: int) -> str:
+    """Return a new path for this process's dump, or "" if there can be no folder for it."""
     with log.ignoring(OSError, doing="making a folder for workers' stacks"):
         return os.path.join(janitor.folder(), f"{pid}-{next(_numbers)}.stacks")
     return ""
@@ -29,7 +34,7 @@ def open_in_worker(path: str) -> int:
 
 def read(path: str) -> str:
     with contextlib.suppress(OSError):
-        return Path(path).read_text("utf-8", "replace")[-_MOST:]
+        return Path(path).read_text("utf-8", "replace")[-_MAX_CHARACTERS:]
     return ""
 
 

@@ -1,4 +1,7 @@
-"""What a worker is told before any code of the user's runs: environment, threads and seeds."""
+"""Gathers a worker's environment variables, limits, numbers of threads and seeds.
+
+The kernel makes a `WorkerEnvironment`, and the worker applies it before the user's code runs.
+"""
 
 from __future__ import annotations
 
@@ -24,12 +27,16 @@ THREADS_FIX = "use fewer workers, or fewer threads in each: %config Mpnb.threads
 _LIMITS = ("RLIMIT_NOFILE", "RLIMIT_AS", "RLIMIT_CORE", "RLIMIT_CPU", "RLIMIT_DATA", "RLIMIT_FSIZE")
 
 _own_seed = os.environ.get("PYTHONHASHSEED", "")
+# The `PYTHONHASHSEED` of every interpreter that this process starts. A worker takes its parent's.
 hash_seed = [_own_seed if _own_seed.isdigit() else str(int.from_bytes(os.urandom(3)) + 1)]
 _devices_dealt, _numbers = itertools.count(), itertools.count()
 
 
 def for_accelerate() -> dict[str, str]:
-    """macOS's BLAS takes its thread count from this alone, and only as it loads."""
+    """Return the variable that limits the threads of Accelerate, which is macOS's BLAS.
+
+    It takes its thread count from this alone, and only as it loads.
+    """
     threads = options.threads_per_worker if sys.platform == "darwin" else None
     return {"VECLIB_MAXIMUM_THREADS": str(threads)} if threads else {}
 
@@ -39,7 +46,10 @@ def interpreter_environment() -> dict[str, str]:
 
 
 def thread_limits(group: Group) -> tuple[int | None, int | None]:
-    """For BLAS and OpenMP, and for torch. None leaves a library to its own default."""
+    """Return each worker's number of threads for BLAS and OpenMP, and for torch.
+
+    None leaves a library to its own default.
+    """
     if options.threads_per_worker:
         return options.threads_per_worker, options.threads_per_worker
     if group.forked:
@@ -51,14 +61,18 @@ def thread_limits(group: Group) -> tuple[int | None, int | None]:
     return pools, thread_counts.chosen_for_torch() or pools
 
 
-_found_pools: list[Any] = []  # A controller, and the last module that was loaded before it.
+# Caches a threadpoolctl controller, and the name of the last module that was loaded before it.
+_found_pools: list[Any] = []
 
 
 def native_thread_pools() -> Any:
-    """Finding the libraries is slow, so a template does it once for all its children."""
+    """Return a threadpoolctl controller, made anew only if an extension module has been loaded.
+
+    Finding the libraries is slow, so a template does it once for all its children.
+    """
     import threadpoolctl
 
-    # From the end: after a fork, to touch every module's name is to copy hundreds of pages.
+    # Read from the end: after a fork, touching every module's name copies hundreds of pages.
     last = _found_pools[1] if _found_pools else ""
     new = list(itertools.takewhile(last.__ne__, reversed(sys.modules)))
     files = (getattr(sys.modules[name], "__file__", None) or "" for name in new)
@@ -69,6 +83,8 @@ def native_thread_pools() -> Any:
 
 @dataclass
 class WorkerEnvironment:
+    """The settings of one worker's process."""
+
     variables: dict[str, str]
     limits: dict[str, Any]  # What a process that was started ahead of time may have missed.
     seeds: dict[str, int]
@@ -76,19 +92,23 @@ class WorkerEnvironment:
     torch_threads: int | None
     hash_seed: str
     number: int
-    is_inherited: bool = False  # By fork. `variables` are then only those to add.
+    is_inherited: bool = False  # The worker was forked, so `variables` are only those to add.
 
     def enter(self) -> None:
-        for name in () if self.is_inherited else os.environ.keys() - self.variables.keys():
-            del os.environ[name]
+        """In the worker, apply the environment variables and the resource limits."""
+        if not self.is_inherited:
+            for name in os.environ.keys() - self.variables.keys():
+                del os.environ[name]
         os.environ.update({k: v for k, v in self.variables.items() if os.environ.get(k) != v})
         hash_seed[0] = self.hash_seed
-        for name in THREAD_VARIABLES if self.pool_threads else ():
-            os.putenv(name, str(self.pool_threads))  # Seen by libraries that load later.
+        if self.pool_threads:
+            for name in THREAD_VARIABLES:
+                os.putenv(name, str(self.pool_threads))  # Libraries that load later read these.
         if self.limits:
             _apply_limits(self.limits)
 
     def after_imports(self) -> None:
+        """In the worker, limit the libraries' threads and seed their generators."""
         if self.pool_threads and ("numpy" in sys.modules or "torch" in sys.modules):
             native_thread_pools().limit(limits=self.pool_threads)
         if count := self.torch_threads:
@@ -123,6 +143,7 @@ def _apply_limits(limits: dict[str, Any]) -> None:
 
 
 def warn_of_crowding(group: Group, worker_environment: WorkerEnvironment) -> None:
+    """Record a finding if the group's threads come to more than twice the cores."""
     threads, cores = worker_environment.torch_threads or 1, machine.cores()
     is_overridden = group.kind == "loader" and not options.threads_per_worker  # torch sets 1.
     if threads > 1 and group.size > 1 and threads * group.size > 2 * cores and not is_overridden:
@@ -131,12 +152,13 @@ def warn_of_crowding(group: Group, worker_environment: WorkerEnvironment) -> Non
 
 
 def device_of(worker_environment: WorkerEnvironment, group: Group) -> str | None:
-    """The one of `worker_devices` that it was dealt."""
+    """Return the one of `worker_devices` that this worker was given, if any."""
     is_dealt = options.worker_devices and group.kind != "helper"
     return worker_environment.variables["CUDA_VISIBLE_DEVICES"] if is_dealt else None
 
 
 def for_worker(group: Group, index: int, variables: dict[str, str]) -> WorkerEnvironment:
+    """Make the environment of the group's worker at `index`, with `variables` added."""
     variables = dict(variables) if group.forked else {**os.environ, **variables}
     if (devices := options.worker_devices) and group.kind != "helper":
         turn = next(_devices_dealt) if group.kind == "process" else index

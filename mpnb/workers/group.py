@@ -1,4 +1,4 @@
-"""Workers that are started together and given the same things: a pool, a loader, a process."""
+"""Describes, in the kernel, workers that start together and are given the same things."""
 
 from __future__ import annotations
 
@@ -21,11 +21,12 @@ TITLES = {
     "process": "Process", "pool": "Pool", "executor": "Executor", "loader": "DataLoader",
     "rank": "Launch", "helper": "Manager",
 }  # fmt: skip
+# The next number for each kind's titles, as in "Pool 3". They are never reset.
 _numbers: dict[str, itertools.count[int]] = collections.defaultdict(lambda: itertools.count(1))
 
 
 def _code_of(function: object) -> object:
-    """What makes it the same initializer, though its cell has been run again."""
+    """Return a key that is equal for the same initializer, though its cell has been run again."""
     while isinstance(function, functools.partial):
         function = function.func
     if isinstance(function, FunctionType | MethodType) and hasattr(function, "__code__"):
@@ -35,19 +36,23 @@ def _code_of(function: object) -> object:
 
 
 class Group:
+    """The workers of one pool, executor, loader or launch, or a single process or manager."""
+
     def __init__(self, kind: str, size: int, method: str, title: str | None = None) -> None:
         self.kind, self.size, self.method = kind, size, method
         self.title = title or f"{TITLES[kind]} {next(_numbers[kind])}"
         self.forked = method == "fork"
-        self.lasting = kind in ("pool", "executor")
+        self.lasting = kind in ("pool", "executor")  # Its workers get tasks from later cells too.
         self.origin = host.origin
+        # The globals that its workers start with.
         self.first_snapshot: GlobalsSnapshot | None = None
         self.out_of_memory_kills = machine.out_of_memory_kills()
         self.sharing_cores = size if kind in ("pool", "executor", "rank") else 1
-        self.started = 0
+        self.started = 0  # How many of its workers have been started.
         self.follows_pickle = False
         self.is_manager = False
-        self.needs_libraries = True  # Or its workers import only those that they meet.
+        # If False, its workers import only the libraries that they meet.
+        self.needs_libraries = True
         self.made_at = time.monotonic()
         self._initializers: tuple[object, ...] = ()
         self._sender: GlobalsSender | None = None
@@ -55,6 +60,7 @@ class Group:
 
     @property
     def sender(self) -> GlobalsSender:
+        """The object that pickles globals for these workers. It is made on first use."""
         if self._sender is None:
             sender = GlobalsSender(
                 cell_modules, serials.stamp_all() if self.forked else None, lasting=self.lasting
@@ -66,17 +72,17 @@ class Group:
         return self._sender
 
     def note_initializers(self, *functions: object) -> None:
-        """What its workers run first. That may set state in C, which a reset cannot put back."""
+        """Record what the workers run first. It may set state in C, which no reset can put back."""
         self._initializers = tuple(map(_code_of, filter(callable, functions)))
 
     @property
     def initializers(self) -> tuple[object, ...]:
-        """Equal for two groups whose workers can take turns in one process."""
+        """A key that is equal for two groups whose workers can take turns in one process."""
         setups = (module for module in cell_modules.current() if module.setup)
         return *self._initializers, *(m.version for m in setups if self.kind != "helper")
 
     def share(self, value: object, name: paths.Naming) -> object:
-        """Pack something once for all the workers. The result stands for it in their arguments."""
+        """Pickle a value once for all the workers. Return what stands for it in their arguments."""
         if self.forked or type(value) in paths.ATOMS:
             return value
         try:
@@ -85,6 +91,7 @@ class Group:
             raise transfer_error(refused) from None
 
     def note_ready(self) -> None:
+        """Count a ready worker. After the last, free the pickles, unless the group is `lasting`."""
         self._ready += 1
         if not self.lasting and self._ready >= self.size and self._sender:
             self._sender = self._sender.successor()

@@ -1,4 +1,7 @@
-"""An input as the user would write it: short, and made without running any `repr` of theirs."""
+"""Describes a task's input as the user would write it, in the kernel or in a worker.
+
+The text is short, and is made without running any `repr` of the user's.
+"""
 
 from __future__ import annotations
 
@@ -10,33 +13,34 @@ from collections.abc import Iterable, Mapping
 from types import BuiltinFunctionType, FunctionType
 from typing import Any
 
-MOST = 200  # Characters.
-_TEXT, _PARTS, _DEPTH = 80, 6, 3
+MOST = 200  # The most characters in the text of a call.
+_MAX_TEXT, _MAX_PARTS, _MAX_DEPTH = 80, 6, 3
 _BRACKETS: dict[type, str] = {tuple: "()", list: "[]", set: "{}", frozenset: "{}"}
-_SMALL = ("datetime", "decimal", "fractions", "uuid")  # Modules whose types have a quick `repr`.
+# Modules whose types have a quick `repr`.
+_QUICK_REPR = ("datetime", "decimal", "fractions", "uuid")
 
 
-def call_text(opening: str, args: Iterable[object], kwargs: Mapping[str, object]) -> str:
-    """`opening` is the function's name, and its bracket."""
+def call_text(prefix: str, args: Iterable[object], kwargs: Mapping[str, object]) -> str:
+    """Return a call as text. `prefix` is the function's name and its opening bracket."""
     try:
-        return _cut(f"{opening}{_listed(_arguments(args, kwargs, _DEPTH), 12)})", MOST)
+        return _cut(f"{prefix}{_listed(_arguments(args, kwargs, _MAX_DEPTH), 12)})", MOST)
     except Exception:  # To name an input must never fail its task.
-        return f"{opening}...)"
+        return f"{prefix}...)"
 
 
 def value_text(value: object) -> str:
     try:
-        return _cut(_text(value, _DEPTH), _TEXT)
+        return _cut(_text(value, _MAX_DEPTH), _MAX_TEXT)
     except Exception:
         return "..."
 
 
 def _cut(text: str, most: int) -> str:
-    """From the middle, since it is the ends that tell two paths, or two calls, apart."""
+    """Shorten text in the middle, since it is the ends that tell two paths or calls apart."""
     return text if len(text) <= most else f"{text[: most // 2 - 2]}...{text[-most // 2 + 1 :]}"
 
 
-def _listed(parts: Iterable[str], most: int = _PARTS) -> str:
+def _listed(parts: Iterable[str], most: int = _MAX_PARTS) -> str:
     shown = list(itertools.islice(parts, most + 1))
     return ", ".join(shown if len(shown) <= most else [*shown[:most], "..."])
 
@@ -55,11 +59,11 @@ def _text(value: Any, depth: int) -> str:
     if kind in (float, bool, complex, range) or value is None:
         return repr(value)
     if kind in (str, bytes):
-        ends = value if len(value) <= 2 * _TEXT else value[:_TEXT] + value[-_TEXT:]
-        return _cut(repr(ends), _TEXT)
+        ends = value if len(value) <= 2 * _MAX_TEXT else value[:_MAX_TEXT] + value[-_MAX_TEXT:]
+        return _cut(repr(ends), _MAX_TEXT)
     if kind in _BRACKETS and depth:
         opening, closing = tuple(_BRACKETS[kind])
-        comma = "," * (kind is tuple and len(value) == 1)
+        comma = "," if kind is tuple and len(value) == 1 else ""
         return opening + _listed(_text(part, depth - 1) for part in value) + comma + closing
     if issubclass(kind, dict) and depth:
         pairs = (f"{_text(k, 0)}: {_text(v, depth - 1)}" for k, v in dict.items(value))
@@ -75,11 +79,11 @@ def _object_text(value: Any, kind: Any, depth: int) -> str:
         return f"{name}.{value._name_}"
     if issubclass(kind, pathlib.PurePath):
         return f"Path({_text(str(value), 0)})"
-    if kind.__module__ in _SMALL:
-        return _cut(repr(value), _TEXT)
+    if kind.__module__ in _QUICK_REPR:
+        return _cut(repr(value), _MAX_TEXT)
     if numpy and issubclass(kind, numpy.generic):
         return str(value) if issubclass(kind, numpy.number) else _text(value.item(), 0)
-    if numpy and kind is numpy.ndarray and value.size <= _PARTS and depth:
+    if numpy and kind is numpy.ndarray and value.size <= _MAX_PARTS and depth:
         return f"array({_text(value.tolist(), depth)})"
     if kind.__module__.partition(".")[0] in ("numpy", "torch", "pandas") and hasattr(kind, "shape"):
         return f"<{name} of shape {tuple(value.shape)}>"
@@ -89,6 +93,7 @@ def _object_text(value: Any, kind: Any, depth: int) -> str:
 
 
 def _fields(value: Any, kind: Any) -> dict[str, object]:
+    """Return an object's first public fields, read past any `__getattribute__` of its own."""
     if issubclass(kind, tuple):
         return dict(zip(getattr(kind, "_fields", ()), value, strict=False))
     try:
@@ -97,11 +102,11 @@ def _fields(value: Any, kind: Any) -> dict[str, object]:
         names = getattr(kind, "__dataclass_fields__", ())
         own = {name: object.__getattribute__(value, name) for name in names}
     public = ((k, v) for k, v in own.items() if type(k) is str and not k.startswith("_"))
-    return dict(itertools.islice(public, _PARTS + 1))
+    return dict(itertools.islice(public, _MAX_PARTS + 1))
 
 
 def add_note(error: BaseException, text: str) -> None:
-    """Once, and also where the error's class refuses new attributes."""
+    """Add a note to the error once, even if its class refuses new attributes."""
     notes = object.__getattribute__(error, "__dict__").setdefault("__notes__", [])
     if type(notes) is list and text not in notes:
         notes.append(text)

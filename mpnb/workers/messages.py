@@ -1,4 +1,4 @@
-"""What the kernel, the template and a worker say to each other, outside of tasks.
+"""The messages between the kernel, the template, spares and workers, outside of tasks.
 
 Requests that concern a lower layer are beside the code that sends them: each is a `Request`.
 """
@@ -22,7 +22,7 @@ from mpnb.workers.environment import WorkerEnvironment
 
 
 class Preload(Message):
-    """Import these ahead of time. A template or a spare replies with `Preloaded`."""
+    """Asks a template or a spare to import modules ahead of time. The reply is `Preloaded`."""
 
     path: list[str]
     variables: dict[str, str]
@@ -35,25 +35,34 @@ class Preload(Message):
 
 
 class CompareImports(Message):
-    """With the kernel's outlines of them. A template or a spare replies with `ImportsCompared`."""
+    """Asks a template or a spare to compare its modules with the kernel's outlines of them.
+
+    The reply is `ImportsCompared`.
+    """
 
     outlines: bytes
 
 
 class BecomeTemplate(Message):
-    """From now on, it imports, compares and forks when it is asked to."""
+    """Makes a new interpreter the template, which imports, compares and forks on request."""
 
 
 class BecomeSpare(Message):
-    """From now on, it imports, compares and is a worker when it is asked to."""
+    """Makes a new interpreter a spare, which imports, compares and runs workers on request."""
 
 
 class TakeCheckpoint(Message):
-    """Of the state to which it is reset after each worker. It replies with `Preloaded`."""
+    """Asks a spare to record the state to which it is reset after each worker.
+
+    The reply is `Preloaded`.
+    """
 
 
 class Begin(Message):
-    """The ends for a spare's next worker. Unless that is its last, it replies at the end."""
+    """Gives a spare the channel and the output pipes for its next worker.
+
+    Unless that worker is its last, the spare replies when the worker has ended.
+    """
 
     channel: Handle
     output: list[Handle]
@@ -61,7 +70,10 @@ class Begin(Message):
 
 
 class Fork(Message):
-    """The child's own ends. The template writes its pid to the sentinel, then its exit code."""
+    """Asks the template to fork a worker, which is given these handles.
+
+    The template writes the child's pid to the sentinel, and later its exit code.
+    """
 
     channel: Handle
     sentinel: Handle
@@ -69,7 +81,7 @@ class Fork(Message):
 
 
 class StartupData(Message):
-    """It makes a worker of the process that gets it."""
+    """Makes a worker of the process that receives it."""
 
     package: str
     kind: str
@@ -84,7 +96,7 @@ class StartupData(Message):
     manifest: Manifest
     contents: Contents
     process: int | None  # The pickle that holds the `Process`, unless the worker was forked.
-    script: Heading | None  # The heading of the one that `%run` is running.
+    script: Heading | None  # The heading of the script that `%run` is running.
     dills_main: Heading | tuple[()] | None
     front_end: FrontEnd
 
@@ -93,7 +105,7 @@ class StartupData(Message):
 
 
 class Preloaded(Message):
-    """It has."""
+    """The reply to `Preload` or `TakeCheckpoint`: the work has been done."""
 
     unsafe: str | None  # The first module that made a fork unsafe.
 
@@ -105,13 +117,13 @@ class ImportsCompared(Message):
 
 
 class Reset(Message):
-    """A spare's worker has ended, and it is ready for another."""
+    """Says that a spare's worker has ended, and that the spare is ready for another."""
 
     tasks_libraries: list[str]  # The files of the libraries that only workers' own code imported.
 
 
 class Retiring(Message):
-    """A spare's worker has ended, and so will the process."""
+    """Says that a spare's worker has ended, and why the process cannot be used again."""
 
     reason: str
     fix: str
@@ -119,24 +131,24 @@ class Retiring(Message):
 
 
 class Imported(Message):
-    """A worker has had to import an installed module for itself."""
+    """Says that a worker has had to import an installed module for itself."""
 
     name: str
     is_lazy: bool  # Whether a library asked for it, and not the user's code.
 
 
 class Ready(Message):
-    """It has unpacked all that it was given."""
+    """Says that a worker has unpickled all that it was given."""
 
 
 class StartFailed(Request[None]):
-    """It could not."""
+    """Says that a worker could not unpickle what it was given."""
 
     error: BaseException
     traceback: str
 
 
 class TargetRaised(Message):
-    """A `Process` ended with an exception."""
+    """Says that a `Process` ended with an exception."""
 
     traceback: str

@@ -1,4 +1,4 @@
-"""How a task or a rank ended, on its way to the notebook."""
+"""Pickles how a task or a rank ended, in the worker, and unpickles it in the kernel."""
 
 from __future__ import annotations
 
@@ -28,6 +28,7 @@ Outcome = Returned | Raised
 
 
 def read(data: bytes, handles: list[Handle], what: str) -> Outcome:
+    """Unpickle an outcome. If that fails, return a `Raised` whose error names `what`."""
     try:
         fields = unpack(data, handles, what)
     except BaseException as error:
@@ -36,6 +37,7 @@ def read(data: bytes, handles: list[Handle], what: str) -> Outcome:
 
 
 def pack_plain(value: object, pickler: PlainPickler) -> Payload | None:
+    """Pickle a result with the quickest pickler, or return None if it is not plain data."""
     data = pickler.pack((value,), refer_in_result)
     return Payload(data, []) if data else None
 
@@ -45,12 +47,17 @@ def pack_value(value: object, name: paths.Naming = "result") -> Payload:
 
 
 def pack_failure(error: BaseException) -> Payload:
+    """Pickle an exception with its traceback.
+
+    Attributes and arguments that cannot be pickled are replaced by their `repr`, so that the
+    exception keeps its type. If even that fails, the `TransferError` is sent in its place.
+    """
     error, text = crash.describe(error)
     try:
         return pack_result((error, text), lambda: [("the exception", error)])
     except TransferError:
         pass
-    for name, value in list(vars(error).items()):  # It keeps its type, and what can come along.
+    for name, value in list(vars(error).items()):
         vars(error)[name] = _or_text(value)
     error.args = tuple(map(_or_text, error.args))
     try:
@@ -59,5 +66,5 @@ def pack_failure(error: BaseException) -> Payload:
         return pack_result((refusal, text), "error")
 
 
-def _or_text(value: Any) -> str:
+def _or_text(value: object) -> object:
     return value if can_cross(value, route=Route.RESULT) else repr(value)

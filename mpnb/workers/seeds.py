@@ -1,8 +1,9 @@
-"""Seeds for a worker's global generators, from the kernel's state and a count of workers.
+"""Derives seeds for a worker's global generators in the kernel, and applies them in the worker.
 
-A count starts again when its generator is seeded, so that a seeded cell repeats itself. The state
-cannot show that, as it may be just what it was, so each generator is watched. The seeding
-functions stay as they are: Numba and pickle know them by identity.
+A seed is a hash of the kernel's generator's state and a count of workers. The count starts again
+when the generator is seeded, so that a seeded cell repeats itself. The state cannot show that, as
+it may be just what it was, so each generator is watched. The seeding functions stay as they are:
+Numba and pickle know them by identity.
 """
 
 from __future__ import annotations
@@ -27,6 +28,7 @@ from mpnb.state.modules import import_hook
 if TYPE_CHECKING:
     from torch import Tensor
 
+# For each module: how to read its generator's state as bytes, and how to seed it.
 _GENERATORS: dict[str, tuple[Callable[[Any], Any], Callable[[Any, int], object]]] = {
     "random": (lambda m: repr(hash(m.getstate()[1])).encode(), lambda m, seed: m.seed(seed)),
     "numpy.random": (
@@ -35,8 +37,9 @@ _GENERATORS: dict[str, tuple[Callable[[Any], Any], Callable[[Any, int], object]]
     ),
     "torch": (lambda m: _tensor_bytes(m.get_rng_state()), lambda m, seed: _seed_torch(m, seed)),
 }
-_dealt = dict.fromkeys(_GENERATORS, 0)
-_STATES = {
+# How many workers have had a seed from each generator since the notebook last seeded it.
+_workers_seeded = dict.fromkeys(_GENERATORS, 0)
+_STATE_FUNCTIONS = {
     "random": ("getstate", "setstate"),
     "numpy.random": ("get_state", "set_state"),
     "torch": ("get_rng_state", "set_rng_state"),
@@ -44,36 +47,47 @@ _STATES = {
 
 
 def _apply(name: str, seed: int, module: ModuleType) -> None:
-    _GENERATORS[name][1](module, seed)
+    _, set_seed = _GENERATORS[name]
+    set_seed(module, seed)
 
 
 def adopt(seeds: dict[str, int]) -> None:
     """In a worker: seed each global generator, once its library has been imported."""
     for name, seed in seeds.items():
         settings.when_imported(name, functools.partial(_apply, name, seed))
-    import_hook.around_own_import.append(functools.partial(_undisturbed, seeds))
+    import_hook.around_own_import.append(functools.partial(_keeping_states, seeds))
 
 
 @contextlib.contextmanager
-def _undisturbed(seeds: dict[str, int], _module: str) -> Iterator[None]:
-    """A module that seeds as it is imported would give every worker the same numbers."""
+def _keeping_states(seeds: dict[str, int], _module: str) -> Iterator[None]:
+    """Put the generators back as they were after an import of the user's own module.
+
+    A module that seeds as it is imported would give every worker the same numbers.
+    """
     if import_hook.own_imports_under_way():
         yield
         return
     loaded = [name for name in seeds if name in sys.modules]
-    states = {name: getattr(sys.modules[name], _STATES[name][0])() for name in loaded}
+    states = {}
+    for name in loaded:
+        getter, _ = _STATE_FUNCTIONS[name]
+        states[name] = getattr(sys.modules[name], getter)()
     try:
         yield
     finally:
         for name in seeds.keys() & sys.modules.keys():
             if name in states:
-                getattr(sys.modules[name], _STATES[name][1])(states[name])
+                _, setter = _STATE_FUNCTIONS[name]
+                getattr(sys.modules[name], setter)(states[name])
             else:
                 _apply(name, seeds[name], sys.modules[name])
 
 
 def _seed_torch(torch: ModuleType, seed: int) -> None:
-    """`manual_seed` takes milliseconds to note the seed for devices, which a build may lack."""
+    """Seed torch, or only its CPU generator in a build that has no devices.
+
+    `torch.manual_seed` takes milliseconds to note the seed for devices.
+    """
     has_devices = any(getattr(torch._C, f"_has_{name}", True) for name in ("cuda", "mps", "xpu"))
     (torch if has_devices else torch.default_generator).manual_seed(seed)
 
@@ -87,29 +101,31 @@ def _tensor_bytes(tensor: Tensor) -> bytes:
 
 
 def deal() -> dict[str, int]:
-    """The next worker's seeds. No generator is advanced."""
+    """Return the next worker's seeds, without advancing any generator."""
     seeds = {}
     for name, (state_of, _) in _GENERATORS.items():
         state = state_of(sys.modules[name]) if name in sys.modules else os.urandom(16)
-        _dealt[name] += 1
-        digest = hashlib.blake2b(b"%d " % _dealt[name] + state, digest_size=8).digest()
+        _workers_seeded[name] += 1
+        digest = hashlib.blake2b(b"%d " % _workers_seeded[name] + state, digest_size=8).digest()
         seeds[name] = int.from_bytes(digest) >> 1
     return seeds
 
 
 @contextlib.contextmanager
 def unspent() -> Iterator[None]:
-    """Workers that start within it do not change the seeds of later ones."""
-    before = dict(_dealt)
+    """Restore the counts afterwards, so that workers started inside change no later seeds."""
+    before = dict(_workers_seeded)
     try:
         yield
     finally:
-        _dealt.update(before)
+        _workers_seeded.update(before)
 
 
 class _Seeding(_random.Random):
+    """Restarts the count for `random` when the global generator is seeded."""
+
     def seed(self, *args: Any) -> None:  # type: ignore[override,unused-ignore]
-        _dealt["random"] = 0
+        _workers_seeded["random"] = 0
         super().seed(*args)
 
 
@@ -121,6 +137,7 @@ class Random(random.Random, _Seeding):
 
 
 def _watch_numpy(module: ModuleType) -> None:
+    """Swap NumPy's global bit generator for a subclass that notices when it is seeded."""
     stock = module.MT19937
     if not hasattr(module, "set_bit_generator") or type(module.get_bit_generator()) is not stock:
         return
@@ -129,7 +146,7 @@ def _watch_numpy(module: ModuleType) -> None:
         """The global generator's bits. `numpy.random.seed` ends by calling `_legacy_seeding`."""
 
         def _legacy_seeding(self, seed: object) -> None:
-            _dealt["numpy.random"] = 0
+            _workers_seeded["numpy.random"] = 0
             super()._legacy_seeding(seed)
 
         def __reduce__(self) -> Reduction:
@@ -147,11 +164,12 @@ def _watch_numpy(module: ModuleType) -> None:
 
 
 def _torch_seeded(stock: Stock, *args: Any, **kwargs: Any) -> Any:
-    _dealt["torch"] = 0
+    _workers_seeded["torch"] = 0
     return stock(*args, **kwargs)
 
 
 def watch() -> None:
+    """Patch each global generator, so that seeding it restarts its count."""
     if type(generator := random._inst) is random.Random:
         generator.__class__ = Random
         undo = functools.partial(setattr, generator, "__class__", random.Random)

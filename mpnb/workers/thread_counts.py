@@ -1,4 +1,7 @@
-"""The numbers of threads that the notebook has chosen, as opposed to a library's own default."""
+"""Tells, in the kernel, the numbers of threads that the notebook chose from libraries' defaults.
+
+Workers are given a number that was chosen. Otherwise `environment` shares out the cores.
+"""
 
 from __future__ import annotations
 
@@ -10,12 +13,16 @@ from typing import Any
 from mpnb.base.patching import Stock, patcher
 from mpnb.system import machine
 
+# These describe the process's libraries, so they are never cleared. The first holds torch's number
+# of threads when mpnb first saw it.
 _torch_default: list[int] = []
 _torch_was_set = False
-_pool_defaults: dict[str, tuple[Any, int | None]] = {}  # Each native library's, by its file.
+# Each native library's controller and its default number of threads, by the library's file.
+_pool_defaults: dict[str, tuple[Any, int | None]] = {}
 
 
 def chosen_for_torch() -> int | None:
+    """Return torch's number of threads, if the notebook has chosen it."""
     if not (torch := sys.modules.get("torch")):
         return None
     count: int = torch.get_num_threads()
@@ -23,19 +30,22 @@ def chosen_for_torch() -> int | None:
 
 
 def chosen_for_native_pools() -> int | None:
-    """By a threadpoolctl limit that is in force."""
+    """Return the number of threads set by a threadpoolctl limit that is in force, if any."""
     torch_count = chosen_for_torch() if _pool_defaults else None
     counts = [
         count
         for library, default in _pool_defaults.values()
         if (count := library.num_threads) not in (default, None)
-        if library.user_api != "openmp" or count != torch_count  # Which torch sets itself.
+        if library.user_api != "openmp" or count != torch_count  # torch sets OpenMP's itself.
     ]
     return max(counts, default=None)
 
 
 def _is_a_default(count: int | None) -> bool:
-    """For a library that was loaded before mpnb: each starts from some count of the cores."""
+    """Guess whether a library that was loaded before mpnb still has its default count.
+
+    Each library starts from some count of the cores.
+    """
     import psutil
 
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else None
@@ -46,7 +56,8 @@ def _is_a_default(count: int | None) -> bool:
 
 
 def _note_default(torch: ModuleType) -> None:
-    _torch_default[:] = _torch_default or [torch.get_num_threads()]
+    if not _torch_default:
+        _torch_default.append(torch.get_num_threads())
 
 
 def _set_torch(stock: Stock, *args: Any) -> None:
@@ -56,6 +67,7 @@ def _set_torch(stock: Stock, *args: Any) -> None:
 
 
 def _limit(stock: Stock, limiter: Any, controller: Any, *args: Any, **kwargs: Any) -> None:
+    """Note each library's default, before threadpoolctl first limits it."""
     for library in getattr(controller, "lib_controllers", ()):
         if library.filepath not in _pool_defaults:
             _pool_defaults[library.filepath] = library, library.num_threads
@@ -63,6 +75,7 @@ def _limit(stock: Stock, limiter: Any, controller: Any, *args: Any, **kwargs: An
 
 
 def watch() -> None:
+    """Note the libraries' present counts, and patch the functions that change them."""
     global _torch_was_set
     if (torch := sys.modules.get("torch")) and not _torch_default:
         _torch_was_set = not _is_a_default(torch.get_num_threads())

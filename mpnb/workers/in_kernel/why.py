@@ -1,4 +1,4 @@
-"""`mpnb.why`: what a worker would be sent with an object, its size, and what cannot be pickled."""
+"""Implements `mpnb.why`: what a worker would be sent with an object, and what cannot be sent."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from mpnb.spawn_safe import cell_modules
 from mpnb.state.sender import GlobalsSender
 
 _MAX_ROWS = 60
-# For an object that stays in the notebook, and gives its workers only some of what it holds.
+# For a type whose objects stay in the notebook, as loaders do: the parts that workers get, by name.
 PARTS: dict[type, Callable[[Any], dict[str, Any]]] = {}
 
 
@@ -31,6 +31,8 @@ class Row:
 
 @dataclass(frozen=True, repr=False)
 class Report:
+    """What `why` returns. It shows itself as a table, in text or in HTML."""
+
     subject: str
     rows: list[Row]
     problems: list[str]
@@ -78,14 +80,13 @@ class Report:
 
 def why(obj: Any, name: str | None = None) -> Report:
     """Report what a worker would be sent along with `obj`. Nothing is sent or changed."""
-    namespace = host.main_namespace
-    bound = next((n for n, value in list(namespace.items()) if value is obj and n[:1] != "_"), None)
+    bound = _public_name_of(obj)
     subject = name or bound or getattr(obj, "__qualname__", None) or "This object"
     sender = GlobalsSender(cell_modules, dry=True)
     sender.consider_cell_modules()
     rows, problems = [], []
     try:
-        if parts := next((f(obj) for kind, f in PARTS.items() if isinstance(obj, kind)), None):
+        if parts := _parts_sent(obj):
             roots = [(f"{subject}.{attribute}", part) for attribute, part in parts.items()]
             size = sender.add(list(parts.values()), lambda: roots).size
             rows.append(Row(subject, paths.type_name(obj), size, ""))
@@ -117,8 +118,22 @@ def why(obj: Any, name: str | None = None) -> Report:
     return Report(subject, rows, problems, *_modules(sender.modules.reached))
 
 
+def _public_name_of(obj: object) -> str | None:
+    for name, value in list(host.main_namespace.items()):
+        if value is obj and name[:1] != "_":
+            return name
+    return None
+
+
+def _parts_sent(obj: object) -> dict[str, Any] | None:
+    for kind, parts_of in PARTS.items():
+        if isinstance(obj, kind):
+            return parts_of(obj)
+    return None
+
+
 def _modules(reached: set[str]) -> tuple[list[Row], list[str]]:
-    """What workers are given of the modules that they would import, and what they cannot be."""
+    """Return rows for the state of modules that workers get, and text for what they cannot."""
     sender = GlobalsSender(cell_modules, dry=True)
     sender.consider_cell_modules()
     sender.modules.reach(reached)

@@ -1,4 +1,33 @@
-"""The parent's record of each worker, and the thread that attends to it until it ends."""
+"""Keeps the kernel's record of each worker, answers its requests, and reports how it ended.
+
+Each `Worker` has a thread, which sends the start-up data down the control channel and then answers
+requests there, such as those for globals. Tasks and batches use a separate work channel.
+
+A worker that crashes can say nothing, so its report is put together from what it leaves behind: its
+exit code, its *slot* (shared memory in which it says what it is doing), and its *dump* (the file to
+which faulthandler writes its stack). A crash reaches the cell like this:
+
+    the process dies, and its control channel closes
+      -> `_serve` leaves its loop and gets the exit code
+      -> `_after_exit` drains the output, and decides whether this was a crash
+      -> `_report_crash` writes `report`, and records a finding
+      -> `_mark_ended` hangs up the work channel, sets `ended`, and calls `on_end`
+      -> whoever gave the worker its work wakes, and reads `report`
+
+For a pool, that is the dispatcher. It fails the job with `WorkerCrash(report)`, or an executor with
+`BrokenProcessPool` (pools/in_kernel/losses.py), and the cell raises that when it asks for the
+result. Nothing would raise for a `Process`, a manager or a pool's idle worker, so there the finding
+shows the whole report in the cell. A cell that waits on a dead process's queue gets the report from
+queues/items.py.
+
+What must always hold:
+
+  - Only the worker's own thread records its end, so no interrupt can cut that short. Other
+    threads use `wait` or `ended`. If the thread dies or cannot start, `_fail` records it.
+  - `report` and `exit_code` are final before `ended` is set.
+  - Whoever ends a worker on purpose sets `ended_by` first, or that would look like a crash.
+  - An ended `Worker` stays in `history`, so it lets go of its process, group and pickles.
+"""
 
 from __future__ import annotations
 
@@ -37,13 +66,16 @@ from mpnb.workers import crash, dumps
 from mpnb.workers.group import Group
 from mpnb.workers.messages import Imported, Ready, StartFailed, StartupData, TargetRaised
 
+# `living` (by pid) and `history` (the latest to have ended) are emptied in a forked child.
 living: dict[int, Worker] = {}
 history: collections.deque[Worker] = collections.deque(maxlen=128)
+# Listeners. The extension fills `on_start` and clears it at unload; `warm` adds to `on_import`.
 on_start: list[Callable[[Worker], object]] = []
 on_import: list[Callable[[Imported], object]] = []
 _ids = itertools.count(1)
-_inherited: list[Worker] = []
+_inherited_history: list[Worker] = []
 
+# The words for each value of `ended_by`.
 _ENDINGS = {
     "stop": "stopped by the user", "hand-over": "handed over", "interrupt": "interrupted",
     "task timeout": "timed out", "item": "ended with its item", "terminate": "terminated",
@@ -53,7 +85,7 @@ _ENDINGS = {
 class Running(NamedTuple):
     """What a worker is in the middle of."""
 
-    item: str | None  # Tells it from any other, if it is one that can be failed alone.
+    item: str | None  # The item's identifier, if it is one that can be failed alone.
     input: str | None
     since: float  # Zero until the item itself begins.
     quick: int  # How many items before it have finished, and are not yet counted.
@@ -64,6 +96,8 @@ def _nothing() -> None:
 
 
 class Worker:
+    """The kernel's record of one worker, while it runs and after it has ended."""
+
     def __init__(
         self, name: str, group: Group, child: Child, channel: Channel, slot: Slot, task: str | None
     ) -> None:
@@ -76,15 +110,15 @@ class Worker:
         self.streams: list[Stream] = []
         self.dump_path = dumps.path_for(self.pid)
         self.reach: Reach | None = None
-        self.work: Channel | None = None  # For tasks or batches.
+        self.work: Channel | None = None  # The channel for tasks or batches.
         self.exit_code: int | None = None
-        self.ended_by: str | None = None  # Set when we end it on purpose.
-        self.ended_in: Origin | None = None
+        self.ended_by: str | None = None  # The reason, if mpnb ended it on purpose.
+        self.ended_in: Origin | None = None  # The cell that was current when it ended.
         self.start_error: BaseException | None = None
-        self.report: str | None = None
+        self.report: str | None = None  # The text of its crash, or its target's traceback.
         self.crash: crash.Crash | None = None
         self.ending: str | None = None  # How it ended, in words.
-        self.has_raised = False  # It is a `Process` whose target did.
+        self.has_raised = False  # It is a `Process` whose target raised.
         # Whoever gives it work sets these.
         self.job: int | None = None
         self.subject: str | None = None  # Its job's name, where that is not `task`.
@@ -94,22 +128,27 @@ class Worker:
         self.on_ready: Callable[[], object] = _nothing
         self.on_end: Callable[[], object] | None = None
         self._channel = channel
-        self._lent: GlobalsSnapshot | None = None
-        self._fetched: GlobalsSnapshot | None = None
+        self._startup_snapshot: GlobalsSnapshot | None = None
+        self._fetched_snapshot: GlobalsSnapshot | None = None
         self._thread = 0
         self._is_ready = False
 
     def connect(self, output: list[Handle], work: Channel | None, label: str) -> None:
+        """Take the pipes of the worker's stdout and stderr, and its work channel."""
         assert self.group
-        origin, named = self.group.origin, zip(output, ("stdout", "stderr"), strict=False)
+        origin = self.group.origin
+        named = zip(output, ("stdout", "stderr"), strict=False)
         self.streams = [Stream(reader, name, origin, label) for reader, name in named]
         self.work = work
         if work:
             work.peer = self.pid
 
     def attend(self, startup: list[StartupData], snapshot: GlobalsSnapshot) -> None:
-        """Send the worker its `StartupData`, which comes in a list so that it can be freed."""
-        self._lent = snapshot
+        """List the worker as living, and start the thread that serves it.
+
+        The `StartupData` comes in a list, so that it can be freed as soon as it has been sent.
+        """
+        self._startup_snapshot = snapshot
         living[self.pid] = self
         if not threads.is_ours():
             stopping.note_start()
@@ -126,19 +165,20 @@ class Worker:
             listener(self)
 
     def _serve(self, startup: list[StartupData], sent: threading.Event) -> None:
+        """Send the start-up data, handle messages until the channel closes, and record the end."""
         self._thread, child = threading.get_ident(), self.child
         assert child
         with contextlib.suppress(*HUNG_UP):
             messaging.send(self._channel, startup.pop())
             sent.set()
             while True:
-                self._hear(messaging.receive(self._channel))
+                self._handle(messaging.receive(self._channel))
         sent.set()
         self._channel.close()
-        self._settle(child.wait() or 0)
+        self._after_exit(child.wait() or 0)
 
     def _fail(self, error: RuntimeError) -> None:
-        """Its thread has died, and the worker may be waiting for an answer."""
+        """Kill the worker because its thread has died: it may be waiting for an answer."""
         self.start_error = self.start_error or RuntimeError(str(error))  # Without its frames.
         self.report = self.report or str(error)
         exit_code = None
@@ -146,9 +186,9 @@ class Worker:
             child.kill()
             exit_code = child.wait(5)
         self._channel.close()
-        self._let_go(UNKNOWN_EXIT if exit_code is None else exit_code)
+        self._mark_ended(UNKNOWN_EXIT if exit_code is None else exit_code)
 
-    def _hear(self, message: Message) -> None:
+    def _handle(self, message: Message) -> None:
         match message:
             case messaging.Question(number, request):
                 messaging.send(self._channel, self._reply(number, request))
@@ -156,7 +196,7 @@ class Worker:
                 message.answer_for(self)
             case Ready() if self.group and not self._is_ready:
                 self._is_ready = True
-                self._end_loan()
+                self._release_startup_snapshot()
                 self.group.note_ready()
                 self.on_ready()
             case Imported():
@@ -168,21 +208,29 @@ class Worker:
                 self.crash = crash.in_parts(cause, None, traceback, None)
                 self._remember_process(crashed=False)
 
-    def _end_loan(self) -> None:
-        """Our copy of a pipe's end would hide the end of file, so no collector is waited for."""
-        lent, self._lent = self._lent, None
-        if lent and self.kind in ("process", "helper"):
-            for pickled in lent.pickles.values():
+    def _release_startup_snapshot(self) -> None:
+        """Drop the globals that the worker started with, and close the handles duplicated for it.
+
+        The kernel's copy of a pipe's end would hide the end of file, so this cannot be left to the
+        garbage collector.
+        """
+        snapshot, self._startup_snapshot = self._startup_snapshot, None
+        if snapshot and self.kind in ("process", "helper"):
+            for pickled in snapshot.pickles.values():
                 for handle in pickled.duplicates:
                     handle.close()
 
     def _remember_process(self, *, crashed: bool) -> None:
-        """Its arguments are not kept for `%mpnb debug`, as that would hold its pipes open."""
+        """Record a `Process`'s failure for `%mpnb debug`.
+
+        Its arguments are not kept, as that would hold its pipes open.
+        """
         if self.kind == "process":
             name = f"{self.task} in {self.name}"
             crash.last_failure[:] = [crash.Failure(name, None, crashed, self.cell)]
 
     def _reply(self, number: int, request: Request[Any]) -> messaging.Reply:
+        """Answer a request, turning any failure into a `TransferError` for the worker to raise."""
         try:
             return messaging.Reply(number, self._answer(request))
         except paths.Refused as refused:
@@ -190,7 +238,7 @@ class Worker:
         except Exception as error:
             logger.debug("Could not answer %s.", type(request).__name__, exc_info=True)
             text = f"The notebook could not serve a worker: {one_line(error)}"
-        # Of no other kind: it is raised in the user's code, which might swallow that.
+        # The error is raised inside the user's code, which might swallow one of another type.
         return messaging.Reply(number, None, TransferError(text))
 
     def _answer(self, request: Request[Any]) -> object:
@@ -199,8 +247,8 @@ class Worker:
                 return self._fetch_globals(request)
             case FetchModules():
                 assert self.group
-                self._fetched = self.group.sender.fetch_modules(request)
-                return self._fetched.manifest
+                self._fetched_snapshot = self.group.sender.fetch_modules(request)
+                return self._fetched_snapshot.manifest
             case FetchPickles(keys):
                 return self._fetch_pickles(keys)
             case StartFailed(error, traceback):
@@ -217,14 +265,20 @@ class Worker:
         assert self.group
         if host.in_worker:
             for token in request.tokens:
-                identity.find(token) or receiver.definition(token)
+                if not identity.find(token):  # This worker must first get it from its own parent.
+                    receiver.definition(token)
         snapshot = self.group.sender.fetch(request.names, request.tokens, request.rebinding)
-        self._fetched = snapshot  # Keeps its pickles alive until the worker has asked for them.
+        # This keeps the pickles alive until the worker has asked for them.
+        self._fetched_snapshot = snapshot
         return snapshot.manifest
 
     def _fetch_pickles(self, keys: list[int]) -> Contents:
         assert self.group
-        held = [snapshot.pickles for snapshot in (self._lent, self._fetched) if snapshot]
+        held = [
+            snapshot.pickles
+            for snapshot in (self._startup_snapshot, self._fetched_snapshot)
+            if snapshot
+        ]
         known = collections.ChainMap(*held, self.group.sender.by_key)
         return {key: known[key].contents for key in keys}
 
@@ -234,6 +288,7 @@ class Worker:
         return self.streams[0].origin if self.streams else None
 
     def _time_out(self, seconds: float) -> None:
+        """Kill the worker if it is still starting after `Mpnb.start_timeout`."""
         if self.slot.state == STARTING and not self.ended.is_set():
             text = f"{self.name} did not start within {seconds:g} s, which is Mpnb.start_timeout."
             stack = self.stack()
@@ -244,12 +299,16 @@ class Worker:
             self.end("timeout", kill=True)
 
     def take_start_error(self) -> BaseException | None:
-        """To raise it. It then holds the caller's frames, so the history keeps only its text."""
+        """Return the start-up error for the caller to raise, and keep only its text.
+
+        Once raised, the error holds the caller's frames, which the history must not keep alive.
+        """
         if error := self.start_error:
             self.start_error = RuntimeError(str(error))
         return error
 
     def direct_output(self, origin: Origin) -> None:
+        """Send what the worker prints from now on to this cell."""
         if self.streams and self.streams[0].origin is not origin:
             self.drain()
             for stream in self.streams:
@@ -257,6 +316,7 @@ class Worker:
         self.cell = origin.cell
 
     def drain(self) -> None:
+        """Pass on all that the worker has printed so far."""
         pump.drain(self.streams)
 
     def ask_for_stack(self) -> None:
@@ -265,7 +325,10 @@ class Worker:
             nudge(child, "stack")
 
     def stack(self, deadline: float | None = None) -> str:
-        """With a `deadline`, `ask_for_stack` has already been called."""
+        """Return the worker's stack as text, once its dump has stopped growing.
+
+        A caller that gives a `deadline` must already have called `ask_for_stack`.
+        """
         if deadline is None:
             self.ask_for_stack()
             deadline = time.monotonic() + 1
@@ -277,44 +340,52 @@ class Worker:
 
     @property
     def sample(self) -> str | None:
+        """The key of the sample that a loader's worker is loading."""
         return bytes(self.slot.sample).decode(errors="replace") or None
 
     @property
     def input(self) -> str | None:
+        """The input that the worker is running, or that it crashed on."""
         if self.crash:
             return self.crash.input
         return running.input if (running := self.running()) else None
 
     def end(self, reason: str, *, kill: bool = False) -> None:
+        """Terminate or kill the process, without waiting. The first `reason` is the one kept."""
         if (child := self.child) and child.poll() is None:
             self.ended_by = self.ended_by or reason
             (child.kill if kill else child.terminate)()
 
     def wait(self, timeout: float | None = None) -> int | None:
-        """Only the worker's own thread settles its affairs: no interrupt can cut that short."""
+        """Wait for the process to exit and return its exit code, or None after `timeout`.
+
+        This also waits for the worker's own thread to record the end, unless the caller is that
+        thread or holds the output lock that it needs.
+        """
         if (child := self.child) is None:
             return self.exit_code
         if (exit_code := child.wait(timeout)) is None:
             return None
         self._channel.hang_up()
-        is_in_the_way = threading.get_ident() == self._thread or pump.is_held_here()
-        if not is_in_the_way and not sys.is_finalizing():
+        would_block_it = threading.get_ident() == self._thread or pump.is_held_here()
+        if not would_block_it and not sys.is_finalizing():
             self.ended.wait(5)
         return exit_code if self.exit_code is None else self.exit_code
 
-    def _settle(self, exit_code: int) -> None:
+    def _after_exit(self, exit_code: int) -> None:
+        """Drain the output, report a crash if this was one, and mark the worker as ended."""
         if exit_code == UNKNOWN_EXIT and self.slot.finished:
             exit_code = self.slot.exit_code
         self.drain()
-        self.slot = Slot.from_buffer_copy(self.slot)
+        self.slot = Slot.from_buffer_copy(self.slot)  # A private copy lets the shared memory go.
         group = self.group
         assert group
         is_abrupt = not self.slot.finished or (exit_code and self.kind not in ("process", "helper"))
         if is_abrupt and not self.ended_by and not self.start_error:
             self._report_crash(exit_code, group)
-        self._let_go(exit_code)
+        self._mark_ended(exit_code)
 
-    def _ending(self, exit_code: int) -> str:
+    def _describe_ending(self, exit_code: int) -> str:
         if self.crash:
             return self.crash.cause.partition(":")[0]
         if self.start_error:
@@ -327,13 +398,14 @@ class Worker:
             return "interrupted"
         return f"exit code {exit_code}" if exit_code else "finished"
 
-    def _let_go(self, exit_code: int) -> None:
-        self.ending = self._ending(exit_code)
+    def _mark_ended(self, exit_code: int) -> None:
+        """Move the worker to the history, free what it holds, and wake whoever waits for it."""
+        self.ending = self._describe_ending(exit_code)
         self.running = self.can_hand_over = self.on_ready = _nothing
         logger.debug("%s (pid %d) ended with code %d.", self.name, self.pid, exit_code)
         self.exit_code, self.ended_in = exit_code, host.origin
         dumps.remove(self.dump_path)
-        self._end_loan()
+        self._release_startup_snapshot()
         if self.work:
             self.work.hang_up()
         if self.kind != "helper":
@@ -343,16 +415,18 @@ class Worker:
         on_end = self.on_end
         self.ended.set()
         self.child = self.group = self.work = self.on_end = None
-        self._fetched = None
+        self._fetched_snapshot = None
         self.streams = []
         if on_end:
             on_end()
         janitor.forget(self.pid)
 
     def _report_crash(self, exit_code: int, group: Group) -> None:
+        """Write `report` from the exit code, the slot and the dump, and record a finding."""
         dump = dumps.read(self.dump_path)
         finding, cause = crash.cause(exit_code, dump, group.out_of_memory_kills)
-        group.out_of_memory_kills += finding == "out_of_memory"  # Each kill explains one death.
+        if finding == "out_of_memory":
+            group.out_of_memory_kills += 1  # Each kill explains one death.
         named = self.input
         # It is marked idle just before it sends its last result, and clears `since` just after.
         may_be_idle = self.slot.state == IDLE or not self.slot.since
@@ -386,7 +460,7 @@ class Worker:
 
 
 def end_all(workers: Iterable[Worker], reason: str, patience: float = 1.0) -> None:
-    """Terminate, wait, kill, reap."""
+    """End the workers: terminate them, wait `patience` seconds, kill the rest, and reap them."""
     workers = list(workers)
     for worker in workers:
         worker.end(reason, kill=not patience)
@@ -399,8 +473,9 @@ def end_all(workers: Iterable[Worker], reason: str, patience: float = 1.0) -> No
 
 
 def _forget_all() -> None:
+    """In a forked child, forget the parent's workers."""
     living.clear()
-    _inherited.extend(history)  # To free them would copy every page that they are on.
+    _inherited_history.extend(history)  # To free them would copy every page that they are on.
     history.clear()
     on_start.clear()
 

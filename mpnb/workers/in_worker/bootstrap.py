@@ -1,4 +1,4 @@
-"""A worker's own side, from its `StartupData` to its exit."""
+"""Runs a worker: applies its `StartupData`, runs its `Process`, and cleans up at its exit."""
 
 from __future__ import annotations
 
@@ -49,14 +49,14 @@ if TYPE_CHECKING:
 
 
 class ThisWorker:
-    """This process, if it is a worker."""
+    """What this process has as a worker. In the kernel, `kind` is empty and the rest is unset."""
 
     kind = ""
     slot: slots.Slot
     parent: ParentConnection
     work: Channel
-    faults: int
-    descriptors: list[int]
+    faults: int  # The descriptor to which faulthandler writes.
+    descriptors: list[int]  # Those that a spare must close before its next worker.
     environment: WorkerEnvironment
 
 
@@ -64,14 +64,20 @@ this_worker = ThisWorker()
 
 
 def ignore_interrupts() -> None:
-    """Jupyter interrupts the whole process group. Unlike SIG_IGN, a handler is not inherited."""
+    """Ignore SIGINT, which Jupyter sends to the kernel's whole process group.
+
+    A handler is used because, unlike SIG_IGN, it is not inherited by programs that the worker runs.
+    """
     signal.signal(signal.SIGINT, lambda *_: None)
     if sys.platform != "win32":
         signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
 
 
 def open_streams(*, forked: bool) -> None:
-    """A new interpreter does so before any import, since a library may keep the stream."""
+    """Point `sys.stdout` and `sys.stderr` at descriptors 1 and 2, line-buffered and in UTF-8.
+
+    A new interpreter does this before any import, since a library may keep the stream.
+    """
     for name, descriptor in ("stdout", 1), ("stderr", 2):
         stream = open(descriptor, "w", 1, "utf-8", "backslashreplace", "\n", closefd=False)  # noqa: SIM115
         old = getattr(sys, name)
@@ -84,6 +90,7 @@ def open_streams(*, forked: bool) -> None:
 
 
 def catch_crashes() -> None:
+    """Have the stack written to the dump file on a crash, and whenever the kernel asks."""
     faulthandler.disable()  # Or `enable` would not take back handlers that a library replaced.
     faulthandler.enable(this_worker.faults, all_threads=True)
     answer_nudges(this_worker.faults)
@@ -96,7 +103,7 @@ def flush() -> None:
 
 
 def _enter_deleted_folder() -> None:
-    """As the notebook is in one, where a relative path finds nothing."""
+    """Work in a deleted folder, as the notebook does, so that a relative path finds nothing."""
     with log.ignoring(OSError, doing="standing in a deleted folder"):
         os.chdir(folder := tempfile.mkdtemp())
         os.rmdir(folder)
@@ -111,15 +118,17 @@ def _reporting_import(stage: import_hook.Stage) -> Iterator[None]:
             parent.tell(Imported(stage.name, is_lazy=not stage.is_by_user))
 
 
-def _settle_in(
+def _set_up(
     channel: Channel, startup: StartupData, inherited: dict[str, int] | None, lasts: bool
 ) -> None:
+    """Make this process a worker: its channels, options, streams, environment and hooks.
+
+    `inherited` is None unless the worker was forked from the kernel.
+    """
     channel.peer, this_worker.kind = startup.parent, startup.kind
     this_worker.parent, this_worker.slot = ParentConnection(channel), slots.attach(startup.slot)
-    this_worker.faults, this_worker.environment = (
-        dumps.open_in_worker(startup.dump_path),
-        startup.environment,
-    )
+    this_worker.faults = dumps.open_in_worker(startup.dump_path)
+    this_worker.environment = startup.environment
     this_worker.descriptors = [this_worker.faults]
     if startup.work:
         this_worker.work = Channel(startup.work)
@@ -149,16 +158,22 @@ def _settle_in(
             settings.when_imported("dill._dill", set_main)
         if "dir" not in startup.preparation:
             receiver.after_imports.append(_enter_deleted_folder)
-        # Freezing spares the collector, and `_wind_up`, a walk through all that was imported.
-        receiver.after_imports += [startup.environment.after_imports, *[gc.freeze] * (not lasts)]
+        receiver.after_imports.append(startup.environment.after_imports)
+        if not lasts:
+            # Freezing saves the collector, and `_clean_up`, a walk through all that was imported.
+            receiver.after_imports.append(gc.freeze)
     else:
         startup.environment.after_imports()
-        if startup.kind in ("pool", "executor"):  # Which later cells bring up to date.
+        if startup.kind in ("pool", "executor"):  # Later cells bring these workers up to date.
             settings.note_inherited()
 
 
 def report_start_failure(error: BaseException, text: str) -> None:
-    """Parents rebuild it with plain pickle, before they know of any class of ours."""
+    """Tell the parent why this worker could not start.
+
+    The parent rebuilds the error with plain pickle, before it knows of any class of this worker's.
+    An error that would not survive that is sent as a `RuntimeError`.
+    """
     try:
         pickle.loads(pickle.dumps(error))
         safe = type(error).__module__ != "__main__" and isinstance(error, Exception)
@@ -168,8 +183,11 @@ def report_start_failure(error: BaseException, text: str) -> None:
     this_worker.parent.ask(StartFailed(error, text))
 
 
-def _run_reporting(run: Callable[..., Any], process: BaseProcess) -> None:
-    """As stock, but the traceback names cells, and an interrupt prints none."""
+def _run_reporting(run: Callable[[], object], process: BaseProcess) -> None:
+    """Call `Process.run` as stock does, but print a traceback that names cells.
+
+    The parent is sent the traceback too. An interrupt prints none.
+    """
     try:
         run()
     except KeyboardInterrupt:
@@ -189,6 +207,7 @@ def run_process(
     process: Any = None,
     inherited: Any = None,
 ) -> NoReturn:
+    """Run a worker and exit. `crash.stack_text` knows this function's frame by its name."""
     exit_with(run_worker(channel, startup, sentinel, process, inherited))
 
 
@@ -212,11 +231,14 @@ def run_worker(
     *,
     lasts: bool = False,
 ) -> int:
-    """Returns the exit code. A forked worker brings its `process`, and the serial numbers of what
-    it `inherited`. A process that `lasts` may be another worker afterwards."""
+    """Run one worker from start to finish, and return its exit code.
+
+    A forked worker brings its `process`, and the serial numbers of what it `inherited`. A process
+    that `lasts` may run another worker afterwards.
+    """
     exit_code, forked = 1, process is not None
     try:
-        _settle_in(channel, startup, inherited, lasts)
+        _set_up(channel, startup, inherited, lasts)
         kind, contents = startup.kind, startup.contents
         startup.contents = {}
         try:
@@ -244,8 +266,9 @@ def run_worker(
             this_worker.slot.state, this_worker.slot.since = slots.BUSY, time.time()
         atexit.register(sys.modules[f"{startup.package}.util"]._exit_function)
         exit_code = process._bootstrap(parent_sentinel=sentinel)
-        this_worker.slot.done += kind in ("process", "rank") and not this_worker.slot.interrupted
-        _wind_up(forked)
+        if kind in ("process", "rank") and not this_worker.slot.interrupted:
+            this_worker.slot.done += 1
+        _clean_up(forked)
     except BaseException:
         logger.debug("This worker could not go on.", exc_info=True)
     flush()
@@ -254,8 +277,11 @@ def run_worker(
     return exit_code
 
 
-def _wind_up(forked: bool) -> None:
-    """All that an interpreter's exit does for the user, without its slow teardown of modules."""
+def _clean_up(forked: bool) -> None:
+    """Run exit handlers and flush open files, as an interpreter's exit does.
+
+    Its slow teardown of modules is left out.
+    """
     registry = weakref.finalize._registry  # type: ignore[attr-defined]
     for details in list(registry.values()):
         # torch takes its operators apart one by one, which costs more than a whole small epoch.
@@ -266,6 +292,7 @@ def _wind_up(forked: bool) -> None:
         return  # The buffers that it inherited are the notebook's to write.
     files = [value for value in gc.get_objects() if issubclass(type(value), FILE)]
     files += filter(None, (reference() for reference in baseline.files))  # They may be frozen.
+    # Text wrappers come first, as each flushes into the file beneath it.
     for file in sorted(files, key=lambda file: not isinstance(file, io.TextIOWrapper)):
         with log.ignoring(Exception, doing="flushing a file"):
             if file.closed:
