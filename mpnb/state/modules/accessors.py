@@ -1,7 +1,8 @@
-"""The parts of an object that can change, read and written without running its class's code.
+"""Reads and writes the parts of an object that can change, without running its class's code.
 
-An object has an accessor for each way in which it holds others: a subclass of `dict` has items and
-attributes. An accessor reads as a dict of slots, or as a list.
+An object has an accessor for each way in which it holds others: an instance of a subclass of `dict`
+has one for its items and one for its attributes. Reading gives a shallow copy, as a dict of slots
+or as a list. A slot here is any key of an accessor, and not only a name in `__slots__`.
 """
 
 from __future__ import annotations
@@ -33,28 +34,38 @@ Contents = dict[Any, Any] | list[Any]
 
 FUNCTION_PARTS = "__code__", "__defaults__", "__kwdefaults__"
 
-_by_name: dict[str, Accessor] = {}
-_per_type: list[dict[int, Any]] = []
+_by_name: dict[str, Accessor] = {}  # Every accessor, for unpickling. It is never cleared.
+_per_type_caches: list[dict[int, Any]] = []  # For `forget_types`.
 class_dict, module_dict = identity.class_dict, identity.module_dict
 
 
 def slots_of(contents: Contents) -> Iterable[tuple[Any, Any]]:
+    """Return the keys and values of what an accessor has read. A list's keys are its indices."""
     return contents.items() if isinstance(contents, dict) else enumerate(contents)
 
 
 def describes_class(name: object, value: object) -> bool:
-    """Like `__dataclass_fields__` or `_fields_`: made with the class, and not its data."""
+    """Whether a class attribute describes the class, and is not its data.
+
+    Such attributes, like `__dataclass_fields__` or `_fields_`, are made along with the class.
+    """
     is_special = type(name) is str and len(name) > 2 and name[0] == name[-1] == "_"
     return is_special and not is_descriptor(type(value))
 
 
 class Accessor:
+    """One way in which objects hold others, such as by attribute or by item.
+
+    An accessor keeps nothing of any owner. It is pickled by its name, which is the same in every
+    process.
+    """
+
     is_named = False  # Its keys are names in code.
     is_ordered = False
     is_fixed = False  # It cannot change, but what it holds can.
     machinery: frozenset[str] = frozenset()  # Keys that Python keeps there for itself.
 
-    # These tell a `SavedSlots` how to check many owners without reading each.
+    # These tell `SavedSlots` how to check many owners without reading each.
     table: Callable[[Any], dict[Any, Any]] | None = None  # Gives the dict that has the slots.
     base: Any = None  # The built-in type that can iterate over the owner.
     shows_in_referents = False  # Any change alters `gc.get_referents(owner)`.
@@ -67,19 +78,22 @@ class Accessor:
         return named, (self.name,)
 
     def read(self, owner: Any) -> Contents:
+        """Return a shallow copy of the owner's slots."""
         raise NotImplementedError
 
     def get(self, owner: Any, key: Any) -> Any:
         return self.read(owner)[key]
 
     def put(self, owner: Any, key: object, value: object) -> None:
-        """A list has no keys to put, so it is given its whole contents with the key None."""
+        """Set one slot. A list is set as a whole, with the key None."""
         raise NotImplementedError
 
     def drop(self, owner: Any, key: object) -> None:
+        """Remove one slot."""
         raise NotImplementedError
 
     def text(self, key: object) -> str:
+        """Return the key as code would spell it, such as `.name` or `['key']`, for messages."""
         if self.is_named:
             return f".{key}"
         return f"[{key!r:.60}]" if type(key) in (str, int) else ""
@@ -90,6 +104,8 @@ def named(name: str) -> Accessor:
 
 
 class _Namespace(Accessor):
+    """Names that are kept in a dict, which `namespace` finds for each owner."""
+
     is_named = True
 
     def __init__(self, name: str, namespace: Callable[[Any], dict[Any, Any]]) -> None:
@@ -110,6 +126,8 @@ class _Namespace(Accessor):
 
 
 class _Variables(_Namespace):
+    """A module's variables."""
+
     machinery = frozenset({
         "__builtins__", "__spec__", "__loader__", "__path__", "__file__", "__cached__",
         "__name__", "__package__", "__warningregistry__", "__annotations__", "__annotate__",
@@ -133,18 +151,22 @@ class _ClassAttributes(_Namespace):
 
 
 class _Attributes(_Namespace):
+    """An instance's `__dict__`."""
+
     is_ordered = True
-    shows_in_referents = True  # For `__dict__` itself can be assigned.
+    shows_in_referents = True  # This catches an assignment to `__dict__` itself.
 
 
 class _ThreadLocal(_Namespace):
+    """The attributes of a `threading.local`, as the current thread has them."""
+
     def __init__(self, name: str) -> None:
         # A subclass's `__init__` runs for a thread that has not used it yet.
         super().__init__(name, lambda owner: threading.local.__getattribute__(owner, "__dict__"))
-        self.table = None  # Each thread has its own.
+        self.table = None  # Each thread has its own dict.
 
 
-class _Items(Accessor):
+class _DictItems(Accessor):
     is_ordered = True
     table: Any = staticmethod(lambda owner: owner)
 
@@ -164,14 +186,17 @@ class _Items(Accessor):
             classes.native(type(owner), "__delitem__")(owner, key)
 
 
-class _OrderedItems(_Items):
-    shows_in_referents, table = True, None
+class _OrderedItems(_DictItems):
+    shows_in_referents = True
+    table = None
 
     def read(self, owner: Any) -> dict[Any, Any]:
         return dict(collections.OrderedDict.items(owner))
 
 
 class _Sequence(Accessor):
+    """The elements of a list or a deque."""
+
     def __init__(self, name: str, base: Any) -> None:
         super().__init__(name)
         self.base = base
@@ -184,7 +209,9 @@ class _Sequence(Accessor):
         self.base.extend(owner, value)
 
 
-class _Members(Accessor):
+class _SetMembers(Accessor):
+    """A set's members, as keys whose values are None."""
+
     base = set
 
     def read(self, owner: Any) -> dict[Any, Any]:
@@ -200,7 +227,9 @@ class _Members(Accessor):
         return ""
 
 
-class _Slots(Accessor):
+class _SlotAttributes(Accessor):
+    """The attributes that `__slots__` declares, and a `defaultdict`'s factory."""
+
     is_named = shows_in_referents = True
 
     def read(self, owner: Any) -> dict[Any, Any]:
@@ -221,6 +250,8 @@ class _Slots(Accessor):
 
 
 class _FunctionParts(Accessor):
+    """A function's code and defaults."""
+
     is_named = True
 
     def read(self, owner: Any) -> dict[Any, Any]:
@@ -235,6 +266,8 @@ class _FunctionParts(Accessor):
 
 
 class _Cell(Accessor):
+    """The contents of a closure's cell, under the key None."""
+
     shows_in_referents = True
 
     def read(self, owner: Any) -> dict[Any, Any]:
@@ -250,10 +283,14 @@ class _Cell(Accessor):
         del owner.cell_contents
 
 
-first_tokens: dict[Any, contextvars.Token[Any]] = {}
+# By context variable, the token of the first `put`, with which `drop` can unset it.
+# A spare clears this when it is reset.
+first_tokens: dict[contextvars.ContextVar[Any], contextvars.Token[Any]] = {}
 
 
 class _ContextValue(Accessor):
+    """A context variable's value in the current context, under the key None."""
+
     def read(self, owner: Any) -> dict[Any, Any]:
         context = contextvars.copy_context()
         return {None: context[owner]} if owner in context else {}
@@ -269,7 +306,10 @@ class _ContextValue(Accessor):
 
 
 class _Dispatch(Accessor):
-    """What is registered with a `singledispatch` function, which also has a cache to clear."""
+    """The registry of a `singledispatch` function.
+
+    It is written with `register`, which also clears the function's cache.
+    """
 
     def read(self, owner: Any) -> dict[Any, Any]:
         return dict(owner.registry)
@@ -278,7 +318,7 @@ class _Dispatch(Accessor):
         owner.register(key, value)
 
     def drop(self, owner: Any, key: object) -> None:
-        """It has no way to unregister."""
+        """Do nothing, since `singledispatch` has no way to unregister."""
 
 
 class _Class(Accessor):
@@ -293,7 +333,9 @@ class _Class(Accessor):
         vars(object)["__class__"].__set__(owner, value)
 
 
-class _Parts(Accessor):
+class _FixedAttributes(Accessor):
+    """Read-only attributes of a built-in type, such as a property's functions."""
+
     is_fixed = True
 
     def __init__(self, name: str, base: type, *parts: str) -> None:
@@ -307,7 +349,7 @@ class _Parts(Accessor):
         return f".{key}"
 
 
-class _Elements(Accessor):
+class _TupleElements(Accessor):
     is_fixed = True
 
     def read(self, owner: Any) -> list[Any]:
@@ -315,6 +357,8 @@ class _Elements(Accessor):
 
 
 class _Closure(Accessor):
+    """A function's cells, by the names of their variables."""
+
     is_fixed = True
 
     def read(self, owner: Any) -> dict[Any, Any]:
@@ -325,6 +369,8 @@ class _Closure(Accessor):
 
 
 class _Proxied(Accessor):
+    """The mapping behind a `MappingProxyType`."""
+
     is_fixed = True
 
     def read(self, owner: Any) -> dict[Any, Any]:
@@ -334,11 +380,18 @@ class _Proxied(Accessor):
 VARIABLES = _Variables("variables", module_dict)
 CLASS_ATTRIBUTES = _ClassAttributes("class", lambda cls: gc.get_referents(class_dict(cls))[0])
 ATTRIBUTES = _Attributes("attributes", lambda owner: _dict_getter(type(owner))(owner))
-FUNCTION, FUNCTION_ATTRIBUTES = _FunctionParts("function"), _Namespace("function attributes", vars)
-SLOTS, CLOSURE, DISPATCH = _Slots("slots"), _Closure("closure"), _Dispatch("dispatch")
-CLASS, MEMBERS, THREAD_LOCAL = _Class("type"), _Members("members"), _ThreadLocal("thread-local")
-ITEMS, CONTEXT_VALUE = _Items("items"), _ContextValue("context")
+FUNCTION = _FunctionParts("function")
+FUNCTION_ATTRIBUTES = _Namespace("function attributes", vars)
+SLOTS = _SlotAttributes("slots")
+CLOSURE = _Closure("closure")
+DISPATCH = _Dispatch("dispatch")
+CLASS = _Class("type")
+MEMBERS = _SetMembers("members")
+THREAD_LOCAL = _ThreadLocal("thread-local")
+ITEMS = _DictItems("items")
+CONTEXT_VALUE = _ContextValue("context")
 
+# The built-in types whose whole state can be read, each with the accessor that it adds, if any.
 _OF_BASE: dict[type, Accessor | None] = {
     object: None,
     SimpleNamespace: None,
@@ -351,21 +404,25 @@ _OF_BASE: dict[type, Accessor | None] = {
     CellType: _Cell("cell"),
     threading.local: THREAD_LOCAL,
     contextvars.ContextVar: CONTEXT_VALUE,
-    tuple: _Elements("tuple"),
+    tuple: _TupleElements("tuple"),
     MappingProxyType: _Proxied("proxied"),
-    functools.partial: _Parts("partial", functools.partial, "func", "args", "keywords"),
-    MethodType: _Parts("method", MethodType, "__func__", "__self__"),
-    property: _Parts("property", property, "fget", "fset", "fdel"),
-    staticmethod: _Parts("staticmethod", staticmethod, "__func__"),
-    classmethod: _Parts("classmethod", classmethod, "__func__"),
+    functools.partial: _FixedAttributes("partial", functools.partial, "func", "args", "keywords"),
+    MethodType: _FixedAttributes("method", MethodType, "__func__", "__self__"),
+    property: _FixedAttributes("property", property, "fget", "fset", "fdel"),
+    staticmethod: _FixedAttributes("staticmethod", staticmethod, "__func__"),
+    classmethod: _FixedAttributes("classmethod", classmethod, "__func__"),
 }
+# The code that all `singledispatch` functions share.
 _DISPATCHER = functools.singledispatch(len).__code__  # type: ignore[attr-defined]
 
 
 def per_type(work_out: Callable[..., Any]) -> Any:
-    """A cache that lets classes be freed, and calls no metaclass's `__hash__`."""
+    """Cache a function of one class.
+
+    Unlike `functools.cache`, this lets classes be freed, and calls no metaclass's `__hash__`.
+    """
     found: dict[int, tuple[Any, object]] = {}
-    _per_type.append(found)
+    _per_type_caches.append(found)
 
     @functools.wraps(work_out)
     def cached(kind: type) -> Any:
@@ -382,16 +439,17 @@ def per_type(work_out: Callable[..., Any]) -> Any:
 def forget_types(kinds: Iterable[type]) -> None:
     """Drop what `per_type` knows of these classes, as an answer may refer to its class."""
     for key in map(id, kinds):
-        for found in _per_type:
+        for found in _per_type_caches:
             found.pop(key, None)
 
 
 def bases_of(kind: type) -> tuple[type, ...]:
+    """Return a class and its bases, without running its metaclass's code."""
     return vars(type)["__mro__"].__get__(kind)  # type: ignore[no-any-return]
 
 
 def names_of(kind: type) -> set[str]:
-    """The full names of a class and its bases."""
+    """Return the full names of a class and its bases."""
     module, name = (vars(type)[part].__get__ for part in ("__module__", "__name__"))
     named = (b for b in bases_of(kind) if identity.is_native(b) or "__module__" in class_dict(b))
     return {f"{module(base)}.{name(base)}" for base in named}
@@ -399,7 +457,7 @@ def names_of(kind: type) -> set[str]:
 
 @per_type
 def native_base(kind: type) -> type:
-    """The nearest base that is written in C, and so says how an instance keeps its state."""
+    """Return the nearest base written in C, which says how an instance keeps its state."""
     return next(filter(identity.keeps_state_in_c, bases_of(kind)))
 
 
@@ -409,14 +467,18 @@ def is_descriptor(kind: type) -> bool:
 
 
 def shows_all_its_state(kind: type) -> bool:
+    """Whether this file's accessors can read all that an instance of this class holds."""
     return native_base(kind) in _OF_BASE
 
 
 @per_type
 def _dict_getter(kind: type) -> Any:
-    found = (class_dict(base).get("__dict__") for base in bases_of(kind))
-    native = (d for d in found if type(d) in (GetSetDescriptorType, MemberDescriptorType))
-    return next((descriptor.__get__ for descriptor in native), None)
+    """Return the built-in getter of an instance's `__dict__`, or None if there is none."""
+    for base in bases_of(kind):
+        descriptor: Any = class_dict(base).get("__dict__")
+        if type(descriptor) in (GetSetDescriptorType, MemberDescriptorType):
+            return descriptor.__get__
+    return None
 
 
 @per_type
@@ -432,17 +494,19 @@ def _slot_descriptors(kind: type) -> dict[str, Any]:
 
 @per_type
 def of_instances(kind: type) -> tuple[Accessor, ...]:
-    own = _OF_BASE.get(native_base(kind))
-    has_dict = _dict_getter(kind) and kind not in _OF_BASE and own is not THREAD_LOCAL
-    found = (
-        own,
-        ATTRIBUTES if has_dict or kind is SimpleNamespace else None,
-        SLOTS if _slot_descriptors(kind) else None,
-    )
-    return tuple(filter(None, found))
+    """Return the accessors of this class's instances."""
+    of_base = _OF_BASE.get(native_base(kind))
+    found = [of_base] if of_base else []
+    has_dict = _dict_getter(kind) and kind not in _OF_BASE and of_base is not THREAD_LOCAL
+    if has_dict or kind is SimpleNamespace:
+        found.append(ATTRIBUTES)
+    if _slot_descriptors(kind):
+        found.append(SLOTS)
+    return tuple(found)
 
 
 def of_definition(definition: Any) -> tuple[Accessor, ...]:
+    """Return the accessors of a function or a class."""
     if type(definition) is not FunctionType:
         return () if identity.is_native(definition) else (CLASS_ATTRIBUTES,)
     if definition.__code__ is _DISPATCHER:

@@ -1,4 +1,8 @@
-"""The way from a module to one of the objects that its import made, in any process."""
+"""Says where a placed object is, so that another process can find its own version of it.
+
+The kernel makes an address, such as `config.CODECS['raw']`, and a worker resolves it. Both go by
+their baselines, so an address still leads to an object that has since been replaced.
+"""
 
 from __future__ import annotations
 
@@ -17,24 +21,28 @@ from mpnb.state.modules import accessors, baseline
 from mpnb.state.modules.accessors import VARIABLES, Accessor, module_dict
 from mpnb.state.modules.changes import UNKNOWN
 
-_TEXTS = 8
+_MOST_FEATURES = 8  # Of one element.
 
-unresolved: dict[
-    str, LookupError
-] = {}  # In a worker, by package: why its update cannot be applied.
+# In a worker, by package: why its update cannot be applied. `updates` takes each one out.
+unresolved: dict[str, LookupError] = {}
 
 
 class Step(NamedTuple):
+    """The move from an object to one that it holds."""
+
     accessor: Accessor
     key: Any
-    # Of a list's element. A list that was made from a set has another order in each process.
+    # What identifies a list's element, since a list that was made from a set has another order in
+    # each process.
     features: object = None
 
 
 class Address(NamedTuple):
+    """The steps from a module to one of the objects that an import made."""
+
     module: str
     steps: tuple[Step, ...] = ()
-    after: tuple[str, ...] = ()  # Other imports that it takes.
+    after: tuple[str, ...] = ()  # Other modules whose imports put the objects on the way there.
 
     def __str__(self) -> str:
         return self.module + "".join(step.accessor.text(step.key) for step in self.steps)
@@ -44,7 +52,7 @@ class Address(NamedTuple):
 
 
 def is_portable(key: Any) -> bool:
-    """Whether another process can look it up in a dict that it made for itself."""
+    """Whether another process can look this key up in a dict that it made for itself."""
     kind = type(key)
     if kind is tuple:
         return all(map(is_portable, key))
@@ -54,7 +62,7 @@ def is_portable(key: Any) -> bool:
 
 
 def features_of(value: Any) -> object:
-    """What tells an element from its siblings: its name, or the texts that its import gave it."""
+    """Return what tells an element from its siblings: its name, or the texts its import gave it."""
     kind = type(value)
     if kind in paths.ATOMS:
         return value if kind is str else kind.__name__
@@ -63,36 +71,46 @@ def features_of(value: Any) -> object:
     if issubclass(kind, type):
         return vars(type)["__qualname__"].__get__(value)
     if kind is tuple:
-        return tuple(map(features_of, value[:_TEXTS]))
+        return tuple(map(features_of, value[:_MOST_FEATURES]))
     texts: list[tuple[str, str]] = []
     for accessor in accessors.of_instances(kind):
         if accessor in (accessors.ATTRIBUTES, accessors.SLOTS, accessors.ITEMS):
             slots = accessors.slots_of(as_imported(value, accessor))
             texts += [(key, text) for key, text in slots if type(key) is type(text) is str]
-    return features_of(kind), tuple(sorted(texts)[:_TEXTS])
+    return features_of(kind), tuple(sorted(texts)[:_MOST_FEATURES])
 
 
 def as_imported(owner: Any, accessor: Accessor) -> Any:
+    """Return the original of this accessor or, if there is none, what the owner holds now."""
     before = baseline.original(owner, accessor)
     return accessor.read(owner) if before is None else before
 
 
 def step_to(value: object, accessor: Accessor, key: object) -> Step:
+    """Return the step to `value`, which its holder has under this key."""
     is_element = type(key) is int and not (accessor.is_named or accessor.is_ordered)
     return Step(accessor, key, features_of(value) if is_element else None)
 
 
 def address_of(value: object) -> Address | None:
-    line = baseline.lineage(value)
-    if not line or line[-1].owner is not None or not all(is_portable(p.key) for p in line):
+    """Return an object's address, or None if another process could not find it."""
+    lineage = baseline.lineage(value)
+    if not lineage or lineage[-1].owner is not None:  # It does not lead up to a module.
         return None
-    on_the_way = [value, *(place.owner for place in line[:-1])]
-    steps = [step_to(held, *place[1:]) for held, place in zip(on_the_way, line[:-1], strict=False)]
-    after = (name for part in on_the_way for name in baseline.made_by_imports(part))
-    return Address(line[-1].key, tuple(reversed(steps)), tuple(dict.fromkeys(after)))
+    if not all(is_portable(place.key) for place in lineage):
+        return None
+    *places, module_place = lineage
+    on_the_way = [value, *(place.owner for place in places)]
+    steps = [
+        step_to(held, place.accessor, place.key)
+        for held, place in zip(on_the_way, places, strict=False)
+    ]
+    after = (name for held in on_the_way for name in baseline.made_by_imports(held))
+    return Address(module_place.key, tuple(reversed(steps)), tuple(dict.fromkeys(after)))
 
 
 def _find_element(elements: list[Any], step: Step) -> Any:
+    """Find an element by its features, first at its index. Raise `ValueError` unless one fits."""
     elements = list(map(baseline.strong, elements))
     if step.key < len(elements) and features_of(elements[step.key]) == step.features:
         return elements[step.key]
@@ -101,7 +119,7 @@ def _find_element(elements: list[Any], step: Step) -> Any:
 
 
 def take(owner: Any, step: Step) -> Any:
-    """What this process's import put there, whatever has been put there since."""
+    """Take one step: return what this process's import put there, even if it has been replaced."""
     try:
         before = as_imported(owner, step.accessor)
         if step.features is not None:
@@ -113,7 +131,7 @@ def take(owner: Any, step: Step) -> Any:
 
 
 def resolve(address: Address, kind: str | None = None) -> Any:
-    """In a worker: its own object at that address. `kind` is the name of its class."""
+    """Return a worker's own object at this address. `kind` is the name its class must have."""
     value: Any = importlib.import_module(address.module)
     for name in address.after:
         imports.import_quietly(name)
@@ -128,7 +146,10 @@ def resolve(address: Address, kind: str | None = None) -> Any:
 
 
 def resolve_in_update(package: str, address: Address, kind: str) -> Any:
-    """Likewise, but a failure is only noted, since other pickles may need the rest of this one."""
+    """Do as `resolve` does, but note a failure in `unresolved` and return a placeholder.
+
+    To raise would lose the rest of the pickle, which other pickles may need.
+    """
     try:
         return resolve(address, kind)
     except LookupError as error:
@@ -137,7 +158,7 @@ def resolve_in_update(package: str, address: Address, kind: str) -> Any:
 
 
 class _Missing:
-    """In place of an object that this process's import did not make."""
+    """A placeholder for an object that this process's import did not make."""
 
     def __init__(self, reason: str) -> None:
         self._reason = reason
@@ -147,7 +168,7 @@ class _Missing:
 
 
 def resolve_as_now(address: Address) -> Any:
-    """In a worker: what is at that address once the module has been given its changes."""
+    """Return what a worker has at this address once the module has been given its changes."""
     value = importlib.import_module(address.module)
     for step in address.steps:
         value = step.accessor.get(value, step.key)
@@ -155,8 +176,12 @@ def resolve_as_now(address: Address) -> Any:
 
 
 def reduce_replaced(_pickler: BasePickler, value: Any) -> Reduction:
-    """A built-in or a class that has been replaced in its module, and that a wrapper calls."""
-    name, key = getattr(value, "__module__", None), value.__qualname__
+    """Pickle, by its address, a built-in or a class that has been replaced in its module.
+
+    Its name now leads to the replacement, such as a wrapper that calls it.
+    """
+    name = getattr(value, "__module__", None)
+    key = value.__qualname__
     module = sys.modules.get(name) if type(name) is str else None
     if not issubclass(type(module), ModuleType) or module_dict(module).get(key) is value:
         return NotImplemented  # type: ignore[no-any-return]

@@ -1,11 +1,14 @@
-"""Each module as its import left it, and what has changed in it since.
+"""Keeps each module as its import left it, and finds what has changed in it since.
 
-As an import ends, its modules are walked. Each object that the `walk` meets first is *placed*: its
-holder is noted, so that the way to it from its module is known. What each placed object holds is
-kept as its *original*. A change is a slot that no longer holds its original, judged by identity.
+`walk` fills the tables here with the holder of each placed object, and with its originals. A change
+is a slot that no longer holds its original, judged by identity. An original starts out in a batch,
+which is quick to check. Once its object has changed, it is kept singly and compared slot by slot.
 
-Looking must be harmless. So arrays, tensors and frames are held weakly and not read, and whatever
-else is large is let go of, by `release`, once its module has let go of it.
+The baseline stands for what a worker's fresh import would make. So it is revised when another
+import has an effect on a module, and corrected when a fresh import turns out to differ.
+
+Looking must be harmless. So large arrays, tensors and frames are held weakly and not read, and
+whatever else is large is let go of, by `release`, once its module has let go of it.
 """
 
 from __future__ import annotations
@@ -46,8 +49,11 @@ class Effect(NamedTuple):
 
 
 class Package:
+    """The baseline's record of one top-level package, or of a module that is in none."""
+
     def __init__(self, name: str, *, is_own: bool) -> None:
-        self.name, self.is_own = name, is_own
+        self.name = name
+        self.is_own = is_own
         self.is_native = False
         self.modules: dict[str, tuple[ModuleType, object]] = {}  # With each one's spec.
         self.late: set[str] = set()  # Modules that may have changed before their baseline.
@@ -57,11 +63,11 @@ class Package:
         self.compared: set[str] = set()  # Modules that have been compared with a fresh import.
         self.with_data: set[str] = set()  # Modules that have floats, small arrays or generators.
         self.size = 0  # How many objects are watched.
-        self.batches: list[SavedSlots] = []  # Of objects that have never changed.
-        self.singles: dict[Part, Any] = {}  # The others, which are read one by one.
-        self.data: dict[int, str] = {}  # Ids of what is not watched, each with its module.
-        self.random: dict[int, str] = {}  # Likewise, of random generators.
-        self.effects: list[Effect] = []  # Of imports by the user's own modules.
+        self.batches: list[SavedSlots] = []  # The originals of objects that have never changed.
+        self.singles: dict[Part, object] = {}  # The other objects, which are read one by one.
+        self.data: dict[int, str] = {}  # By id, the module of data that is too large to watch.
+        self.random: dict[int, str] = {}  # By id, the module of each random generator.
+        self.effects: list[Effect] = []  # What imports of the user's own modules did to it.
         # What its functions imported when they ran, with the names that those functions use.
         self.lazy_imports: dict[str, set[str]] = {}
 
@@ -71,22 +77,28 @@ class Heavy(NamedTuple):
 
     place: Place
     value: Any
-    length: int = 0
+    length: int = 0  # Of a long container, to tell when it has been emptied.
 
 
+# These tables describe the process's imports, so they last as long as it does: a fork inherits
+# them, and a spare's reset takes out only the user's modules. `_forget` removes objects from them.
 lock = threading.RLock()
-packages: dict[str, Package] = {}
-files: list[Weak] = []  # That imports opened.
-locks: list[Any] = []  # That installed modules hold.
-placements: dict[int, tuple[Any, Any]] = {}  # Each with its holder, or a module with its name.
+packages: dict[str, Package] = {}  # By top-level name.
+files: list[Weak] = []  # The files that imports opened.
+locks: list[Any] = []  # The thread locks that installed modules hold.
+# By id: each placed object, or a `Weak` to it, with its holder. A module's holder is its name.
+placements: dict[int, tuple[Any, Any]] = {}
+# By accessor and the owner's id: the original, or the batch that has it.
 _originals: dict[Accessor, dict[int, SavedSlots | Contents]] = collections.defaultdict(dict)
-makers: dict[int, tuple[str, ...]] = {}  # Other than their own modules'.
-heavy_slots: dict[int, Heavy] = {}
+# By id: the modules whose imports put an object in another module, or added to a list there.
+makers: dict[int, tuple[str, ...]] = {}
+heavy_slots: dict[int, Heavy] = {}  # By the id of the value.
 
-is_placed = placements.__contains__  # By id.
+is_placed = placements.__contains__  # It takes an id.
 
 
 def places_any(ids: dict[int, Any]) -> bool:
+    """Whether any of the objects with these ids is placed."""
     return not ids.keys().isdisjoint(placements.keys())
 
 
@@ -95,25 +107,30 @@ def own_packages() -> list[Package]:
 
 
 def strong(value: Any) -> Any:
-    """What a slot of an original holds."""
+    """Return the object that a slot of an original stands for, or `UNKNOWN` if it is freed."""
     if type(value) is not Weak:
         return value
-    return UNKNOWN if (found := value()) is None else found
+    found = value()
+    return UNKNOWN if found is None else found
 
 
 def placed(key: int) -> Any:
+    """Return the placed object that has this id, or `UNKNOWN`."""
     return strong(placements.get(key, (UNKNOWN,))[0])
 
 
 def holder_of(value: object) -> Any:
+    """Return the object under which this one is placed. For a module, return its name."""
     return placements.get(id(value), (None, None))[1]
 
 
 def made_by_imports(value: object) -> tuple[str, ...]:
+    """Return the other modules whose imports put this object in its place, or added to it."""
     return makers.get(id(value), ())
 
 
 def original(owner: Any, accessor: Accessor) -> Contents | None:
+    """Return what this accessor held as the import ended, or None if it is not watched."""
     if accessor.is_fixed:
         return accessor.read(owner) if id(owner) in placements else None
     found = _originals[accessor].get(id(owner))
@@ -121,36 +138,39 @@ def original(owner: Any, accessor: Accessor) -> Contents | None:
 
 
 def watched_accessors(owner: object) -> list[Accessor]:
+    """Return the accessors of this object that have originals, and its fixed ones."""
     found = [accessor for accessor, owners in list(_originals.items()) if id(owner) in owners]
     return found + [accessor for accessor in accessors_of(owner) if accessor.is_fixed]
 
 
 def place_of(value: object) -> Place | None:
+    """Return the slot in which an import left this object, or None if it is not placed."""
     if (holder := holder_of(value)) is None:
         return None
     if type(holder) is str:
         return Place(None, VARIABLES, holder)
     for accessor in watched_accessors(holder):
-        for key, part in accessors.slots_of(original(holder, accessor) or ()):  # type: ignore[arg-type]
-            if part is value or (type(part) is Weak and part() is value):
+        for key, held in accessors.slots_of(original(holder, accessor) or []):
+            if held is value or (type(held) is Weak and held() is value):
                 return Place(holder, accessor, key)
     return None
 
 
 def lineage(value: object) -> list[Place]:
-    """Its place, its holder's, and so on up to its module's."""
-    line = []
+    """Return an object's place, its holder's, and so on up to its module's."""
+    places = []
     while value is not None and (place := place_of(value)):
-        line.append(place)
+        places.append(place)
         value = place.owner
-    return line
+    return places
 
 
 def module_of(value: object) -> str:
-    """The name of the module under which it is placed."""
-    while (value := holder_of(value)) is not None and type(value) is not str:
-        pass
-    return value or ""
+    """Return the name of the module under which an object is placed, or "" if it is not."""
+    holder = holder_of(value)
+    while holder is not None and type(holder) is not str:
+        holder = holder_of(holder)
+    return holder or ""
 
 
 def package_holding(value: object) -> Package | None:
@@ -158,6 +178,7 @@ def package_holding(value: object) -> Package | None:
 
 
 def accessors_of(value: object) -> tuple[Accessor, ...]:
+    """Return the accessors by which the baseline would watch this object."""
     kind = type(value)
     if kind is FunctionType or issubclass(kind, type):
         return accessors.of_definition(value)
@@ -175,18 +196,22 @@ def _accessors_of_instances(kind: type) -> tuple[Accessor, ...]:
 
 
 def differences(owner: Any, accessor: Accessor) -> list[Change]:
+    """Return the changes to one accessor of an object since its import."""
     before = original(owner, accessor)
     return [] if before is None else changes.between(owner, accessor, before, accessor.read(owner))
 
 
 def keep(package: Package, batches: Iterable[SavedSlots]) -> None:
+    """Store originals that are to be checked in batches."""
     for batch in batches:
         package.batches.append(batch)
         _originals[batch.accessor].update(dict.fromkeys(map(id, batch.owners), batch))
 
 
 def keep_single(package: Package, owner: Any, accessor: Accessor, contents: Contents) -> None:
-    package.singles[id(owner), accessor], _originals[accessor][id(owner)] = owner, contents
+    """Store an original that is to be compared on its own."""
+    package.singles[id(owner), accessor] = owner
+    _originals[accessor][id(owner)] = contents
 
 
 def _split(package: Package, batch: SavedSlots, *, gone: Iterable[int] = ()) -> None:
@@ -207,11 +232,12 @@ def poll(package: Package) -> list[tuple[Any, Accessor]]:
 
 
 def touched(package: Package) -> list[tuple[Any, Accessor]]:
-    """The objects that may have changed, as of the package's last poll."""
+    """Return the objects that may have changed, as of the package's last poll."""
     return [(owner, accessor) for (_, accessor), owner in list(package.singles.items())]
 
 
 def changes_in(package: Package) -> list[Change]:
+    """Return all the changes to a package since its import."""
     with lock:
         return [
             change for owner, accessor in poll(package) for change in differences(owner, accessor)
@@ -219,11 +245,13 @@ def changes_in(package: Package) -> list[Change]:
 
 
 def drop_key(tables: Iterable[dict[int, Any]], key: int, _reference: object) -> None:
+    """Remove an id from these tables. The last argument lets this be a weak callback."""
     for table in tables:
         table.pop(key, None)
 
 
 def revise(package: Package, owner: Any, accessor: Accessor, contents: Contents) -> None:
+    """Replace one original with `contents`."""
     before = _originals[accessor][id(owner)]
     keep_single(package, owner, accessor, contents)
     if isinstance(before, SavedSlots):
@@ -234,21 +262,25 @@ def revise(package: Package, owner: Any, accessor: Accessor, contents: Contents)
 
 
 def _forget(package: Package, values: list[Any]) -> dict[int, Any]:
-    """These objects, and all that is placed under them, are not what a fresh import makes."""
+    """Take these objects, and all that is placed under them, out of the baseline.
+
+    They are not what a fresh import makes. Returns them all, by id.
+    """
     gone = {id(value): value for value in values}
-    for owner in values:
+    for owner in values:  # It grows as the loop goes.
         for accessor in watched_accessors(owner):
-            for _, part in accessors.slots_of(original(owner, accessor) or []):
-                if holder_of(part := strong(part)) is owner and id(part) not in gone:
-                    gone[id(part)] = part
-                    values.append(part)
-    stale = {
+            for _, saved in accessors.slots_of(original(owner, accessor) or []):
+                held = strong(saved)
+                if holder_of(held) is owner and id(held) not in gone:
+                    gone[id(held)] = held
+                    values.append(held)
+    stale_batches = {
         id(found): found
         for table in _originals.values()
         for key in gone
         if isinstance(found := table.get(key), SavedSlots)
     }
-    for batch in stale.values():
+    for batch in stale_batches.values():
         _split(package, batch, gone=gone)
     tables: list[dict[int, Any]] = [*_originals.values(), placements, makers, heavy_slots]
     for key in gone:
@@ -259,7 +291,7 @@ def _forget(package: Package, values: list[Any]) -> dict[int, Any]:
 
 
 def correct(owner: Any, accessor: Accessor, slots: dict[Any, Any]) -> dict[int, Any]:
-    """Say what a fresh import has in some slots: `ABSENT`, or `UNKNOWN` for something else.
+    """Record what a fresh import has in some slots: `ABSENT`, or `UNKNOWN` for something else.
 
     Whatever they hold now is a change from then on. Returns the objects that lost their places.
     """
@@ -284,7 +316,7 @@ def correct(owner: Any, accessor: Accessor, slots: dict[Any, Any]) -> dict[int, 
 
 
 def take_back(effects: list[Change]) -> None:
-    """Undo `walk.absorb`: what an import did to this object counts as a change again."""
+    """Undo `walk.absorb`, so that what an import did to one object counts as a change again."""
     owner, accessor = effects[0].owner, effects[0].accessor
     package, before = package_holding(owner), original(owner, accessor)
     if package and before is not None:
@@ -297,7 +329,7 @@ def take_back(effects: list[Change]) -> None:
 def holders_of(
     objects: dict[int, Any], among: Iterable[Package]
 ) -> Iterator[tuple[Any, list[str]]]:
-    """The modules whose imports left any of these objects in their variables, with those names."""
+    """Yield each module whose import left any of these objects in variables, with their names."""
     for package in among if objects else ():
         for module, _ in list(package.modules.values()):
             variables: Any = original(module, VARIABLES) or {}
@@ -353,9 +385,11 @@ def release() -> None:
 
 
 def per_thread_parts() -> list[tuple[Any, Accessor]]:
-    """The watched objects that read differently in each thread."""
-    some = accessors.THREAD_LOCAL, accessors.CONTEXT_VALUE
-    return [(placed(key), accessor) for accessor in some for key in list(_originals[accessor])]
+    """Return the watched objects that read differently in each thread, with their accessors."""
+    per_thread = accessors.THREAD_LOCAL, accessors.CONTEXT_VALUE
+    return [
+        (placed(key), accessor) for accessor in per_thread for key in list(_originals[accessor])
+    ]
 
 
 if sys.platform != "win32":

@@ -1,4 +1,7 @@
-"""What is not compared, because it describes the process or follows to workers some other way."""
+"""Lists what is not watched, because it describes the process or follows to workers another way.
+
+It also says which package a module or an object belongs to.
+"""
 
 from __future__ import annotations
 
@@ -11,7 +14,7 @@ from mpnb.base.host import host
 from mpnb.serialize import reducers
 from mpnb.state.modules.accessors import bases_of, class_dict, names_of, per_type
 
-# They serve the kernel and not the user's computation.
+# These packages are not watched: they serve the kernel, and not the user's computation.
 KERNEL_PACKAGES = frozenset({
     "IPython", "ipykernel", "ipywidgets", "anywidget", "comm", "jupyter_client", "jupyter_core",
     "traitlets", "zmq", "tornado", "jedi", "parso", "prompt_toolkit", "matplotlib_inline",
@@ -20,7 +23,7 @@ KERNEL_PACKAGES = frozenset({
     "_pydev_bundle", "_pydevd_bundle", "_pydevd_frame_eval", "_pydevd_sys_monitoring",
 })  # fmt: skip
 
-# Their own code keeps the process's threads, handles and caches here, or ships code by itself.
+# These keep the process's threads, handles and caches in their modules, or ship code themselves.
 # Only the user's functions, and names that their own code never assigns, are sent.
 PROCESS_PACKAGES = frozenset({
     "sys", "os", "builtins", "threading", "multiprocessing", "multiprocess", "concurrent",
@@ -34,7 +37,8 @@ PROCESS_PACKAGES = frozenset({
     "accelerate.state", "_frozen_importlib", "_frozen_importlib_external",
 })  # fmt: skip
 
-# By module. They follow by the settings table, differ in each worker, or are caches.
+# By module, the variables whose changes are not sent. They follow by the settings table, differ
+# in each worker, or are caches.
 LEFT_ALONE: dict[str, set[str]] = {
     "sys": {
         "path", "modules", "argv", "meta_path", "path_hooks", "path_importer_cache", "stdin",
@@ -93,9 +97,11 @@ LEFT_ALONE: dict[str, set[str]] = {
     "matplotlib._pylab_helpers": {"Gcf"},
 }  # fmt: skip
 
-# No module's variable holds it. Each worker's start changes it, and torch fills it with hundreds.
+# This registry is not watched: each worker's start changes it, and torch fills it with hundreds.
+# It cannot be in `LEFT_ALONE`, since no module's variable holds it.
 FINALIZERS: object = weakref.finalize._registry  # type: ignore[attr-defined]
 
+# Instances of these packages' classes are not looked into.
 _MACHINERY = KERNEL_PACKAGES - {"__main__", "__mp_main__", "traitlets"} | {
     "threading", "multiprocessing", "multiprocess", "concurrent", "asyncio", "selectors", "socket",
     "subprocess", "weakref", "_weakrefset", "logging", "importlib", "_frozen_importlib",
@@ -115,10 +121,12 @@ _RUNNING = {
 
 
 def package_of(module: object) -> str:
+    """Return the top-level package in a module's name, or "" if it is not a name."""
     return module.partition(".")[0] if type(module) is str else ""
 
 
 def describes_process(module: str) -> bool:
+    """Whether this module is in one of `PROCESS_PACKAGES`."""
     return (
         package_of(module) in PROCESS_PACKAGES
         or ".".join(module.split(".")[:2]) in PROCESS_PACKAGES
@@ -126,16 +134,17 @@ def describes_process(module: str) -> bool:
 
 
 def home_of(value: Any) -> str:
-    """The package whose code it is, or whose class it has. `functools.wraps` cannot disguise it."""
+    """Return the package that defines this function or class, or this object's class.
+
+    A function goes by its globals, so that `functools.wraps` cannot disguise it.
+    """
     if type(value) is MethodType:
         value = value.__func__
     if type(value) is FunctionType:
         namespace = value.__globals__
-        return (
-            "__main__"
-            if namespace is host.main_namespace
-            else package_of(namespace.get("__name__"))
-        )
+        if namespace is host.main_namespace:
+            return "__main__"
+        return package_of(namespace.get("__name__"))
     return home_of_class(value if issubclass(type(value), type) else type(value))
 
 
@@ -148,14 +157,14 @@ def home_of_class(cls: type) -> str:
 
 @per_type
 def is_machinery(kind: type) -> bool:
-    """Whether its instances are not looked into."""
+    """Whether this class's instances are not to be looked into."""
     bases = [base for base in bases_of(kind) if base.__name__ not in ("Generic", "Protocol")]
     return any(home_of_class(base) in _MACHINERY for base in bases)
 
 
 @per_type
 def owns_a_resource(kind: type) -> bool:
-    """Whether its instances free something when they go, and have no pickling of their own."""
+    """Whether this class has a finalizer in Python, and no pickling of its own."""
     hooks = {"__reduce__", "__reduce_ex__", "__getstate__"}
     tables = [class_dict(base) for base in bases_of(kind)[:-1]]
     has_finalizer = any(type(table.get("__del__")) is FunctionType for table in tables)
@@ -165,5 +174,5 @@ def owns_a_resource(kind: type) -> bool:
 
 @per_type
 def is_running(kind: type) -> bool:
-    """Whether its instances are threads or processes, or queues that a thread may be serving."""
+    """Whether this class's instances are threads, processes, or queues that a thread may serve."""
     return not _RUNNING.isdisjoint(names_of(kind))

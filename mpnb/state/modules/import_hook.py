@@ -1,9 +1,21 @@
-"""Takes each module's baseline as its import ends.
+"""Takes each module's baseline as its import ends, in the kernel and in workers.
 
 What an import does to other modules goes into their baselines, since a worker's import does the
-same. To know which import did what, they are compared at the start and the end of each *stage*: an
-outermost import, each of the user's own modules, and each library that one of those imports. An
-import statement that finds its module in `sys.modules` never gets here.
+same. To know which import did what, packages are compared at the start and the end of each *stage*.
+A stage is an outermost import, each of the user's own modules, and each library that one of those
+imports:
+
+    import train          a stage: the outermost
+        import utils      a stage: an own module
+        import torch      a stage: a library that an own module imports
+            import numpy  a part of torch's stage
+
+Three of importlib's functions are wrapped: `_find_and_load`, `_load_unlocked` and `_exec`. Their
+replacements here must have the same names. An import statement that finds its module in
+`sys.modules` reaches none of them.
+
+Any thread may import, and each has its own stack of stages. The baseline's lock is taken as a stage
+begins and ends, and is not held while the module runs.
 """
 
 from __future__ import annotations
@@ -41,26 +53,31 @@ if TYPE_CHECKING:
 
 _bootstrap: Any = importlib._bootstrap
 
-_SELDOM = 1 << 20
-_PATIENCE = 5  # Seconds. The thread that has the lock may be waiting for this import.
+_SELDOM = 1 << 20  # A threshold at which full collections all but stop.
+_LOCK_TIMEOUT = 5  # Seconds. The thread that has the lock may be waiting for this import.
 _SMALL_PACKAGE = 5000  # Objects. A larger one of the user's is imported as a library is.
 
-Scope = Callable[[Package], bool]
+Scope = Callable[[Package], bool]  # Picks the packages to compare.
 
-after_import: list[Callable[[], object]] = []
+# Listeners, which other parts of mpnb add and remove.
+after_import: list[Callable[[], object]] = []  # When a stage's import has returned its module.
 after_baseline: list[Callable[[], object]] = []  # Of new modules, before they are changed.
 before_library: list[Callable[[str], object]] = []  # As the user's code begins to import one.
 around_own_import: list[Callable[[str], AbstractContextManager[object]]] = []
-around_stage: list[Callable[[Stage], AbstractContextManager[object]]] = []  # The innermost.
-on_effect: list[Callable[[list[Change], Stage], object]] = []
-strays: set[str] = set()  # In `sys.modules`, but not put there by an import.
-# By one clock: when each own module was imported, and the first such moment to find a slot changed.
-imported_at: dict[str, int] = {}
-changed_since: dict[Slot, int] = {}
-runs_again: collections.Counter[str] = collections.Counter()  # How often, for each module.
+around_stage: list[Callable[[Stage], AbstractContextManager[object]]] = []  # Entered last.
+on_effect: list[Callable[[list[Change], Stage], object]] = []  # For each object that it changed.
+
+# The history of this process's imports.
+strays: set[str] = set()  # Modules in `sys.modules` that no import put there.
+runs_again: collections.Counter[str] = collections.Counter()  # How often each module has.
+_known: set[str] = set()  # The names in `sys.modules` that have been seen.
+_importing: set[int] = set()  # The threads that are in a stage.
+
+# The clock ticks at each outermost stage. With these times, a worker lets an own module's import
+# see only the changes that the kernel's import of it saw.
 _clock = itertools.count(1)
-_known: set[str] = set()
-_importing: set[int] = set()  # Threads.
+imported_at: dict[str, int] = {}  # When each own module was imported.
+changed_since: dict[Slot, int] = {}  # The first of those times at which a slot was found changed.
 
 
 def _everything(_package: Package) -> bool:
@@ -76,26 +93,32 @@ def _is_small_and_own(package: Package) -> bool:
 
 
 class Recording:
-    """The changes that are made to the packages in a scope from now on."""
+    """Collects the changes that are made from now on to the packages in a scope."""
 
     def __init__(self, scope: Scope = _everything, *, is_polled: bool = False) -> None:
-        """With `is_polled`, nothing has changed since the packages were last compared."""
+        """Start recording. `is_polled` says that nothing has changed since the last poll."""
         self._scope = scope
         self._before: dict[Part, Contents] = {}
-        self.earlier = [change for _, some in self.take(is_polled=is_polled) for change in some]
+        found = self.take(is_polled=is_polled)
+        # The changes that had been made before the recording began.
+        self.earlier = [change for _, of_object in found for change in of_object]
 
     def take(
         self, scope: Scope = _everything, *, is_polled: bool = False
     ) -> list[tuple[Package, list[Change]]]:
-        """Those since the last call, for each object."""
+        """Return the changes since the last call, as a list for each object, with its package."""
         found = []
         with baseline.lock:
-            for package in filter(scope, filter(self._scope, list(baseline.packages.values()))):
-                for owner, accessor in (baseline.touched if is_polled else baseline.poll)(package):
-                    part, now = (id(owner), accessor), accessor.read(owner)
+            for package in list(baseline.packages.values()):
+                if not (self._scope(package) and scope(package)):
+                    continue
+                touched = baseline.touched(package) if is_polled else baseline.poll(package)
+                for owner, accessor in touched:
+                    part = id(owner), accessor
+                    now = accessor.read(owner)
                     before: Any = self._before.get(part, baseline.original(owner, accessor))
-                    if some := changes.between(owner, accessor, before, now):
-                        found.append((package, some))
+                    if of_object := changes.between(owner, accessor, before, now):
+                        found.append((package, of_object))
                         self._before[part] = now
         return found
 
@@ -107,61 +130,65 @@ class Stage:
     name: str
     is_own: bool
     is_by_user: bool  # Whether the user's own code asks for it, and not a library's or mpnb's.
-    loaded: list[str] = field(default_factory=list)
+    loaded: list[str] = field(default_factory=list)  # The modules that it has run so far.
 
 
-class _Import(threading.local):
-    """The outermost one that this thread is in."""
+class _ThreadImport(threading.local):
+    """The outermost import that this thread is in."""
 
-    depth = 0
-    importer = ""
+    depth = 0  # How many imports are nested, whether or not they are stages.
+    importer = ""  # The package whose code began the outermost stage.
     recording: Recording | None = None
-    time = 0
-    has_news = False
+    time = 0  # By `_clock`.
+    has_ended_a_stage = False  # So `after_import` is due.
     is_by_attribute = False  # The user's code asked a library for a name, which it imports lazily.
-    is_one_of_many = False
+    is_one_of_many = False  # See `importing_all`.
 
     def __init__(self) -> None:
-        self.stages: list[Stage] = []
+        self.stages: list[Stage] = []  # Outermost first.
 
 
-class _Switch:
+class _Switches:
     is_on = False
-    has_put_off = False
-    is_thorough = False
+    has_put_off_gc = False  # See `collect_if_due`.
+    compares_all = False  # See `compare_all_packages`.
 
 
-_import, _switch = _Import(), _Switch()
+_current = _ThreadImport()
+_switches = _Switches()
 
 
 def own_imports_under_way() -> list[str]:
-    """In this thread, outermost first."""
-    return [stage.name for stage in _import.stages if stage.is_own]
+    """Return the user's modules that this thread is importing, outermost first."""
+    return [stage.name for stage in _current.stages if stage.is_own]
 
 
 def is_in_own_import() -> bool:
     """Whether the innermost stage in this thread is one of the user's modules."""
-    return bool(_import.stages) and _import.stages[-1].is_own
+    return bool(_current.stages) and _current.stages[-1].is_own
 
 
 def lasting_tables() -> list[object]:
-    """What describes the process's imports, and must outlast a reset as they do."""
-    return [_known, _import, _importing, _switch]
+    """Return the state that must outlast a spare's reset, as the process's imports do."""
+    return [_known, _current, _importing, _switches]
 
 
 def forget_removed() -> None:
-    """After modules have been taken out of `sys.modules`."""
+    """Forget the modules that have been taken out of `sys.modules`."""
     _known.intersection_update(sys.modules)
 
 
 def compare_all_packages() -> None:
-    """From now on, around a library's lazy imports too. A process that is reset must not take
-    what they did to a third package for a worker's change."""
-    _switch.is_thorough = True
+    """From now on, compare every package around a library's lazy imports too.
+
+    A process that is reset must not take what such an import did to a third package for a worker's
+    change.
+    """
+    _switches.compares_all = True
 
 
-def _callers() -> Iterator[tuple[FrameType, str]]:
-    """The frames that led to this import, innermost first, each with its package."""
+def _calling_frames() -> Iterator[tuple[FrameType, str]]:
+    """Yield the frames that led to this import, innermost first, each with its package."""
     for frame, _ in traceback.walk_stack(sys._getframe()):
         package = package_of(frame.f_globals.get("__name__"))
         if package not in ("importlib", "mpnb", "contextlib"):
@@ -169,7 +196,7 @@ def _callers() -> Iterator[tuple[FrameType, str]]:
 
 
 def _importer() -> str:
-    return next((package for _, package in _callers()), "")
+    return next((package for _, package in _calling_frames()), "")
 
 
 def _is_users(package: str) -> bool:
@@ -177,23 +204,27 @@ def _is_users(package: str) -> bool:
 
 
 def _is_by_user() -> bool:
+    """Whether the code that asked importlib for this import is the user's."""
     for frame, _ in traceback.walk_stack(sys._getframe()):
-        if (
-            frame.f_globals is not globals()
-            and package_of(frame.f_globals.get("__name__")) != "importlib"
-        ):
+        if frame.f_globals is globals():
+            continue
+        if package_of(frame.f_globals.get("__name__")) != "importlib":
             return ownership.is_users_frame(frame)
     return False
 
 
 def _is_by_attribute() -> bool:
     """Whether the user's code has only named an attribute, as `from library import Model` does."""
-    in_libraries = list(itertools.takewhile(lambda each: not _is_users(each[1]), _callers()))
-    return bool(in_libraries) and in_libraries[-1][0].f_code.co_name == "__getattr__"
+    called_by_user = None
+    for frame, package in _calling_frames():
+        if _is_users(package):
+            break
+        called_by_user = frame
+    return called_by_user is not None and called_by_user.f_code.co_name == "__getattr__"
 
 
 def _names_in_use(package: str) -> set[str]:
-    """By the functions of this package that are running."""
+    """Return the names that are used by this package's functions on the stack."""
     frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
     own = (f for f in frames if package_of(f.f_globals.get("__name__")) == package)
     return {name for frame in own for name in frame.f_code.co_names}
@@ -201,7 +232,10 @@ def _names_in_use(package: str) -> set[str]:
 
 @contextlib.contextmanager
 def _fewer_collections() -> Iterator[None]:
-    """A library's import makes little garbage, and each full collection would walk the baseline."""
+    """Put off full garbage collections during a library's import.
+
+    Such an import makes little garbage, and each full collection would walk the baseline.
+    """
     young, middle, old = gc.get_threshold()
     if old >= _SELDOM:  # Another thread's import has seen to it.
         yield
@@ -210,23 +244,28 @@ def _fewer_collections() -> Iterator[None]:
     try:
         yield
     finally:
-        _switch.has_put_off = True
+        _switches.has_put_off_gc = True
         young, middle, now = gc.get_threshold()
         gc.set_threshold(young, middle, old if now >= _SELDOM else now)
 
 
 def collect_if_due() -> None:
-    """As a cell ends, so that what its imports put off does not fall on the first pool."""
-    if _switch.has_put_off:
-        _switch.has_put_off = False
-        [[] for _ in range(min(gc.get_threshold()[0], 10_000) + 100)]  # Python decides.
+    """Let the collections that imports put off run as a cell ends, and not in the first pool."""
+    if _switches.has_put_off_gc:
+        _switches.has_put_off_gc = False
+        # Allocate enough to set off a collection. Python decides whether a full one is due.
+        [[] for _ in range(min(gc.get_threshold()[0], 10_000) + 100)]
 
 
-def _never_failing(action: Callable[[Stage], None], stage: Stage) -> None:
-    """An import must neither hang nor fail for mpnb's sake. What is missed is found as a stray."""
+def _run_safely(action: Callable[[Stage], None], stage: Stage) -> None:
+    """Run `action` under the baseline's lock, and turn a failure into a warning.
+
+    An import must neither hang nor fail for mpnb's sake. A module that is missed is found as a
+    stray.
+    """
     try:
         with contextlib.ExitStack() as held:
-            if not baseline.lock.acquire(timeout=_PATIENCE):
+            if not baseline.lock.acquire(timeout=_LOCK_TIMEOUT):
                 raise TimeoutError("another thread was comparing modules")
             held.callback(baseline.lock.release)
             try:
@@ -244,52 +283,62 @@ def _never_failing(action: Callable[[Stage], None], stage: Stage) -> None:
 
 
 def _scope_of(stage: Stage) -> Scope:
-    """What an import may change. To compare every package would slow the many small ones."""
-    name, importer = package_of(stage.name), baseline.packages.get(_import.importer)
+    """Pick the packages that a stage may change. To compare all would slow small imports."""
+    name = package_of(stage.name)
+    importer = baseline.packages.get(_current.importer)
     if stage.is_own:
         return _is_small_and_own if own_imports_under_way() else _everything
-    is_kernels = _import.importer != "__main__" and _import.importer in exclusions.KERNEL_PACKAGES
-    is_lazy = importer and not (importer.is_own or _import.is_by_attribute or _switch.is_thorough)
-    if not _import.stages and (is_kernels or is_lazy):
-        return lambda package: package.name in (name, _import.importer)
+    is_kernels = _current.importer != "__main__" and _current.importer in exclusions.KERNEL_PACKAGES
+    is_lazy = importer and not (
+        importer.is_own or _current.is_by_attribute or _switches.compares_all
+    )
+    if not _current.stages and (is_kernels or is_lazy):
+        return lambda package: package.name in (name, _current.importer)
     return _is_stdlib if name in sys.stdlib_module_names or name == "mpnb" else _everything
 
 
 def _absorb(scope: Scope, stage: Stage) -> None:
-    assert _import.recording
-    for package, some in _import.recording.take(scope):
-        # Installed packages are not compared between one own module and the next.
+    """Make the changes that were recorded in a scope a part of the baseline, as this stage's."""
+    assert _current.recording
+    for package, of_object in _current.recording.take(scope):
+        # Installed packages are not compared between one own module and the next, so what was
+        # done to them is put down to the outermost.
         is_blurred = stage.is_own and not _is_small_and_own(package)
         maker = [*own_imports_under_way(), stage.name][0] if is_blurred else stage.name
-        if walk.absorb(package, some, maker):
+        if walk.absorb(package, of_object, maker):
             if stage.is_own:
-                keys = [change.key for change in some]
-                package.effects.append(Effect(maker, some[0].owner, some[0].accessor, keys))
+                keys = [change.key for change in of_object]
+                package.effects.append(
+                    Effect(maker, of_object[0].owner, of_object[0].accessor, keys)
+                )
             for listener in on_effect:
-                listener(some, stage)
+                listener(of_object, stage)
 
 
 def _begin(stage: Stage) -> None:
-    if _import.stages and _import.recording:
-        _absorb(_scope_of(stage), _import.stages[-1])
+    """Start recording or, inside another stage, absorb that stage's effects so far."""
+    if _current.stages and _current.recording:
+        _absorb(_scope_of(stage), _current.stages[-1])
     else:
         if not _is_another_importing():
             _note_strays()
-        _import.importer, _import.is_by_attribute = _importer(), _is_by_attribute()
-        _import.time = next(_clock)
-        if stage.is_own or not _import.is_one_of_many:
-            _import.recording = Recording(_scope_of(stage))
-            for change in _import.recording.earlier if stage.is_own else ():
-                changed_since.setdefault(change.slot, _import.time)
+        _current.importer = _importer()
+        _current.is_by_attribute = _is_by_attribute()
+        _current.time = next(_clock)
+        if stage.is_own or not _current.is_one_of_many:
+            _current.recording = Recording(_scope_of(stage))
+            for change in _current.recording.earlier if stage.is_own else ():
+                changed_since.setdefault(change.slot, _current.time)
     if stage.is_own:
-        imported_at[stage.name] = _import.time
+        imported_at[stage.name] = _current.time
 
 
 def _end(stage: Stage) -> None:
-    if _import.recording:
+    """Absorb a stage's effects, take the baseline of its new modules, and note who imported it."""
+    if _current.recording:
         _absorb(_scope_of(stage), stage)
-    is_alone = not (_import.stages or _is_another_importing())
-    new = dict.fromkeys([*stage.loaded, *(_unknown() if is_alone else ())])
+    is_alone = not (_current.stages or _is_another_importing())
+    new = dict.fromkeys([*stage.loaded, *(_new_modules() if is_alone else ())])
     top = package_of(stage.name)
     if is_alone and top in baseline.packages:  # A library may put another module in its own place.
         new[top] = None
@@ -299,21 +348,23 @@ def _end(stage: Stage) -> None:
         action()
     if stage.name not in sys.modules:
         return
-    importer = baseline.packages.get(_import.importer)
-    if importer and not (importer.is_own or _import.stages):
+    importer = baseline.packages.get(_current.importer)
+    if importer and not (importer.is_own or _current.stages):
         importer.lazy_imports[stage.name] = _names_in_use(importer.name)
-        if _import.is_by_attribute:
+        if _current.is_by_attribute:
             record.note_import(stage.name)
-    elif _import.stages or importer or _import.importer == "__main__":
+    elif _current.stages or importer or _current.importer == "__main__":
         record.note_import(stage.name)
 
 
 def _is_stage(spec: ModuleSpec, *, is_own: bool) -> bool:
-    if not (_switch.is_on and _import.depth):
+    """Whether this module's import is a stage, and not a part of the enclosing one."""
+    if not (_switches.is_on and _current.depth):
         return False
-    if not _import.stages:
+    if not _current.stages:
         return True
-    outer, package = _import.stages[-1], baseline.packages.get(package_of(spec.name))
+    outer = _current.stages[-1]
+    package = baseline.packages.get(package_of(spec.name))
     if is_own and package and package_of(outer.name) == package.name:
         return _is_small_and_own(package)
     return is_own or outer.is_own
@@ -321,64 +372,66 @@ def _is_stage(spec: ModuleSpec, *, is_own: bool) -> bool:
 
 @contextlib.contextmanager
 def _staged(stage: Stage) -> Iterator[None]:
+    """Run the body as a stage, and tell the listeners."""
     with contextlib.ExitStack() as stack:
-        if not _import.stages:
+        if not _current.stages:
             _importing.add(threading.get_ident())
             stack.callback(_importing.discard, threading.get_ident())
         for around in around_own_import if stage.is_own else ():
             stack.enter_context(around(stage.name))
         stack.enter_context(surroundings.of_import(stage.name))
-        _never_failing(_begin, stage)
+        _run_safely(_begin, stage)
         if not stage.is_own:
             stack.enter_context(_fewer_collections())
             _announce(stage.name)
         is_noted = package_of(stage.name) not in sys.stdlib_module_names
-        then = surroundings.current() if is_noted else None
-        _import.stages.append(stage)
+        at_start = surroundings.current() if is_noted else None
+        _current.stages.append(stage)
         try:
             with contextlib.ExitStack() as inner:
                 for around_it in around_stage:
                     inner.enter_context(around_it(stage))
                 yield
         finally:
-            _import.stages.pop()
-            _import.has_news = True
-            if then and not stage.is_own:
-                surroundings.note_library_effects(then)
-            if then:
-                surroundings.note([stage.name, *(n for n in stage.loaded if "." not in n)], then)
-            _never_failing(_end, stage)
-            if not _import.stages:
-                _import.recording = None
+            _current.stages.pop()
+            _current.has_ended_a_stage = True
+            if at_start:
+                if not stage.is_own:
+                    surroundings.note_library_effects(at_start)
+                top_level = [name for name in stage.loaded if "." not in name]
+                surroundings.note([stage.name, *top_level], at_start)
+            _run_safely(_end, stage)
+            if not _current.stages:
+                _current.recording = None
 
 
 @contextlib.contextmanager
 def importing_all(names: list[str]) -> Iterator[None]:
-    """Around imports with no other code between them, so that one comparison serves for all.
+    """Let one comparison serve for several imports that have no other code between them.
 
-    It is for a process in which no code of the user's has run since it was last compared.
+    This is for a process in which no code of the user's has run since it was last compared.
     """
     lacking = [name for name in names if name not in sys.modules]
     recording = Recording(is_polled=True) if lacking else None
-    _import.is_one_of_many = True
+    _current.is_one_of_many = True
     try:
         yield
     finally:
-        _import.is_one_of_many = False
+        _current.is_one_of_many = False
         if recording:
             with baseline.lock:
-                for package, some in recording.take():
-                    walk.absorb(package, some, lacking[-1])
+                for package, of_object in recording.take():
+                    walk.absorb(package, of_object, lacking[-1])
 
 
 def _find_and_load(stock: Stock, name: str, *rest: Any) -> Any:
-    _import.depth += 1
+    _current.depth += 1
     try:
         module = stock(name, *rest)
     finally:
-        _import.depth -= 1
-    if _import.has_news:
-        _import.has_news = False
+        _current.depth -= 1
+    if _current.has_ended_a_stage:
+        _current.has_ended_a_stage = False
         for action in after_import:
             action()
     return module
@@ -392,40 +445,46 @@ def _load_unlocked(stock: Stock, spec: ModuleSpec) -> Any:
     stage = Stage(spec.name, is_own, _is_by_user()) if is_stage else None
     with _staged(stage) if stage else contextlib.nullcontext():
         module = stock(spec)
-        if _import.stages:
-            _import.stages[-1].loaded.append(spec.name)
+        if _current.stages:
+            _current.stages[-1].loaded.append(spec.name)
     return module
 
 
 def _announce(name: str) -> None:
+    """Tell `before_library` of a library that the user's code is importing."""
     package = package_of(name)
     if package in sys.stdlib_module_names or package in exclusions.KERNEL_PACKAGES:
         return
-    if _is_users(_import.importer) or _import.is_by_attribute:
+    if _is_users(_current.importer) or _current.is_by_attribute:
         for listener in before_library:
             with log.ignoring(Exception, doing=f"announcing the import of {name}"):
                 listener(name)
 
 
 def _is_another_importing() -> bool:
-    """Then what is new in `sys.modules` may be that thread's, and is left for its import's end."""
+    """Whether another thread is in a stage.
+
+    If so, what is new in `sys.modules` may be that thread's, and is left for its import's end.
+    """
     others = _importing - {threading.get_ident()}
-    return bool(others and others & sys._current_frames().keys())  # A fork leaves them behind.
+    return bool(others and others & sys._current_frames().keys())  # A fork has no others.
 
 
-def _unknown() -> set[str]:
-    """The new modules, but for those that are still being imported."""
+def _new_modules() -> set[str]:
+    """Return the modules that have not been seen, but for those still being imported."""
 
     def is_whole(name: str) -> bool:
         module = sys.modules.get(name)
         spec = module_dict(module).get("__spec__") if issubclass(type(module), ModuleType) else None
         return not getattr(spec, "_initializing", False)
 
-    return set(filter(is_whole, [*itertools.filterfalse(_known.__contains__, sys.modules)]))
+    # This loop over all of `sys.modules` runs at every outermost stage, so it is kept in C.
+    new = list(itertools.filterfalse(_known.__contains__, sys.modules))
+    return set(filter(is_whole, new))
 
 
 def _note_strays() -> None:
-    new = _unknown()
+    new = _new_modules()
     _known.update(new)
     strays.update(new)
 
@@ -446,6 +505,7 @@ def catch_up() -> None:
 
 
 def _replaced(package: Package) -> set[str]:
+    """Return the package's modules that have been removed, replaced or given another spec."""
     return {
         name
         for name, (module, spec) in package.modules.items()
@@ -462,22 +522,23 @@ def _is_unwatched(name: str) -> bool:
 
 
 def _exec(stock: Stock, spec: ModuleSpec, module: ModuleType) -> Any:
-    """`importlib.reload`. A worker imports the new text, so that is the baseline now."""
+    """Wrap `importlib.reload`. A worker imports the new text, so that is the baseline now."""
     runs_again[spec.name] += 1
-    package = baseline.package_holding(module) if _switch.is_on and not _import.depth else None
+    package = baseline.package_holding(module) if _switches.is_on and not _current.depth else None
     if package is None:
         return stock(spec, module)
-    name, before = baseline.module_of(module), dict(module_dict(module))
+    name = baseline.module_of(module)
+    before = dict(module_dict(module))
     imported: Any = baseline.original(module, VARIABLES) or {}
     with baseline.lock:
         baseline.remove(package, {name})
-    _import.depth += 1
+    _current.depth += 1
     try:
         with _staged(Stage(name, package.is_own, _is_by_user(), [name])):
             result = stock(spec, module)
     finally:
-        _import.depth -= 1
-    # It keeps the variables that its new text does not assign.
+        _current.depth -= 1
+    # A reload keeps the variables that the new text does not assign. A fresh import lacks them.
     assigned = _names_at_top_level(spec) or imported.keys()
     kept = {key for key, value in before.items() if module_dict(module).get(key) is value}
     left_over = kept - set(assigned) - VARIABLES.machinery
@@ -493,6 +554,7 @@ def _names_at_top_level(spec: ModuleSpec) -> tuple[str, ...]:
 
 
 def _hook(name: str, replacement: Callable[..., Any]) -> None:
+    """Replace one of importlib's functions. `replacement` is passed the stock one first."""
     stock = getattr(_bootstrap, name)
 
     @as_importlib
@@ -504,9 +566,10 @@ def _hook(name: str, replacement: Callable[..., Any]) -> None:
 
 
 def install() -> None:
+    """Hook importlib, and take the baseline of the modules that are imported already."""
     for replacement in _find_and_load, _load_unlocked, _exec:
         _hook(replacement.__name__, replacement)
-    _switch.is_on = True
+    _switches.is_on = True
     patcher.record("the taking of baselines", _stop)
     new = [name for name in list(sys.modules) if name not in _known]
     _known.update(new)
@@ -514,4 +577,4 @@ def install() -> None:
 
 
 def _stop() -> None:
-    _switch.is_on = False
+    _switches.is_on = False

@@ -1,7 +1,8 @@
-"""State that C code keeps for an object: an array's items, a generator's state, a cache's entries.
+"""Reads and writes state that C keeps: an array's items, a generator's state, a cache's entries.
 
-Small state is an accessor with one slot, which holds its bytes. Large data is never read to see whether
-it has changed: it is sent whenever a worker needs its module, and copied into the worker's own.
+Small state is watched through an accessor with one slot, which holds its bytes or a digest. Large
+data is never read to see whether it has changed: it is sent whenever a worker needs its module, and
+copied into the worker's own.
 """
 
 from __future__ import annotations
@@ -18,9 +19,9 @@ from mpnb.serialize import caches
 from mpnb.state.modules import accessors
 from mpnb.state.modules.accessors import Accessor, names_of, per_type
 
-_SMALL = 1 << 16  # Bytes.
+_SMALL = 1 << 16  # Bytes. A larger buffer is not watched.
 
-worker_number = [0]  # No two of a kernel's workers have the same.
+worker_number = [0]  # Set as a worker starts. No two of a kernel's workers have the same.
 
 
 # Arrays, tensors and frames.
@@ -34,16 +35,15 @@ def _is_numpy(value: object) -> bool:
 
 
 def is_foreign_memory(value: Any) -> bool:
-    """Whether it is a view of a file or of shared memory, which it can be fatal to read."""
+    """Whether this data is a view of a file or of shared memory, which can be fatal to read."""
     if _is_numpy(value):
         base_of = sys.modules["numpy"].ndarray.base.__get__
         while _is_numpy(value):
             value = base_of(value)
         return value is not None and type(value) not in (bytes, bytearray)
     if "torch.Tensor" in names_of(type(value)):
-        return bool(
-            value.is_cpu and value.layout is sys.modules["torch"].strided and value.is_shared()
-        )
+        is_dense_on_cpu = value.is_cpu and value.layout is sys.modules["torch"].strided
+        return bool(is_dense_on_cpu and value.is_shared())
     return False
 
 
@@ -59,6 +59,8 @@ def _is_small(value: Any) -> bool:
 
 
 class _Bytes(Accessor):
+    """The contents of a small buffer. One that has outgrown the limit reads as None."""
+
     def read(self, owner: Any) -> dict[Any, Any]:
         return {None: _bytes_of(owner) if _is_small(owner) else None}
 
@@ -73,9 +75,9 @@ BYTES = _Bytes("bytes")
 
 
 def overwrite(mine: Any, theirs: Any) -> bool:
-    """Make a worker's own data equal to the kernel's, so that every name for it sees that.
+    """Make a worker's own data equal to the kernel's in place, so that every name for it sees that.
 
-    Returns False if it has another type or shape.
+    Returns False if that cannot be done, as when it has another type or shape.
     """
     if type(mine) is not type(theirs):
         return False
@@ -83,7 +85,9 @@ def overwrite(mine: Any, theirs: Any) -> bool:
     if "numpy.ndarray" in names or "torch.Tensor" in names:
         if (mine.shape, mine.dtype) != (theirs.shape, theirs.dtype) or is_foreign_memory(mine):
             return False
-        return (_overwrite_array if _is_numpy(mine) else _overwrite_tensor)(mine, theirs)
+        if _is_numpy(mine):
+            return _overwrite_array(mine, theirs)
+        return _overwrite_tensor(mine, theirs)
     if type(mine) in (bytearray, array.array):
         mine[:] = theirs
         return True
@@ -131,7 +135,11 @@ def _seed_bits(bits: Any, seed: int) -> None:
 
 
 class Generator(Accessor):
-    """A worker is not given the kernel's state, but a stream of its own that derives from it."""
+    """A random generator's state, which reads as a digest.
+
+    To put a digest does not restore the kernel's state. It seeds a stream of the worker's own,
+    which derives from that state and the worker's number.
+    """
 
     def __init__(
         self,
@@ -149,7 +157,8 @@ class Generator(Accessor):
         return {None: _digest(pickle.dumps(self._summary(self.get_state(owner))))}
 
     def put(self, owner: Any, key: object, value: Any) -> None:
-        self._seed(owner, int.from_bytes(_digest(b"%d " % worker_number[0] + value)) >> 1)
+        digest = _digest(b"%d " % worker_number[0] + value)
+        self._seed(owner, int.from_bytes(digest) >> 1)
 
 
 def _digest(data: bytes) -> bytes:
@@ -189,7 +198,7 @@ _GENERATORS = {
 
 
 def branch_off(value: object) -> None:
-    """If it is a random generator, give it this worker's own stream."""
+    """Give this object the worker's own stream, if it is a random generator."""
     for accessor in of_instances(type(value)):
         if isinstance(accessor, Generator):
             accessor.put(value, None, accessor.read(value)[None])
@@ -230,11 +239,13 @@ _BY_NAME: dict[str, Accessor] = {
 
 @per_type
 def of_instances(kind: type) -> tuple[Accessor, ...]:
+    """Return the accessors of the state that C keeps for this class's instances."""
     return tuple(_BY_NAME[name] for name in names_of(kind) & _BY_NAME.keys())
 
 
 @per_type
 def is_data_type(kind: type) -> bool:
+    """Whether this class's instances are buffers, arrays, tensors or frames."""
     return not names_of(kind).isdisjoint(_BUFFERS | _DATA)
 
 
@@ -244,5 +255,5 @@ def _is_buffer_type(kind: type) -> bool:
 
 
 def is_watchable(data: Any) -> bool:
-    """Whether this array, tensor or frame is small enough for `BYTES`."""
+    """Whether this data is a buffer or an array that is small enough for `BYTES`."""
     return _is_buffer_type(type(data)) and _is_small(data)

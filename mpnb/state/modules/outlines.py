@@ -1,7 +1,10 @@
-"""An outline of what the kernel's import of a module made, and where another import differs.
+"""Finds where the kernel's import of a module and another process's have made different things.
 
-An outline holds *summaries*, which are equal in two processes if, as far as can be told, they are
-of the same thing. The kernel makes it. A worker or a warm process finds the differences.
+The kernel makes an *outline* of its baseline. A worker or a warm process holds that against its own
+baseline and reports the differences, on which `comparison` then acts.
+
+`changes` cannot serve here, since it goes by identity. An outline holds *summaries* instead, which
+are equal in two processes if, as far as can be told, they are of the same thing.
 """
 
 from __future__ import annotations
@@ -24,13 +27,14 @@ from mpnb.state.modules.baseline import Package, Part
 from mpnb.state.modules.changes import ABSENT, UNKNOWN
 
 ALL = ("all",)  # The one key of a long container's slots.
-_AS_TEXT = {"pathlib", "datetime", "decimal", "fractions", "uuid", "re"}  # Their classes' homes.
-_LONG_TEXT = 1000
+# Instances of these packages' classes are summarised by their `repr`.
+_AS_TEXT = {"pathlib", "datetime", "decimal", "fractions", "uuid", "re"}
+_LONG_TEXT = 1000  # Text this long is summarised by a checksum.
 
 Summary = Any  # An atom, or a tuple whose first part says what it stands for.
 Slots = dict[Any, Summary]
 
-_offered: set[str] = set()
+_offered: set[str] = set()  # In the kernel: the modules that `offer` has given out, once each.
 
 
 class Entry(NamedTuple):
@@ -44,6 +48,8 @@ class Entry(NamedTuple):
 
 
 class Outline(NamedTuple):
+    """What the kernel's import of one module made. The first entry is the module itself."""
+
     entries: list[Entry]
     is_late: bool
     is_own: bool  # If so, every worker compares it.
@@ -51,14 +57,20 @@ class Outline(NamedTuple):
 
 
 class Difference(NamedTuple):
-    key: int
+    """The slots of one object in which two imports differ."""
+
+    key: int  # The object's id in the kernel.
     accessor: Accessor
     ours: Slots  # The kernel's, where they differ.
     theirs: Slots
 
 
 def summary(value: Any, numbers: dict[int, int]) -> Summary:
-    """`numbers` tell the outline's own objects from one another, by id."""
+    """Return a small picklable value that stands for this one in any process.
+
+    `numbers` gives, by id, the position of each of the outline's own objects, which tells them
+    apart.
+    """
     kind = type(value)
     if kind is FunctionType:
         value, kind = value.__code__, CodeType
@@ -87,7 +99,8 @@ def summary(value: Any, numbers: dict[int, int]) -> Summary:
     return "object", kind.__name__, numbers.get(id(value))
 
 
-def _slots(owner: Any, accessor: Accessor, numbers: dict[int, int]) -> Slots:
+def _summarise_slots(owner: Any, accessor: Accessor, numbers: dict[int, int]) -> Slots:
+    """Summarise one original. A long container gets a single summary, under the key `ALL`."""
     contents = addresses.as_imported(owner, accessor)
     if len(contents) >= baseline.LONG and not accessor.is_named:
         parts = [*contents, *contents.values()] if isinstance(contents, dict) else contents
@@ -98,9 +111,8 @@ def _slots(owner: Any, accessor: Accessor, numbers: dict[int, int]) -> Slots:
         for key, value in accessors.slots_of(contents)
         if not (accessor.is_named and key in accessor.machinery)
     }
-    if accessor in (accessors.ATTRIBUTES, accessors.SLOTS) and (
-        defaults := _defaults_of(type(owner))
-    ):
+    is_attributes = accessor in (accessors.ATTRIBUTES, accessors.SLOTS)
+    if is_attributes and (defaults := _defaults_of(type(owner))):
         # An instance that still shares its class's table must not be given another's entries.
         slots |= {key: ("default",) for key, value in contents.items() if id(value) in defaults}
     return slots
@@ -108,7 +120,7 @@ def _slots(owner: Any, accessor: Accessor, numbers: dict[int, int]) -> Slots:
 
 @accessors.per_type
 def _defaults_of(kind: type) -> frozenset[int]:
-    """The ids of the containers that a class holds."""
+    """Return the ids of the containers that a class and its bases hold."""
     values = (v for base in accessors.bases_of(kind) for v in accessors.class_dict(base).values())
     return frozenset(id(value) for value in values if issubclass(type(value), dict | list | set))
 
@@ -124,13 +136,15 @@ def _compared_accessors(owner: Any, *, is_late: bool) -> list[Accessor]:
 
 
 def _objects_in(module: ModuleType, *, is_late: bool) -> list[tuple[Any, int, Step | None]]:
-    """Those that its own import made, each with its holder's number and the step from that."""
+    """List the objects that a module's own import made, each with its holder's number and step."""
     objects: list[tuple[Any, int, Step | None]] = [(module, 0, None)]
     seen = set[int]()
     for number, (owner, _, _) in enumerate(objects):
         for accessor in _compared_accessors(owner, is_late=is_late):
             contents = addresses.as_imported(owner, accessor)
-            for key, value in accessors.slots_of(contents) if len(contents) < baseline.LONG else ():
+            if len(contents) >= baseline.LONG:
+                continue
+            for key, value in accessors.slots_of(contents):
                 is_its = baseline.holder_of(value) is owner and not baseline.made_by_imports(value)
                 if is_its and addresses.is_portable(key) and id(value) not in seen:
                     seen.add(id(value))
@@ -139,15 +153,17 @@ def _objects_in(module: ModuleType, *, is_late: bool) -> list[tuple[Any, int, St
 
 
 def _all_entries(package: Package, name: str) -> list[Entry]:
-    """Without the slots that the imports of other modules filled."""
-    is_late, filled = name in package.late, dict[Part, set[Any]]()
+    """Outline a whole module, without the slots that the imports of other modules filled."""
+    is_late = name in package.late
+    filled: dict[Part, set[Summary]] = {}
     for _, owner, accessor, keys in package.effects:
         filled.setdefault((id(owner), accessor), set()).update(summary(key, {}) for key in keys)
     objects = _objects_in(package.modules[name][0], is_late=is_late)
     numbers = {id(owner): number for number, (owner, _, _) in enumerate(objects)}
     entries = []
     for owner, holder, step in objects:
-        slots = {f: _slots(owner, f, numbers) for f in _compared_accessors(owner, is_late=is_late)}
+        compared = _compared_accessors(owner, is_late=is_late)
+        slots = {accessor: _summarise_slots(owner, accessor, numbers) for accessor in compared}
         added_to = [accessor for accessor in slots if (id(owner), accessor) in filled]
         for accessor in added_to:
             left_out = filled[id(owner), accessor]  # A list has only the key None.
@@ -157,17 +173,20 @@ def _all_entries(package: Package, name: str) -> list[Entry]:
 
 
 def _data_entries(package: Package, name: str) -> list[Entry]:
-    """Of an installed module: only its random generators, and its variables that are data."""
+    """Outline only a module's random generators, and its variables that are floats or arrays."""
     module = package.modules[name][0]
     variables = addresses.as_imported(module, VARIABLES)
     floats = {key: summary(value, {}) for key, value in variables.items() if type(value) is float}
-    entries, numbers = [Entry(id(module), 0, None, {VARIABLES: floats}, True)], {id(module): 0}
+    entries = [Entry(id(module), 0, None, {VARIABLES: floats}, is_partial=True)]
+    numbers = {id(module): 0}
 
     def enter(value: object) -> int:
+        """Return an object's number, after adding entries for it and its holders if need be."""
         if id(value) not in numbers and (place := baseline.place_of(value)):
-            holder, step = enter(place.owner), addresses.step_to(value, place.accessor, place.key)
+            holder = enter(place.owner)
+            step = addresses.step_to(value, place.accessor, place.key)
             numbers[id(value)] = len(entries)
-            entries.append(Entry(id(value), holder, step, {}, True))
+            entries.append(Entry(id(value), holder, step, {}, is_partial=True))
         return numbers[id(value)]
 
     arrays = [value for value in variables.values() if baseline.original(value, native_state.BYTES)]
@@ -175,7 +194,7 @@ def _data_entries(package: Package, name: str) -> list[Entry]:
     for value in [*arrays, *generators]:
         if (address := addresses.address_of(value)) and address.module == name:
             for accessor in native_state.of_instances(type(value)) or [native_state.BYTES]:
-                entries[enter(value)].slots[accessor] = _slots(value, accessor, {})
+                entries[enter(value)].slots[accessor] = _summarise_slots(value, accessor, {})
     return entries
 
 
@@ -203,24 +222,25 @@ def _due_in(package: Package) -> set[str]:
 
 
 def due() -> set[str]:
-    """The modules that a worker is to compare. An installed one is compared only once."""
+    """Return the modules that a worker is to compare. An installed one is compared only once."""
     return set().union(*map(_due_in, list(baseline.packages.values())))
 
 
 def unoffered() -> list[str]:
-    """The installed modules that are due, and that no warm process has been asked to compare."""
+    """Return the installed modules that are due, and that no warm process has been offered."""
     installed = [package for package in list(baseline.packages.values()) if not package.is_own]
     return [name for package in installed for name in _due_in(package) - _offered]
 
 
 def offer() -> bytes | None:
-    """Their outlines. To compare them ahead of time spares the first worker that."""
-    _offered.update(names := unoffered())
+    """Pickle the outlines of `unoffered` for a warm process, to spare the first worker."""
+    names = unoffered()
+    _offered.update(names)
     return _pickled(names) if names else None
 
 
 class FetchOutlines(Request[bytes]):
-    """Of modules that a worker has imported."""
+    """A worker's request for the outlines of modules that it has imported."""
 
     modules: list[str]
 
@@ -232,7 +252,11 @@ class FetchOutlines(Request[bytes]):
 
 
 def compare(outlines: bytes, known: dict[str, int]) -> dict[str, list[Difference]]:
-    """What the kernel must hear, by module. `known` has the counts of corrections so far."""
+    """Compare the kernel's outlines with this process's imports. Return the news, by module.
+
+    `known` has each module's count of corrections as of the worker's updates. A module with no
+    differences is listed too if that count has changed, or if it is to be compared only once.
+    """
     news = {}
     with uncollected():
         for name, outline in pickle.loads(outlines).items():
@@ -245,6 +269,7 @@ def compare(outlines: bytes, known: dict[str, int]) -> dict[str, list[Difference
 
 
 def _counterparts(name: str, entries: list[Entry]) -> list[Any]:
+    """Return this process's object for each entry, or `UNKNOWN` where it has none."""
     found: list[Any] = []
     for _, holder, step, *_ in entries:
         try:
@@ -255,25 +280,26 @@ def _counterparts(name: str, entries: list[Entry]) -> list[Any]:
 
 
 def _differences(name: str, outline: Outline) -> list[Difference]:
-    objects, found = _counterparts(name, outline.entries), []
+    objects = _counterparts(name, outline.entries)
+    found = []
     numbers = {id(value): number for number, value in reversed(list(enumerate(objects)))}
     for entry, value in zip(outline.entries, objects, strict=True):
         is_data = native_state.is_data_type(type(value))
-        for accessor in entry.slots.keys() & (
-            {native_state.BYTES} if is_data else baseline.accessors_of(value)
-        ):
-            ours, theirs = entry.slots[accessor], _slots(value, accessor, numbers)
+        available = {native_state.BYTES} if is_data else baseline.accessors_of(value)
+        for accessor in entry.slots.keys() & available:
+            ours, theirs = entry.slots[accessor], _summarise_slots(value, accessor, numbers)
             if entry.is_partial or (accessor.is_named and not outline.is_late):
                 theirs = {key: theirs[key] for key in ours.keys() & theirs.keys()}
             if ours != theirs:
-                found.append(
-                    Difference(entry.key, accessor, _apart(ours, theirs), _apart(theirs, ours))
-                )
+                only_ours, only_theirs = _slots_not_in(ours, theirs), _slots_not_in(theirs, ours)
+                found.append(Difference(entry.key, accessor, only_ours, only_theirs))
             elif outline.is_late and accessor.is_ordered and not accessor.is_named:
                 is_reordered = list(ours) != list(theirs)
-                found += [Difference(entry.key, accessor, ours, theirs)] if is_reordered else []
+                if is_reordered:
+                    found.append(Difference(entry.key, accessor, ours, theirs))
     return found
 
 
-def _apart(one: Slots, other: Slots) -> Slots:
+def _slots_not_in(one: Slots, other: Slots) -> Slots:
+    """Return the slots of `one` that `other` lacks, or in which it has something else."""
     return {key: value for key, value in one.items() if other.get(key, ABSENT) != value}

@@ -1,4 +1,7 @@
-"""What `%%spawn_safe --setup` cells did to modules. Workers run those, so it is not sent."""
+"""Records what `%%spawn_safe --setup` cells do to modules, in the kernel and in workers.
+
+Workers run those cells themselves, so what the cells did is not sent.
+"""
 
 from __future__ import annotations
 
@@ -8,7 +11,7 @@ from mpnb.state.modules.changes import Change
 
 
 class Effects:
-    """Of one cell, from its start to its end."""
+    """The changes that one cell makes to modules, from its start to its end."""
 
     def __init__(self) -> None:
         import_hook.catch_up()
@@ -17,8 +20,10 @@ class Effects:
         self._changes: dict[Part, list[Change]] = {}
 
     def changes(self) -> dict[Part, list[Change]]:
-        for _, some in self._recording.take() if self._recording else ():
-            self._changes.setdefault(some[0].slot[:2], []).extend(some)
+        """Return the cell's changes so far, by object."""
+        if self._recording:
+            for _, found in self._recording.take():
+                self._changes.setdefault(found[0].part, []).extend(found)
         return self._changes
 
     def end(self) -> None:
@@ -26,17 +31,22 @@ class Effects:
         self._recording = None
 
 
-effects: dict[str, Effects] = {}  # By the name of the cell's module.
+# By the name of the cell's module, in the order in which they ran. In the kernel,
+# `ipython.spawn_safe` fills and clears it.
+effects: dict[str, Effects] = {}
 
 
 def before_setups(found: list[Change]) -> list[tuple[Change, str | None]]:
-    """Changes to one object, less what setup cells made of it and nothing has changed since.
+    """Leave out of one object's changes those that setup cells made, and that still stand.
 
-    Where such a cell replaced an earlier change, that is given instead, with the cell's name.
+    Where such a cell replaced an earlier change, that is given instead, with the cell's name. The
+    others come with None.
     """
+    if not found:
+        return []
     result: dict[int, tuple[Change, str | None]] = {n: (c, None) for n, c in enumerate(found)}
-    for name, cell in reversed(effects.items()) if found else ():
-        for done in reversed(cell.changes().get(found[0].slot[:2], ())):
+    for name, cell in reversed(effects.items()):
+        for done in reversed(cell.changes().get(found[0].part, ())):
             for number, (change, _) in list(result.items()):
                 if changes.same(change.key, done.key) and change.leaves(done.new):
                     earlier = change._replace(new=done.old)

@@ -1,4 +1,9 @@
-"""Takes the baseline of modules: places the objects that they hold, and keeps their originals."""
+"""Takes the baseline of modules: places the objects that they hold, and keeps their originals.
+
+The walk goes breadth first from each module, in the kernel and in workers alike. It is thorough for
+the user's packages and for libraries in Python. For native packages, and those that describe the
+process, it skips more.
+"""
 
 from __future__ import annotations
 
@@ -28,16 +33,17 @@ from mpnb.state.modules.baseline import Package, Place
 from mpnb.state.modules.changes import UNKNOWN, Change, Weak
 
 _MODULES_IN_A_BATCH = 32
-_OBJECTS_PER_MODULE, _OBJECTS_PER_OWN_MODULE = 1000, 20_000
+_OBJECTS_PER_MODULE = 1000  # Past this many, no more are placed.
+_OBJECTS_PER_OWN_MODULE = 20_000  # Past this many, containers count as data.
 _TABLE = 64  # In a native package, the entries of a container this long are not looked into.
-_LONG_TEXT = 1 << 16
+_LONG_TEXT = 1 << 16  # A constant this long is let go of when its module lets go of it.
 _SHARED_LIBRARIES = {id(getattr(ctypes, name, None)) for name in ("CDLL", "PyDLL", "WinDLL")}
 _CONSTANTS = {
     *paths.ATOMS, frozenset, range, type(...), CodeType, BuiltinFunctionType,
     *map(type, [str.join, str.__add__, int.real, slice.start]),
 }  # fmt: skip
 _METHODS = {FunctionType, property, staticmethod, classmethod}
-# By id, since a metaclass may have no hash.
+# These sets hold the ids of types, since a metaclass may have no hash.
 _UNPLACED = frozenset(map(id, [*_CONSTANTS, ModuleType]))
 _UNPLACED_IN_A_CLASS = _UNPLACED | frozenset(map(id, _METHODS))
 _ATOMS = frozenset(map(id, paths.ATOMS))
@@ -45,6 +51,7 @@ _SIZED_CONSTANTS = frozenset(map(id, [str, bytes, tuple, frozenset]))
 
 
 def _belongs_elsewhere(definition: Any, package: Package) -> bool:
+    """Whether a function or class is another package's, and so is not to be placed in this one."""
     is_function = type(definition) is FunctionType
     if is_function and definition.__globals__.get("__name__") in package.modules:
         return False
@@ -59,26 +66,33 @@ def _belongs_elsewhere(definition: Any, package: Package) -> bool:
 
 
 class _Walk:
-    """Places what some objects of one package hold, and keeps their originals."""
+    """Places what effects objects of one package hold, and keeps their originals."""
 
     def __init__(self, package: Package) -> None:
-        self.package, self._module = package, ""
+        self.package = package
+        self._module = ""  # The one that is being walked.
         self._is_shallow = package.name in exclusions.PROCESS_PACKAGES
         self._is_thorough = package.is_own or not (package.is_native or self._is_shallow)
         self._limit = _OBJECTS_PER_OWN_MODULE if package.is_own else _OBJECTS_PER_MODULE
+        # The originals that have yet to be put in batches.
         self._owners: dict[Accessor, list[Any]] = collections.defaultdict(list)
         self._contents: dict[Accessor, list[Contents]] = collections.defaultdict(list)
-        self._heavy: list[Any] = []
-        self._weakened: Contents | None = None  # The last that was given a weak reference.
+        self._heavy: list[object] = []  # What the baseline must not keep alive for long.
+        self._weakened: Contents | None = None  # The last reading to get a weak reference.
 
     def place(self, owner: Any, accessor: Accessor, contents: Any, keys: Any = None) -> list[Any]:
-        """Returns the values that had no place yet. Data among them becomes weak in `contents`."""
-        package, new, in_class = self.package, [], accessor is CLASS_ATTRIBUTES
+        """Place the values under `keys`, or all of them. Return the new ones to be visited.
+
+        Large data is replaced in `contents` by a weak reference.
+        """
+        package = self.package
+        new = []
+        in_class = accessor is CLASS_ATTRIBUTES
         # `%autoreload` changes methods in place. In a library, they are most of its objects.
         skips_methods = (in_class and not package.is_own) or self._is_shallow
         skipped = _UNPLACED_IN_A_CLASS if skips_methods else _UNPLACED
         slots = accessors.slots_of(contents) if keys is None else ((k, contents[k]) for k in keys)
-        for key, value in slots:
+        for key, value in slots:  # This loop is hot: it sees every slot of every import.
             kind = type(value)
             if id(kind) in skipped:
                 continue
@@ -106,11 +120,16 @@ class _Walk:
         return new
 
     def _weaken(self, contents: Any, value: object, key: object) -> None:
-        if type(weak := baseline.placements[id(value)][0]) is Weak:
-            contents[key], self._weakened = weak, contents
+        """Put a weak reference in this slot of a reading, if that is how the value was placed."""
+        held = baseline.placements[id(value)][0]
+        if type(held) is Weak:
+            contents[key] = held
+            self._weakened = contents
 
     def _place_data(self, value: Any, owner: Any) -> None:
-        key, is_foreign = id(value), native_state.is_foreign_memory(value)
+        """Place an array, a tensor or a frame. Only a small buffer is watched."""
+        key = id(value)
+        is_foreign = native_state.is_foreign_memory(value)
         if not is_foreign and native_state.is_watchable(value):
             baseline.placements[key] = value, owner
             if type(owner) is ModuleType:
@@ -119,23 +138,19 @@ class _Walk:
             return
         tables = baseline.placements, self.package.data, baseline.makers
         can_be_weak = type(value).__weakrefoffset__
-        baseline.placements[key] = (
-            Weak(value, functools.partial(baseline.drop_key, tables, key))
-            if can_be_weak
-            else value,
-            owner,
-        )
+        on_freed = functools.partial(baseline.drop_key, tables, key)
+        baseline.placements[key] = (Weak(value, on_freed) if can_be_weak else value), owner
         if not is_foreign:
             self.package.data[key] = self._module
         self._heavy.append(owner if can_be_weak else value)
 
     def _add(self, owner: Any, accessor: Accessor, contents: Contents) -> None:
+        """Queue an original for the next batch."""
         self._owners[accessor].append(owner)
         self._contents[accessor].append(contents)
-        # At once, since the memory that many copies have taken would stay with the process.
-        if len(self._owners[accessor]) == (
-            _MODULES_IN_A_BATCH if accessor is VARIABLES else batches.SIZE
-        ):
+        # A full batch is made at once. Many readings would take memory that the process keeps.
+        size = _MODULES_IN_A_BATCH if accessor is VARIABLES else batches.SIZE
+        if len(self._owners[accessor]) == size:
             self._flush(accessor)
 
     def _flush(self, accessor: Accessor) -> None:
@@ -144,11 +159,13 @@ class _Walk:
 
     def visit(self, module: str, waiting: list[Any]) -> None:
         """Keep the originals of these placed objects, and of what they hold in turn."""
-        self._module, is_own = module, self.package.is_own
-        for count, owner in enumerate(waiting):
-            kind, has_room = type(owner), is_own or len(waiting) < self._limit
+        self._module = module
+        is_own = self.package.is_own
+        for count, owner in enumerate(waiting):  # It grows as the loop goes.
+            kind = type(owner)
+            has_room = is_own or len(waiting) < self._limit
             if kind is FunctionType and not self._is_thorough:
-                waiting += self._visit_bare_function(owner)
+                waiting += self._visit_function_briefly(owner)
             elif count > self._limit and is_own and _is_container(owner):
                 self._note_data(owner)
             elif owner is not exclusions.FINALIZERS:
@@ -159,8 +176,11 @@ class _Walk:
                     self._note_resources(owner, kind)
         self.package.size += len(waiting)
 
-    def _visit_bare_function(self, function: Any) -> list[Any]:
-        """Of a native package, most of whose objects are inside its decorators."""
+    def _visit_function_briefly(self, function: Any) -> list[Any]:
+        """Visit only the parts that a function has, and none of a wrapper's.
+
+        Most of a native package's objects are inside its decorators.
+        """
         new: list[Any] = []
         if (attributes := vars(function)) and "__wrapped__" in attributes:
             return new
@@ -173,6 +193,7 @@ class _Walk:
         return new
 
     def _visit_accessor(self, owner: Any, accessor: Accessor, *, has_room: bool) -> list[Any]:
+        """Keep one original, and return the objects in it that are newly placed."""
         try:
             contents = accessor.read(owner)
         except Exception:  # A half-made object, or one that another thread is changing.
@@ -192,18 +213,22 @@ class _Walk:
         return new
 
     def _visit_class_of(self, owner: Any, kind: type) -> list[Any]:
-        """A class that was made for one object holds part of that object's state."""
+        """Watch which class an object has, and place that class if it is a local one.
+
+        A class that was made for one object holds part of that object's state.
+        """
         is_local = _is_local(kind) and not baseline.is_placed(id(kind))
-        if (is_local or self.package.is_own) and exclusions.home_of_class(
-            kind
-        ) == self.package.name:
-            contents = accessors.CLASS.read(owner)
-            new = self.place(owner, accessors.CLASS, contents) if is_local else []
-            self._add(owner, accessors.CLASS, contents)
-            return new
-        return []
+        if not (is_local or self.package.is_own):
+            return []
+        if exclusions.home_of_class(kind) != self.package.name:
+            return []
+        contents = accessors.CLASS.read(owner)
+        new = self.place(owner, accessors.CLASS, contents) if is_local else []
+        self._add(owner, accessors.CLASS, contents)
+        return new
 
     def _note_resources(self, owner: Any, kind: type) -> None:
+        """Note an object that is a file, a library's lock, or something heavy of the user's."""
         if issubclass(kind, FILE):
             baseline.files.append(Weak(owner))
         if not self.package.is_own:
@@ -213,9 +238,8 @@ class _Walk:
         if issubclass(kind, ModuleType):
             for name, value in list(module_dict(owner).items()):
                 if id(type(value)) in _SIZED_CONSTANTS and len(value) >= _LONG_TEXT:
-                    baseline.heavy_slots[id(value)] = baseline.Heavy(
-                        Place(owner, VARIABLES, name), value
-                    )
+                    place = Place(owner, VARIABLES, name)
+                    baseline.heavy_slots[id(value)] = baseline.Heavy(place, value)
         elif not issubclass(kind, type) and _may_be_heavy(kind):
             self._heavy.append(owner)
 
@@ -224,6 +248,7 @@ class _Walk:
         self._heavy.append(owner)
 
     def _visit_long(self, owner: Any, accessor: Accessor, contents: Any) -> None:
+        """Watch a long container without placing its entries, or else count it as data."""
         values = contents if type(contents) is list else contents.values()
         kinds = set(map(id, map(type, values)))
         if self.package.is_own and (id(float) in kinds or not kinds <= _ATOMS):
@@ -234,6 +259,7 @@ class _Walk:
             baseline.keep(self.package, [batches.SavedSlots(accessor, [owner], [contents])])
 
     def finish(self) -> None:
+        """Store the last batches, and note the slots that lead to heavy objects."""
         for accessor in list(self._owners):
             self._flush(accessor)
         for value in self._heavy:
@@ -251,6 +277,7 @@ def _is_local(kind: type) -> bool:
 
 @accessors.per_type
 def _may_be_heavy(kind: type) -> bool:
+    """Whether this class's instances have a finalizer, or may hold memory that cannot be seen."""
     has_finalizer = any(
         "__del__" in accessors.class_dict(base) for base in accessors.bases_of(kind)
     )
@@ -259,13 +286,12 @@ def _may_be_heavy(kind: type) -> bool:
 
 
 def _note_heavy(value: Any) -> None:
-    """Note every slot on the way to it."""
+    """Note every slot on the way to a heavy object, for `baseline.release`."""
     length = len(value) if _is_container(value) and len(value) >= baseline.LONG else 0
-    while (
-        id(value) not in baseline.heavy_slots
-        and (place := baseline.place_of(value))
-        and place.owner is not None
-    ):
+    while id(value) not in baseline.heavy_slots:
+        place = baseline.place_of(value)
+        if place is None or place.owner is None:
+            return
         baseline.heavy_slots[id(value)] = baseline.Heavy(place, value, length)
         value, length = place.owner, 0
 
@@ -277,7 +303,10 @@ def is_extension(value: object) -> bool:
 
 
 def _has_native_code(module: ModuleType, kinds: set[int], package: Package) -> bool:
-    """Itself, or as the Python face of a shared library or of another package's extension."""
+    """Whether a module is an extension, or the Python face of one or of a shared library.
+
+    `kinds` has the ids of the types of its variables.
+    """
     if is_extension(module) or not _SHARED_LIBRARIES.isdisjoint(kinds):
         return True
     return not package.is_own and any(
@@ -297,21 +326,21 @@ def _is_watchable(name: str, module: object) -> bool:
     )
 
 
-def _enlist(name: str, module: ModuleType) -> Package:
+def _register(name: str, module: ModuleType) -> Package:
+    """Enter a module in its package's record, ready to be walked."""
     top = exclusions.package_of(name)
-    package = baseline.packages.get(top) or baseline.packages.setdefault(
-        top, Package(top, is_own=False)
-    )
+    package = baseline.packages.get(top)
+    if package is None:
+        package = baseline.packages.setdefault(top, Package(top, is_own=False))
     package.is_own |= ownership.is_users(name)  # A namespace package has no file of its own.
     if name in package.modules:
         baseline.remove(package, {name})
     namespace = module_dict(module)
-    package.modules[name], baseline.placements[id(module)] = (
-        (module, namespace.get("__spec__")),
-        (module, name),
-    )
+    package.modules[name] = module, namespace.get("__spec__")
+    baseline.placements[id(module)] = module, name
     for key in exclusions.LEFT_ALONE.get(name, ()):  # Placed, so that they are not walked.
-        if id(type(value := namespace.get(key))) not in _ATOMS:
+        value = namespace.get(key)
+        if id(type(value)) not in _ATOMS:
             baseline.placements.setdefault(id(value), (value, module))
     if top not in sys.stdlib_module_names:
         kinds = set(map(id, map(type, list(namespace.values()))))
@@ -322,13 +351,16 @@ def _enlist(name: str, module: ModuleType) -> Package:
 
 
 def add(names: Iterable[str]) -> None:
-    """Take the baseline of these modules, or of none. What two hold belongs to the first."""
+    """Take the baseline of all these modules or, on a failure, of none.
+
+    What two modules hold belongs to the first, and libraries are walked before the user's modules.
+    """
     new: dict[str, Package] = {}
     with baseline.lock, uncollected():
         try:
             for name in names:
                 if _is_watchable(name, module := sys.modules.get(name)):
-                    new[name] = _enlist(name, module)  # type: ignore[arg-type]
+                    new[name] = _register(name, module)  # type: ignore[arg-type]
             walks = {package: _Walk(package) for package in new.values()}
             for name, package in sorted(new.items(), key=lambda pair: pair[1].is_own):
                 walks[package].visit(name, [package.modules[name][0]])
@@ -340,19 +372,25 @@ def add(names: Iterable[str]) -> None:
             raise
 
 
-def absorb(package: Package, some: list[Change], maker: str) -> bool:
-    """Make what the import of `maker` did to one object a part of its baseline."""
-    owner, accessor = some[0].owner, some[0].accessor
+def absorb(package: Package, effects: list[Change], maker: str) -> bool:
+    """Make what the import of `maker` did to one object a part of its baseline.
+
+    Returns whether that could be done.
+    """
+    owner, accessor = effects[0].owner, effects[0].accessor
     if (before := baseline.original(owner, accessor)) is None:
         return False
-    if isinstance(before, list) and changes.between(owner, accessor, before, some[0].old):
+    if isinstance(before, list) and changes.between(owner, accessor, before, effects[0].old):
         return False  # It had been changed already, and a list goes whole.
-    after = changes.applied(before, some)
-    keys = None if isinstance(after, list) else [c.key for c in some if c.new is not changes.ABSENT]
+    after = changes.applied(before, effects)
+    keys = (
+        None if isinstance(after, list) else [c.key for c in effects if c.new is not changes.ABSENT]
+    )
     walk = _Walk(package)
     new = walk.place(owner, accessor, after, keys)
     baseline.revise(package, owner, accessor, after)
-    for value in [*new, *[owner] * isinstance(after, list)]:
+    made = [*new, owner] if isinstance(after, list) else new
+    for value in made:
         baseline.makers[id(value)] = (*baseline.made_by_imports(value), maker)
     walk.visit(baseline.module_of(owner), new)
     walk.finish()
@@ -360,12 +398,10 @@ def absorb(package: Package, some: list[Change], maker: str) -> bool:
 
 
 def rehome(objects: dict[int, Any]) -> None:
-    """Place these again, under other modules that hold them."""
+    """Place these objects again, under other modules that hold them."""
     for module, names in baseline.holders_of(objects, list(baseline.packages.values())):
         if package := baseline.package_holding(module):
             walk = _Walk(package)
-            walk.visit(
-                baseline.module_of(module),
-                walk.place(module, VARIABLES, baseline.original(module, VARIABLES), names),
-            )
+            new = walk.place(module, VARIABLES, baseline.original(module, VARIABLES), names)
+            walk.visit(baseline.module_of(module), new)
             walk.finish()
