@@ -1,12 +1,13 @@
-"""What the kernel makes of the differences between its import of a module and a worker's.
+"""Decides, in the kernel, what to do where a worker's import of a module differs from the kernel's.
 
-Floats, arrays and random generators are data, so the baseline is corrected, and the kernel's values
-follow as changes do. Integers and text may stand for something that the import opened, so they stay
-the worker's own.
+`outlines` finds the differences. Floats, arrays and random generators are data, so the baseline is
+corrected, and the kernel's values follow as changes do. Integers and text may stand for something
+that the import opened, so they stay the worker's own.
 
-The same comparison finds what was changed before mpnb was loaded, when there was no baseline. In
-such a *late* module, a difference is also a change if the module's text spells out what the worker
-has.
+The same comparison finds what was changed in a late module, before there was a baseline. There a
+difference is also a change if the module's text spells out what the worker has.
+
+Throughout, "ours" is the kernel's and "theirs" is the other process's.
 """
 
 from __future__ import annotations
@@ -31,38 +32,51 @@ Unplaced = dict[int, Any]  # By id: the objects that corrections have taken from
 
 
 def note_early_use() -> None:
-    """As mpnb is loaded: the packages that earlier code can have changed, since it holds them."""
+    """Mark as late the packages that code could have changed before mpnb was loaded.
+
+    Those are the ones that the cells import, and that the notebook or the user's modules hold. Any
+    other, outside the standard library, may have been used through them: see `note_use`.
+    """
     values = [host.main_namespace[name] for name in serials.user_names()]
     for package in baseline.own_packages():
         for module, _ in package.modules.values():
             values += module, *module_dict(module).values()
-    names = set(map(package_of, record.imports)) if values else set()
+    used = set(map(package_of, record.imports)) if values else set()
     for value in values:
-        names.add(package_of(baseline.module_of(value)))
+        used.add(package_of(baseline.module_of(value)))
         if not issubclass(type(value), ModuleType):
-            names.add(home_of(value))
-    for name, package in baseline.packages.items() if names else ():
+            used.add(home_of(value))
+    if not used:
+        return
+    for name, package in baseline.packages.items():
         modules = {module for module in package.modules if not describes_process(module)}
-        if name in names:
-            package.late |= (modules | ({name} & package.modules.keys())) - package.compared
+        if name in used:
+            top_module = {name} & package.modules.keys()
+            package.late |= (modules | top_module) - package.compared
         elif name not in sys.stdlib_module_names:
             package.maybe_late = modules
 
 
 def note_use(package: Package) -> None:
-    """A module that is in use now may have been in use before its baseline, through another."""
+    """Mark as late the modules in `maybe_late` that have changed since their baseline.
+
+    A module that is in use now may have been in use before its baseline, through another.
+    """
     if package.maybe_late:
         changed = {baseline.module_of(owner) for owner, _ in baseline.touched(package)}
-        package.late |= (changed := changed & package.maybe_late)
+        changed &= package.maybe_late
+        package.late |= changed
         package.maybe_late -= changed
         package.compared -= changed
 
 
 def _kind(of: Summary) -> object:
+    """Return the kind of thing that a summary stands for."""
     return of[0] if type(of) is tuple else type(of)
 
 
 def _differ_in_floats(ours: Summary, theirs: Summary) -> bool:
+    """Whether two summaries are of floats, or of tuples that differ only in floats."""
     if _kind(ours) == _kind(theirs) == "tuple" and len(ours[1]) == len(theirs[1]):
         return all(
             a == b or _differ_in_floats(a, b) for a, b in zip(ours[1], theirs[1], strict=True)
@@ -71,15 +85,14 @@ def _differ_in_floats(ours: Summary, theirs: Summary) -> bool:
 
 
 def _constant(of: Summary) -> object:
+    """Return the constant that a summary stands for, to be looked for in a module's code."""
     return tuple(map(_constant, of[1])) if _kind(of) == "tuple" else of
 
 
 def _was_changed(package: Package, change: Change, ours: Summary, theirs: Summary) -> bool:
-    """Of a slot in a late module: whether this difference cannot be the import's own doing."""
-    module, variable = (
-        baseline.module_of(change.owner),
-        change.key if change.accessor is VARIABLES else "",
-    )
+    """Whether a difference in a late module is a change, and not the import's own doing."""
+    module = baseline.module_of(change.owner)
+    variable = change.key if change.accessor is VARIABLES else ""
     if describes_process(module):
         if ABSENT in (ours, theirs) or type(change.new) not in paths.ATOMS:
             return policy.holds_users_code(change)
@@ -87,9 +100,9 @@ def _was_changed(package: Package, change: Change, ours: Summary, theirs: Summar
         return True
     elif ours is ABSENT:
         is_attribute = variable or (package.is_own and change.accessor.is_named)
-        return bool(is_attribute or change.accessor.base is list) or library_code.is_literal(
-            change.key, module
-        )
+        if is_attribute or change.accessor.base is list:
+            return True
+        return library_code.is_literal(change.key, module)
     # A library may choose between two functions by whether it is in a notebook.
     may_be_chosen = variable and not package.is_own and _kind(ours) in ("code", "bool")
     if may_be_chosen and library_code.is_chosen(module, variable):
@@ -109,7 +122,10 @@ def _correct(
 def _settle(
     package: Package, difference: Difference, unplaced: Unplaced, *, is_late: bool
 ) -> list[Change]:
-    """Correct the baseline where the kernel's value is to follow. Returns the slots that stay."""
+    """Correct the baseline where the kernel's value is to follow.
+
+    Returns the slots in which workers keep their own values.
+    """
     key, accessor, ours, theirs = difference
     owner = baseline.placed(key)
     if baseline.original(owner, accessor) is None:
@@ -128,9 +144,11 @@ def _settle(
 def _settle_slots(
     package: Package, owner: Any, difference: Difference, unplaced: Unplaced, *, is_late: bool
 ) -> list[Change]:
+    """Do the work of `_settle` for a difference that lists its slots one by one."""
     _, accessor, ours, theirs = difference
     contents: Any = baseline.original(owner, accessor)
-    held, is_list = dict(accessors.slots_of(contents)), isinstance(contents, list)
+    held = dict(accessors.slots_of(contents))
+    is_list = isinstance(contents, list)
     keys = {summary(key, {}): key for key in held}
     # An import that goes through a set, or makes up its keys, does either of these by itself.
     is_shuffled = is_list and sorted(map(repr, ours.values())) == sorted(map(repr, theirs.values()))
@@ -140,22 +158,21 @@ def _settle_slots(
     may_be_changed = is_late and not (is_shuffled or has_other_keys)
     corrections, staying = {}, []
     for slot in ours.keys() | theirs.keys():
-        one, other, key = ours.get(slot, ABSENT), theirs.get(slot, ABSENT), keys.get(slot, slot)
+        key = keys.get(slot, slot)
+        our_value, their_value = ours.get(slot, ABSENT), theirs.get(slot, ABSENT)
         change = Change(owner, accessor, key, ABSENT, baseline.strong(held.get(key, ABSENT)))
-        kinds = {_kind(one), _kind(other)}
-        if change.new is UNKNOWN or (change.new is ABSENT) != (one is ABSENT):
+        kinds = {_kind(our_value), _kind(their_value)}
+        if change.new is UNKNOWN or (change.new is ABSENT) != (our_value is ABSENT):
             continue  # Another worker's report has seen to it.
-        if (
-            (one is ABSENT and type(key) not in (str, int))
-            or "module" in kinds
-            or policy.is_noise(change)
-        ):
+        is_key_unknown = our_value is ABSENT and type(key) not in (str, int)  # Only its summary.
+        if is_key_unknown or "module" in kinds or policy.is_noise(change):
             continue
-        is_float_more = is_list and kinds == {"float", _kind(ABSENT)}
-        if one == other or is_float_more or _differ_in_floats(one, other):  # Equal ones have moved.
+        has_moved = our_value == their_value  # Equal slots are reported only for their order.
+        is_extra_float = is_list and kinds == {"float", _kind(ABSENT)}
+        if has_moved or is_extra_float or _differ_in_floats(our_value, their_value):
             corrections[key] = UNKNOWN
-        elif may_be_changed and _was_changed(package, change, one, other):
-            corrections[key] = ABSENT if other is ABSENT else UNKNOWN
+        elif may_be_changed and _was_changed(package, change, our_value, their_value):
+            corrections[key] = ABSENT if their_value is ABSENT else UNKNOWN
         else:
             staying.append(change)
     if corrections:
@@ -164,7 +181,7 @@ def _settle_slots(
 
 
 def settle(differences: dict[str, list[Difference]]) -> None:
-    """Act on what another process has found in these modules."""
+    """Act on the differences that another process has found, which are listed by module."""
     staying: dict[Package, list[Change]] = {}
     unplaced: Unplaced = {}
     with baseline.lock:
@@ -173,20 +190,24 @@ def settle(differences: dict[str, list[Difference]]) -> None:
             if package.is_own or name not in package.compared:
                 is_late = name in package.late
                 for difference in differences[name]:
-                    some = _settle(package, difference, unplaced, is_late=is_late)
-                    worth_saying = (c for c in some if _is_worth_saying(package, c))
+                    unsent = _settle(package, difference, unplaced, is_late=is_late)
+                    worth_saying = (c for c in unsent if _is_worth_saying(package, c))
                     staying.setdefault(package, []).extend(worth_saying)
                 package.compared.add(name)
         walk.rehome(unplaced)
         for name, package in packages.items():
             package.late.discard(name)
-    for package, some in staying.items():
-        if some:
-            _warn(package, some)
+    for package, unsent in staying.items():
+        if unsent:
+            _warn(package, unsent)
 
 
 def _is_worth_saying(package: Package, change: Change) -> bool:
-    """A public value of the user's, or a library's setting that may have been changed early."""
+    """Whether to warn that workers have their own value in this slot.
+
+    That is so for a public value of the user's, and for a library's setting that may have been
+    changed before mpnb was loaded.
+    """
     is_value = type(change.new) in (*paths.ATOMS, tuple) or _kind(summary(change.new, {})) == "text"
     if type(change.new) is str and str(id(change.owner)) in change.new:
         return False  # An object has named itself after its address.
@@ -196,17 +217,15 @@ def _is_worth_saying(package: Package, change: Change) -> bool:
     is_setting = is_value and change.accessor.is_named and not describes_process(module)
     if not (is_setting and module in package.late and policy.is_public(package, change)):
         return False
-    if change.accessor not in (
-        VARIABLES,
-        accessors.CLASS_ATTRIBUTES,
-    ):  # Instances often number themselves.
+    if change.accessor not in (VARIABLES, accessors.CLASS_ATTRIBUTES):
+        # Instances often number themselves, so this counts only if a cell names it.
         return policy.cell_of(package, [change]) is not None
     return not library_code.has_varying_import(module)
 
 
-def _warn(package: Package, some: list[Change]) -> None:
+def _warn(package: Package, unsent: list[Change]) -> None:
     text = (
-        f"Workers have their own {policy.listing(some)}: their import of {package.name} "
+        f"Workers have their own {policy.listing(unsent)}: their import of {package.name} "
         "gave another value than the notebook has."
     )
     fix = "if they need the notebook's, give it a value in a cell, or pass it as an argument"

@@ -1,4 +1,4 @@
-"""All that a package's workers should be given, gathered before any of it is chosen or packed."""
+"""Gathers one package's changes into units, in the kernel, before any is chosen or packed."""
 
 from __future__ import annotations
 
@@ -17,13 +17,12 @@ from mpnb.state.modules.updates import DATA, Content
 from mpnb.state.pickled_globals import PickledGlobal
 from mpnb.state.staleness import SentValue
 
-_SHORT = 1000  # Bytes.
+_SHORT = 1000  # Bytes. A smaller constant goes in the update itself.
 
 
 def _held_by(change: Change) -> list[Any]:
-    if change.is_list:
-        return list(change.new)
-    return [change.key] if change.new is ABSENT else [change.key, change.new]
+    """Return the objects that are sent for a change. For a list, that is every element."""
+    return list(change.new) if change.is_list else changes.new_values(change)
 
 
 @dataclass(eq=False)
@@ -32,9 +31,9 @@ class Unit:
 
     changes: list[Change]
     until: str | None = None  # The module or setup cell that makes it for itself, if it is run.
-    sent_value: SentValue | None = None
+    sent_value: SentValue | None = None  # Tells whether its values have been changed in place.
     source: tuple[PickledGlobal, int] | None = None  # Its pickle, and its place in that.
-    is_inherited: bool = False
+    is_inherited: bool = False  # Whether the workers were forked with it.
 
     @property
     def first(self) -> Change:
@@ -52,7 +51,7 @@ class Unit:
         return is_constant and self.first.accessor.is_named and not self.first.moved
 
     def copied_values(self) -> list[Any]:
-        """The objects in it that workers get copies of."""
+        """Return the objects in this unit that workers get copies of."""
         if self.first.accessor is native_state.CACHE:
             return caches.entries_of(self.first.owner)
         if self.first.accessor is DATA:
@@ -61,12 +60,14 @@ class Unit:
         return [v for v in held if type(v) not in paths.ATOMS and not baseline.is_placed(id(v))]
 
     def holds_the_same(self, other: Unit) -> bool:
+        """Whether two units put the same objects in the same slots."""
         if (self.until, len(self.changes)) != (other.until, len(other.changes)):
             return False
         pairs = zip(self.changes, other.changes, strict=True)
         return all(changes.same(a.key, b.key) and b.leaves(a.new) for a, b in pairs)
 
     def content(self) -> Content:
+        """Return what a worker must write and remove to repeat these changes."""
         owner, accessor, *_ = self.first
         if accessor is native_state.CACHE:
             return Content([(None, caches.entries_of(owner))], [])
@@ -80,13 +81,16 @@ class Unit:
 
 @dataclass
 class Draft:
+    """All that a package's workers should be given, if the policy allows it."""
+
     package: Package
     changes: list[Change] = field(default_factory=list)
-    until: dict[Slot, str] = field(default_factory=dict)
+    until: dict[Slot, str] = field(default_factory=dict)  # See `Unit.until`.
     # By module: the user's modules whose imports put their own objects in it.
     makers: dict[str, list[str]] = field(default_factory=dict)
 
     def units(self, chosen: Iterable[Change]) -> dict[Slot, Unit]:
+        """Group some of the draft's changes into units."""
         units: dict[Slot, Unit] = {}
         for change in chosen:
             if change.slot not in units:
@@ -95,15 +99,18 @@ class Draft:
         return units
 
     def add_changes(self, per_thread: dict[Part, Contents], sent: Iterable[Slot]) -> None:
-        """Add what the package's last poll found. `per_thread` is read in place of the objects that
-        differ in each thread."""
+        """Add the changes that the package's last poll found, and the data that is not watched.
+
+        `per_thread` is read in place of the objects that differ in each thread. `sent` has the
+        slots of the units that the workers have been given.
+        """
         package = self.package
         data = list(package.data) if package.is_own or not package.is_native else []
-        data += [
-            key for key, accessor, _ in sent if accessor is DATA
-        ]  # It may have been changed back.
+        # Data that has been sent once goes again, since it may have been changed back.
+        data += [key for key, accessor, _ in sent if accessor is DATA]
         for owner, accessor in baseline.touched(package):
-            part, before = (id(owner), accessor), addresses.as_imported(owner, accessor)
+            part = id(owner), accessor
+            before = addresses.as_imported(owner, accessor)
             now = per_thread[part] if part in per_thread else accessor.read(owner)
             for change, cell in setups.before_setups(changes.between(owner, accessor, before, now)):
                 if accessor is native_state.BYTES:
@@ -120,25 +127,32 @@ class Draft:
             self.until[change.slot] = until
 
     def add_effects(self) -> None:
-        """What the user's imports did to it. Plain values are sent, in place of the import."""
+        """Add what the imports of the user's modules did to this package.
+
+        A plain value is sent, which spares workers the import. For anything else they import its
+        maker.
+        """
         changed = {change.slot for change in self.changes}
-        latest: dict[Slot, tuple[Change, list[str]]] = {}
+        by_slot: dict[Slot, tuple[Change, list[str]]] = {}  # With the modules that made each.
         for effect in self.package.effects:
             for change in _changes_by(effect):
                 if policy.needs_its_import(self.package, change):
-                    latest.setdefault(change.slot, (change, []))[1].append(effect.maker)
-        for slot, (change, makers) in latest.items():
+                    _, makers = by_slot.setdefault(change.slot, (change, []))
+                    makers.append(effect.maker)
+        for slot, (change, makers) in by_slot.items():
             if change.accessor.is_named and policy.is_plain(change.new):
                 if slot not in changed:
                     self._add(change, until=makers[-1])
                 continue
             self.makers.setdefault(baseline.module_of(change.owner), []).extend(makers)
             # A worker may import the makers of one list in another order.
-            if change.is_list and len(set(makers)) > 1 and slot not in changed:
-                self.changes += [change] if _can_be_told_apart(change.new) else []
+            is_shared_list = change.is_list and len(set(makers)) > 1
+            if is_shared_list and slot not in changed and _can_be_told_apart(change.new):
+                self.changes.append(change)
 
 
 def _changes_by(effect: Effect) -> list[Change]:
+    """Return an effect as changes, with the values that the baseline has now."""
     maker, owner, accessor, keys = effect
     after = baseline.original(owner, accessor)
     if after is None or maker not in sys.modules:
@@ -149,5 +163,6 @@ def _changes_by(effect: Effect) -> list[Change]:
 
 
 def _can_be_told_apart(elements: list[Any]) -> bool:
+    """Whether a worker could find each placed element by its features, whatever their order."""
     features = [addresses.features_of(e) for e in elements if baseline.is_placed(id(e))]
     return len(set(features)) == len(features)

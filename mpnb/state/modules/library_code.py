@@ -1,7 +1,8 @@
-"""What a package's own code does with a name, read from its bytecode.
+"""Reads a package's bytecode to find what the package's own code does with a name.
 
-Comparing shows that a slot has changed. This tells a setting from a flag: whether the package ever
-assigns the name itself, and whether a public function stores its argument there.
+Comparing shows only that a slot has changed. The answers here let `policy` tell a user's setting
+from the package's own flag: whether the package ever assigns the name itself, and whether a public
+function stores its argument there. They are guesses, since they go by names alone.
 """
 
 from __future__ import annotations
@@ -28,57 +29,72 @@ _EDITING_METHODS = frozenset({
     "popitem", "remove", "set", "setdefault", "sort", "update",
 })  # fmt: skip
 _HOOKS_FOR_SETTING = {"__setitem__", "__setattr__", "__delitem__"}
-# What makes something outside the module, that a copy of its flag would not make.
+# Code that uses these names starts something outside the module. A copy of its flag would not.
 _STARTERS = frozenset({"Thread", "Timer", "Popen", "start_new_thread", "QueueListener", "atexit"})
-_VARYING = frozenset({
+# A module whose top level uses these names may make other values at each import.
+_VARYING_NAMES = frozenset({
     "time", "now", "today", "monotonic", "perf_counter", "random", "urandom", "uuid1", "uuid4",
     "getpid", "id", "hash", "set", "frozenset", "mkdtemp", "mkstemp", "argv", "modules", "stdout",
 })  # fmt: skip
-_VARIADIC = 0x04 | 0x08
+_VARIADIC = 0x04 | 0x08  # The code flags for `*args` and `**kwargs`.
 
 
 class Function(NamedTuple):
+    """A function's code, or code that is nested in it, with the function's globals."""
+
     code: CodeType
     namespace: dict[str, Any]
 
 
-class Study(NamedTuple):
-    assigns: set[str]
+class CodeFacts(NamedTuple):
+    """What one code object writes and returns."""
+
+    assigns: set[str]  # The globals, attributes and closure variables that it sets or deletes.
     edits: set[str]  # Names in statements that change a container.
-    stores_locals_in: set[str]  # Those of both whose statements use a local variable.
-    returns_no_result: bool  # Nothing, or one of its variables, as a decorator does.
+    stores_locals_in: set[str]  # Those names of either kind whose statements use a local variable.
+    returns_no_result: bool  # It returns None, or one of its arguments as a decorator does.
 
 
 @functools.lru_cache(maxsize=4096)
-def study(code: CodeType) -> Study:
+def facts_of(code: CodeType) -> CodeFacts:
+    """Read one code object, statement by statement, leaving out the code that is nested in it."""
     assigns, edits, stores_locals_in = set[str](), set[str](), set[str]()
-    names, uses_local, returns_no_result, last = set[str](), False, True, None
-    for step in dis.get_instructions(code):
-        operation, written = step.opname, set()
+    returns_no_result = True
+    names, uses_local = set[str](), False  # Of the statement so far.
+    last = None
+    for instruction in dis.get_instructions(code):
+        operation = instruction.opname
+        written = set()
         if "LOAD_FAST" in operation or operation in ("LOAD_DEREF", "LOAD_CLOSURE"):
-            variables = set(step.argval) if type(step.argval) is tuple else {step.argval}
-            uses_local |= bool(variables - {"self", "cls"})
-            names |= variables if operation == "LOAD_DEREF" else set()
-        elif operation in ("LOAD_GLOBAL", "LOAD_ATTR", "LOAD_METHOD"):
-            names.add(step.argval)
-        elif operation in _ASSIGNING:
-            assigns |= (written := {step.argval})
-        elif operation.startswith("RETURN_") or operation == "YIELD_VALUE":
-            source = step if operation == "RETURN_CONST" else last or step
-            is_none = "CONST" in source.opname and source.argval is None
-            returns_no_result &= is_none or (
-                "LOAD_FAST" in source.opname
-                and source.argval in code.co_varnames[: code.co_argcount]
+            variables = (
+                set(instruction.argval)
+                if type(instruction.argval) is tuple
+                else {instruction.argval}
             )
+            uses_local |= bool(variables - {"self", "cls"})
+            if operation == "LOAD_DEREF":
+                names |= variables
+        elif operation in ("LOAD_GLOBAL", "LOAD_ATTR", "LOAD_METHOD"):
+            names.add(instruction.argval)
+        elif operation in _ASSIGNING:
+            written = {instruction.argval}
+            assigns |= written
+        elif operation.startswith("RETURN_") or operation == "YIELD_VALUE":
+            source = instruction if operation == "RETURN_CONST" else last or instruction
+            is_none = "CONST" in source.opname and source.argval is None
+            arguments = code.co_varnames[: code.co_argcount]
+            is_argument = "LOAD_FAST" in source.opname and source.argval in arguments
+            returns_no_result &= is_none or is_argument
         if operation.startswith(_ENDS_A_STATEMENT):
             if operation.endswith(("_SUBSCR", "_SLICE")) or names & _EDITING_METHODS:
                 edits |= names
                 written |= names
-            stores_locals_in |= written if uses_local else set()
+            if uses_local:
+                stores_locals_in |= written
             if "JUMP" not in operation and "LOAD" not in operation:
                 names, uses_local = set(), False
-        last = step
-    return Study(assigns, edits, stores_locals_in, returns_no_result)
+        last = instruction
+    return CodeFacts(assigns, edits, stores_locals_in, returns_no_result)
 
 
 def _with_nested(code: CodeType) -> Iterator[CodeType]:
@@ -89,6 +105,7 @@ def _with_nested(code: CodeType) -> Iterator[CodeType]:
 
 
 def _functions_among(values: Iterable[Any], package: str) -> Iterator[FunctionType]:
+    """Yield a package's functions among these values, their methods and what they wrap."""
     waiting, seen = list(values), set()
     for value in waiting:
         kind = type(value)
@@ -99,8 +116,8 @@ def _functions_among(values: Iterable[Any], package: str) -> Iterator[FunctionTy
         elif identity.is_definition(value) and id(value) not in seen:
             seen.add(id(value))
             if issubclass(kind, type):
-                is_its = exclusions.home_of_class(value) == package
-                waiting += list(class_dict(value).values()) if is_its else ()
+                if exclusions.home_of_class(value) == package:
+                    waiting += list(class_dict(value).values())
                 continue
             waiting.append(vars(value).get("__wrapped__"))
             if kind is FunctionType and exclusions.home_of(value) == package:
@@ -109,23 +126,28 @@ def _functions_among(values: Iterable[Any], package: str) -> Iterator[FunctionTy
 
 @functools.lru_cache(maxsize=8192)
 def _functions_of(name: str, _version: int) -> tuple[Function, ...]:
+    """Do the work of `functions_of`. `_version` only keeps the cache from going stale."""
     package = baseline.packages[exclusions.package_of(name)]
     module = package.modules[name][0]
     variables: Any = baseline.original(module, accessors.VARIABLES) or {}
-    is_its = (
-        v for v in variables.values() if not issubclass(type(v), type) or _is_at_home(v, name)
+    values = (
+        v for v in variables.values() if not issubclass(type(v), type) or _is_defined_in(v, name)
     )
-    found = _functions_among(is_its, package.name)
+    found = _functions_among(values, package.name)
     return tuple(Function(code, f.__globals__) for f in found for code in _with_nested(f.__code__))
 
 
-def _is_at_home(cls: type, module: str) -> bool:
-    """A class that many modules import is read once, unless it claims to be its package's."""
+def _is_defined_in(cls: type, module: str) -> bool:
+    """Whether this class claims to be from this module, or from a package above it.
+
+    This keeps a class that many modules import from being read for each.
+    """
     home = class_dict(cls).get("__module__")
     return home == module or type(home) is not str or module.startswith(f"{home}.")
 
 
 def functions_of(module: str) -> tuple[Function, ...]:
+    """Return the package's functions and methods that this module's import left in it."""
     package = baseline.packages.get(exclusions.package_of(module))
     return _functions_of(module, package.version) if package and module in package.modules else ()
 
@@ -134,8 +156,8 @@ def _mentioning(name: str, functions: Iterable[Function]) -> Iterator[Function]:
     return (f for f in functions if name in f.code.co_names or name in f.code.co_freevars)
 
 
-def near(owners: list[Any]) -> list[Function]:
-    """The functions of the modules that hold these objects, or that define their classes."""
+def functions_near(owners: list[Any]) -> list[Function]:
+    """Return the functions of the first object's module, and of all their classes' modules."""
     classes = [o if issubclass(type(o), type) else type(o) for o in owners]
     homes = (
         class_dict(base).get("__module__") for cls in classes for base in accessors.bases_of(cls)
@@ -144,14 +166,14 @@ def near(owners: list[Any]) -> list[Function]:
     return [function for name in modules if type(name) is str for function in functions_of(name)]
 
 
-def _everywhere(package: baseline.Package) -> Iterator[Function]:
+def _functions_in(package: baseline.Package) -> Iterator[Function]:
     return (function for module in list(package.modules) for function in functions_of(module))
 
 
 def _may_write(function: Function, name: str, *, in_place: bool) -> bool:
     if not in_place:
-        return name in study(function.code).assigns
-    return bool(study(function.code).edits)  # Perhaps through a local variable.
+        return name in facts_of(function.code).assigns
+    return bool(facts_of(function.code).edits)  # Perhaps through a local variable.
 
 
 def is_written(
@@ -162,7 +184,7 @@ def is_written(
         return True
     return any(
         _may_write(function, name, in_place=in_place)
-        for functions in (nearby, _everywhere(package))
+        for functions in (nearby, _functions_in(package))
         for function in _mentioning(name, functions)
     )
 
@@ -178,9 +200,12 @@ def _takes_arguments(code: CodeType) -> bool:
 
 
 def _public_setter(function: Function, package: baseline.Package, depth: int) -> Function | None:
-    """Itself, or one that calls it."""
+    """Return this function if it is a public setter, or else one that calls it, or None.
+
+    A setter takes arguments and returns no result. `depth` limits the chain of callers.
+    """
     code = function.code
-    if not (_takes_arguments(code) and study(code).returns_no_result):
+    if not (_takes_arguments(code) and facts_of(code).returns_no_result):
         return None
     if _is_public(code):
         return function
@@ -192,32 +217,36 @@ def _public_setter(function: Function, package: baseline.Package, depth: int) ->
 def _setter_calling(
     name: str, package: baseline.Package, _state: object, depth: int
 ) -> Function | None:
-    callers = _mentioning(name, _everywhere(package))
-    return next(filter(None, (_public_setter(f, package, depth - 1) for f in callers)), None)
+    """Return a public setter that calls this name. `_state` keeps the cache from going stale."""
+    callers = _mentioning(name, _functions_in(package))
+    for caller in callers:
+        if setter := _public_setter(caller, package, depth - 1):
+            return setter
+    return None
 
 
 def setters_of(name: str, package: baseline.Package, nearby: list[Function]) -> list[Function]:
-    """The public functions that store their arguments there, directly or through a helper."""
-    storing = (f for f in _mentioning(name, nearby) if name in study(f.code).stores_locals_in)
+    """Return the public functions that store their arguments under this name, or have it done."""
+    storing = (f for f in _mentioning(name, nearby) if name in facts_of(f.code).stores_locals_in)
     return [setter for function in storing if (setter := _public_setter(function, package, 2))]
 
 
 def is_returned_by_a_getter(name: str, module: str) -> bool:
     """Whether a public function does nothing but give this variable out."""
     codes = (function.code for function in functions_of(module))
-    return any(c.co_names == (name,) and _is_public(c) and not study(c).assigns for c in codes)
+    return any(c.co_names == (name,) and _is_public(c) and not facts_of(c).assigns for c in codes)
 
 
 def is_set_by_a_command(name: str, nearby: list[Function]) -> bool:
     """Whether a public function that is called only for its effect assigns it."""
     return any(
-        _is_public(code) and name in study(code).assigns and study(code).returns_no_result
+        _is_public(code) and name in facts_of(code).assigns and facts_of(code).returns_no_result
         for code, _ in _mentioning(name, nearby)
     )
 
 
 def _is_handle(value: Any) -> bool:
-    """Whether it leads to state in C: a connection, a file, or a native library."""
+    """Whether this value leads to state in C: a connection, a file, or a native library."""
     kind = type(value)
     if issubclass(kind, ModuleType):
         name = exclusions.package_of(module_dict(value).get("__name__"))
@@ -231,13 +260,12 @@ def _is_handle(value: Any) -> bool:
 
 
 def uses_a_handle(function: Function, nearby: list[Function], depth: int = 2) -> bool:
-    """Itself, or through the functions beside it that it calls."""
+    """Whether a function uses a handle or starts something, itself or through those `nearby`."""
     code, namespace = function
     names = set(code.co_names)
-    imported: Any = baseline.original(
-        sys.modules.get(namespace.get("__name__", "")), accessors.VARIABLES
-    )
-    values = [baseline.strong(imported[name]) for name in names & (imported or {}).keys()]
+    home = sys.modules.get(namespace.get("__name__", ""))
+    imported: Any = baseline.original(home, accessors.VARIABLES) or {}
+    values = [baseline.strong(imported[name]) for name in names & imported.keys()]
     for module in [value for value in values if type(value) is ModuleType]:
         parts = (module_dict(module)[name] for name in names & module_dict(module).keys())
         values += [part for part in parts if type(part) is ModuleType]  # As in `torch._C`.
@@ -248,7 +276,7 @@ def uses_a_handle(function: Function, nearby: list[Function], depth: int = 2) ->
 
 
 def assigners_of(name: str, nearby: list[Function]) -> list[Function]:
-    return [f for f in _mentioning(name, nearby) if name in study(f.code).assigns]
+    return [f for f in _mentioning(name, nearby) if name in facts_of(f.code).assigns]
 
 
 def _module_code(name: str) -> CodeType | None:
@@ -262,32 +290,44 @@ def _module_code(name: str) -> CodeType | None:
 def is_chosen(module: str, variable: str) -> bool:
     """Whether a module's text binds this variable in more than one place, as after an `if`."""
     code = _module_code(module)
-    steps = dis.get_instructions(code) if code else ()
-    return sum(step.opname == "STORE_NAME" and step.argval == variable for step in steps) > 1
+    instructions = dis.get_instructions(code) if code else ()
+    return (
+        sum(
+            instruction.opname == "STORE_NAME" and instruction.argval == variable
+            for instruction in instructions
+        )
+        > 1
+    )
 
 
 def has_varying_import(module: str) -> bool:
-    """Whether its top level reads the clock, draws a number, or asks about its process."""
+    """Whether a module's top level reads the clock, draws a number, or asks about its process."""
     code = _module_code(module)
-    return code is None or not _VARYING.isdisjoint(code.co_names)
+    return code is None or not _VARYING_NAMES.isdisjoint(code.co_names)
 
 
-def _constants(steps: Iterable[dis.Instruction]) -> list[object]:
-    found = [step.argval for step in steps if step.opname in ("LOAD_CONST", "LOAD_SMALL_INT")]
+def _constants(instructions: Iterable[dis.Instruction]) -> list[object]:
+    """Return the constants that these instructions load, with those in tuples and frozensets."""
+    found = [
+        instruction.argval
+        for instruction in instructions
+        if instruction.opname in ("LOAD_CONST", "LOAD_SMALL_INT")
+    ]
     for constant in found:
         found += constant if type(constant) in (tuple, frozenset) else ()
     return found
 
 
 def _statements_binding(variable: str, code: CodeType) -> Iterator[dis.Instruction]:
+    """Yield the instructions of the statements that bind this variable."""
     statement: list[dis.Instruction] = []
-    for step in dis.get_instructions(code):
-        if step.opname in ("STORE_NAME", "STORE_GLOBAL") and step.argval == variable:
+    for instruction in dis.get_instructions(code):
+        if instruction.opname in ("STORE_NAME", "STORE_GLOBAL") and instruction.argval == variable:
             yield from statement
         has_ended = bool(statement) and statement[-1].opname.startswith(("STORE_", "POP_TOP"))
-        if has_ended and not step.opname.startswith("STORE_"):
+        if has_ended and not instruction.opname.startswith("STORE_"):
             statement = []
-        statement.append(step)
+        statement.append(instruction)
 
 
 def is_literal(value: object, module: str, variable: str | None = None) -> bool:
@@ -295,6 +335,10 @@ def is_literal(value: object, module: str, variable: str | None = None) -> bool:
     code = _module_code(module)
     if code is None:
         return False
-    steps = (step for inner in _with_nested(code) for step in dis.get_instructions(inner))
-    constants = _constants(steps if variable is None else _statements_binding(variable, code))
+    instructions = (
+        instruction for inner in _with_nested(code) for instruction in dis.get_instructions(inner)
+    )
+    constants = _constants(
+        instructions if variable is None else _statements_binding(variable, code)
+    )
     return any(type(constant) is type(value) and constant == value for constant in constants)

@@ -1,4 +1,8 @@
-"""How a pickle refers to an object that an import made: as the worker's own, or as a copy."""
+"""Chooses, in the kernel, whether a pickle gives a placed object by its address or as a copy.
+
+By address, the worker gets the object that its own import made, so that a global and the module
+still share one object.
+"""
 
 from __future__ import annotations
 
@@ -20,16 +24,17 @@ from mpnb.state.modules.changes import ABSENT, Change
 
 
 class References:
-    """For one group of workers."""
+    """The choices for one group of workers."""
 
     def __init__(self) -> None:
         self._updating = ""  # The package whose update is being packed.
         self._copied: set[int] = set()  # The data that the update is to overwrite.
-        self._displaced: dict[int, tuple[object, Address]] = {}
+        self._displaced: dict[int, tuple[object, Address]] = {}  # By id: replaced methods.
         self._diverged: dict[str, set[int]] = {}  # By package: objects whose changes are not sent.
 
     @contextlib.contextmanager
     def in_update(self, package: str, copied: set[int]) -> Iterator[None]:
+        """Mark the pickling in the body as that of a package's update."""
         self._updating, self._copied = package, copied
         try:
             yield
@@ -37,15 +42,19 @@ class References:
             self._updating, self._copied = "", set()
 
     def note_displaced(self, change: Change) -> None:
-        """A method that has been replaced may be called by what replaced it."""
+        """Remember the address of a replaced method, since its replacement may call it."""
         owner, accessor, key, old, *_ = change
         is_method = accessor is CLASS_ATTRIBUTES and accessors.is_descriptor(type(old))
-        address = is_method and not baseline.is_placed(id(old)) and addresses.address_of(owner)
-        if address:
+        if not is_method or baseline.is_placed(id(old)):
+            return
+        if address := addresses.address_of(owner):
             self._displaced[id(old)] = old, address.then(accessor, key)
 
     def note_withheld(self, package: Package, withheld: list[Change]) -> None:
-        """A global that holds one of these objects gets a copy, which has the changes."""
+        """Note the objects whose changes are not sent, and all that hold them.
+
+        A global that holds one of these gets a copy, which has the changes.
+        """
         diverged = self._diverged[package.name] = set()
         for owner in (c.owner for c in withheld if c.accessor is not native_state.CACHE):
             while owner is not None and type(owner) is not str:
@@ -53,14 +62,16 @@ class References:
                 owner = baseline.holder_of(owner)
 
     def may_know(self, key: int) -> bool:
+        """Whether `stand_in` may have something for the object with this id."""
         return (baseline.is_placed(key) or key in self._displaced) and key not in self._copied
 
     def may_know_any(self, keys: dict[int, Any]) -> bool:
         return baseline.places_any(keys) and (not self._copied or any(map(self.may_know, keys)))
 
     def stand_in(self, value: Any, package: Package | None) -> Call | None:
-        """What finds the worker's own version of this object, or None to pickle it as usual."""
-        kind, is_definition = type(value), identity.is_definition(value)
+        """Return a call that finds the worker's own version, or None to pickle it as usual."""
+        kind = type(value)
+        is_definition = identity.is_definition(value)
         if id(value) in self._displaced and self._updating:
             return self._call_finding(self._displaced[id(value)][1], kind)
         if package is None or issubclass(kind, ModuleType) or package.name == "sys":
@@ -73,7 +84,7 @@ class References:
         address = addresses.address_of(value)
         if address is None or not _is_dependable(value, address, package):
             return None
-        if is_data_of_global and not (package.is_own or _is_resident(value, address)):
+        if is_data_of_global and not (package.is_own or _goes_by_address(value, address)):
             return None
         if is_data_of_global and address.module in package.late:
             # What is there may turn out to be a change that was made before mpnb was loaded.
@@ -87,8 +98,11 @@ class References:
         return Call(addresses.resolve, address, kind.__name__)
 
     def is_made_by_the_update(self, definition: Any) -> bool:
-        """Whether its name leads to it only once its module's update is applied, and that update
-        cannot come first: it is the one being packed, or it needs the notebook's code."""
+        """Whether a definition must be sent by value, though it can be imported here.
+
+        That is so if its name leads to it only once its module's update is applied, and that update
+        cannot come first: it is the one being packed, or it needs the notebook's code.
+        """
         if not identity.is_importable(definition):
             return False
         if not (self._updating or _is_tied_to_a_cell(definition)):
@@ -115,7 +129,10 @@ def needs_its_module(value: object, package: Package) -> bool:
 
 
 def _is_tied_to_a_cell(definition: Any) -> bool:
-    """Such as a helper class that a metaclass makes for a cell's class, and keeps itself."""
+    """Whether this is a class that no import made, and that holds the user's code.
+
+    A metaclass may make such a helper for a cell's class, and keep it in its own module.
+    """
     if baseline.is_placed(id(definition)) or not issubclass(type(definition), type):
         return False
     module = sys.modules[definition.__module__]
@@ -128,7 +145,11 @@ def _is_unchanged(place: Place) -> bool:
 
 
 def _is_dependable(value: object, address: Address, package: Package) -> bool:
-    """Not a constant, nor deep in what may have been filled since its import, such as a cache."""
+    """Whether a worker should look for this object at its address.
+
+    It should not for a nested constant, nor deep in what may have been filled since its import,
+    such as a cache.
+    """
     if len(address.steps) == 1:
         return True
     is_constant = type(value) is tuple and addresses.is_portable(value)
@@ -136,7 +157,7 @@ def _is_dependable(value: object, address: Address, package: Package) -> bool:
     return not (is_constant or is_late_library or package.name in exclusions.PROCESS_PACKAGES)
 
 
-def _is_resident(value: Any, address: Address) -> bool:
+def _goes_by_address(value: Any, address: Address) -> bool:
     """Whether a global that holds this library's object is to hold the worker's own."""
     kind = type(value)
     is_set_aside = address.steps[0].key in exclusions.LEFT_ALONE.get(address.module, ())

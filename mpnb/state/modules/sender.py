@@ -1,10 +1,14 @@
-"""What one group of workers has of the modules here, and the updates that bring it up to date.
+"""Tracks, in the kernel, what a group of workers has of each module, and packs what it lacks.
 
 Installed packages' changes are packed as the workers start. One of the user's own packages is not
 even compared until a pickle has *reached* it, or a worker that has imported it asks.
 
-A unit of changes is packed again only when it changes, and each module's update refers to the
-pickles that hold its current units. So an older value is let go of as soon as no unit needs it.
+A unit is packed again only when it changes, and each module's update refers to the pickles that
+hold its current units. So an older value is let go of as soon as no unit needs it.
+
+    catch_up, reach, answer     mark packages as due
+    send_due                    for each: draft its changes, let the policy select, and pack
+    catalogue                   goes in the manifest, and tells workers which updates there are
 """
 
 from __future__ import annotations
@@ -44,18 +48,19 @@ from mpnb.state.modules.updates import DATA, NEVER, Catalogue, Edit, Notice, Upd
 from mpnb.state.pickled_globals import PickledGlobal, Reference
 from mpnb.state.staleness import SentValue
 
-_DEEP = 3  # Steps from its module.
-_FEW = 64
+_DEEP = 3  # Steps from its module, at which a table may be another one in a worker.
+_FEW = 64  # Bounds the work on a package's units, a unit's values and a table's keys.
 
-# By slot, the id of a value that a library made for itself and that cannot be pickled.
+# By slot, the id of a value that a library made for itself and that cannot be pickled. All senders
+# share this, so that only the first has to find out.
 _refused: dict[Slot, int] = {}
 
 
 class _Globals(Protocol):
     """The sender of globals, among whose pickles the updates go."""
 
-    dry: bool
-    lasting: bool
+    dry: bool  # It packs only to report, and sends nothing.
+    lasting: bool  # It is a pool's, so it must notice later changes.
 
     def pack_for_module(self, root: object, roots: paths.Naming) -> PickledGlobal: ...
 
@@ -67,6 +72,8 @@ class _Globals(Protocol):
 
 
 class _ModuleParts(NamedTuple):
+    """What one module's update is made from: its units, and the own modules to import first."""
+
     units: list[Unit]
     makers: list[str]
 
@@ -78,28 +85,30 @@ class _Sent:
     version: int
     units: dict[Slot, Unit] = field(default_factory=dict)
     modules: dict[str, _ModuleParts] = field(default_factory=dict)
-    is_withheld: bool = False
+    is_withheld: bool = False  # Whether none of its latest changes could be sent.
 
 
 class ModulesSender:
+    """Packs the module updates of one group of workers, for that group's sender of globals."""
+
     def __init__(self, globals_sender: _Globals) -> None:
         # A cycle would keep the pool's shared memory until the next collection.
         self._globals: _Globals = weakref.proxy(globals_sender)
-        self._token = os.getpid(), id(self)
-        self._sent: dict[str, _Sent] = {}
-        self._notices: dict[str, Notice] = {}
-        self._due: list[str] = []
+        self._token = os.getpid(), id(self)  # A forked worker finds its copy of this by it.
+        self._sent: dict[str, _Sent] = {}  # By package.
+        self._notices: dict[str, Notice] = {}  # By module.
+        self._due: list[str] = []  # The packages that `send_due` is to look at.
         self._polled: set[str] = set()  # Those that are due, and have only just been polled.
         self._corrections: dict[str, int] = {}  # Of each package, when it was last looked at.
-        self._uncompared: set[str] = set()  # Modules, as of then.
+        self._uncompared: set[str] = set()  # The modules that workers are to compare.
         self._per_thread: dict[Part, Contents] = {}  # As the thread that gave the work has them.
         self.references = References()
-        self.reached: set[str] = set()
-        self.lists_subclasses = False  # Whether the code of those packages may.
+        self.reached: set[str] = set()  # The user's packages that the work needs.
+        self.lists_subclasses = False  # Whether their code mentions `__subclasses__`.
         self.catalogue: Catalogue | None = None
-        self.withheld: set[tuple[str, str]] = set()  # Variables, each with its module's name.
+        self.withheld: set[tuple[str, str]] = set()  # Unsent variables, as (module, name).
         self.problems: list[Problem] = []
-        self.sizes: list[tuple[str, int]] = []
+        self.sizes: list[tuple[str, int]] = []  # In a dry run: what would be sent, with its bytes.
 
     def take_over(self, other: ModulesSender) -> None:
         """Serve the workers of another sender, which have been given all that it packed."""
@@ -110,7 +119,7 @@ class ModulesSender:
     # Forked workers.
 
     def inherit(self) -> None:
-        """For workers that are about to be forked, and so to have it all."""
+        """Record the current changes as sent, for workers that are about to be forked."""
         updates.senders[self._token] = self
         imports.watch_modules()
         import_hook.catch_up()
@@ -135,7 +144,7 @@ class ModulesSender:
                 unit.sent_value = SentValue(values, sampled=True)
 
     def inherited(self, module: str) -> list[list[Change]]:
-        """In a forked worker: the changes that it began with."""
+        """Return, in a forked worker, the changes to this module that it began with, by unit."""
         sent = self._sent.get(package_of(module))
         units = sent.units.values() if sent else ()
         return [unit.changes for unit in units if unit.module == module]
@@ -170,9 +179,9 @@ class ModulesSender:
         return bool(has_news) or package.is_own or package.name in self._sent
 
     def reach(self, packages: Iterable[str]) -> None:
-        """The work needs these, and so the other own packages that they import."""
+        """Note that the work needs these packages, and the other own packages that they import."""
         waiting = [name for name in packages if name not in self.reached]
-        for name in waiting:
+        for name in waiting:  # It grows as the loop goes.
             package = baseline.packages.get(name)
             if package and package.is_own and name not in self.reached:
                 self.reached.add(name)
@@ -181,7 +190,10 @@ class ModulesSender:
                 self.lists_subclasses |= imports.mentions(name, b"__subclasses__")
 
     def listed_classes(self) -> list[type]:
-        """The classes of the packages that are reached, with the notebook's subclasses of them."""
+        """Return the reached packages' classes, with the notebook's subclasses of them.
+
+        The list is empty unless the code of those packages may call `__subclasses__`.
+        """
         found: list[type] = []
         for name in self.reached if self.lists_subclasses else ():
             for module, _ in baseline.packages[name].modules.values():
@@ -193,6 +205,7 @@ class ModulesSender:
         return found
 
     def answer(self, request: updates.FetchModules) -> None:
+        """Act on what a worker reports, and pack the updates that it then needs."""
         needed = set(map(package_of, request.needed))
         if host.in_worker:  # It can pass on only what it has imported itself.
             for name in request.needed:
@@ -209,6 +222,7 @@ class ModulesSender:
         self.send_due()
 
     def _is_corrected(self, name: str) -> bool:
+        """Whether a package's baseline has been corrected since this sender last looked at it."""
         return baseline.packages[name].corrections != self._corrections.get(name, 0)
 
     def _report_failure(self, package: Package, reason: str) -> None:
@@ -218,7 +232,7 @@ class ModulesSender:
         self._warn(package, Selection([], meant, why))
 
     def send_due(self) -> bool:
-        """Returns whether there was anything to look at."""
+        """Pack the updates of the packages that are due. Return whether there were any."""
         if not (self.catalogue and self._due):
             return False  # Forked workers have it all, until a later cell.
         while self._due:
@@ -234,7 +248,8 @@ class ModulesSender:
 
     def _make_catalogue(self) -> None:
         unsent = {package.name for package in baseline.own_packages()} - self.reached
-        unsent |= updates.not_imported() if host.in_worker else set()
+        if host.in_worker:
+            unsent |= updates.not_imported()
         to_compare = {name: self._corrections[package_of(name)] for name in self._uncompared}
         times = dict(import_hook.imported_at)
         self.catalogue = Catalogue(self._token, dict(self._notices), unsent, to_compare, times)
@@ -242,7 +257,8 @@ class ModulesSender:
     # Sending one package.
 
     def _draft(self, package: Package) -> Draft:
-        draft, sent = Draft(package), self._sent.get(package.name)
+        draft = Draft(package)
+        sent = self._sent.get(package.name)
         with baseline.lock:
             if package.name not in self._polled:
                 baseline.poll(package)
@@ -253,24 +269,33 @@ class ModulesSender:
         return draft
 
     def _send(self, package: Package) -> None:
+        """Bring one package's updates up to date, leaving out what cannot follow."""
         draft = self._draft(package)
         if not (draft.changes or draft.makers or package.name in self._sent):
             return
         sent = self._sent.setdefault(package.name, _Sent(package.version))
         if sent.version != package.version:  # Workers run the module again too.
-            is_kept = (s for s in sent.units if baseline.is_placed(s[0]) and s[1] is not VARIABLES)
-            sent.version, sent.units = package.version, {slot: sent.units[slot] for slot in is_kept}
-        had = {
-            s: (sent.units[s], u) for s, u in draft.units(draft.changes).items() if s in sent.units
-        }
-        current = {slot: old for slot, (old, new) in had.items() if _is_current(package, old, new)}
-        # What a fork inherited is not taken back merely because its change cannot follow.
-        inherited = {slot: old for slot, (old, _) in had.items() if old.is_inherited}
+            sent.version = package.version
+            sent.units = {
+                (owner_id, accessor, name): unit
+                for (owner_id, accessor, name), unit in sent.units.items()
+                if baseline.is_placed(owner_id) and accessor is not VARIABLES
+            }
+        current: dict[Slot, Unit] = {}  # The units that were sent, and are still right.
+        inherited: dict[Slot, Unit] = {}
+        for slot, unit in draft.units(draft.changes).items():
+            if (old := sent.units.get(slot)) is None:
+                continue
+            if _is_current(package, old, unit):
+                current[slot] = old
+            # What a fork inherited is not taken back merely because its change cannot follow.
+            if old.is_inherited:
+                inherited[slot] = old
         unchanged = inherited.keys() & current.keys()
         selection = policy.select(package, [c for c in draft.changes if c.slot not in unchanged])
         if culprits := [c for c in selection.follow if _refused.get(c.slot) == id(c.new)]:
             selection = policy.without(package, selection.follow, culprits, "it cannot be pickled.")
-        while True:
+        while True:  # Until what is left can be pickled.
             self._warn(package, selection)
             chosen = draft.units(selection.follow)
             units = inherited | {slot: current.get(slot, unit) for slot, unit in chosen.items()}
@@ -288,13 +313,14 @@ class ModulesSender:
             cell = policy.cell_of(package, warned)
             self.problems.append(Problem(package.name, policy.listing(warned), cell, selection.why))
 
-    def _note_withheld(self, package: Package, some: list[Change]) -> None:
+    def _note_withheld(self, package: Package, unsent: list[Change]) -> None:
         others = {pair for pair in self.withheld if package_of(pair[0]) != package.name}
-        variables = (change for change in some if change.accessor is VARIABLES)
+        variables = (change for change in unsent if change.accessor is VARIABLES)
         self.withheld = others | {(baseline.module_of(c.owner), c.key) for c in variables}
-        self.references.note_withheld(package, some)
+        self.references.note_withheld(package, unsent)
 
     def _pack(self, draft: Draft, sent: _Sent, units: dict[Slot, Unit]) -> None:
+        """Pack a new update for each module whose units or makers differ from those sent."""
         gone = [unit for slot, unit in sent.units.items() if units.get(slot) is not unit]
         for unit in gone:
             if unit.source:
@@ -329,13 +355,13 @@ class ModulesSender:
         if not self._globals.dry:
             imports.note_needed(lazy_imports)
         elif changes:
-            self.sizes.append(
-                (policy.listing(changes), pickled.size + sum(s.size for s in sources))
-            )
+            size = pickled.size + sum(source.size for source in sources)
+            self.sizes.append((policy.listing(changes), size))
         after = frozenset().union(*map(self._globals.cells_defining, sources))
         return pickled, Notice(pickled.key, tuple(source.key for source in sources), after)
 
     def _pack_values(self, package: Package, units: list[Unit]) -> None:
+        """Pickle the contents of these units together, apart from any update."""
         for unit in units:
             self.references.note_displaced(unit.first)
             # Each in a pickle of its own, so that no global depends on a module's values.
@@ -354,6 +380,7 @@ class ModulesSender:
                 unit.sent_value = SentValue(copied, pickled.handles, pickled.containers)
 
     def _edit(self, package: Package, unit: Unit) -> Edit | None:
+        """Return a unit as a worker is sent it, or None if its owner has no address."""
         change = unit.first
         if not (address := addresses.address_of(change.owner)):
             if package.is_own or policy.is_configured(package, change):
@@ -370,17 +397,18 @@ class ModulesSender:
             keys = addresses.as_imported(change.owner, change.accessor)
             expects = tuple(key for key in keys if type(key) in paths.ATOMS)[-_FEW:]
         since = 0 if unit.until else import_hook.changed_since.get(change.slot, NEVER)
-        return Edit(address, change.accessor, change.slot[2], content, since, unit.until, expects)
+        _, _, name = change.slot
+        return Edit(address, change.accessor, name, content, since, unit.until, expects)
 
     # For what is being packed.
 
     def state_of(self, name: str) -> object:
-        """Of an own package. A pickle that holds its objects is out of date if this changes."""
+        """Return an own package's state. A pickle of its objects is out of date if this changes."""
         is_withheld = name in self._sent and self._sent[name].is_withheld
         return name in self.reached and not is_withheld, baseline.packages[name].version
 
     def stand_in(self, value: object, borrowed: dict[str, object]) -> Call | None:
-        """What finds the worker's own version of an import's object, if it is to have one.
+        """Return a call that finds the worker's own version of an object, or None to copy it.
 
         The state of its package is noted in `borrowed`, if that is one of the user's.
         """
@@ -395,6 +423,7 @@ class ModulesSender:
 
 
 def _is_current(package: Package, sent: Unit, now: Unit) -> bool:
+    """Whether a unit that was sent still stands, with no change in place to its values."""
     if not sent.holds_the_same(now):
         return False
     if sent.sent_value is None:
@@ -405,9 +434,9 @@ def _is_current(package: Package, sent: Unit, now: Unit) -> bool:
 
 
 def _after_refusal(package: Package, tried: list[Change], refused: paths.Refused) -> Selection:
-    culprits = [
-        change for change in tried if not can_cross(Unit([change]).copied_values())
-    ] or tried
+    """Choose what is left to send, after these changes could not be pickled together."""
+    culprits = [change for change in tried if not can_cross(Unit([change]).copied_values())]
+    culprits = culprits or tried
     selection = policy.without(package, tried, culprits, refused.failure.headline)
     if not selection.warned:  # To find out again would slow every pool.
         _refused.update({change.slot: id(change.new) for change in culprits})
@@ -415,6 +444,6 @@ def _after_refusal(package: Package, tried: list[Change], refused: paths.Refused
 
 
 def _roots_of(units: list[Unit]) -> paths.Roots:
-    """For a report on what cannot cross."""
+    """Name the units' values, for a report on what cannot cross."""
     changes = [c for unit in units for c in unit.changes if type(c.new) not in paths.ATOMS]
     return [(policy.name_of(c), c.new) for c in changes[:1000]] or [("a module", None)]

@@ -1,7 +1,13 @@
-"""In a worker: gives each module the kernel's changes, as soon as it has been imported.
+"""Gives each of a worker's modules the kernel's changes, as soon as it has been imported.
 
 An update holds all of one module's changes since its import, and replaces the one before. The
 worker writes only what is new in it, and leaves alone any slot that it has changed itself.
+
+`deliver` runs after imports and after unpacking. It asks the kernel for the updates that the worker
+turns out to need, compares imports, and applies what is due. A package's updates are applied whole
+or not at all.
+
+The messages that carry updates are defined here too. The kernel's `sender` makes them.
 """
 
 from __future__ import annotations
@@ -36,7 +42,7 @@ from mpnb.state.modules.changes import ABSENT, UNKNOWN, Change
 from mpnb.state.modules.exclusions import package_of
 from mpnb.state.receiver import Manifest, receiver
 
-NEVER = sys.maxsize
+NEVER = sys.maxsize  # A time that is later than any other.
 
 
 class Content(NamedTuple):
@@ -48,6 +54,8 @@ class Content(NamedTuple):
 
 
 class Edit(NamedTuple):
+    """One unit of changes, as a worker is sent it."""
+
     owner: Address
     accessor: Accessor
     name: str | None  # Of the variable or attribute. None for a container.
@@ -58,7 +66,9 @@ class Edit(NamedTuple):
 
 
 class Update(NamedTuple):
-    imports: list[str]
+    """All the changes to one module."""
+
+    imports: list[str]  # The modules to import first.
     edits: list[Edit]
 
 
@@ -67,23 +77,25 @@ class Values(list[Content]):
 
 
 class Notice(NamedTuple):
-    pickled: int
-    values: tuple[int, ...]
+    """Tells a worker that a module has an update, which need not be unpickled to know that."""
+
+    pickled: int  # The key of the update's pickle. A newer one has a higher key.
+    values: tuple[int, ...]  # The keys of the `Values` that it refers to.
     after: frozenset[str]  # The `%%spawn_safe` cells that make definitions which it holds.
 
 
 class Catalogue(NamedTuple):
     """What a manifest says of modules."""
 
-    sender: tuple[int, int]
+    sender: tuple[int, int]  # Its key in `senders`.
     notices: dict[str, Notice]  # By module.
     unsent: set[str]  # Packages and modules that nothing has shown to be needed.
-    to_compare: dict[str, int]
-    imported_at: dict[str, int]
+    to_compare: dict[str, int]  # Modules, each with its package's count of corrections.
+    imported_at: dict[str, int]  # When the kernel imported each own module.
 
 
 class FetchModules(Request[Manifest]):
-    """Updates that a worker has found that it needs."""
+    """A worker's request for the updates that it needs, with what it has to report."""
 
     needed: list[str]  # Packages and modules.
     differences: dict[str, list[outlines.Difference]]
@@ -91,7 +103,10 @@ class FetchModules(Request[Manifest]):
 
 
 class _Overwrite(Accessor):
-    """An array, a tensor, a frame or a long container that is given the kernel's contents."""
+    """Gives an array, a tensor, a frame or a long container the kernel's contents.
+
+    If that cannot be done in place, the kernel's copy takes the object's slot in its holder.
+    """
 
     def read(self, owner: Any) -> Contents:
         return {None: owner}
@@ -116,70 +131,83 @@ class _Given:
     owner: Any
     accessor: Accessor
     expected: Contents  # What it holds, unless the worker has changed it itself.
-    slots: dict[Any, Any] = field(default_factory=dict)
-    edits: dict[str | None, Edit] = field(default_factory=dict)
+    slots: dict[Any, Any] = field(default_factory=dict)  # The kernel's values, or `ABSENT`.
+    edits: dict[str | None, Edit] = field(default_factory=dict)  # By `Edit.name`.
     is_reordered: bool = False
 
     def edit_of(self, key: Any) -> Edit | None:
         return self.edits.get(key if self.accessor.is_named else None)
 
+    def until_of(self, key: object) -> str | None:
+        """Return the module or setup cell that makes this slot's value for itself, if any."""
+        edit = self.edit_of(key)
+        return edit.until if edit else None
+
     def own_keys(self) -> set[Any]:
-        found = changes.between(
-            self.owner, self.accessor, self.expected, self.accessor.read(self.owner)
-        )
+        """Return the keys of the slots that the worker has changed itself."""
+        now = self.accessor.read(self.owner)
+        found = changes.between(self.owner, self.accessor, self.expected, now)
         return {change.key for change in found if not change.moved}
 
     def as_imported(self, key: object) -> Any:
+        """Return what to write to put a slot back as the import left it, or `UNKNOWN`."""
         before = baseline.original(self.owner, self.accessor)
         if isinstance(before, list):
             return list(map(baseline.strong, before))
         if self.accessor is native_state.CACHE:
             return []
-        return (
-            UNKNOWN
-            if before is None or self.is_native
-            else baseline.strong(before.get(key, ABSENT))
-        )
+        if before is None or self.is_native:
+            return UNKNOWN
+        return baseline.strong(before.get(key, ABSENT))
 
     @property
     def is_native(self) -> bool:
         return self.accessor is DATA or self.accessor in native_state.of_instances(type(self.owner))
 
     def write(self, slots: dict[Any, Any]) -> None:
+        """Write these slots, and expect them from now on. `ABSENT` removes and `UNKNOWN` skips."""
         owner, accessor = self.owner, self.accessor
         slots = {key: value for key, value in slots.items() if value is not UNKNOWN}
         for key, value in slots.items():
-            accessor.drop(owner, key) if value is ABSENT else accessor.put(owner, key, value)
-        if slots and (self.is_native or isinstance(self.expected, list)):
+            if value is ABSENT:
+                accessor.drop(owner, key)
+            else:
+                accessor.put(owner, key, value)
+        if not slots:
+            return
+        if self.is_native or isinstance(self.expected, list):
             self.expected = accessor.read(owner)
-        elif slots:
-            self.expected = changes.applied(
-                self.expected,
-                [Change(owner, accessor, key, None, new) for key, new in slots.items()],
-            )
+        else:
+            written = [Change(owner, accessor, key, None, new) for key, new in slots.items()]
+            self.expected = changes.applied(self.expected, written)
 
     def current(self, keys: Any) -> dict[Any, Any]:
+        """Return what these slots hold now, in the form that `write` takes."""
         now = self.accessor.read(self.owner)
         return {key: now if isinstance(now, list) else now.get(key, ABSENT) for key in keys}
 
 
 class _State:
+    """What this worker knows of its parent's modules, and how far it has followed them."""
+
     def __init__(self) -> None:
         self.catalogue = Catalogue((0, 0), {}, set(), {}, {})
-        self.notices: dict[str, Notice] = {}
-        self.applied: dict[str, int] = {}
+        self.notices: dict[str, Notice] = {}  # By module, the newest.
+        self.applied: dict[str, int] = {}  # By module, the key of the last update applied.
         self.given: dict[str, dict[Part, _Given]] = {}  # By module.
-        self.asked: set[str] = set()
-        self.compared: dict[str, object] = {}  # With the spec that each had then.
-        self.failed: set[str] = set()
-        self.ran: set[str] = set()  # `%%spawn_safe` cells.
-        self.branched: set[int] = set()
+        self.asked: set[str] = set()  # The names in `Catalogue.unsent` that it has asked for.
+        self.compared: dict[str, object] = {}  # Modules, with the spec that each had then.
+        self.failed: set[str] = set()  # Packages whose updates could not be applied.
+        self.ran: set[str] = set()  # The `%%spawn_safe` cells that have run.
+        self.branched: set[int] = set()  # Keys of `Values` whose generators have their own streams.
         self.pid = os.getpid()  # What a worker forks by itself shares its channel, and cannot ask.
-        self.is_busy = self.is_in_setup = self.has_begun = False
+        self.is_busy = False  # It is in `deliver`, which an update's imports would call again.
+        self.is_in_setup = False
+        self.has_begun = False  # See `note_started`.
 
 
-_state = _State()
-# For a forked worker: the changes that it inherited, by sender and by module.
+_state = _State()  # `begin` resets it for each worker.
+# The senders that have had workers forked. Such a worker asks its copy what changes it inherited.
 senders: weakref.WeakValueDictionary[tuple[int, int], Any] = weakref.WeakValueDictionary()
 
 
@@ -187,20 +215,22 @@ senders: weakref.WeakValueDictionary[tuple[int, int], Any] = weakref.WeakValueDi
 
 
 def _given_for(parts: dict[Part, _Given], owner: object, accessor: Accessor) -> _Given:
+    """Return the record of one object among `parts`, and add it if it is new."""
     if (id(owner), accessor) not in parts:
         parts[id(owner), accessor] = _Given(owner, accessor, addresses.as_imported(owner, accessor))
     return parts[id(owner), accessor]
 
 
-def _parts_of(module: str) -> dict[Part, _Given]:
+def _given_in(module: str) -> dict[Part, _Given]:
+    """Return the records of one module's objects. A forked worker begins with what it inherited."""
     if module not in _state.given:
         parts = _state.given[module] = {}
         sender = senders.get(_state.catalogue.sender)
-        for some in sender.inherited(module) if sender else ():
-            given = _given_for(parts, some[0].owner, some[0].accessor)
-            given.slots |= {change.key: change.new for change in some}
-            given.expected = changes.applied(given.expected, some)
-            given.is_reordered |= any(change.moved for change in some)
+        for of_object in sender.inherited(module) if sender else ():
+            given = _given_for(parts, of_object[0].owner, of_object[0].accessor)
+            given.slots |= {change.key: change.new for change in of_object}
+            given.expected = changes.applied(given.expected, of_object)
+            given.is_reordered |= any(change.moved for change in of_object)
     return _state.given[module]
 
 
@@ -209,8 +239,11 @@ def _has_run(name: str | None) -> bool:
 
 
 def _is_counterpart(edit: Edit, owner: object) -> bool:
-    """An import can pick up an object that was used before it. The same address may then lead to
-    another object here, such as the default that all its class's instances share."""
+    """Whether `owner` is this worker's version of the table that the edit is for.
+
+    An import can pick up an object that was used before it. The same address may then lead to
+    another object here, such as the default that all its class's instances share.
+    """
     return not edit.expects or set(addresses.as_imported(owner, edit.accessor)) >= set(edit.expects)
 
 
@@ -223,9 +256,10 @@ def _reorder(given: _Given, order: list[Any]) -> None:
 
 
 def _apply(module: str, update: Update, undo: contextlib.ExitStack) -> None:
+    """Apply one module's update, and push onto `undo` what would take it back."""
     for name in update.imports:
         imports.import_quietly(name)
-    parts = _parts_of(module)
+    parts = _given_in(module)
     edits: dict[Part, list[Edit]] = {part: [] for part in parts}
     # Attributes first: a key's hash may depend on them.
     for edit in sorted(update.edits, key=lambda edit: not edit.accessor.is_named):
@@ -233,11 +267,12 @@ def _apply(module: str, update: Update, undo: contextlib.ExitStack) -> None:
         if _is_counterpart(edit, owner):
             _given_for(parts, owner, edit.accessor)
             edits.setdefault((id(owner), edit.accessor), []).append(edit)
-    for part, some in edits.items():
-        _apply_to(parts[part], some, undo)
+    for part, its_edits in edits.items():
+        _apply_to(parts[part], its_edits, undo)
 
 
 def _apply_to(given: _Given, edits: list[Edit], undo: contextlib.ExitStack) -> None:
+    """Make one object hold what these edits say, in place of what earlier ones said."""
     wanted: dict[Any, Any] = {}
     made_here: set[Any] = set()
     for edit in edits:
@@ -245,11 +280,16 @@ def _apply_to(given: _Given, edits: list[Edit], undo: contextlib.ExitStack) -> N
             wanted |= {k: v for k, v in given.slots.items() if edit.name in (None, k)}
         else:
             slots = dict.fromkeys(edit.content.dropped, ABSENT) | dict(edit.content.put)
-            made_here.update(slots) if _has_run(edit.until) else wanted.update(slots)
+            if _has_run(edit.until):
+                made_here.update(slots)
+            else:
+                wanted.update(slots)
+    # Slots that are no longer changed go back to what the import made.
     writes = {key: given.as_imported(key) for key in given.slots.keys() - wanted.keys() - made_here}
     writes |= {k: v for k, v in wanted.items() if not changes.same(given.slots.get(k, UNKNOWN), v)}
-    for key in given.own_keys() if writes and _state.has_begun else ():
-        writes.pop(key, None)
+    if writes and _state.has_begun:
+        for key in given.own_keys():
+            writes.pop(key, None)
     if not given.is_native:
         undo.callback(given.write, given.current(writes))
     given.write(writes)
@@ -265,23 +305,25 @@ def _apply_to(given: _Given, edits: list[Edit], undo: contextlib.ExitStack) -> N
 
 
 def _load(notice: Notice) -> Update:
+    """Unpickle an update, and give the random generators that it copied their own streams."""
     update: Update = receiver.load(notice.pickled)
     for key in set(notice.values) - _state.branched:
         _state.branched.add(key)
-        for value in receiver.loaded[key][1]:
+        _, objects = receiver.loaded[key]
+        for value in objects:
             if not baseline.is_placed(id(value)):
                 native_state.branch_off(value)
     return update
 
 
-def _deliver(package: str, modules: list[str]) -> None:
-    """Whole or not at all."""
-    horizon = min(map(_imported_at, import_hook.own_imports_under_way()), default=NEVER)
+def _deliver_package(package: str, modules: list[str]) -> None:
+    """Apply the updates of these modules, whole or not at all. Report a failure to the kernel."""
+    import_time = min(map(_imported_at, import_hook.own_imports_under_way()), default=NEVER)
     try:
         updates = {module: _load(_state.notices[module]) for module in modules}
         if package in addresses.unresolved:
             raise addresses.unresolved.pop(package)
-        if any(_must_wait(update, horizon) for update in updates.values()):
+        if any(_must_wait(update, import_time) for update in updates.values()):
             return
         with contextlib.ExitStack() as undo:
             for module, update in updates.items():
@@ -293,10 +335,10 @@ def _deliver(package: str, modules: list[str]) -> None:
         _ask(FetchModules([], {}, {package: one_line(error)}))
 
 
-def _must_wait(update: Update, horizon: int) -> bool:
-    """Whether it came, in the kernel, after the import of a module that is running here."""
-    lacks_imports = horizon != NEVER and not all(map(sys.modules.__contains__, update.imports))
-    return lacks_imports or any(edit.since > horizon for edit in update.edits)
+def _must_wait(update: Update, import_time: int) -> bool:
+    """Whether an update came, in the kernel, after the import of a module that is running here."""
+    lacks_imports = import_time != NEVER and not all(map(sys.modules.__contains__, update.imports))
+    return lacks_imports or any(edit.since > import_time for edit in update.edits)
 
 
 def _imported_at(module: str) -> int:
@@ -317,6 +359,7 @@ def _ask(request: FetchModules) -> None:
 
 
 def _unasked() -> list[str]:
+    """Return the imported modules and packages whose updates this worker has yet to ask for."""
     unsent = _state.catalogue.unsent - _state.asked
     return [name for name in unsent if name in baseline.packages or _is_imported(name)]
 
@@ -327,6 +370,7 @@ def _uncompared() -> list[str]:
 
 
 def _compare() -> None:
+    """Compare new imports with the kernel's, and report the differences."""
     to_compare, names = _state.catalogue.to_compare, _uncompared()
     if not (names and host.ask):
         return
@@ -342,15 +386,13 @@ def _spec(name: str) -> object:
 
 
 def _due() -> dict[str, list[str]]:
+    """Return, by package, the modules that have an update which can be applied now."""
     found: dict[str, list[str]] = {}
     for module, notice in list(_state.notices.items()):
         if _state.applied.get(module) == notice.pickled or package_of(module) in _state.failed:
             continue
-        if (
-            _is_imported(module)
-            and notice.after <= _state.ran
-            and not receiver.is_loading(notice.pickled)
-        ):
+        is_ready = _is_imported(module) and notice.after <= _state.ran
+        if is_ready and not receiver.is_loading(notice.pickled):
             found.setdefault(package_of(module), []).append(module)
     return found
 
@@ -360,7 +402,7 @@ def deliver() -> None:
     imports.offer_submodules()
     if receiver.is_running_steps and not _state.is_in_setup:
         return  # A `%%spawn_safe` cell may be about to register what an update holds already.
-    # Without the lock if it can be, since this thread may be in an import that its holder awaits.
+    # Avoid the lock if nothing is due: this thread may be in an import that its holder awaits.
     if _state.pid != os.getpid() or not (_unasked() or _uncompared() or _due()):
         return
     with receiver.unpacking():
@@ -375,13 +417,14 @@ def deliver() -> None:
 
 def _deliver_due() -> None:
     count = -1
-    while count != (count := len(sys.modules)):  # An update may import more.
+    while count != len(sys.modules):  # An update may import more.
+        count = len(sys.modules)
         if needed := _unasked():
             _state.asked.update(needed)
             _ask(FetchModules(needed, {}, {}))
         _compare()
         for package, modules in _due().items():
-            _deliver(package, modules)
+            _deliver_package(package, modules)
 
 
 def expect(catalogue: Catalogue | None) -> None:
@@ -398,7 +441,7 @@ def expect(catalogue: Catalogue | None) -> None:
 def begin(*, forked: bool) -> None:
     """Make this process's modules follow its parent's."""
     _State.__init__(_state)
-    if forked:  # What it has inherited is no other import's.
+    if forked:  # It has the parent's own imports, so there is nothing to compare or ask for.
         _state.compared = {
             n: spec for p in baseline.packages.values() for n, (_, spec) in p.modules.items()
         }
@@ -443,25 +486,29 @@ def _all_given() -> list[_Given]:
     ]
 
 
-def _accept(some: list[Change]) -> None:
-    """An import or a setup cell made these, as it did in the kernel."""
+def _accept(of_object: list[Change]) -> None:
+    """Expect these changes, which an import or a setup cell made here as it did in the kernel.
+
+    They are not to be taken for the worker's own.
+    """
     for given in _all_given():
-        if given.owner is some[0].owner and given.accessor is some[0].accessor:
-            given.expected = changes.applied(given.expected, some)
+        if given.owner is of_object[0].owner and given.accessor is of_object[0].accessor:
+            given.expected = changes.applied(given.expected, of_object)
 
 
-def _accept_effect(some: list[Change], _stage: import_hook.Stage) -> None:
-    _accept(some)
+def _accept_effect(of_object: list[Change], _stage: import_hook.Stage) -> None:
+    _accept(of_object)
 
 
 @contextlib.contextmanager
 def _keeping_given(name: str) -> Iterator[None]:
-    """The kernel's changes came after this module or cell ran there, so they win."""
+    """Write the kernel's changes again after this module or cell has run.
+
+    They came after it ran in the kernel, so they win. Those that only stood in for it are dropped.
+    """
     kept = []
     for given in _all_given():
-        final = [
-            key for key in given.slots if not (edit := given.edit_of(key)) or edit.until is None
-        ]
+        final = [key for key in given.slots if given.until_of(key) is None]
         kept.append((given, given.current(final)))
     try:
         yield
@@ -470,32 +517,25 @@ def _keeping_given(name: str) -> Iterator[None]:
             now = given.current(slots)
             given.write({key: value for key, value in slots.items() if now[key] is not value})
         for given in _all_given():
-            given.slots = {
-                k: v
-                for k, v in given.slots.items()
-                if not (e := given.edit_of(k)) or e.until != name
-            }
+            given.slots = {k: v for k, v in given.slots.items() if given.until_of(k) != name}
 
 
 @contextlib.contextmanager
 def _as_in_the_kernel(module: str) -> Iterator[None]:
-    """Around the import of an own module: it sees the changes that the kernel's import saw."""
+    """Let an own module's import see only the changes that the kernel's import of it saw."""
     is_outermost = not import_hook.own_imports_under_way()
     with contextlib.ExitStack() as stack:
         if is_outermost:
             stack.enter_context(settings.kept())
         stack.enter_context(_keeping_given(module))
         for given in _all_given():
-            edits = {key: given.edit_of(key) for key in given.slots.keys() - given.own_keys()}
-            later = [
-                key
-                for key, edit in edits.items()
-                if edit
-                and (
-                    edit.until == module
-                    or (edit.since > _imported_at(module) and not edit.until and is_outermost)
-                )
-            ]
+            later = []
+            for key in given.slots.keys() - given.own_keys():
+                if not (edit := given.edit_of(key)):
+                    continue
+                came_later = is_outermost and not edit.until and edit.since > _imported_at(module)
+                if came_later or edit.until == module:
+                    later.append(key)
             given.write({key: given.as_imported(key) for key in later})
         yield
         hashes.watch(module)
@@ -503,7 +543,10 @@ def _as_in_the_kernel(module: str) -> Iterator[None]:
 
 @contextlib.contextmanager
 def running_cell(name: str, *, is_setup: bool) -> Iterator[None]:
-    """Around a worker's run of a `%%spawn_safe` cell. A setup may need what was configured."""
+    """Wrap a worker's run of a `%%spawn_safe` cell, so that it does not undo the updates.
+
+    Those that are due are applied first, since a setup may need what was configured.
+    """
     if not (is_setup or _state.has_begun or _state.given):
         yield
         _state.ran.add(name)
@@ -515,11 +558,10 @@ def running_cell(name: str, *, is_setup: bool) -> Iterator[None]:
         with _keeping_given(name):
             yield
             effects.end()
-            for some in effects.changes().values():
-                _given_for(
-                    _parts_of(baseline.module_of(some[0].owner)), some[0].owner, some[0].accessor
-                )
-                _accept(some)
+            for of_object in effects.changes().values():
+                owner, accessor = of_object[0].owner, of_object[0].accessor
+                _given_for(_given_in(baseline.module_of(owner)), owner, accessor)
+                _accept(of_object)
         if is_setup:  # For the sake of workers of its own.
             setups.effects[name] = effects
         _state.ran.add(name)
@@ -528,8 +570,8 @@ def running_cell(name: str, *, is_setup: bool) -> Iterator[None]:
 
 
 def _reload(name: str) -> None:
-    """The kernel has run the module again. What this worker set in it stays."""
-    module, parts = sys.modules[name], _parts_of(name)
+    """Reload a module that the kernel has run again. What this worker set in it stays."""
+    module, parts = sys.modules[name], _given_in(name)
     given = _given_for(parts, module, VARIABLES)
     own = given.current(given.own_keys())
     del _state.given[name]
