@@ -1,6 +1,7 @@
-"""Virtual subclasses, as made by `numbers.Real.register(Decimal)`. C code keeps the registries.
+"""Copies virtual subclasses, as made by `numbers.Real.register(Decimal)`, to workers.
 
-Those that an import made go too, since nothing tells them apart. To register again does nothing.
+C code keeps these registries, so they are sent as a setting. Registrations that an import made are
+sent too, since nothing tells them apart. That is harmless: to register again does nothing.
 """
 
 from __future__ import annotations
@@ -16,17 +17,21 @@ from typing import Any
 from mpnb.namespace.ownership import is_users_code
 from mpnb.state.settings import Entries, Table, when_imported
 
-Name = tuple[str, str]  # A class by name, so that the worker imports nothing for its sake.
+# A class's module and qualified name. Unlike the class, these unpickle without an import.
+Name = tuple[str, str]
 
 
 def _find(name: Name) -> Any:
-    found: Any = sys.modules.get(name[0])
-    for part in name[1].split("."):  # Not `getattr`, which could run a lazy import.
+    """Return the class of that name, or None if it has not been imported."""
+    module, qualified_name = name
+    found: Any = sys.modules.get(module)
+    for part in qualified_name.split("."):  # Not `getattr`, which could run a lazy import.
         found = getattr(found, "__dict__", {}).get(part)
     return found
 
 
 def _name_of(cls: type) -> Name | None:
+    """Return the name by which a worker can find a class, or None if it has no such name."""
     name = cls.__module__, cls.__qualname__
     return name if name[0] != "__main__" and _find(name) is cls else None
 
@@ -38,8 +43,8 @@ def _registered(base: type) -> list[type]:
 
 def _abstract_classes() -> Iterator[type]:
     classes: list[Any] = [object]
-    for cls in classes:
-        # By one base only, so that each is met once.
+    for cls in classes:  # The list grows as it is walked.
+        # A class is reached through only one of its bases, so that it is met once.
         below: list[type] = type.__subclasses__(cls)
         classes += [sub for sub in below if sub.__base__ is cls]
     return (
@@ -49,7 +54,11 @@ def _abstract_classes() -> Iterator[type]:
 
 @functools.lru_cache(maxsize=1)
 def _search(_token: object) -> tuple[list[tuple[Name, Name]], list[tuple[Name, Any]]]:
-    """The token changes with each registration. A notebook's own ABC carries its registry."""
+    """List all registrations: those whose subclass has a name, then the user's other classes.
+
+    The token is only the cache's key, and changes with each registration. An ABC that the notebook
+    defines is left out, because its registry is pickled with it.
+    """
     named, unnamed = [], []
     for base in _abstract_classes():
         if (subclasses := _registered(base)) and (base_name := _name_of(base)):
@@ -62,20 +71,29 @@ def _search(_token: object) -> tuple[list[tuple[Name, Name]], list[tuple[Name, A
 
 
 def _read(module: ModuleType) -> dict[tuple[Name, Name | int], type | None]:
+    """Return an entry for each registration. Its value is the subclass, if that has no name."""
     named, unnamed = _search(module.get_cache_token())
-    alive = ((base, reference()) for base, reference in unnamed)
-    return {**dict.fromkeys(named), **{(b, id(cls)): cls for b, cls in alive if cls is not None}}
+    registrations: dict[tuple[Name, Name | int], type | None] = dict.fromkeys(named)
+    for base_name, reference in unnamed:
+        if (cls := reference()) is not None:
+            registrations[base_name, id(cls)] = cls
+    return registrations
 
 
-def _put(_: Any, names: tuple[Name, Any], cls: type | None) -> None:
-    def register(_: Any) -> None:
-        base, subclass = _find(names[0]), _find(names[1]) if cls is None else cls
+def _put(_: ModuleType, names: tuple[Name, Any], cls: type | None) -> None:
+    """Register a subclass, once the worker has imported the modules of both classes."""
+    base_name, subclass_name = names
+
+    def register(_: ModuleType) -> None:
+        base = _find(base_name)
+        subclass = _find(subclass_name) if cls is None else cls
         is_found = isinstance(base, abc.ABCMeta) and subclass is not None
         if is_found and id(subclass) not in map(id, _registered(base)):
             abc.ABCMeta.register(base, subclass)
 
-    home = names[1][0] if cls is None else "abc"
-    when_imported(home, lambda _: when_imported(names[0][0], register))
+    # A subclass that came by value has no import to wait for, and `abc` is always there.
+    subclass_module = subclass_name[0] if cls is None else "abc"
+    when_imported(subclass_module, lambda _: when_imported(base_name[0], register))
 
 
 SETTINGS: Table = {"virtual subclasses": Entries("abc", _read, _put, only_added=True)}

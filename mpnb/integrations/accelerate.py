@@ -1,4 +1,4 @@
-"""Accelerate, in the ranks of `mpnb.launch`."""
+"""Makes Accelerate join the ranks of `mpnb.launch` on a machine with no GPU."""
 
 from __future__ import annotations
 
@@ -10,8 +10,11 @@ from mpnb.base.patching import Stock, patcher
 from mpnb.workers.in_worker.bootstrap import this_worker
 
 
-def join_ranks_on_the_cpu(stock: Stock, state: Any, *args: Any, **kwargs: Any) -> None:
-    """With no GPU, ranks that were not told `cpu=True` would each train alone, and not say so."""
+def _join_ranks_on_the_cpu(stock: Stock, state: Any, *args: Any, **kwargs: Any) -> None:
+    """Set `ACCELERATE_USE_CPU` in a rank that has no accelerator.
+
+    Without it, ranks that were not told `cpu=True` would each train alone, and not say so.
+    """
     if this_worker.kind == "rank" and os.environ.get("WORLD_SIZE", "1") != "1":
         has_device = sys.modules["torch"].accelerator.is_available() or "torch_xla" in sys.modules
         if not has_device:
@@ -20,4 +23,4 @@ def join_ranks_on_the_cpu(stock: Stock, state: Any, *args: Any, **kwargs: Any) -
 
 
 def patch() -> None:
-    patcher.wrap("accelerate.state", "AcceleratorState.__init__", join_ranks_on_the_cpu)
+    patcher.wrap("accelerate.state", "AcceleratorState.__init__", _join_ranks_on_the_cpu)

@@ -1,4 +1,4 @@
-"""OpenCV's settings, and those of its algorithms that keep nothing but their parameters."""
+"""Copies OpenCV's settings, and those of its algorithms that keep nothing but their parameters."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from mpnb.serialize.base_pickler import BasePickler
 from mpnb.serialize.calls import NOT_IMPLEMENTED, Reduction
 from mpnb.state.settings import Table, accessors
 
-# Each with the function that makes one.
+# The name of each class, and of the function that makes an instance.
 _ALGORITHMS = {
     "CLAHE": "createCLAHE",
     **{name: f"{name}_create" for name in ("ORB", "SIFT", "FastFeatureDetector", "GFTTDetector")},
@@ -17,6 +17,7 @@ _ALGORITHMS = {
 
 
 def _reduce_algorithm(_pickler: BasePickler, algorithm: Any) -> Reduction:
+    """Pickle an algorithm as the parameters that have both a getter and a setter."""
     kind = type(algorithm)
     names = [
         name[3:] for name in vars(kind) if name.startswith("set") and f"get{name[3:]}" in vars(kind)

@@ -1,4 +1,4 @@
-"""A function in dill's bytes gets its globals, and a notebook's class is itself again."""
+"""Supplies what dill's pickles lack in a worker: functions' globals, and the notebook's classes."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from mpnb.state.receiver import asking_builtins, receiver
 
 
 def _locate(stock: Stock, definition: object, *args: Any, **kwargs: Any) -> Any:
-    """dill calls it for each function that it saves."""
+    """Note each function that dill saves, so that its globals are sent with the task."""
     if type(definition) is FunctionType:
         note_dilled(definition)
     return stock(definition, *args, **kwargs)
@@ -25,23 +25,28 @@ def _locate(stock: Stock, definition: object, *args: Any, **kwargs: Any) -> Any:
 def _make_function(
     stock: Stock, compiled: CodeType, namespace: dict[str, object], *args: Any, **kwargs: Any
 ) -> Any:
+    """Make a function for dill. In a worker, first fetch the notebook's globals that it reads."""
     script = scripts.of_namespace(namespace) if host.in_worker else None
     if not (script or (host.in_worker and namespace is host.main_namespace)):
         return stock(compiled, namespace, *args, **kwargs)
-    reads, prefix = bytecode.reads_of(compiled), script.prefix if script else ""
+    reads = bytecode.reads_of(compiled)
+    prefix = script.prefix if script else ""
     for name in sorted(reads.names):
         receiver.make_present(prefix + name)
     if not reads.lookups and receiver.withheld.isdisjoint(prefix + n for n in reads.names):
         return stock(compiled, namespace, *args, **kwargs)
-    usual, namespace["__builtins__"] = namespace["__builtins__"], asking_builtins(prefix)
+    # The function may need a name that is not here. It keeps the builtins that it is made with,
+    # so it is made with ones that ask the notebook for a missing name.
+    usual = namespace["__builtins__"]
+    namespace["__builtins__"] = asking_builtins(prefix)
     try:
         return stock(compiled, namespace, *args, **kwargs)
     finally:
         namespace["__builtins__"] = usual
 
 
-def _essence(attributes: Any) -> dict[str, object]:
-    """The code and the data of a class. A copy has the same."""
+def _class_summary(attributes: Any) -> dict[str, object]:
+    """Summarise a class's code and data, so that a class and its copy compare equal."""
     found: dict[str, Any] = {}
     for name, value in attributes.items():
         if name in MADE_WITH_THE_CLASS:
@@ -50,12 +55,15 @@ def _essence(attributes: Any) -> dict[str, object]:
         if type(function) is FunctionType:
             found[name] = function.__code__
         elif not (scripts.is_special(name) or hasattr(value, "__get__")):
-            found[name] = inspection.fingerprint(value) or object()
+            found[name] = inspection.fingerprint(value) or object()  # Which equals nothing.
     return found
 
 
 def _make_type(stock: Stock, meta: type, *args: Any) -> Any:
-    """dill gives a class no id, so it is the notebook's if it has the same name and contents."""
+    """Make a class for dill. In a worker, return the notebook's own class if this is a copy of it.
+
+    dill gives a class no id, so the two are matched by name and contents.
+    """
     if host.in_worker and len(args) == 3 and args[2].get("__module__") == "__main__":
         name, bases, attributes = args
         script = scripts.running()
@@ -63,7 +71,7 @@ def _make_type(stock: Stock, meta: type, *args: Any) -> Any:
         receiver.make_present(name)
         cls = scripts.variables.get(name)
         is_alike = isinstance(cls, type) and (type(cls), cls.__bases__) == (meta, bases)
-        if is_alike and _essence(vars(cls)) == _essence(attributes):
+        if is_alike and _class_summary(vars(cls)) == _class_summary(attributes):
             overlay(cls, attributes)
             return cls
     return stock(meta, *args)

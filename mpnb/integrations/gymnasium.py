@@ -1,4 +1,7 @@
-"""Gymnasium hides an environment's factory in cloudpickle's bytes, with copied globals."""
+"""Has mpnb, and not cloudpickle, pickle the factory of a Gymnasium environment.
+
+Gymnasium's wrapper would hide the factory in cloudpickle's bytes, with copies of its globals.
+"""
 
 from __future__ import annotations
 

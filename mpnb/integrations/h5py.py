@@ -1,4 +1,4 @@
-"""Read-only HDF5 files and their nodes, and h5py's configuration."""
+"""Opens read-only HDF5 files and their nodes again in workers, and copies h5py's configuration."""
 
 from __future__ import annotations
 
@@ -11,12 +11,12 @@ from typing import Any
 
 from mpnb.serialize.base_pickler import BasePickler
 from mpnb.serialize.calls import NOT_IMPLEMENTED, Reduction
-from mpnb.serialize.locating import NOT_ON_DISK, path_of
-from mpnb.serialize.locating import WRITABLE as WRITABLE
+from mpnb.serialize.locating import NOT_ON_DISK, WRITABLE, path_of
 from mpnb.state.settings import Entries, Table
 
 
-def reduce_hdf5(_pickler: BasePickler, node: Any) -> Reduction:
+def _reduce_hdf5(_pickler: BasePickler, node: Any) -> Reduction:
+    """Pickle a file, or a node of one, as the file's path and options and the node's name."""
     if type(node).__module__.partition(".")[0] != "h5py":
         return NOT_IMPLEMENTED
     file = node.file
@@ -37,13 +37,15 @@ def _reopen_hdf5(path: str, options: dict[str, Any], name: str | None) -> Any:
     return file if name is None else file[name]
 
 
-def _read_hdf5(h5py: ModuleType) -> dict[str, object]:
+def _read_config(h5py: ModuleType) -> dict[str, object]:
     names = "track_order", "complex_names", "bool_names"
     return {name: getattr(h5py.get_config(), name) for name in names}
 
 
-SETTINGS: Table = {
-    "h5py configuration": Entries("h5py", _read_hdf5, lambda m, *p: setattr(m.get_config(), *p)),
-}
+def _put_config(h5py: ModuleType, name: str, value: object) -> None:
+    setattr(h5py.get_config(), name, value)
 
-REDUCERS = dict.fromkeys(["h5py._hl.base.HLObject", "h5py._hl.files.File"], reduce_hdf5)
+
+SETTINGS: Table = {"h5py configuration": Entries("h5py", _read_config, _put_config)}
+
+REDUCERS = dict.fromkeys(["h5py._hl.base.HLObject", "h5py._hl.files.File"], _reduce_hdf5)

@@ -1,4 +1,4 @@
-"""In a worker, IPython's functions find the worker's shell, which is made when they first ask."""
+"""Lets IPython's functions find a shell in a worker. The shell is made when they first ask."""
 
 from __future__ import annotations
 
@@ -13,7 +13,8 @@ def _has_shell() -> bool:
     return host.in_worker and host.front_end != "script"
 
 
-def _stand_in(module: ModuleType) -> None:
+def _patch_shell_class(module: ModuleType) -> None:
+    """Patch `InteractiveShell`, so that the worker's shell passes for its one instance."""
     base = module.InteractiveShell
     if base.initialized():  # This is the kernel.
         return
@@ -33,4 +34,6 @@ def _stand_in(module: ModuleType) -> None:
 
 
 def patch() -> None:
-    patcher.when_imported("IPython.core.interactiveshell", "display from workers", _stand_in)
+    patcher.when_imported(
+        "IPython.core.interactiveshell", "display from workers", _patch_shell_class
+    )

@@ -1,4 +1,4 @@
-"""jax's options, as this thread sees them."""
+"""Copies jax's options, as the reading thread sees them, to workers."""
 
 from __future__ import annotations
 
@@ -11,14 +11,14 @@ from mpnb.state.settings import Entries, Table
 _PLAIN = frozenset({bool, int, float, str, type(None)})
 
 
-def _plain(value: Any) -> Any:
-    """Without jax's own types, which would make a worker import it."""
+def _plain(value: Any) -> object:
+    """Replace an enum or a device with built-in values, so that a worker need not import jax."""
     if isinstance(value, enum.Enum):
         return value.value
     return (value.platform, value.id) if hasattr(value, "device_kind") else value
 
 
-def _read(jax: ModuleType) -> dict[str, Any]:
+def _read(jax: ModuleType) -> dict[str, object]:
     return {n: v if type(v) in _PLAIN else _plain(v) for n, v in jax.config.values.items()}
 
 
@@ -28,7 +28,8 @@ def _put(jax: ModuleType, name: str, value: object) -> None:
     if isinstance(values[name], enum.Enum):
         value = type(values[name])(value)
     elif name == "jax_default_device" and isinstance(value, tuple):
-        value = next(device for device in jax.devices(value[0]) if device.id == value[1])
+        platform, number = value
+        value = next(device for device in jax.devices(platform) if device.id == number)
     jax.config.update(name, value)
 
 

@@ -1,6 +1,8 @@
-"""Read-only LMDB environments, their named databases, and transactions.
+"""Opens read-only LMDB environments, their named databases and transactions again in workers.
 
-A database or a transaction tells neither its environment nor its name, so both are worked out.
+A database or a transaction tells neither its environment nor its name, so both are worked out. Its
+environment is the open one that accepts it. Its name is that of the record, in the main database,
+that has the same sizes. If several records do, the worker compares their first items.
 """
 
 from __future__ import annotations
@@ -30,12 +32,18 @@ _RECORD = struct.Struct("IHHNNNNN")  # How the main database describes a named o
 _MOST_NAMES = 10_000
 _SAMPLE_BYTES = 1 << 20
 
-_known: weakref.WeakSet[Any] = weakref.WeakSet()
-_kept: set[Any] = set()  # A database does not keep its environment open.
+_known: weakref.WeakSet[Any] = weakref.WeakSet()  # The environments that have been met so far.
+# The environments of unpickled databases and transactions, which nothing here closes. A database
+# does not keep its environment open.
+_kept: set[Any] = set()
 
 
 def _environments() -> Iterator[object]:
-    """LMDB has no list of them, and the collector sees only what holds one."""
+    """Yield this process's environments: the known ones, and then all that a search finds.
+
+    LMDB has no list of them. The garbage collector sees only what holds one, so the search looks
+    into every tracked object, and on through untracked dicts and tuples.
+    """
     yield from list(_known)
     kind = sys.modules["lmdb"].Environment
     if host.in_worker:
@@ -50,6 +58,7 @@ def _environments() -> Iterator[object]:
 
 
 def _environment_where(holds: Callable[[Any], object]) -> Any:
+    """Return the first environment that passes a test, or None. An error counts as failing."""
     for environment in _environments():
         with contextlib.suppress(sys.modules["lmdb"].Error, PicklingError):
             if holds(environment):
@@ -63,18 +72,22 @@ def _data_file(environment: Environment) -> str:
 
 
 def _records(environment: Environment, most: int | None = None) -> dict[bytes, tuple[int, ...]]:
-    """The sizes of what may be named databases. Opening one here would use up a slot."""
+    """Return the sizes of what may be named databases, by name, from the main database.
+
+    The databases are not opened, since each would use up one of the environment's slots.
+    """
     with environment.begin(buffers=True) as transaction:
         items = itertools.islice(transaction.cursor(), most)
         return {bytes(k): _RECORD.unpack(v)[2:7] for k, v in items if len(v) == _RECORD.size}
 
 
 def _sample(transaction: Transaction, database: Any) -> tuple[bytes, bool]:
-    """A digest of its first items, and whether those are all."""
+    """Return a digest of a database's first items, and whether those are all of its items."""
     digest, size = hashlib.blake2b(), 0
     for key, value in transaction.cursor(database):
         digest.update(b"%d %d %b%b" % (len(key), len(value), key, value))
-        if (size := size + len(key) + len(value)) > _SAMPLE_BYTES:
+        size += len(key) + len(value)
+        if size > _SAMPLE_BYTES:
             return digest.digest(), False
     return digest.digest(), True
 
@@ -101,14 +114,20 @@ def _open(file: str, flags: dict[str, bool], sizes: dict[str, int]) -> Any:
         environment = lmdb.open(path, create=False, **flags, **sizes)
     except lmdb.Error as error:
         # A process may open it only once. It came with an earlier task, or through a fork.
-        if "already open" not in str(error) or not (environment := _environment_where(is_the_same)):
+        if "already open" not in str(error):
+            raise
+        environment = _environment_where(is_the_same)
+        if not environment:
             raise
     _known.add(environment)
     return environment
 
 
 def _database_in(environment: Environment, transaction: Transaction, database: Any) -> Call | None:
-    """None for the main database. `database` is None for the transaction's own."""
+    """Return the call that opens a named database again, or None for the main database.
+
+    A `database` of None stands for the transaction's own.
+    """
     sizes, sample = transaction.stat(database), _sample(transaction, database)
     if sizes == environment.stat() and sample == _sample(transaction, environment.open_db()):
         return None
@@ -122,6 +141,7 @@ def _database_in(environment: Environment, transaction: Transaction, database: A
 
 
 def _open_database(environment: Environment, names: list[bytes], sample: Any, flags: Any) -> Any:
+    """Open the one database among `names` that matches the sample and the flags."""
     _kept.add(environment)
     found = list(_open_all(environment, names))
     if len(names) > 1:
@@ -140,6 +160,7 @@ def _open_all(environment: Environment, names: Any) -> Iterator[Any]:
 
 
 def _owner(holds: Callable[[Any], object]) -> Any:
+    """Return the environment that passes a test, and refuse one that is missing or writable."""
     if not (environment := _environment_where(holds)):
         raise PicklingError("it has ended, or its environment is closed or in no variable")
     if not environment.flags()["readonly"]:
@@ -191,6 +212,7 @@ _BY_NAME = {
 
 
 def _reduce(_pickler: BasePickler, value: object) -> Reduction:
+    """Pass an object to the reducer for its class's name, if that class really is LMDB's."""
     kind = type(value)
     modules = (sys.modules.get(name) for name in ("lmdb.cpython", "lmdb.cffi"))
     if all(getattr(module, kind.__name__, None) is not kind for module in modules):
@@ -198,7 +220,7 @@ def _reduce(_pickler: BasePickler, value: object) -> Reduction:
     return _BY_NAME[kind.__name__](value)
 
 
-# Its C types name no module.
+# LMDB's C types name no module, so they appear to be in `builtins`.
 REDUCERS = {
     f"{module}.{name}": _reduce for module in ("builtins", "lmdb.cffi") for name in _BY_NAME
 }

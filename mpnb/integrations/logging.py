@@ -1,4 +1,12 @@
-"""Loggers' levels, handlers and filters, and the switches of `logging` itself."""
+"""Copies loggers' levels, handlers and filters, and the switches of `logging` itself, to workers.
+
+A worker must end up with each handler once, though its own imports add some of them again:
+
+- A library's logger is sent only the handlers and filters that the user seems to have added.
+- A handler that a user's module added as it was imported is sent as a copy. If the worker imports
+  that module too, the handler that this makes replaces the copy.
+- Where such a handler should not be copied, an `_Importer` is sent in its place.
+"""
 
 from __future__ import annotations
 
@@ -21,48 +29,64 @@ from mpnb.state.settings import Entries, Setting, Table, accessors, when_importe
 Key = tuple[str | None, str]  # A logger's name, and one of its attributes.
 
 _DEFAULTS = {"level": logging.NOTSET, "propagate": True, "disabled": False}
-_KERNELS_OWN = "IPKernelApp"
+_KERNEL_LOGGER = "IPKernelApp"
 
-# The own module whose import added each handler.
+# For each handler that the import of a user's module added, the name of that module.
 _makers: weakref.WeakKeyDictionary[logging.Handler, str] = weakref.WeakKeyDictionary()
-_copies: weakref.WeakSet[logging.Handler] = weakref.WeakSet()  # In a worker, of the notebook's.
+# In a worker, the handlers that are copies of the notebook's.
+_copies: weakref.WeakSet[logging.Handler] = weakref.WeakSet()
 
 
 @dataclass
 class Attached:
-    """Handlers or filters. Each delivery makes new copies, so a description is what is compared."""
+    """The handlers, or the filters, of one logger.
+
+    Each delivery makes new copies of the parts, so two of these are compared by their descriptions.
+    """
 
     description: list[Any]
-    to_library: bool
+    to_library: bool  # Whether the logger is a library's, whose own parts are left out.
     parts: list[Any] = field(compare=False)
 
 
 def _describe(part: Any) -> tuple[object, ...]:
+    """Summarise a handler or a filter: its id, its plain attributes, its formatter and filters."""
     inner = [getattr(part, "formatter", None), *getattr(part, "filters", ())]
     plain = [item for item in getattr(part, "__dict__", {}).items() if type(item[1]) in paths.ATOMS]
     return id(part), plain, [_describe(each) for each in inner if each is not None]
 
 
-def _is_librarys(name: str | None) -> bool:
+def _is_library_logger(name: str | None) -> bool:
     package = (name or "").partition(".")[0]
     return package in sys.modules and package != "__main__" and not ownership.is_users(package)
 
 
-def _is_users(part: Any) -> bool:
-    """A library gives its loggers its own handlers and filters again when it is imported."""
+def _has_users_code(handler: logging.Handler) -> bool:
+    return any(map(ownership.is_users_code, [handler, handler.formatter, *handler.filters]))
+
+
+def _is_users(part: object) -> bool:
+    """Whether a handler or a filter on a library's logger seems to have been added by the user.
+
+    The others are not sent, since the library adds them again when the worker imports it.
+    """
     if not isinstance(part, logging.Handler):
         return ownership.is_users_code(part)
     formatted_by = type(part.formatter).__module__
     if type(part) is logging.StreamHandler and formatted_by in ("logging", "builtins"):
         return True
-    own = any(map(ownership.is_users_code, [part, part.formatter, *part.filters]))
     return (
-        own or isinstance(part, logging.FileHandler) or type(part).__module__ == "logging.handlers"
+        _has_users_code(part)
+        or isinstance(part, logging.FileHandler)
+        or type(part).__module__ == "logging.handlers"
     )
 
 
 class _Importer(logging.Handler):
-    """Stands for a handler that only an own module's import can make, until a record needs it."""
+    """Stands in for a handler that only the import of a user's module can make.
+
+    Its first record makes it import that module, and is passed on to the handlers that this adds.
+    """
 
     def __init__(self, module: str) -> None:
         super().__init__()
@@ -79,12 +103,15 @@ class _Importer(logging.Handler):
         return True
 
 
-def _needs_its_import(part: Any) -> bool:
-    """A copy would lack its listener, or its classes would import the module in every worker."""
+def _needs_its_import(part: object) -> bool:
+    """Whether a handler must be made by its module's import, and not copied.
+
+    A copy of a queue's handler would lack its listener. A copy that holds the user's classes would
+    import the module in every worker.
+    """
     if not (isinstance(part, logging.Handler) and part in _makers):
         return False
-    is_own = any(map(ownership.is_users_code, [part, part.formatter, *part.filters]))
-    return is_own or hasattr(part, "queue")
+    return _has_users_code(part) or hasattr(part, "queue")
 
 
 def _loggers() -> list[logging.Logger]:
@@ -93,35 +120,37 @@ def _loggers() -> list[logging.Logger]:
 
 
 def _is_twin(one: logging.Handler, other: logging.Handler) -> bool:
+    """Whether two handlers do the same job: they have one class, and one file or none."""
     files = (getattr(handler, "baseFilename", None) for handler in (one, other))
     return type(one) is type(other) and len(set(files)) == 1
 
 
 @contextlib.contextmanager
 def _around_import(module: str) -> Iterator[None]:
-    """Notes the handlers that an own module adds. In a worker they replace their copies."""
+    """Note the handlers that the import of a user's module adds.
+
+    In a worker, they replace that module's `_Importer`s and the copies of the notebook's handlers.
+    They take a copy's level and formatter.
+    """
     before = {logger: list(logger.handlers) for logger in _loggers() if logger.handlers}
     for logger, handlers in before.items():
-        if any(isinstance(h, _Importer) and h.maker == module for h in handlers):
-            # In a new list, since a record may be on its way through the old one.
-            logger.handlers = [
-                h for h in handlers if not (isinstance(h, _Importer) and h.maker == module)
-            ]
+        others = [h for h in handlers if not (isinstance(h, _Importer) and h.maker == module)]
+        if len(others) < len(handlers):
+            # This is a new list, since a record may be on its way through the old one.
+            logger.handlers = others
     yield
     for logger in _loggers():
-        for handler in [
-            h for h in logger.handlers if h not in before.get(logger, ()) and h not in _copies
-        ]:
+        added = [h for h in logger.handlers if h not in before.get(logger, ()) and h not in _copies]
+        for handler in added:
             _makers.setdefault(handler, module)
-            if twin := next(
-                (h for h in logger.handlers if h in _copies and _is_twin(h, handler)), None
-            ):
+            twins = (h for h in logger.handlers if h in _copies and _is_twin(h, handler))
+            if twin := next(twins, None):
                 handler.level, handler.formatter = twin.level, twin.formatter
                 logger.handlers = [h for h in logger.handlers if h is not twin]
 
 
-def _beside_its_own(logger: logging.Logger, parts: list[Any]) -> list[Any]:
-    """The notebook's handlers, with the worker's own in place of those that its imports made."""
+def _prefer_own_handlers(logger: logging.Logger, parts: list[Any]) -> list[Any]:
+    """Return the notebook's handlers, with any that this worker's imports have made swapped in."""
     own = [handler for handler in logger.handlers if handler in _makers]
     _copies.update(part for part in parts if isinstance(part, logging.Handler))
     result = []
@@ -129,19 +158,23 @@ def _beside_its_own(logger: logging.Logger, parts: list[Any]) -> list[Any]:
         if isinstance(part, _Importer) and part.maker in sys.modules:
             result += [h for h in own if _makers[h] == part.maker and h not in result]
         else:
-            result.append(next((h for h in own if _is_twin(h, part) and h not in result), part))
+            twins = (h for h in own if _is_twin(h, part) and h not in result)
+            result.append(next(twins, part))
     return list(dict.fromkeys(result))
 
 
 def _read_loggers(module: ModuleType) -> dict[Key, object]:
+    """Return an entry for each attribute of each logger that differs from its default."""
     values: dict[Key, Any] = {}
     for name, logger in [(None, module.root), *list(module.root.manager.loggerDict.items())]:
-        if type(logger) is logging.PlaceHolder or name == _KERNELS_OWN:
+        if type(logger) is logging.PlaceHolder or name == _KERNEL_LOGGER:
             continue
         if logger.level or logger.disabled or not logger.propagate:
-            values |= {(name, n): v for n, d in _DEFAULTS.items() if (v := getattr(logger, n)) != d}
+            for attribute, default in _DEFAULTS.items():
+                if (value := getattr(logger, attribute)) != default:
+                    values[name, attribute] = value
         if logger.handlers or logger.filters:
-            library = _is_librarys(name)
+            library = _is_library_logger(name)
             for kind in "handlers", "filters":
                 if parts := [p for p in getattr(logger, kind) if not library or _is_users(p)]:
                     sent = [_Importer(_makers[p]) if _needs_its_import(p) else p for p in parts]
@@ -157,25 +190,31 @@ def _put(module: ModuleType, key: Key, value: Any) -> None:
     elif kind in _DEFAULTS:
         setattr(logger, kind, value)
     elif not value.to_library:
-        parts = _beside_its_own(logger, value.parts) if kind == "handlers" else value.parts
+        parts = _prefer_own_handlers(logger, value.parts) if kind == "handlers" else value.parts
         getattr(logger, kind)[:] = parts
     else:
         _attach(logger, kind, value.parts)
-        # What the library adds as it is imported is among these, and must not be there twice.
+        # Attach them again after the library's import. What it adds then may be among these
+        # parts, and must not be there twice.
         when_imported(str(name).partition(".")[0], lambda _: _attach(logger, kind, value.parts))
 
 
 def _attach(logger: logging.Logger, kind: str, parts: list[Any]) -> None:
+    """Replace the user's handlers or filters on a library's logger, and keep the library's own."""
     attached = getattr(logger, kind)
-    parts = _beside_its_own(logger, parts) if kind == "handlers" else parts
-    attached[:] = [
-        part for part in attached if not (_is_users(part) or type(part) is _Importer)
-    ] + parts
+    parts = _prefer_own_handlers(logger, parts) if kind == "handlers" else parts
+    kept = [part for part in attached if not (_is_users(part) or type(part) is _Importer)]
+    attached[:] = kept + parts
 
 
 def _drop(module: ModuleType, key: Key) -> None:
     name, kind = key
-    _put(module, key, _DEFAULTS.get(kind, Attached([], _is_librarys(name), [])))
+    _put(module, key, _DEFAULTS.get(kind, Attached([], _is_library_logger(name), [])))
+
+
+def _apply_disabled_level(module: ModuleType, level: int) -> None:
+    if level != module.root.manager.disable:
+        module.disable(level)
 
 
 SETTINGS: Table = {
@@ -190,9 +229,7 @@ SETTINGS: Table = {
         "logging", _read_loggers, _put, _drop, is_put_back=lambda key: key[1] in _DEFAULTS
     ),
     "disabled logging level": Setting(
-        "logging",
-        lambda m: m.root.manager.disable,
-        lambda m, level: level == m.root.manager.disable or m.disable(level),
+        "logging", lambda m: m.root.manager.disable, _apply_disabled_level
     ),
     "logging of warnings": Setting(
         "logging", lambda m: m._warnings_showwarning is not None, lambda m, v: m.captureWarnings(v)
@@ -204,4 +241,5 @@ def patch() -> None:
     patcher.insert(
         "the watch on imports' handlers", lambda: import_hook.around_own_import, 0, _around_import
     )
-    ownership.is_users("logging")  # The first call is slow. Here a template makes it for all.
+    # The first call is slow. A template that makes it here saves each of its children the time.
+    ownership.is_users("logging")

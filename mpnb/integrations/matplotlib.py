@@ -1,4 +1,8 @@
-"""matplotlib's rcParams and backend, and the colormaps and fonts that were added to it."""
+"""Copies matplotlib's rcParams, backend, and added colormaps and fonts to workers.
+
+A notebook's worker gets a backend that sends its figures to the cell, unless the notebook has
+chosen one that writes files. Figures are closed when a process is reset for another worker.
+"""
 
 from __future__ import annotations
 
@@ -8,7 +12,7 @@ import os
 import pickle
 import sys
 from types import ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from mpnb.base.host import host
 from mpnb.base.patching import patcher
@@ -26,11 +30,13 @@ _WORKERS_BACKEND = "module://mpnb.output.in_worker.figures"
 _NOT_FOR_WORKERS = "backend", "backend_fallback", "interactive"
 _FONTS = "matplotlib fonts"
 
-_pickled: dict[str, tuple[Any, Any]] = {}
+# By name, each added colormap and what is sent for it. An entry is replaced when its colormap is.
+_pickled: dict[str, tuple[Colormap, bytes | Colormap]] = {}
 
 
 def _read_parameters(matplotlib: ModuleType) -> dict[str, object]:
-    # As plain dicts, since looking up "backend" would choose one and import it.
+    """Return the rcParams that differ from their defaults."""
+    # They are read as plain dicts, since looking up "backend" would choose one and import it.
     defaults = dict(dict.items(matplotlib.rcParamsDefault))
     return {
         name: value
@@ -54,7 +60,10 @@ def _file_backend(matplotlib: ModuleType) -> str | None:
 
 
 def _read_backend(matplotlib: ModuleType) -> str | None:
-    """A notebook's must differ from a template's, or it would not be applied."""
+    """Return the backend that workers should have, or None if there is no choice to pass on.
+
+    A notebook's value must differ from a template's, or it would not be applied.
+    """
     return _file_backend(matplotlib) or (_WORKERS_BACKEND if host.front_end == "notebook" else None)
 
 
@@ -71,8 +80,12 @@ def _apply_backend(matplotlib: ModuleType, name: str | None) -> None:
 
 
 def _read_colormaps(matplotlib: ModuleType) -> dict[str, object]:
-    """Libraries add hundreds. The registry keeps its own copies, so each is pickled only once."""
-    registry, found = matplotlib.colormaps, {}
+    """Return the colormaps that were added to matplotlib's own, as pickles where possible.
+
+    Libraries add hundreds. The registry keeps its own copies, so each is pickled only once.
+    """
+    registry = matplotlib.colormaps
+    found: dict[str, object] = {}
     for name, colormap in list(registry._cmaps.items())[len(registry._builtin_cmaps) :]:
         if name not in _pickled or _pickled[name][0] is not colormap:
             _pickled[name] = colormap, _as_bytes(colormap)
@@ -80,14 +93,14 @@ def _read_colormaps(matplotlib: ModuleType) -> dict[str, object]:
     return found
 
 
-def _as_bytes(colormap: Colormap) -> Any:
+def _as_bytes(colormap: Colormap) -> bytes | Colormap:
     with contextlib.suppress(pickle.PicklingError, AttributeError, TypeError):
         if b"__main__" not in (data := pickle.dumps(colormap)):
             return data
     return colormap  # It holds the notebook's code, which only mpnb's pickler can send.
 
 
-def _put_colormap(matplotlib: ModuleType, name: str, colormap: Colormap) -> None:
+def _put_colormap(matplotlib: ModuleType, name: str, colormap: bytes | Colormap) -> None:
     colormap = pickle.loads(colormap) if isinstance(colormap, bytes) else colormap
     matplotlib.colormaps.register(colormap, name=name, force=True)
 
@@ -118,13 +131,19 @@ SETTINGS: Table = {
 
 
 def _replace_inline_backend(matplotlib: ModuleType) -> None:
-    """For a task that imports it itself. The kernel's MPLBACKEND has chosen."""
+    """Swap the inline backend for mpnb's, when a task imports matplotlib for itself.
+
+    The worker has inherited the kernel's MPLBACKEND, which chose the inline one.
+    """
     if display.is_rich() and str(dict.get(matplotlib.rcParams, "backend")) in _INLINE_BACKENDS:
         _put_parameter(matplotlib, "backend", _WORKERS_BACKEND)
 
 
 def _close_figures(backend: object) -> None:
-    """As a process is reset. pyplot then loads its backend again, when it next needs one."""
+    """Close all figures and restore the backend's name, as a process is reset.
+
+    pyplot then loads its backend again, when it next needs one.
+    """
     if pyplot := sys.modules.get("matplotlib.pyplot"):
         pyplot.close("all")
         vars(pyplot)["_backend_mod"] = None

@@ -1,4 +1,7 @@
-"""Read-only netCDF datasets, and their groups, variables and dimensions; the chunk cache."""
+"""Opens read-only netCDF datasets again in workers, and copies the chunk cache's settings.
+
+A group, a variable or a dimension is looked up by name in its reopened dataset.
+"""
 
 from __future__ import annotations
 
@@ -13,6 +16,7 @@ from mpnb.serialize.calls import Reduction
 from mpnb.serialize.locating import WRITABLE, path_named
 from mpnb.state.settings import Table, accessors
 
+# The options of a variable: the attribute that holds each, and the method that sets it.
 _SETTERS = {
     "mask": "set_auto_mask",
     "scale": "set_auto_scale",
@@ -24,7 +28,10 @@ _ABSENT = "mpnb_no_such_attribute"
 
 
 def _is_read_only(dataset: Any) -> bool:
-    """The mode is not kept. This change cannot succeed, but permission is checked first."""
+    """Find out whether a dataset is read-only, by renaming an attribute that it does not have.
+
+    netCDF4 does not keep the mode. The rename cannot succeed, but permission is checked first.
+    """
     try:
         dataset.renameAttribute(_ABSENT, f"{_ABSENT}_either")
     except (AttributeError, OSError, RuntimeError) as error:
@@ -74,7 +81,7 @@ def _member(group: Any, kind: str, name: str) -> Any:
 
 
 def _reduce_variable(_pickler: BasePickler, variable: Any) -> Reduction:
-    # Its options again, since the worker may have had the dataset before they were changed.
+    # The options are sent again, since the worker may have had the dataset before they changed.
     return _find_variable, (variable.group(), variable._name, _options(variable))
 
 

@@ -1,15 +1,11 @@
-"""Numba's number of threads."""
+"""Copies Numba's number of threads to workers."""
 
 from __future__ import annotations
 
 import sys
 from types import ModuleType
 
-from mpnb.state.settings import (
-    Table,
-    threads,
-    unless_default,
-)
+from mpnb.state.settings import Table, threads, unless_default
 
 
 def _numba_threads(numba: ModuleType) -> int | None:

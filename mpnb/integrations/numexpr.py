@@ -1,12 +1,8 @@
-"""NumExpr's number of threads."""
+"""Copies NumExpr's number of threads to workers."""
 
 from __future__ import annotations
 
-from mpnb.state.settings import (
-    Table,
-    threads,
-    unless_default,
-)
+from mpnb.state.settings import Table, threads, unless_default
 
 SETTINGS: Table = {
     "NumExpr threads": threads(

@@ -1,4 +1,4 @@
-"""NumPy's settings, and its memory maps. Arrays are in `mpnb.serialize`."""
+"""Copies NumPy's settings and tracks its memory maps. `mpnb.serialize` pickles its arrays."""
 
 from __future__ import annotations
 

@@ -1,4 +1,7 @@
-"""pandas' Arrow columns, and its options: all of them, as some defaults differ in a kernel."""
+"""Copies pandas' options to workers, and registers the reducer for its Arrow columns.
+
+All options are read, changed or not, since some defaults differ in a kernel.
+"""
 
 from __future__ import annotations
 
@@ -10,7 +13,8 @@ from mpnb.state.settings import Entries, Table
 
 
 def _read(pandas: ModuleType) -> dict[str, Any]:
-    config, values = pandas._config.config, {}
+    config = pandas._config.config
+    values = {}
     for name in config._registered_options:  # `get_option` is slow, and warns.
         value = config._global_config
         for part in name.split("."):

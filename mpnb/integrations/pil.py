@@ -1,4 +1,4 @@
-"""Pillow's images, with their other frames and their tags."""
+"""Registers the reducer that sends Pillow's images with their other frames and their tags."""
 
 from __future__ import annotations
 

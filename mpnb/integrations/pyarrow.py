@@ -1,4 +1,4 @@
-"""Arrow's threads, its buffers, and Parquet files that are open for reading."""
+"""Copies Arrow's thread counts, registers reducers for its buffers, and reopens Parquet files."""
 
 from __future__ import annotations
 
@@ -13,12 +13,7 @@ from mpnb.serialize.base_pickler import BasePickler
 from mpnb.serialize.calls import Reduction
 from mpnb.serialize.locating import NOT_ON_DISK
 from mpnb.state.imports import file_version
-from mpnb.state.settings import (
-    Table,
-    accessors,
-    threads,
-    unless_default,
-)
+from mpnb.state.settings import Table, accessors, threads, unless_default
 from mpnb.system import machine
 
 SETTINGS: Table = {
@@ -31,13 +26,14 @@ SETTINGS: Table = {
     "Arrow I/O threads": accessors("pyarrow", "io_thread_count", "set_io_thread_count"),
 }
 
-# A Parquet file keeps neither its path nor its options. These are those, with the file's version.
+# The path, the options and the version of each open `ParquetFile`, which keeps none of them.
 _opened: weakref.WeakKeyDictionary[Any, tuple[str, dict[str, Any], object]] = (
     weakref.WeakKeyDictionary()
 )
 
 
 def _note_parquet(stock: Stock, file: Any, source: Any, **options: Any) -> None:
+    """Open a `ParquetFile`, and note how, if it is a local file."""
     stock(file, source, **options)
     if (
         isinstance(source, str | os.PathLike)

@@ -1,4 +1,4 @@
-"""PDF documents that have not been changed since they were opened."""
+"""Opens PDF documents again in workers, if they have not been changed since they were opened."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Raster files that are open for reading."""
+"""Opens raster files again in workers, if they are open for reading."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ from mpnb.serialize.locating import NOT_ON_DISK, WRITABLE, path_named
 
 
 def _layout(raster: Any) -> str:
+    """Describe a raster, so that a worker can check that it has opened the same one."""
     return repr((raster.shape, raster.dtypes, raster.nodatavals, raster.transform, raster.crs))
 
 
@@ -29,7 +30,8 @@ def _reduce_raster(_pickler: BasePickler, raster: Any) -> Reduction:
 
 
 def _reopen(path: str, name: str, driver: str, options: dict[str, Any], layout: str) -> object:
-    is_there = os.path.isfile(name) and os.path.samefile(name, path)  # Then it keeps its name.
+    # If the notebook's name for the file leads to it here too, the raster keeps that name.
+    is_there = os.path.isfile(name) and os.path.samefile(name, path)
     raster = importlib.import_module("rasterio").open(
         name if is_there else path, driver=driver, **options
     )

@@ -1,4 +1,4 @@
-"""RDKit's molecules, whose own pickling drops their properties and rounds their coordinates."""
+"""Copies RDKit's molecules whole. RDKit's own pickling drops properties and rounds coordinates."""
 
 from __future__ import annotations
 

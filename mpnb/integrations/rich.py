@@ -1,4 +1,4 @@
-"""In a worker, rich's log records are lines of text, bounded and ordered as prints are."""
+"""Prints rich's log records as text in a worker, so they are bounded and ordered as prints are."""
 
 from __future__ import annotations
 
@@ -11,7 +11,8 @@ from mpnb.base.patching import Stock, patcher
 
 def _emit(stock: Stock, handler: Any, record: Any) -> None:
     console = handler.console
-    if not (host.in_worker and console.is_jupyter):  # As the kernel's is, and so its copy.
+    # The kernel's console is a Jupyter one, and so is a worker's copy of it.
+    if not (host.in_worker and console.is_jupyter):
         stock(handler, record)
         return
     with console.capture() as capture:

@@ -1,4 +1,4 @@
-"""R-trees. Their own pickling leaves the entries out, so an index would arrive empty."""
+"""Copies R-trees with their entries. Their own pickling would deliver an empty index."""
 
 from __future__ import annotations
 
@@ -9,12 +9,22 @@ from typing import Any
 from mpnb.serialize.base_pickler import BasePickler
 from mpnb.serialize.calls import NOT_IMPLEMENTED, Reduction
 
-_OF_STORAGE = {"storage", "filename", "overwrite", "index_id", "dat_extension", "idx_extension"}
+_STORAGE_OPTIONS = {
+    "storage",
+    "filename",
+    "overwrite",
+    "index_id",
+    "dat_extension",
+    "idx_extension",
+}
 Entry = tuple[int, list[float], Any]  # Its id, its box, and its object as the index stores that.
 
 
 def _reduce_index(pickler: BasePickler, tree: Any) -> Reduction:
-    """One that is in a file becomes a copy in memory, since two writers would damage the file."""
+    """Pickle an index as its options, attributes and entries.
+
+    An index that is in a file becomes a copy in memory, since two writers would damage the file.
+    """
     if not pickler.is_state or pickler.follows_pickle:
         return NOT_IMPLEMENTED
     index = importlib.import_module("rtree.index")
@@ -26,7 +36,7 @@ def _reduce_index(pickler: BasePickler, tree: Any) -> Reduction:
         (item.id, item.bbox if tree.interleaved else item.bounds, item.object) for item in items
     ]
     options = tree.properties.as_dict()
-    options = {k: v for k, v in options.items() if v is not None and k not in _OF_STORAGE}
+    options = {k: v for k, v in options.items() if v is not None and k not in _STORAGE_OPTIONS}
     attributes = {k: v for k, v in vars(tree).items() if k not in ("handle", "properties")}
     return object.__new__, (type(tree),), (options, attributes, entries), None, None, _fill_index
 

@@ -1,4 +1,4 @@
-"""SciPy's settings."""
+"""Copies SciPy's error handling and its number of FFT workers."""
 
 from __future__ import annotations
 
@@ -7,7 +7,9 @@ from typing import Any
 
 from mpnb.state.settings import Setting, Table, keywords
 
-_entered: list[Any] = []  # A context manager that is collected puts the old value back.
+# `set_workers` is a context manager. Each one that is entered is kept here and never exited,
+# because it would put the old value back if it were collected.
+_entered: list[Any] = []
 
 
 def _apply_fft_workers(fft: ModuleType, count: int) -> None:

@@ -1,4 +1,4 @@
-"""scikit-learn's configuration."""
+"""Copies scikit-learn's configuration to workers."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Sound files that are open for reading."""
+"""Opens sound files again in workers, at the same frame, if they are open for reading."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from mpnb.serialize.base_pickler import BasePickler
 from mpnb.serialize.calls import NOT_IMPLEMENTED, Reduction
 from mpnb.serialize.locating import NOT_ON_DISK, WRITABLE, path_named
 
-_OF_RAW_FILES = "samplerate", "channels", "subtype", "endian", "format"
+_RAW_FILE_OPTIONS = "samplerate", "channels", "subtype", "endian", "format"
 
 
 def _reduce_sound(_pickler: BasePickler, sound: Any) -> Reduction:
@@ -21,7 +21,7 @@ def _reduce_sound(_pickler: BasePickler, sound: Any) -> Reduction:
         raise PicklingError(WRITABLE)
     if not (isinstance(sound.name, str | bytes | os.PathLike) and sound.seekable()):
         raise PicklingError(NOT_ON_DISK)
-    options = {name: getattr(sound, name) for name in _OF_RAW_FILES if sound.format == "RAW"}
+    options = {name: getattr(sound, name) for name in _RAW_FILE_OPTIONS if sound.format == "RAW"}
     return _reopen, (path_named(os.fsdecode(sound.name)), sound.name, options, sound.tell())
 
 

@@ -1,8 +1,9 @@
-"""SQLAlchemy's models, tables and engines, as globals.
+"""Copies SQLAlchemy's models, tables and engines to workers, where they are globals.
 
-A model is one knot with its table, mapper, registry and event listeners. SQLAlchemy's own pickling
-of those parts assumes that the receiver has imported the model, and drops the listeners. So they
-are copied attribute by attribute, and what rests on an `id` or on a module's table is made again.
+A model, its table, its mapper, its registry and its event listeners all refer to each other.
+SQLAlchemy's own pickling of those parts assumes that the receiver has imported the model, and drops
+the listeners. So they are copied attribute by attribute, and whatever depends on an `id`, or on a
+table in one of SQLAlchemy's modules, is made again.
 """
 
 from __future__ import annotations
@@ -23,6 +24,7 @@ from mpnb.state.settings import Entries, Table
 
 _Hook = tuple[Any, str, type]  # A class of events, an event's name, and the class listened to.
 
+# The classes that are copied attribute by attribute, with nothing to make again.
 _COPIED = (
     "ext.associationproxy._lazy_collection",
     "orm.attributes.QueryableAttribute",
@@ -39,11 +41,11 @@ _COPIED = (
     "sql.type_api.Comparator",
     "util._collections.Properties",
 )
-_LISTENERS_OWN = "listeners", "propagate", "_exec_once", "_exec_w_sync_once", "_is_asyncio"
+_LISTENER_ATTRIBUTES = "listeners", "propagate", "_exec_once", "_exec_w_sync_once", "_is_asyncio"
 
 
 def _for_globals(reduce: Callable[[Any], Reduction]) -> Reducer:
-    """A task's argument is left to SQLAlchemy, as it is under fork."""
+    """Limit a reducer to globals. A task's argument is left to SQLAlchemy, as it is under fork."""
 
     @functools.wraps(reduce)
     def reducer(pickler: BasePickler, value: Any) -> Reduction:
@@ -54,7 +56,10 @@ def _for_globals(reduce: Callable[[Any], Reduction]) -> Reducer:
 
 @_for_globals
 def _reduce_annotated(annotated: Any) -> Reduction:
-    """Its hash is its element's address, and a set may need that before it is whole."""
+    """Pickle an annotated element so that it has its hash before its attributes.
+
+    The hash is the address of the plain element, and a set may need it before this one is whole.
+    """
     attributes = {name: value for name, value in vars(annotated).items() if name != "_hash"}
     arguments = type(annotated), annotated._deannotate()
     return _make_annotated, arguments, attributes, None, None, _fill
@@ -72,11 +77,11 @@ def _fill(value: object, attributes: dict[str, Any]) -> None:
 
 @_for_globals
 def _reduce_dispatch(dispatch: Any) -> Reduction:
-    """An object's own listeners go with it. Those of its class are the worker's."""
+    """Pickle an object's own listeners. For those of its class, the worker's are used."""
     if dispatch._instance_cls is None:
         return NOT_IMPLEMENTED
     own = {
-        name: {part: getattr(found, part) for part in _LISTENERS_OWN}
+        name: {part: getattr(found, part) for part in _LISTENER_ATTRIBUTES}
         for name in dispatch._event_names
         if hasattr(found := getattr(dispatch, name), "_exec_once")
     }
@@ -99,7 +104,7 @@ def _reduce_registry(registry: Any) -> Reduction:
 
 
 def _make_registry(cls: type) -> object:
-    """`configure_mappers` looks in a table of all registries."""
+    """Make an empty registry, and add it to the table in which `configure_mappers` looks."""
     registry: object = object.__new__(cls)
     importlib.import_module("sqlalchemy.orm.mapper")._mapper_registries[registry] = True
     return registry
@@ -107,7 +112,10 @@ def _make_registry(cls: type) -> object:
 
 @_for_globals
 def _reduce_session(session: Any) -> Reduction:
-    """Its objects would arrive detached, and a change to one would never be saved."""
+    """Pickle a session that holds no rows.
+
+    Rows would arrive detached, and a change to one would never be saved.
+    """
     if session.new or len(session.identity_map):
         raise PicklingError("it holds rows; open a session in the task")
     return object.__new__, (type(session),), vars(session), None, None, _fill_session
@@ -121,7 +129,7 @@ def _fill_session(session: Any, attributes: dict[str, Any]) -> None:
 
 @_for_globals
 def _reduce_cache(cache: Any) -> Reduction:
-    """Statements are compiled again."""
+    """Pickle a cache as an empty one, so that the worker compiles its statements again."""
     return type(cache), (cache.capacity, cache.threshold, cache.size_alert)
 
 
@@ -131,12 +139,12 @@ def _reduce_identity_set(members: Any) -> Reduction:
 
 
 def _reduce_symbol(_pickler: BasePickler, symbol: Any) -> Reduction:
-    """Most have the hash of their name as their value, which differs in a worker."""
+    """Pickle a symbol by name if its value is that name's hash, which differs in a worker."""
     return (type(symbol), (symbol.name,)) if symbol == hash(symbol.name) else NOT_IMPLEMENTED
 
 
 def _innermost(listener: Any) -> Any:
-    """SQLAlchemy adapts a listener's arguments in closures, which call it `fn`."""
+    """Unwrap a listener from the closures that adapt its arguments, each of which calls it `fn`."""
     while type(listener) is FunctionType and home_of(listener) == "sqlalchemy":
         cells = dict(zip(listener.__code__.co_freevars, listener.__closure__ or (), strict=True))
         if "fn" not in cells:
@@ -146,7 +154,10 @@ def _innermost(listener: Any) -> Any:
 
 
 def _is_made_by_a_cell(listener: object) -> bool:
-    """A module's listeners come with its import. `as_mutable` makes one of SQLAlchemy's own."""
+    """Whether a listener must be sent. A module's listeners come with its import.
+
+    The listener that `as_mutable` makes is sent too, though its code is SQLAlchemy's own.
+    """
     function = _innermost(listener)
     function = getattr(function, "func", function)
     is_mutables = getattr(function, "__name__", "") == "listen_for_type"
@@ -154,7 +165,10 @@ def _is_made_by_a_cell(listener: object) -> bool:
 
 
 def _class_listeners(module: ModuleType) -> dict[_Hook, tuple[tuple[int, object], ...]]:
-    """Such as one on `Engine`. They are in weak tables, which the rule for modules leaves out."""
+    """Return the listeners that cells have put on classes, such as `Engine`, with their positions.
+
+    They are kept in weak tables, which are left out when a module's changes are sent.
+    """
     found = {}
     for name, kinds in list(module._registrars.items()):
         for events in kinds:
@@ -166,7 +180,10 @@ def _class_listeners(module: ModuleType) -> dict[_Hook, tuple[tuple[int, object]
 
 
 def _put_listeners(_module: ModuleType, hook: _Hook, own: Iterable[tuple[int, object]]) -> None:
-    """In place, since each object's dispatcher holds its class's queue."""
+    """Replace the cells' listeners for one event of one class.
+
+    The queue is changed in place, since each object's dispatcher holds its class's queue.
+    """
     events, name, cls = hook
     event = getattr(events.dispatch, name)
     if cls not in event._clslevel:

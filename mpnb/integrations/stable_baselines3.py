@@ -1,4 +1,7 @@
-"""Stable-Baselines3 hides an environment's factory in cloudpickle's bytes, with copied globals."""
+"""Has mpnb, and not cloudpickle, pickle the factory of a Stable-Baselines3 environment.
+
+The library's wrapper would hide the factory in cloudpickle's bytes, with copies of its globals.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Settings of the interpreter, the operating system and the standard library."""
+"""Copies the settings of the interpreter, the operating system and the standard library."""
 
 from __future__ import annotations
 
@@ -34,9 +34,15 @@ def _registry(
     wanted: Callable[[Any, Any], object],
     register: Callable[[Any, Any, Any], object] | None = None,
 ) -> Entries:
-    """The wanted items of a dict. One that is taken back leaves what it had replaced."""
-    table, replaced = operator.attrgetter(path), {}
-    last: list[dict[Any, Any]] = [{}, {}]  # All items and the wanted ones, since asking is slow.
+    """Make a setting of the `wanted` items in the dict at `module.path`.
+
+    `register` adds an item, where assigning it is not enough. When an item is dropped, the one that
+    it had replaced comes back.
+    """
+    table = operator.attrgetter(path)
+    replaced: dict[object, object] = {}
+    # All the items at the last reading, and the wanted ones among them, since `wanted` is slow.
+    last: list[dict[Any, Any]] = [{}, {}]
 
     def read(loaded: Any) -> dict[Any, Any]:
         if (items := dict(table(loaded))) != last[0]:
@@ -64,7 +70,7 @@ def _is_users_reducer(kind: type, reducer: Any) -> bool:
     return is_users and getattr(reducer, "__name__", "") != "reduce_ctype"
 
 
-def _is_added_to_sqlite(_key: Any, function: Callable[..., Any]) -> bool:
+def _is_added_to_sqlite(_key: object, function: Callable[..., Any]) -> bool:
     # IPython adds one for its history, and a worker would have to import IPython to have it.
     return not str(getattr(function, "__module__", "")).startswith(("sqlite3.", "IPython."))
 
@@ -74,6 +80,7 @@ def _register_adapter(sqlite3: ModuleType, key: tuple[type, type], adapter: obje
 
 
 def _read_signals(module: ModuleType) -> dict[int, object]:
+    """Return the signal handlers that are the user's code, except that of SIGINT."""
     handlers = {n: module.getsignal(n) for n in range(1, module.NSIG) if n != module.SIGINT}
     return {n: h for n, h in handlers.items() if callable(h) and is_users_code(h)}
 
@@ -83,11 +90,12 @@ def _apply_umask(module: ModuleType, mask: int | None) -> None:
         module.umask(mask)
 
 
-# `threading.stack_size()` would set it to 0, under other threads.
+# To read the size with `threading.stack_size()` would set it to 0, while other threads run.
 _stack_size = ctypes.PYFUNCTYPE(ctypes.c_size_t)(("PyThread_get_stacksize", ctypes.pythonapi))
 
 
 def _read_tracing(module: ModuleType) -> int:
+    """Return how many frames `tracemalloc` keeps, or 0 if it is off."""
     return int(module.is_tracing() and module.get_traceback_limit())
 
 
@@ -105,7 +113,8 @@ def _read_time_zone(module: ModuleType) -> tuple[object, ...]:
 def _apply_time_zone(module: ModuleType, zone: Any) -> None:
     if zone[1:] != _read_time_zone(module)[1:] and hasattr(time, "tzset"):
         os.environ.pop("TZ", None)
-        os.environ.update({} if zone[0] is None else {"TZ": zone[0]})
+        if zone[0] is not None:
+            os.environ["TZ"] = zone[0]
         module.tzset()
 
 
@@ -117,26 +126,30 @@ def _read_limits(_: object) -> dict[int, tuple[int, int]]:
     return {number: resource.getrlimit(number) for number in numbers}
 
 
-def _put_limit(_: Any, number: int, limits: tuple[int, int]) -> None:
+def _put_limit(_: object, number: int, limits: tuple[int, int]) -> None:
     resource = importlib.import_module("resource")
     soft, hard = limits
     if number == resource.RLIMIT_NOFILE:  # The worker may have raised it for shared memory.
-        soft = max(soft, min(resource.getrlimit(number)[0], hard % 2**63))
+        ceiling = hard % 2**63  # "No limit" may be -1.
+        soft = max(soft, min(resource.getrlimit(number)[0], ceiling))
     resource.setrlimit(number, (soft, hard))
 
 
-def _read_locale(_: Any) -> dict[int, str]:
+def _read_locale(_: object) -> dict[int, str]:
     locale = importlib.import_module("_locale")  # Built in. It rules `time.strftime` too.
     numbers = (getattr(locale, name) for name in _CATEGORIES if hasattr(locale, name))
     return {number: locale.setlocale(number) for number in numbers}
 
 
-def _put_locale(_: Any, category: int, name: str) -> None:
+def _put_locale(_: object, category: int, name: str) -> None:
     importlib.import_module("_locale").setlocale(category, name)
 
 
 def _decimal(context_of: Callable[[Any], Any], *, flags: bool = False) -> Entries:
-    """Flags have a line of their own, since ordinary arithmetic changes them."""
+    """Make a setting of a decimal context's fields and traps, or else of its flags.
+
+    The flags are a setting of their own, since ordinary arithmetic changes them.
+    """
     part = "flags" if flags else "traps"
 
     def read(module: ModuleType) -> dict[str, Any]:
@@ -164,7 +177,10 @@ def _drop_dialect(csv: ModuleType, name: str) -> None:
 
 
 def _read_lazy_submodules(module: ModuleType) -> dict[str, None]:
-    """After `lazy import xml.sax`, Python imports it when `xml.sax` is first asked for."""
+    """Return the submodules that the notebook has imported lazily, and not yet used.
+
+    After `lazy import xml.sax`, Python imports the submodule when `xml.sax` is first asked for.
+    """
     waiting = module.lazy_modules
     return {name: None for name in list(record.imports) if "." in name and name in waiting}
 

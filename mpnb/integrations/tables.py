@@ -1,4 +1,4 @@
-"""Read-only PyTables files, and their nodes."""
+"""Opens read-only PyTables files again in workers, and finds their nodes there by path."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from mpnb.serialize.base_pickler import BasePickler
 from mpnb.serialize.calls import Reduction
 from mpnb.serialize.locating import NOT_ON_DISK, WRITABLE, path_named, path_of
 
-# An array is its own iterator.
+# An array is its own iterator, so the position of a loop over it is among its attributes.
 _ITERATION = "_init", "_start", "_stop", "_step", "_nrowsread", "_startb", "_stopb", "_row", "nrow"
 _LEAF_STATE = *_ITERATION, "listarr", "nrowsinbuf", "_flavor"
 
@@ -54,6 +54,7 @@ def _find_node(file: Any, path: str, state: dict[str, Any]) -> Any:
 
 
 def _reduce_columns(_pickler: BasePickler, columns: Any) -> Reduction:
+    """Pickle a `Cols`, which has `_f_col`, or a `Column`, as its table and its path there."""
     if hasattr(type(columns), "_f_col"):
         return _find_columns, (columns._v_table, columns._v_desc._v_pathname)
     return _find_columns, (columns.table, columns.pathname)

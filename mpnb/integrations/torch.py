@@ -1,4 +1,4 @@
-"""torch's settings and patches. Its tensors, loaders and models are in `mpnb.pytorch`."""
+"""Copies torch's settings to workers, and installs the reducers and patches of `mpnb.pytorch`."""
 
 from __future__ import annotations
 
@@ -35,15 +35,17 @@ _AUTOCAST_DEVICES = "cpu", "cuda", "mps", "xpu"
 _METAL_DRIVER = re.compile(r"/System/Library/Extensions/\w*(Metal|MTL)")
 _PRINTING = "precision", "threshold", "edgeitems", "linewidth", "sci_mode"
 
-_entered: list[Any] = []  # A guard that is collected puts the old mode back.
+# Each `inference_mode` guard that is entered is kept here and never exited, because it would put
+# the old mode back if it were collected.
+_entered: list[Any] = []
 
 
-def _name(dtype: object) -> str:
+def _dtype_name(dtype: object) -> str:
     return str(dtype).removeprefix("torch.")
 
 
 def _read_device(torch: ModuleType) -> str | None:
-    """`get_default_device` can start CUDA, to learn the index."""
+    """Return the default device. torch's `get_default_device` can start CUDA to learn the index."""
     modes = torch.overrides._get_current_function_mode_stack()
     devices = [str(mode.device) for mode in modes if type(mode).__name__ == "DeviceContext"]
     return devices[-1] if devices else None
@@ -68,10 +70,12 @@ def _read_switches(torch: ModuleType, names: Iterable[str] = _SWITCHES) -> dict[
 
 
 def _put_switch(torch: ModuleType, name: str, value: object) -> None:
-    getattr(torch._C, f"_set_{name}")(*(value if isinstance(value, tuple) else [value]))
+    arguments = value if isinstance(value, tuple) else (value,)
+    getattr(torch._C, f"_set_{name}")(*arguments)
 
 
 def _precision(torch: ModuleType, key: Any) -> Any:
+    """Read one float32 precision, or return None. An old key is a string, and a new one a pair."""
     # An old getter raises once the new way has been used, and an old version has no new way.
     with contextlib.suppress(RuntimeError, AttributeError):
         if isinstance(key, str):
@@ -95,7 +99,7 @@ def _apply_precisions(torch: ModuleType, values: dict[Any, Any]) -> None:
 
 def _read_autocast(torch: ModuleType) -> dict[str, object]:
     return {
-        kind: (torch.is_autocast_enabled(kind), _name(torch.get_autocast_dtype(kind)))
+        kind: (torch.is_autocast_enabled(kind), _dtype_name(torch.get_autocast_dtype(kind)))
         for kind in _AUTOCAST_DEVICES
     }
 
@@ -105,7 +109,7 @@ def _put_autocast(torch: ModuleType, kind: str, value: tuple[bool, str]) -> None
     torch.set_autocast_dtype(kind, getattr(torch, value[1]))
 
 
-def _flushes_denormals(_: Any) -> bool:
+def _flushes_denormals(_: ModuleType) -> bool:
     return sys.float_info.min / 2 == 0  # It is a flag of the processor, and has no getter.
 
 
@@ -117,7 +121,7 @@ def _apply_next_hook(torch: ModuleType, number: int) -> None:
 SETTINGS: Table = {
     "torch default dtype": Setting(
         "torch",
-        lambda m: _name(m.get_default_dtype()),
+        lambda m: _dtype_name(m.get_default_dtype()),
         lambda m, name: m.set_default_dtype(getattr(m, name)),
     ),
     "torch default device": Setting("torch", _read_device, _apply_device),
@@ -176,28 +180,33 @@ SETTINGS: Table = {
 
 
 def _gpu_in_use() -> str | None:
+    """Say why this process cannot be reused, if it has used a GPU."""
     torch = sys.modules["torch"]
     if torch.cuda.is_initialized() or torch.xpu.is_initialized():
         return "it has opened a GPU"
     # MPS has no such flag, and even `is_available` would open it. Its driver is loaded only then.
     if sys.platform != "darwin" or not any(map(_METAL_DRIVER.search, machine.loaded_libraries())):
         return None
-    # Its allocator's smallest heap is twice this.
+    # The smallest heap of its allocator is 8 MiB, which is twice this threshold.
     has_heap = torch.backends.mps.is_available() and torch.mps.driver_allocated_memory() > 4 << 20
     return "it has used the GPU" if has_heap else None
 
 
 def _forget_loader() -> None:
-    """torch keeps this to itself, but `get_worker_info` gives it out."""
+    """Clear what `get_worker_info` returns, as a process is reset.
+
+    torch keeps it in a private variable, but the next worker could see it through that function.
+    """
     vars(sys.modules["torch.utils.data._utils.worker"])["_worker_info"] = None
 
 
 def _close_handle(watchdog: Any) -> None:
-    """On Windows. torch leaves that to the process's end."""
+    """Close a watchdog's handle on Windows. torch leaves that to the end of the process."""
     Handle(getattr(watchdog, "manager_handle", -1)).close()
 
 
-def _attach(torch: ModuleType) -> None:
+def _install(torch: ModuleType) -> None:
+    """Register the reducers, the hooks for reuse, and the patches to `DataLoader`."""
     from mpnb.pytorch import fetching, loaders, metering, support  # Each of them imports torch.
 
     reducers.extend(support.REDUCERS)
@@ -218,4 +227,4 @@ def _attach(torch: ModuleType) -> None:
 
 
 def patch() -> None:
-    patcher.when_imported("torch", "support for tensors and loaders", _attach)
+    patcher.when_imported("torch", "support for tensors and loaders", _install)

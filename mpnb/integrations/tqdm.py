@@ -1,4 +1,8 @@
-"""In a worker, a bar that would be a widget or would move the cursor gets a line of the cell."""
+"""Shows a worker's progress bars in the cell.
+
+A bar that would be a widget, or would move the cursor, gets a line of the cell to itself. Any other
+bar writes to its stream as usual.
+"""
 
 from __future__ import annotations
 
@@ -13,7 +17,7 @@ _FOR_NOTEBOOKS = {"tqdm.notebook", "tqdm.asyncio"}  # In a worker, `tqdm.auto` g
 
 
 class _File(io.TextIOBase):
-    """What such a bar writes to, in place of the terminal."""
+    """The file of a bar that has a line of the cell. It holds that line, and discards all text."""
 
     encoding = "utf-8"
 
@@ -30,9 +34,11 @@ def _line_of(bar: Any) -> display.Line | None:
 
 
 def _init(stock: Stock, bar: Any, *arguments: Any, **options: Any) -> None:
+    """Make a bar, and give it a `_File` if it needs a line of the cell."""
     __tracebackhide__ = True
     file = options.get("file")
-    if display.is_rich() and len(arguments) < 5 and file in (None, sys.stdout, sys.stderr):
+    may_name_file = len(arguments) >= 5  # `file` is tqdm's fifth parameter.
+    if display.is_rich() and not may_name_file and file in (None, sys.stdout, sys.stderr):
         is_for_notebooks = any(base.__module__ in _FOR_NOTEBOOKS for base in type(bar).__mro__)
         is_nested = any(other is not bar for other in list(bar._instances))
         if is_for_notebooks or is_nested or options.get("position") is not None:
@@ -43,6 +49,7 @@ def _init(stock: Stock, bar: Any, *arguments: Any, **options: Any) -> None:
 
 
 def _init_widget(stock: Stock, bar: Any, *arguments: Any, **options: Any) -> None:
+    """Make a notebook's bar. In a notebook's worker, its widget is not shown."""
     __tracebackhide__ = True
     if not display.is_rich():
         stock(bar, *arguments, **options)
@@ -53,6 +60,7 @@ def _init_widget(stock: Stock, bar: Any, *arguments: Any, **options: Any) -> Non
 
 
 def _display(stock: Stock, bar: Any, msg: str | None = None, *rest: Any, **options: Any) -> Any:
+    """Draw a bar on its line of the cell, if it has one."""
     if not (line := _line_of(bar)):
         return stock(bar, msg, *rest, **options)
     is_delayed = bar.delay > 0 and bar.format_dict["elapsed"] < bar.delay
@@ -70,7 +78,8 @@ def _close(stock: Stock, bar: Any) -> None:
     line = None if getattr(bar, "disable", True) else _line_of(bar)
     stock(bar)
     if line and not hasattr(bar, "container"):  # A widget's own `close` goes on from here.
-        line.finish(leave=bar.pos == 0 if bar.leave is None else bool(bar.leave))
+        leave = bar.pos == 0 if bar.leave is None else bool(bar.leave)
+        line.finish(leave=leave)
 
 
 def _close_widget(stock: Stock, bar: Any) -> None:
@@ -80,8 +89,9 @@ def _close_widget(stock: Stock, bar: Any) -> None:
 
 
 def patch() -> None:
-    for name, replacement in ("__init__", _init), ("display", _display), ("close", _close):
-        patcher.wrap("tqdm.std", f"tqdm.{name}", replacement)
-    widgets = ("__init__", _init_widget), ("display", _display), ("close", _close_widget)
-    for name, replacement in widgets:
-        patcher.wrap("tqdm.notebook", f"tqdm_notebook.{name}", replacement)
+    patcher.wrap("tqdm.std", "tqdm.__init__", _init)
+    patcher.wrap("tqdm.std", "tqdm.display", _display)
+    patcher.wrap("tqdm.std", "tqdm.close", _close)
+    patcher.wrap("tqdm.notebook", "tqdm_notebook.__init__", _init_widget)
+    patcher.wrap("tqdm.notebook", "tqdm_notebook.display", _display)
+    patcher.wrap("tqdm.notebook", "tqdm_notebook.close", _close_widget)

@@ -1,4 +1,4 @@
-"""XGBoost's configuration."""
+"""Copies XGBoost's configuration to workers."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The backend. It takes its number of workers, longest batches and nesting from loky's."""
+"""The backend class that joblib calls, in the kernel, and its registration as the default."""
 
 from __future__ import annotations
 
@@ -21,8 +21,10 @@ from mpnb.system import machine
 
 NAME = "mpnb"
 _IDLE_SECONDS = 300  # As loky's.
-_FEW, _TINY_SECONDS = 4, 0.01
+# A batch of at least this many items, which takes less than this long, has tiny items.
+_ENOUGH_ITEMS, _TINY_SECONDS = 4, 0.01
 
+# A cache of loky's thread limits, keyed by all that they depend on, so it is never cleared.
 _limits: dict[tuple[object, ...], dict[str, str]] = {}
 
 
@@ -31,6 +33,12 @@ def _is_on() -> bool:
 
 
 class MpnbBackend(LokyBackend):  # type: ignore[misc]
+    """Runs joblib's batches on mpnb's workers.
+
+    It inherits loky's rules for the number of workers, the longest batches, and nested calls. While
+    the backend is turned off, making one gives a plain `LokyBackend`.
+    """
+
     parallel: Any = None
     _call: ParallelCall | None = None
     _effective_batch_size: int
@@ -42,7 +50,7 @@ class MpnbBackend(LokyBackend):  # type: ignore[misc]
         super().__init__(**arguments)
         self._arguments = arguments
 
-    def _made_with(self) -> dict[str, Any]:
+    def _init_arguments(self) -> dict[str, Any]:
         threads = self.inner_max_num_threads
         return self._arguments | {
             "nesting_level": self.nesting_level,
@@ -50,46 +58,54 @@ class MpnbBackend(LokyBackend):  # type: ignore[misc]
         }
 
     def __reduce__(self) -> Reduction:
-        """What is saved must not need mpnb, and loky's is the same backend but for its workers."""
-        return copy.copy, (LokyBackend(**self._made_with()),)
+        """Pickle as loky's backend, which differs only in its workers, so as not to need mpnb."""
+        return copy.copy, (LokyBackend(**self._init_arguments()),)
 
     def configure(self, n_jobs: int = 1, parallel: Any = None, **given: Any) -> int:
-        # One that `parallel_config` holds may serve several calls at once, so each gets its own.
+        """Take on one `Parallel` and return its number of workers, or name another backend."""
+        # A backend that `parallel_config` holds may be given several calls at once. Each call
+        # after the first gets a backend of its own.
         if not _is_on() or self.parallel not in (None, parallel):
-            raise FallbackToBackend(type(self)(**self._made_with()))
+            raise FallbackToBackend(type(self)(**self._init_arguments()))
         if (size := int(self.effective_n_jobs(n_jobs))) == 1:
             raise FallbackToBackend(SequentialBackend(nesting_level=self.nesting_level))
-        self.parallel, self._size, self._given = parallel, size, self._arguments | given
+        self.parallel = parallel
+        self._size = size
+        self._given = self._arguments | given
         if "timeout" in self._given:
             raise ValueError("Give `timeout` to Parallel, or `idle_worker_timeout` to the backend.")
         return size
 
     def compute_batch_size(self) -> int:
-        """loky doubles it. This doubles it twice, once many items have proved to be tiny."""
-        if self._effective_batch_size >= _FEW and 0 < self._smoothed_batch_duration < _TINY_SECONDS:
+        """Grow batches of tiny items fourfold, by doubling the size before loky doubles it."""
+        if (
+            self._effective_batch_size >= _ENOUGH_ITEMS
+            and 0 < self._smoothed_batch_duration < _TINY_SECONDS
+        ):
             self._effective_batch_size *= 2
         return int(super().compute_batch_size())
 
     def _thread_limits(self) -> dict[str, str]:
+        """Return the environment variables that limit the threads of each worker."""
         names = *self.MAX_NUM_THREADS_VARS, self.TBB_ENABLE_IPC_VAR, "LOKY_MAX_CPU_COUNT"
-        given = self._size, self.inner_max_num_threads, machine.cores(), *map(os.getenv, names)
-        if given not in _limits:  # Counting cores reads files, which a small call would feel.
-            _limits[given] = self._prepare_worker_env(n_jobs=self._size)
-        variables = dict(_limits[given])
+        key = self._size, self.inner_max_num_threads, machine.cores(), *map(os.getenv, names)
+        if key not in _limits:  # loky reads files to count cores, which would slow a small call.
+            _limits[key] = self._prepare_worker_env(n_jobs=self._size)
+        variables = dict(_limits[key])
         if options.threads_per_worker and self.inner_max_num_threads is None:
             variables |= dict.fromkeys(self.MAX_NUM_THREADS_VARS, str(options.threads_per_worker))
         return variables
 
     def start_call(self) -> None:
         given = self._given
-        wanted = workers.Wanted(
+        spec = workers.WorkerSpec(
             self._size, self._thread_limits(), given.get("initializer"), given.get("initargs", ())
         )
         memmaps = Memmaps(given["max_nbytes"], given["mmap_mode"], given["temp_folder"])
         if (idle := given.get("idle_worker_timeout")) is None:
             idle = _IDLE_SECONDS
         nested, _ = self.get_nested_backend()
-        self._call = ParallelCall(self.parallel, wanted, memmaps, nested, idle)
+        self._call = ParallelCall(self.parallel, spec, memmaps, nested, idle)
 
     def submit(self, func: Any, callback: Callable[[Outcome], object]) -> None:
         __tracebackhide__ = True
@@ -100,6 +116,7 @@ class MpnbBackend(LokyBackend):  # type: ignore[misc]
 
     @contextlib.contextmanager
     def retrieval_context(self) -> Iterator[None]:
+        """Wait for the batches before joblib reads them, unless the call has a thread for that."""
         __tracebackhide__ = True
         if call := self._call:
             call.retrieve()
@@ -126,7 +143,7 @@ class MpnbBackend(LokyBackend):  # type: ignore[misc]
 
 
 def register() -> None:
-    """A default that the user has registered stays."""
+    """Register the backend, and make it the default unless the user has registered another."""
 
     def undo() -> None:
         registry.BACKENDS.pop(NAME, None)

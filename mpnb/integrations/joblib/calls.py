@@ -1,7 +1,6 @@
-"""One call of `Parallel`: its batches, and the callbacks through which joblib submits more.
+"""Runs one call of `Parallel`, in the kernel: submits its batches, and calls joblib back.
 
-A callback takes joblib's lock and runs the user's generator, so no dispatcher may call it. The
-thread that waits for the results does, or one of the call's own if it must be free to return.
+The package's docstring says which thread does what.
 """
 
 from __future__ import annotations
@@ -26,11 +25,13 @@ from mpnb.start.in_kernel import popen
 from mpnb.state.payloads import FOR_EACH_CALL, FOR_EACH_TUPLE, TaskCall, is_stateless
 from mpnb.waits import waiting
 
-_FEW = 16  # A longer batch is one of tiny items, whose every microsecond shows.
-_ATOMS = frozenset(map(id, ATOMS))  # A metaclass may have no hash.
+_SHORT_BATCH = 16  # A longer batch has tiny items, so the time to pickle each of them matters.
+_ATOM_IDS = frozenset(map(id, ATOMS))  # By id, since a metaclass may make its classes unhashable.
 
 
 class Outcome(NamedTuple):
+    """The result of one batch: the list of its values, or an exception."""
+
     succeeded: bool
     value: Any
 
@@ -40,7 +41,7 @@ Item = tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]
 
 
 class TerminatedWorkerError(WorkerCrash, loky.TerminatedWorkerError):  # type: ignore[misc]
-    """What callers of joblib catch when a worker dies."""
+    """A worker's crash, as the exception that callers of joblib catch. It pickles as loky's."""
 
     __module__ = "mpnb"
 
@@ -48,10 +49,14 @@ class TerminatedWorkerError(WorkerCrash, loky.TerminatedWorkerError):  # type: i
         return loky.TerminatedWorkerError, self.args
 
 
-class _Batch(Job):
+class _BatchJob(Job):
+    """One of joblib's batches, as a job of one task. Its outcome goes on the call's queue."""
+
     def __init__(self, call: ParallelCall, size: int, callback: Callback) -> None:
         super().__init__(call.progress, size)
-        self.call, self.origin, self._callbacks = call, call.origin, [callback]
+        self.call = call
+        self.origin = call.origin
+        self._callbacks = [callback]  # It is taken out when used, so that it is called only once.
 
     def finish(self, index: int, succeeded: bool, value: object) -> None:
         if self._callbacks:
@@ -62,62 +67,75 @@ class _Batch(Job):
         self.finish(0, False, TerminatedWorkerError(*error.args) if is_crash else error)
 
     def remote_cause(self, text: str) -> BaseException:
+        """Wrap a worker's traceback in loky's class, which adds the quotes again."""
         cause: BaseException = loky._RemoteTraceback(text.removeprefix('\n"""\n')[:-3])
         return cause
 
 
 class ParallelCall:
+    """One call of `Parallel`, which borrows workers from its first batch until `end`."""
+
     progress: Progress  # From its first batch on.
 
     def __init__(
-        self, parallel: Any, wanted: workers.Wanted, arrays: Memmaps, nested: Any, idle: float
+        self, parallel: Any, spec: workers.WorkerSpec, arrays: Memmaps, nested: Any, idle: float
     ) -> None:
         self.origin = host.origin
+        # The batches whose callbacks are due. None only wakes the reader, as the call ends.
         self.finished: queue.SimpleQueue[tuple[Callback, Outcome] | None] = queue.SimpleQueue()
-        self._parallel, self._wanted, self._idle_timeout = parallel, wanted, idle
-        self._arrays, self._runner = arrays, Runner(nested, arrays)
-        self._for_atoms: AtomRunner | None = None
+        self._parallel = parallel
+        self._spec = spec
+        self._idle_timeout = idle
+        self._arrays = arrays
+        self._runner = Runner(nested, arrays)
+        self._atom_runner: AtomRunner | None = None
         self._has_thread = parallel.return_generator or parallel.timeout is not None
         self._workers: workers.Workers | None = None
-        self._unfinished = self._stops = 0
+        self._unfinished = 0  # Batches that have been submitted, and not yet called back.
+        self._stops = 0  # The scheduler's count of stops, as this call began.
         self._is_over = False
         self.failure: RuntimeError | None = None
 
     def submit(self, items: list[Item], callback: Callback) -> None:
-        """joblib holds its lock meanwhile."""
+        """Submit one batch as a task. joblib holds its lock meanwhile."""
         __tracebackhide__ = True
         if self._is_over:
             return
         if not (borrowed := self._workers):
             borrowed = self._begin(items)
-        scheduler, batch = borrowed.scheduler, _Batch(self, len(items), callback)
+        scheduler = borrowed.scheduler
+        batch = _BatchJob(self, len(items), callback)
         self._unfinished += 1
-        if scheduler.stops != self._stops:  # At a moment when none of its batches was there.
+        # The user may have pressed Stop at a moment when the scheduler had no batch of this call.
+        if scheduler.stops != self._stops:
             scheduler.abandon([batch], WorkerCrash("joblib's workers were stopped by the user."))
             return
         task = self._task_for(items)
         scheduler.submitter.submit(batch, task.function, iter([(0, task)]))
 
     def _task_for(self, items: list[Item]) -> TaskCall:
+        """Make a task of a batch, with the cheapest runner that suits its items."""
         first = items[0][0]
         arguments = [args for each, args, kwargs in items if each is first and not kwargs]
         if len(arguments) == len(items):
+            # This runs for every argument of every item, so the loop is left to C.
             kinds = map(id, map(type, itertools.chain.from_iterable(arguments)))
-            if _ATOMS.issuperset(kinds) and is_stateless(first):
-                # While it is the same one, it is packed only once.
-                if not self._for_atoms or self._for_atoms.function is not first:
-                    self._for_atoms = AtomRunner(self._runner.nested, self._arrays, first)
-                return TaskCall(self._for_atoms, FOR_EACH_TUPLE, arguments)
-            if len(items) > _FEW:
+            if _ATOM_IDS.issuperset(kinds) and is_stateless(first):
+                # The runner is kept, because the same object is packed only once.
+                if not self._atom_runner or self._atom_runner.function is not first:
+                    self._atom_runner = AtomRunner(self._runner.nested, self._arrays, first)
+                return TaskCall(self._atom_runner, FOR_EACH_TUPLE, arguments)
+            if len(items) > _SHORT_BATCH:
                 runner = UniformRunner(self._runner.nested, self._arrays, first)
                 return TaskCall(runner, FOR_EACH_TUPLE, arguments)
         return TaskCall(self._runner, FOR_EACH_CALL, items)
 
     def _begin(self, items: list[Item]) -> workers.Workers:
+        """Borrow workers, and start the call's progress and its thread, at the first batch."""
         __tracebackhide__ = True
         total = totals.at_first_batch(self._parallel, len(items))
         self.progress = Progress(popen.name_of(items[0][0]), total)
-        borrowed = self._workers = workers.borrow(self._wanted)
+        borrowed = self._workers = workers.borrow(self._spec)
         self._stops = borrowed.scheduler.stops
         borrowed.prepare()
         if self._has_thread:
@@ -127,7 +145,7 @@ class ParallelCall:
         return borrowed
 
     def _call_back(self, seconds: float | None) -> bool:
-        """Returns whether a batch had finished."""
+        """Wait for one batch to finish, and run its callback. Return whether one had finished."""
         __tracebackhide__ = True
         try:
             finished = self.finished.get(timeout=seconds)
@@ -154,11 +172,17 @@ class ParallelCall:
             self._call_back(None)
 
     def _fail(self, error: RuntimeError) -> None:
-        """Such as by a `SystemExit` from the user's generator. joblib would wait for ever."""
+        """Abort the call because its thread has died, or joblib would wait for ever.
+
+        A `SystemExit` from the user's generator is one cause.
+        """
         self.failure, self._parallel._aborting = error, True
 
     def retrieve(self) -> None:
-        """joblib would poll. This wakes at once, and runs the tasks in single-process mode."""
+        """Run callbacks until every batch has finished, unless the call has a thread to do so.
+
+        joblib would poll. This wakes at once, and it runs the tasks in single-process mode.
+        """
         __tracebackhide__ = True
 
         def is_done(seconds: float) -> bool:
@@ -173,7 +197,7 @@ class ParallelCall:
             waiting.attend(is_done, None)
 
     def end(self) -> None:
-        """However it went. No task of this call goes on afterwards."""
+        """End the call, however it went: abort its unfinished tasks, and give back the workers."""
         if self._is_over:
             return
         self._is_over = True

@@ -1,6 +1,6 @@
-"""Arrays in arguments and results, by joblib's rules.
+"""Pickles arrays by joblib's rules: arguments in the kernel, and results in workers.
 
-A large argument is written once, and arrives as a `numpy.memmap`. A view of the user's
+A large argument is written to a file once, and arrives as a `numpy.memmap`. A view of the user's
 own `memmap` stays a view of its file. Any other array is a copy that overlaps nothing.
 """
 
@@ -26,17 +26,24 @@ from mpnb.system.janitor import janitor
 if TYPE_CHECKING:
     from numpy import ndarray
 
-_PLENTY = 2_000_000_000  # Bytes.
+_PLENTY = 2_000_000_000  # Shared memory is used only if it has more free bytes than this.
 _SHARED_MODES = ("r+", "w+", "readwrite", "write")
 _READ_ONLY_MODES = ("r", "readonly")
 
-# Arguments that one call gave to several tasks, as a search does its data. By id.
+# By id, the arguments that one call has given to several tasks, as a grid search does its data.
+# An entry goes when its array does.
 _repeated: weakref.WeakValueDictionary[int, ndarray] = weakref.WeakValueDictionary()
 
 
-def reduce_result(pickler: BasePickler, array: ndarray) -> Reduction:
+def _follows_joblibs_rules(array: ndarray) -> bool:
     numpy = sys.modules["numpy"]
-    if type(array) not in (numpy.ndarray, numpy.memmap) or array.dtype.hasobject:
+    return type(array) in (numpy.ndarray, numpy.memmap) and not array.dtype.hasobject
+
+
+def reduce_result(pickler: BasePickler, array: ndarray) -> Reduction:
+    """Pickle an array as a view of the user's mapped file if it is one, or else as a copy."""
+    numpy = sys.modules["numpy"]
+    if not _follows_joblibs_rules(array):
         return NOT_IMPLEMENTED
     if (mapped := arrays.reduce_mapped(pickler, array)) is not NOT_IMPLEMENTED:
         return mapped
@@ -47,12 +54,12 @@ def reduce_result(pickler: BasePickler, array: ndarray) -> Reduction:
 
 
 def _has_room_for(size: int) -> bool:
-    """To be kept for later calls, while its array lives."""
+    """Whether memory allows this many more bytes to be kept for later calls."""
     return size + blocks.reusable_bytes() < machine.memory_available() / 4
 
 
 def _usual_folder(size: int) -> str:
-    """As loky chooses: shared memory, if there is plenty."""
+    """Choose a folder as loky does: shared memory if there is plenty, or else the temporary one."""
     with contextlib.suppress(OSError):
         if shutil.disk_usage(machine.SHARED_MEMORY).free > max(_PLENTY, 2 * size):
             return machine.SHARED_MEMORY
@@ -60,6 +67,7 @@ def _usual_folder(size: int) -> str:
 
 
 def _remove(folder: str, mapping: list[Any], pid: int) -> None:
+    """Unmap an array's file, and delete its folder unless this process is a forked child."""
     mapping.clear()
     if os.getpid() == pid:
         shutil.rmtree(folder, ignore_errors=True)
@@ -68,22 +76,24 @@ def _remove(folder: str, mapping: list[Any], pid: int) -> None:
 
 
 class _File:
-    """An array in a file that `joblib.load` can read. The file goes when this does."""
+    """An array in a file that `joblib.load` can read. The file is deleted with this object."""
 
     def __init__(self, array: ndarray, parent: Any) -> None:
         joblib = sys.modules["joblib"]
         parent = os.path.abspath(os.path.expanduser(parent or _usual_folder(array.nbytes)))
         os.makedirs(parent, exist_ok=True)
-        folder, self._mapping = tempfile.mkdtemp(prefix="mpnb-joblib-", dir=parent), list[Any]()
+        folder = tempfile.mkdtemp(prefix="mpnb-joblib-", dir=parent)
+        self._mapping: list[Any] = []  # One `memmap`, in a list so that `_remove` can drop it.
         janitor.watch(glob.escape(folder))
         weakref.finalize(self, _remove, folder, self._mapping, os.getpid())
         self.path, self.size = os.path.join(folder, "array.pkl"), array.nbytes
         joblib.dump(array, self.path)
         self._mapping.append(joblib.load(self.path, mmap_mode="r"))
         self.offset: int = self._mapping[0].offset
-        self.watch: object = None
+        self.watch: object = None  # A weak reference to the array, kept for its callback.
 
     def holds(self, array: ndarray) -> bool:
+        """Whether the file has the same layout and bytes as the array has now."""
         [copy] = self._mapping
         if (copy.shape, copy.dtype, copy.flags.fnc) != (array.shape, array.dtype, array.flags.fnc):
             return False
@@ -91,20 +101,22 @@ class _File:
 
 
 class Memmaps:
-    """The arrays among the arguments of one call."""
+    """Pickles the arrays among the arguments of one call, and owns the files that this needs."""
 
     def __init__(self, max_nbytes: int | None, mode: str | None, parent: Any) -> None:
         self._max_nbytes, self._mode = max_nbytes, mode
         self._parent = parent or os.environ.get("JOBLIB_TEMP_FOLDER")
-        self._written: dict[int, _File] = {}
+        self._written: dict[int, _File] = {}  # By the id of the array.
         self._in_use: set[_File] = set()  # A task may outlast its argument.
+        # The arrays that have been sent as copies, so that a second use can be noticed.
         self._copied: weakref.WeakValueDictionary[int, ndarray] = weakref.WeakValueDictionary()
 
     def reduce(self, pickler: BasePickler, array: ndarray) -> Reduction:
-        numpy = sys.modules["numpy"]
-        is_plain = type(array) in (numpy.ndarray, numpy.memmap) and not array.dtype.hasobject
-        if not is_plain or self._max_nbytes is None or array.nbytes <= max(self._max_nbytes, 0):
-            return self._reduce_copy(pickler, array) if is_plain else NOT_IMPLEMENTED
+        """Pickle an argument: as a mapped file if it is over `max_nbytes`, or else as a copy."""
+        if not _follows_joblibs_rules(array):
+            return NOT_IMPLEMENTED
+        if self._max_nbytes is None or array.nbytes <= max(self._max_nbytes, 0):
+            return self._reduce_copy(pickler, array)
         if (mapped := arrays.reduce_mapped(pickler, array)) is not NOT_IMPLEMENTED:
             return mapped
         order = "F" if array.flags.fnc else "C"
@@ -115,6 +127,7 @@ class Memmaps:
         return _map, (file.path, file.offset, array.shape, array.dtype, order, self._mode)
 
     def _reduce_copy(self, pickler: BasePickler, array: ndarray) -> Reduction:
+        """Pickle a copy. A sizeable array that several tasks get goes through shared memory."""
         is_plain = type(array) is sys.modules["numpy"].ndarray and not pickler.local
         if array.nbytes >= arrays.MAPPED and is_plain and not arrays.is_mapped(array):
             if (key := id(array)) not in _repeated:
@@ -128,7 +141,11 @@ class Memmaps:
         return reduce_result(pickler, array)
 
     def _file_for(self, array: ndarray, order: Any) -> _File:
-        """It is kept for later calls, unless the user has said where, or tasks may write to it."""
+        """Return a file that holds the array: an earlier call's if it still matches, or a new one.
+
+        The file is kept for later calls, unless the user has chosen its folder or tasks may write
+        to it.
+        """
         key, kept = id(array), blocks.argument_files
         is_kept = not (self._parent or self._mode in _SHARED_MODES)
         whole = sys.modules["numpy"].asarray(array, order=order)
@@ -136,7 +153,12 @@ class Memmaps:
         if file is None or not file.holds(whole):
             file = _File(whole, self._parent)
         tables = self._written, kept
-        file.watch = weakref.ref(array, lambda _: [table.pop(key, None) for table in tables])
+
+        def forget(_reference: object) -> None:
+            for table in tables:
+                table.pop(key, None)
+
+        file.watch = weakref.ref(array, forget)
         if is_kept and _has_room_for(array.nbytes):
             kept[key] = file
         return file
@@ -149,7 +171,10 @@ class Memmaps:
 def _map(
     path: str, offset: int, shape: tuple[int, ...], dtype: Any, order: Any, mode: str | None
 ) -> Any:
-    """Not made by `numpy.memmap`, or a result would refer to a file that is about to go."""
+    """Map an argument's file, in the worker.
+
+    `numpy.memmap` does not make the array, or a result would refer to a file that is about to go.
+    """
     import numpy
 
     access = mmap.ACCESS_WRITE if mode in _SHARED_MODES else mmap.ACCESS_COPY

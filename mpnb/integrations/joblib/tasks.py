@@ -1,4 +1,7 @@
-"""A worker's side: thread limits, nested calls, and fresh globals for each batch."""
+"""Runs joblib's items in a worker, with loky's thread limits, nesting and fresh globals.
+
+The kernel makes the runners and pickles them. In single-process mode it also calls them.
+"""
 
 from __future__ import annotations
 
@@ -23,6 +26,7 @@ from mpnb.state.payloads import Relay, TaskPickler
 from mpnb.state.receiver import Manifest, receiver
 from mpnb.workers.environment import native_thread_pools
 
+# For each of threadpoolctl's names for a library, the variable that limits its threads.
 _VARIABLES = {
     "openmp": "OMP_NUM_THREADS",
     "openblas": "OPENBLAS_NUM_THREADS",
@@ -39,16 +43,17 @@ class Runner:
 
     def __call__(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         __tracebackhide__ = True
-        if not _batches:  # In the kernel.
+        if not _scope:  # This is the kernel, in single-process mode.
             with parallel_config(backend=self.nested, n_jobs=None):
                 return function(*args, **kwargs)
-        if _batches[0].nested is not self.nested:  # Once, as it costs more than a tiny item.
-            _batches[0].nest(self.nested)
+        # This is done once for each batch, since it takes longer than a tiny item does.
+        if _scope[0].nested is not self.nested:
+            _scope[0].nest(self.nested)
         return function(*args, **kwargs)
 
 
 class UniformRunner(Runner):
-    """For items that have one function and no keywords, and so need only their arguments."""
+    """Calls items that share one function and have no keywords, so only arguments are sent."""
 
     def __init__(self, nested: Any, arguments: memmaps.Memmaps | None, function: Any) -> None:
         super().__init__(nested, arguments)
@@ -56,17 +61,23 @@ class UniformRunner(Runner):
 
     def __call__(self, *args: Any) -> Any:
         __tracebackhide__ = True
-        if _batches and _batches[0].nested is self.nested:
+        if _scope and _scope[0].nested is self.nested:
             return self.function(*args)
         return super().__call__(self.function, args, {})
 
 
 class AtomRunner(UniformRunner, Relay):
-    """For arguments that are numbers and text, to which none of joblib's rules apply."""
+    """Calls items whose arguments are numbers and text, to which none of joblib's rules apply.
+
+    As a `Relay`, it can be packed once for many tasks.
+    """
 
 
 def _reduce_runner(pickler: BasePickler, runner: Runner) -> Reduction:
-    """It comes first in a task, and gives the rest of the pickle joblib's rules."""
+    """Pickle a runner, and switch the pickler to joblib's rules.
+
+    The runner comes first in a task, so the rules apply to all the rest.
+    """
     pickler.hands_over = False  # A tensor is copied, as loky copies it.
     if isinstance(pickler, TaskPickler):  # loky gives every local function its globals.
         pickler.withheld = pickler.sender.modules.withheld
@@ -80,8 +91,11 @@ def _reduce_runner(pickler: BasePickler, runner: Runner) -> Reduction:
 reducers.extend({f"{__name__}.Runner": _reduce_runner})
 
 
-class _Batches:
-    """loky pickles the globals with each batch, so no batch sees what another did to them."""
+class _BatchScope:
+    """Undoes, after each batch, its changes to globals and its choice of a nested backend.
+
+    loky pickles the globals with each batch, so no batch sees what another did to them.
+    """
 
     def __init__(self) -> None:
         self.nested: Any = None
@@ -89,21 +103,27 @@ class _Batches:
         self._undo = contextlib.ExitStack()
 
     def nest(self, backend: Any) -> None:
+        """Make this the backend for any `Parallel` in the rest of the batch."""
         self.nested = backend
         self._undo.enter_context(parallel_config(backend=backend, n_jobs=None))
 
     @contextlib.contextmanager
     def around(self, manifest: Manifest | None) -> Iterator[Manifest | None]:
-        self._manifest, self.nested = manifest or self._manifest, None
+        """Wrap one batch. If it has no new manifest, the last one delivers its globals afresh."""
+        self._manifest = manifest or self._manifest
+        self.nested = None
         with receiver.for_one_task(lambda root: type(root) in (Update, Values)), self._undo:
             yield self._manifest
 
 
-_batches: list[_Batches] = []
+_scope: list[_BatchScope] = []  # `initialize` puts one here in a worker. The kernel has none.
 
 
 def _limit_threads(variables: dict[str, str]) -> None:
-    """A worker that was started ahead has loaded its libraries without these variables."""
+    """Set the variables that limit threads, and apply them to libraries that are loaded.
+
+    A worker that was started ahead has loaded its libraries without these variables.
+    """
     os.environ.update(variables)
     counts = {name: int(text) for name, text in variables.items() if text.isdecimal() and int(text)}
     if "numpy" in sys.modules:
@@ -124,10 +144,11 @@ def _set_threads(count: int, library: Any) -> None:
 def initialize(
     parent: int, variables: dict[str, str], initializer: Callable[..., object] | None, *given: Any
 ) -> None:
+    """Set up a worker for joblib's rules, and then run the user's initializer."""
     if os.getpid() != parent:  # In single-process mode, this runs in the kernel.
         _limit_threads(variables)
         arrays.result_reducers[:] = [memmaps.reduce_result]
-        _batches[:] = [_Batches()]
-        worker_loop.around_task[:] = [_batches[0].around]
+        _scope[:] = [_BatchScope()]
+        worker_loop.around_task[:] = [_scope[0].around]
     if initializer:
         initializer(*given)
