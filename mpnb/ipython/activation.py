@@ -1,4 +1,4 @@
-"""Turning mpnb on, as far as that is the same for a shell and for a script."""
+"""Turns mpnb on, with the steps that are the same for a shell and for a script."""
 
 from __future__ import annotations
 
@@ -19,11 +19,17 @@ from mpnb.system.janitor import janitor
 from mpnb.workers import crash
 from mpnb.workers.in_kernel.worker import on_start
 
-undo = contextlib.ExitStack()  # Closing it turns mpnb off.
+# The steps that turn mpnb off. Closing the stack runs them, last first, and leaves it empty.
+undo = contextlib.ExitStack()
+
+
+def _reset_options() -> None:
+    vars(options).update(vars(Options()))
 
 
 def activate(tracker: Tracker) -> None:
-    undo.callback(lambda: vars(options).update(vars(Options())))
+    """Install the patches and start following cells. Add the reverse of each step to `undo`."""
+    undo.callback(_reset_options)
     undo.callback(janitor.dismiss_if_idle)
     undo.callback(patcher.undo)
     patches.install()
@@ -31,12 +37,14 @@ def activate(tracker: Tracker) -> None:
     tracker.start()
     undo.callback(tracker.stop)
 
-    import_hook.before_library[:] = [tracker.import_beside]
+    import_hook.before_library[:] = [tracker.before_library_import]
     undo.callback(import_hook.before_library.clear)
     on_start[:] = [watch.on_start]
     popen.keep_warm.append(True)
     undo.callback(crash.last_failure.clear)
-    for action in on_start.clear, warm.release, popen.keep_warm.clear, pump.before_cell_ends:
-        undo.callback(action)
+    undo.callback(on_start.clear)
+    undo.callback(warm.release)
+    undo.callback(popen.keep_warm.clear)
+    undo.callback(pump.before_cell_ends)
     undo.callback(single_process, False)
     early_pools.warn()

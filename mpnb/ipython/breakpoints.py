@@ -1,4 +1,4 @@
-"""The kernel's part in debugging a task: its keyboard, and `breakpoint()` under the fallback."""
+"""Lends the cell's input box to a task's debugger, and hooks `breakpoint()` in the kernel."""
 
 from __future__ import annotations
 
@@ -20,20 +20,26 @@ if TYPE_CHECKING:
 
 
 class _CellKeyboard(Keyboard):
-    """The input box of the running cell. The kernel's own `input` could not be called off."""
+    """The input box of the running cell.
+
+    It speaks Jupyter's protocol itself, because the kernel's own `input` cannot be cancelled.
+    """
 
     def __init__(self, kernel: Any) -> None:
-        self._kernel, self.takes_input = kernel, bool(kernel._allow_stdin)
-        self._request, self._client = kernel.get_parent("shell"), kernel._parent_ident["shell"]
+        self._kernel = kernel
+        self.takes_input = bool(kernel._allow_stdin)
+        self._request = kernel.get_parent("shell")
+        self._client = kernel._parent_ident["shell"]
 
     def _receive(self) -> Any:
         return self._kernel.session.recv(self._kernel.stdin_socket)[1]
 
     def open(self, prompt: str) -> None:
         sys.stdout.flush()
-        while self._receive():  # Replies to prompts that were called off.
+        while self._receive():  # Discard replies to prompts that were cancelled.
             pass
-        kernel, content = self._kernel, {"prompt": prompt, "password": False}
+        kernel = self._kernel
+        content = {"prompt": prompt, "password": False}
         kernel.session.send(
             kernel.stdin_socket, "input_request", content, self._request, ident=self._client
         )
@@ -46,17 +52,21 @@ class _CellKeyboard(Keyboard):
 
 
 def _input_in_turn(stock: Stock, *arguments: Any, **options: Any) -> Any:
+    """Make the cell's own `input` wait until no task is using the input box."""
     __tracebackhide__ = True
     with console.borrowed():
         return stock(*arguments, **options)
 
 
 class Breakpoints:
+    """Hands each cell's input box to the console, and keeps mpnb's `breakpoint()` hook in place."""
+
     def __init__(self, shell: InteractiveShell, tracker: Tracker) -> None:
         self._shell, self._tracker = shell, tracker
         self._kernel: Any = getattr(shell, "kernel", None)
         self._stock_hook = sys.breakpointhook
-        self.in_force = False  # With the fallback off too, as it is for `%mpnb debug`.
+        # Whether the hook acts outside single-process mode too, as it must for `%mpnb debug`.
+        self.in_force = False
 
     def start(self) -> None:
         self._shell.events.register("pre_run_cell", self._before_cell)
@@ -64,7 +74,7 @@ class Breakpoints:
         if self._kernel:
             in_turn = functools.partial(_input_in_turn, self._kernel._input_request)
             patcher.set(self._kernel, "_input_request", in_turn)
-            patcher.record("sys.breakpointhook", self._give_hook_back)
+            patcher.record("sys.breakpointhook", self._restore_hook)
         self._before_cell()
 
     def stop(self) -> None:
@@ -76,7 +86,7 @@ class Breakpoints:
     def _before_cell(self, _info: object = None) -> None:
         console.begin_cell(_CellKeyboard(self._kernel) if self._kernel else Keyboard())
         if not self._kernel or self._is_attached():
-            self._give_hook_back()
+            self._restore_hook()
         elif sys.breakpointhook != self._hook and is_default_hook(sys.breakpointhook):
             self._stock_hook, sys.breakpointhook = sys.breakpointhook, self._hook
 
@@ -95,17 +105,23 @@ class Breakpoints:
             pump.before_cell_ends()
 
     def _is_attached(self) -> bool:
-        """JupyterLab's debugger, or an editor's."""
+        """Whether JupyterLab's debugger, or an editor's, is attached to the kernel."""
         debugpy = sys.modules.get("debugpy")
         is_started = getattr(getattr(self._kernel, "debugger", None), "is_started", None)
-        return bool(debugpy and debugpy.is_client_connected() if is_started is None else is_started)
+        if is_started is not None:
+            return bool(is_started)
+        return bool(debugpy and debugpy.is_client_connected())
 
-    def _give_hook_back(self) -> None:
+    def _restore_hook(self) -> None:
         if sys.breakpointhook == self._hook:
             sys.breakpointhook = self._stock_hook
 
     def _hook(self, *arguments: Any, **options: Any) -> Any:
-        """debugpy's does nothing unless a debugger is attached. A cell's own line is left to it."""
+        """Open mpnb's debugger at a `breakpoint()`, while tasks are run in the kernel.
+
+        debugpy's hook would do nothing, unless a debugger is attached. At other times the call is a
+        cell's own, and is left to the stock hook.
+        """
         if self._is_attached() or not (switch.is_on() or self.in_force):
             return self._stock_hook(*arguments, **options)
         if os.environ.get("PYTHONBREAKPOINT") == "0":

@@ -1,4 +1,4 @@
-"""Tab completion of `%mpnb`'s commands and their arguments."""
+"""Completes `%mpnb`'s commands and their arguments when the user presses Tab."""
 
 from __future__ import annotations
 
@@ -12,25 +12,32 @@ from mpnb.base.patching import Stock, patcher
 if TYPE_CHECKING:
     from IPython.core.interactiveshell import InteractiveShell
 
-Commands = Mapping[str, Sequence[str] | None]  # The choices of argument, or None for an expression.
+# For each command, the choices for its argument, or None if it takes an expression.
+Commands = Mapping[str, Sequence[str] | None]
 
 _LINE = re.compile(r"\s*%mpnb +(?:(\S+) +)?(.*)")
 
 
 def _choices(commands: Commands, line: str) -> tuple[list[str] | None, str] | None:
-    """For one of our lines: what could replace its last part, and that part."""
+    """Return the completions for the last part of a `%mpnb` line, and that part.
+
+    The completions are None if the part is an expression. For any other line, return None.
+    """
     if not (match := _LINE.fullmatch(line)):
         return None
     command, typed = match.groups()
     choices = commands.get(command, ()) if command else commands
-    return None if choices is None else [c for c in choices if c.startswith(typed)], typed
+    if choices is None:
+        return None, typed
+    return [choice for choice in choices if choice.startswith(typed)], typed
 
 
 def _completions(commands: Commands, stock: Stock, text: str, offset: int) -> Iterator[Any]:
-    """IPython would read the line as Python, and add its keywords."""
+    """Complete a `%mpnb` line, which IPython would read as Python and offer keywords for."""
     from IPython.core.completer import Completion
 
-    if not (found := _choices(commands, text[:offset].rpartition("\n")[2])):
+    line = text[:offset].rpartition("\n")[2]
+    if not (found := _choices(commands, line)):
         yield from stock(text, offset)
         return
     choices, typed = found
@@ -49,7 +56,7 @@ def install(shell: InteractiveShell, commands: Commands) -> None:
     )
 
     def complete(_shell: object, event: Any) -> list[str] | None:
-        """For front ends that use the older interface, as Colab does."""
+        """Complete for front ends that use IPython's older interface, as Colab does."""
         found = _choices(commands, event.text_until_cursor)
         return found[0] if found else None
 

@@ -1,4 +1,4 @@
-"""`%config Mpnb`."""
+"""Validates `%config Mpnb`, and copies its values to `mpnb.base.options`."""
 
 from __future__ import annotations
 
@@ -19,6 +19,7 @@ _NAMES = Options.__dataclass_fields__
 
 
 class Mpnb(Configurable):
+    # There is one trait for each field of `Options`, with the same name.
     warm_start = Enum(
         [True, False, "spares"],
         True,
@@ -62,7 +63,11 @@ class Mpnb(Configurable):
 
     @classmethod
     def for_shell(cls, shell: InteractiveShell) -> Mpnb:
-        """IPython remembers a value that `%config` refused, and that must not stop a reload."""
+        """Make the configuration from the shell's values, and publish each change from now on.
+
+        IPython remembers a value that `%config` refused. Such a value is dropped with a message, so
+        that it cannot stop a reload.
+        """
         config = cls()
         config.observe(lambda change: publish(change.name, change.new), list(_NAMES))
         for name, value in dict(shell.config.get("Mpnb", {})).items():
@@ -83,6 +88,7 @@ class Mpnb(Configurable):
 
 
 def publish(name: str, value: object) -> None:
+    """Set an option, and restart the processes that were started ahead if it affects them."""
     setattr(options, name, value)
     if name in ("warm_start", "worker_devices", "reuse_workers"):
         was_on = warm.is_on
@@ -92,6 +98,7 @@ def publish(name: str, value: object) -> None:
 
 
 def check_name(name: str) -> None:
+    """Raise `TypeError`, with a suggestion, if mpnb has no setting of this name."""
     if name not in _NAMES:
         nearest = difflib.get_close_matches(name.lower(), _NAMES, 1, 0.5)
         hint = f"Did you mean {nearest[0]!r}?" if nearest else f"It has: {', '.join(_NAMES)}."
@@ -99,7 +106,10 @@ def check_name(name: str) -> None:
 
 
 def checked(settings: dict[str, Any]) -> dict[str, Any]:
-    """As `%config` would hold them. Nothing is changed, so one bad setting applies none."""
+    """Validate settings, and return them as `%config` would hold them.
+
+    Nothing is applied here, so one bad setting means that none is.
+    """
     scratch = Mpnb()
     for name, value in settings.items():
         check_name(name)

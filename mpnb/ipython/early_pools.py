@@ -1,4 +1,4 @@
-"""Pools and executors that were made before mpnb was loaded, and so do without it."""
+"""Warns of pools and executors that were made before mpnb was loaded, and so do without it."""
 
 from __future__ import annotations
 
@@ -19,18 +19,20 @@ def _with_subclasses(cls: type) -> set[type]:
 
 def _is_open_and_stock(pool: Any) -> bool:
     state = vars(pool)
-    # One from before a reload has mpnb's stand-ins.
+    # A pool from before a reload of mpnb has mpnb's stand-ins, and still works.
     if any(str(getattr(part, "__module__", "")).startswith("mpnb.") for part in state.values()):
         return False
     return state.get("_state") == "RUN" or state.get("_shutdown_thread") is False
 
 
 def _find() -> list[Any]:
+    """Search the garbage collector's objects for open pools and executors that lack mpnb."""
     if not any(f"{package}.synchronize" in sys.modules for package in PACKAGES):
         return []  # Every pool has a lock, so this spares most notebooks the search.
     kinds = _with_subclasses(ProcessPoolExecutor)
-    for module in filter(None, (sys.modules.get(f"{package}.pool") for package in PACKAGES)):
-        kinds |= _with_subclasses(module.Pool) - _with_subclasses(module.ThreadPool)
+    for package in PACKAGES:
+        if module := sys.modules.get(f"{package}.pool"):
+            kinds |= _with_subclasses(module.Pool) - _with_subclasses(module.ThreadPool)
     pools = (value for value in gc.get_referrers(*kinds) if type(value) in kinds)
     return list(filter(_is_open_and_stock, pools))
 
@@ -42,8 +44,9 @@ def warn() -> None:
         name = next(names, None)
         ending = "shutdown" if isinstance(pool, ProcessPoolExecutor) else "terminate"
         end_it = f"call `{name}.{ending}()`" if name else f"call its `{ending}()`"
+        subject = f"`{name}` ({kind})" if name else f"A {kind}"
         text = (
-            f"{f'`{name}` ({kind})' if name else f'A {kind}'} was made before mpnb was loaded, "
+            f"{subject} was made before mpnb was loaded, "
             "so mpnb does not cover it: given a function from a cell, it may still hang or break."
         )
         journal.say(

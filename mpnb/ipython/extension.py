@@ -1,4 +1,4 @@
-"""Loading and unloading."""
+"""Loads and unloads the extension, for `%load_ext`, `%reload_ext` and `%unload_ext`."""
 
 from __future__ import annotations
 
@@ -32,6 +32,7 @@ def dashboard() -> Dashboard:
 
 
 def _auto_show(shell: InteractiveShell, worker: Worker) -> None:
+    """Show the dashboard as a cell starts its first worker, if `auto_show` is on."""
     origin = host.origin
     if not (options.auto_show and isinstance(origin, CellOrigin)) or worker.kind == "helper":
         return
@@ -41,6 +42,7 @@ def _auto_show(shell: InteractiveShell, worker: Worker) -> None:
 
 
 def load_ipython_extension(shell: InteractiveShell) -> None:
+    """Turn mpnb on in this shell, after undoing any earlier activation."""
     undo.close()
     config = Mpnb.for_shell(shell)
     shell.configurables.append(config)
@@ -56,11 +58,13 @@ def load_ipython_extension(shell: InteractiveShell) -> None:
 
 
 def unload_ipython_extension(shell: InteractiveShell) -> None:
-    """Pools and loaders that are alive go on working until they are closed."""
-    # `%reload_ext` is often re-run at the top of a notebook, and must not cost it its modules.
-    if not any(
+    """Turn mpnb off. Pools and loaders that are alive go on working until they are closed."""
+    is_reloading = any(
         frame.f_code.co_name == "reload_extension"
         for frame, _ in traceback.walk_stack(sys._getframe())
-    ):
+    )
+    # `%reload_ext` is often run again at the top of a notebook, which must keep its
+    # `%%spawn_safe` modules.
+    if not is_reloading:
         spawn_safe.remove_all()
     undo.close()

@@ -1,4 +1,9 @@
-"""`%mpnb`, `%%spawn_safe` and `%%single_process`."""
+"""Defines the magics `%mpnb`, `%%spawn_safe` and `%%single_process`.
+
+IPython would hand a cell magic its cell as text. mpnb's two are instead rewritten into a call on
+the first line, so that the rest runs as an ordinary cell. That call finds the running cell, and
+registers what must happen when it ends.
+"""
 
 from __future__ import annotations
 
@@ -29,25 +34,39 @@ if TYPE_CHECKING:
     from IPython.core.interactiveshell import InteractiveShell
 
 CELL_MAGICS = ("spawn_safe", "single_process")
+# What a rewritten magic is given in place of its cell's text.
 _THE_REST_OF_THIS_CELL = "(the rest of this cell)"
 
 
 class _Command(NamedTuple):
+    """One subcommand of `%mpnb`."""
+
     run: Callable[..., object]
     summary: str
-    argument: str = ""
+    argument: str = ""  # As the help shows it. Empty if the command takes none.
     choices: Sequence[str] | None = ()  # None for an expression.
 
 
-def _nearest(word: str, choices: Iterable[str]) -> str:
+def _suggestion(word: str, choices: Iterable[str]) -> str:
     found = difflib.get_close_matches(word.lower(), list(choices), n=1)
     return f" Did you mean {found[0]!r}?" if found else ""
 
 
+def _split_first_word(text: str) -> tuple[str, str]:
+    """Return the first word and the rest. Either may be empty."""
+    parts = text.split(None, 1)
+    first = parts[0] if parts else ""
+    rest = parts[1] if len(parts) > 1 else ""
+    return first, rest
+
+
 class Magics:
+    """The magics of one shell. The docstrings of the three magic methods are the user's help."""
+
     def __init__(self, shell: InteractiveShell, tracker: Tracker) -> None:
         self.shell, self.tracker = shell, tracker
-        self._breakpoints, self._post_mortem = Breakpoints(shell, tracker), PostMortem(shell)
+        self._breakpoints = Breakpoints(shell, tracker)
+        self._post_mortem = PostMortem(shell)
         methods = multiprocessing.get_all_start_methods()
         self._commands = {
             "status": _Command(self._status, "jobs, workers, tensors and findings, as text"),
@@ -68,7 +87,7 @@ class Magics:
             self.shell.register_magic_function(getattr(self, name), "cell", name)
         transformers = self.shell.input_transformers_cleanup
         name = "the shell's input transformers"
-        patcher.insert(name, lambda: transformers, len(transformers), self._open_up)
+        patcher.insert(name, lambda: transformers, len(transformers), self._rewrite_cell_magics)
         completion.install(self.shell, {name: c.choices for name, c in self._commands.items()})
         host.front_end = "notebook" if getattr(self.shell, "kernel", None) else "terminal"
         self._breakpoints.start()
@@ -81,24 +100,32 @@ class Magics:
         for name in CELL_MAGICS:
             magics["cell"].pop(name, None)
 
-    def _open_up(self, lines: list[str]) -> list[str]:
-        """Turn our cell magics into a call on their own line. The rest then runs as any cell does,
-        with its displayed value, its `await` and its line numbers."""
+    def _rewrite_cell_magics(self, lines: list[str]) -> list[str]:
+        """Turn each of mpnb's cell magics at the top of a cell into a call on its own line.
+
+        The rest then runs as any cell does, with its displayed value, its `await` and its line
+        numbers.
+        """
         for index, line in enumerate(lines):
-            name, arguments = [*line.strip().removeprefix("%%").split(None, 1), "", ""][:2]
+            name, arguments = _split_first_word(line.strip().removeprefix("%%"))
             if line.startswith("%%") and name in CELL_MAGICS:
-                call = f"get_ipython().run_cell_magic{name, arguments, _THE_REST_OF_THIS_CELL}\n"
+                given = f"{name!r}, {arguments!r}, {_THE_REST_OF_THIS_CELL!r}"
+                call = f"get_ipython().run_cell_magic({given})\n"
                 lines = [*lines[:index], call, *lines[index + 1 :]]
-            elif index and line.startswith("%%"):
+            elif index and line.startswith("%%"):  # Another cell magic, below one of mpnb's.
                 return [*lines[:index], self.shell.transform_cell("".join(lines[index:]))]
             else:
                 break
         return lines
 
-    _open_up.has_side_effects = True  # type: ignore[attr-defined]  # Keeps it out of "is it complete?".
+    # This makes IPython skip it when it only checks whether some input is complete.
+    _rewrite_cell_magics.has_side_effects = True  # type: ignore[attr-defined]
 
-    def _running(self, name: str, line: str, cell: str) -> Running | None:
-        """The cell that the magic stands at the top of. Called any other way, it runs one."""
+    def _cell_of_magic(self, name: str, line: str, cell: str) -> Running | None:
+        """Return the running cell that a cell magic stands at the top of.
+
+        If the magic was called directly, with a cell's text, run that as a cell and return None.
+        """
         if cell != _THE_REST_OF_THIS_CELL:
             result = self.shell.run_cell(f"%%{name} {line}\n{cell}")
             if not result.success:
@@ -116,27 +143,27 @@ class Magics:
         Run the cell, and write it to a temporary module that `import NAME` finds. Workers run its
         imports and definitions; with --setup, each runs the whole cell once, before anything else.
         """
-        if running := self._running("spawn_safe", line, cell):
+        if running := self._cell_of_magic("spawn_safe", line, cell):
             spawn_safe.begin(line, running)
 
     def single_process(self, line: str, cell: str) -> None:
         """Run this cell's pools, executors, loaders and processes in the kernel."""
         if line.strip():
             raise UsageError("%%single_process takes no arguments.")
-        if running := self._running("single_process", line, cell):
+        if running := self._cell_of_magic("single_process", line, cell):
             block = single_process()
             running.at_end.append(lambda _: block.__exit__())
 
     def mpnb(self, line: str) -> None:
         """Show the dashboard, or run a command. `%mpnb help` lists them."""
-        name, rest = [*line.split(None, 1), "", ""][:2]
+        name, rest = _split_first_word(line)
         if not name or name.startswith("#"):
             show_dashboard(self.shell)
             return
         name = "help" if name in ("-h", "--help") else name
         if not (command := self._commands.get(name)):
             raise UsageError(
-                f"%mpnb has no command {name!r}.{_nearest(name, self._commands)} "
+                f"%mpnb has no command {name!r}.{_suggestion(name, self._commands)} "
                 f"It has: {', '.join(self._commands)}."
             )
         if command.choices is not None:  # An expression may hold a `#`.
@@ -157,7 +184,7 @@ class Magics:
             return
         if name not in available:
             raise UsageError(
-                f"{name!r} is not a start method here.{_nearest(name, available)} "
+                f"{name!r} is not a start method here.{_suggestion(name, available)} "
                 f"Choose from: {', '.join(available)}."
             )
         for package in PACKAGES:
@@ -192,7 +219,8 @@ class Magics:
 
     def _stop(self) -> None:
         count = monitor.stop()
-        print(f"Stopped {count} worker{'s' * (count != 1)}.")
+        noun = "worker" if count == 1 else "workers"
+        print(f"Stopped {count} {noun}.")
 
     def _doctor(self, option: str) -> None:
         from mpnb.monitor import doctor
@@ -231,6 +259,7 @@ class Magics:
 
 
 def show_dashboard(shell: InteractiveShell) -> None:
+    """Display the dashboard, or print the status as text in a terminal."""
     if getattr(shell, "kernel", None) is None:
         print(monitor.render_text(monitor.status()))
     else:

@@ -1,4 +1,4 @@
-"""Which cell each of the shell's made-up file names stands for."""
+"""Works out which cell each of the shell's made-up file names stands for."""
 
 from __future__ import annotations
 
@@ -12,7 +12,11 @@ if TYPE_CHECKING:
 
 
 def cell_numbers(shell: InteractiveShell) -> dict[str, int]:
-    """A table that stays current. IPython keeps one from version 8, but Colab has 7."""
+    """Return a table from file name to cell number, which stays current as cells run.
+
+    IPython keeps one from version 8. Colab has version 7, so there it is built from the history,
+    and a patch adds each new cell.
+    """
     numbers: dict[str, int] | None = getattr(shell.compile, "_filename_map", None)
     if numbers is not None:
         return numbers

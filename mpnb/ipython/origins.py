@@ -14,6 +14,11 @@ if TYPE_CHECKING:
 
 
 class CellOrigin(Origin):
+    """One run of a cell, as the place where the output of its workers belongs.
+
+    It keeps the cell's request, since Jupyter routes output by the request that a message names.
+    """
+
     def __init__(self, shell: InteractiveShell, cell: int | None) -> None:
         self.cell = cell
         self.has_dashboard = False
@@ -23,6 +28,7 @@ class CellOrigin(Origin):
         self._shell, self._display_publisher = shell, shell.display_pub
 
     def _target(self, stream: str) -> Any:
+        """Return the current stream while this is the latest cell, or else the one that it had."""
         return getattr(sys, stream) if host.origin is self else self._streams[stream]
 
     @property
@@ -31,7 +37,7 @@ class CellOrigin(Origin):
 
     @property
     def can_clear(self) -> bool:
-        """Not in a terminal, nor under `%%capture`."""
+        """Whether output can be taken back, which it cannot in a terminal or under `%%capture`."""
         is_direct = hasattr(self._target("stdout"), "pub_thread")
         return bool(self._request) and is_direct and hasattr(self._publisher, "session")
 
@@ -55,9 +61,11 @@ class CellOrigin(Origin):
         self._publish("stream", {"name": stream, "text": text}, target)
 
     def _publish(self, kind: str, content: dict[str, Any], after: Any) -> None:
+        """Send a message to the cell's output area, once the stream `after` has been flushed."""
         publishing = getattr(after, "pub_thread", None)
         if publishing and threading.current_thread() is not publishing.thread:
             after.flush()  # What the cell itself has printed comes first.
-        kernel, buffers = self._kernel, content.pop("buffers", None)
+        kernel = self._kernel
+        buffers = content.pop("buffers", None)
         with log.ignoring(UnicodeError, doing="publishing output"):
             kernel.session.send(kernel.iopub_socket, kind, content, self._request, buffers=buffers)

@@ -1,4 +1,4 @@
-"""A task's error as the cell shows it, and the way from there to the debugger: `%mpnb debug`."""
+"""Shortens the traceback of a task's error, and runs the task again for `%mpnb debug`."""
 
 from __future__ import annotations
 
@@ -20,9 +20,11 @@ from mpnb.workers import crash
 if TYPE_CHECKING:
     from IPython.core.interactiveshell import InteractiveShell
 
+# A task's error is raised again in the kernel by a module whose name begins with one of these.
 _RAISERS = "mpnb.", "multiprocess", "concurrent.futures.", "joblib."
 
-_told: weakref.WeakSet[InteractiveShell] = weakref.WeakSet()  # Kept across unloading.
+# The shells whose user knows of `%mpnb debug`. It is kept across unloading, so the hint comes once.
+_hinted: weakref.WeakSet[InteractiveShell] = weakref.WeakSet()
 
 
 def _title(failure: crash.Failure) -> str:
@@ -32,30 +34,35 @@ def _title(failure: crash.Failure) -> str:
 class PostMortem:
     def __init__(self, shell: InteractiveShell) -> None:
         self._shell = shell
-        self._warned_about: object = None
+        self._warned_about: crash.Failure | None = None
 
     def start(self) -> None:
         for name, wrapper in ("showtraceback", _show_briefly), ("_showtraceback", self._add_hint):
             patcher.set(self._shell, name, functools.partial(wrapper, getattr(self._shell, name)))
 
     def _add_hint(self, stock: Stock, kind: Any, error: Any, lines: list[str]) -> None:
+        """Show a traceback. Below the first that comes from a task, suggest `%mpnb debug`."""
         failure = next(iter(crash.last_failure), None)
-        is_news = failure and failure.run_again and self._shell not in _told
+        is_news = failure and failure.run_again and self._shell not in _hinted
         if failure and is_news and _is_from_worker(error):
-            _told.add(self._shell)
+            _hinted.add(self._shell)
             text = f"mpnb: to debug {failure.description} in the kernel, run %mpnb debug"
             lines = [*lines, f"\n{text}"]
         stock(kind, error, lines)
 
     def debug(self) -> None:
-        if console.has_waiting():  # Its prompt opens in any cell that lasts.
+        """Run the latest failure again in the kernel, and open the debugger where it raises.
+
+        If a worker is waiting at a prompt, only wait for that prompt to open.
+        """
+        if console.has_waiting():  # The prompt opens in any cell that runs for long enough.
             while console.has_waiting():
                 time.sleep(0.05)
             return
         if not crash.last_failure:
             raise UsageError("No task or sample has failed yet.")
         [failure] = crash.last_failure
-        _told.add(self._shell)
+        _hinted.add(self._shell)
         if failure.run_again is None:
             raise UsageError(
                 f"The latest failure, {_title(failure)}, cannot be run again by itself. "
@@ -84,13 +91,18 @@ class PostMortem:
 
 
 def _show_briefly(stock: Stock, exc_tuple: Any = None, *rest: Any, **options: Any) -> Any:
-    """Leave out the frames between the cell and its task, but none that are at fault themselves."""
+    """Show a traceback without the frames that lie between the cell and its task.
+
+    Frames of mpnb or the standard library stay if they are at fault themselves.
+    """
     kind, error, entry = exc_tuple or sys.exc_info()
     entries = []
     while entry:
         entries.append(entry)
         entry = entry.tb_next
     is_in_task = type(getattr(error, "__cause__", None)).__name__.endswith("RemoteTraceback")
+    # Rebuild the traceback from its innermost frame. Frames may be left out if the error came
+    # from a worker, or once a cell's frame has been passed, since the error is then that code's.
     kept, left_out = None, 0
     for entry in reversed(entries):
         filename = entry.tb_frame.f_code.co_filename
@@ -103,7 +115,7 @@ def _show_briefly(stock: Stock, exc_tuple: Any = None, *rest: Any, **options: An
 
 
 def _is_from_worker(error: BaseException | None) -> bool:
-    """Rather than a later error of the cell's own, after it had caught a task's."""
+    """Whether an error is a task's, and not a later one that the cell raised after catching it."""
     traceback = getattr(error, "__traceback__", None)
     while traceback:
         if traceback.tb_frame.f_globals.get("__name__", "").startswith(_RAISERS):

@@ -1,4 +1,7 @@
-"""`%%spawn_safe`: its arguments, and the life of its module."""
+"""Parses the arguments of `%%spawn_safe`, and writes and removes its modules.
+
+`mpnb.spawn_safe` makes a module's text, and runs the module in workers.
+"""
 
 from __future__ import annotations
 
@@ -26,10 +29,12 @@ from mpnb.state.modules import setups
 from mpnb.system.janitor import janitor
 
 _USAGE = "%%spawn_safe [NAME] [--setup]"
-_made_up: dict[str, tuple[Any, str]] = {}  # For each name that we made up: its cell's id and text.
+# For each name that was made up for an unnamed cell: that cell's id and text. It is never cleared.
+_made_up: dict[str, tuple[str | None, str]] = {}
 
 
 def parse(line: str) -> tuple[str | None, bool]:
+    """Return the module's name, if one is given, and whether `--setup` is."""
     words = line.partition("#")[0].split()
     names = [word for word in words if word != "--setup"]
     if unknown := [word for word in names if word.startswith("-")]:
@@ -50,13 +55,18 @@ def _hides_a_module(name: str) -> bool:
 
 
 def _name_for(running: Running) -> str:
-    """An unnamed cell that is run again, edited or not, replaces its own module."""
+    """Choose the module name for an unnamed cell.
+
+    A cell that is run again, edited or not, replaces its own module. It is known by its text or its
+    id. Without ids, it is known by defining all that the earlier cell did.
+    """
     defined = _defined_in(running.cell.statements())
     for name, (cell_id, text) in _made_up.items():
         if module := cell_modules.modules.get(name):
             same_cell = text == running.text or (cell_id and cell_id == running.cell_id)
             earlier = _defined_in(module.cell.statements())
-            if same_cell or (earlier and earlier <= defined and not (cell_id and running.cell_id)):
+            have_ids = cell_id and running.cell_id
+            if same_cell or (earlier and earlier <= defined and not have_ids):
                 return name
     name = f"cell_{running.cell.number}"
     while name in _made_up or _hides_a_module(name):
@@ -65,13 +75,17 @@ def _name_for(running: Running) -> str:
 
 
 def _defined_in(statements: list[Any]) -> set[str]:
+    """Return the names that the statements bind, other than by importing."""
     return set().union(
         *(syntax.names_bound(n) for n in statements if not isinstance(n, syntax.Import))
     )
 
 
 def _write_draft(running: Running, name: str) -> Path:
-    """Before the cell runs too, so that a full disk stops it before it has done anything."""
+    """Write the module's text to a draft file, and return its path.
+
+    This is done before the cell runs too, so that a full disk stops it before it has done anything.
+    """
     try:
         draft = Path(janitor.folder(), f"{name}.draft")
         draft.write_text(module_text(running.cell), encoding="utf-8")
@@ -85,12 +99,14 @@ def _write_draft(running: Running, name: str) -> Path:
 
 
 def begin(line: str, running: Running) -> None:
+    """Start a `%%spawn_safe` cell. Its module is installed when the cell ends, if it succeeds."""
     given, setup = parse(line)
     if given and _hides_a_module(given):
         raise UsageError(
             f"%%spawn_safe {given} would hide the real module `{given}`. Choose another name."
         )
-    name, frame = given or _name_for(running), running_cell_frame()
+    name = given or _name_for(running)
+    frame = running_cell_frame()
     assert frame
     draft = _write_draft(running, name)
     module = CellModule(name, str(draft.with_suffix(".py")), setup, running.cell, frame.f_code)
@@ -105,7 +121,8 @@ def begin(line: str, running: Running) -> None:
             setups.effects[name].end()
         if not succeeded:
             setups.effects.pop(name, None)
-            setups.effects.update({name: earlier} if earlier else {})
+            if earlier:
+                setups.effects[name] = earlier
         cell_modules.unfinished.remove(module)
         record.revision += 1
         try:
@@ -126,10 +143,11 @@ def begin(line: str, running: Running) -> None:
 
 
 def _install(module: CellModule, draft: Path) -> None:
+    """Put a finished module in place of any earlier one, and make it importable."""
     os.replace(draft, module.file)
     shutil.rmtree(draft.parent / "__pycache__", ignore_errors=True)
     module.finish()
-    cell_modules.modules.pop(module.name, None)
+    cell_modules.modules.pop(module.name, None)  # So that it moves to the end, as the newest.
     cell_modules.modules[module.name] = module
     replay.publish(module.name, module.file, module.names, {})
     if str(draft.parent) not in sys.path:
@@ -137,6 +155,7 @@ def _install(module: CellModule, draft: Path) -> None:
 
 
 def remove_all() -> None:
+    """Remove every `%%spawn_safe` module, with its folder and that folder's place in `sys.path`."""
     folders = {os.path.dirname(module.file) for module in cell_modules.modules.values()}
     for name in list(cell_modules.modules):
         cell_modules.remove(name)

@@ -1,4 +1,9 @@
-"""Follows the shell from cell to cell."""
+"""Follows the shell from cell to cell.
+
+As a cell begins, the tracker records its code and makes it the place for its workers' output. As it
+ends, the tracker flushes that output, frees what is no longer needed, and has processes started
+ahead if the notebook looks likely to need workers.
+"""
 
 from __future__ import annotations
 
@@ -33,35 +38,46 @@ if TYPE_CHECKING:
 
 @dataclass
 class Running:
+    """A cell that has begun, and not yet ended."""
+
     text: str
     cell_id: str | None
     cell: Cell
-    outer_origin: Origin
+    outer_origin: Origin  # Where output went before. It is restored if this cell is nested.
     is_hidden: bool = False  # The front end runs it for itself, as VS Code does to list variables.
-    # Each is told whether the cell succeeded.
+    # Each is called as the cell ends, last first, and told whether it succeeded.
     at_end: list[Callable[[bool], object]] = field(default_factory=list)
 
 
 class Tracker:
-    """It is also an AST transformer, one that changes nothing: that way no cell is parsed twice."""
+    """Listens to one shell's events, and keeps the cells that are running.
 
-    _history_read = 1  # Kept across unloading.
+    It is also an AST transformer that changes nothing, so that no cell has to be parsed twice.
+    """
+
+    # The first cell of the history that no tracker has seen. It is kept across unloading.
+    _history_read = 1
 
     def __init__(self, shell: InteractiveShell) -> None:
         self.shell = shell
         self._running: dict[int, list[Running]] = {}  # By thread.
-        self._warmed_at = -1
+        self._warmed_at = -1  # The revision of the record of cells at the last warm-up.
 
     @property
     def running(self) -> list[Running]:
-        """In this thread, outermost first. The cells of other subshells overlap them."""
+        """The cells that this thread is running, outermost first.
+
+        Other subshells run their cells at the same time, in other threads.
+        """
         return self._running.setdefault(threading.get_ident(), [])
 
     @property
     def is_busy(self) -> bool:
+        """Whether any thread is running a cell."""
         return any(list(self._running.values()))
 
     def start(self) -> None:
+        """Record the cells that ran before mpnb was loaded, and listen for the next ones."""
         shell = self.shell
         host.main_namespace, host.hidden = shell.user_global_ns, shell.user_ns_hidden
         host.cell_numbers = cell_numbers(shell)
@@ -88,9 +104,10 @@ class Tracker:
             while running:
                 self._end(running.pop(), succeeded=False)
         host.origins.clear()
-        sender.after_cell()  # The end of this one will not be heard of.
+        sender.after_cell()  # No event will report the end of the cell that is unloading mpnb.
 
     def visit(self, tree: ast.AST) -> ast.AST:
+        """Record a cell's syntax tree. IPython calls this, as it does for any AST transformer."""
         if self.running and not self.running[0].is_hidden:  # A silent request has no cell.
             with log.ignoring(RecursionError, doing="reading a cell"):
                 record.read(tree)
@@ -98,13 +115,14 @@ class Tracker:
 
     def _before_cell(self, info: Any) -> None:
         shell, text = self.shell, info.raw_cell
-        # From the history, as IPython's versions advance `execution_count` at different moments.
-        number = len(shell.history_manager.input_hist_parsed) - (not info.store_history)
+        # IPython's versions advance `execution_count` at different moments, so use the history.
+        number = len(shell.history_manager.input_hist_parsed)
+        if not info.store_history:
+            number -= 1
         cell = record.begin(number, functools.cache(lambda: shell.transform_cell(text)))
         running = Running(text, getattr(info, "cell_id", None), cell, host.origin)
-        running.is_hidden = not (info.store_history or self.running) and _is_front_ends(
-            shell, running
-        )
+        if not (info.store_history or self.running):
+            running.is_hidden = _is_front_end_request(shell, running)
         self.running.append(running)
         host.origin = host.origins[threading.get_ident()] = CellOrigin(shell, number)
         running.at_end.append(journal.cell_began(host.origin, running.cell_id or text))
@@ -113,27 +131,10 @@ class Tracker:
         text = getattr(getattr(result, "info", None), "raw_cell", None)
         if self.running and (result is None or self.running[-1].text == text):
             running = self.running.pop()
-            error = result and result.error_in_exec
-            if error or (result and result.error_before_exec):
-                running.cell.failed_at = _line_in_cell(error)
-            if isinstance(error, KeyboardInterrupt):
-                host.origin.was_interrupted = True
-                maps = [
-                    s.interrupt(lambda job: job.origin is host.origin) for s in list(schedulers)
-                ]
-                if any(maps) and partial.NOTE not in getattr(error, "__notes__", ()):
-                    journal.say(partial.NOTE)
-            unheard.tell_all()
-            progress.leave_epochs()
-            pump.before_cell_ends()
-            self._end(running, succeeded=bool(result and result.success))
-            if self.running:
-                host.origin = host.origins[threading.get_ident()] = running.outer_origin
-            else:
-                self._leave_thread()
+            self._finish_cell(running, result)
             if running.is_hidden:
                 return
-        else:
+        else:  # The cell's start was not seen, as for the one that loaded mpnb.
             pump.before_cell_ends()
         imports.watch_modules()
         sender.after_cell()
@@ -143,9 +144,25 @@ class Tracker:
         if not warm.is_on:  # Nothing else would ever release them.
             blocks.forget_written()
 
+    def _finish_cell(self, running: Running, result: Any) -> None:
+        """Note how a cell ended, flush its workers' output, and stop sending output to it."""
+        error = result and result.error_in_exec
+        if error or (result and result.error_before_exec):
+            running.cell.failed_at = _line_in_cell(error)
+        if isinstance(error, KeyboardInterrupt):
+            _interrupt_jobs(error)
+        unheard.tell_all()
+        progress.leave_epochs()
+        pump.before_cell_ends()
+        self._end(running, succeeded=bool(result and result.success))
+        if self.running:
+            host.origin = host.origins[threading.get_ident()] = running.outer_origin
+        else:
+            self._leave_thread()
+
     @staticmethod
     def _leave_thread() -> None:
-        """Other threads' work now belongs to a cell that is still running, if there is one."""
+        """Give other threads' work to a cell that is still running, or else to this one."""
         ended = host.origins.pop(threading.get_ident(), host.origin)
         host.origin = next(reversed(host.origins.copy().values()), ended)
 
@@ -155,22 +172,40 @@ class Tracker:
             action(succeeded)
 
     def _warm_up(self) -> None:
+        """Have processes started ahead, if workers are expected and the cells have changed."""
         if self._warmed_at != record.revision and _expects_workers():
             self._warmed_at = record.revision
             warm.prepare()
 
-    def import_beside(self, library: str) -> None:
-        """Under Run All there is no pause in which to catch up with the notebook's imports."""
+    def before_library_import(self, library: str) -> None:
+        """Have the processes that are started ahead import a library while the notebook does.
+
+        Under Run All there is no pause in which to catch up with the notebook's imports.
+        """
         if _expects_workers() and threading.current_thread() is threading.main_thread():
             self._warmed_at = -1
             warm.prepare(importing=library)
 
     def method_changed(self) -> None:
+        """Warm up again after this cell, because the start method has changed."""
         self._warmed_at = -1
 
 
-def _is_front_ends(shell: InteractiveShell, running: Running) -> bool:
-    """Of a request that is kept out of the history. A notebook's cell would have an id."""
+def _interrupt_jobs(error: KeyboardInterrupt) -> None:
+    """Interrupt the current cell's jobs, and mention partial results if a map has left some."""
+    host.origin.was_interrupted = True
+    left_results = [
+        scheduler.interrupt(lambda job: job.origin is host.origin) for scheduler in list(schedulers)
+    ]
+    if any(left_results) and partial.NOTE not in getattr(error, "__notes__", ()):
+        journal.say(partial.NOTE)
+
+
+def _is_front_end_request(shell: InteractiveShell, running: Running) -> bool:
+    """Whether a request that is kept out of the history is the front end's own.
+
+    A notebook's cell would have an id. A request that begins with a magic counts as the user's too.
+    """
     return bool(getattr(shell, "kernel", None)) and not (running.cell_id or "%" in running.text[:2])
 
 
@@ -180,6 +215,7 @@ def _expects_workers() -> bool:
 
 
 def _line_in_cell(error: BaseException | None) -> int:
+    """Return the line of the cell at which an error was raised, or 1 if that is not known."""
     frames = traceback.walk_tb(error.__traceback__ if error else None)
     return next(
         (line for frame, line in frames if frame.f_code.co_filename in host.cell_numbers), 1
