@@ -1,8 +1,12 @@
-"""What every other part may use.
+"""The bottom layer, which every other package may use, in the kernel and in workers.
 
-errors, journal, log   the public exceptions; findings and crossed tensors; the logger
-options, host          settings as plain data; whoever runs the user's code
-patching, threads      the one way to make a patch, and the one way to start a thread
-collector              holding off the garbage collector
-messages               the base of what processes say to each other
+errors      the public exceptions, and the layout of messages for the user
+journal     findings, and the record of the tensors that were sent
+log         the `mpnb` logger
+options     the user's settings, as plain data
+host        what differs between a kernel, a worker and a script
+messages    the base classes of what processes say to each other
+patching    the one way to patch Python or a library
+threads     the one way to start a thread
+collector   pausing the garbage collector
 """

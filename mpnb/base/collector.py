@@ -1,4 +1,4 @@
-"""Holding off the garbage collector."""
+"""Pause the garbage collector for a block of code."""
 
 from __future__ import annotations
 
@@ -10,13 +10,16 @@ from collections.abc import Iterator
 
 @contextlib.contextmanager
 def uncollected() -> Iterator[None]:
-    """For work that makes many objects and no garbage, and would set off many collections."""
-    # Beside a running cell, this would undo that cell's own `gc.disable()`.
-    is_held_off = gc.isenabled() and threading.current_thread() is threading.main_thread()
-    if is_held_off:
+    """Pause the collector during work that makes many objects and no garbage.
+
+    Such work would set off many collections that find nothing.
+    """
+    # On another thread, the `gc.enable()` below could undo a running cell's own `gc.disable()`.
+    is_paused = gc.isenabled() and threading.current_thread() is threading.main_thread()
+    if is_paused:
         gc.disable()
     try:
         yield
     finally:
-        if is_held_off:
+        if is_paused:
             gc.enable()

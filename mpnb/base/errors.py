@@ -1,4 +1,4 @@
-"""The public exceptions, and the shape of mpnb's messages."""
+"""The public exceptions, and helpers that lay out mpnb's messages for the user."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from mpnb.base.host import host, place
 
 class _ShortTraceback(Exception):
     def _render_traceback_(self) -> list[str]:
-        """IPython shows this: the user's own lines, and none of the machinery between them."""
+        """Give IPython a traceback of the user's own lines, without the machinery between them."""
         lines = []
         for frame in traceback.extract_tb(self.__traceback__):
             if frame.filename in host.cell_numbers:
@@ -30,6 +30,7 @@ class TransferError(_ShortTraceback, pickle.PicklingError, TypeError):
 
 @functools.cache
 def _transfer_error_class(kind: type) -> type[TransferError]:
+    """Make a subclass of both `TransferError` and `kind`, which prints and pickles as the first."""
     body = {
         "__module__": "mpnb",
         "__str__": BaseException.__str__,
@@ -40,7 +41,7 @@ def _transfer_error_class(kind: type) -> type[TransferError]:
 
 
 def transfer_error_like(kind: type | None, text: str) -> TransferError:
-    """One that is also caught as `kind`, which is what would have been raised without mpnb."""
+    """Make a `TransferError` that is also caught as `kind`, the error raised without mpnb."""
     return (_transfer_error_class(kind) if kind else TransferError)(text)
 
 
@@ -66,11 +67,13 @@ def message(headline: str, **details: str | None) -> str:
 
 
 def one_line(error: BaseException) -> str:
+    """Return the error's type and the start of the first line of its text."""
     text = str(error).strip().partition("\n")[0]
     return f"{type(error).__name__}: {text[:300]}" if text else type(error).__name__
 
 
 def size_text(size: float) -> str:
+    """Format a number of bytes, as in "1.5 MB"."""
     for unit in ("B", "kB", "MB", "GB"):
         if size < 1000 or unit == "GB":
             break

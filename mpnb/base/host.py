@@ -1,4 +1,7 @@
-"""What the lower layers need from whoever runs the user's code: a kernel, a worker or a script."""
+"""Describe the program that runs the user's code: a kernel, a worker or a script.
+
+The lower layers read `host`, and so need not import IPython or know which of these they are in.
+"""
 
 from __future__ import annotations
 
@@ -14,21 +17,26 @@ FrontEnd = Literal["notebook", "terminal", "script"]
 
 
 class Origin:
-    """The cell that gave some work, and so the place where that work's output belongs."""
+    """The cell that submitted some work, and so the place where that work's output belongs.
+
+    This base class writes to `sys.stdout` and `sys.stderr`. The extension has a subclass for cells.
+    """
 
     cell: int | None = None
     was_interrupted = False
 
     @property
     def can_clear(self) -> bool:
+        """Whether output that has been shown can be taken back."""
         return False
 
     def send(self, kind: str, content: dict[str, Any]) -> None:
-        """Output other than text, as a message of Jupyter's protocol."""
+        """Show a message of Jupyter's protocol. Here only its plain text can be shown."""
         if text := content.get("data", {}).get("text/plain"):
             self.write("stdout", f"{text}\n")
 
     def write(self, stream: str, text: str) -> None:
+        """Write to "stdout" or "stderr". A closed stream is ignored, and odd text is escaped."""
         file = getattr(sys, stream)
         with contextlib.suppress(OSError, ValueError):
             try:
@@ -40,7 +48,10 @@ class Origin:
 
 
 class Host:
-    """The extension and the worker's side each replace the parts that differ for them."""
+    """This process's surroundings, with the values that suit a plain script.
+
+    The extension and a worker's start-up each replace the attributes that differ for them.
+    """
 
     def __init__(self) -> None:
         self.main_namespace: dict[str, Any] = vars(sys.modules["__main__"])
@@ -74,15 +85,20 @@ _PACKAGE = os.path.dirname(os.path.dirname(os.path.abspath(__file__))) + os.sep
 
 
 def undebugged() -> contextlib.AbstractContextManager[object]:
-    """Jupyter's debugger would run a new interpreter under itself, to wait for a client."""
+    """Return a context in which Jupyter's debugger leaves new interpreters alone.
+
+    Otherwise the debugger would run each one under itself, where it would wait for a client.
+    """
     skip = getattr(sys.modules.get("pydevd"), "skip_subprocess_arg_patch", contextlib.nullcontext)
     return skip()
 
 
 def is_ours(filename: str) -> bool:
+    """Whether this file is part of mpnb."""
     return filename.startswith(_PACKAGE)
 
 
 def place(filename: str, line: int | None) -> str:
+    """Name a line as the user knows it: "cell 3, line 12", or by its file if it is in no cell."""
     cell = host.cell_numbers.get(filename)
     return f"{filename if cell is None else f'cell {cell}'}, line {line}"

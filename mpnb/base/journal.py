@@ -1,4 +1,9 @@
-"""Findings, and the tensors that were sent. Both are bounded, and both are kept in the kernel."""
+"""Record findings, and the tensors that were sent between processes.
+
+A finding is a problem that mpnb has noticed, with advice on how to fix it. It is active until its
+cause has gone. A crossing is one tensor's transfer to or from a worker. Both records are bounded in
+size, and both are kept in the kernel: a worker passes each new finding on to its parent.
+"""
 
 from __future__ import annotations
 
@@ -20,7 +25,7 @@ from mpnb.base.messages import Request
 
 MAX_FINDINGS = 100
 MAX_CROSSINGS = 1000  # Of CPU tensors, and as many again of device tensors.
-_MAX_LAYOUTS = 8  # Of one path. Batches of varying length must not push out all else.
+_MAX_ROWS_PER_PATH = 8  # Batches of varying length must not push out all other paths.
 _MAX_CUT_OWNERS = 100
 # These describe the kernel's state rather than one run, and are not looked for a second time.
 _LASTING = ("state_not_sent", "stale_value")
@@ -29,6 +34,8 @@ Direction = Literal["to_worker", "from_worker"]
 
 
 class Crossing(NamedTuple):
+    """One tensor's transfer to or from a worker."""
+
     path: str
     shape: tuple[int, ...]
     dtype: str
@@ -41,7 +48,7 @@ class Crossing(NamedTuple):
 
 
 class Cut(NamedTuple):
-    """The crossings of one owner's tensors that have no row."""
+    """The total of one owner's crossings whose rows were dropped to keep the table small."""
 
     owner: str
     direction: Direction
@@ -59,7 +66,7 @@ class Finding(NamedTuple):
 
 
 class ReportFinding(Request[None]):
-    """The kernel keeps the journal."""
+    """A worker's new finding, sent to its parent because the kernel keeps the journal."""
 
     code: str
     text: str
@@ -70,6 +77,8 @@ class ReportFinding(Request[None]):
 
 @dataclass
 class _Entry:
+    """A finding, with what decides when it stops being active or listed."""
+
     finding: Finding
     subject: object
     cell: str | None
@@ -79,8 +88,10 @@ class _Entry:
         self.finding = self.finding._replace(active=False)
 
 
+# By code and by what each is about. An entry leaves only when there are more than `MAX_FINDINGS`.
 _findings: dict[tuple[str, object], _Entry] = {}
 _ids = itertools.count(1)
+# Which cell each run belongs to, as `cell_began` was told.
 _cells: weakref.WeakKeyDictionary[Origin, str] = weakref.WeakKeyDictionary()
 
 
@@ -94,16 +105,18 @@ def finding(
     origin: Origin | None = None,
     show: bool = True,
 ) -> int:
-    """Record a finding, once for each thing it is `about`, and show it in the cell.
+    """Record a finding, show it in the cell, and return its id.
 
-    `show=False` is for a finding that also reaches the user as an exception. `subject` is what
-    `resolve` knows it by. Returns its id.
+    A finding is recorded and shown once for each thing that it is `about`, which by default is its
+    text. `subject` is what `resolve` knows it by. `show=False` is for a finding that also reaches
+    the user as an exception.
     """
     key = code, text if about is None else about
     cell = _cells.get(origin or host.origin)
     if entry := _findings.get(key):
-        if not entry.finding.active:  # It is back.
-            entry.finding, entry.dismissed = entry.finding._replace(message=text, fix=fix), False
+        if not entry.finding.active:  # The problem had gone, and is back.
+            entry.finding = entry.finding._replace(message=text, fix=fix)
+            entry.dismissed = False
         entry.finding = entry.finding._replace(time=time.time(), active=True)
         entry.subject, entry.cell = subject, cell
         return entry.finding.id
@@ -111,6 +124,7 @@ def finding(
     _findings[key] = entry
     logger.debug("Finding %s: %s", code, text)
     if len(_findings) > MAX_FINDINGS:
+        # Drop the oldest inactive finding or, if all are active, the oldest.
         oldest, _ = min(_findings.copy().items(), key=lambda item: item[1].finding.active)
         _findings.pop(oldest, None)
     if host.ask:
@@ -121,15 +135,18 @@ def finding(
 
 
 def resolve(subject: object, before: float = math.inf) -> None:
-    """The findings about `subject` stop being active, unless they were seen since `before`."""
+    """Make the findings about `subject` inactive, unless they were seen since the time `before`."""
     for entry in list(_findings.values()):
         if subject is not None and entry.subject == subject and entry.finding.time < before:
             entry.retire()
 
 
 def cell_began(origin: Origin, cell: str) -> Callable[[bool], None]:
-    """`cell` is the same each time that the cell is run. Tell the result whether it succeeded:
-    what an earlier run gave, and this one did not, then stops being active."""
+    """Note that a cell has started, and return a function to call with whether it succeeded.
+
+    `cell` is the same each time that the cell is run. If this run succeeds, the findings of earlier
+    runs that it did not repeat become inactive.
+    """
     _cells[origin] = cell
     earlier = [
         (entry, entry.finding)
@@ -139,16 +156,17 @@ def cell_began(origin: Origin, cell: str) -> Callable[[bool], None]:
 
     def ended(succeeded: bool) -> None:
         for entry, was in earlier:
-            if succeeded and entry.finding is was:
+            if succeeded and entry.finding is was:  # Each repeat replaces the tuple.
                 entry.retire()
 
     return ended
 
 
 def dismiss(ids: list[int]) -> None:
-    """Take them off the list. One comes back only if it ends and then happens again."""
+    """Take these findings off the list. One comes back only if it ends and then happens again."""
     for entry in list(_findings.values()):
-        entry.dismissed |= entry.finding.id in ids
+        if entry.finding.id in ids:
+            entry.dismissed = True
 
 
 def findings() -> list[Finding]:
@@ -156,11 +174,12 @@ def findings() -> list[Finding]:
 
 
 def say(text: str, origin: Origin | None = None) -> None:
+    """Print a line from mpnb on the cell's standard error."""
     (origin or host.origin).write("stderr", f"mpnb: {text}\n")
 
 
 class _Table:
-    """How often each tensor has crossed, by path, oldest first."""
+    """Counts how often each tensor has crossed, by path, oldest first."""
 
     def __init__(self) -> None:
         self.paths: dict[tuple[str, Direction], dict[Crossing, int]] = {}
@@ -168,43 +187,49 @@ class _Table:
 
     def add(self, crossing: Crossing) -> None:
         key = crossing.path, crossing.direction
-        layouts = self.paths.setdefault(key, {})
-        self._rows += crossing not in layouts
-        layouts[crossing] = layouts.get(crossing, 0) + 1
-        if len(layouts) > _MAX_LAYOUTS:
+        counts = self.paths.setdefault(key, {})
+        if crossing not in counts:
+            self._rows += 1
+        counts[crossing] = counts.get(crossing, 0) + 1
+        if len(counts) > _MAX_ROWS_PER_PATH:
             self._cut_oldest(key)
         elif self._rows > MAX_CROSSINGS:
             self._cut_oldest(next(iter(self.paths)))
 
     def _cut_oldest(self, key: tuple[str, Direction]) -> None:
-        layouts = self.paths[key]
-        count = layouts.pop(crossing := next(iter(layouts)))
+        """Drop this path's oldest row, and add its count and bytes to its owner's total."""
+        counts = self.paths[key]
+        crossing = next(iter(counts))
+        count = counts.pop(crossing)
         self._rows -= 1
-        if not layouts:
+        if not counts:
             del self.paths[key]
         whose = crossing.owner, crossing.direction
         if whose not in _cut and len(_cut) >= _MAX_CUT_OWNERS:
             whose = "…", crossing.direction
-        _, _, times, size = _cut.get(whose, (*whose, 0, 0))
-        _cut[whose] = Cut(*whose, times + count, size + count * crossing.bytes)
+        total = _cut.get(whose, Cut(*whose, 0, 0))
+        _cut[whose] = Cut(*whose, total.count + count, total.bytes + count * crossing.bytes)
 
 
+# The crossings of CPU tensors, those of device tensors, and the totals of the rows that either
+# table has dropped. All are bounded, and nothing clears them.
 _on_host, _on_device = _Table(), _Table()
 _cut: dict[tuple[str, Direction], Cut] = {}
 _lock = threading.RLock()
 
 
 def crossed(crossing: Crossing) -> None:
+    """Count one transfer of a tensor."""
     with _lock:
         is_on_host = crossing.source_device == crossing.target_device == "cpu"
         (_on_host if is_on_host else _on_device).add(crossing)
 
 
 def crossings() -> list[tuple[Crossing, int]]:
-    """Each with the number of times that it has crossed."""
+    """Return each recorded crossing with the number of times that it has happened."""
     with _lock:
         paths = [*_on_device.paths.values(), *_on_host.paths.values()]
-        return [row for layouts in paths for row in layouts.items()]
+        return [row for counts in paths for row in counts.items()]
 
 
 def cut_crossings() -> list[Cut]:
@@ -212,6 +237,7 @@ def cut_crossings() -> list[Cut]:
 
 
 def _renew_lock() -> None:
+    """Replace the lock in a forked child, where the thread that held it does not exist."""
     global _lock
     _lock = threading.RLock()
 

@@ -14,9 +14,10 @@ if logger.level == logging.NOTSET:  # A root logger at DEBUG is not a request fo
 
 @contextlib.contextmanager
 def ignoring(*kinds: type[BaseException], doing: str) -> Iterator[None]:
-    """As `contextlib.suppress`, for an error that is not routine and may explain a later one.
+    """Suppress errors as `contextlib.suppress` does, but log them at DEBUG level.
 
-    `Exception` is named only around code of the user's or a library's, which may raise anything.
+    Use this for an error that is not routine and may explain a later one. Name `Exception` only
+    around the user's code or a library's, which may raise anything.
     """
     try:
         yield

@@ -1,4 +1,4 @@
-"""The base of every message between the kernel, a worker, the template and the janitor."""
+"""The base classes of all messages between the kernel, workers, the template and the janitor."""
 
 from __future__ import annotations
 
@@ -10,7 +10,10 @@ Answer = TypeVar("Answer")
 
 @dataclass_transform(eq_default=False)
 class Message:
-    """A subclass is a dataclass. It gets only `__init__`, as each method slows the import."""
+    """A base that turns each subclass with fields into a dataclass.
+
+    Only `__init__` is generated, because each further method slows the import.
+    """
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
@@ -19,12 +22,17 @@ class Message:
 
 
 class Request(Message, Generic[Answer]):
-    """From a worker to the process that started it, which replies with an `Answer`."""
+    """A message from a worker to the process that started it, which replies with an `Answer`."""
 
     def answer(self) -> Answer:
-        """In the parent. Those that concern the asking worker are answered by its `Worker`."""
+        """Work out the reply, in the parent.
+
+        A request that concerns the asking worker itself is answered by its `Worker` instead.
+        """
         raise NotImplementedError
 
 
 class Ask(Protocol):
+    """The type of `host.ask`, which sends a request and returns its answer."""
+
     def __call__(self, request: Request[Answer], /) -> Answer: ...

@@ -1,4 +1,32 @@
-"""The one door for changes to Python and to libraries. It can list them all, and undo them."""
+"""Patch Python and libraries, in such a way that every patch can be listed and undone.
+
+mpnb changes `multiprocessing`, torch and other libraries, and unloading the extension must put them
+all back. So each change goes through `patcher`, of which every process has one. It keeps a stack of
+patches, each with a name and a function that undoes it.
+
+A patch must not import its library, which may be slow or never used. `wrap` and `when_imported`
+therefore leave a hook that waits for the module. The hook runs on whichever thread imports it:
+
+    import numpy
+      importlib's _load_unlocked          patched
+        SourceFileLoader.exec_module      patched
+          hooks given `before=True`       the module is in `sys.modules`, and still empty
+          the module's own code
+          the other hooks
+        any hooks that are left           if the module is not a source file
+
+A patch lasts for one of three spans:
+
+    until `undo`        the usual case: the extension is unloaded
+    until `end_scope`   made since `begin_scope`: a reused process is reset for its next worker
+    for one block       made through `temporary`
+
+These must always hold:
+
+- An undo leaves alone whatever someone else has since put in the same place.
+- A wrapper that has been undone only calls the original, since someone may still hold it.
+- A hook runs once. If it fails, its feature is off and the user is told, but the import succeeds.
+"""
 
 from __future__ import annotations
 
@@ -17,7 +45,7 @@ from mpnb.base import journal
 from mpnb.base.errors import one_line
 from mpnb.base.log import logger
 
-Stock = Callable[..., Any]  # The function that a replacement stands in for: its first argument.
+Stock = Callable[..., Any]  # The original function, which its replacement gets as first argument.
 Action = Callable[[ModuleType], object]
 
 _ABSENT = object()
@@ -31,6 +59,8 @@ class _Patch(NamedTuple):
 
 
 class _Hook(NamedTuple):
+    """An action that waits for a module's import. `feature` names it if it fails."""
+
     feature: str
     action: Action
     is_scoped: bool
@@ -38,24 +68,28 @@ class _Hook(NamedTuple):
     def run(self, module: ModuleType) -> None:
         try:
             self.action(module)
-        except Exception as error:  # It must not break the library's import.
+        except Exception as error:  # A failing hook must not break the library's import.
             logger.exception("Could not set up %s.", self.feature)
             journal.say(f"Warning: {self.feature} failed, and is off ({one_line(error)}).")
 
 
 def as_importlib(function: Callable[..., Any]) -> Any:
-    """Tracebacks, and warnings that name the importer, skip frames that have this file name."""
+    """Give a function importlib's file name.
+
+    Tracebacks, and warnings that name the importer, then skip its frames as they skip importlib's.
+    """
     function.__code__ = function.__code__.replace(co_filename="<frozen importlib._bootstrap>")
     return function
 
 
 def is_lazy(module: object) -> bool:
-    """Whether a `LazyLoader` has yet to run it. Any attribute would make it do so."""
+    """Whether a `LazyLoader` has yet to run this module. Reading any attribute would run it."""
     kind = type(module)
     return kind.__name__ == "_LazyModule" and kind.__module__ == "importlib.util"
 
 
 def _title(owner: object) -> str:
+    """Name a module, a class or an instance's class, for the list of patches."""
     if isinstance(owner, ModuleType):
         return owner.__name__
     kind = owner if isinstance(owner, type) else type(owner)
@@ -63,8 +97,11 @@ def _title(owner: object) -> str:
 
 
 class Observed:
-    """Stands for a built-in function, and tells `before_call` of each call. A library may keep it,
-    so it must pass for the real one: it is equal to it, and does not become a method in a class."""
+    """A replacement for a built-in function, which tells `before_call` of each call.
+
+    A library may keep it, so it must pass for the real function: it is equal to that function, and
+    does not become a method when it is put in a class.
+    """
 
     def __init__(self, stock: Any, before_call: Callable[..., object]) -> None:
         self.__wrapped__, self._before_call = stock, before_call
@@ -95,6 +132,7 @@ class Patcher:
     def __init__(self) -> None:
         self._patches: list[_Patch] = []
         self._temporary: list[Patcher] = []
+        # The hooks that wait to run before and after a module's code, by the module's name.
         self._before: dict[str, list[_Hook]] = {}
         self._after: dict[str, list[_Hook]] = {}
         self._is_watching_imports = False
@@ -103,15 +141,18 @@ class Patcher:
         self._around_hook: Callable[[bool], AbstractContextManager[object]] | None = None
 
     def names(self) -> list[str]:
-        """Of the patches in force, oldest first."""
-        inner = (name for some in self._temporary for name in some.names())
-        return [*(patch.name for patch in self._patches), *inner]
+        """List the patches in force, oldest first, and then the temporary ones."""
+        names = [patch.name for patch in self._patches]
+        for temporary in self._temporary:
+            names += temporary.names()
+        return names
 
     def record(self, name: str, undo: Callable[[], object]) -> None:
-        """A change that none of the other methods can make."""
+        """Record a change that the caller has made, because no other method here could make it."""
         self._patches.append(_Patch(name, undo, self._is_scoped))
 
     def undo(self) -> None:
+        """Drop the waiting hooks, and undo every patch, newest first."""
         self._before.clear()
         self._after.clear()
         self._is_watching_imports = False
@@ -119,61 +160,80 @@ class Patcher:
             self._patches.pop().undo()
 
     def begin_scope(self, around_hook: Callable[[bool], AbstractContextManager[object]]) -> None:
-        """Mark the patches from now on, for `end_scope` to undo. Not those of the hooks that are
-        waiting already, since their modules stay imported. `around_hook` is told which a hook is:
-        True for one of those."""
+        """Mark the patches made from now on, for `end_scope` to undo.
+
+        The patches of hooks that are already waiting are not marked, since their modules stay
+        imported. Until the scope ends, each hook that an import sets off runs inside
+        `around_hook(is_lasting)`, where `is_lasting` is True for those earlier hooks.
+        """
         self._is_scoped, self._around_hook = True, around_hook
 
     def end_scope(self) -> None:
+        """Undo the patches that were marked since `begin_scope`, newest first."""
         self._is_scoped, self._around_hook = False, None
-        for patch in [patch for patch in reversed(self._patches) if patch.is_scoped]:
+        scoped = [patch for patch in self._patches if patch.is_scoped]
+        for patch in reversed(scoped):
             self._patches.remove(patch)
             patch.undo()
 
     def _run(self, hooks: list[_Hook], module: ModuleType) -> None:
+        """Run each hook in the scope in which it was registered."""
         for hook in hooks:
-            outer, around = self._is_scoped, self._around_hook
+            was_scoped, around = self._is_scoped, self._around_hook
             self._is_scoped = hook.is_scoped
             try:
                 with around(not hook.is_scoped) if around else contextlib.nullcontext():
                     hook.run(module)
             finally:
-                self._is_scoped = outer
+                self._is_scoped = was_scoped
 
     @contextlib.contextmanager
     def temporary(self) -> Iterator[Patcher]:
-        """Patches that last for one block."""
-        self._temporary.append(some := Patcher())
+        """Give a patcher whose patches are undone at the end of the block."""
+        temporary = Patcher()
+        self._temporary.append(temporary)
         try:
-            yield some
+            yield temporary
         finally:
-            some.undo()
-            self._temporary.remove(some)
-
-    # Each undo leaves alone what someone else has since put in the same place.
+            temporary.undo()
+            self._temporary.remove(temporary)
 
     def set(self, owner: Any, name: str, value: object) -> None:
+        """Set an attribute."""
         old = vars(owner).get(name, _ABSENT)
 
         def undo() -> None:
-            if vars(owner).get(name, _ABSENT) is value:
-                delattr(owner, name) if old is _ABSENT else setattr(owner, name, old)
+            if vars(owner).get(name, _ABSENT) is not value:
+                return
+            if old is _ABSENT:
+                delattr(owner, name)
+            else:
+                setattr(owner, name, old)
 
         setattr(owner, name, value)
         self.record(f"{_title(owner)}.{name}", undo)
 
     def set_item(self, name: str, table: MutableMapping[str, Any], key: str, value: object) -> None:
+        """Set an item of `table`, which `name` stands for in the list of patches."""
         old = table.get(key, _ABSENT)
 
         def undo() -> None:
-            if table.get(key, _ABSENT) is value:
-                table.pop(key) if old is _ABSENT else table.update({key: old})
+            if table.get(key, _ABSENT) is not value:
+                return
+            if old is _ABSENT:
+                table.pop(key)
+            else:
+                table.update({key: old})
 
         table[key] = value
         self.record(f"{name}[{key!r}]", undo)
 
     def insert(self, name: str, items: Callable[[], list[Any]], index: int, item: object) -> None:
-        """`items` gives the list, which may have been replaced by the time of the undo."""
+        """Insert an item into a list, unless it is there already.
+
+        `items` is a function that returns the list, which may have been replaced by the time of the
+        undo.
+        """
 
         def undo() -> None:
             items()[:] = [other for other in items() if other is not item]
@@ -183,7 +243,7 @@ class Patcher:
             self.record(name, undo)
 
     def wrap(self, module: str, path: str, replacement: Callable[..., Any]) -> None:
-        """Have calls of `module.path` go to `replacement(stock, *arguments)`."""
+        """Send calls of `module.path` to `replacement(stock, *arguments)`, once it is imported."""
         action = functools.partial(self._wrap, path, replacement)
         self.when_imported(module, f"the patch to {module}.{path}", action)
 
@@ -209,8 +269,11 @@ class Patcher:
             __tracebackhide__ = True
             return replacement(stock, *args, **kwargs) if active else stock(*args, **kwargs)
 
-        is_bound = isinstance(own, classmethod | staticmethod)
-        self.set(owner, name, type(own)(patched) if own and is_bound else patched)
+        if isinstance(own, classmethod | staticmethod):
+            self.set(owner, name, type(own)(patched))
+        else:
+            self.set(owner, name, patched)
+        # Record the patch again, with an undo that also switches the wrapper off.
         patch = self._patches.pop()
 
         def undo() -> None:
@@ -221,20 +284,27 @@ class Patcher:
         self.record(patch.name, undo)
 
     def when_imported(self, name: str, feature: str, action: Action, before: bool = False) -> None:
-        """Now, if it has been imported. With `before`, the action comes before its code runs."""
+        """Call `action(module)` when the module is imported, or now if it has been.
+
+        With `before`, the action comes before the module's own code runs.
+        """
         hook = _Hook(feature, action, self._is_scoped)
-        if (module := sys.modules.get(name)) and (before or name not in self._about_to_run):
+        module = sys.modules.get(name)
+        if module and (before or name not in self._about_to_run):
             hook.run(module)
             return
-        (self._before if before else self._after).setdefault(name, []).append(hook)
+        waiting = self._before if before else self._after
+        waiting.setdefault(name, []).append(hook)
         if not self._is_watching_imports:
             self._watch_imports()
 
     def _watch_imports(self) -> None:
-        """A finder of our own would have to ask the others, and some hosts' finders ask it back.
+        """Patch importlib so that imports run the waiting hooks.
 
-        So this wraps the two steps that every finder leads to: an import statement's loading of a
-        module, and the running of a source file, which a lazy loader does with no such statement.
+        A finder of our own would have to ask the other finders, and some hosts' finders ask it
+        back. So this wraps the two steps that every finder leads to: an import statement's loading
+        of a module, and the running of a source file, which a lazy loader does with no such
+        statement.
         """
         load, execute = _bootstrap._load_unlocked, SourceFileLoader.exec_module
 
@@ -246,12 +316,16 @@ class Patcher:
 
         @as_importlib
         def exec_module(loader: SourceFileLoader, module: ModuleType) -> None:
+            # A module that is not the one in `sys.modules` sets off no hooks.
             name = module.__name__ if sys.modules.get(module.__name__) is module else ""
             self._run_before(name)
             execute(loader, module)
             self._run_after(name)
 
-        was_scoped, self._is_scoped, self._is_watching_imports = self._is_scoped, False, True
+        self._is_watching_imports = True
+        # These two patches serve every hook, so they must outlast any scope.
+        was_scoped = self._is_scoped
+        self._is_scoped = False
         self.set(_bootstrap, "_load_unlocked", _load_unlocked)
         self.set(SourceFileLoader, "exec_module", exec_module)
         self._is_scoped = was_scoped
@@ -267,7 +341,8 @@ class Patcher:
     def _run_after(self, name: str) -> None:
         is_awaited = name in self._after or name in self._before
         if is_awaited and (module := sys.modules.get(name)) and not is_lazy(module):
-            self._run(self._before.pop(name, []), module)  # If it was no source file.
+            # These are still waiting only if the module is not a source file.
+            self._run(self._before.pop(name, []), module)
             self._run(self._after.pop(name, []), module)
 
 

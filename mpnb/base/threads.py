@@ -1,4 +1,4 @@
-"""The one way in which mpnb starts a thread, so that none can die unseen."""
+"""Start mpnb's threads. All of them are started here, so that none can die unseen."""
 
 from __future__ import annotations
 
@@ -20,22 +20,30 @@ _HOUSEKEEPERS = (
 
 
 class Thread(threading.Thread):
-    """`on_failure` must fail whoever waits on it. With None, no one does, and the user is told."""
+    """A daemon thread that calls `on_failure` if it cannot start, or if its work raises.
+
+    `on_failure` must pass the error to whoever waits on the thread. Give None if no one waits: the
+    user is then told.
+    """
 
     def __init__(self, name: str, work: Callable[[], object], on_failure: OnFailure | None) -> None:
         super().__init__(name=name, daemon=True)
         self._work, self._on_failure = work, on_failure
 
     def start(self) -> None:
-        """One that cannot start has failed, like any other."""
+        """Start the thread. A failure to start goes to `on_failure` like any other."""
         self._try_to_start()
 
     def start_or_raise(self) -> None:
+        """Start the thread. A failure to start goes to `on_failure`, and is also raised."""
         if error := self._try_to_start():
             raise RuntimeError(*error.args)
 
     def _try_to_start(self) -> RuntimeError | None:
-        """The error may be kept, so it has no traceback, which would hold the caller's frames."""
+        """Start the thread, or report and return the error that prevented it.
+
+        The error may be kept, so it has no traceback, which would keep the caller's frames alive.
+        """
         try:
             super().start()
         except (RuntimeError, MemoryError) as cause:
@@ -45,6 +53,7 @@ class Thread(threading.Thread):
         return None
 
     def join(self, timeout: float | None = None) -> None:
+        """Wait for the thread, unless it never started."""
         if self.ident is not None:
             super().join(timeout)
 
@@ -54,7 +63,7 @@ class Thread(threading.Thread):
         except BaseException as cause:
             self._fail(cause)
         finally:
-            del self._work, self._on_failure  # Its `Thread` may be kept long after.
+            del self._work, self._on_failure  # This object may be kept long after the thread ends.
 
     def _fail(self, cause: BaseException) -> RuntimeError:
         logger.error("The thread %r failed.", self.name, exc_info=cause)
@@ -83,15 +92,17 @@ def start_later(seconds: float, name: str, work: Callable[[], object]) -> None:
 
 
 def is_ours() -> bool:
+    """Whether the current thread is one that `start` made."""
     return threading.current_thread().name.startswith("mpnb ")
 
 
 def are_others_at_work() -> bool:
     """Whether any thread but this one may be running the user's code."""
 
-    def home(thread: threading.Thread) -> str:
-        runs = getattr(thread, "_target", None) if type(thread) is threading.Thread else None
-        return str(getattr(runs or type(thread), "__module__", ""))
+    def module_of(thread: threading.Thread) -> str:
+        """Return the module of a plain thread's target, or else of the thread's class."""
+        target = getattr(thread, "_target", None) if type(thread) is threading.Thread else None
+        return str(getattr(target or type(thread), "__module__", ""))
 
     others = set(threading.enumerate()) - {threading.current_thread()}
-    return any(not home(thread).startswith(_HOUSEKEEPERS) for thread in others)
+    return any(not module_of(thread).startswith(_HOUSEKEEPERS) for thread in others)
