@@ -1,4 +1,8 @@
-"""NumPy arrays. Views stay views, what is shared stays shared, and large ones are mapped."""
+"""Pickle NumPy arrays: views stay views, shared memory stays shared, and large ones are mapped.
+
+A global keeps its ties to the memory under it, as under fork. An array in a message (a task, a
+result or a queue's item) is a copy, as it is under fork too.
+"""
 
 from __future__ import annotations
 
@@ -18,7 +22,7 @@ from mpnb.serialize.spans import LARGE, Span
 if TYPE_CHECKING:
     from numpy import ndarray
 
-_WHOLE_BASE = 64 * LARGE  # A global view takes a base of up to this size along.
+_MAX_WHOLE_BASE = 64 * LARGE  # A global view takes a base of up to this size along.
 MAPPED = LARGE // 4  # From this size, a task's array is quicker to map than to read from a pipe.
 
 
@@ -27,7 +31,7 @@ def _address(array: ndarray) -> int:
 
 
 def _bounds(array: ndarray) -> tuple[int, int, int]:
-    """The address of the first item, and the range of addresses that the array touches."""
+    """Return the address of the first item, and the start and end of the memory that is touched."""
     first = start = end = _address(array)
     if array.flags.forc:
         return first, first, first + array.nbytes
@@ -40,7 +44,7 @@ def _bounds(array: ndarray) -> tuple[int, int, int]:
 
 
 def _bases(array: ndarray) -> tuple[Any, Any]:
-    """The last array in the chain of bases, and the foreign object under it, if any."""
+    """Return the last array in the chain of bases, and the non-array under it, or None."""
     ndarray = sys.modules["numpy"].ndarray
     root, base = array, array.base
     while base is not None:
@@ -55,7 +59,8 @@ def _bases(array: ndarray) -> tuple[Any, Any]:
     return root, base
 
 
-result_reducers: list[Callable[[BasePickler, Any], Reduction]] = []  # In a library's workers.
+# In joblib's workers, its integration puts here the one reducer for the arrays in results.
+result_reducers: list[Callable[[BasePickler, Any], Reduction]] = []
 
 
 def reduce_array(pickler: BasePickler, array: ndarray) -> Reduction:
@@ -73,20 +78,24 @@ def reduce_array(pickler: BasePickler, array: ndarray) -> Reduction:
 
 
 class NotPlain(Exception):
-    """The message needs a `Pickler`."""
+    """Raised when a message is beyond `PlainPickler`, and needs a `Pickler`."""
 
 
 class PlainArrays:
-    """The arrays of one message, while NumPy's own pickling will do: none is large, or overlaps."""
+    """Reduces the arrays of one message for `PlainPickler`, while none is large or overlaps."""
 
     def __init__(self) -> None:
         self.ndarray = sys.modules["numpy"].ndarray
-        self._ends: dict[int, int] = {}  # Of the last view of each owner, by id. -1 for itself.
-        self._dtype: Any = None  # The latest plain one, as there may be a long run of it.
-        self._start: Any = ()
+        # By an owner's id: the address where its last view ends, or -1 if it was sent itself.
+        self._ends: dict[int, int] = {}
+        self._dtype: object = None  # The latest plain dtype, as there may be a long run of it.
+        self._start: Any = ()  # The function and arguments that begin each of NumPy's reductions.
 
     def reduce(self, array: ndarray) -> Reduction:
-        """As NumPy does, whose own way takes twice as long."""
+        """Give the same reduction as NumPy, which takes twice as long, or raise `NotPlain`.
+
+        This runs for every array of every message, and is written for speed.
+        """
         flags, size = array.flags, array.nbytes
         if size >= MAPPED or result_reducers:
             raise NotPlain
@@ -96,22 +105,24 @@ class PlainArrays:
         elif type(base) is not self.ndarray or base.base is not None or not flags.forc:
             raise NotPlain
         elif 0 <= self._ends.get(key := id(base), 0) <= (start := _address(array)):
-            self._ends[key] = start + size  # As the rows of a matrix come.
+            self._ends[key] = start + size  # Views in rising order, like rows, cannot overlap.
         else:
             raise NotPlain
         if (dtype := array.dtype) is self._dtype and flags.carray:
             return *self._start, (1, array.shape, dtype, False, array.tobytes())
         if dtype.kind in "biufc" and dtype.isnative:
-            self._dtype, self._start = dtype, self._start or self.ndarray(0).__reduce__()[:2]
+            self._dtype = dtype
+            self._start = self._start or self.ndarray(0).__reduce__()[:2]
         return NOT_IMPLEMENTED
 
 
 def is_mapped(array: ndarray) -> bool:
+    """Whether the array's memory belongs to an `mmap`."""
     return bool(array.nbytes) and isinstance(_bases(array)[1], mmap.mmap)
 
 
 def reduce_mapped(pickler: BasePickler, array: ndarray) -> Reduction:
-    """A view of a file's `memmap`, as a view of the same file."""
+    """Reduce a view of a file's `memmap` to a view of the same file."""
     if not is_mapped(array):
         return NOT_IMPLEMENTED
     first, start, end = _bounds(array)
@@ -124,20 +135,24 @@ def reduce_mapped(pickler: BasePickler, array: ndarray) -> Reduction:
 
 
 def reduce_repeated(pickler: BasePickler, array: ndarray) -> Reduction:
-    """A copy of one that many tasks are given. Its bytes are written once, and then compared."""
+    """Reduce an array that many tasks are given, so that each gets a copy of one shared block.
+
+    The bytes are written once, and for later tasks only compared.
+    """
     first, start, end = _bounds(array)
     if end - start > 2 * array.nbytes:
         return NOT_IMPLEMENTED
     try:
-        where = blocks.write_or_reuse(_bases(array)[0], start, end - start)
-    except OSError:  # There is no room for it.
+        file, offset = blocks.write_or_reuse(_bases(array)[0], start, end - start)
+    except OSError:  # There is no room for the block.
         return NOT_IMPLEMENTED
-    block = blocks.mapped(pickler, *where, end - start)
+    block = blocks.mapped(pickler, file, offset, end - start)
     view = Call(_make_view, block, array.shape, array.dtype, first - start, array.strides, False)
     return type(array).copy, (view, "F" if array.flags.fnc else "C")
 
 
-def _view(array: ndarray, buffer: Any, offset: int) -> tuple[Any, ...]:
+def _view(array: ndarray, buffer: object, offset: int) -> tuple[Any, ...]:
+    """Reduce an array to a view of `buffer`, with its first item at `offset`."""
     layout = array.shape, array.dtype, offset, array.strides, array.flags.writeable
     return _make_view, (buffer, *layout)
 
@@ -159,7 +174,11 @@ def _make_view(
 
 
 def _reduce_message(pickler: BasePickler, array: ndarray) -> Reduction:
-    """A copy, as under fork, except that views which overlap still do when they arrive."""
+    """Reduce an array in a message to a copy, except that views which overlap still do on arrival.
+
+    The first pass only lists the arrays. If some overlap, `Pickler.pack` makes a plan and pickles
+    again, and they then become views of one copy.
+    """
     root, foreign = _bases(array)
     root = root if foreign is None else foreign
     planned = pickler.plan.get(id(root))
@@ -187,6 +206,7 @@ def _make_bytes(data: bytes) -> Any:
 
 
 def views_in(arrays: list[tuple[Any, Any]]) -> dict[int, list[tuple[int, int, int]]]:
+    """Group arrays by the id of their memory's owner, in the form that `plan_overlaps` takes."""
     by_root: dict[int, list[Any]] = {}
     for root, array in arrays:
         by_root.setdefault(id(root), []).append(array)
@@ -198,6 +218,7 @@ def views_in(arrays: list[tuple[Any, Any]]) -> dict[int, list[tuple[int, int, in
 
 
 def _reduce_state(pickler: BasePickler, array: ndarray) -> Reduction:
+    """Reduce a global's array, as a view of whatever else holds its memory if that is possible."""
     first, start, end = _bounds(array)
     root, foreign = _bases(array)
     if foreign is not None and (span := _foreign_span(pickler, foreign, start, end)):
@@ -205,7 +226,8 @@ def _reduce_state(pickler: BasePickler, array: ndarray) -> Reduction:
         return reduced if type(array).__name__ != "memmap" else _as_memmap(array, reduced)
     contiguous = root.flags.forc and not root.dtype.hasobject
     if root is not array and contiguous and type(root) is type(array):
-        wanted = root.nbytes <= max(_WHOLE_BASE, 16 * array.nbytes) or pickler.has_packed(root)
+        # Send the whole base, unless this is a small view of a large one that is not yet sent.
+        wanted = root.nbytes <= max(_MAX_WHOLE_BASE, 16 * array.nbytes) or pickler.has_packed(root)
         if wanted and (root.flags.writeable or not array.flags.writeable):
             return _view(array, root, first - _bounds(root)[1])
     if not array.flags.forc:
@@ -222,12 +244,14 @@ def _reduce_state(pickler: BasePickler, array: ndarray) -> Reduction:
 
 
 def _make_owner(buffer: bytearray, *layout: Any) -> Any:
+    """Make an array that owns its memory, from bytes that came in the pickle itself."""
     array = _make_view(buffer, *layout).copy(order="K")
     array.flags.writeable = layout[-1]
     return array
 
 
 def _foreign_span(pickler: BasePickler, foreign: Any, start: int, end: int) -> Span | None:
+    """Find the memory of a tensor, a `RawArray` or an `mmap` that an array is a view of."""
     if hasattr(foreign, "untyped_storage"):  # From `tensor.numpy()`.
         storage = foreign.untyped_storage()
         return Span(storage.data_ptr(), storage.data_ptr() + storage.nbytes(), storage)
@@ -248,7 +272,7 @@ def _is_private_memmap(start: int, end: int) -> bool:
 
 
 def shared_holder(pickler: BasePickler, start: int, end: int) -> Span | None:
-    """Where these addresses are shared, with a holder that arrives as the same memory."""
+    """Find the shared memory at these addresses, with a holder that arrives as the same memory."""
     span = memory.shared_span(start, end)
     if span is None or not hasattr(span.holder, "filename"):
         return span
@@ -269,6 +293,7 @@ def _map_file(path: str, file: memory.FileId, mode: str, offset: int, size: int)
 
 
 def _as_memmap(array: ndarray, reduced: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Turn the reduction of a view into that of a `memmap` with this array's file and mode."""
     return _make_memmap, (reduced[1], array.filename, array.offset, array.mode)
 
 
@@ -280,7 +305,7 @@ def _make_memmap(view: tuple[Any, ...], filename: str, offset: int, mode: str) -
 
 
 def as_buffer(holder: Any) -> Any:
-    """The bytes of anything that can hold a span."""
+    """Return the bytes of a span's holder: a storage, an array, an arena or a `SharedMemory`."""
     if hasattr(holder, "data_ptr"):
         torch = sys.modules["torch"]
         return torch.empty(0, dtype=torch.uint8, device="cpu").set_(holder).numpy()
@@ -288,17 +313,20 @@ def as_buffer(holder: Any) -> Any:
         return holder.ravel(order="K").view("uint8")
     if hasattr(holder, "buffer"):  # An arena.
         memory.note_mapping(holder, holder.buffer)
-        return _kept_by(holder, holder.buffer)
-    return _kept_by(holder, holder.buf) if hasattr(holder, "buf") else holder
+        return _keep_holder(holder, holder.buffer)
+    return _keep_holder(holder, holder.buf) if hasattr(holder, "buf") else holder
 
 
-_in_use: list[Any] = []
+_kept_holders: list[object] = []  # In a receiver: the shared memory that arrays have been made on.
 
 
-def _kept_by(holder: Any, buffer: Any) -> Any:
-    """A `SharedMemory` that is collected unmaps its block, whatever arrays still point into it."""
-    if not any(kept is holder for kept in _in_use):
-        _in_use.append(holder)
+def _keep_holder(holder: object, buffer: object) -> object:
+    """Keep `holder` alive, and return its buffer.
+
+    A `SharedMemory` that is collected unmaps its block, whatever arrays still point into it.
+    """
+    if not any(kept is holder for kept in _kept_holders):
+        _kept_holders.append(holder)
     return buffer
 
 

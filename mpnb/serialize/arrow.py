@@ -1,4 +1,4 @@
-"""Arrow's memory, in which pandas keeps text. A large buffer is written once for all workers."""
+"""Pickle Arrow's memory, in which pandas keeps text. A large buffer is written once for all."""
 
 from __future__ import annotations
 
@@ -13,19 +13,24 @@ from mpnb.serialize.spans import LARGE
 
 
 class _Owners(dict[int, Any]):
-    """By the address of a buffer, the outermost object that has it. Arrow makes a new Python object
-    each time that it is asked for a part, so only that one shows how long the memory is in use."""
+    """The outermost object that holds each buffer, by the buffer's address.
+
+    Arrow makes a new Python object each time that it is asked for a part, so only the outermost one
+    shows how long the memory is in use.
+    """
 
 
 def _buffers_of(data: Any) -> list[Any]:
+    """List the buffers of a table, a chunked array or an array."""
     parts = getattr(data, "columns", None) or getattr(data, "chunks", None)
     if parts is None:
-        return [*filter(None, getattr(data, "buffers", list)())]
+        buffers = data.buffers() if hasattr(data, "buffers") else []
+        return [buffer for buffer in buffers if buffer]
     return [buffer for part in parts for buffer in _buffers_of(part)]
 
 
 def note_owner(pickler: BasePickler, data: Any) -> Reduction:
-    """Of a table or an array, which Arrow itself pickles."""
+    """Note a table or an array as the owner of its buffers, and leave Arrow to pickle it."""
     if pickler.is_state and data.get_total_buffer_size() >= LARGE:
         owners = pickler.once(_Owners, _Owners)
         for buffer in _buffers_of(data):
@@ -34,12 +39,12 @@ def note_owner(pickler: BasePickler, data: Any) -> Reduction:
 
 
 def reduce_buffer(pickler: BasePickler, buffer: Any) -> Reduction:
+    """Send a global's large buffer as a block of shared memory."""
     if not pickler.is_state or buffer.size < LARGE:
         return NOT_IMPLEMENTED
     owner = pickler.once(_Owners, _Owners).get(buffer.address, buffer)
-    return sys.modules["pyarrow"].py_buffer, (
-        blocks.block(pickler, owner, buffer.address, buffer.size),
-    )
+    make_buffer = sys.modules["pyarrow"].py_buffer
+    return make_buffer, (blocks.block(pickler, owner, buffer.address, buffer.size),)
 
 
 def is_buffer(value: object) -> bool:
@@ -47,7 +52,10 @@ def is_buffer(value: object) -> bool:
 
 
 def data_of_column(value: object) -> Any:
-    """The Arrow data of one of pandas' columns, unless it is a small slice of that. Else None."""
+    """Return the Arrow data of a pandas column.
+
+    The result is None for any other value, and for a column that is a small slice of its data.
+    """
     arrays = sys.modules.get("pandas.arrays")
     if not issubclass(type(value), getattr(arrays, "ArrowExtensionArray", ())):
         return None
@@ -56,10 +64,15 @@ def data_of_column(value: object) -> Any:
 
 
 def reduce_column(pickler: BasePickler, column: Any) -> Reduction:
-    """pandas would copy the data first, so that no earlier copy could be used."""
+    """Reduce a pandas column to its attributes as they are.
+
+    pandas' own pickling would copy the data first, so that no earlier block could be used again.
+    """
     if not pickler.is_state or data_of_column(column) is None:
         return NOT_IMPLEMENTED
-    state = vars(column) | ({"_cache": {}} if "_cache" in vars(column) else {})
+    state = dict(vars(column))
+    if "_cache" in state:
+        state["_cache"] = {}
     return copyreg.__newobj__, (type(column),), state, None, None, _fill  # type: ignore[attr-defined]
 
 

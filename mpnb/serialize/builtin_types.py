@@ -1,4 +1,7 @@
-"""Built-in types that no module names, and that people give to `copyreg` or `isinstance`."""
+"""Pickle the types of dicts' views, which no module names.
+
+People give these types to `copyreg` or `isinstance`.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The entries of an `lru_cache`, which a forked worker would inherit."""
+"""Read and refill the entries of an `lru_cache`, which a forked worker would inherit."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ class Entry(NamedTuple):
 
 @functools.cache
 def _keyword_mark() -> object:
-    """The object that parts a key's positional arguments from its keywords."""
+    """Find the private object that separates a key's positional arguments from its keywords."""
     probe: Any = functools.cache(dict)
     probe(a=1)
     [(key, _)] = _pairs(probe)
@@ -27,7 +27,11 @@ def _keyword_mark() -> object:
 
 
 def _pairs(cache: Any) -> list[tuple[Any, Any]]:
-    """Keys and results. The collector is shown each link of a bounded cache, oldest first."""
+    """Return a cache's keys and results.
+
+    No attribute gives them, but the garbage collector is shown the dict of an unbounded cache, and
+    each link of a bounded one, oldest first.
+    """
     parts, info = gc.get_referents(cache), cache.cache_info()
     if info.maxsize is None:
         table = next(part for part in parts if type(part) is dict and part is not vars(cache))
@@ -39,19 +43,24 @@ def _pairs(cache: Any) -> list[tuple[Any, Any]]:
 
 
 def _entry(key: Any, result: object, *, is_typed: bool) -> Entry:
+    """Turn a cache's key back into the arguments of the call."""
     if type(key) is not tuple:
         return Entry((key,), {}, result)
     mark = next((n for n, part in enumerate(key) if part is _keyword_mark()), None)
     if mark is None:
         return Entry(key[: len(key) // 2] if is_typed else key, {}, result)
     args, rest = key[:mark], key[mark + 1 :]
-    if is_typed:  # The type of each argument comes last.
+    if is_typed:  # The key ends with the type of each argument, after the names and values.
         rest = rest[: 2 * (len(rest) - len(args)) // 3]
     return Entry(args, dict(zip(rest[::2], rest[1::2], strict=True)), result)
 
 
 def entries_of(cache: Any) -> list[Entry]:
-    """A cache of a built-in function has none, since it cannot be filled without calling that."""
+    """List a cache's entries.
+
+    A cache of a built-in function gives none, since it could be filled only by calling that
+    function.
+    """
     if not cache.cache_info().currsize or type(vars(cache).get("__wrapped__")) is not FunctionType:
         return []
     is_typed = cache.cache_parameters()["typed"]
@@ -64,8 +73,9 @@ def _return_result(*_args: object, _cached_result_: object, **_kwargs: object) -
 
 @contextlib.contextmanager
 def _stubbed(function: FunctionType) -> Iterator[dict[str, object]]:
-    """Meanwhile the function returns the `_cached_result_` of the dict that this gives."""
-    code, defaults, box = function.__code__, function.__kwdefaults__, dict[str, object]()
+    """Make the function, for one block, return the `_cached_result_` of the yielded dict."""
+    code, defaults = function.__code__, function.__kwdefaults__
+    box: dict[str, object] = {}
     with warnings.catch_warnings(action="ignore"):  # It may be a generator, which the stub is not.
         function.__code__ = _return_result.__code__.replace(co_freevars=code.co_freevars)
         function.__kwdefaults__ = box
@@ -76,9 +86,10 @@ def _stubbed(function: FunctionType) -> Iterator[dict[str, object]]:
 
 
 def fill(cache: Any, entries: list[Entry]) -> None:
-    """Replace its entries. A cache takes one only from a call, so the function is stubbed."""
+    """Replace a cache's entries. A cache takes one only from a call, so its function is stubbed."""
     cache.cache_clear()
     if entries:
         with _stubbed(cache.__wrapped__) as box:
-            for args, kwargs, box["_cached_result_"] in entries:
+            for args, kwargs, result in entries:
+                box["_cached_result_"] = result
                 cache(*args, **kwargs)

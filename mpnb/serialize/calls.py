@@ -1,15 +1,18 @@
-"""A value that is made by a call in the process that unpickles it."""
+"""Define reductions, and a stand-in for a value that the receiver makes by calling a function."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 
-Reduction = tuple[object, ...] | str  # As `__reduce__` gives.
-NOT_IMPLEMENTED: Reduction = NotImplemented  # Which mypy would take for `Any`.
+# What `__reduce__` returns. Many here have all six parts: `make, arguments, state, None, None,
+# fill`. The receiver calls `make(*arguments)` and later `fill(made, state)`, so the state may refer
+# back to the object.
+Reduction = tuple[object, ...] | str
+NOT_IMPLEMENTED: Reduction = NotImplemented  # mypy would take `NotImplemented` itself for `Any`.
 
 
 class Call:
-    """Arrives as the result of `function(*arguments)`."""
+    """A stand-in that is unpickled as the result of `function(*arguments)`."""
 
     def __init__(self, function: Callable[..., object], *arguments: object) -> None:
         self.reduction = function, arguments

@@ -1,4 +1,4 @@
-"""Classes by value.
+"""Pickle classes by value.
 
 A class is made without running its metaclass or any `__init_subclass__`, and is then given the
 sender's attributes. Those already hold what the hooks did; to run the hooks again, on an empty
@@ -31,6 +31,7 @@ MADE_WITH_THE_CLASS = {
 
 
 def _is_layout(cls: type, value: object) -> bool:
+    """Whether an attribute is the descriptor of a slot or a ctypes field, which is made anew."""
     if type(value) in (MemberDescriptorType, GetSetDescriptorType):
         return value.__objclass__ is cls  # type: ignore[attr-defined]
     return type(value).__name__ == "CField"
@@ -59,12 +60,12 @@ def reduce_class(pickler: BasePickler, cls: type, token: str) -> tuple[object, .
         attributes["__annotations__"] = definitions.annotations_of(cls)
     if isinstance(annotations := attributes.get("__annotations__"), dict):
         pickler.reads.add_text(tuple(annotations.values()))
-    virtual = []
+    virtual_subclasses = []
     if "_abc_impl" in own:
-        virtual = [ref() for ref in abc._get_dump(cls)[0]]  # type: ignore[attr-defined]
+        virtual_subclasses = [ref() for ref in abc._get_dump(cls)[0]]  # type: ignore[attr-defined]
     pickler.note_class(cls)
     head = definitions.heading(pickler, cls, token)
-    state = token, pickler.copyable_parts(cls, token, attributes), virtual
+    state = token, pickler.copyable_parts(cls, token, attributes), virtual_subclasses
     # Some built-in metaclasses cannot be imported, but a base brings its own.
     meta = next((Call(type, base) for base in cls.__bases__ if type(base) is type(cls)), type(cls))
     arguments = head, meta, cls.__name__, cls.__bases__, body
@@ -72,7 +73,7 @@ def reduce_class(pickler: BasePickler, cls: type, token: str) -> tuple[object, .
 
 
 def native(kind: type, method: str) -> Any:
-    """The nearest version of a method that is not written in Python."""
+    """Return the nearest version of a method in the class's MRO that is not written in Python."""
     for base in kind.__mro__:
         found = vars(base).get(method)
         if found and not isinstance(getattr(found, "__func__", found), FunctionType):
@@ -85,6 +86,7 @@ _making = threading.RLock()
 
 @contextlib.contextmanager
 def _without_subclass_hooks(bases: tuple[type, ...]) -> Iterator[None]:
+    """Switch off the bases' `__init_subclass__` for one block, on this thread only."""
     thread = threading.get_ident()
     hooks = {
         owner: hook
@@ -114,20 +116,22 @@ def _without_subclass_hooks(bases: tuple[type, ...]) -> Iterator[None]:
 
 
 def _make_class(
-    head: tuple[str, str, bool],
+    head: tuple[str, str, bool],  # A `definitions.Heading`, whose token a class always has.
     meta: type,
     name: str,
     bases: tuple[type, ...],
     body: dict[str, Any],
 ) -> object:
+    """Return the class that this process has for the token, or make an empty one."""
+    token = head[0]
     with _making:
-        if (known := identity.find(head[0])) is not None:
+        if (known := identity.find(token)) is not None:
             return known
         if identity.forked and body["__module__"] != "__main__":
             # A class of a module made at run time, which this process inherited with the module.
             known = getattr(sys.modules.get(body["__module__"]), body["__qualname__"], None)
             if isinstance(known, type) and not identity.is_importable(known):
-                identity.adopt(known, head[0])
+                identity.adopt(known, token)
                 return known
         with _without_subclass_hooks(bases):
             cls = native(meta, "__new__")(meta, name, bases, dict(body))
@@ -139,7 +143,8 @@ def _make_class(
 
 
 def _fill_class(cls: Any, state: tuple[str, dict[str, Any], list[Any]]) -> None:
-    token, attributes, virtual = state
+    """Give a new class the sender's attributes and virtual subclasses."""
+    token, attributes, virtual_subclasses = state
     if not definitions.wants_filling(token):
         return
     set_attribute = native(type(cls), "__setattr__")
@@ -147,5 +152,5 @@ def _fill_class(cls: Any, state: tuple[str, dict[str, Any], list[Any]]) -> None:
         # A ctypes structure takes its `_fields_` once, and may have them from a `%%spawn_safe` run.
         if name != "_fields_" or name not in vars(cls):
             set_attribute(cls, name, value)
-    for subclass in filter(None, virtual):
+    for subclass in filter(None, virtual_subclasses):
         abc.ABCMeta.register(cls, subclass)

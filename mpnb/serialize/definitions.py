@@ -1,4 +1,10 @@
-"""Functions and modules by value. In the receiver they are bound to its own `__main__`."""
+"""Pickle functions, code and modules by value.
+
+A function from the notebook takes no globals along. The receiver binds it to its own `__main__`,
+and `mpnb.state` sends the globals that it reads. A definition is made empty and filled afterwards,
+so that it may be part of a cycle. Its token (see `namespace.identity`) lets a receiver that already
+has it use that one.
+"""
 
 from __future__ import annotations
 
@@ -26,14 +32,18 @@ _FUNCTION_ATTRIBUTES = (
     "__type_params__",
 )  # fmt: skip
 
+# A definition's token, its name in the notebook, and whether it comes from the receiver's parent.
 Heading = tuple[str | None, str, bool]
 
-expected_names: set[str] = set()  # Names that the delivery now being unpacked will bind.
-# In a worker, the receiver puts its choice here. It is given a function's code and script's prefix.
+# The globals that the pickles now being unpacked will bind. `mpnb.state` fills and clears this.
+expected_names: set[str] = set()
+# In a worker, `mpnb.state` puts one function here. Given a new function's code and the prefix of
+# its script, it returns the built-ins that the function is to have, or None for the usual ones.
 builtins_for: list[Callable[[CodeType, str], Any]] = []
 
 
 def register(definition: object, token: str | None, name: str, from_above: bool) -> None:
+    """Record a definition that has just been made, and is still empty, under its token."""
     if token is None:
         return
     identity.adopt(definition, token)
@@ -46,7 +56,10 @@ def register(definition: object, token: str | None, name: str, from_above: bool)
 
 
 def wants_filling(token: str | None) -> bool:
-    """A definition that this process already had is never overwritten by a copy of it."""
+    """Whether the definition is still empty. If so, the caller must now fill it.
+
+    A definition that this process already had is never overwritten by a copy of it.
+    """
     if token is not None and token not in identity.unfilled:
         return False
     identity.unfilled.discard(token or "")
@@ -54,7 +67,7 @@ def wants_filling(token: str | None) -> bool:
 
 
 def heading(pickler: BasePickler, definition: object, token: str | None) -> Heading:
-    """The arguments of `register` that follow the definition itself."""
+    """Return the arguments of `register` that follow the definition itself."""
     name = identity.name_of(definition) if token else ""
     return token, name, pickler.downward
 
@@ -68,7 +81,10 @@ def annotations_of(owner: Any) -> dict[str, object]:
 
 
 class OtherNamespace:
-    """The globals of code that is neither the notebook's nor in a module that can be imported."""
+    """A stand-in for the globals of code that is in neither the notebook nor an importable module.
+
+    It arrives as a new, nearly empty module.
+    """
 
     def __init__(self, namespace: dict[str, Any]) -> None:
         self.namespace = namespace
@@ -88,18 +104,19 @@ def _other_namespace(pickler: BasePickler, namespace: dict[str, Any]) -> object:
     return pickler.once(namespace, lambda: OtherNamespace(namespace))
 
 
-def _is_shared(pickler: BasePickler, script: scripts.Script) -> bool:
-    """Whether the receiver has its globals, or can get them. No one can ask a worker for any."""
+def _receiver_has_script(pickler: BasePickler, script: scripts.Script) -> bool:
+    """Whether the receiver has the script's globals, or can get them. A worker cannot be asked."""
     return pickler.downward or script.known_above or not host.in_worker
 
 
 def notebook_module() -> object:
-    """Which is not `__main__` while a script runs."""
+    """Return the notebook's namespace as a module. While a script runs, this is not `__main__`."""
     main = sys.modules["__main__"]
     return main if vars(main) is host.main_namespace else scripts.View(host.main_namespace)
 
 
 def reduce_module(pickler: BasePickler, module: ModuleType) -> tuple[object, ...]:
+    """Reduce a module to an import if the receiver can find it, or else to a copy."""
     name, namespace = module.__name__, vars(module)
     if namespace is host.main_namespace:
         return notebook_module, ()
@@ -111,13 +128,13 @@ def reduce_module(pickler: BasePickler, module: ModuleType) -> tuple[object, ...
     for alias, other in list(sys.modules.items()):
         if other is module and identity.is_importable_module(alias):
             return importlib.import_module, (alias,)
-    if (script := scripts.of_module(module)) and _is_shared(pickler, script):
+    if (script := scripts.of_module(module)) and _receiver_has_script(pickler, script):
         pickler.reads.names |= script.names()
         return scripts.module_for, tuple(script.heading)
     left_out = ("__builtins__", "__loader__", "__spec__")
     state = {key: value for key, value in namespace.items() if key not in left_out}
-    shell = _other_namespace(pickler, namespace)
-    return _same, (shell,), (state, listed), None, None, _fill_module
+    empty_module = _other_namespace(pickler, namespace)
+    return _same, (empty_module,), (state, listed), None, None, _fill_module
 
 
 def _same(value: object) -> object:
@@ -131,13 +148,16 @@ def _fill_module(module: ModuleType, packed: tuple[dict[str, Any], bool]) -> Non
         sys.modules.setdefault(module.__name__, module)
 
 
+# The file name and the bytes of each code object that has been sent, for as long as it lives.
 _marshalled: weakref.WeakKeyDictionary[CodeType, tuple[str, bytes]] = weakref.WeakKeyDictionary()
 
 
 def reduce_code(pickler: BasePickler, compiled: CodeType) -> tuple[object, ...]:
+    """Reduce a code object to its marshalled bytes and, on some routes, its cell's source."""
     filename, data = _marshalled.get(compiled, ("", b""))
     if filename != compiled.co_filename:  # Code from two cells can be equal.
-        filename, data = _marshalled[compiled] = compiled.co_filename, marshal.dumps(compiled)
+        filename, data = compiled.co_filename, marshal.dumps(compiled)
+        _marshalled[compiled] = filename, data
     source = pickler.once(filename, lambda: bytecode.source_of(filename))
     # A message does not repeat the cell's text for each task: the worker asks for it once.
     enclosed = pickler.is_state or (host.in_worker and not pickler.downward)
@@ -157,9 +177,10 @@ def _make_code(data: bytes, source: bytecode.Source | None, has_source: bool) ->
 
 
 def reduce_cell(_pickler: BasePickler, cell: CellType) -> tuple[object, ...]:
+    """Reduce one cell of a closure."""
     try:
         return _make_cell, (), (cell.cell_contents,), None, None, _fill_cell
-    except ValueError:
+    except ValueError:  # The cell is empty.
         return _make_cell, ()
 
 
@@ -174,15 +195,20 @@ def _fill_cell(cell: CellType, contents: tuple[Any]) -> None:
 def reduce_function(
     pickler: BasePickler, function: FunctionType, token: str | None
 ) -> tuple[object, ...]:
+    """Reduce a function by value, with a `home` that says which globals it has in the receiver.
+
+    The home is None for the notebook's namespace, a name for an importable module, a script, or an
+    `OtherNamespace`. Only in the last case do copies of its globals go with it.
+    """
     namespace, reads = function.__globals__, bytecode.reads_of(function.__code__)
     module_name = namespace.get("__name__")
     attributes = {n: getattr(function, n) for n in _FUNCTION_ATTRIBUTES if hasattr(function, n)}
     attributes["__annotations__"] = annotations_of(function)
     own_globals: dict[str, Any] = {}
-    home: Any = None
+    home: object = None
     if namespace is host.main_namespace:
         pickler.note_function(function, reads)
-        pickler.reads.add_text(tuple(a for a in attributes["__annotations__"].values()))
+        pickler.reads.add_text(tuple(attributes["__annotations__"].values()))
     elif (
         identity.is_importable_module(module_name)
         and getattr(sys.modules[namespace["__name__"]], "__dict__", None) is namespace
@@ -190,7 +216,7 @@ def reduce_function(
     ):
         home = module_name
         pickler.note_module(namespace["__name__"])
-    elif (script := scripts.of_function(function)) and _is_shared(pickler, script):
+    elif (script := scripts.of_function(function)) and _receiver_has_script(pickler, script):
         home = script
         reads = bytecode.Reads()
         reads.add(bytecode.reads_of(function.__code__))
@@ -218,8 +244,10 @@ def _make_function(
     usual = namespace.get("__builtins__", builtins)
     script = None if home is None else scripts.of_namespace(namespace)
     prefix = script.prefix if script else ""
-    chosen = [choose(compiled, prefix) for choose in builtins_for if home is None or script]
-    namespace["__builtins__"] = chosen[0] if chosen and chosen[0] else usual
+    chosen = None
+    if builtins_for and (home is None or script):
+        chosen = builtins_for[0](compiled, prefix)
+    namespace["__builtins__"] = chosen or usual
     function = FunctionType(compiled, namespace, None, None, closure)
     namespace["__builtins__"] = usual
     register(function, *head)
@@ -227,7 +255,7 @@ def _make_function(
 
 
 class Kept:
-    """In place of a default argument that cannot be copied: keep the one that the worker made."""
+    """Marks a default argument that cannot be copied, so that the worker keeps the one it made."""
 
 
 def _fill_function(function: FunctionType, state: tuple[Any, ...]) -> None:
@@ -252,6 +280,7 @@ def _fill_function(function: FunctionType, state: tuple[Any, ...]) -> None:
 def reduce_cached_function(
     pickler: BasePickler, cached: Any, token: str | None
 ) -> tuple[object, ...]:
+    """Reduce an `lru_cache`. A global takes along those of its entries that can be pickled."""
     arguments = heading(pickler, cached, token), cached.__wrapped__, cached.cache_parameters()
     entries = caches.entries_of(cached) if pickler.is_state else []
     if entries and not pickler.can_cross(entries, cached):

@@ -1,4 +1,4 @@
-"""Finds the notebook's functions in dill's bytes, so that their globals are packed at submit."""
+"""Find the notebook's functions in dill's bytes, so that their globals are packed at submit."""
 
 from __future__ import annotations
 
@@ -8,18 +8,21 @@ from mpnb.namespace import scripts
 from mpnb.namespace.bytecode import Reads
 
 _REMEMBERED = 256  # For any other, the worker asks when it loads the function.
-_saved: dict[CodeType, Reads] = {}
+_saved: dict[CodeType, Reads] = {}  # The functions that dill has pickled, the latest last.
 
 
 def note_dilled(function: FunctionType) -> None:
+    """Remember which globals a function reads, as dill pickles it."""
     _saved.pop(function.__code__, None)
     if (reads := scripts.reads_of(function)).names:
         _saved[function.__code__] = reads
     if len(_saved) > _REMEMBERED:
-        _saved.pop(next(iter(_saved.copy())), None)
+        oldest = next(iter(_saved.copy()))
+        _saved.pop(oldest, None)
 
 
 def reads_in(data: bytes) -> list[Reads]:
+    """Return the reads of each remembered function whose bytecode and names are in `data`."""
     if not _saved or b"_create_function" not in data:
         return []
     return [

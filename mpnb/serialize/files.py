@@ -1,4 +1,8 @@
-"""Files, which a worker opens again so that it has a position of its own."""
+"""Pickle open files, and what holds one: `.npz` archives, ctypes libraries and log handlers.
+
+The receiver opens a file for reading again, so that it has a position of its own. A file that
+appends is shared, and any other that is open for writing is refused.
+"""
 
 from __future__ import annotations
 
@@ -17,11 +21,13 @@ from mpnb.serialize.locating import NOT_ON_DISK, path_of
 from mpnb.serialize.locating import WRITABLE as WRITABLE
 from mpnb.system import Handle, as_descriptor
 
-_OF_COMPRESSED_FILES = "fileobj", "myfileobj", "_fp", "_buffer", "_closefp", "_lock"
+_COMPRESSED_FILE_PARTS = "fileobj", "myfileobj", "_fp", "_buffer", "_closefp", "_lock"
+_USES_ERRNO = 8  # ctypes' `FUNCFLAG_USE_ERRNO`.
 FILE: Any = io.IOBase.__base__  # The real base class: checking against the abstract one is slow.
 
 
 def reduce_stream(pickler: BasePickler, stream: Any) -> Reduction:
+    """Reduce a file object. Each layer (text, buffer, raw file) is reduced in its own turn."""
     for name in ("stdout", "stderr"):
         if stream is getattr(sys, name) or stream is getattr(sys, f"__{name}__"):
             return getattr, (sys, name)
@@ -43,13 +49,16 @@ def reduce_stream(pickler: BasePickler, stream: Any) -> Reduction:
         name = path if isinstance(stream.name, int) else stream.name
         return _reopen, (path, name, inode, stream.tell())
     if kind is io.BufferedReader:
-        size = stream.__sizeof__() - kind.__basicsize__
+        size = stream.__sizeof__() - kind.__basicsize__  # No attribute gives the buffer's size.
         return _buffer, (stream.raw, size, stream.tell())
     return _reduce_compressed(stream)
 
 
 def _lend(pickler: BasePickler, file: Any) -> Call:
-    """The same open file, as under fork: with a position each, lines would be overwritten."""
+    """Lend the receiver the same open file, as under fork.
+
+    If each process had a position of its own, they would overwrite each other's lines.
+    """
     file.flush()
     descriptor = file.fileno()
     if sys.platform == "win32":
@@ -58,7 +67,10 @@ def _lend(pickler: BasePickler, file: Any) -> Call:
 
 
 def _reduce_appending(pickler: BasePickler, stream: Any) -> Reduction:
-    """Only a file that appends at once: no one overwrites another, and no ending loses a line."""
+    """Share a file that appends without holding lines back, and refuse any other writable file.
+
+    With such a file no process overwrites another, and none loses a line when it ends.
+    """
     is_text = type(stream) is io.TextIOWrapper
     raw = stream
     if is_text and stream.line_buffering:
@@ -67,9 +79,8 @@ def _reduce_appending(pickler: BasePickler, stream: Any) -> Reduction:
         raw = stream.buffer
     if type(raw) is not io.FileIO or raw.mode != "ab" or not pickler.downward:
         raise PicklingError(WRITABLE)
-    binary = Call(
-        _append_to, _lend(pickler, stream), raw.name, is_text and stream.buffer is not raw
-    )
+    is_buffered = is_text and stream.buffer is not raw
+    binary = Call(_append_to, _lend(pickler, stream), raw.name, is_buffered)
     return _reduce_text(stream, binary, None) if is_text else binary.reduction
 
 
@@ -85,7 +96,7 @@ def _closed_file(name: Any) -> Any:
     return file
 
 
-def _at(file: Any, position: int) -> Any:
+def _seek(file: Any, position: int) -> Any:
     file.seek(position)
     return file
 
@@ -96,11 +107,11 @@ def _reopen(path: str, name: Any, inode: int, position: int) -> object:
     if os.fstat(file.fileno()).st_ino != inode:
         file.close()
         raise UnpicklingError(f"{path} has been replaced since the notebook opened it")
-    return _at(file, position)
+    return _seek(file, position)
 
 
 def _buffer(raw: Any, size: int, position: int) -> Any:
-    return _at(io.BufferedReader(raw, size), position)
+    return _seek(io.BufferedReader(raw, size), position)
 
 
 def _reduce_text(text: Any, buffer: Any, position: int | None) -> Reduction:
@@ -111,11 +122,11 @@ def _reduce_text(text: Any, buffer: Any, position: int | None) -> Reduction:
 
 def _reopen_text(buffer: Any, options: Any, position: int | None) -> Any:
     text = io.TextIOWrapper(buffer, *options)
-    return _at(text, position) if position else text
+    return _seek(text, position) if position else text
 
 
 def _compression_of(kind: type) -> str | None:
-    """The module of a compressed file's class, or of its base."""
+    """Return "gzip", "bz2" or "lzma" if the class is, or derives from, that module's file."""
     modules = (base.__module__ for base in kind.__mro__ if base.__name__.endswith("File"))
     return next((module for module in modules if module in ("gzip", "bz2", "lzma")), None)
 
@@ -127,10 +138,9 @@ def _reduce_compressed(stream: Any) -> Reduction:
         raise PicklingError(NOT_ON_DISK)
     options = stream._buffer.raw._decomp_args if module == "lzma" else {}
     path = path_of(inner.fileno(), inner.name)
-    added = {
-        name: value for name, value in vars(stream).items() if name not in _OF_COMPRESSED_FILES
-    }
-    added = added if type(stream).__module__ != module else {}
+    added = {}
+    if type(stream).__module__ != module:  # A subclass may have attributes of its own.
+        added = {k: v for k, v in vars(stream).items() if k not in _COMPRESSED_FILE_PARTS}
     return _reopen_compressed, (type(stream), path, options, stream.tell(), added)
 
 
@@ -138,7 +148,8 @@ def _reopen_compressed(
     kind: type, path: str, options: dict[str, Any], position: int, added: dict[str, Any]
 ) -> Any:
     file = importlib.import_module(str(_compression_of(kind))).open(path, "rb", **options)
-    _at(file, position).__class__ = kind
+    file.seek(position)
+    file.__class__ = kind
     vars(file).update(added)
     return file
 
@@ -150,7 +161,10 @@ def reduce_npz(_pickler: BasePickler, archive: Any) -> Reduction:
 
 
 def reduce_library(_pickler: BasePickler, library: Any) -> Reduction:
-    """Its handle is only a number, which would cross without complaint and then mean nothing."""
+    """Reduce a ctypes library to its name and its functions' signatures, to be loaded again.
+
+    Its handle is only a number, which would cross without complaint and then mean nothing.
+    """
     signatures = {
         name: {part: getattr(function, part) for part in ("argtypes", "restype", "errcheck")}
         for name, function in vars(library).items()
@@ -158,7 +172,7 @@ def reduce_library(_pickler: BasePickler, library: Any) -> Reduction:
     }
     is_file = library._name and os.path.isfile(library._name)
     name = os.path.abspath(library._name) if is_file else library._name
-    uses_errno = bool(library._FuncPtr._flags_ & 8)
+    uses_errno = bool(library._FuncPtr._flags_ & _USES_ERRNO)
     return _load_library, (type(library), name, uses_errno, signatures)
 
 
@@ -172,6 +186,7 @@ def _load_library(cls: type, name: str, uses_errno: bool, signatures: dict[str, 
 
 
 def reduce_log_handler(pickler: BasePickler, handler: logging.Handler) -> Reduction:
+    """Reduce a log handler, with a new lock. A `FileHandler` shares its open file if it can."""
     state = {name: value for name, value in vars(handler).items() if name != "lock"}
     file = None
     if isinstance(handler, logging.FileHandler):

@@ -1,4 +1,4 @@
-"""A generator that has not started is only a call that has not run, so it is called again."""
+"""Pickle a generator that has not started, by calling its function again in the receiver."""
 
 from __future__ import annotations
 
@@ -25,9 +25,12 @@ def reduce_generator(pickler: BasePickler, generator: Any) -> Reduction:
     code = generator.gi_code
     if function is None or function.__code__ is not code:
         raise PicklingError("its function has been changed since it was called")
-    values, names = generator.gi_frame.f_locals, iter(code.co_varnames)
+    values = generator.gi_frame.f_locals
+    # The names are in this order: positional, keyword-only, `*args`, `**kwargs`.
+    names = iter(code.co_varnames)
     args = [values[next(names)] for _ in range(code.co_argcount)]
-    kwargs = {(name := next(names)): values[name] for _ in range(code.co_kwonlyargcount)}
+    keywords = [next(names) for _ in range(code.co_kwonlyargcount)]
+    kwargs = {name: values[name] for name in keywords}
     if code.co_flags & inspect.CO_VARARGS:
         args += values[next(names)]
     if code.co_flags & inspect.CO_VARKEYWORDS:
@@ -43,7 +46,7 @@ def _call(
     return generator
 
 
-def _finished() -> Any:
+def _finished() -> object:
     generator = (item for item in "")
     generator.close()
     return generator

@@ -1,4 +1,7 @@
-"""Pillow's images from files. Their own pickling keeps the pixels of one frame, and little else."""
+"""Pickle Pillow's images that were opened from files.
+
+Their own pickling keeps the pixels of one frame, and little else.
+"""
 
 from __future__ import annotations
 
@@ -8,16 +11,19 @@ from typing import Any
 from mpnb.serialize.base_pickler import BasePickler
 from mpnb.serialize.calls import NOT_IMPLEMENTED, Reduction
 
-_PIXELS = "_im", "im", "map", "pyaccess"
+_PIXEL_ATTRIBUTES = "_im", "im", "map", "pyaccess"
 
 
 def reduce_image_file(pickler: BasePickler, image: Any) -> Reduction:
-    """One that has not been read yet stays so, and the worker reads it from its own open file."""
+    """Reduce a global image with all its attributes.
+
+    An image that has not been read yet stays so, and the worker reads it from its own open file.
+    """
     if not pickler.is_state or pickler.follows_pickle:
         return NOT_IMPLEMENTED
-    is_read = any(vars(image).get(name) is not None for name in _PIXELS)
+    is_read = any(vars(image).get(name) is not None for name in _PIXEL_ATTRIBUTES)
     pixels = importlib.import_module("PIL.Image").Image.__getstate__(image) if is_read else None
-    attributes = {k: v for k, v in vars(image).items() if not (is_read and k in _PIXELS)}
+    attributes = {k: v for k, v in vars(image).items() if not (is_read and k in _PIXEL_ATTRIBUTES)}
     if not pickler.can_cross(attributes, image):
         return NOT_IMPLEMENTED
     return object.__new__, (type(image),), (pixels, attributes), None, None, _fill

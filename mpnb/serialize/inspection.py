@@ -1,4 +1,4 @@
-"""Two ways of looking at a value without sending it."""
+"""Look at a value without sending it: `survey` finds what it needs, `fingerprint` hashes it."""
 
 from __future__ import annotations
 
@@ -14,24 +14,31 @@ from mpnb.namespace import bytecode, identity, scripts
 from mpnb.serialize import arrays, arrow, memory, reducers
 from mpnb.serialize.base_pickler import TooLarge
 from mpnb.serialize.calls import Reduction
+from mpnb.serialize.recursion import RecursivePickler
 
 if TYPE_CHECKING:
     from torch import Tensor
-from mpnb.serialize.recursion import ShallowPickler
 
 SMALL = 128 << 10
-_SURVEY_LIMIT = 20_000
-_SAMPLE = 2000
-_NEVER_CACHES = {FunctionType, bool, int, float, str}  # Of a class's private attributes.
+_SURVEY_LIMIT = 20_000  # Objects in all.
+_SAMPLE = 2000  # Parts of any one object.
+# A class's private attribute counts only if it has one of these types. Any other may be a cache.
+_NEVER_CACHES = {FunctionType, bool, int, float, str}
 
 
 class Survey(NamedTuple):
+    """What a value's code reads, and whether it holds a lock, a queue or a shared value."""
+
     reads: bytecode.Reads
     shares: bool
 
 
 def survey(value: Any) -> Survey:
-    """The globals that a value's code reads. For what a worker already has, and is not packed."""
+    """Find the globals that a value's code reads, and whether it holds anything shared.
+
+    Pickling finds the same things. This is for a value that a worker already has, and is not
+    packed.
+    """
     reads, shares = bytecode.Reads(), False
     waiting, seen = [value], {id(host.main_namespace)}
     while waiting and len(seen) < _SURVEY_LIMIT:
@@ -46,9 +53,9 @@ def survey(value: Any) -> Survey:
         if identity.is_definition(value) and identity.is_importable(value):
             reads.packages.add(value.__module__.partition(".")[0])
             continue
-        shares |= reducers.for_type(kind)[1] or (
-            hasattr(kind, "_type_") and hasattr(value, "_wrapper")
-        )
+        _, is_shared, _, _ = reducers.for_type(kind)
+        if is_shared or (hasattr(kind, "_type_") and hasattr(value, "_wrapper")):  # A `RawArray`.
+            shares = True
         if kind is FunctionType:
             reads.add(scripts.reads_of(value))
             parts = [value.__closure__, value.__defaults__, value.__kwdefaults__, vars(value)]
@@ -63,6 +70,8 @@ def survey(value: Any) -> Survey:
 
 
 class Digest:
+    """A file that hashes what is written to it, and raises `TooLarge` beyond its limit."""
+
     def __init__(self, limit: int | None = SMALL) -> None:
         self.hash, self.size, self.limit = hashlib.blake2b(digest_size=16), 0, limit
 
@@ -73,16 +82,21 @@ class Digest:
         self.hash.update(data)
 
 
-class Fingerprinter(ShallowPickler):
-    """Takes the contents of data, and only the identity of everything else."""
+class Fingerprinter(RecursivePickler):
+    """Writes the contents of data to a digest, and only a name or an address for anything else.
+
+    This is not a `Pickler` because its bytes are never unpickled: they need only change when the
+    value does. So `str` and `list` in its reductions merely carry what is to be hashed.
+    """
 
     def __init__(self, digest: Digest, protocol: int = 4, **options: Any) -> None:
         super().__init__(digest, protocol, **options)
         self.protocol, self._limit = protocol, digest.limit
         self.fast = True  # With a memo, the bytes would depend on which strings are one object.
         self.seen: dict[int, Any] = {}
-        self._plain: set[int] = set()  # Types already found to need no special care, by id.
-        self._reduced: set[int] = set()
+        # The ids of types that have been through the checks below, which later instances skip.
+        self._plain: set[int] = set()  # Their instances are read through `vars`.
+        self._reduced: set[int] = set()  # Their instances are read through `__reduce_ex__`.
 
     def reducer_override(self, value: Any) -> Any:
         kind = type(value)
@@ -138,11 +152,16 @@ class Fingerprinter(ShallowPickler):
             return str, (type(value).__name__,)
 
     def objects(self, array: Any) -> Reduction:
-        """Of an array of Python objects. Each takes a byte at least, so no limit needs more."""
+        """Reduce an array of Python objects.
+
+        Each item takes at least a byte, so there is no need to read more items than the limit has
+        bytes.
+        """
         items = array.flat[: self._limit + 1] if self._limit else array.flatten()
         return list, ((array.shape, items.tolist()),)
 
     def _memory(self, storage: Any, address: int, size: int, value: Any) -> Reduction:
+        """Reduce an array, or a tensor with its `storage`. Shared memory gives only its address."""
         if (storage is not None and storage.is_shared()) or memory.shared_span(address, address):
             return str, (address,)
         if size > SMALL or (storage is not None and storage.nbytes() > SMALL):
@@ -152,14 +171,19 @@ class Fingerprinter(ShallowPickler):
         return list, ((bytes(memory.bytes_at(storage.data_ptr(), storage.nbytes())),),)
 
     def large_memory(self, storage: Any, address: int, value: object) -> Reduction:
+        """Give up on a large array or tensor. A subclass may reduce it instead."""
         raise TooLarge
 
     def unreadable_tensor(self, tensor: Tensor) -> Reduction:
+        """Give up on a tensor that is on a device or is not dense. A subclass may reduce it."""
         raise TooLarge
 
 
 def fingerprint(value: object) -> bytes | None:
-    """Changes when the value does. None if it is too large to compare at every submit."""
+    """Return a hash that changes when the value does.
+
+    The result is None if the value is too large to compare at every submit, or cannot be read.
+    """
     digest = Digest()
     try:
         Fingerprinter(digest).dump(value)

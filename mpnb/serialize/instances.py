@@ -1,4 +1,9 @@
-"""Instances that plain pickle would rebuild wrongly, because it runs their class's own code."""
+"""Pickle instances that plain pickle would rebuild wrongly, by running their class's own code.
+
+Fork copies an instance's memory. Pickle calls `__new__`, `__getstate__`, `__setitem__` and others,
+which may fail, or leave something out. `reducer_for` finds the classes for which that matters. Enum
+members and exceptions have their own reducers at the end.
+"""
 
 from __future__ import annotations
 
@@ -6,6 +11,7 @@ import collections
 import contextlib
 import copyreg
 import enum
+from collections.abc import Callable
 from pickle import UnpicklingError
 from types import FunctionType
 from typing import Any
@@ -20,7 +26,7 @@ _IMMUTABLE: tuple[Any, ...] = (tuple, frozenset, str, bytes, int, float)
 _MAPPINGS: tuple[Any, ...] = (collections.OrderedDict, collections.defaultdict, dict)
 _BASES = (*_IMMUTABLE, *_MAPPINGS, list, set, collections.deque, object)
 _PLAIN = (*_BASES, bool, type(None))
-_PROTOCOL = [
+_PICKLE_METHODS = [
     "__reduce__",
     "__reduce_ex__",
     "__getstate__",
@@ -31,6 +37,7 @@ _PROTOCOL = [
 
 
 def _defines(cls: type, *names: str) -> bool:
+    """Whether the class, or a base other than the built-in ones, defines any of these names."""
     return any(name in vars(base) for base in cls.__mro__ if base not in _BASES for name in names)
 
 
@@ -40,35 +47,18 @@ def _new_needs_arguments(cls: type) -> bool:
 
 
 def _builtin_base(cls: type) -> Any:
+    """Return the built-in type that holds an instance's state, or None if it is not in `_BASES`."""
     base = next(filter(identity.keeps_state_in_c, cls.__mro__))
     return base if base in _BASES else None
 
 
-def reducer_for(cls: type) -> Any:
-    """For a class of the user's, or one made at run time, if plain pickle needs help with it."""
+def reducer_for(cls: type) -> Callable[[BasePickler, Any], Reduction] | None:
+    """Choose a reducer for the instances of a class, or None if plain pickle needs no help."""
     if (base := _builtin_base(cls)) is None:
         return None
     if not (cls.__module__ == "__main__" or ownership.is_users(str(cls.__module__))):
-        # A manager's proxies and `Value`s have such classes too, and their pickling shares them.
-        if any(str(part.__module__).startswith("multiprocess") for part in cls.__mro__):
-            return None
-        if identity.is_native(cls):
-            return None
-        # Pickle would ask its `__getattr__` for `__setstate__`, before it has any attributes.
-        # It would also make and fill a container through methods that may refuse, or convert again.
-        is_hooked = base is not object or _defines(cls, "__getattr__", "__setattr__")
-        is_hooked |= _new_needs_arguments(cls)
-        is_unprepared = is_hooked and not _defines(cls, *_PROTOCOL)
-        if is_unprepared or not identity.is_importable(cls):
-            return _reduce_with_its_class
-        may_drop = type(cls.__getstate__) is FunctionType and base is object
-        is_simple = not _defines(
-            cls, "__reduce__", "__reduce_ex__", "__getnewargs__", "__getnewargs_ex__"
-        )
-        return (
-            _reduce_checking_length if may_drop and is_simple and _defines(cls, "__len__") else None
-        )
-    if _defines(cls, *_PROTOCOL):
+        return _reducer_for_library_class(cls, base)
+    if _defines(cls, *_PICKLE_METHODS):
         is_users = getattr(cls.__getstate__, "__module__", None) == cls.__module__
         simple = base is object and not _defines(cls, "__reduce__", "__reduce_ex__", "__new__")
         return _reduce_with_what_was_dropped if is_users and simple else None
@@ -80,7 +70,34 @@ def reducer_for(cls: type) -> Any:
     return reduce_hashable if is_hashed else None
 
 
+def _reducer_for_library_class(
+    cls: type, base: type
+) -> Callable[[BasePickler, Any], Reduction] | None:
+    """Choose as `reducer_for` does, for a class that is not the user's."""
+    # The classes of a manager's proxies and of `Value`s are made at run time too, but their own
+    # pickling is what shares them.
+    if any(str(part.__module__).startswith("multiprocess") for part in cls.__mro__):
+        return None
+    if identity.is_native(cls):
+        return None
+    # Pickle would ask `__getattr__` for `__setstate__`, before the instance has any attributes.
+    # It would also make and fill a container through methods that may refuse, or convert again.
+    is_hooked = base is not object or _defines(cls, "__getattr__", "__setattr__")
+    is_hooked |= _new_needs_arguments(cls)
+    is_unprepared = is_hooked and not _defines(cls, *_PICKLE_METHODS)
+    if is_unprepared or not identity.is_importable(cls):
+        return _reduce_with_its_class
+    may_drop = type(cls.__getstate__) is FunctionType and base is object
+    is_simple = not _defines(
+        cls, "__reduce__", "__reduce_ex__", "__getnewargs__", "__getnewargs_ex__"
+    )
+    if may_drop and is_simple and _defines(cls, "__len__"):
+        return _reduce_checking_length
+    return None
+
+
 def pickles_itself(cls: type) -> bool:
+    """Whether pickling an instance calls a method that is written in Python."""
     own = map(identity.class_dict, cls.__mro__)
     names = "__reduce__", "__reduce_ex__", "__getstate__"
     return any(type(methods.get(name)) is FunctionType for methods in own for name in names)
@@ -91,12 +108,12 @@ def holds_only_atoms(value: object) -> bool:
 
 
 def reduce_hashable(pickler: BasePickler, value: object) -> Reduction:
-    """Pickle needs help only in a cycle."""
+    """Reduce an instance that has its own `__hash__`. Pickle needs help only in a cycle."""
     return NOT_IMPLEMENTED if holds_only_atoms(value) else _reduce_as_it_is(pickler, value)
 
 
 def _attributes(value: object) -> tuple[Any, dict[str, Any]]:
-    """Its `__dict__` itself, or None, and its slots."""
+    """Return an instance's own `__dict__`, or None, and the values of its slots."""
     slots = {}
     for base in type(value).__mro__:
         for name, slot in vars(base).items() if "__slots__" in vars(base) else ():
@@ -114,50 +131,57 @@ def _is_atom(value: object) -> bool:
 
 
 def _reduce_as_it_is(pickler: BasePickler, value: Any) -> Reduction:
-    """Copy its memory, as fork does, and call no `__new__`, `__getattr__` or `__setitem__`."""
+    """Copy an instance as fork does, calling no `__new__`, `__getattr__` or `__setitem__`."""
     cls = type(value)
     base = _builtin_base(cls)
     new = getattr(cls.__new__, "__code__", None)
     if base is object and new and new.co_argcount == 1 and not pickler.is_state:
         return NOT_IMPLEMENTED  # Such as a singleton: as an argument it becomes the worker's own.
     own, slots = _attributes(value)
-    seed: tuple[Any, ...] = ()
-    items: Any = None
-    if base in _IMMUTABLE:
-        seed = (
-            base.__getnewargs__(value) if base is not frozenset else (list(base.__iter__(value)),)
-        )
+    seed: tuple[Any, ...] = ()  # The arguments of an immutable base's `__new__`.
+    items: object = None  # A mutable base's contents, and its `default_factory` or `maxlen`.
+    if base is frozenset:
+        seed = (list(base.__iter__(value)),)
+    elif base in _IMMUTABLE:
+        seed = base.__getnewargs__(value)
     elif base in _MAPPINGS:
-        items = (
-            list(base.items(value)),
-            getattr(value, "default_factory", None) if base is _MAPPINGS[1] else None,
-        )
+        pairs = list(base.items(value))
+        has_factory = base is collections.defaultdict
+        items = pairs, getattr(value, "default_factory", None) if has_factory else None
     elif base is not object:
-        items = list(base.__iter__(value)), value.maxlen if base is collections.deque else None
-    # In a cycle it may be put in a set before it is whole, and its hash may need these.
+        members = list(base.__iter__(value))
+        items = members, value.maxlen if base is collections.deque else None
+    # In a cycle the instance may be put in a set before it is whole. Its hash may need its simple
+    # attributes, so those are set as soon as it is made.
     hashed = _defines(cls, "__hash__") and own is not value
     early = {n: v for n, v in {**(own or {}), **slots}.items() if _is_atom(v)} if hashed else {}
     return _make, (cls, base, seed, early), (base, own, slots, items), None, None, _fill
 
 
 def reduce_global_as_it_is(pickler: BasePickler, value: object) -> Reduction:
-    """For a library's class whose own pickling loses what a forked worker would have."""
+    """Copy a global's memory, where a library's pickling loses what a forked worker would have."""
     return _reduce_as_it_is(pickler, value) if pickler.is_state else NOT_IMPLEMENTED
 
 
 def _reduce_with_its_class(pickler: BasePickler, value: object) -> Reduction:
-    """A class that a library makes for one object, as pint does for a registry, cannot be
-    imported. So its own pickling gives an instance of some other class."""
+    """Copy a global's memory, for a library's class that pickle would not rebuild.
+
+    For example, a class that a library makes for one object, as pint does for a registry, cannot be
+    imported. So the library's own pickling gives an instance of some other class.
+    """
     if pickler.is_state and (
-        not _defines(type(value), *_PROTOCOL) or pickler.can_cross(_attributes(value), value)
+        not _defines(type(value), *_PICKLE_METHODS) or pickler.can_cross(_attributes(value), value)
     ):
         return _reduce_as_it_is(pickler, value)
     return NOT_IMPLEMENTED
 
 
 def _reduce_checking_length(pickler: BasePickler, value: Any) -> Reduction:
-    """A library's container may keep its entries behind a handle that its pickling leaves out, and
-    so arrive empty. The handle may also be opened again, so only the worker can tell."""
+    """Reduce a library's container so that the receiver checks its length.
+
+    The container may keep its entries behind a handle that its pickling leaves out, and so arrive
+    empty. The handle may also be opened again, so only the worker can tell.
+    """
     own = _attributes(value)[0]
     if not (pickler.is_state and own) or pickler.follows_pickle:
         return NOT_IMPLEMENTED
@@ -178,7 +202,8 @@ def _may_be_handle(item: object) -> bool:
 
 def _fill_checking_length(value: Any, packed: tuple[dict[str, Any], int]) -> None:
     state, length = packed
-    getattr(value, "__setstate__", vars(value).update)(state)
+    set_state = getattr(value, "__setstate__", vars(value).update)
+    set_state(state)
     if len(value) != length:
         kind = type(value).__qualname__
         raise UnpicklingError(f"{kind}'s own pickling gave {len(value)} items of its {length}")
@@ -192,7 +217,7 @@ def _make(cls: type, base: type, seed: tuple[Any, ...], early: dict[str, Any]) -
     return value
 
 
-def _fill(value: object, state: tuple[Any, ...]) -> None:
+def _fill(value: Any, state: tuple[Any, ...]) -> None:
     base, own, slots, items = state
     if own is value:  # A dict whose keys are its attributes.
         object.__setattr__(value, "__dict__", value)
@@ -201,18 +226,30 @@ def _fill(value: object, state: tuple[Any, ...]) -> None:
     for name, item in slots.items():
         object.__setattr__(value, name, item)
     if base in _MAPPINGS:
-        base.__init__(value, *[items[1]] * (base is collections.defaultdict))
-        for key, item in items[0]:
+        pairs, default_factory = items
+        if base is collections.defaultdict:
+            base.__init__(value, default_factory)
+        else:
+            base.__init__(value)
+        for key, item in pairs:
             base.__setitem__(value, key, item)
     elif items:
-        base.__init__(value, *items[: 1 + (base is collections.deque)])
+        members, maxlen = items
+        if base is collections.deque:
+            base.__init__(value, members, maxlen)
+        else:
+            base.__init__(value, members)
 
 
 def _reduce_with_what_was_dropped(pickler: BasePickler, value: object) -> Reduction:
-    """A forked child has the attributes that `__getstate__` leaves out or empties."""
+    """Reduce a global with the attributes that its `__getstate__` leaves out or empties.
+
+    A forked child would have those too.
+    """
     if not pickler.is_state or pickler.follows_pickle:
         return NOT_IMPLEMENTED
-    state, (own, _) = value.__getstate__(), _attributes(value)
+    state = value.__getstate__()
+    own, _ = _attributes(value)
     if not isinstance(state, dict):
         return object.__new__, (type(value),), state
     dropped = {
@@ -225,7 +262,10 @@ def _reduce_with_what_was_dropped(pickler: BasePickler, value: object) -> Reduct
 
 
 def _is_left_to_each_worker(item: object, owner: object) -> bool:
-    """Code that spawns without mpnb drops a random generator so that no two workers share it."""
+    """Whether a dropped attribute is a random generator that must stay dropped.
+
+    Code that spawns without mpnb drops its generator so that no two workers share it.
+    """
     is_generator = type(item).__name__ in ("Random", "RandomState", "Generator")
     return is_generator and identity.is_importable(type(owner))
 
@@ -244,7 +284,10 @@ def _fill_dropped(value: Any, packed: tuple[dict[str, Any], dict[str, Any]]) -> 
 
 
 def reduce_enum_member(_pickler: BasePickler, member: enum.Enum) -> Reduction:
-    """An enum's members are among its attributes, so they must be made before it is whole."""
+    """Reduce a member of an enum that goes by value.
+
+    The members are among the enum's attributes, so they must be made before the enum is whole.
+    """
     cls: Any = type(member)
     if identity.is_importable(cls):
         return NOT_IMPLEMENTED
@@ -260,7 +303,7 @@ def reduce_enum_member(_pickler: BasePickler, member: enum.Enum) -> Reduction:
 
 
 def _make_member(cls: Any, name: str | None, value: object, arguments: tuple[Any, ...]) -> Any:
-    if "_member_map_" in vars(cls):
+    if "_member_map_" in vars(cls):  # The enum is whole already.
         return cls._member_map_[name] if name in cls._member_map_ else cls(value)
     base = next(b for b in cls.__mro__ if not issubclass(b, enum.Enum) and "__new__" in vars(b))
     member = native(base, "__new__")(cls, *arguments)
@@ -274,7 +317,10 @@ def _fill_member(member: enum.Enum, attributes: dict[str, Any]) -> None:
 
 
 def reduce_exception(pickler: BasePickler, error: BaseException) -> Reduction:
-    """Plain pickle calls the class with `args`, which is wrong if it has its own `__init__`."""
+    """Reduce an exception so that no `__init__` written in Python is called.
+
+    Plain pickle calls the class with `args`, which is wrong if the class has its own `__init__`.
+    """
     cls = type(error)
     if cls.__module__ == "builtins" or any(
         isinstance(getattr(cls, name), FunctionType) for name in ("__reduce__", "__reduce_ex__")

@@ -1,4 +1,4 @@
-"""Pipes and sockets, which stay shared with the process that gets them."""
+"""Pickle pipes and sockets, which stay shared with the process that gets them."""
 
 from __future__ import annotations
 
@@ -42,14 +42,14 @@ def _make_connection(cls: type, handle: Handle | None, readable: bool, writable:
 
 
 def _lend_socket(pickler: BasePickler, socket: sockets.socket) -> Call:
-    """Arrives as something whose `detach` gives a socket's number."""
+    """Return a stand-in that arrives as an object whose `detach` gives the socket's number."""
     if sys.platform == "win32":
         return loans.lend(pickler, socket.dup(), _share)
     return pickler.lend_copy(socket.fileno())
 
 
 def _share(socket: Any, pid: int) -> Call:
-    """On Windows, only Winsock may duplicate or close a socket."""
+    """Share a socket with one process on Windows, where only Winsock may duplicate or close it."""
     return Call(vars(sockets)["fromshare"], socket.share(pid))
 
 

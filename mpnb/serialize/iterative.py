@@ -23,15 +23,17 @@ class ChangedMeanwhile(RuntimeError):
 
 
 def is_race(error: BaseException) -> bool:
+    """Whether the error means that a container changed while it was being pickled."""
     return type(error) is ChangedMeanwhile or (
         type(error) is RuntimeError and bool(_CHANGED.search(str(error)))
     )
 
 
 class IterativePickler(pickle._Pickler):
-    """Python's own pickler, with the steps for each object listed first and taken afterwards.
+    """The pure-Python pickler, changed so that nothing recurses and each container is read at once.
 
-    So nothing recurses, and each container is read in one go.
+    While the base class saves an object, its calls to write bytes, to memoize and to save the
+    object's parts are only listed as steps. A loop takes those steps afterwards.
     """
 
     dispatch: ClassVar[dict[type, Any]] = dict(pickle._Pickler.dispatch)
@@ -43,13 +45,15 @@ class IterativePickler(pickle._Pickler):
         def later(action: Callable[..., object]) -> Callable[..., None]:
             return lambda *arguments: steps.append((action, arguments))
 
+        # `expand` saves one object. With the methods below replaced, that only adds to `steps`.
         expand = super().save  # type: ignore[misc]
-        put_off = later(expand)
-        own.save = lambda obj, save_persistent_id=True: put_off(obj, save_persistent_id)
+        expand_later = later(expand)
+        own.save = lambda obj, save_persistent_id=True: expand_later(obj, save_persistent_id)
         own.memoize, own.write = later(self._memoize), later(own.framer.write)
         own._write_large_bytes = later(own.framer.write_large_bytes)
-        override = own.reducer_override  # Which the C pickler never gives a basic type.
+        override = own.reducer_override  # The C pickler never calls this for a basic type.
         own.reducer_override = lambda obj: NotImplemented if type(obj) in _BASIC else override(obj)
+        # In place of the call stack: the steps left at each depth, with the next one last.
         levels: list[list[Step]] = [[(expand, (obj, save_persistent_id))]]
         try:
             while levels:
@@ -70,7 +74,7 @@ class IterativePickler(pickle._Pickler):
 
     def _memoize(self, obj: object) -> None:
         own: Any = self
-        if known := own.memo.get(id(obj)):  # A cycle has made it already.
+        if known := own.memo.get(id(obj)):  # A cycle has made the object already: use that one.
             own.framer.write(pickle.POP + own.get(known[0]))
         else:
             own.framer.write(own.put(len(own.memo)))
@@ -83,6 +87,7 @@ class IterativePickler(pickle._Pickler):
         super()._batch_setitems(list(items), *rest)  # type: ignore[misc]
 
     def _save_set(self, items: set[object]) -> None:
+        """Save a set from a list of its members, which another thread cannot change."""
         self.save_reduce(set, (), list(items), state_setter=set.update, obj=items)  # type: ignore[attr-defined]
 
     dispatch[set] = _save_set

@@ -1,4 +1,4 @@
-"""Python 3.15's `lazy import`. One that has not been used yet is still lazy in a worker."""
+"""Pickle Python 3.15's `lazy import`, so that one which is still unused stays lazy in a worker."""
 
 from __future__ import annotations
 
@@ -10,7 +10,11 @@ from mpnb.serialize.calls import Reduction
 
 
 def reduce_lazy_import(_pickler: BasePickler, lazy: Any) -> Reduction:
-    """It has no attributes. It holds a module's name, or another lazy import and an attribute's."""
+    """Reduce a lazy import to the statement that declares it.
+
+    The object has no attributes, so the garbage collector is asked what it holds: either a module's
+    name, or another lazy import and an attribute's name.
+    """
     root, attribute = lazy, None
     while True:
         parts = gc.get_referents(root)

@@ -1,4 +1,4 @@
-"""Objects that must be shared anew with each process: CUDA memory, and sockets on Windows.
+"""Send objects that must be shared anew with each process: CUDA memory, and sockets on Windows.
 
 The pickle holds only a ticket. Whoever unpickles it asks the lender to share the object with them.
 """
@@ -16,16 +16,19 @@ from mpnb.base.messages import Request
 from mpnb.serialize.base_pickler import BasePickler
 from mpnb.serialize.calls import Call
 
-Ticket = tuple[int, int]
+Ticket = tuple[int, int]  # The lender's pid, and a serial number.
 Share = Callable[[Any, int], Call]  # Given the object and a pid, makes what that process calls.
 
-_lent: weakref.WeakValueDictionary[Ticket, Any] = weakref.WeakValueDictionary()
-_unread: dict[Ticket, object] = {}  # No one else keeps what is on a queue alive.
+# What this process has lent, for as long as something else keeps it alive.
+_lent: weakref.WeakValueDictionary[Ticket, object] = weakref.WeakValueDictionary()
+_unread: dict[Ticket, object] = {}  # Keeps what is on a queue alive until it is borrowed.
 _numbers = itertools.count()
 
 
 def lend(pickler: BasePickler, value: object, share: Share) -> Call:
-    _lent[ticket := (os.getpid(), next(_numbers))] = value
+    """Return a stand-in that arrives as `value`, which `share` shares with each receiver."""
+    ticket = os.getpid(), next(_numbers)
+    _lent[ticket] = value
     if pickler.is_queue_item:
         pickler.on_packed.append(lambda: _unread.update({ticket: value}))
     pickler.kept.append(value)
@@ -39,7 +42,10 @@ def _take(ticket: Ticket) -> object:
 
 
 class Borrow(Request[Call]):
-    """It is passed up until it reaches the lender."""
+    """Asks for a lent object.
+
+    The request goes from parent to parent until it reaches the lender.
+    """
 
     ticket: Ticket
     share: Share

@@ -1,4 +1,4 @@
-"""Where an open file is now. Its name may be relative to a folder that we have left."""
+"""Find the path of an open file, whose name may be relative to an earlier working folder."""
 
 from __future__ import annotations
 
@@ -21,6 +21,7 @@ def _open_paths() -> list[str]:
 
 
 def path_of(descriptor: int, name: Any) -> str:
+    """Return the absolute path of the file that is open as `descriptor`, trying `name` first."""
     status = os.fstat(descriptor)
 
     def candidates() -> Iterator[Any]:
@@ -37,7 +38,10 @@ def path_of(descriptor: int, name: Any) -> str:
 
 
 def path_named(name: str) -> str:
-    """For a library that keeps its descriptor to itself: the one open file that has this name."""
+    """Return the path of the one open file that has this name.
+
+    This is for a library that keeps its descriptor to itself.
+    """
     if sys.platform == "win32" and os.path.isfile(name):
         return os.path.abspath(name)  # There the list of open files is slow, and has gaps.
     held = set(_open_paths())

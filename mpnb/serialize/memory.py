@@ -1,4 +1,8 @@
-"""Raw memory, and which of it is already shared."""
+"""Read raw memory, and trace an address to the shared memory or mapped file that holds it.
+
+An array does not always say whose memory it is on. So patches to `SharedMemory` and `numpy.memmap`
+note each one that is made, and `shared_span` searches those.
+"""
 
 from __future__ import annotations
 
@@ -17,6 +21,7 @@ from mpnb.system.janitor import janitor
 
 
 def bytes_at(address: int, size: int) -> Any:
+    """Return a buffer over this memory, without copying it."""
     return (ctypes.c_ubyte * size).from_address(address)
 
 
@@ -26,20 +31,25 @@ def address_of(buffer: Any) -> int:
 
 # `SharedMemory` blocks and `numpy.memmap` arrays, by id, so that an address can be traced to one.
 _mappings: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
-_missed: list[type] = []
-FileId = tuple[int, int]
+_types_to_search: list[
+    type
+] = []  # From `track_mappings_of`, until `shared_span` has searched for them.
+FileId = tuple[int, int]  # A device and an inode.
+# The file that each `memmap`'s `mmap` was made from.
 _mapped_files: weakref.WeakKeyDictionary[Any, FileId | None] = weakref.WeakKeyDictionary()
 
 
 def track_mappings_of(kind: type) -> None:
-    """Instances made before mpnb was loaded are looked for when the first address is traced."""
-    _missed.append(kind)
+    """Have the next `shared_span` look for the instances that were made before mpnb was loaded."""
+    _types_to_search.append(kind)
 
 
 def note_shared_block(stock: Stock, shared: Any, *args: Any, **kwargs: Any) -> None:
+    """Replace `SharedMemory.__init__`: note the block, and have the janitor watch a new one."""
     stock(shared, *args, **kwargs)
     _mappings[id(shared)] = shared
-    is_new = kwargs.get("create", args[1:2] and args[1]) and kwargs.get("track", True)
+    create = kwargs.get("create", args[1] if len(args) > 1 else False)
+    is_new = create and kwargs.get("track", True)
     # Its resource tracker would remove it, but may be killed along with the kernel. A name that the
     # user chose is left to the tracker: it may be another program's by then.
     if is_new and sys.platform == "linux" and shared.name.startswith("psm_"):
@@ -47,11 +57,13 @@ def note_shared_block(stock: Stock, shared: Any, *args: Any, **kwargs: Any) -> N
 
 
 def note_unlinked(stock: Stock, shared: Any) -> None:
+    """Replace `SharedMemory.unlink`: the janitor need no longer remove the block."""
     stock(shared)
     janitor.forget(f"{machine.SHARED_MEMORY}/{shared.name}")
 
 
 def note_memmap(stock: Stock, *args: Any, **kwargs: Any) -> Any:
+    """Make a `numpy.memmap`, and note it along with the identity of its file."""
     array = stock(*args, **kwargs)
     _mappings[id(array)] = array
     if array.filename is not None and array._mmap is not None:
@@ -68,7 +80,10 @@ def file_id(path: Any) -> FileId | None:
 
 
 def _is_replaced(mapping: Any) -> bool:
-    """For one that was made before mpnb was loaded. Windows cannot replace a mapped file."""
+    """Whether the file of a mapping that was made before mpnb was loaded has been deleted.
+
+    Only `/proc` can tell. Windows cannot replace a mapped file.
+    """
     with contextlib.suppress(OSError), open("/proc/self/maps") as regions:
         start = f"{address_of(mapping):x}-"
         return any(line.startswith(start) and line.endswith("(deleted)\n") for line in regions)
@@ -76,7 +91,7 @@ def _is_replaced(mapping: Any) -> bool:
 
 
 def file_mapped_by(array: Any) -> FileId | None:
-    """Of a `numpy.memmap`: its file, if its name still leads to that one."""
+    """Return the identity of a `numpy.memmap`'s file, if its name still leads to that file."""
     if array.filename is None or (now := file_id(array.filename)) is None:
         return None
     if (mapping := array._mmap) in _mapped_files:
@@ -86,12 +101,12 @@ def file_mapped_by(array: Any) -> FileId | None:
 
 
 def shared_span(start: int, end: int) -> Span | None:
-    """The shared block, mapped file or multiprocessing arena that holds these addresses."""
+    """Find the shared block, mapped file or multiprocessing arena that holds these addresses."""
     if "numpy" not in sys.modules:
         return None
-    if _missed:
-        kinds = tuple(_missed)
-        _missed.clear()
+    if _types_to_search:
+        kinds = tuple(_types_to_search)
+        _types_to_search.clear()
         for value in gc.get_referrers(*kinds):
             if issubclass(type(value), kinds):
                 _mappings[id(value)] = value
@@ -102,13 +117,13 @@ def shared_span(start: int, end: int) -> Span | None:
         if heap := sys.modules.get(f"{package}.heap"):
             holders += [(arena, arena.buffer) for arena in heap.BufferWrapper._heap._arenas]
     for holder, mapping in holders:
-        with contextlib.suppress(ValueError, TypeError):  # It has been closed.
+        with contextlib.suppress(ValueError, TypeError):  # The mapping has been closed.
             if (first := address_of(mapping)) <= start and end <= first + len(mapping):
                 return Span(first, first + len(mapping), holder)
     return None
 
 
 def note_mapping(holder: Any, mapping: Any) -> None:
-    """A worker's own workers must be able to trace what it was given."""
+    """Note shared memory that this worker was given, so that it can send it to its own workers."""
     holder._mmap = mapping
     _mappings[id(holder)] = holder

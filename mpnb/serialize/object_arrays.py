@@ -1,7 +1,7 @@
-"""Long NumPy arrays of Python objects, such as a frame's column of text.
+"""Pickle long NumPy arrays of Python objects, such as a frame's column of text.
 
 NumPy pickles the items as a new list each time. Here an unchanged array gives the same tuple each
-time, so that the bytes of that are kept like those of any long container.
+time, so that the tuple's pickled bytes are kept like those of any long container.
 """
 
 from __future__ import annotations
@@ -19,8 +19,10 @@ _LONG = 10_000  # Items.
 
 
 class Items(NamedTuple):
+    """The items that an array held when it was last pickled."""
+
     items: tuple[object, ...]
-    ids: bytes  # Of the items. The tuple keeps them alive, so no other object can have one.
+    ids: bytes  # The items' addresses. The tuple keeps them alive, so no other object can have one.
     owner: weakref.ref[Any]
 
     @property
@@ -40,7 +42,7 @@ def known() -> list[Items]:
 
 
 def find(array: ndarray, among: list[Items]) -> Items | None:
-    """Those that are the very objects that the array holds."""
+    """Return the entry of `among` whose items are the very objects that the array now holds."""
     if array.dtype != object or not any(len(each.items) == array.size for each in among):
         return None
     ids = array.tobytes(_order(array))
@@ -48,11 +50,15 @@ def find(array: ndarray, among: list[Items]) -> Items | None:
 
 
 def reduce(array: ndarray, owner: object) -> Reduction:
-    """`owner` is the array whose memory it is."""
+    """Reduce a long array to a tuple of its items, which is kept while `owner` lives.
+
+    `owner` is the array that owns the memory.
+    """
     if array.dtype != object or array.size < _LONG:
         return NOT_IMPLEMENTED
     key = array.__array_interface__["data"][0], array.shape, array.strides
-    order, found = _order(array), find(array, [_known[key]] if key in _known else [])
+    order = _order(array)
+    found = find(array, [_known[key]] if key in _known else [])
     if found is None:
         copy = array.flatten(order)  # In one step, as another thread may be changing it.
         watch = weakref.ref(owner, lambda _, table=_known: table.pop(key, None))  # type: ignore[misc]
@@ -61,7 +67,7 @@ def reduce(array: ndarray, owner: object) -> Reduction:
 
 
 def _make_empty(shape: tuple[int, ...], order: Any) -> Any:
-    """It is filled afterwards, since an item may refer to it."""
+    """Make the array without its items, since an item may refer to it."""
     import numpy
 
     return numpy.empty(shape, object, order)

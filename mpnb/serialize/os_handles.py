@@ -1,7 +1,8 @@
-"""Handles of the operating system inside a pickle: locks, pipes, files and shared memory.
+"""Send the operating system's handles with a pickle: locks, pipes, files and shared memory.
 
 Stock multiprocessing hands these over once, and only while it starts a process. Here they travel
-beside the bytes, so that they can reach a living worker, and the same bytes can reach several.
+beside the bytes, so that they can reach a living worker, and the same bytes can reach several. The
+pickle holds only each handle's index in the list that goes with it.
 """
 
 from __future__ import annotations
@@ -20,29 +21,38 @@ from mpnb.serialize.calls import Call
 from mpnb.system import Handle
 from mpnb.system.janitor import janitor
 
-_unpacking = threading.local()
+_unpacking = threading.local()  # Its `handles` came with the pickle that this thread is loading.
 
 
 class Lender:
-    """Collects handles. multiprocessing's own reducers take it for the `Popen` of a new process."""
+    """Collects the handles of one pickle.
+
+    multiprocessing's own reducers take it for the `Popen` of a new process, and call its
+    `duplicate_for_child` and `DupFd`.
+    """
 
     def __init__(self) -> None:
         self.handles: list[Handle] = []
         self.duplicates: list[Handle] = []  # Those among them that copy the user's own.
 
     def lend(self, handle: Handle) -> Call:
+        """Add a handle, and return a stand-in that arrives as a duplicate of it."""
         self.handles.append(handle)
         return Call(_claim, len(self.handles) - 1)
 
     def duplicate(self, value: int) -> Handle:
-        self.duplicates.append(handle := Handle.duplicate(value))
+        handle = Handle.duplicate(value)
+        self.duplicates.append(handle)
         return handle
 
     def duplicate_for_child(self, value: int) -> Call:
+        """Return a stand-in that arrives as the number of a duplicate of this descriptor."""
         return Call(_detach, self.lend(self.duplicate(value)))
 
     def DupFd(self, duplicate: Call) -> Any:
-        return duplicate.reduction[1][0]
+        """Unwrap the result of `duplicate_for_child`, as the receiver will call `detach` itself."""
+        _, (lent,) = duplicate.reduction
+        return lent
 
 
 def _claim(index: int) -> Handle:
@@ -54,7 +64,7 @@ def _detach(handle: Handle) -> int:
 
 
 def with_handles(handles: Sequence[Handle], load: Callable[..., Any], *arguments: Any) -> Any:
-    """Unpickle with the handles that came beside the bytes."""
+    """Call `load` to unpickle, with the handles that came beside the bytes."""
     outer = getattr(_unpacking, "handles", ())
     _unpacking.handles = handles
     try:
@@ -64,13 +74,16 @@ def with_handles(handles: Sequence[Handle], load: Callable[..., Any], *arguments
 
 
 def lend_once(handle: Handle) -> Call:
-    """For a queue or a pipe, which carry only bytes. The kernel holds the handle until it is
-    claimed, so what a worker sent is still there after the worker has gone."""
+    """Return a stand-in for a handle that goes on a queue or a pipe, which carry only bytes.
+
+    The kernel holds the handle until it is claimed, so what a worker sent is still there after the
+    worker has gone.
+    """
     return Call(_redeem, hold(handle))
 
 
 class HoldHandle(Request[Any]):
-    """For multiprocessing's own ticket, which any process can redeem."""
+    """Asks the parent to `hold` a handle."""
 
     handle: Handle
 
@@ -79,6 +92,10 @@ class HoldHandle(Request[Any]):
 
 
 def hold(handle: Handle) -> Any:
+    """Have the kernel hold a handle, and return a ticket that any process can redeem once.
+
+    The ticket is multiprocessing's own.
+    """
     if host.ask:
         return host.ask(HoldHandle(handle))
     if sys.platform == "win32":

@@ -1,4 +1,4 @@
-"""The way from the user's own name to an object inside it, and the error that gives it."""
+"""Explain what cannot be pickled, by its path from the user's own name: `archive.codecs[0]`."""
 
 from __future__ import annotations
 
@@ -31,6 +31,7 @@ def _key_text(key: object) -> str:
 
 
 def _children(value: Any) -> Iterator[tuple[str, object]]:
+    """Yield each part of a value, after the text that leads to it, such as ".name" or "[0]"."""
     kind = type(value)
     if issubclass(kind, ModuleType) or (
         identity.is_definition(value) and identity.is_importable(value)
@@ -76,12 +77,18 @@ def _children(value: Any) -> Iterator[tuple[str, object]]:
 
 
 def walk(roots: Roots, limit: int, stop_at: Callable[[Any], bool] | None = None) -> Iterator[Trail]:
-    """Breadth first, so that each object is met by its shortest path."""
-    waiting: collections.deque[Trail] = collections.deque((n, v, None) for n, v in roots)
+    """Yield a trail to each object under the roots, for at most `limit` objects.
+
+    The walk is breadth first, so that each object is met by its shortest path.
+    """
+    waiting: collections.deque[Trail] = collections.deque(
+        (name, value, None) for name, value in roots
+    )
     seen: set[int] = set()
     while waiting and len(seen) < limit:
         trail = waiting.popleft()
-        if id(value := trail[1]) in seen:
+        value = trail[1]
+        if id(value) in seen:
             continue
         seen.add(id(value))
         yield trail
@@ -93,8 +100,8 @@ def walk(roots: Roots, limit: int, stop_at: Callable[[Any], bool] | None = None)
 def _steps(trail: Trail | None) -> list[tuple[str, object]]:
     steps = []
     while trail:
-        steps.append(trail[:2])
-        trail = trail[2]
+        step, value, trail = trail
+        steps.append((step, value))
     return steps[::-1]
 
 
@@ -103,12 +110,13 @@ def text_of(trail: Trail) -> str:
 
 
 def _in_users_names(trail: Trail) -> tuple[str, str | None]:
-    """The path from the first object on it that the notebook has a name for, and that name."""
+    """Return the path from the first object on the trail that the notebook names, and that name."""
     namespace = host.main_namespace
     names = {id(namespace.get(name)): name for name in reversed(serials.user_names())}
     steps = _steps(trail)
-    if namespace.get(steps[0][0]) is steps[0][1]:
-        names[id(steps[0][1])] = steps[0][0]
+    root_name, root = steps[0]
+    if namespace.get(root_name) is root:  # Prefer this name to any other for the same object.
+        names[id(root)] = root_name
     for index, (_, value) in enumerate(steps):
         if id(value) in names:
             rest = [step for step, _ in steps[index + 1 :]]
@@ -124,12 +132,16 @@ def type_name(value: object) -> str:
 
 
 class Failure:
-    """What could not cross and why. The advice depends on who wanted it, so it is worded late."""
+    """What could not be sent and why.
+
+    The message says who needed the value, which is known only later, so its parts are kept apart.
+    """
 
     def __init__(
         self, headline: str, cause: str | None, fix: str, culprit: Any, error: Exception
     ) -> None:
         self.headline, self.cause, self.fix, self.culprit = headline, cause, fix, culprit
+        # The `TransferError` will be an instance of this too, as the error would be without mpnb.
         self.kind = next((kind for kind in _REFUSALS if isinstance(error, kind)), None)
 
     def text(self, needed_by: str | None = None) -> str:
@@ -137,7 +149,7 @@ class Failure:
 
 
 class Refused(Exception):
-    """Inside mpnb, a `TransferError` that still has its parts."""
+    """Carries a `Failure` inside mpnb, until it is worded as a `TransferError`."""
 
     def __init__(self, failure: Failure) -> None:
         self.failure = failure
@@ -147,7 +159,10 @@ WITHOUT_WORKERS = "or run without workers: %mpnb single on"
 
 
 def explain(error: Exception, culprit: Any, roots: Roots, downward: bool) -> Refused:
-    """`culprit` is the last object that the pickler was given."""
+    """Turn a pickler's error into a `Refused` that names the part at fault and gives advice.
+
+    `culprit` is the last object that the pickler was given.
+    """
     if isinstance(error, Refused):
         return Refused(error.failure)
     if isinstance(error, RecursionError | MemoryError):
@@ -159,22 +174,28 @@ def explain(error: Exception, culprit: Any, roots: Roots, downward: bool) -> Ref
     cause: str | None = str(error) if type(error).__name__ == "PicklingError" else one_line(error)
     if isinstance(error, TypeError) and str(error).startswith("cannot pickle"):
         cause = None
-    if isinstance(error, MemoryError) or getattr(error, "errno", 0) in (errno.ENOSPC, errno.ENOMEM):
-        fix = f"free some memory or temporary disk space,\n{WITHOUT_WORKERS}"
-    elif cause == WRITABLE and (downward or not host.in_worker):
-        fix = "open a file for each worker, in a cell that starts with %%spawn_safe --setup,\n"
-        fix += WITHOUT_WORKERS
-    elif "through inheritance" in str(error):
-        fix = "make it a global or an argument of the process, or use a Manager's"
-    elif not downward and host.in_worker:
-        fix = f"send back plain data in its place, or give it a copyreg reducer,\n{WITHOUT_WORKERS}"
-    else:
-        made = f"makes `{name}`" if name else "makes it"
-        fix = f"start the cell that {made} with %%spawn_safe, so each worker makes its own,\n"
-        if not (name and trail and roots[0][0] == name):
-            fix = "make it in the worker, or make it a global of a %%spawn_safe cell,\n"
-        fix += WITHOUT_WORKERS
-    where = "sent to a worker" if downward or not host.in_worker else "sent from a worker"
+    to_worker = downward or not host.in_worker
+    is_global = bool(name and trail and roots[0][0] == name)
+    fix = _advice(error, cause, name, to_worker=to_worker, is_global=is_global)
+    where = "sent to a worker" if to_worker else "sent from a worker"
     headline = f"{path} ({type_name(culprit)}) cannot be {where}."
-    failure = Failure(headline, cause, fix, culprit, error)
-    return Refused(failure)
+    return Refused(Failure(headline, cause, fix, culprit, error))
+
+
+def _advice(
+    error: Exception, cause: str | None, name: str | None, *, to_worker: bool, is_global: bool
+) -> str:
+    """Say what to do about an error. `is_global` means that the value sent was `name` itself."""
+    if isinstance(error, MemoryError) or getattr(error, "errno", 0) in (errno.ENOSPC, errno.ENOMEM):
+        fix = "free some memory or temporary disk space"
+    elif cause == WRITABLE and to_worker:
+        fix = "open a file for each worker, in a cell that starts with %%spawn_safe --setup"
+    elif "through inheritance" in str(error):
+        return "make it a global or an argument of the process, or use a Manager's"
+    elif not to_worker:
+        fix = "send back plain data in its place, or give it a copyreg reducer"
+    elif is_global:
+        fix = f"start the cell that makes `{name}` with %%spawn_safe, so each worker makes its own"
+    else:
+        fix = "make it in the worker, or make it a global of a %%spawn_safe cell"
+    return f"{fix},\n{WITHOUT_WORKERS}"

@@ -1,4 +1,7 @@
-"""The pickler for everything that crosses. Plain `pickle` is never touched."""
+"""The pickler for everything that is sent to another process. Plain `pickle` is never patched.
+
+The package's docstring has the tree of all the picklers.
+"""
 
 from __future__ import annotations
 
@@ -25,17 +28,19 @@ from mpnb.serialize import (
 from mpnb.serialize.base_pickler import BasePickler, Route, TooLarge
 from mpnb.serialize.calls import NOT_IMPLEMENTED, Reduction
 from mpnb.serialize.iterative import IterativePickler, is_race
-from mpnb.serialize.recursion import ShallowPickler
+from mpnb.serialize.recursion import RecursivePickler
 from mpnb.serialize.spans import plan_overlaps
 
 PACKAGES = ("multiprocessing", "multiprocess")
 _STOCK_REDUCERS: dict[type, Any] = ForkingPickler._extra_reducers  # type: ignore[attr-defined]
 
 
-Writer = ShallowPickler | IterativePickler
+Writer = RecursivePickler | IterativePickler
 
 
 class _LimitedFile(io.BytesIO):
+    """A buffer that raises `TooLarge` rather than grow beyond its limit."""
+
     limit = 0
 
     def write(self, data: Any) -> int:
@@ -45,21 +50,31 @@ class _LimitedFile(io.BytesIO):
 
 
 class Pickler(BasePickler):
-    """Pickles one object. Subclasses say which definitions the receiver can find by itself."""
+    """Pickles one value with mpnb's reducers.
+
+    The bytes are written by a `Writer`, a new one for each attempt, which calls `_reduce` for each
+    object. Subclasses set the route, and say which definitions the receiver can find by itself.
+    """
 
     persistent_id: Callable[[Any], Any] | None = None
-    _outer_popens: list[tuple[Any, Any]] | None = None
-    _last: Any = None
-    _left_to_pickle: type | None = None  # The latest such type, as there may be a long run of it.
+    _outer_popens: list[tuple[Any, Any]] | None = None  # What `_pose_as_popen` has replaced.
+    _last: Any = None  # The latest object to be reduced, which is blamed for a failure.
+    # The latest type that needed no reducer, as there may be a long run of it.
+    _left_to_pickle: type | None = None
 
     def can_cross(self, value: object, taken_for_granted: object) -> bool:
         return can_cross(value, taken_for_granted, route=self.route)
 
     def refer(self, definition: object) -> Reduction | None:
-        """A reduction that finds the definition in the receiver, or None to send it by value."""
+        """Return a reduction that finds a definition in the receiver, or None to send it whole."""
         return None
 
     def _reduce(self, value: object) -> Reduction:
+        """Reduce one object, as the writer's `reducer_override`. This is a hot path.
+
+        The first to answer wins: a reducer that the user or a library has registered, mpnb's own,
+        cloudpickle's, and pickle itself. mpnb's own come before those of torch and multiprocessing.
+        """
         kind = type(value)
         if kind is self._left_to_pickle:
             self._last = value
@@ -74,11 +89,10 @@ class Pickler(BasePickler):
         if shared:
             self.shares = True
             self.kept.append(value)
-        yields = custom and str(getattr(custom, "__module__", "")).startswith(
-            ("torch.", "multiprocess")
-        )
-        if own and (not custom or yields) and (reduced := own(self, value)) is not NotImplemented:
-            return reduced
+        if own and (not custom or _gives_way(custom)):
+            reduced = own(self, value)
+            if reduced is not NotImplemented:
+                return reduced
         if custom := custom or cloudpickles_reducer(kind):
             return custom(value)
         if not (own or shared):
@@ -86,8 +100,9 @@ class Pickler(BasePickler):
         return NOT_IMPLEMENTED
 
     def _reduce_definition(self, definition: Any, kind: type) -> Reduction:
+        """Reduce a function or a class: by import, else as `refer` says, else by value."""
         if kind is FunctionType and definition.__globals__ is host.main_namespace:
-            pass
+            pass  # A function of the notebook's is never importable.
         elif identity.is_importable(definition):
             self.note_module(definition.__module__)
             return NOT_IMPLEMENTED
@@ -109,7 +124,10 @@ class Pickler(BasePickler):
         return definitions.reduce_cached_function(self, definition, token)
 
     def _pose_as_popen(self) -> None:
-        """Locks and queues let themselves be pickled only while a process is being started."""
+        """Tell multiprocessing, until the attempt ends, that this thread is starting a process.
+
+        Locks and queues let themselves be pickled only then.
+        """
         contexts = filter(None, (sys.modules.get(f"{package}.context") for package in PACKAGES))
         self._outer_popens = [(context, context.get_spawning_popen()) for context in contexts]
         for context, _ in self._outer_popens:
@@ -119,6 +137,7 @@ class Pickler(BasePickler):
         writer.dump(self.root)
 
     def _attempt(self, writer_type: Any) -> bytes:
+        """Pickle the value once, with a new writer of this type."""
         file = io.BytesIO()
         if self.limit:
             file = _LimitedFile()
@@ -136,32 +155,37 @@ class Pickler(BasePickler):
                 self._outer_popens = None
         return file.getvalue()
 
-    def _attempt_until_whole(self) -> bytes:
-        for writer_type in ShallowPickler, IterativePickler, IterativePickler:
+    def _attempt_with_retries(self) -> bytes:
+        """Try the fast writer, then the iterative one if the data is deep or is being changed.
+
+        The iterative writer gets three tries.
+        """
+        for writer_type in RecursivePickler, IterativePickler, IterativePickler:
             try:
                 return self._attempt(writer_type)
             except RuntimeError as error:
-                is_deep = isinstance(error, RecursionError) and writer_type is ShallowPickler
+                is_deep = isinstance(error, RecursionError) and writer_type is RecursivePickler
                 if not (is_deep or is_race(error)):
                     raise
             self._start_again()
         return self._attempt(IterativePickler)
 
     def _start_again(self) -> None:
+        """Drop what the last attempt has collected."""
         for name in self._PER_ATTEMPT:
             self.__dict__.pop(name, None)
         self._left_to_pickle = None
 
     def pack(self) -> bytes:
-        """Raises `Refused`, naming the part that cannot cross."""
-        made = self.__dict__
+        """Return the pickle, or raise `Refused`, which names the part that cannot be sent."""
+        made = self.__dict__  # To read a lazy attribute in the usual way would make it.
         try:
-            data = self._attempt_until_whole()
+            data = self._attempt_with_retries()
             if "arrays" in made or "views" in made:
                 self.plan = plan_overlaps(arrays.views_in(self.arrays) | self.views)
-                if self.plan:
+                if self.plan:  # Some views overlap, so pickle again, with one copy for them all.
                     self._start_again()
-                    data = self._attempt_until_whole()
+                    data = self._attempt_with_retries()
         except Exception as error:
             failure = paths.explain(error, self._last, self.roots(), self.downward)
         else:
@@ -180,14 +204,24 @@ _CLOUDPICKLE_MODULES = {"builtins", "logging", "typing", "dataclasses", "abc", "
 
 
 def registered_reducer(kind: type) -> Callable[[Any], Reduction] | None:
+    """Return the reducer that `ForkingPickler` or `copyreg` has for this type, if any."""
     found = _STOCK_REDUCERS.get(kind) or copyreg.dispatch_table.get(kind)
     if not found and (other := sys.modules.get("multiprocess.reduction")):
         found = other.ForkingPickler._extra_reducers.get(kind)
     return found
 
 
+def _gives_way(registered: object) -> bool:
+    """Whether a registered reducer is torch's or multiprocessing's, so that mpnb's comes first."""
+    return str(getattr(registered, "__module__", "")).startswith(("torch.", "multiprocess"))
+
+
 def cloudpickles_reducer(kind: type) -> Callable[[Any], Reduction] | None:
-    """It takes milliseconds to import, and has reducers only for the standard library's types."""
+    """Return cloudpickle's reducer for this type, if it has one.
+
+    cloudpickle takes milliseconds to import, and has reducers only for the standard library's
+    types, so it is not imported for any other.
+    """
     if kind.__module__ not in _CLOUDPICKLE_MODULES or kind is BuiltinFunctionType:
         return None
     import cloudpickle
@@ -197,6 +231,7 @@ def cloudpickles_reducer(kind: type) -> Callable[[Any], Reduction] | None:
 
 
 def _reduce_builtin_type(cls: type) -> Reduction:
+    """Reduce a type that C code made, and that cannot be imported by its name."""
     import cloudpickle
 
     if cls is type(threading.Lock()):
@@ -208,7 +243,10 @@ def _reduce_builtin_type(cls: type) -> Reduction:
 
 
 class Probe(Pickler):
-    """Packs as for a global, but only to learn whether it can be done, and how large it is."""
+    """Packs a value as a global, but only to learn whether that can be done, and how large it is.
+
+    Unlike the other picklers, it never copies large memory, and nothing unpickles its bytes.
+    """
 
     route, protocol, dry = Route.STATE, 5, True
     taken_for_granted: tuple[object, ...] = ()
@@ -223,6 +261,7 @@ class Probe(Pickler):
 
 
 def can_cross(value: object, *taken_for_granted: object, route: Route = Route.STATE) -> bool:
+    """Whether `value` can be pickled, without looking into the objects `taken_for_granted`."""
     probe = Probe(value, "value")
     probe.taken_for_granted, probe.route = taken_for_granted, route
     try:

@@ -1,4 +1,4 @@
-"""Most messages need none of a `Pickler`'s care, nor its cost. This finds out by trying."""
+"""Pickle simple messages quickly. Most need none of a `Pickler`'s care, and so none of its cost."""
 
 from __future__ import annotations
 
@@ -11,23 +11,30 @@ from mpnb.serialize import arrays, instances, reducers
 from mpnb.serialize.arrays import NotPlain
 from mpnb.serialize.calls import NOT_IMPLEMENTED, Reduction
 from mpnb.serialize.pickler import cloudpickles_reducer, registered_reducer
-from mpnb.serialize.recursion import ShallowPickler
+from mpnb.serialize.recursion import RecursivePickler
 
 Refer = Callable[[type], Reduction | None]
 
 
-class PlainPickler(ShallowPickler):
-    """For numbers, text, small arrays, ordinary instances, and containers of them."""
+class PlainPickler(RecursivePickler):
+    """Pickles numbers, text, small arrays, ordinary instances, and containers of them.
+
+    It finds out by trying: at the first object that needs more, it gives up, and the caller turns
+    to a `Pickler`. Unlike a `Pickler`, one instance serves many messages and collects nothing
+    beside the bytes.
+    """
 
     def __init__(self) -> None:
         self._pieces: list[bytes] = []
-        self._kinds: set[int] = set()  # Found to be plain, in this message. By id.
-        self._importable: dict[int, object] = {}  # Pickle checks that they still are.
+        self._kinds: set[int] = set()  # The ids of the types found to be plain in this message.
+        # Definitions found to be importable, by id. Pickle itself checks that they still are.
+        self._importable: dict[int, object] = {}
         self._refer: Refer | None = None
         self._arrays: arrays.PlainArrays | None = None
         super().__init__(SimpleNamespace(write=self._pieces.append))
 
     def reducer_override(self, value: Any) -> Any:
+        """Leave a plain object to pickle, or raise `NotPlain`. This is written for speed."""
         kind = type(value)
         if self._arrays and kind is self._arrays.ndarray:
             return self._arrays.reduce(value)
@@ -53,9 +60,11 @@ class PlainPickler(ShallowPickler):
     def _reduce_definition(self, definition: Any, kind: type) -> Reduction:
         is_class = issubclass(kind, type)
         if is_class and definition.__module__ == "__main__":
-            if not (reference := self._refer and self._refer(definition)):
+            reference = self._refer(definition) if self._refer else None
+            if not reference:
                 raise NotPlain
-            self._importable[id(reference[0])] = reference[0]
+            finder = reference[0]  # The function that the receiver will call.
+            self._importable[id(finder)] = finder
             return reference
         if not identity.is_importable(definition):
             raise NotPlain
@@ -64,7 +73,10 @@ class PlainPickler(ShallowPickler):
         return NOT_IMPLEMENTED
 
     def pack(self, value: object, refer: Refer | None = None) -> bytes | None:
-        """`refer` finds a notebook's class in the receiver. None if the value is not plain."""
+        """Return the value's pickle, or None if the value is not plain.
+
+        `refer` gives the reduction that finds one of the notebook's classes in the receiver.
+        """
         self._refer, self._arrays = refer, None
         try:
             self.dump(value)

@@ -1,7 +1,7 @@
-"""The table of objects that plain pickle refuses or gets wrong. `copyreg` takes priority over it.
+"""Find the reducer for an object that plain pickle refuses or gets wrong.
 
-It is keyed by the name of a class, so that no library is imported for the sake of the table.
-A reducer may return `NotImplemented` to leave the object to pickle.
+The table is keyed by the name of a class, so that no library is imported for its sake. `copyreg`
+takes priority over it. A reducer may return `NotImplemented` to leave the object to pickle.
 """
 
 from __future__ import annotations
@@ -85,6 +85,7 @@ def _weak_reference(_pickler: BasePickler, reference: Any) -> Any:
 
 
 def _make_weak_reference(target: Any) -> Any:
+    """Make a weak reference to `target`, or a dead one if that is None."""
     return weakref.ref(set() if target is None else target)
 
 
@@ -97,6 +98,8 @@ def _weak_mapping(_pickler: BasePickler, mapping: Any) -> Reduction:
 
 
 def _context_variable(_pickler: BasePickler, variable: Any) -> Reduction:
+    """Reduce a context variable to its default and its value, each a list of one item or none."""
+
     def value_in(context: contextvars.Context) -> list[object]:
         try:
             return [context.run(variable.get)]
@@ -108,7 +111,8 @@ def _context_variable(_pickler: BasePickler, variable: Any) -> Reduction:
 
 
 def _make_context_variable(name: str, default: list[Any], current: list[Any]) -> Any:
-    variable: Any = contextvars.ContextVar(name, **dict(zip(["default"], default, strict=False)))
+    options = {"default": default[0]} if default else {}
+    variable: Any = contextvars.ContextVar(name, **options)
     for value in current:
         variable.set(value)
     return variable
@@ -122,7 +126,7 @@ def _counter(_pickler: BasePickler, counter: Any) -> Any:
 
 
 def _type_name(*parts: str) -> Reducer:
-    """For typing's named objects, which pickle would look for in `__main__`."""
+    """Make a reducer for typing's named objects, which pickle would look for in `__main__`."""
 
     def reduce(_pickler: BasePickler, value: Any) -> Reduction:
         if value.__module__ != "__main__":
@@ -133,7 +137,11 @@ def _type_name(*parts: str) -> Reducer:
 
 
 def _sentinel(pickler: BasePickler, marker: Any) -> Reduction:
-    """Pickle looks one up by its name, so a global has to be made, and an argument needs that."""
+    """Reduce a sentinel that is not in an importable module.
+
+    Pickle looks a sentinel up by its name. So a global one is made anew, and one in a message is
+    left to pickle, with a note that the receiver needs that global.
+    """
     if identity.is_importable_module(marker.__module__):
         return NOT_IMPLEMENTED
     if not pickler.is_state:
@@ -164,7 +172,10 @@ def _make_property(cls: type[property], parts: tuple[Any, ...]) -> property:
 
 
 def whole_dictionary(pickler: BasePickler, value: object) -> Any:
-    """Ignore a `__getstate__` that refuses, or that leaves out what a forked child would have."""
+    """Reduce an instance to its whole `__dict__`.
+
+    This ignores a `__getstate__` that refuses, or that leaves out what a forked child would have.
+    """
     new = copyreg.__newobj__  # type: ignore[attr-defined]
     return new, (type(value),), dict(vars(value)), None, None, _fill_dictionary
 
@@ -180,7 +191,10 @@ def _codec_stream(pickler: BasePickler, stream: Any) -> Any:
 
 
 def _global_generator(module: str, name: str) -> Reducer:
-    """What `random.random` and `numpy.random.rand` are bound to. A worker has its own."""
+    """Make a reducer that turns a module's global random generator into the receiver's own.
+
+    That generator is what `random.random` or `numpy.random.rand` is bound to.
+    """
 
     def reduce(_pickler: BasePickler, generator: Any) -> Reduction:
         is_global = generator is getattr(sys.modules.get(module), name, None)
@@ -256,42 +270,51 @@ REDUCERS: dict[str, Reducer] = {
 
 _SHARED_MODULES = ("synchronize", "queues", "connection", "managers", "heap", "shared_memory")
 _MACHINERY = ("_thread", "threading", "concurrent", "IPython", "ipykernel", "mpnb", "socket")
-_REOPENERS = (files.__name__, sqlite.__name__, "mpnb.integrations.")
+_HANDLE_REDUCER_MODULES = (files.__name__, sqlite.__name__, "mpnb.integrations.")
+# The answers of `for_type`, by the type's id. `extend` clears them.
 _PER_TYPE: dict[int, tuple[Reducer | None, bool, bool, object]] = {}
 
 
 def _names(kind: type) -> list[str]:
+    """List the keys under which a type's reducer may be in the table, nearest class first."""
     names = (f"{base.__module__}.{base.__name__}" for base in kind.__mro__)
     return [name.replace("multiprocess.", "multiprocessing.", 1) for name in names]
 
 
 def is_opaque(kind: type) -> bool:
-    """Whether its instances are handles or machinery, and not data to look into or compare."""
+    """Whether a type's instances are handles or machinery, and not data to look into or compare."""
     own, shared, _, _ = for_type(kind)
     if own is None or shared:
         return shared
-    return own.__module__.startswith(_REOPENERS) or kind.__module__.startswith(_MACHINERY)
+    return own.__module__.startswith(_HANDLE_REDUCER_MODULES) or kind.__module__.startswith(
+        _MACHINERY
+    )
 
 
 def for_type(kind: type) -> tuple[Reducer | None, bool, bool, object]:
-    """A type's reducer, whether its instances are shared between processes, and whether pickling
-    one runs Python code."""
+    """Return four things about a type, which are cached for as long as it lives.
+
+    - Its reducer, or None.
+    - Whether its instances are shared between processes.
+    - Whether pickling one runs Python code.
+    - The weak reference that drops this entry from the cache, which callers ignore.
+    """
     key = id(kind)
     if (found := _PER_TYPE.get(key)) is None:
         names = _names(kind)
-        shared = tuple(f"multiprocessing.{module}." for module in _SHARED_MODULES)
+        shared_prefixes = tuple(f"multiprocessing.{module}." for module in _SHARED_MODULES)
         if "enum.Enum" in names:  # Whatever else it derives from.
             names = ["enum.Enum"]
-        found = _PER_TYPE[key] = (
-            next((REDUCERS[n] for n in names if n in REDUCERS), None)
-            or instances.reducer_for(kind),
-            any(name.startswith(shared) for name in names),
-            instances.pickles_itself(kind),
-            weakref.ref(kind, lambda _, table=_PER_TYPE: table.pop(key, None)),  # type: ignore[misc]
-        )
+        listed = next((REDUCERS[name] for name in names if name in REDUCERS), None)
+        reducer = listed or instances.reducer_for(kind)
+        is_shared = any(name.startswith(shared_prefixes) for name in names)
+        runs_code = instances.pickles_itself(kind)
+        watch = weakref.ref(kind, lambda _, table=_PER_TYPE: table.pop(key, None))  # type: ignore[misc]
+        found = _PER_TYPE[key] = reducer, is_shared, runs_code, watch
     return found
 
 
 def extend(more: dict[str, Reducer]) -> None:
+    """Add a library's reducers to the table."""
     REDUCERS.update(more)
     _PER_TYPE.clear()

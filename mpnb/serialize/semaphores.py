@@ -1,6 +1,8 @@
-"""multiprocessing's locks. A fork context's have no name, so a living worker could not find one.
+"""Let multiprocessing's locks reach a worker that is already running.
 
-On Linux they are therefore kept in shared memory of ours, many to a descriptor.
+The locks of a fork context have no name, so such a worker could not find one. On Linux their
+semaphores are therefore kept in tables of shared memory, many to a descriptor, and a lock is
+pickled as its table and its offset.
 """
 
 from __future__ import annotations
@@ -25,12 +27,17 @@ _libc: Any = ctypes.CDLL(None) if sys.platform == "linux" else None
 # Python closes each semaphore, and only glibc is known to ignore one that it did not open.
 _CAN_PLACE = hasattr(_libc, "gnu_get_libc_version")
 
-_locks: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()  # By semaphore.
-_mapped: dict[bytes, Any] = {}  # Never unmapped: a bound `acquire` can outlive its lock.
+# Each living lock, by the id of its inner semaphore.
+_locks: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+# Each table's memory, by token. It is never unmapped: a bound `acquire` can outlive its lock.
+_mapped: dict[bytes, Any] = {}
 
 
 class _Table:
-    """No place in it is used twice, as another process may still have the lock that was there."""
+    """A piece of shared memory that holds semaphores.
+
+    No place in it is used twice, as another process may still have the lock that was there.
+    """
 
     def __init__(self, token: bytes, handle: Handle) -> None:
         self.token, self.handle, self.pid = token, handle, os.getpid()
@@ -42,15 +49,17 @@ class _Table:
         _tables[token] = self
 
 
-_tables: weakref.WeakValueDictionary[bytes, _Table] = weakref.WeakValueDictionary()
-_filling: list[_Table] = []
+_tables: weakref.WeakValueDictionary[bytes, _Table] = weakref.WeakValueDictionary()  # By token.
+_filling: list[_Table] = []  # The table that new locks go in, if any. `release` clears this.
 
 
 def release() -> None:
+    """Stop filling the current table, so that its handle goes with its last lock."""
     _filling.clear()
 
 
 def _new_place() -> tuple[_Table, int]:
+    """Return a table of this process's own, and an unused offset in it."""
     for table in _filling:
         if table.pid == os.getpid() and (offset := next(table.offsets)) < _TABLE_BYTES:
             return table, offset
@@ -59,6 +68,7 @@ def _new_place() -> tuple[_Table, int]:
 
 
 def make_lock(stock: Stock, lock: Any, kind: int, value: int, maximum: int, *, ctx: object) -> None:
+    """Replace `SemLock.__init__`: move a semaphore that has no name into a table."""
     stock(lock, kind, value, maximum, ctx=ctx)
     if _CAN_PLACE and lock._semlock.name is None:
         with log.ignoring(OSError, doing="placing a lock, which then only a fork can inherit"):
@@ -69,6 +79,7 @@ def make_lock(stock: Stock, lock: Any, kind: int, value: int, maximum: int, *, c
 
 
 def _bind(lock: Any, table: _Table, offset: int, kind: int, maximum: int) -> None:
+    """Make a lock use the semaphore at this place in a table."""
     # With no name, `_rebuild` takes the address of a semaphore as it is.
     lock._semlock = _multiprocessing.SemLock._rebuild(table.address + offset, kind, maximum, None)
     lock._mpnb_place = table, offset
@@ -76,7 +87,7 @@ def _bind(lock: Any, table: _Table, offset: int, kind: int, maximum: int) -> Non
 
 
 def reduce_semaphore(_pickler: BasePickler, semaphore: object) -> Reduction:
-    """What a lock's `acquire` and `release` are bound to."""
+    """Reduce the inner object that a lock's `acquire` and `release` are bound to, via its lock."""
     lock = _locks.get(id(semaphore))
     return NotImplemented if lock is None else (getattr, (lock, "_semlock"))
 
@@ -84,7 +95,8 @@ def reduce_semaphore(_pickler: BasePickler, semaphore: object) -> Reduction:
 def reduce_lock(pickler: BasePickler, lock: Any) -> Reduction:
     if not hasattr(lock, "_mpnb_place") or pickler.is_queue_item:
         return NOT_IMPLEMENTED
-    (table, offset), semaphore = lock._mpnb_place, lock._semlock
+    table, offset = lock._mpnb_place
+    semaphore = lock._semlock
     lent = pickler.once(table, lambda: pickler.lend(table.handle))
     return _make_lock, (type(lock), table.token, lent, offset, semaphore.kind, semaphore.maxvalue)
 

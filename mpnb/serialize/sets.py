@@ -1,4 +1,4 @@
-"""Sets that a worker inherits, which must iterate in the kernel's order, as under fork.
+"""Make the sets that a worker inherits iterate in the kernel's order, as under fork.
 
 The order of a set of text follows from the process's hash seed, and a kernel's cannot be given to
 its workers. So where the order would differ, the worker gets a subclass that remembers it.
@@ -22,14 +22,18 @@ _TRANSPARENT = CellType, MethodType, SimpleNamespace, functools.partial
 
 
 class _InOrder:
-    """What the two subclasses share. Each passes for the built-in type, and is saved as that."""
+    """A mixin that iterates a set in a given order.
+
+    An instance passes for the built-in type, and is pickled as that.
+    """
 
     __slots__ = ()
     _order: list[Any]
     _base: Any
 
     def __iter__(self) -> Iterator[Any]:
-        kept = list(filter(self._base.__contains__.__get__(self), self._order))
+        is_member = self._base.__contains__.__get__(self)
+        kept = list(filter(is_member, self._order))
         if len(kept) < self._base.__len__(self):  # The worker has added some.
             kept += itertools.filterfalse(set(kept).__contains__, self._base.__iter__(self))
         return iter(kept)
@@ -71,10 +75,12 @@ class _FrozenSet(_InOrder, frozenset[Any]):
     _base = frozenset
 
 
+# Each type of set, with the built-in type that it passes for.
 SETS: dict[type, Any] = {set: set, frozenset: frozenset, _Set: set, _FrozenSet: frozenset}
 
 
 def in_order(base: Any, members: list[Any]) -> Any:
+    """Make a set or frozenset that iterates as `members` does. Use a subclass only if needed."""
     plain = base(members)
     if all(one is other for one, other in zip(plain, members, strict=False)):
         return plain
@@ -89,7 +95,7 @@ def _fill(ordered: _Set, members: list[Any]) -> None:
 
 
 class _Filled(Call):
-    """A set whose members may refer to it, so that it must be made before they are."""
+    """A stand-in for a set that is made before its members, because they may refer to it."""
 
     def __init__(self, members: list[Any]) -> None:
         self._members = members
@@ -110,7 +116,7 @@ def _is_plain(value: object) -> bool:
 
 
 def stand_in(value: Any) -> Call:
-    """Something that arrives as this set, in its present order."""
+    """Return a stand-in that arrives as this set, in its present order."""
     base, members = SETS[type(value)], list(value)
     if base is frozenset or _LEAVES.issuperset(map(type, members)) or all(map(_is_plain, members)):
         return Call(in_order, base, members)
@@ -118,22 +124,21 @@ def stand_in(value: Any) -> Call:
 
 
 def has_own_order(value: Any) -> bool:
-    """Whether another process might put its members in another order."""
+    """Whether another process might put this set's members in another order."""
     return len(value) > 1 and not _NUMBERS.issuperset(map(type, value))
 
 
 def _is_users_holder(kind: type) -> bool:
-    """Whether what its instances hold is the user's, if they are."""
+    """Whether an instance of this type, if it is the user's, makes its contents the user's too."""
     if kind in _TRANSPARENT or kind.__module__.startswith("mpnb."):
         return True
-    is_container = issubclass(kind, list | tuple | dict)
-    return (
-        is_container and kind.__module__ in ("builtins", "collections")
-    ) or ownership.is_users_code(kind)
+    if issubclass(kind, list | tuple | dict) and kind.__module__ in ("builtins", "collections"):
+        return True
+    return ownership.is_users_code(kind)
 
 
 def _parts_of(definition: Any) -> list[object]:
-    """Of one that is sent by value."""
+    """List what a function or class holds, if it is the user's and is sent by value."""
     if not ownership.is_users_code(definition) or identity.is_importable(definition):
         return []
     parts = list(vars(definition).values())
@@ -143,13 +148,18 @@ def _parts_of(definition: Any) -> list[object]:
 
 
 def held_by_the_user(root: object) -> set[int]:
-    """The ids of the sets that the user's own objects hold. A library may insist on a real one."""
-    found, seen, level = set[int](), {id(root)}, [root]
+    """Return the ids of the sets that the user's own objects hold.
+
+    Only these may become a subclass, as a library may insist on a real set.
+    """
+    found: set[int] = set()
+    seen, level = {id(root)}, [root]
     is_holder: dict[int, bool] = {}
     while level:
         holders: list[object] = []
         for value in level:
-            if id(kind := type(value)) not in is_holder:
+            kind = type(value)
+            if id(kind) not in is_holder:
                 is_holder[id(kind)] = _is_users_holder(kind)
             if kind in SETS:
                 found.add(id(value))
@@ -157,6 +167,7 @@ def held_by_the_user(root: object) -> set[int]:
                 holders.append(_parts_of(value))
             elif is_holder[id(kind)]:
                 holders.append(value)
+        # For speed, one call finds the parts of a whole level.
         below = {id(part): part for part in filter(gc.is_tracked, gc.get_referents(*holders))}
         level = [part for key, part in below.items() if key not in seen]
         seen.update(below)

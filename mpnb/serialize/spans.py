@@ -1,4 +1,4 @@
-"""Ranges of memory, so that views which overlap here still do in a worker."""
+"""Track ranges of memory, so that views which overlap in the sender still do in the receiver."""
 
 from __future__ import annotations
 
@@ -9,13 +9,15 @@ LARGE = 1 << 20
 
 
 class Span(NamedTuple):
+    """A range of addresses, and the object that holds the memory there."""
+
     start: int
     end: int
     holder: Any
 
 
 class Spans:
-    """Which packed object holds an address, so that an array and a tensor on it stay one."""
+    """Finds the packed object that holds an address, so that an array and its tensor stay one."""
 
     def __init__(self) -> None:
         self._spans: list[Span] = []
@@ -32,9 +34,10 @@ class Spans:
 
 
 def plan_overlaps(views: dict[int, list[tuple[int, int, int]]]) -> dict[int, tuple[int, int]]:
-    """For each owner whose views in one message overlap, the range that should cross whole.
+    """Return the range to send whole, for each owner whose views in one message overlap.
 
-    A view is its first address, the address after its last, and its own size.
+    `views` is keyed by the owner's id. A view is its first address, the address after its last, and
+    its own size. A large range is left out if the views use little of it.
     """
     plan = {}
     for owner, ranges in views.items():
@@ -43,6 +46,9 @@ def plan_overlaps(views: dict[int, list[tuple[int, int, int]]]) -> dict[int, tup
         for start, end, _ in ranges:
             overlap |= start < reach
             reach = max(reach, end)
-        if overlap and reach - ranges[0][0] <= max(LARGE, 4 * sum(r[2] for r in ranges)):
-            plan[owner] = ranges[0][0], reach
+        if overlap:
+            first = ranges[0][0]
+            used = sum(size for _, _, size in ranges)
+            if reach - first <= max(LARGE, 4 * used):
+                plan[owner] = first, reach
     return plan

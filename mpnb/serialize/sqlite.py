@@ -1,4 +1,7 @@
-"""SQLite connections and cursors. Looking at one takes no lock for writing and consumes no row."""
+"""Pickle SQLite connections and cursors. The receiver connects again, with the same settings.
+
+Looking at a connection or a cursor takes no lock for writing, and consumes no row.
+"""
 
 from __future__ import annotations
 
@@ -40,6 +43,8 @@ _ROWS_LEFT = "rows left"
 
 
 class Extension(NamedTuple):
+    """A function or a collation that a connection has."""
+
     name: str
     kind: str  # "s" for a scalar function.
     arguments: int = 0
@@ -47,6 +52,8 @@ class Extension(NamedTuple):
 
 
 class Options(NamedTuple):
+    """What it takes to open a connection like the sender's."""
+
     addresses: dict[str, str]
     detect_types: int
     pragmas: dict[str, Any]
@@ -57,7 +64,7 @@ class Options(NamedTuple):
 
 @contextlib.contextmanager
 def _querying(connection: Any) -> Iterator[Query]:
-    """Without the user's factories."""
+    """Give a function that runs a statement without the user's row and text factories."""
     cursor = sys.modules["sqlite3"].Cursor(connection)
     factory, connection.text_factory = connection.text_factory, str
     try:
@@ -67,7 +74,7 @@ def _querying(connection: Any) -> Iterator[Query]:
 
 
 def _detected_types(query: Query) -> int:
-    """`detect_types` cannot be read back, so see which converters get called."""
+    """Work out `detect_types`, which cannot be read back, from the converters that get called."""
     sqlite3 = sys.modules["sqlite3"]
     converters = dict(sqlite3.converters)
     sqlite3.converters.update(TEXT=lambda _: True, PROBE=lambda _: True)
@@ -77,11 +84,20 @@ def _detected_types(query: Query) -> int:
     finally:
         sqlite3.converters.clear()
         sqlite3.converters.update(converters)
-    return int(by_name * sqlite3.PARSE_COLNAMES | by_type * sqlite3.PARSE_DECLTYPES)
+    flags = 0
+    if by_name:
+        flags |= sqlite3.PARSE_COLNAMES
+    if by_type:
+        flags |= sqlite3.PARSE_DECLTYPES
+    return flags
 
 
 def _is_stock_like(query: Query, count: int) -> bool:
-    """`pragma case_sensitive_like` adds SQLite's own again. No Python function has its error."""
+    """Whether `like` with `count` arguments is SQLite's own function.
+
+    `pragma case_sensitive_like` adds that function again, so it is listed as if it were the user's.
+    No Python function gives its error for a very long pattern.
+    """
     try:
         query("select like(hex(zeroblob(50000))" + ", 'a'" * (count - 1) + ")")
     except sys.modules["sqlite3"].Error as error:
@@ -90,6 +106,7 @@ def _is_stock_like(query: Query, count: int) -> bool:
 
 
 def _extensions(query: Query) -> set[Extension]:
+    """List the collations, and the functions that may have been added from Python."""
     functions = {
         Extension(name, kind, count, bool(flags & _DETERMINISTIC))
         for name, is_built_in, kind, _, count, flags in query("pragma function_list")
@@ -101,11 +118,13 @@ def _extensions(query: Query) -> set[Extension]:
 
 @functools.cache
 def _stock_extensions() -> set[Extension]:
+    """Return what `_extensions` finds in a connection to which nothing was added."""
     with contextlib.closing(sys.modules["sqlite3"].connect(":memory:")) as connection:
         return _extensions(lambda statement: connection.execute(statement).fetchall())
 
 
 def _has_callback(connection: Any) -> bool:
+    """Whether a connection has an authorizer, a progress handler or a trace callback."""
     known = [type(connection), connection.row_factory, connection.text_factory]
     known += getattr(connection, "__dict__", {}).values()
     return any(
@@ -117,6 +136,7 @@ def _has_callback(connection: Any) -> bool:
 
 
 def _addresses(query: Query) -> dict[str, str]:
+    """Return the URI of each attached database, by name. Refuse what is not in a file."""
     # The plan of a transaction, which is not run, shows the databases that it could write to.
     plan = query("explain begin immediate")
     read_only = {row[2] for row in plan if row[1] == "Transaction" and not row[3]}
@@ -127,12 +147,13 @@ def _addresses(query: Query) -> dict[str, str]:
                 raise PicklingError("it has temporary tables, views or triggers")
         elif not file:
             raise PicklingError("its database is in memory")
-        else:  # Never create an empty one.
+        else:  # Neither mode creates an empty database if the file has gone.
             addresses[name] = f"{Path(file).as_uri()}?mode={'ro' if number in read_only else 'rw'}"
     return addresses
 
 
 def _pragmas(query: Query, databases: list[str]) -> dict[str, object]:
+    """Read the pragmas that belong to the connection."""
     schemas = ['"{}"'.format(name.replace('"', '""')) for name in databases]
     if any(query(f"pragma {schema}.locking_mode") == [("exclusive",)] for schema in schemas):
         raise PicklingError("it keeps its database locked (pragma locking_mode)")
@@ -190,7 +211,11 @@ def _connect(cls: type, options: Options) -> Any:
 
 
 def _refuse_call(name: str, *_: object) -> NoReturn:
-    """SQLite cannot give back a function, and SQLAlchemy adds two that few queries use."""
+    """Stand in for a function that was added to the sender's connection, and fail if called.
+
+    SQLite cannot give a function back. The connection is sent all the same, because SQLAlchemy adds
+    two functions that few queries use.
+    """
     text = f"Workers do not get the function {name!r} that was added to an SQLite connection."
     journal.finding("state_not_sent", text, "open the connection in the worker")
     raise TransferError(text)  # SQLite drops the text, and fails the query.
@@ -217,7 +242,7 @@ def reduce_cursor(_pickler: BasePickler, cursor: Any) -> Reduction:
 
 def _make_cursor(cls: type, connection: Any, last: dict[str, Any], is_closed: bool) -> object:
     stock = sys.modules["sqlite3"].Cursor
-    cursor = stock.__new__(_remembering(cls) if last else cls)
+    cursor = stock.__new__(_cursor_with_last_result(cls) if last else cls)
     stock.__init__(cursor, connection)
     if last:
         cursor._mpnb_last = last
@@ -227,10 +252,12 @@ def _make_cursor(cls: type, connection: Any, last: dict[str, Any], is_closed: bo
 
 
 @functools.cache
-def _remembering(cls: type) -> Any:
-    """What the last statement left cannot be assigned, so a subclass gives it until the next.
+def _cursor_with_last_result(cls: type) -> Any:
+    """Make a subclass of a cursor that reports what the sender's last statement left.
 
-    Rows that were left cannot cross. To ask for them is an error, but the cursor can be used again.
+    `description`, `lastrowid` and `rowcount` cannot be assigned, so the subclass gives them until
+    the next statement. Rows that were left cannot be sent. To ask for them is an error, but the
+    cursor can be used again.
     """
 
     def attribute(name: str) -> property:

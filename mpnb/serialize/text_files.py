@@ -1,4 +1,4 @@
-"""What an open text file knows and does not tell: its newline rule, and its position."""
+"""Find out what an open text file knows and does not tell: its newline rule, and its position."""
 
 from __future__ import annotations
 
@@ -14,9 +14,10 @@ _NEWLINES = ("", "\n", "\r", "\r\n")
 
 
 def _rule_and_text(text: io.TextIOWrapper) -> tuple[str | None, str]:
-    """Its newline rule, and the last piece that it decoded, any part of which it has given out.
+    """Return the file's newline rule, and the last piece of text that it decoded.
 
-    The collector is shown each of these that it has, between its encoding and its error handler.
+    The file may have given out any part of that piece. The garbage collector is shown each of the
+    two that the file has, between its encoding and its error handler.
     """
     parts = gc.get_referents(text)
     strings = [part for part in parts if type(part) is str][1:-1]
@@ -25,10 +26,13 @@ def _rule_and_text(text: io.TextIOWrapper) -> tuple[str | None, str]:
         has_rule = bool(strings) and strings[0] in _NEWLINES
     else:
         has_rule = len(strings) == 2 or (strings == [""] and not _translates(decoder))
-    return strings[0] if has_rule else None, "".join(strings[has_rule:])
+    if has_rule:
+        return strings[0], "".join(strings[1:])
+    return None, "".join(strings)
 
 
 def _translates(decoder: io.IncrementalNewlineDecoder) -> bool:
+    """Whether the decoder turns other line endings into a line feed."""
     state = decoder.getstate()
     decoder.setstate((b"", state[1] | 1))  # As if it had held back a carriage return.
     try:
@@ -47,7 +51,10 @@ def _decoded(text: io.TextIOWrapper) -> str:
 
 
 def _can_tell(text: Any) -> bool:
-    """`next` turns `tell` off. A `flush` makes it answer again, as if nothing was read ahead."""
+    """Whether `tell` gives the true position.
+
+    `next` turns `tell` off. A `flush` makes it answer again, but as if nothing had been read ahead.
+    """
     try:
         return bool(text.tell() != text.buffer.tell() or not _decoded(text))
     except OSError:
@@ -55,14 +62,14 @@ def _can_tell(text: Any) -> bool:
 
 
 def position_of(text: Any) -> int:
-    """What `seek` takes."""
+    """Return the file's position, in the form that `seek` takes."""
     if not _can_tell(text):
         _find_position(text)
     return int(text.tell())
 
 
 def _find_position(text: Any) -> None:
-    """Leave it where it is, but able to tell where that is."""
+    """Read the file again up to where it is, so that `tell` works."""
     end, decoded = text.buffer.tell(), _decoded(text)
     try:
         count, last = _decode_until(text, end, len(decoded))
@@ -70,7 +77,7 @@ def _find_position(text: Any) -> None:
         text.buffer.seek(end)
     if last != decoded:
         raise PicklingError("it has changed since the notebook read from it")
-    # What it gives before it turns to the file again is what it had read ahead.
+    # The characters that come before the buffer's position moves are those that were read ahead.
     with contextlib.suppress(UnicodeError):
         while text.read(1) and text.buffer.tell() == end:
             count -= 1
@@ -80,7 +87,7 @@ def _find_position(text: Any) -> None:
 
 
 def _decode_until(text: Any, end: int, kept: int) -> tuple[int, str]:
-    """How many characters come before that byte, and the last of them."""
+    """Return how many characters come before the byte `end`, and the last `kept` of them."""
     decoder: Any = codecs.getincrementaldecoder(text.encoding)(text.errors or "strict")
     if not (newline := newline_of(text)):
         decoder = io.IncrementalNewlineDecoder(decoder, translate=newline is None)
@@ -88,6 +95,7 @@ def _decode_until(text: Any, end: int, kept: int) -> tuple[int, str]:
     count, last = 0, ""
     while end > 0 and (piece := text.buffer.read(min(end, _PIECE))):
         end -= len(piece)
-        count += len(new := decoder.decode(piece))
+        new = decoder.decode(piece)
+        count += len(new)
         last = (last + new)[-kept:] if kept else ""
     return count, last

@@ -1,4 +1,7 @@
-"""A thread's queue or lock crosses as a copy, which is not what its use as an argument means."""
+"""Warn when a task is given a thread's queue or lock.
+
+Each worker gets a copy, but whoever passes such an object as an argument means it to be shared.
+"""
 
 from __future__ import annotations
 
@@ -11,7 +14,7 @@ from typing import Any
 from mpnb.base import journal
 from mpnb.serialize import paths, reducers
 
-# With the class of a `Manager` that takes its place.
+# Each such type, with the method of a `Manager` that makes a shared one.
 _SHARED_FORM: dict[type, str] = {
     queue.Queue: "Queue",
     type(threading.Lock()): "Lock",
@@ -27,7 +30,10 @@ _MAX_BUNDLE = 16
 
 
 def warn_of_copies(function: object, arguments: Iterable[Any]) -> None:
-    """A short tuple, list or dict counts as several arguments, since `map` passes only one."""
+    """Record a finding for each argument that works between threads only.
+
+    A short tuple, list or dict counts as several arguments, since `map` passes only one.
+    """
     if type(function) is functools.partial:
         arguments = [*function.args, *function.keywords.values(), *arguments]
         function = function.func
