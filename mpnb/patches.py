@@ -52,10 +52,10 @@ def _patch_multiprocessing(package: str) -> None:
     wrap("util", "get_temp_dir", _temporary_folder)
     wrap("connection", "_ConnectionBase.send", items.send)
     wrap("connection", "_ConnectionBase.recv", items.receive)
-    wrap("connection", "Listener.accept", items.marking(lambda listener: listener.address))
+    wrap("connection", "Listener.accept", items.marking_foreign(lambda listener: listener.address))
     clients = ["SocketClient", "PipeClient"] if sys.platform == "win32" else ["SocketClient"]
     for client in clients:
-        wrap("connection", client, items.marking(lambda address: address))
+        wrap("connection", client, items.marking_foreign(lambda address: address))
     wrap("synchronize", "SemLock.__init__", semaphores.make_lock)
     wrap("shared_memory", "SharedMemory.__init__", memory.note_shared_block)
     wrap("shared_memory", "SharedMemory.unlink", memory.note_unlinked)

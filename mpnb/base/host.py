@@ -84,7 +84,7 @@ host = Host()
 _PACKAGE = os.path.dirname(os.path.dirname(os.path.abspath(__file__))) + os.sep
 
 
-def undebugged() -> contextlib.AbstractContextManager[object]:
+def without_debugger() -> contextlib.AbstractContextManager[object]:
     """Return a context in which Jupyter's debugger leaves new interpreters alone.
 
     Otherwise the debugger would run each one under itself, where it would wait for a client.
@@ -93,7 +93,7 @@ def undebugged() -> contextlib.AbstractContextManager[object]:
     return skip()
 
 
-def is_ours(filename: str) -> bool:
+def is_mpnb_file(filename: str) -> bool:
     """Whether this file is part of mpnb."""
     return filename.startswith(_PACKAGE)
 

@@ -218,7 +218,7 @@ _cut: dict[tuple[str, Direction], Cut] = {}
 _lock = threading.RLock()
 
 
-def crossed(crossing: Crossing) -> None:
+def record_crossing(crossing: Crossing) -> None:
     """Count one transfer of a tensor."""
     with _lock:
         is_on_host = crossing.source_device == crossing.target_device == "cpu"

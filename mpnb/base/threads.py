@@ -91,7 +91,7 @@ def start_later(seconds: float, name: str, work: Callable[[], object]) -> None:
     start(name, later, None)
 
 
-def is_ours() -> bool:
+def in_mpnb_thread() -> bool:
     """Whether the current thread is one that `start` made."""
     return threading.current_thread().name.startswith("mpnb ")
 

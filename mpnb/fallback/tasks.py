@@ -168,7 +168,7 @@ class _KernelRunner:
                 if not queue.in_kernel:
                     self._in_background = False
                     return
-            if waiting.attendants or not self.run_next():
+            if waiting.waiting_threads or not self.run_next():
                 time.sleep(_GRACE)
 
 
@@ -198,12 +198,12 @@ def _after_submit(queue: TaskQueue, job: Job) -> None:
     """
     __tracebackhide__ = True
     if job.reads_variables or job.concurrent:
-        waiting.attendants.append(None)
+        waiting.waiting_threads.append(None)
         try:
             while not job.is_lazy and _runner(queue).run_next():
                 pass
         finally:
-            waiting.attendants.pop()
+            waiting.waiting_threads.pop()
 
 
 def _obstacle_in(tasks: list[Task]) -> str | None:

@@ -98,7 +98,7 @@ class ThreadPopen:
         return self.returncode
 
     def wait(self, timeout: float | None = None) -> int | None:
-        waiting.attend(self._ended.wait, timeout)
+        waiting.wait_in_slices(self._ended.wait, timeout)
         return self.returncode
 
     def terminate(self) -> None:

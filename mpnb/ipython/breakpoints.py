@@ -10,8 +10,7 @@ from typing import TYPE_CHECKING, Any
 from mpnb.base.patching import Stock, patcher
 from mpnb.fallback import switch
 from mpnb.output.in_kernel.pump import pump
-from mpnb.output.in_worker.like_a_cell import is_default_hook
-from mpnb.output.prompts import Keyboard, NoLine, console
+from mpnb.output.prompts import Keyboard, NoLine, console, is_default_hook
 
 if TYPE_CHECKING:
     from IPython.core.interactiveshell import InteractiveShell

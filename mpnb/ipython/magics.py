@@ -25,7 +25,7 @@ from mpnb.fallback import single_process, switch
 from mpnb.ipython import completion, spawn_safe
 from mpnb.ipython.breakpoints import Breakpoints
 from mpnb.ipython.post_mortem import PostMortem
-from mpnb.ipython.tracking import Running, Tracker
+from mpnb.ipython.tracking import RunningCell, Tracker
 from mpnb.monitor.snapshot import start_method
 from mpnb.serialize.pickler import PACKAGES
 from mpnb.state import settings
@@ -121,7 +121,7 @@ class Magics:
     # This makes IPython skip it when it only checks whether some input is complete.
     _rewrite_cell_magics.has_side_effects = True  # type: ignore[attr-defined]
 
-    def _cell_of_magic(self, name: str, line: str, cell: str) -> Running | None:
+    def _cell_of_magic(self, name: str, line: str, cell: str) -> RunningCell | None:
         """Return the running cell that a cell magic stands at the top of.
 
         If the magic was called directly, with a cell's text, run that as a cell and return None.

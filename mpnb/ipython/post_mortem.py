@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from IPython.core.error import UsageError
 
-from mpnb.base.host import host, is_ours
+from mpnb.base.host import host, is_mpnb_file
 from mpnb.base.patching import Stock, patcher
 from mpnb.output import tracebacks
 from mpnb.output.prompts import console
@@ -43,8 +43,8 @@ class PostMortem:
     def _add_hint(self, stock: Stock, kind: Any, error: Any, lines: list[str]) -> None:
         """Show a traceback. Below the first that comes from a task, suggest `%mpnb debug`."""
         failure = next(iter(crash.last_failure), None)
-        is_news = failure and failure.run_again and self._shell not in _hinted
-        if failure and is_news and _is_from_worker(error):
+        should_join_raise = failure and failure.run_again and self._shell not in _hinted
+        if failure and should_join_raise and _is_from_worker(error):
             _hinted.add(self._shell)
             text = f"mpnb: to debug {failure.description} in the kernel, run %mpnb debug"
             lines = [*lines, f"\n{text}"]
@@ -81,7 +81,7 @@ class PostMortem:
             failure.run_again()
         except Exception as error:
             frames = error.__traceback__
-            while frames and frames.tb_next and is_ours(frames.tb_frame.f_code.co_filename):
+            while frames and frames.tb_next and is_mpnb_file(frames.tb_frame.f_code.co_filename):
                 frames = frames.tb_next
             shown = type(error), error.with_traceback(frames), frames
             self._shell.showtraceback(shown, tb_offset=0)

@@ -19,7 +19,7 @@ from typing import Any
 from IPython.core.error import UsageError
 
 from mpnb.base import journal
-from mpnb.ipython.tracking import Running
+from mpnb.ipython.tracking import RunningCell
 from mpnb.namespace import syntax
 from mpnb.namespace.cells import record, running_cell_frame
 from mpnb.spawn_safe import cell_modules, replay
@@ -54,7 +54,7 @@ def _hides_a_module(name: str) -> bool:
     return name in sys.modules or name in sys.stdlib_module_names or bool(spec and spec.origin)
 
 
-def _name_for(running: Running) -> str:
+def _name_for(running: RunningCell) -> str:
     """Choose the module name for an unnamed cell.
 
     A cell that is run again, edited or not, replaces its own module. It is known by its text or its
@@ -81,7 +81,7 @@ def _defined_in(statements: list[Any]) -> set[str]:
     )
 
 
-def _write_draft(running: Running, name: str) -> Path:
+def _write_draft(running: RunningCell, name: str) -> Path:
     """Write the module's text to a draft file, and return its path.
 
     This is done before the cell runs too, so that a full disk stops it before it has done anything.
@@ -98,7 +98,7 @@ def _write_draft(running: Running, name: str) -> Path:
     return draft
 
 
-def begin(line: str, running: Running) -> None:
+def begin(line: str, running: RunningCell) -> None:
     """Start a `%%spawn_safe` cell. Its module is installed when the cell ends, if it succeeds."""
     given, setup = parse(line)
     if given and _hides_a_module(given):

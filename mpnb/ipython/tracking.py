@@ -37,7 +37,7 @@ if TYPE_CHECKING:
 
 
 @dataclass
-class Running:
+class RunningCell:
     """A cell that has begun, and not yet ended."""
 
     text: str
@@ -60,11 +60,11 @@ class Tracker:
 
     def __init__(self, shell: InteractiveShell) -> None:
         self.shell = shell
-        self._running: dict[int, list[Running]] = {}  # By thread.
+        self._running: dict[int, list[RunningCell]] = {}  # By thread.
         self._warmed_at = -1  # The revision of the record of cells at the last warm-up.
 
     @property
-    def running(self) -> list[Running]:
+    def running(self) -> list[RunningCell]:
         """The cells that this thread is running, outermost first.
 
         Other subshells run their cells at the same time, in other threads.
@@ -120,7 +120,7 @@ class Tracker:
         if not info.store_history:
             number -= 1
         cell = record.begin(number, functools.cache(lambda: shell.transform_cell(text)))
-        running = Running(text, getattr(info, "cell_id", None), cell, host.origin)
+        running = RunningCell(text, getattr(info, "cell_id", None), cell, host.origin)
         if not (info.store_history or self.running):
             running.is_hidden = _is_front_end_request(shell, running)
         self.running.append(running)
@@ -144,7 +144,7 @@ class Tracker:
         if not warm.is_on:  # Nothing else would ever release them.
             blocks.forget_written()
 
-    def _finish_cell(self, running: Running, result: Any) -> None:
+    def _finish_cell(self, running: RunningCell, result: Any) -> None:
         """Note how a cell ended, flush its workers' output, and stop sending output to it."""
         error = result and result.error_in_exec
         if error or (result and result.error_before_exec):
@@ -152,7 +152,7 @@ class Tracker:
         if isinstance(error, KeyboardInterrupt):
             _interrupt_jobs(error)
         unheard.tell_all()
-        progress.leave_epochs()
+        progress.close_epochs()
         pump.before_cell_ends()
         self._end(running, succeeded=bool(result and result.success))
         if self.running:
@@ -166,7 +166,7 @@ class Tracker:
         ended = host.origins.pop(threading.get_ident(), host.origin)
         host.origin = next(reversed(host.origins.copy().values()), ended)
 
-    def _end(self, running: Running, *, succeeded: bool) -> None:
+    def _end(self, running: RunningCell, *, succeeded: bool) -> None:
         record.end(running.cell)
         for action in reversed(running.at_end):
             action(succeeded)
@@ -201,7 +201,7 @@ def _interrupt_jobs(error: KeyboardInterrupt) -> None:
         journal.say(partial.NOTE)
 
 
-def _is_front_end_request(shell: InteractiveShell, running: Running) -> bool:
+def _is_front_end_request(shell: InteractiveShell, running: RunningCell) -> bool:
     """Whether a request that is kept out of the history is the front end's own.
 
     A notebook's cell would have an id. A request that begins with a magic counts as the user's too.

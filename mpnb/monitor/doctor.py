@@ -124,7 +124,9 @@ def _round_trip() -> tuple[bool, str]:
     except Exception as error:
         return False, f"failed: {one_line(error)}"
     where = "in the kernel, as single process is on" if pid == os.getpid() else f"to worker {pid}"
-    return answer == word, f"ok, {where}, in {time.perf_counter() - began:.2f} s"
+    if answer != word:
+        return False, f"failed: the answer was {answer!r}"
+    return True, f"ok, {where}, in {time.perf_counter() - began:.2f} s"
 
 
 def report() -> tuple[bool, str]:

@@ -94,7 +94,7 @@ def reads_of(code: CodeType) -> Reads:
             is_bare_call = following.opname in ("PRECALL", "CALL") and not following.arg
             if not (lookup == QUERIES and is_bare_call):
                 reads.lookups.add(lookup)
-        elif operation == "LOAD_CONST":  # Which a docstring never is.
+        elif operation in ("LOAD_CONST", "RETURN_CONST"):  # Which a docstring never is.
             reads.add_text(argument, words=indexes)
     if "__name__" in reads.names and "modules" in code.co_names:  # `sys.modules[__name__]`
         reads.lookups.add(INDEXES_GLOBALS)

@@ -279,3 +279,12 @@ class Leave(messaging.WorkerRequest[None]):
 
 if sys.platform != "win32":
     os.register_at_fork(after_in_child=lambda: Console.__init__(console))
+
+
+def is_default_hook(hook: object) -> bool:
+    """Whether a breakpoint hook is one that the user did not choose.
+
+    ipykernel imports debugpy, which puts in its own.
+    """
+    home = str(getattr(hook, "__module__", ""))
+    return hook is sys.__breakpointhook__ or home.startswith(("debugpy", "pydevd", "mpnb."))

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from multiprocessing.pool import RemoteTraceback  # type: ignore[attr-defined]
 
 from mpnb.base.errors import TransferError
-from mpnb.base.host import host, is_ours, place
+from mpnb.base.host import host, is_mpnb_file, place
 from mpnb.state.receiver import explain_missing
 
 _FRAME = re.compile(r'File "(.*?)", line (\d+)')
@@ -22,7 +22,7 @@ _PLUMBING = re.compile(
 
 def is_plumbing(filename: str) -> bool:
     """Whether a file's frames only lead from a cell to its task, and so are hidden."""
-    return is_ours(filename) or bool(_PLUMBING.search(filename))
+    return is_mpnb_file(filename) or bool(_PLUMBING.search(filename))
 
 
 def with_cell_names(text: str) -> str:

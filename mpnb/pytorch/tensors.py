@@ -213,7 +213,7 @@ def _fill(tensor: Tensor, extras: dict[str, Any]) -> None:
     if "crossing" in extras and not host.in_worker:
         crossing = journal.Crossing(*extras["crossing"])
         with torch._C.DisableTorchFunctionSubclass():
-            journal.crossed(crossing._replace(target_device=str(tensor.device)))
+            journal.record_crossing(crossing._replace(target_device=str(tensor.device)))
 
 
 def _is_tensor(value: object) -> bool:
@@ -264,7 +264,7 @@ def _note_crossing(pickler: BasePickler, tensor: Tensor, how: str) -> tuple[Any,
     entry = journal.Crossing(path, shape, dtype, size, direction, source, target, how, owner)
     if host.in_worker:
         return tuple(entry)
-    pickler.on_packed.append(lambda: journal.crossed(entry))
+    pickler.on_packed.append(lambda: journal.record_crossing(entry))
     if source != "cpu" and pickler.is_state and id(tensor) not in names.gradients:
         pickler.note_device_tensor(path)
     return None

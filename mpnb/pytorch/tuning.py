@@ -158,7 +158,7 @@ def tune(loader: object, name: str) -> None:
     counts = sorted((tried | {loader.num_workers}) - {0})
     print(f"Timing {name} with {', '.join(map(str, [0, *counts]))} workers...", flush=True)
     try:
-        with seeds.unspent():
+        with seeds.keeping_counts():
             trials = _trials(loader, counts)
     except Exception as error:
         raise RuntimeError(f"{name} could not be timed: {one_line(error)}") from error

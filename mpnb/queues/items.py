@@ -192,7 +192,7 @@ def _is_private_address(address: Any) -> bool:
     )
 
 
-def marking(address_of: Callable[[Any], Any]) -> Any:
+def marking_foreign(address_of: Callable[[Any], Any]) -> Any:
     """Return a wrapper for `Client` or `Listener.accept` that marks foreign connections.
 
     At a real address there may be a program without mpnb, which must get stock pickles.

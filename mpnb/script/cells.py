@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING
 
 from mpnb import fallback
 from mpnb.ipython import activation
-from mpnb.ipython.tracking import Running
+from mpnb.ipython.tracking import RunningCell
 from mpnb.script.magics import INLINE_BACKEND
 from mpnb.script.tracking import tracker
 
@@ -71,7 +71,7 @@ def display(value: object) -> None:
     IPython.display.display(value)
 
 
-def _running(magic: str) -> Running:
+def _running(magic: str) -> RunningCell:
     """Return the cell that is running, or raise if mpnb is off."""
     if not tracker.is_on:
         raise RuntimeError(f"{magic} needs mpnb: call mpnb.enable() before it.")

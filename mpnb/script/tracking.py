@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 
 from mpnb.base import journal, log
 from mpnb.base.host import Origin, host
-from mpnb.ipython.tracking import Running, Tracker
+from mpnb.ipython.tracking import RunningCell, Tracker
 from mpnb.namespace import syntax
 from mpnb.namespace.cells import ASYNC_CELL, Cell, record
 from mpnb.state import imports
@@ -144,7 +144,7 @@ class ScriptTracker(Tracker):
     def _begin(self, part: _Part) -> None:
         cell = self._record(part, self.number)
         record.script = host.main_namespace.get("__file__")
-        running = Running(f"line {part.first_line}", None, cell, host.origin)
+        running = RunningCell(f"line {part.first_line}", None, cell, host.origin)
         self.running.append(running)
         host.origin = Origin()
         host.origin.cell = self.number

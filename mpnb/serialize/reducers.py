@@ -122,7 +122,7 @@ def _counter(_pickler: BasePickler, counter: Any) -> Any:
     if sys.version_info < (3, 12):
         return NotImplemented
     numbers = re.findall(r"[^(, )]+", repr(counter))[1:]  # Python 3.14 no longer pickles it.
-    return itertools.count, tuple(float(n) if "." in n else int(n) for n in numbers)
+    return itertools.count, tuple(int(n) if n.lstrip("-").isdigit() else float(n) for n in numbers)
 
 
 def _type_name(*parts: str) -> Reducer:
@@ -248,7 +248,7 @@ REDUCERS: dict[str, Reducer] = {
     "concurrent.futures.thread.ThreadPoolExecutor": _thread_pool,
     "concurrent.futures.process.ProcessPoolExecutor": _refuse("only its own process can use it"),
     "IPython.core.interactiveshell.InteractiveShell": _refuse("only the kernel has a shell"),
-    "mpnb.system.posix.Handle": _refuse("only its own process can use it"),
+    "mpnb.system.posix_handle.Handle": _refuse("only its own process can use it"),
     "mpnb.system.windows.Handle": _refuse("only its own process can use it"),
     "_io._IOBase": files.reduce_stream,
     "codecs.StreamReader": _codec_stream,

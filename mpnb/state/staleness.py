@@ -253,7 +253,7 @@ class SentValue:
             return True
         return thorough and not all(map(_is_same, self._blocks, summary[1]))
 
-    def take_turn(self, *, idle: bool) -> bool:
+    def claim_thorough_check(self, *, idle: bool) -> bool:
         """Whether to be thorough now, which is once in a cell.
 
         In the cell that sent the value, that waits until the workers have finished some work:
@@ -292,7 +292,7 @@ class StalenessCheck:
         found, excused = [], 0.0
         for name, value in values.items():
             if sent_value := self.sent_values.get(name):
-                thorough, began = sent_value.take_turn(idle=idle), time.perf_counter()
+                thorough, began = sent_value.claim_thorough_check(idle=idle), time.perf_counter()
                 if thorough or since >= self._rest_until:
                     if sent_value.differs(value, thorough=thorough):
                         found.append(name)

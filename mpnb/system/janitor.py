@@ -21,7 +21,7 @@ import threading
 import time
 
 from mpnb.base import log
-from mpnb.base.host import host, undebugged
+from mpnb.base.host import host, without_debugger
 from mpnb.base.messages import Request
 from mpnb.system import Channel, Child, Handle, machine, start_detached
 
@@ -116,7 +116,7 @@ class Janitor:
         channel, theirs = Channel.pair()
         with (
             contextlib.closing(theirs),
-            undebugged(),
+            without_debugger(),
             log.ignoring(OSError, doing="starting the janitor"),
         ):
             self.child, self._channel = start_detached(python_command(__name__), theirs), channel

@@ -36,7 +36,7 @@ def install(kernel: Any) -> None:
         return
     installed = True
 
-    def is_ours(message: Any) -> bool:
+    def is_mpnb_file(message: Any) -> bool:
         return (
             installed
             and message.get("header", {}).get("msg_type") == _CARRIER
@@ -44,7 +44,7 @@ def install(kernel: Any) -> None:
         )
 
     def handle(stream: Any, ident: Any, message: Any) -> Any:
-        if not is_ours(message):
+        if not is_mpnb_file(message):
             return stock_handler(stream, ident, message)
         request = message["content"]["mpnb"]
         if isinstance(request, dict) and isinstance(widget := request.get("widget"), str):
@@ -55,7 +55,7 @@ def install(kernel: Any) -> None:
 
     def publish_status(status: str, channel: str, *args: Any, **kwargs: Any) -> None:
         # Up to 4.4 at least, JupyterLab takes the "idle" after any request for the end of the cell.
-        if channel != "control" or not is_ours(kernel.get_parent("control")):
+        if channel != "control" or not is_mpnb_file(kernel.get_parent("control")):
             stock_publish(status, channel, *args, **kwargs)
 
     def undo() -> None:

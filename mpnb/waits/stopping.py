@@ -66,7 +66,7 @@ def check() -> None:
         raise WorkerCrash("The workers were stopped by the user, so this wait would never end.")
 
 
-def is_news() -> bool:
+def should_join_raise() -> bool:
     """Whether a `join` must raise for the Stop. If so, the Stop then counts as raised.
 
     It must not in the clean-up that follows another error.
@@ -96,7 +96,7 @@ def join(stock: Stock, process: Any, *args: Any, **kwargs: Any) -> None:
     __tracebackhide__ = True
     stock(process, *args, **kwargs)
     worker = getattr(process._popen, "worker", None)
-    if worker and (worker.kind, worker.ended_by) == ("process", "stop") and is_news():
+    if worker and (worker.kind, worker.ended_by) == ("process", "stop") and should_join_raise():
         raise WorkerCrash(f"{worker.name} was stopped by the user before {worker.task} finished.")
 
 

@@ -19,10 +19,10 @@ _SLICE = 0.05
 
 # The fallback sets this. A helper runs one task in the calling thread, and says if there was one.
 helpers: list[Callable[[], bool]] = []
-attendants: list[None] = []  # One entry for each thread that would run such a task.
+waiting_threads: list[None] = []  # One entry for each thread that would run such a task.
 
 
-def attend(
+def wait_in_slices(
     is_done: Callable[[float], bool], timeout: float | None, check: Callable[[], None] | None = None
 ) -> bool:
     """Wait until `is_done`, and return False on a timeout. With none, run the fallback's tasks.
@@ -36,7 +36,7 @@ def attend(
             if time.monotonic() >= deadline:
                 return False
         return True
-    attendants.append(None)
+    waiting_threads.append(None)
     try:
         while not is_done(0):
             if not any(run_one() for run_one in helpers):
@@ -46,7 +46,7 @@ def attend(
                     check()
         return True
     finally:
-        attendants.pop()
+        waiting_threads.pop()
 
 
 class _SlicedCondition(threading.Condition):
@@ -62,14 +62,16 @@ class _SlicedCondition(threading.Condition):
         own._waiters.append(waiter)
         state = own._release_save()
         try:
-            return attend(lambda seconds: waiter.acquire(True, seconds), timeout, self.check)
+            return wait_in_slices(
+                lambda seconds: waiter.acquire(True, seconds), timeout, self.check
+            )
         finally:
             own._acquire_restore(state)
             with contextlib.suppress(ValueError):
                 own._waiters.remove(waiter)
 
 
-def make_attentive(condition: Any, check: Callable[[], None] | None = None) -> None:
+def make_sliced(condition: Any, check: Callable[[], None] | None = None) -> None:
     """Turn an existing `threading.Condition` into a `_SlicedCondition`, in place."""
     condition.__class__ = _SlicedCondition
     condition.check = check
@@ -96,5 +98,5 @@ def install_waiter(stock: Stock, futures: Any, *args: Any) -> object:
     """Have `as_completed` and `wait` wait in slices, if any of their futures does."""
     waiter = stock(futures, *args)
     if any(type(future._condition) is _SlicedCondition for future in futures):
-        make_attentive(waiter.event._cond)
+        make_sliced(waiter.event._cond)
     return waiter

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from mpnb.base import journal
 from mpnb.base.errors import size_text
-from mpnb.base.host import is_ours, place
+from mpnb.base.host import is_mpnb_file, place
 from mpnb.namespace import identity
 from mpnb.output import tracebacks
 from mpnb.system import describe_exit, machine
@@ -97,9 +97,9 @@ def stack_text(dump: str) -> str:
     for filename, number, function in _FRAME.findall(block):
         if filename not in linecache.cache:
             filename = _unescape(filename)
-        if is_ours(filename) and function == "run_process":
+        if is_mpnb_file(filename) and function == "run_process":
             break  # A forked worker has the kernel's frames above this one.
-        if not (is_ours(filename) or _PLUMBING.search(filename)):
+        if not (is_mpnb_file(filename) or _PLUMBING.search(filename)):
             source = linecache.getline(filename, int(number)).strip()
             where = f"  {place(filename, int(number))}, in {_unescape(function)}"
             lines.append(where + (f"\n    {source}" if source else ""))

@@ -32,7 +32,7 @@ hash_seed = [_own_seed if _own_seed.isdigit() else str(int.from_bytes(os.urandom
 _devices_dealt, _numbers = itertools.count(), itertools.count()
 
 
-def for_accelerate() -> dict[str, str]:
+def apple_blas_variables() -> dict[str, str]:
     """Return the variable that limits the threads of Accelerate, which is macOS's BLAS.
 
     It takes its thread count from this alone, and only as it loads.
@@ -42,7 +42,7 @@ def for_accelerate() -> dict[str, str]:
 
 
 def interpreter_environment() -> dict[str, str]:
-    return {**os.environ, **for_accelerate(), "PYTHONHASHSEED": hash_seed[0]}
+    return {**os.environ, **apple_blas_variables(), "PYTHONHASHSEED": hash_seed[0]}
 
 
 def thread_limits(group: Group) -> tuple[int | None, int | None]:

@@ -112,7 +112,7 @@ def deal() -> dict[str, int]:
 
 
 @contextlib.contextmanager
-def unspent() -> Iterator[None]:
+def keeping_counts() -> Iterator[None]:
     """Restore the counts afterwards, so that workers started inside change no later seeds."""
     before = dict(_workers_seeded)
     try:

@@ -3,11 +3,11 @@
 import gc
 from concurrent.futures import ThreadPoolExecutor
 
-from mpnb.base.collector import uncollected
+from mpnb.base.collector import gc_paused
 
 
 def test_work_on_another_thread_leaves_the_collector_to_the_cell():
-    work = uncollected()
+    work = gc_paused()
     with ThreadPoolExecutor(1) as thread:
         try:
             thread.submit(work.__enter__).result()

@@ -28,11 +28,11 @@ LOADER = "assert list(torch.utils.data.DataLoader([1, 2], None, num_workers=1)) 
 @pytest.mark.parametrize(
     ("broken", "work"),
     [
-        ("pools.dispatcher.Dispatcher._deliver", POOL),
-        ("pools.dispatcher.Dispatcher._deliver", EXECUTOR),
-        ("pools.submitter.Submitter._run_feeds", POOL),
-        ("workers.worker.Worker._serve", POOL),
-        ("workers.worker.Worker._serve", EXECUTOR),
+        ("pools.in_kernel.dispatcher.Dispatcher._deliver", POOL),
+        ("pools.in_kernel.dispatcher.Dispatcher._deliver", EXECUTOR),
+        ("pools.in_kernel.submitter.Submitter._run_feeds", POOL),
+        ("workers.in_kernel.worker.Worker._serve", POOL),
+        ("workers.in_kernel.worker.Worker._serve", EXECUTOR),
         pytest.param("pytorch.batches.Outbox._send", LOADER, marks=needs_torch),
     ],
 )

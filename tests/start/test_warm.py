@@ -75,7 +75,7 @@ def test_workers_start_cold_when_the_warm_process_is_stopped(warmed):
 
 def test_idle_ones_are_released_but_not_while_there_are_workers(warmed):
     warmed.run("""
-        from mpnb.workers import warm
+        from mpnb.start.in_kernel import warm
         pool = mp.Pool(1)
         warm.IDLE_SECONDS = 0.2
         warm.warm.prepare()
@@ -120,7 +120,7 @@ def test_no_spare_is_added_once_imports_have_shown_that_it_would_not_fit(tmp_pat
     with with_library(tmp_path, "held = b'x' * (200 << 20)") as kernel:
         kernel.run("""
             from mpnb.system import machine
-            from mpnb.workers.warm import warm
+            from mpnb.start.in_kernel.warm import warm
             warm.release()
             import psutil
             used = lambda: sum(psutil.Process(p.started.child.pid).memory_info().rss for p in warm.ready)

@@ -67,7 +67,9 @@ def test_past_findings_are_forgotten_before_active_ones():
 
 def send(owner, rest="", length=1, device="cpu"):
     route = "to_worker", device, device, "copy"
-    journal.crossed(journal.Crossing(owner + rest, (length,), "uint8", length, *route, owner))
+    journal.record_crossing(
+        journal.Crossing(owner + rest, (length,), "uint8", length, *route, owner)
+    )
 
 
 def test_every_crossing_is_in_a_row_or_said_to_be_cut():

@@ -43,7 +43,7 @@ def test_a_pool_reports_a_death_wherever_it_happens(shared, call, doing):
 def test_a_death_in_the_middle_of_a_large_result(shared):
     shared.run("""
         def half_sent():
-            from mpnb.workers.bootstrap import this_worker
+            from mpnb.workers.in_worker.bootstrap import this_worker
             if sys.platform == "win32":
                 this_worker.work._pipe.send_bytes((10**6).to_bytes(8, "little") + bytes(5))
             else:
@@ -237,11 +237,12 @@ GARBAGE = """
 def test_a_loader_that_is_collected_while_output_is_carried_waits_for_no_thread(kernel):
     kernel.run(MOODY + GARBAGE)
     kernel.run("""
-        from mpnb.workers import output, worker
+        from mpnb.output.in_kernel.pump import pump
+        from mpnb.workers.in_kernel import worker
         waiting = []
         for each in worker.living.values():
             each.ended.wait = lambda _: waiting.append(threading.current_thread())
-        with output.pump._lock:
+        with pump._lock:
             gc.collect()
             assert len(worker.living) == 2 and not mp.active_children()
         assert threading.main_thread() not in waiting
@@ -252,7 +253,8 @@ def test_a_loader_that_is_collected_while_output_is_carried_waits_for_no_thread(
 def test_nor_does_a_pool(kernel):
     kernel.run("""
         import gc
-        from mpnb.workers import output, worker
+        from mpnb.output.in_kernel.pump import pump
+        from mpnb.workers.in_kernel import worker
         gc.disable()
         pool, waiting = mp.Pool(2), []
         pool.map(abs, [1, 2])
@@ -260,7 +262,7 @@ def test_nor_does_a_pool(kernel):
             dispatcher.finished.wait = waiting.append
         pool.itself = pool
         del pool
-        with output.pump._lock:
+        with pump._lock:
             gc.collect()
             assert not mp.active_children() and not waiting
         until(lambda: not worker.living)

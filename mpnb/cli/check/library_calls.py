@@ -89,7 +89,7 @@ class LibraryCalls(Statements):
             case "range":
                 span = literal(fold(lambda *bounds: range(*bounds), given))
                 if isinstance(span, range):  # Its ends stand for all of it.
-                    ends = {*span[:1], *span[-1:]}
+                    ends = dict.fromkeys([*span[:1], *span[-1:]])
                     return Items.of(map(Constant, ends), exact=not span[2:])
                 return UNKNOWN
             case "list" | "tuple" | "set" | "sorted" | "reversed" | "iter":

@@ -14,7 +14,7 @@ from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from types import ModuleType
 
-from mpnb.base.host import is_ours
+from mpnb.base.host import is_mpnb_file
 from mpnb.cli.reading import CannotRead
 from mpnb.script.enabling import enable
 
@@ -39,7 +39,7 @@ def _run(file: str, source: bytes) -> int:
         raise
     except BaseException as error:
         frames = error.__traceback__
-        while frames and is_ours(frames.tb_frame.f_code.co_filename):
+        while frames and is_mpnb_file(frames.tb_frame.f_code.co_filename):
             frames = frames.tb_next
         sys.excepthook(type(error), error.with_traceback(frames), frames)
         sys.excepthook = lambda *_: None

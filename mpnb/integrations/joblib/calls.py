@@ -194,7 +194,7 @@ class ParallelCall:
             return True
 
         if not self._has_thread:
-            waiting.attend(is_done, None)
+            waiting.wait_in_slices(is_done, None)
 
     def end(self) -> None:
         """End the call, however it went: abort its unfinished tasks, and give back the workers."""

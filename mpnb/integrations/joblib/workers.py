@@ -120,7 +120,7 @@ class Workers:
             return
         pids = {worker.pid for worker in self.scheduler.workers}
         self._close()
-        waiting.attend(
+        waiting.wait_in_slices(
             lambda seconds: all(d.finished.wait(seconds) for d in self.scheduler.dispatchers), None
         )
         warm.dismiss(pids)

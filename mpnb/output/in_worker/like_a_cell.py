@@ -52,15 +52,6 @@ def display(*objects: object, **options: Any) -> Any:
     return IPython.display.display(*objects, **options)
 
 
-def is_default_hook(hook: object) -> bool:
-    """Whether a breakpoint hook is one that the user did not choose.
-
-    ipykernel imports debugpy, which puts in its own.
-    """
-    home = str(getattr(hook, "__module__", ""))
-    return hook is sys.__breakpointhook__ or home.startswith(("debugpy", "pydevd", "mpnb."))
-
-
 def _set_trace(frame: Any = None, *_: object, header: str | None = None, **__: object) -> None:
     from mpnb.output import debugger
 

@@ -24,7 +24,7 @@ from traitlets.config import Config
 
 from mpnb.base import log
 from mpnb.base.errors import message
-from mpnb.base.host import host, is_ours, place
+from mpnb.base.host import host, is_mpnb_file, place
 from mpnb.base.messages import Request
 from mpnb.base.patching import Stock, patcher
 from mpnb.output import display
@@ -126,7 +126,7 @@ def _refusal(magic: str, *, is_known: bool) -> str:
     where = next(
         place(frame.f_code.co_filename, line)
         for frame, line in traceback.walk_stack(sys._getframe())
-        if not is_ours(frame.f_code.co_filename)
+        if not is_mpnb_file(frame.f_code.co_filename)
         if not frame.f_globals.get("__name__", "").startswith("IPython.")
     )
     problem = "works only in the kernel" if is_known else "is not one of IPython's own magics"

@@ -93,7 +93,7 @@ class _StandIn(StandIn):
             call = TaskCall(item.fn, ONCE, (item.args, item.kwargs))
             progress = self.scheduler.submitter.progress_for(popen.name_of(item.fn))
             job = FutureJob(progress, 1, self._pending, work_id)
-        waiting.make_attentive(item.future._condition)
+        waiting.make_sliced(item.future._condition)
         self.scheduler.submitter.submit(job, call.function, iter([(0, call)]))
 
     def _chunk_job(self, mapper: Any, size: int, work_id: int) -> FutureJob:

@@ -156,7 +156,7 @@ class _StandIn(StandIn):
             tasks = itertools.chain([first], tasks)
             job = self._job_for(result, popen.name_of(function))
         condition = result._cond if job.is_iterator else result._event._cond
-        waiting.make_attentive(condition, self.scheduler.raise_if_terminated)
+        waiting.make_sliced(condition, self.scheduler.raise_if_terminated)
         calls = _as_calls(tasks, self._module)
         self.scheduler.submitter.submit(job, function, calls, lazy=bool(set_length))
 

@@ -28,7 +28,7 @@ if sys.platform != "win32":
     os.register_at_fork(after_in_child=listed.clear)
 
 
-def leave_epochs() -> None:
+def close_epochs() -> None:
     """Close loaders' epochs as a cell ends, since it may have broken out of their loops.
 
     An epoch whose loop goes on in a later cell is held again.

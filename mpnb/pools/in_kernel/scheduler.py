@@ -160,7 +160,9 @@ class Scheduler(TaskQueue):
         for job in self.jobs():
             if not job.is_over:
                 job.progress.outcome = "stopped"
-                if self._is_joining or not waiting.attendants:  # Else the waiter gets the error.
+                if (
+                    self._is_joining or not waiting.waiting_threads
+                ):  # Else the waiter gets the error.
                     self._stopped_in = host.origin
                 self._stopped_a_map |= bool(job.partial_results)
         if self.on_break and self.is_busy:
@@ -178,18 +180,18 @@ class Scheduler(TaskQueue):
             self.waiting.clear()
             self.in_kernel.clear()
             self.changed.notify_all()
-        if threads.is_ours() and spares.can_come_back(self.workers):
+        if threads.in_mpnb_thread() and spares.can_come_back(self.workers):
             # The pool was collected here, and this may be the thread that tells a worker to leave.
             threads.start("terminate", self._end_workers, None)
         else:
             self._end_workers()
         # The dispatchers may need this very thread, or the output lock that it holds, to finish.
-        if not (threads.is_ours() or pump.is_held_here()):
+        if not (threads.in_mpnb_thread() or pump.is_held_here()):
             for dispatcher in self.dispatchers:
                 dispatcher.finished.wait(2 if dispatcher.thread.is_alive() else 0)
 
     def _end_workers(self) -> None:
-        spares.let_leave(self.workers)
+        spares.wait_for_clean_exits(self.workers)
         end_all(self.workers, "terminate")
 
     def join(self) -> None:
@@ -212,10 +214,10 @@ class Scheduler(TaskQueue):
 
         self._is_joining = True
         try:
-            waiting.attend(is_done, None)
+            waiting.wait_in_slices(is_done, None)
         finally:
             self._is_joining = False
-        if self._stopped_in is host.origin and stopping.is_news():
+        if self._stopped_in is host.origin and stopping.should_join_raise():
             error = WorkerCrash(f"The work of {self.group.title} was stopped by the user.")
             if self._stopped_a_map:
                 error.add_note(partial.NOTE)

@@ -17,7 +17,7 @@ from multiprocessing import spawn
 from typing import ClassVar, NamedTuple
 
 from mpnb.base import log, threads
-from mpnb.base.host import undebugged
+from mpnb.base.host import without_debugger
 from mpnb.base.messages import Message
 from mpnb.channel import messaging
 from mpnb.start import template
@@ -72,7 +72,7 @@ def start_cold(*, own_output: bool = True) -> Started:
     """Start a new interpreter. Without `own_output`, it shares this process's streams."""
     flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
     command = python_command("mpnb.entry", os.fsdecode(spawn.get_executable()), *flags)
-    with starting, undebugged():
+    with starting, without_debugger():
         channel, theirs = Channel.pair()
         readers, writers = pipes(2 if own_output else 0)
         try:
@@ -86,7 +86,7 @@ def start_cold(*, own_output: bool = True) -> Started:
 
 def conditions() -> object:
     """Return what a new interpreter would be started with, and cannot be given later."""
-    return spawn.get_executable(), surroundings.read_at_start(), environment.for_accelerate()
+    return spawn.get_executable(), surroundings.read_at_start(), environment.apple_blas_variables()
 
 
 def _bundle_path() -> str | None:
@@ -157,7 +157,7 @@ class WarmProcess:
         ]
         device = {} if self.device is None else {"CUDA_VISIBLE_DEVICES": self.device}
         is_template = self.role == "template"
-        variables = {**os.environ, **environment.for_accelerate(), **device}
+        variables = {**os.environ, **environment.apple_blas_variables(), **device}
         return Preload(
             path,
             variables,
@@ -174,7 +174,7 @@ class WarmProcess:
 
         Returns whether it has more data to unpack, which only later forks will have.
         """
-        if not (news := packed.news_for(self._containers, unpacking=unpacking)):
+        if not (news := packed.keep_message_for(self._containers, unpacking=unpacking)):
             return False
         self._containers = news.tokens
         self.patience = _PATIENCE + sum(label.footprint for label, _ in news.new) / 1e7

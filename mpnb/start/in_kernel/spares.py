@@ -340,7 +340,7 @@ def can_come_back(workers: Iterable[Worker]) -> list[tuple[Worker, WorkerInSpare
     return reusable
 
 
-def let_leave(workers: Iterable[Worker]) -> None:
+def wait_for_clean_exits(workers: Iterable[Worker]) -> None:
     """Give the workers of a pool that is being terminated a moment to end by themselves.
 
     Their spares are then reset, where otherwise they would be killed.

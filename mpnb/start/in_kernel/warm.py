@@ -36,7 +36,7 @@ import time
 from collections.abc import Callable, Iterator
 
 from mpnb.base import log, threads
-from mpnb.base.host import undebugged
+from mpnb.base.host import without_debugger
 from mpnb.base.log import logger
 from mpnb.base.options import options
 from mpnb.channel.slot import STARTING
@@ -192,7 +192,7 @@ class WarmStart:
         if sys.platform != "win32":
             from multiprocessing import resource_tracker
 
-            with undebugged():
+            with without_debugger():
                 resource_tracker.ensure_running()
         modules = [name for name in wanted if role == "spare" or name not in self._unsafe]
         # The kernel has imported the same libraries, so no spare will be larger than it is.

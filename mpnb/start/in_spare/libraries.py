@@ -81,7 +81,7 @@ class Libraries:
         """
         for package in self._installed():
             for key in package.random.keys() - self._random_states.keys():
-                generator = baseline.placed(key)
+                generator = baseline.placed_object(key)
                 for accessor in native_state.of_instances(type(generator)):
                     self._random_states[key] = accessor.get_state(generator)
 
@@ -166,7 +166,7 @@ class Libraries:
     def _put_back(self, package: Package, of_object: list[Change]) -> None:
         """Undo the changes to one object."""
         owner, accessor, _, old, *_ = of_object[0]
-        is_lost = any(baseline.strong(change.old) is UNKNOWN for change in of_object)
+        is_lost = any(baseline.dereference(change.old) is UNKNOWN for change in of_object)
         is_registered = accessor is accessors.DISPATCH and any(c.old is ABSENT for c in of_object)
         if accessor is native_state.CACHE:
             owner.cache_clear()
@@ -186,11 +186,11 @@ class Libraries:
         """Restore a list whole, or the changed entries of a table, in their imported order."""
         imported: Any = baseline.original(owner, accessor)
         if isinstance(imported, list):
-            accessor.put(owner, None, list(map(baseline.strong, imported)))
+            accessor.put(owner, None, list(map(baseline.dereference, imported)))
             return
         undone: Any = changes.applied(accessor.read(owner), changes.reversed_(of_object))
         in_order = {key: undone[key] for key in imported if key in undone} | undone
-        changes.put_back(owner, accessor, {k: baseline.strong(v) for k, v in in_order.items()})
+        changes.put_back(owner, accessor, {k: baseline.dereference(v) for k, v in in_order.items()})
 
     def _forget_own_modules(self) -> None:
         for package in baseline.own_packages():

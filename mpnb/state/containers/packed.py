@@ -162,7 +162,7 @@ def tokens_for_workers() -> frozenset[str]:
     return frozenset(packed.label.token for packed in _latest(_SHARE_OF_WORKER))
 
 
-def news_for(had: frozenset[str], *, unpacking: bool) -> KeepContainers | None:
+def keep_message_for(had: frozenset[str], *, unpacking: bool) -> KeepContainers | None:
     """Tell a warm process that may hold the tokens `had` what to keep. None if nothing is new.
 
     A template that is about to fork is `unpacking`: it is also sent the containers that it lacks.

@@ -14,7 +14,7 @@ from itertools import chain
 from typing import Any, NamedTuple
 
 from mpnb.base import log
-from mpnb.base.collector import uncollected
+from mpnb.base.collector import gc_paused
 from mpnb.base.messages import Message
 from mpnb.state.containers.contents import Watch
 from mpnb.system import Handle, map_memory
@@ -57,7 +57,7 @@ _is_reusable = False  # Whether this process may run another worker after this o
 
 
 def unpack(label: Label, data: Any) -> Unpacked:
-    with uncollected():
+    with gc_paused():
         unpacked: Unpacked = (pickle if label.is_pickle else marshal).loads(data)
     return unpacked
 
@@ -116,7 +116,7 @@ class KeepContainers(Message):
     def apply(self) -> None:
         for token in _kept.keys() - self.tokens:
             del _kept[token]
-        with uncollected():
+        with gc_paused():
             for label, data in self.new:
                 with log.ignoring(MemoryError, OSError, doing="unpacking data ahead of time"):
                     unpacked = unpack(label, data.read() if isinstance(data, Stored) else data)

@@ -111,7 +111,7 @@ def address_of(value: object) -> Address | None:
 
 def _find_element(elements: list[Any], step: Step) -> Any:
     """Find an element by its features, first at its index. Raise `ValueError` unless one fits."""
-    elements = list(map(baseline.strong, elements))
+    elements = list(map(baseline.dereference, elements))
     if step.key < len(elements) and features_of(elements[step.key]) == step.features:
         return elements[step.key]
     [found] = [element for element in elements if features_of(element) == step.features]
@@ -124,7 +124,7 @@ def take(owner: Any, step: Step) -> Any:
         before = as_imported(owner, step.accessor)
         if step.features is not None:
             return _find_element(before, step)
-        found = baseline.strong(before[step.key]) if step.key in before else UNKNOWN
+        found = baseline.dereference(before[step.key]) if step.key in before else UNKNOWN
         return step.accessor.get(owner, step.key) if found is UNKNOWN else found
     except (TypeError, AttributeError, ValueError):
         raise LookupError from None

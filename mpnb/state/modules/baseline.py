@@ -106,7 +106,7 @@ def own_packages() -> list[Package]:
     return [package for package in list(packages.values()) if package.is_own]
 
 
-def strong(value: Any) -> Any:
+def dereference(value: Any) -> Any:
     """Return the object that a slot of an original stands for, or `UNKNOWN` if it is freed."""
     if type(value) is not Weak:
         return value
@@ -114,9 +114,9 @@ def strong(value: Any) -> Any:
     return UNKNOWN if found is None else found
 
 
-def placed(key: int) -> Any:
+def placed_object(key: int) -> Any:
     """Return the placed object that has this id, or `UNKNOWN`."""
-    return strong(placements.get(key, (UNKNOWN,))[0])
+    return dereference(placements.get(key, (UNKNOWN,))[0])
 
 
 def holder_of(value: object) -> Any:
@@ -270,7 +270,7 @@ def _forget(package: Package, values: list[Any]) -> dict[int, Any]:
     for owner in values:  # It grows as the loop goes.
         for accessor in watched_accessors(owner):
             for _, saved in accessors.slots_of(original(owner, accessor) or []):
-                held = strong(saved)
+                held = dereference(saved)
                 if holder_of(held) is owner and id(held) not in gone:
                     gone[id(held)] = held
                     values.append(held)
@@ -302,7 +302,7 @@ def correct(owner: Any, accessor: Accessor, slots: dict[Any, Any]) -> dict[int, 
         place = place_of(owner)
         return correct(place.owner, place.accessor, {place.key: UNKNOWN}) if place else {}
     after: Any = before.copy()
-    displaced = [strong(value) for key, value in accessors.slots_of(before) if key in slots]
+    displaced = [dereference(value) for key, value in accessors.slots_of(before) if key in slots]
     for key, value in slots.items():
         if isinstance(after, list):
             after[key : key + 1] = [UNKNOWN]
@@ -311,7 +311,7 @@ def correct(owner: Any, accessor: Accessor, slots: dict[Any, Any]) -> dict[int, 
         else:
             after[key] = value
     revise(package, owner, accessor, after)
-    kept = {id(strong(value)) for _, value in accessors.slots_of(after)}
+    kept = {id(dereference(value)) for _, value in accessors.slots_of(after)}
     return _forget(package, [v for v in displaced if holder_of(v) is owner and id(v) not in kept])
 
 
@@ -333,7 +333,9 @@ def holders_of(
     for package in among if objects else ():
         for module, _ in list(package.modules.values()):
             variables: Any = original(module, VARIABLES) or {}
-            if names := [name for name, value in variables.items() if id(strong(value)) in objects]:
+            if names := [
+                name for name, value in variables.items() if id(dereference(value)) in objects
+            ]:
                 yield module, names
 
 
@@ -388,7 +390,9 @@ def per_thread_parts() -> list[tuple[Any, Accessor]]:
     """Return the watched objects that read differently in each thread, with their accessors."""
     per_thread = accessors.THREAD_LOCAL, accessors.CONTEXT_VALUE
     return [
-        (placed(key), accessor) for accessor in per_thread for key in list(_originals[accessor])
+        (placed_object(key), accessor)
+        for accessor in per_thread
+        for key in list(_originals[accessor])
     ]
 
 

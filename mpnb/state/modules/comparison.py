@@ -127,7 +127,7 @@ def _settle(
     Returns the slots in which workers keep their own values.
     """
     key, accessor, ours, theirs = difference
-    owner = baseline.placed(key)
+    owner = baseline.placed_object(key)
     if baseline.original(owner, accessor) is None:
         return []
     if accessor is native_state.BYTES or accessor in native_state.of_instances(type(owner)):
@@ -160,7 +160,7 @@ def _settle_slots(
     for slot in ours.keys() | theirs.keys():
         key = keys.get(slot, slot)
         our_value, their_value = ours.get(slot, ABSENT), theirs.get(slot, ABSENT)
-        change = Change(owner, accessor, key, ABSENT, baseline.strong(held.get(key, ABSENT)))
+        change = Change(owner, accessor, key, ABSENT, baseline.dereference(held.get(key, ABSENT)))
         kinds = {_kind(our_value), _kind(their_value)}
         if change.new is UNKNOWN or (change.new is ABSENT) != (our_value is ABSENT):
             continue  # Another worker's report has seen to it.

@@ -117,7 +117,7 @@ class Draft:
                     data.append(id(owner))
                 elif not policy.is_noise(change) and (not cell or can_cross(_held_by(change))):
                     self._add(change, cell)
-        for value in map(baseline.placed, dict.fromkeys(data)):
+        for value in map(baseline.placed_object, dict.fromkeys(data)):
             if value is not UNKNOWN:
                 self._add(Change(value, DATA, None, UNKNOWN, value))
 
@@ -159,7 +159,9 @@ def _changes_by(effect: Effect) -> list[Change]:
         return []
     if isinstance(after, list):
         return [Change(owner, accessor, None, [], after)]
-    return [Change(owner, accessor, k, ABSENT, baseline.strong(after.get(k, ABSENT))) for k in keys]
+    return [
+        Change(owner, accessor, k, ABSENT, baseline.dereference(after.get(k, ABSENT))) for k in keys
+    ]
 
 
 def _can_be_told_apart(elements: list[Any]) -> bool:

@@ -265,7 +265,7 @@ def uses_a_handle(function: Function, nearby: list[Function], depth: int = 2) ->
     names = set(code.co_names)
     home = sys.modules.get(namespace.get("__name__", ""))
     imported: Any = baseline.original(home, accessors.VARIABLES) or {}
-    values = [baseline.strong(imported[name]) for name in names & imported.keys()]
+    values = [baseline.dereference(imported[name]) for name in names & imported.keys()]
     for module in [value for value in values if type(value) is ModuleType]:
         parts = (module_dict(module)[name] for name in names & module_dict(module).keys())
         values += [part for part in parts if type(part) is ModuleType]  # As in `torch._C`.

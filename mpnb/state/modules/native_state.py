@@ -197,7 +197,7 @@ _GENERATORS = {
 }
 
 
-def branch_off(value: object) -> None:
+def give_own_stream(value: object) -> None:
     """Give this object the worker's own stream, if it is a random generator."""
     for accessor in of_instances(type(value)):
         if isinstance(accessor, Generator):

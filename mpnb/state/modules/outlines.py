@@ -17,7 +17,7 @@ import zlib
 from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
-from mpnb.base.collector import uncollected
+from mpnb.base.collector import gc_paused
 from mpnb.base.messages import Request
 from mpnb.serialize import paths
 from mpnb.state.modules import accessors, addresses, baseline, exclusions, native_state
@@ -107,7 +107,7 @@ def _summarise_slots(owner: Any, accessor: Accessor, numbers: dict[int, int]) ->
         is_flat = accessor is not accessors.MEMBERS and paths.ATOMS.issuperset(map(type, parts))
         return {ALL: ("long", len(contents), is_flat and zlib.crc32(marshal.dumps(parts, 2)))}
     slots = {
-        key if type(key) is str else summary(key, {}): summary(baseline.strong(value), numbers)
+        key if type(key) is str else summary(key, {}): summary(baseline.dereference(value), numbers)
         for key, value in accessors.slots_of(contents)
         if not (accessor.is_named and key in accessor.machinery)
     }
@@ -190,7 +190,9 @@ def _data_entries(package: Package, name: str) -> list[Entry]:
         return numbers[id(value)]
 
     arrays = [value for value in variables.values() if baseline.original(value, native_state.BYTES)]
-    generators = [baseline.placed(key) for key, home in package.random.items() if home == name]
+    generators = [
+        baseline.placed_object(key) for key, home in package.random.items() if home == name
+    ]
     for value in [*arrays, *generators]:
         if (address := addresses.address_of(value)) and address.module == name:
             for accessor in native_state.of_instances(type(value)) or [native_state.BYTES]:
@@ -211,7 +213,7 @@ def _outline_of(name: str) -> Outline | None:
 
 
 def _pickled(modules: list[str]) -> bytes:
-    with uncollected():
+    with gc_paused():
         return pickle.dumps({name: found for name in modules if (found := _outline_of(name))})
 
 
@@ -258,7 +260,7 @@ def compare(outlines: bytes, known: dict[str, int]) -> dict[str, list[Difference
     differences is listed too if that count has changed, or if it is to be compared only once.
     """
     news = {}
-    with uncollected():
+    with gc_paused():
         for name, outline in pickle.loads(outlines).items():
             if baseline.is_placed(id(sys.modules.get(name))):
                 found = _differences(name, outline)

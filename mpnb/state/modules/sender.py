@@ -429,7 +429,7 @@ def _is_current(package: Package, sent: Unit, now: Unit) -> bool:
     if sent.sent_value is None:
         return True
     # A library's large cache is compared once in a cell.
-    is_thorough = package.is_own or sent.sent_value.take_turn(idle=True)
+    is_thorough = package.is_own or sent.sent_value.claim_thorough_check(idle=True)
     return not sent.sent_value.differs(sent.copied_values(), thorough=is_thorough)
 
 

@@ -153,12 +153,12 @@ class _Given:
         """Return what to write to put a slot back as the import left it, or `UNKNOWN`."""
         before = baseline.original(self.owner, self.accessor)
         if isinstance(before, list):
-            return list(map(baseline.strong, before))
+            return list(map(baseline.dereference, before))
         if self.accessor is native_state.CACHE:
             return []
         if before is None or self.is_native:
             return UNKNOWN
-        return baseline.strong(before.get(key, ABSENT))
+        return baseline.dereference(before.get(key, ABSENT))
 
     @property
     def is_native(self) -> bool:
@@ -312,7 +312,7 @@ def _load(notice: Notice) -> Update:
         _, objects = receiver.loaded[key]
         for value in objects:
             if not baseline.is_placed(id(value)):
-                native_state.branch_off(value)
+                native_state.give_own_stream(value)
     return update
 
 

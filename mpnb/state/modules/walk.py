@@ -17,7 +17,7 @@ from importlib.machinery import EXTENSION_SUFFIXES
 from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
 from typing import Any
 
-from mpnb.base.collector import uncollected
+from mpnb.base.collector import gc_paused
 from mpnb.namespace import identity, ownership
 from mpnb.serialize import paths
 from mpnb.serialize.files import FILE
@@ -356,7 +356,7 @@ def add(names: Iterable[str]) -> None:
     What two modules hold belongs to the first, and libraries are walked before the user's modules.
     """
     new: dict[str, Package] = {}
-    with baseline.lock, uncollected():
+    with baseline.lock, gc_paused():
         try:
             for name in names:
                 if _is_watchable(name, module := sys.modules.get(name)):

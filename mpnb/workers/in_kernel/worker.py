@@ -150,7 +150,7 @@ class Worker:
         """
         self._startup_snapshot = snapshot
         living[self.pid] = self
-        if not threads.is_ours():
+        if not threads.in_mpnb_thread():
             stopping.note_start()
         pump.add(self.streams)
         janitor.watch(self.pid)
