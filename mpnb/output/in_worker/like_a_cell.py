@@ -22,7 +22,7 @@ def enter(
     host.front_end = front_end
     messaging.set_parent(parent)
     prompts.slots[:] = [slot]
-    if is_default_hook(sys.breakpointhook):
+    if prompts.is_default_hook(sys.breakpointhook):
         sys.breakpointhook = sys.__breakpointhook__  # Which calls `pdb.set_trace`.
     for name in "pdb", "ipdb", "IPython.core.debugger":
         patcher.when_imported(name, "the debugger in a worker", _replace_set_trace)
