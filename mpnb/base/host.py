@@ -6,6 +6,7 @@ The lower layers read `host`, and so need not import IPython or know which of th
 from __future__ import annotations
 
 import contextlib
+import itertools
 import os
 import sys
 from threading import get_ident
@@ -14,6 +15,8 @@ from typing import Any, Literal
 from mpnb.base.messages import Ask
 
 FrontEnd = Literal["notebook", "terminal", "script"]
+
+_origin_ids = itertools.count(1)
 
 
 class Origin:
@@ -24,6 +27,12 @@ class Origin:
 
     cell: int | None = None
     was_interrupted = False
+    has_bar = has_dashboard = False  # Whether it shows progress already.
+
+    def __init__(self) -> None:
+        self.id = next(_origin_ids)
+        # The cell's own displays that stay when a worker clears its output, by any key.
+        self.pinned: dict[object, dict[str, Any]] = {}
 
     @property
     def can_clear(self) -> bool:

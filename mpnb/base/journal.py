@@ -108,7 +108,8 @@ def finding(
     """Record a finding, show it in the cell, and return its id.
 
     A finding is recorded and shown once for each thing that it is `about`, which by default is its
-    text. `subject` is what `resolve` knows it by. `show=False` is for a finding that also reaches
+    text. A worker pickles that. `subject` is what `resolve` knows it by, in this process only.
+    `show=False` is for a finding that also reaches
     the user as an exception.
     """
     key = code, text if about is None else about
@@ -132,6 +133,13 @@ def finding(
     elif show:
         say(message(f"{code}: {text}", to_fix_it=fix), origin)
     return entry.finding.id
+
+
+def reword(subject: object, text: str) -> None:
+    """Change the text of the active findings about `subject`, without showing them again."""
+    for entry in list(_findings.values()):
+        if entry.subject == subject and entry.finding.active:
+            entry.finding = entry.finding._replace(message=text)
 
 
 def resolve(subject: object, before: float = math.inf) -> None:

@@ -20,6 +20,7 @@ class Options:
     task_timeout: float | None = None
     replace_crashed_workers: bool = False
     joblib: bool = True
+    progress: bool = True
 
 
 options = Options()

@@ -242,7 +242,8 @@ def _hand_over(scheduler: Scheduler) -> None:
                 lambda: not any(dispatcher.batch for dispatcher in scheduler.dispatchers), 10
             )
             for job in scheduler.jobs():
-                job.in_kernel = job.progress.in_kernel = True
+                job.in_kernel = True
+                job.progress.hand_over()
             scheduler.in_kernel.extend(scheduler.waiting)
             scheduler.waiting.clear()
     finally:

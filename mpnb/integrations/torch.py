@@ -222,6 +222,8 @@ def _install(torch: ModuleType) -> None:
     patcher.wrap(f"{data}.dataloader", f"{iterator}.__init__", metering.init_without_workers)
     patcher.wrap(f"{data}.dataloader", f"{iterator}._next_data", metering.next_without_workers)
     patcher.wrap(f"{data}._utils.fetch", "_MapDatasetFetcher.fetch", fetching.fetch_samples)
+    for fetcher in "_MapDatasetFetcher", "_IterableDatasetFetcher":
+        patcher.wrap(f"{data}._utils.fetch", f"{fetcher}.fetch", fetching.fetch_watching_generators)
     patcher.wrap(f"{data}._utils.worker", "ExceptionWrapper.__init__", fetching.wrap_error)
     patcher.wrap("torch.storage", "TypedStorage._new_shared", fetching.allocate_batch)
 

@@ -1,17 +1,24 @@
 """Shows a worker's progress bars in the cell.
 
 A bar that would be a widget, or would move the cursor, gets a line of the cell to itself. Any other
-bar writes to its stream as usual.
+bar writes to its stream as usual. A worker that is sent a cell's own bar gets a stand-in, whose
+updates move that bar.
 """
 
 from __future__ import annotations
 
+import functools
 import io
 import sys
+import weakref
 from typing import Any
 
+from mpnb.base.host import host
 from mpnb.base.patching import Stock, patcher
+from mpnb.channel import messaging
 from mpnb.output import display
+from mpnb.serialize.base_pickler import BasePickler
+from mpnb.serialize.calls import NOT_IMPLEMENTED, Reduction
 
 _FOR_NOTEBOOKS = {"tqdm.notebook", "tqdm.asyncio"}  # In a worker, `tqdm.auto` gives the second.
 
@@ -46,6 +53,13 @@ def _init(stock: Stock, bar: Any, *arguments: Any, **options: Any) -> None:
             if is_for_notebooks and options.get("disable", False) is None:
                 options["disable"] = False  # It is not a terminal, and need not be.
     stock(bar, *arguments, **options)
+    host.origin.has_bar |= not bar.disable
+
+
+def _pin(bar: Any) -> None:
+    """Have a cell's own widget bar shown again whenever a worker clears its output."""
+    data = bar.container._repr_mimebundle_()
+    host.origin.pinned[id(bar)] = {"data": data, "metadata": {}, "transient": {}}
 
 
 def _init_widget(stock: Stock, bar: Any, *arguments: Any, **options: Any) -> None:
@@ -53,6 +67,8 @@ def _init_widget(stock: Stock, bar: Any, *arguments: Any, **options: Any) -> Non
     __tracebackhide__ = True
     if not display.is_rich():
         stock(bar, *arguments, **options)
+        if getattr(bar, "displayed", False):
+            _pin(bar)
         return
     options["file"] = None
     stock(bar, *arguments, **options | {"display": False})
@@ -84,8 +100,67 @@ def _close(stock: Stock, bar: Any) -> None:
 
 def _close_widget(stock: Stock, bar: Any) -> None:
     stock(bar)
+    if not getattr(bar, "leave", True):
+        host.origin.pinned.pop(id(bar), None)
     if line := _line_of(bar):
         line.finish(leave=True)  # Unless `display` has just been told to close it.
+
+
+_FORWARDED = {
+    "update", "refresh", "reset", "close", "write", "set_description", "set_description_str",
+    "set_postfix", "set_postfix_str",
+}  # fmt: skip
+_sent_bars: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()  # By id.
+
+
+class _CallBar(messaging.WorkerRequest[None]):
+    """Calls a method of a bar, in the process that has the bar."""
+
+    bar: int
+    method: str
+    arguments: tuple[Any, ...]
+    options: dict[str, Any]
+
+    def answer_for(self, worker: Any) -> None:
+        if (bar := _sent_bars.get(self.bar)) is not None:
+            with bar.get_lock():  # Each worker's requests are answered in a thread of its own.
+                getattr(bar, self.method)(*self.arguments, **self.options)
+        elif parent := messaging.parent():
+            parent.deliver(self)
+
+
+class _CellsBar:
+    """Stands in a worker for a bar that a cell made. Its counts are as they were when sent."""
+
+    def __init__(self, bar: int, attributes: dict[str, Any]) -> None:
+        vars(self).update(attributes, _bar=bar)
+
+    def __reduce__(self) -> Reduction:
+        return _CellsBar, (self._bar, vars(self))
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in _FORWARDED:
+            raise AttributeError(f"A worker can update a cell's bar, but cannot use its {name!r}.")
+        return functools.partial(self._call, name)
+
+    def _call(self, method: str, *arguments: Any, **options: Any) -> None:
+        request = _CallBar(self._bar, method, arguments, options)
+        if parent := messaging.parent():
+            parent.deliver(request)
+        else:  # In single-process mode, a task has copies of its arguments.
+            request.answer_for(None)
+
+
+def _reduce_bar(pickler: BasePickler, bar: Any) -> Reduction:
+    # A disabled bar has no stream, so it pickles by itself, with what it loops over.
+    if not (pickler.downward and hasattr(bar, "fp")):
+        return NOT_IMPLEMENTED
+    _sent_bars[id(bar)] = bar
+    attributes = {name: getattr(bar, name, None) for name in ("n", "total", "desc", "disable")}
+    return _CellsBar, (id(bar), attributes)
+
+
+REDUCERS = {"tqdm.std.tqdm": _reduce_bar}
 
 
 def patch() -> None:

@@ -60,6 +60,9 @@ class Mpnb(Configurable):
         False, help="An executor survives a dead worker, and only that worker's future fails."
     ).tag(config=True)
     joblib = Bool(True, help="joblib's default backend runs on mpnb's workers.").tag(config=True)
+    progress = Bool(
+        True, help="A cell that has waited two seconds for a job shows its progress."
+    ).tag(config=True)
 
     @classmethod
     def for_shell(cls, shell: InteractiveShell) -> Mpnb:

@@ -22,7 +22,7 @@ from mpnb.base.errors import one_line
 from mpnb.base.host import host
 from mpnb.base.patching import patcher
 from mpnb.fallback import single_process, switch
-from mpnb.ipython import completion, spawn_safe
+from mpnb.ipython import completion, shown_dashboards, spawn_safe
 from mpnb.ipython.breakpoints import Breakpoints
 from mpnb.ipython.post_mortem import PostMortem
 from mpnb.ipython.tracking import RunningCell, Tracker
@@ -263,4 +263,4 @@ def show_dashboard(shell: InteractiveShell) -> None:
     if getattr(shell, "kernel", None) is None:
         print(monitor.render_text(monitor.status()))
     else:
-        display(mpnb.dashboard())
+        shown_dashboards.show()

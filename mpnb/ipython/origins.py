@@ -20,8 +20,8 @@ class CellOrigin(Origin):
     """
 
     def __init__(self, shell: InteractiveShell, cell: int | None) -> None:
+        super().__init__()
         self.cell = cell
-        self.has_dashboard = False
         self._kernel: Any = getattr(shell, "kernel", None)
         self._request = self._kernel and self._kernel.get_parent("shell")
         self._streams = {"stdout": sys.stdout, "stderr": sys.stderr}

@@ -19,8 +19,10 @@ from typing import TYPE_CHECKING, Any
 from mpnb.base import journal, log
 from mpnb.base.host import Origin, host
 from mpnb.base.patching import patcher
+from mpnb.ipython import shown_dashboards
 from mpnb.ipython.numbering import cell_numbers
 from mpnb.ipython.origins import CellOrigin
+from mpnb.monitor import progress_line
 from mpnb.monitor.snapshot import start_method
 from mpnb.namespace.cells import Cell, record
 from mpnb.output.in_kernel.pump import pump
@@ -153,6 +155,8 @@ class Tracker:
             _interrupt_jobs(error)
         unheard.tell_all()
         progress.close_epochs()
+        progress_line.finish(host.origin)
+        shown_dashboards.save_state()
         pump.before_cell_ends()
         self._end(running, succeeded=bool(result and result.success))
         if self.running:

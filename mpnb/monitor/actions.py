@@ -5,6 +5,8 @@ from __future__ import annotations
 import time
 
 from mpnb.channel.slot import IDLE
+from mpnb.monitor.gauges import gauge
+from mpnb.output.prompts import console
 from mpnb.pools.in_kernel.scheduler import schedulers
 from mpnb.waits import stopping
 from mpnb.workers.in_kernel.worker import Worker, end_all, living
@@ -14,9 +16,14 @@ def _workers() -> list[Worker]:
     return [worker for worker in list(living.values()) if worker.kind != "helper"]
 
 
+def _stuck_first(worker: Worker) -> tuple[bool, bool, float]:
+    """Order workers: stalled ones, then busy ones from the longest at work, then idle ones."""
+    return not gauge(worker).is_stalled, worker.slot.state == IDLE, worker.slot.since
+
+
 def stacks() -> str:
     """Describe where every worker is now. Those at the same place are listed together."""
-    workers = _workers()
+    workers = sorted(_workers(), key=_stuck_first)
     for worker in workers:
         worker.ask_for_stack()
     deadline = time.monotonic() + 1
@@ -28,10 +35,8 @@ def stacks() -> str:
         by_stack.setdefault(stack, []).append(
             f"{worker.name} (pid {worker.pid}, {worker.title}{doing})"
         )
-    return (
-        "\n\n".join("\n".join([*names, stack]) for stack, names in by_stack.items())
-        or "No workers are running."
-    )
+    parts = ["\n".join([*names, stack]) for stack, names in by_stack.items()]
+    return "\n\n".join(parts) or "No workers are running."
 
 
 def fail_item(worker: int, item: str) -> bool:
@@ -51,6 +56,7 @@ def stop() -> int:
         stopping.note_stop()
     for worker in workers:
         worker.ended_by = worker.ended_by or "stop"
+    console.interrupt()  # Or the next worker at a breakpoint would open its prompt.
     for scheduler in list(schedulers):
         scheduler.stop()
     end_all(workers, "stop", patience=0.5)

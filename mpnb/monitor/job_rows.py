@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
-from mpnb.monitor import schema
+import time
+
+from mpnb.monitor import schema, time_left
+from mpnb.monitor.gauges import gauge
 from mpnb.pools.in_kernel.progress import Progress, listed
 from mpnb.workers.in_kernel.worker import Running, living
 
@@ -42,14 +45,28 @@ def _strips(job: Progress, now: _Now) -> list[schema.Strip]:
     return sorted(rows, key=lambda row: (row["worker"] is None, row["worker"]))
 
 
-def _describe(job: Progress, *, with_strips: bool) -> schema.Job:
+def _is_held_up(job: Progress) -> bool:
+    """Whether one of the job's workers has stalled, or is at a breakpoint."""
+    workers = [worker for worker in list(living.values()) if worker.job == job.id]
+    return any(worker.slot.paused or gauge(worker).is_stalled for worker in workers)
+
+
+def describe_one(job: Progress, *, with_strips: bool = False) -> schema.Job:
+    if job.is_running and job.is_abandoned():
+        job.close()
     is_running, total = job.is_running, job.known_total
     done, failed, seconds = job.done, job.failed, job.seconds
     now = _running(job) if is_running else []
     if done == job.done:  # Or those quick items may just have been counted.
         done += sum(running.quick for _, running in now)
-    rate = (done + failed) / seconds if done + failed and seconds > 0 else None
-    left = None if total is None else max(0, total - done - failed - job.dropped)
+    # A running job's rate is that of whoever works on it now.
+    items_before, seconds_before = job.before_hand_over if is_running else (0, 0.0)
+    items, seconds = done + failed - items_before, seconds - seconds_before
+    rate = items / seconds if items > 0 and seconds > 0 else None
+    eta = None
+    if is_running and rate and total is not None and not _is_held_up(job):
+        ages = [time.time() - running.since for _, running in now]
+        eta = time_left.estimate(job, max(0, total - done - failed - job.dropped), ages, rate)
     return {
         "id": job.id,
         "kind": job.kind,
@@ -63,7 +80,7 @@ def _describe(job: Progress, *, with_strips: bool) -> schema.Job:
         "failed": failed,
         "total": total,
         "rate": rate,
-        "eta_seconds": left / rate if is_running and rate and left is not None else None,
+        "eta_seconds": eta,
         "waiting_share": job.waiting_share,
         "started": job.started,
         "ended": None if is_running else job.ended,
@@ -77,6 +94,6 @@ def describe(*, with_strips: bool = False) -> list[schema.Job]:
     jobs = sorted(listed.copy().values(), key=lambda job: job.id)
     recent = [job for job in jobs if not job.is_running][-_FINISHED_WITH_STRIPS:]
     return [
-        _describe(job, with_strips=with_strips and (job.is_running or job in recent))
+        describe_one(job, with_strips=with_strips and (job.is_running or job in recent))
         for job in jobs
     ]

@@ -28,6 +28,7 @@ class Worker(TypedDict):
     cell: int | None
     job: int | None  # The `id` of the job that it works on, or last did.
     state: WorkerState
+    at_breakpoint: bool
     task: str | None
     sample: str | None
     input: str | None  # What it is working on, or died of: "simulate('run-37')", "sample 78".

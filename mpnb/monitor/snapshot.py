@@ -50,6 +50,7 @@ def _describe(worker: Worker, gpu_memory: dict[int, int]) -> schema.Worker:
         "cell": worker.cell,
         "job": worker.job,
         "state": state,
+        "at_breakpoint": alive and bool(slot.paused),
         "task": worker.task,
         "sample": worker.sample if working or state == "crashed" else None,
         "input": running.input if running else worker.crash.input if worker.crash else None,
@@ -67,6 +68,12 @@ def _describe(worker: Worker, gpu_memory: dict[int, int]) -> schema.Worker:
         "report": worker.report or (str(worker.start_error) if worker.start_error else None),
         "crash": cast(schema.Crash, worker.crash._asdict()) if worker.crash else None,
     }
+
+
+def _left_running() -> list[str]:
+    """Say why work was not handed over, for the groups of workers that are still there."""
+    titles = {worker.title for worker in list(living.values())}
+    return [text for title, text in switch.left_running.copy().items() if title in titles]
 
 
 def _tensor(crossing: journal.Crossing, count: int) -> schema.Tensor:
@@ -128,5 +135,5 @@ def status() -> schema.Snapshot:
         "findings": [cast(schema.Finding, finding._asdict()) for finding in journal.findings()],
         "helpers": _helpers(),
         "reusable_bytes": blocks.reusable_bytes(),
-        "left_running": list(switch.left_running.values()),
+        "left_running": _left_running(),
     }

@@ -64,6 +64,21 @@ def _job(job: schema.Job, now: float) -> list[object]:
     return [job["function"], job["cell"], state, _bar(job), done, job["failed"], rate, timing]
 
 
+def progress_line(job: schema.Job, now: float) -> str:
+    """Describe one job in a line, such as `fit [####......] 4 / 10, 1 failed, 12 s left`."""
+    total = "" if job["total"] is None else f" / {job['total']:,}"
+    parts = [f"{job['done']:,}{total}"]
+    if job["failed"]:
+        parts.append(f"{job['failed']:,} failed")
+    if job["state"] != "running":
+        took = _duration((job["ended"] or now) - job["started"])
+        parts.append(f"{'stopped after' if job['state'] == 'stopped' else 'took'} {took}")
+    elif job["eta_seconds"] is not None:
+        seconds = max(1, round(job["eta_seconds"]))
+        parts.append(f"{f'{seconds} s' if seconds < 100 else _duration(seconds)} left")
+    return _printable(" ".join(filter(None, [job["function"], _bar(job), ", ".join(parts)])))
+
+
 def _waiting(job: schema.Job) -> str:
     """Say how long a loop waited for its loader, and list the slowest samples."""
     text = f"{job['function']}: {job['waiting_share']:.0%} of the loop was spent waiting for data."
@@ -78,7 +93,8 @@ def _jobs(jobs: list[schema.Job], now: float) -> str:
     lines = [_table("Job Cell State Progress Done Failed Rate Time", [_job(j, now) for j in shown])]
     if len(jobs) > len(shown):
         lines.append(f"…and {len(jobs) - len(shown)} that finished earlier")
-    latest = {job["function"]: job for job in reversed(shown) if job["waiting_share"] is not None}
+    measured = [job for job in jobs if job in shown and job["waiting_share"] is not None]
+    latest = {job["function"]: job for job in measured}
     return "\n".join([*lines, *map(_waiting, latest.values())])
 
 
@@ -92,6 +108,8 @@ def _workers(workers: list[schema.Worker]) -> str:
         if w["gpu_memory_bytes"]:
             memory += f" + {size_text(w['gpu_memory_bytes'])} GPU"
         state = ": ".join(filter(None, [w["state"], w["ending"]]))
+        if w["at_breakpoint"]:
+            state = "at a breakpoint: run %mpnb debug"
         cpu = f"{w['cpu_percent']:.0f}%" if alive else ""
         if id(w) not in hidden:
             task = w["input"] or w["task"]

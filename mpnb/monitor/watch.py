@@ -47,7 +47,10 @@ def _can_hand_over(worker: Worker) -> bool:
 
 
 def _stall_fix(worker: Worker) -> str:
-    ways = ["see where it waits with %mpnb stacks"]
+    # A magic cannot run while the cell that reads this is waiting.
+    ways = [
+        "see where it waits with Stacks in the dashboard, or %mpnb stacks once the cell is free"
+    ]
     if worker.kind in ("pool", "executor"):
         ways.append("fail that item alone in the dashboard, or next time set Mpnb.task_timeout")
     if _can_hand_over(worker):
@@ -57,14 +60,23 @@ def _stall_fix(worker: Worker) -> str:
     return "; ".join(ways)
 
 
-def _report_stall(worker: Worker, quiet: float) -> None:
+def _stall_text(stalled: list[Worker]) -> str:
+    """Describe the first of a group's stalled workers, and name the others' inputs."""
+    first, *others = stalled
     text = (
-        f"{worker.name} has made no progress and used no CPU "
-        f"for {quiet:.0f} s, in {worker.input or worker.task}."
+        f"{first.name} has made no progress and used no CPU "
+        f"for {options.stall_after:g} s or more, in {first.input or first.task}."
     )
+    if inputs := [str(worker.input or worker.task) for worker in others]:
+        more = f" and {len(inputs) - 3} more" if len(inputs) > 3 else ""
+        text += f" So have those in {', '.join(inputs[:3])}{more}."
+    return f"{text}\n{crash.users_frame(first.stack())}".strip()
+
+
+def _report_stall(worker: Worker) -> None:
     journal.finding(
         "stalled",
-        f"{text}\n{crash.users_frame(worker.stack())}".strip(),
+        _stall_text([worker]),
         _stall_fix(worker),
         about=(worker.title, worker.job),
         subject=("stalled", worker.title),
@@ -80,7 +92,8 @@ class Watch:
         self._running = False
         self._seen: weakref.WeakKeyDictionary[Worker, _Seen] = weakref.WeakKeyDictionary()
         self._crowded_rounds = 0  # How many in a row had too many active threads.
-        self._stalled: set[str] = set()  # The titles of groups.
+        # By the title of its group: the ids of the workers that each stall's finding names.
+        self._stalled: dict[str, list[int]] = {}
 
     def on_start(self, _worker: Worker) -> None:
         with self._lock:
@@ -127,16 +140,19 @@ class Watch:
             readings.is_stalled = abs(cpu - seen.cpu) <= _CPU_NOISE * quiet
             seen.since, seen.cpu = now, cpu
             if readings.is_stalled:
-                self._stalled.add(worker.title)
-                _report_stall(worker, quiet)
+                self._stalled.setdefault(worker.title, [worker.id])
+                _report_stall(worker)
 
     def _end_stalls(self) -> None:
-        """Resolve the finding of each group that no longer has a stalled worker."""
-        if self._stalled:
-            still = {w.title for w in list(living.values()) if gauge(w).is_stalled}
-            for title in self._stalled - still:
+        """Make each group's finding name those that are stalled now, or resolve it."""
+        for title, named in list(self._stalled.items()):
+            stalled = [w for w in list(living.values()) if w.title == title and gauge(w).is_stalled]
+            if not stalled:
                 journal.resolve(("stalled", title))
-            self._stalled &= still
+                del self._stalled[title]
+            elif (ids := [worker.id for worker in stalled]) != named:
+                self._stalled[title] = ids
+                journal.reword(("stalled", title), _stall_text(stalled))
 
     def _check_memory(self, worker: Worker, seen: _Seen) -> None:
         """Report a worker whose memory grows steadily as it finishes tasks."""

@@ -105,15 +105,17 @@ class PartialResults:
         found: dict[int, Any] = {}
         for index, piece in self.pieces.copy().items():
             try:
-                self.pieces[index] = values = read(piece)
+                values = read(piece)
             except Exception as error:
                 journal.say(f"results from index {index} could not be read: {one_line(error)}")
             else:
                 found.update(enumerate(values, index))
+                if self.pieces.get(index) is piece:  # A running map may have replaced it.
+                    self.pieces[index] = values
         if self._left_out:
             journal.say(
-                f"some results are missing: an executor's map keeps only {_STREAMED_BYTES >> 20} "
-                "MB. Pool.map keeps them all, as does a list of futures from submit."
+                f"some results are missing: an executor's map, or joblib's generator, keeps only "
+                f"{_STREAMED_BYTES >> 20} MB. Pool.map keeps them all, as does a list of futures from submit."
             )
         return dict(sorted(found.items()))
 
@@ -122,10 +124,20 @@ class PartialResults:
 last: list[PartialResults] = []
 
 
-def partial_results() -> dict[int, Any]:
-    """Return `{index: result}` for the finished items of the last incomplete `map` or `starmap`.
+def partial_results(running: object = None) -> dict[int, Any]:
+    """Return `{index: result}` for the finished items of a `map`, a `starmap` or a joblib call.
 
-    That is one that raised, lost a worker, or was stopped or interrupted. If there has been none,
-    the dictionary is empty.
+    `running` is what `map_async` or `starmap_async` returned. Without it, this is about the last
+    one that raised, lost a worker, or was stopped or interrupted. If there has been none, the
+    dictionary is empty.
     """
-    return last[-1].results() if last else {}
+    if running is None:
+        return last[-1].results() if last else {}
+    if results := getattr(running, "_mpnb_results", None):
+        return dict(results.results())
+    if getattr(running, "_chunksize", None) == 0:  # A map of no items.
+        return {}
+    raise TypeError(
+        "partial_results takes what a process pool's map_async or starmap_async returned, "
+        f"and not this {type(running).__name__}."
+    )

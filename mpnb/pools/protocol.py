@@ -45,6 +45,7 @@ class TaskBatch(NamedTuple):
     stops: list[int]  # Where each task's items end.
     names_inputs: bool  # Whether the worker must describe each input in its slot.
     send_after: float  # Seconds of work that make results worth sending ahead.
+    cell: int  # Differs for each run of a cell that gives work.
 
 
 class ResultHeader(NamedTuple):

@@ -26,6 +26,7 @@ from mpnb.output import tracebacks
 from mpnb.pytorch import naming, storages
 from mpnb.workers import crash, inputs
 from mpnb.workers.in_worker.bootstrap import this_worker
+from mpnb.workers.repeated_draws import Draws, globals_read_by
 
 _SLOW = 0.001  # Samples that take fewer seconds are not listed.
 SLOWEST_KEPT = 5
@@ -242,3 +243,21 @@ def next_nonempty_batch(iterator: Any, next_batch: Callable[[], object]) -> Any:
             return batch
         emptied = batch
     raise_from_worker(emptied.last_error)
+
+
+def fetch_watching_generators(stock: Stock, fetcher: Any, index: Any) -> Any:
+    """Fetch a batch, and in a worker notice the random generators that the dataset draws from."""
+    __tracebackhide__ = True
+    if this_worker.kind != "loader":
+        return stock(fetcher, index)
+    fetcher._mpnb_batches = batches = getattr(fetcher, "_mpnb_batches", 0) + 1
+    if batches == 1:  # After `worker_init_fn`, which is where a generator should be seeded.
+        with log.ignoring(Exception, doing="looking for random generators"):
+            parts = {"dataset": fetcher.dataset, "collate_fn": fetcher.collate_fn}
+            code = [type(fetcher.dataset), fetcher.collate_fn]
+            fetcher._mpnb_draws = Draws(globals_read_by(code) | parts)
+    batch = stock(fetcher, index)
+    if not batches & (batches - 1):  # The 1st, 2nd, 4th, 8th…
+        with log.ignoring(Exception, doing="comparing random generators"):
+            fetcher._mpnb_draws.report()
+    return batch

@@ -223,6 +223,8 @@ class MonitoredIterator:
         """Whether a persistent iterator is unfit for another epoch as it is."""
         if self._aborted_because or switch.is_on() != bool(self._kernel_loading):
             return True
+        if self._context and any(w.ended_by == "stop" for w in self._context.workers):
+            return not self._kernel_loading
         # An interrupt in the loop's body left the workers reading ahead, which may never end.
         return (
             not self._kernel_loading

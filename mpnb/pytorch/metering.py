@@ -58,6 +58,16 @@ def _may_never_be_read() -> bool:
     return ("tqdm.asyncio", "__init__") in callers
 
 
+def _is_left(iterator: Callable[[], Any], loader: Callable[[], Any]) -> bool:
+    """Whether only a persistent loader holds its iterator, as after `break` or a peek.
+
+    Any other iterator is collected at that point, which closes its epoch.
+    """
+    if (owner := loader()) is None or vars(owner).get("_iterator") is not iterator():
+        return False
+    return sys.getrefcount(iterator()) <= 2  # The loader's reference, and the argument.
+
+
 class Meter:
     """Measures one iterator. A persistent loader has the same iterator for every epoch."""
 
@@ -72,6 +82,7 @@ class Meter:
         self._epoch = Progress(self.name)
         # Seconds in `next`, seconds in the loop's body, and when `next` last returned.
         self._waited = self._looped = self._returned_at = 0.0
+        self._is_left = functools.partial(_is_left, weakref.ref(iterator), weakref.ref(loader))
         weakref.finalize(iterator, self.close_epoch).atexit = False
 
     def new_epoch(self, loader: Any, title: str | None) -> None:
@@ -82,6 +93,7 @@ class Meter:
         self.close_epoch()
         epoch = self._epoch = Progress(self.name)
         epoch.unit, epoch.outcome, epoch.in_kernel = "batches", "stopped", title is None
+        epoch.is_abandoned = self._is_left
         epoch.total = _length(loader._index_sampler)
         self._waited = self._looped = 0.0
         self._returned_at, self._pace = 0.0, epochs.pace_of(self.name, host.origin.cell)
@@ -130,7 +142,7 @@ class Meter:
         def running() -> Running:
             return Running(None, f"batch {number}", began, 0)
 
-        epoch.in_kernel = True
+        epoch.hand_over()
         epoch.strip(None)
         epoch.running_here.append(running)
         outer, fetching.timed.slowest = fetching.timed.slowest, []

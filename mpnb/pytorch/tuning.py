@@ -21,7 +21,7 @@ from mpnb.fallback import switch
 from mpnb.pytorch.metering import UNMETERED
 from mpnb.pytorch.persistence import parts_of
 from mpnb.system import machine
-from mpnb.workers import seeds
+from mpnb.workers import crash, seeds
 
 _SECONDS, _BATCHES = 2.0, 200  # A trial ends at whichever comes first.
 _MOST_WORKERS = 16
@@ -142,6 +142,16 @@ def _report(loader: DataLoader[Any], name: str, trials: list[_Trial]) -> str:
     )
 
 
+def _in_brief(error: Exception) -> str:
+    """Name a trial's error, and the sample that raised it."""
+    text = str(error.args[0]) if error.args else ""
+    # torch puts a worker's whole traceback in the message.
+    last_line = text.strip().splitlines()[-1] if text.startswith("Caught ") else one_line(error)
+    notes = getattr(error, "__notes__", ())
+    samples = [note for note in notes if note.startswith("The input was sample")]
+    return "\n".join([last_line, *samples[:1]])
+
+
 def tune(loader: object, name: str) -> None:
     """Time a loader and print the report. `name` is what the user typed for it."""
     if not isinstance(loader, DataLoader):
@@ -161,5 +171,6 @@ def tune(loader: object, name: str) -> None:
         with seeds.keeping_counts():
             trials = _trials(loader, counts)
     except Exception as error:
-        raise RuntimeError(f"{name} could not be timed: {one_line(error)}") from error
+        crash.last_failure.clear()  # It was a trial's, which `%mpnb debug` cannot run again.
+        raise ValueError(f"{name} could not be timed: {_in_brief(error)}") from None
     print(_report(loader, name, trials))

@@ -155,6 +155,7 @@ class Refused(Exception):
         self.failure = failure
 
 
+WIDGET = "only the kernel can talk to a widget"
 WITHOUT_WORKERS = "or run without workers: %mpnb single on"
 
 
@@ -190,6 +191,11 @@ def _advice(
         fix = "free some memory or temporary disk space"
     elif cause == WRITABLE and to_worker:
         fix = "open a file for each worker, in a cell that starts with %%spawn_safe --setup"
+    elif cause == WIDGET and to_worker:
+        fix = (
+            "give the task the widget's value, and update the widget in the cell as results come:\n"
+            "for result in pool.imap(function, items): ..."
+        )
     elif "through inheritance" in str(error):
         return "make it a global or an argument of the process, or use a Manager's"
     elif not to_worker:

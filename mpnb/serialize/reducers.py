@@ -27,6 +27,7 @@ from mpnb.serialize import (
     instances,
     ipc,
     lazy_imports,
+    paths,
     semaphores,
     sqlite,
 )
@@ -248,6 +249,7 @@ REDUCERS: dict[str, Reducer] = {
     "concurrent.futures.thread.ThreadPoolExecutor": _thread_pool,
     "concurrent.futures.process.ProcessPoolExecutor": _refuse("only its own process can use it"),
     "IPython.core.interactiveshell.InteractiveShell": _refuse("only the kernel has a shell"),
+    "ipywidgets.widgets.widget.Widget": _refuse(paths.WIDGET),
     "mpnb.system.posix_handle.Handle": _refuse("only its own process can use it"),
     "mpnb.system.windows.Handle": _refuse("only its own process can use it"),
     "_io._IOBase": files.reduce_stream,

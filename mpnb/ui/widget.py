@@ -8,6 +8,7 @@ import anywidget
 import traitlets
 
 from mpnb import monitor
+from mpnb.base.host import host
 from mpnb.ui import commands, control, feed
 
 _STATIC = Path(__file__).with_name("static")
@@ -35,6 +36,11 @@ class Dashboard(anywidget.AnyWidget):  # type: ignore[misc]
         return monitor.render_text(monitor.status())
 
     def _repr_mimebundle_(self, **kwargs: Any) -> Any:
+        host.origin.has_dashboard = True
+        return self.as_display(**kwargs)
+
+    def as_display(self, **kwargs: Any) -> Any:
+        """Return the data and the metadata of a display, with the table as it is now."""
         snapshot = monitor.status()
         self._snapshot = dict(snapshot)
         # The view may appear while this cell, or the next, runs: too late for it to ask.

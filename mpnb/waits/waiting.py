@@ -7,12 +7,14 @@ interrupt cannot break a wait on a lock.
 from __future__ import annotations
 
 import contextlib
+import math
 import signal
 import threading
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from mpnb.base.host import Origin, host
 from mpnb.base.patching import Stock
 
 _SLICE = 0.05
@@ -20,6 +22,9 @@ _SLICE = 0.05
 # The fallback sets this. A helper runs one task in the calling thread, and says if there was one.
 helpers: list[Callable[[], bool]] = []
 waiting_threads: list[None] = []  # One entry for each thread that would run such a task.
+# In a kernel, these are told the length of each slice that a cell waits, and of an interrupt.
+on_wait: list[Callable[[Origin, float], None]] = []
+on_interrupt: list[Callable[[], None]] = []
 
 
 def wait_in_slices(
@@ -30,23 +35,36 @@ def wait_in_slices(
     `is_done(seconds)` waits for up to that long. `check` raises if waiting has become pointless.
     """
     __tracebackhide__ = True
-    if timeout is not None:  # A task run here could overstay it.
-        deadline = time.monotonic() + timeout
-        while not is_done(max(0.0, min(deadline - time.monotonic(), _SLICE))):
-            if time.monotonic() >= deadline:
-                return False
-        return True
-    waiting_threads.append(None)
+    counted = time.monotonic()
+    deadline = math.inf if timeout is None else counted + timeout
+    # A task that ran here could overstay a timeout.
+    runners = helpers if timeout is None else []
+    if timeout is None:
+        waiting_threads.append(None)
     try:
         while not is_done(0):
-            if not any(run_one() for run_one in helpers):
-                if is_done(_SLICE):
-                    break
-                if check:
-                    check()
+            has_run_one = any(run_one() for run_one in runners)
+            seconds = max(0.0, min(deadline - time.monotonic(), _SLICE))
+            has_finished = not has_run_one and is_done(seconds)
+            now = time.monotonic()
+            if origin := host.origins.get(threading.get_ident()):  # This is a cell's thread.
+                for listener in on_wait:
+                    listener(origin, now - counted)
+            counted = now
+            if has_finished:
+                break
+            if now >= deadline:
+                return False
+            if check and timeout is None and not has_run_one:
+                check()
         return True
+    except KeyboardInterrupt:
+        for action in on_interrupt:
+            action()
+        raise
     finally:
-        waiting_threads.pop()
+        if timeout is None:
+            waiting_threads.pop()
 
 
 class _SlicedCondition(threading.Condition):

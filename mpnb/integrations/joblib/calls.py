@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import itertools
 import queue
+import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -18,8 +19,10 @@ from mpnb.base.host import host
 from mpnb.integrations.joblib import totals, workers
 from mpnb.integrations.joblib.memmaps import Memmaps
 from mpnb.integrations.joblib.tasks import AtomRunner, Runner, UniformRunner
+from mpnb.pools.in_kernel import losses
 from mpnb.pools.in_kernel.jobs import Job
 from mpnb.pools.in_kernel.progress import Progress
+from mpnb.pools.partial import PartialResults
 from mpnb.serialize.paths import ATOMS
 from mpnb.start.in_kernel import popen
 from mpnb.state.payloads import FOR_EACH_CALL, FOR_EACH_TUPLE, TaskCall, is_stateless
@@ -53,12 +56,15 @@ class _BatchJob(Job):
     """One of joblib's batches, as a job of one task. Its outcome goes on the call's queue."""
 
     def __init__(self, call: ParallelCall, size: int, callback: Callback) -> None:
+        self.first = call.progress.submitted  # Read before this job adds its own items.
         super().__init__(call.progress, size)
-        self.call = call
+        self.call, self._size, self.partial_results = call, size, call.results
         self.origin = call.origin
         self._callbacks = [callback]  # It is taken out when used, so that it is called only once.
 
     def finish(self, index: int, succeeded: bool, value: object) -> None:
+        if not succeeded and losses.is_loss(value) and self.call.put_off(value):
+            succeeded, value = True, [None] * self._size  # So that joblib submits the rest.
         if self._callbacks:
             self.call.finished.put((self._callbacks.pop(), Outcome(succeeded, value)))
 
@@ -94,7 +100,14 @@ class ParallelCall:
         self._unfinished = 0  # Batches that have been submitted, and not yet called back.
         self._stops = 0  # The scheduler's count of stops, as this call began.
         self._is_over = False
-        self.failure: RuntimeError | None = None
+        self.failure: BaseException | None = None
+        self.results = PartialResults(streams=bool(parallel.return_generator))
+
+    def put_off(self, error: Any) -> bool:
+        """Keep a lost item's error until the others have run, unless results are being read."""
+        if not self._parallel.return_generator:
+            self.failure = self.failure or error
+        return not self._parallel.return_generator
 
     def submit(self, items: list[Item], callback: Callback) -> None:
         """Submit one batch as a task. joblib holds its lock meanwhile."""
@@ -169,7 +182,11 @@ class ParallelCall:
 
     def _call_back_until_over(self) -> None:
         while not self._is_over:
-            self._call_back(None)
+            began = time.monotonic()
+            self._call_back(0.25)
+            if self.origin in host.origins.values():  # Its cell is running, and joblib polls there.
+                for listener in waiting.on_wait:
+                    listener(self.origin, time.monotonic() - began)
 
     def _fail(self, error: RuntimeError) -> None:
         """Abort the call because its thread has died, or joblib would wait for ever.
@@ -193,6 +210,8 @@ class ParallelCall:
                 seconds = 0
             return True
 
+        if self._workers and self._parallel.pre_dispatch == "all":
+            self.progress.total = self.progress.submitted
         if not self._has_thread:
             waiting.wait_in_slices(is_done, None)
 
@@ -207,6 +226,8 @@ class ParallelCall:
                 if self._unfinished:
                     borrowed.abort(lambda job: getattr(job, "call", None) is self)
             finally:
+                if self._is_aborting():  # The error may be that of the user's generator.
+                    self.results.mark_incomplete()
                 self.progress.close()
                 self._arrays.release()
                 borrowed.give_back(self._idle_timeout)

@@ -15,7 +15,7 @@ from typing import Any
 from joblib.parallel import parallel_config
 
 from mpnb.integrations.joblib import memmaps
-from mpnb.pools.in_worker import worker_loop
+from mpnb.pools.in_worker import mistakes, worker_loop
 from mpnb.serialize import arrays, reducers
 from mpnb.serialize.base_pickler import BasePickler
 from mpnb.serialize.calls import Reduction
@@ -149,6 +149,7 @@ def initialize(
         _limit_threads(variables)
         arrays.result_reducers[:] = [memmaps.reduce_result]
         _scope[:] = [_BatchScope()]
+        mistakes.wrappers[:] = [UniformRunner]
         worker_loop.around_task[:] = [_scope[0].around]
     if initializer:
         initializer(*given)

@@ -132,6 +132,7 @@ class OutputArea:
 
         So a bar comes back after a clear, and in each cell that it runs into.
         """
+        self._origin.has_bar = True
         if _display_id(content) in self._by_id:
             self.update(content, size)
         elif content["data"] and (is_last or self._displays.left >= 1):
@@ -220,7 +221,10 @@ class OutputArea:
         """Clear the cell, and send all that is kept again, in order."""
         self._unsent, self._needs_redraw = {}, False
         self._updates = {k: v for k, v in self._updates.items() if k not in self._by_id}
-        self._origin.send("clear_output", {"wait": bool(self._kept)})
+        pinned = list(self._origin.pinned.values())
+        self._origin.send("clear_output", {"wait": bool(self._kept or pinned)})
+        for content in pinned:
+            self._origin.send("display_data", content)
         in_order = sorted(self._kept, key=lambda output: output.position)
         for stream, run in itertools.groupby(in_order, lambda output: output.content.get("name")):
             if stream is None:

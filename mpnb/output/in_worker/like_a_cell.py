@@ -60,3 +60,26 @@ def _set_trace(frame: Any = None, *_: object, header: str | None = None, **__: o
 
 def _replace_set_trace(module: ModuleType) -> None:
     patcher.set(module, "set_trace", _set_trace)
+
+
+class LeftFigures:
+    """Closes the figures that one cell's tasks left open, as the notebook does when a cell ends.
+
+    Otherwise a later cell's task would draw on them. Those of the initializer stay.
+    """
+
+    def __init__(self) -> None:
+        self._cell, self._kept = 0, self._open()
+
+    @staticmethod
+    def _open() -> list[Any]:
+        helpers = sys.modules.get("matplotlib._pylab_helpers")
+        return list(helpers.Gcf.get_all_fig_managers()) if helpers else []
+
+    def close_unless_from(self, cell: int) -> None:
+        """Call before running tasks of this cell."""
+        if cell != self._cell and host.front_end == "notebook":
+            self._cell = cell
+            for manager in self._open():
+                if manager not in self._kept:
+                    sys.modules["matplotlib._pylab_helpers"].Gcf.destroy(manager)

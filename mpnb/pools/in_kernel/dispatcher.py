@@ -282,6 +282,7 @@ class Dispatcher:
             [task.stop for task in tasks],
             any(task.plain is None for task in tasks),
             -1 if sends_each else NOTABLE,
+            job.origin.id,
         )
         channel.send(pickle.dumps(message), first.payload.handles)
         for payload, inline in zip(payloads, message.data, strict=True):

@@ -6,14 +6,16 @@ As with `Pool`, the stock methods stay, and are given stand-ins for their queues
 from __future__ import annotations
 
 import contextlib
+import functools
 import threading
 import weakref
 from collections.abc import Iterable
 from concurrent.futures import InvalidStateError, process
 from typing import Any
 
-from mpnb.base.errors import one_line
+from mpnb.base.errors import WorkerCrash, one_line
 from mpnb.base.patching import Stock
+from mpnb.pools.in_kernel import losses
 from mpnb.pools.in_kernel.jobs import Job
 from mpnb.pools.in_kernel.progress import Progress
 from mpnb.pools.in_kernel.scheduler import Scheduler, StandIn
@@ -31,6 +33,15 @@ _SURVIVE = (
     "%config Mpnb.replace_crashed_workers = True"
 )
 _mapping = threading.local()  # Its `progress` is that of the `map` which this thread is in.
+
+
+class Stopped(WorkerCrash, process.BrokenProcessPool):
+    """What an executor's futures raise after Stop. The executor itself goes on working."""
+
+    __module__ = "mpnb"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return process.BrokenProcessPool, self.args
 
 
 class FutureJob(Job):
@@ -54,6 +65,15 @@ class FutureJob(Job):
         return is_wanted
 
     def finish(self, index: int, succeeded: bool, value: object) -> None:
+        progress = self.progress
+        is_lost_from_a_map = self.partial_results and not succeeded and losses.is_loss(value)
+        if is_lost_from_a_map and progress.is_closed and progress.is_running and not self.is_over:
+            # A map cancels its other items once it has read an error, so this one waits for them.
+            progress.at_end.append(functools.partial(self._set, succeeded, value))
+        else:
+            self._set(succeeded, value)
+
+    def _set(self, succeeded: bool, value: object) -> None:
         self._pending.pop(self._id, None)
         with contextlib.suppress(InvalidStateError):
             (self.future.set_result if succeeded else self.future.set_exception)(value)
@@ -75,6 +95,7 @@ class _StandIn(StandIn):
         self._processes, self.scheduler = executor._processes, scheduler
         self._pids: dict[int, int] = {}
         scheduler.on_process, scheduler.on_break = self._note_process, self._break
+        scheduler.stop_error = Stopped
 
     def _note_process(self, index: int, started: Any) -> None:
         """Keep `executor._processes` up to date when a worker starts or is replaced."""

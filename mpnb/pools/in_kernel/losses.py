@@ -33,6 +33,11 @@ class ItemFailure(NamedTuple):
     error: Exception
 
 
+def is_loss(error: object) -> bool:
+    """Whether this error is for one item that was lost with its worker, so others may go on."""
+    return type(error) is TaskTimeout or type(error) is WorkerCrash
+
+
 def overdue_item(worker: Worker, channel: Channel, timeout: float) -> str | None:
     """Wait for a reply and return None, or return the item that has run for `timeout` seconds.
 
@@ -100,11 +105,11 @@ def after_death(
     """Fail the work of a worker that died or was stopped. Return whether `task` is finished.
 
     `task` is the first that the worker had not finished. If the worker had not begun it, it gets
-    one more try. An executor breaks, unless the worker crashed and `replace_crashed_workers` is
-    set.
+    one more try. An executor breaks, unless the worker was stopped, or crashed while
+    `replace_crashed_workers` is set.
     """
     goes_on = options.replace_crashed_workers and not worker.ended_by
-    on_break = None if goes_on else queue.on_break
+    on_break = None if goes_on or worker.ended_by == "stop" else queue.on_break
     error = WorkerCrash(
         worker.report or f"{worker.name} (pid {worker.pid}) was ended before its task was."
     )

@@ -168,6 +168,7 @@ class _StandIn(StandIn):
         total = len(result._value)
         job = PoolJob(Progress(name, total), total, result, self._cache, self._module)
         job.partial_results, job.chunk_size = PartialResults(streams=False), result._chunksize
+        result._mpnb_results = job.partial_results
         job.progress.close()
         return job
 

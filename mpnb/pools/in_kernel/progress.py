@@ -82,6 +82,9 @@ class Progress:
     in_kernel = is_waited_for = was_stopped = False
     waiting_share: float | None = None
     slowest: tuple[tuple[float, str], ...] = ()
+    before_hand_over = 0, 0.0  # The items and the seconds, until the kernel took the work over.
+    # An epoch sets this: whether the loop that was reading it has been left.
+    is_abandoned: Callable[[], bool] = staticmethod(lambda: False)
 
     def __init__(self, function: str, total: int | None = None) -> None:
         self.function, self.total, self.cell = function, total, host.origin.cell
@@ -92,6 +95,7 @@ class Progress:
         self.strips: dict[int | None, Strip] = {}  # By worker's id. None is the kernel.
         # Each of these describes an item that is running in the kernel.
         self.running_here: list[Callable[[], Running | None]] = []
+        self.at_end: list[Callable[[], object]] = []  # Each is called once, as the job ends.
         self._holders = {id(self)}  # It holds itself until it is closed.
         self._worked, self._since = 0.0, 0.0
 
@@ -109,8 +113,12 @@ class Progress:
         return bool(self._holders)
 
     @property
+    def is_closed(self) -> bool:
+        return id(self) not in self._holders
+
+    @property
     def known_total(self) -> int | None:
-        if self.total is None and id(self) not in self._holders and self.unit == "items":
+        if self.total is None and self.is_closed and self.unit == "items":
             return self.submitted
         return self.total
 
@@ -132,6 +140,13 @@ class Progress:
                 journal.resolve(self.function, before=self.started)
             self._worked, self._since = self.seconds, 0.0
             self.ended = time.time()
+            while self.at_end:
+                self.at_end.pop()()
+
+    def hand_over(self) -> None:
+        """Note that the kernel does the rest, so that the workers' rate no longer holds."""
+        if not self.in_kernel:
+            self.in_kernel, self.before_hand_over = True, (self.done + self.failed, self.seconds)
 
     def close(self) -> None:
         """Note that no more will be submitted."""

@@ -69,6 +69,7 @@ class Scheduler(TaskQueue):
         self.dispatchers: list[Dispatcher] = []
         self.on_process: Callable[[int, BaseProcess], object] = lambda index, process: None
         self.submitter = Submitter(self, self.start_workers_for_queue)
+        self.stop_error: type[WorkerCrash] = WorkerCrash
         self.variables: dict[str, str] = {}  # Added to the workers' environment.
         # The cell in which Stop dropped work that no one was waiting for, so `join` must raise.
         self._stopped_in: Origin | None = None
@@ -156,7 +157,7 @@ class Scheduler(TaskQueue):
 
     def stop(self) -> None:
         """Fail every job because the user pressed Stop. The caller ends the workers."""
-        error = WorkerCrash(f"The workers of {self.group.title} were stopped by the user.")
+        error = self.stop_error(f"The workers of {self.group.title} were stopped by the user.")
         for job in self.jobs():
             if not job.is_over:
                 job.progress.outcome = "stopped"
@@ -165,8 +166,6 @@ class Scheduler(TaskQueue):
                 ):  # Else the waiter gets the error.
                     self._stopped_in = host.origin
                 self._stopped_a_map |= bool(job.partial_results)
-        if self.on_break and self.is_busy:
-            self.on_break(error)
         self.abandon(self.jobs(), error, "stopped")
 
     def terminate(self) -> None:

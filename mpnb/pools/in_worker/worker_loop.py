@@ -16,7 +16,9 @@ from typing import Any
 from mpnb.base.errors import TransferError, transfer_error_like
 from mpnb.channel.slot import BUSY, IDLE
 from mpnb.namespace import scripts
+from mpnb.output.in_worker.like_a_cell import LeftFigures
 from mpnb.pools import partial, protocol
+from mpnb.pools.in_worker import mistakes
 from mpnb.pools.items import FinishedItems, ItemRunner
 from mpnb.pools.protocol import NOTABLE, Initializer, TaskBatch
 from mpnb.state import other_picklers
@@ -73,6 +75,7 @@ class _TaskRunner:
         self._undelivered: Manifest | None = None
         self._plain = PlainPickler()
         self._is_executor = is_executor
+        self._inspector = mistakes.Inspector()
         self._run = ItemRunner(this_worker.slot, self._send_ahead)
         self._sent = self._sent_bytes = 0  # How much of this task's results has been sent ahead.
         # What replies refer to. It stays alive until the next batch shows that they were unpickled.
@@ -141,12 +144,15 @@ class _TaskRunner:
                 if head not in self._heads:
                     self._heads = {head: TaskCall(*unpack(head, [], "The task"))}
                 call = *self._heads[head][:2], call
+            inspect = self._inspector.before(call, batch.cell)
             self._running = True
             try:
                 value = run.perform(call, first, stop, batch.names_inputs, batch.send_after)
             finally:
                 self._running = False
             ended = time.time()
+            if inspect:
+                inspect([value] if call[1] == ONCE else value)
             reply = self._pack(self._final_results(value) if self._sent else value, call[1])
             slot.done += 1
             is_quick = ended - run.began < NOTABLE and not self._sent
@@ -186,6 +192,7 @@ def serve(initializer: Initializer, is_executor: bool) -> None:
         failure = pack_failure(error)
         channel.send(failure.data, failure.handles)
         return
+    figures = LeftFigures()
     slot.state = IDLE
     channel.send(outcomes.pack_value(None).data)
     while True:
@@ -199,6 +206,7 @@ def serve(initializer: Initializer, is_executor: bool) -> None:
             return
         del data
         runner.held.clear()
+        figures.close_unless_from(batch.cell)
         runner.batch, manifest, slot.state = batch.number, batch.manifest, BUSY
         for position in range(len(batch.data)):
             # `taken` is written before `revoked` is read: see `Dispatcher.give_back_if_slow`.
