@@ -32,6 +32,10 @@ For an imaginary library `tiles`, whose `Reader` holds an open file, `tiles.py` 
     def patch():
         patcher.wrap("tiles.viewer", "show", _show_only_in_kernel)
 
+A setting whose getter is misspelt is skipped in silence, as if this version of the library lacked
+it. So give each setting a `Row` in tests/integrations/test_settings.py. (The rows for the standard
+library, NumPy, torch and a few more are in tests/state/test_settings.py.)
+
 The files, by what they mostly do:
 
     copy settings       stdlib, abc, codecs, logging, warnings, gmpy2, jax, matplotlib, numba,

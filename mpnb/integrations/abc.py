@@ -96,4 +96,4 @@ def _put(_: ModuleType, names: tuple[Name, Any], cls: type | None) -> None:
     when_imported(subclass_module, lambda _: when_imported(base_name[0], register))
 
 
-SETTINGS: Table = {"virtual subclasses": Entries("abc", _read, _put, only_added=True)}
+SETTINGS: Table = {"virtual subclasses": Entries("abc", _read, _put, starts_empty=True)}

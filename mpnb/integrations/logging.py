@@ -226,7 +226,7 @@ SETTINGS: Table = {
     "log record factory": accessors("logging", "getLogRecordFactory", "setLogRecordFactory"),
     "logger class": accessors("logging", "getLoggerClass", "setLoggerClass"),
     "logging configuration": Entries(
-        "logging", _read_loggers, _put, _drop, is_put_back=lambda key: key[1] in _DEFAULTS
+        "logging", _read_loggers, _put, _drop, should_restore=lambda key: key[1] in _DEFAULTS
     ),
     "disabled logging level": Setting(
         "logging", lambda m: m.root.manager.disable, _apply_disabled_level

@@ -201,7 +201,7 @@ SETTINGS: Table = {
         _class_listeners,
         _put_listeners,
         lambda module, hook: _put_listeners(module, hook, ()),
-        is_put_back=lambda _hook: False,
+        should_restore=lambda _hook: False,
     ),
 }
 

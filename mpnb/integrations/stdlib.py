@@ -62,7 +62,7 @@ def _registry(
         if key in replaced:
             table(loaded)[key] = replaced.pop(key)
 
-    return Entries(module, read, put, drop, only_added=True)
+    return Entries(module, read, put, drop, starts_empty=True)
 
 
 def _is_users_reducer(kind: type, reducer: Any) -> bool:
@@ -194,7 +194,7 @@ SETTINGS: Table = {
         _read_signals,
         lambda m, n, h: m.signal(n, h),
         lambda m, n: m.signal(n, m.SIG_DFL),
-        only_added=True,
+        starts_empty=True,
     ),
     "recursion limit": accessors("sys", "getrecursionlimit", "setrecursionlimit"),
     "integer digits": accessors("sys", "get_int_max_str_digits", "set_int_max_str_digits"),

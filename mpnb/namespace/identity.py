@@ -37,7 +37,7 @@ _counter = itertools.count()
 _prefix = os.urandom(5).hex()  # Of the tokens that this process makes.
 
 unfilled: set[str] = set()  # Made, but still waiting for the sender's attributes.
-unknown_above: set[str] = set()  # The process that started this one has never seen these.
+unknown_to_parent: set[str] = set()  # The process that started this one has never seen these.
 forked = False  # If so, a definition with no token is one that the parent has as well.
 
 
@@ -57,7 +57,7 @@ def after_fork() -> None:
     """In a forked child: make tokens of its own from now on. The parent knows all the others."""
     global _prefix, forked
     _prefix, forked = os.urandom(5).hex(), True
-    unknown_above.clear()
+    unknown_to_parent.clear()
     scripts.after_fork()
 
 
@@ -84,7 +84,7 @@ def token_of(definition: object) -> str:
     token = f"{_prefix}.{next(_counter)}"
     adopt(definition, token)
     if host.in_worker:
-        unknown_above.add(token)
+        unknown_to_parent.add(token)
     return token
 
 

@@ -40,9 +40,9 @@ class Script:
     functions. The script is forgotten when the last of those has gone.
     """
 
-    def __init__(self, prefix: str, *, known_above: bool) -> None:
+    def __init__(self, prefix: str, *, known_to_parent: bool) -> None:
         self.prefix = prefix
-        self.known_above = known_above  # Whether the process that started this one knows it.
+        self.known_to_parent = known_to_parent
         self.anchors: dict[int, weakref.ref[Any]] = {}
         self.kept: ModuleType | None = None  # The module that `module_for` made, if it did.
         _scripts[prefix] = self
@@ -145,7 +145,7 @@ def of_namespace(namespace: Namespace) -> Script | None:
 
 def _register(namespace: Namespace, anchor: Any) -> Script:
     script = of_namespace(namespace)
-    script = script or Script(f"{os.urandom(3).hex()}-{next(_counter)}:", known_above=False)
+    script = script or Script(f"{os.urandom(3).hex()}-{next(_counter)}:", known_to_parent=False)
     script.hold(anchor)
     return script
 
@@ -211,7 +211,7 @@ def reads_of(function: FunctionType) -> Reads:
 def module_for(prefix: str, basics: Namespace) -> Any:
     """Return this process's module for a script, making an empty one if it has none."""
     if (script := _scripts.get(prefix)) is None:
-        script = Script(prefix, known_above=True)
+        script = Script(prefix, known_to_parent=True)
         script.kept = ModuleType("")
         vars(script.kept).clear()
         vars(script.kept)["__builtins__"] = vars(builtins)
@@ -223,7 +223,7 @@ def module_for(prefix: str, basics: Namespace) -> Any:
 
 def after_fork() -> None:
     for script in _scripts.values():
-        script.known_above = True
+        script.known_to_parent = True
 
 
 class _Variables:

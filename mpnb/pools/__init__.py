@@ -2,7 +2,7 @@
 
 A *job* is one call of `map` or `submit`. It is split into *tasks*, each of which is one call or one
 chunk of a map. An *item* is one call of the user's function. A *batch* is the tasks that are sent
-to a worker in one message. docs/contributing.md follows a task through these files.
+to a worker in one message. docs/design.md follows a task through these files.
 
     in_kernel/   submits tasks, takes them to workers, and delivers their results
     in_worker/   the loop that receives tasks and runs them

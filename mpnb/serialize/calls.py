@@ -8,7 +8,11 @@ from collections.abc import Callable
 # fill`. The receiver calls `make(*arguments)` and later `fill(made, state)`, so the state may refer
 # back to the object.
 Reduction = tuple[object, ...] | str
-NOT_IMPLEMENTED: Reduction = NotImplemented  # mypy would take `NotImplemented` itself for `Any`.
+
+# What a reducer returns to leave an object to a registered reducer, or else to pickle. It is the
+# built-in itself, so the two spellings behave alike. This one is for mypy, which takes the built-in
+# for `Any`, and objects when a function that promises a `Reduction` returns that.
+NOT_IMPLEMENTED: Reduction = NotImplemented
 
 
 class Call:

@@ -42,14 +42,14 @@ expected_names: set[str] = set()
 builtins_for: list[Callable[[CodeType, str], Any]] = []
 
 
-def register(definition: object, token: str | None, name: str, from_above: bool) -> None:
+def register(definition: object, token: str | None, name: str, from_parent: bool) -> None:
     """Record a definition that has just been made, and is still empty, under its token."""
     if token is None:
         return
     identity.adopt(definition, token)
     identity.unfilled.add(token)
-    if host.in_worker and not from_above:
-        identity.unknown_above.add(token)
+    if host.in_worker and not from_parent:
+        identity.unknown_to_parent.add(token)
     # An instance's `__setstate__` may need the name before we are done.
     if name in expected_names and name not in variables:
         variables[name] = definition
@@ -106,7 +106,7 @@ def _other_namespace(pickler: BasePickler, namespace: dict[str, Any]) -> object:
 
 def _receiver_has_script(pickler: BasePickler, script: scripts.Script) -> bool:
     """Whether the receiver has the script's globals, or can get them. A worker cannot be asked."""
-    return pickler.downward or script.known_above or not host.in_worker
+    return pickler.downward or script.known_to_parent or not host.in_worker
 
 
 def notebook_module() -> object:
@@ -123,6 +123,8 @@ def reduce_module(pickler: BasePickler, module: ModuleType) -> tuple[object, ...
     listed = sys.modules.get(name) is module
     if listed and identity.is_importable_module(name):
         pickler.note_module(name)
+        # Only the module of a `%%spawn_safe` cell has this (see `spawn_safe.replay.NotebookView`).
+        # It lists the notebook's globals that the module serves as attributes, which must be sent.
         pickler.reads.names.update(namespace.get("__notebook_names__", ()))
         return importlib.import_module, (name,)
     for alias, other in list(sys.modules.items()):
@@ -262,9 +264,13 @@ def _fill_function(function: FunctionType, state: tuple[Any, ...]) -> None:
     token, attributes, own_attributes, own_globals, closure = state
     if not wants_filling(token):
         return
-    if made := function.__defaults__:
-        sent = zip(attributes["__defaults__"] or (), made, strict=False)
-        attributes["__defaults__"] = tuple(old if new is Kept else new for new, old in sent) or None
+    # A function fresh from `_make_function` has no defaults, but one that this worker made by
+    # running a `%%spawn_safe` cell may have. It keeps its own wherever the sender has put `Kept`
+    # (see `spawn_safe.cell_modules.without_uncopyable`).
+    if own_defaults := function.__defaults__:
+        pairs = zip(attributes["__defaults__"] or (), own_defaults, strict=False)
+        defaults = tuple(old if new is Kept else new for new, old in pairs)
+        attributes["__defaults__"] = defaults or None
     for name, old in (function.__kwdefaults__ or {}).items():
         if (attributes["__kwdefaults__"] or {}).get(name) is Kept:
             attributes["__kwdefaults__"][name] = old

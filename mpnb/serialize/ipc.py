@@ -1,4 +1,9 @@
-"""Pickle pipes and sockets, which stay shared with the process that gets them."""
+"""Pickle pipes and sockets, which stay shared with the process that gets them.
+
+On Windows a socket cannot travel as a handle, and must be shared anew with each process. The stock
+reducer does that for one reader, which is enough for a task, a result or a queue's item. State (a
+global, say) may be unpickled by many workers, so only there is the socket lent through `loans`.
+"""
 
 from __future__ import annotations
 
@@ -21,14 +26,15 @@ def reduce_connection(pickler: BasePickler, connection: Connection) -> Reduction
         return _make_connection, (type(connection), None, *flags)
     if pickler.is_queue_item:
         return NOT_IMPLEMENTED
+    # On Windows a `PipeConnection` holds a pipe's handle, and any other connection holds a socket.
     if sys.platform == "win32" and type(connection).__name__ != "PipeConnection":
         if not pickler.is_state:
-            return NotImplemented
+            return NOT_IMPLEMENTED
         borrowed = sockets.socket(fileno=connection.fileno())
         try:
             lent = _lend_socket(pickler, borrowed)
         finally:
-            borrowed.detach()
+            borrowed.detach()  # Or it would close the connection's socket as it is freed.
     else:
         lent = pickler.lend_copy(connection.fileno())
     return _make_connection, (type(connection), lent, *flags)
@@ -57,7 +63,7 @@ def reduce_socket(pickler: BasePickler, socket: Any) -> Reduction:
     if pickler.is_queue_item or type(socket).__module__ != "socket":
         return NOT_IMPLEMENTED
     if not pickler.is_state and sys.platform == "win32":
-        return NotImplemented
+        return NOT_IMPLEMENTED
     lent = _lend_socket(pickler, socket)
     return _make_socket, (type(socket), socket.family, socket.type, lent, socket.gettimeout())
 

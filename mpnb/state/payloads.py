@@ -189,7 +189,7 @@ def refer_in_result(definition: object, *, is_queue_item: bool = False) -> Reduc
         known = named
         token = identity.token_of(definition) if named else None
     elif token:
-        known = token not in identity.unknown_above and (named or not is_queue_item)
+        known = token not in identity.unknown_to_parent and (named or not is_queue_item)
     else:
         known = named and identity.forked
     return (resolve, (token, name)) if known else None

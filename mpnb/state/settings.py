@@ -42,8 +42,11 @@ class Entries(NamedTuple):
     read: Callable[[Any], dict[Any, Any]]
     put: Callable[[Any, Any, Any], object]
     drop: Callable[[Any, Any], object] | None = None  # For a key that is no longer there.
-    only_added: bool = False  # A new worker is given every entry, without being read first.
-    is_put_back: Callable[[Any], bool] = lambda _key: True  # After an import that has changed it.
+    # Whether a new worker is taken to have no entries. It is then given them all, and none of its
+    # own is dropped. Otherwise its entries are read first, and only the differences are applied.
+    starts_empty: bool = False
+    # Given a key: whether `kept` undoes a change that the import of a user's module makes to it.
+    should_restore: Callable[[Any], bool] = lambda _key: True
 
 
 Table = dict[str, Setting | Entries]
@@ -52,7 +55,8 @@ SETTINGS: Table = {}
 # Packages whose imports are taken to change no setting.
 _CHANGE_NOTHING = sys.stdlib_module_names | {"mpnb", "__mp_main__"}
 
-_ADDED_TO = {"virtual subclasses"}  # What an import adds to these stays.
+# The settings that `kept` does not even read. An import can only add to them, and that must stay.
+_NEVER_RESTORED = {"virtual subclasses"}
 
 # In a worker: the value of each setting that it was last given, or began with.
 _applied: dict[str, Any] = {}
@@ -63,7 +67,12 @@ _in_template: list[tuple[dict[str, Any], str]] = []
 
 
 def accessors(module: str, getter: str, setter: str, *, spread: bool = False) -> Setting:
-    """Describe a setting with a getter and a setter, which with `spread` takes a tuple's parts."""
+    """Describe a setting with a getter and a setter, which with `spread` takes a tuple's parts.
+
+    A misspelt getter is skipped in silence, since `read` takes it for one that this version of the
+    library lacks. So each setting needs its `Row` in tests/integrations/test_settings.py, or in
+    tests/state/test_settings.py if its library's other rows are there.
+    """
     get, set_ = operator.attrgetter(getter), operator.attrgetter(setter)
 
     def apply(loaded: ModuleType, value: Any) -> None:
@@ -191,18 +200,22 @@ def kept() -> Iterator[None]:
 
     The notebook's settings came after that module ran there, so they win here too.
     """
-    before = _read_values(but=_ADDED_TO) if _applied else {}
+    # A worker that has none of the notebook's settings yet has nothing to keep.
+    before = _read_values(but=_NEVER_RESTORED) if _applied else {}
     try:
         yield
     finally:
-        for name, (module, now) in read(but=_ADDED_TO).items() if before else ():
-            wanted = before.get(name, _applied.get(name, now))
-            if isinstance(entries := SETTINGS[name], Entries):
-                for key in wanted.keys() & now.keys():
-                    if entries.is_put_back(key) and differs(wanted[key], now[key]):
-                        entries.put(sys.modules[module], key, wanted[key])
-            elif differs(wanted, now):
-                entries.apply(sys.modules[module], wanted)
+        if before:
+            for name, (module, now) in read(but=_NEVER_RESTORED).items():
+                # A library that this very import brought in has no value from before.
+                wanted = before.get(name, _applied.get(name, now))
+                setting = SETTINGS[name]
+                if isinstance(setting, Entries):
+                    for key in wanted.keys() & now.keys():
+                        if setting.should_restore(key) and differs(wanted[key], now[key]):
+                            setting.put(sys.modules[module], key, wanted[key])
+                elif differs(wanted, now):
+                    setting.apply(sys.modules[module], wanted)
 
 
 def _apply(name: str, value: object, module: ModuleType) -> None:
@@ -218,7 +231,7 @@ def _apply(name: str, value: object, module: ModuleType) -> None:
             setting.apply(module, value)
         else:
             if (before := _applied.get(name)) is None:
-                before = {} if setting.only_added else setting.read(module)
+                before = {} if setting.starts_empty else setting.read(module)
             _apply_entries(setting, module, before, value)
     _applied[name] = value
 

@@ -235,7 +235,7 @@ def start_python(
     finally:
         for stream in streams:
             os.close(stream)
-    process.returncode = 0
+    process.returncode = 0  # `Child` takes over. Or `Popen`, when freed, warns that it still runs.
     return Child(process.pid, Handle.duplicate(int(process._handle)))
 
 
@@ -251,6 +251,10 @@ def start_detached(command: list[str], link: Handle) -> Child:
 
 
 def parent_sentinel(argument: str) -> int:
+    """In a new interpreter: return a handle that is signalled when its parent ends.
+
+    `argument` is the parent's pid, which `start_python` put last on the command line.
+    """
     return _winapi.OpenProcess(_winapi.SYNCHRONIZE, False, int(argument))
 
 
@@ -274,21 +278,26 @@ def append_memory(handle: Handle, contents: object) -> int:
 
 
 def map_memory(handle: Handle, size: int, *, offset: int = 0, private: bool = False) -> Any:
-    """Map shared memory as a buffer. A `private` one is copy-on-write, or else read-only."""
+    """Map shared memory as a buffer.
+
+    A `private` one is copy-on-write or, if Windows has no room for that, read-only.
+    """
     api: Any = _winapi
     access = api.FILE_MAP_COPY if private else api.FILE_MAP_WRITE
     part = offset >> 32, offset % 2**32, size
+    is_writable = True
     try:
         address = api.MapViewOfFile(handle.value, access, *part)
     except OSError as error:
         # Windows promises each process room for a copy of every page that it might write to.
         if not private or error.winerror not in _NO_ROOM:
             raise
-        address, access = api.MapViewOfFile(handle.value, api.FILE_MAP_READ, *part), None
+        address = api.MapViewOfFile(handle.value, api.FILE_MAP_READ, *part)
+        is_writable = False
         _warn_of_read_only(size)
     buffer = (ctypes.c_ubyte * size).from_address(address)
     weakref.finalize(buffer, _kernel32.UnmapViewOfFile, address).atexit = False
-    return buffer if access else memoryview(buffer).cast("B").toreadonly()
+    return buffer if is_writable else memoryview(buffer).cast("B").toreadonly()
 
 
 def _warn_of_read_only(size: int) -> None:
@@ -395,7 +404,9 @@ def answer_nudges(stack_descriptor: int) -> None:
 
     def answer() -> None:
         while True:
-            if _winapi.WaitForMultipleObjects([e.value for e in events], False, _winapi.INFINITE):
+            handles = [event.value for event in events]
+            index = _winapi.WaitForMultipleObjects(handles, False, _winapi.INFINITE)
+            if index:  # That of the event which was set: 0 for "stack", and 1 for "interrupt".
                 signal.raise_signal(signal.SIGINT)
             else:
                 faulthandler.dump_traceback(_stack_descriptor or 2, all_threads=True)

@@ -30,6 +30,8 @@ if TYPE_CHECKING:
 
 # For each module: how to read its generator's state as bytes, and how to seed it.
 _GENERATORS: dict[str, tuple[Callable[[Any], Any], Callable[[Any, int], object]]] = {
+    # `getstate` gives a version, the generator's integers, and a spare value for `gauss`. Only the
+    # integers hash alike in every run: the spare may be None, which 3.11 hashes by its address.
     "random": (lambda m: repr(hash(m.getstate()[1])).encode(), lambda m, seed: m.seed(seed)),
     "numpy.random": (
         lambda m: repr(_plain(m.get_state(legacy=False)["state"])).encode(),
@@ -107,7 +109,7 @@ def deal() -> dict[str, int]:
         state = state_of(sys.modules[name]) if name in sys.modules else os.urandom(16)
         _workers_seeded[name] += 1
         digest = hashlib.blake2b(b"%d " % _workers_seeded[name] + state, digest_size=8).digest()
-        seeds[name] = int.from_bytes(digest) >> 1
+        seeds[name] = int.from_bytes(digest) >> 1  # 63 bits, which fit a signed 64-bit integer.
     return seeds
 
 

@@ -65,8 +65,11 @@ class Survey(NamedTuple):
     """What `survey` found in a container that holds only plain data."""
 
     watches: list[Watch]
-    tuples: list[dict[int, object]]  # By id, for each depth. Frozen sets are among them.
-    places: dict[int, int]  # Where each mutable container is among those of the watches, by id.
+    # The tuples and frozen sets, which need no watch: an `{id: object}` for each type and depth.
+    tuples: list[dict[int, object]]
+    # For the id of each list, dict and set: its index in all the watches' `containers`, laid end
+    # to end. Another global that holds the same container refers to it by that index.
+    places: dict[int, int]
     count: int  # type: ignore[assignment]  # Of the items, at every depth.
     needs_pickle: bool  # marshal is the quicker, but it sorts sets, and knows few types.
     has_sets_of_text: bool  # Their order differs from one process to the next.
@@ -78,8 +81,11 @@ class Survey(NamedTuple):
         between the two, so none can make a change and take it back unseen.
         """
         readers = [reader for watch in self.watches for reader in watch.readers()]
-        (data,), *now = map(tuple, [map(read, [value]), *readers])
-        items, lengths = now[::2], now[1::2]
+        lazy_read = map(read, [value])  # Like the readers, this does nothing until it is iterated.
+        # `tuple` runs each in turn. This must stay one statement, with no Python code in between.
+        results, *copies = map(tuple, [lazy_read, *readers])
+        (data,) = results
+        items, lengths = copies[::2], copies[1::2]  # Each watch gave two readers.
         return data if all(map(Watch.matches, self.watches, items, lengths)) else None
 
 

@@ -14,11 +14,16 @@ which faulthandler writes its stack). A crash reaches the cell like this:
       -> `_mark_ended` hangs up the work channel, sets `ended`, and calls `on_end`
       -> whoever gave the worker its work wakes, and reads `report`
 
-For a pool, that is the dispatcher. It fails the job with `WorkerCrash(report)`, or an executor with
-`BrokenProcessPool` (pools/in_kernel/losses.py), and the cell raises that when it asks for the
-result. Nothing would raise for a `Process`, a manager or a pool's idle worker, so there the finding
-shows the whole report in the cell. A cell that waits on a dead process's queue gets the report from
-queues/items.py.
+What the cell then sees depends on whose worker it was:
+
+  - A pool's dispatcher fails the job with `WorkerCrash(report)`, or an executor with
+    `BrokenProcessPool` (pools/in_kernel/losses.py). An `imap` fails only the lost chunk. The cell
+    raises the error when it asks for the result. If no one asks, pools/in_kernel/unheard.py prints
+    the `WorkerCrash`.
+  - A `DataLoader` raises `RuntimeError`, as torch does, with the report in it (pytorch/loaders.py).
+  - Nothing would raise for a `Process`, a manager or a pool's idle worker, so there the finding
+    shows the whole report in the cell. A cell that waits on a dead process's queue gets the report
+    from queues/items.py.
 
 What must always hold:
 
