@@ -23,13 +23,15 @@ def _reduce_file(_pickler: BasePickler, file: Any) -> Reduction:
     if file.mode != "r":
         raise PicklingError(WRITABLE)
     driver = file.params["DRIVER"]
+    # H5FD_SEC2 is HDF5's ordinary driver. H5FD_CORE works on a copy in memory, so its file need
+    # not be among the open ones, and only an absolute name says where it is.
     if driver in (None, "H5FD_SEC2") and sys.platform != "win32":
         path = path_of(file.fileno(), file.filename)
     elif driver == "H5FD_CORE" and not os.path.isabs(file.filename):
         raise PicklingError(NOT_ON_DISK)
     else:
         path = file.filename if driver == "H5FD_CORE" else path_named(file.filename)
-    return _open, (path, file.root_uep, file.params)
+    return _open, (path, file.root_uep, file.params)  # `root_uep` is the group taken as the root.
 
 
 def _open(path: str, root: str, parameters: dict[str, Any]) -> Any:
@@ -37,6 +39,7 @@ def _open(path: str, root: str, parameters: dict[str, Any]) -> Any:
 
 
 def _reduce_node(_pickler: BasePickler, node: Any) -> Reduction:
+    """Pickle a node as its file and its path. A leaf (an array or a table) keeps its position."""
     own = vars(node)
     if not own.get("_v_isopen"):
         raise PicklingError("it has been closed")

@@ -31,9 +31,12 @@ def enable(**settings: Any) -> None:
     the settings that it names. In a worker it does nothing.
     """
     checked = config.checked(settings)
-    if host.in_worker or "mpnb.entry" in sys.modules:  # A module may call this as it is imported.
+    # A module may call this as it is imported, even by a template or a spare that is not yet a
+    # worker. Each of those interpreters began in `mpnb.entry`.
+    if host.in_worker or "mpnb.entry" in sys.modules:
         return
     ipython = sys.modules.get("IPython")
+    # Once mpnb is on in a script (`tracker.is_on`), any IPython shell made since is ignored.
     shell = ipython.get_ipython() if ipython and not tracker.is_on else None
     if shell is None:
         _enable_in_script(checked)
@@ -71,10 +74,10 @@ def _was_ended_by_interrupt() -> bool:
     A prompt or an event loop that shows an error and goes on also leaves it in `sys.last_value`.
     """
     error = getattr(sys, "last_value", None)
-    has_prompt = sys.flags.inspect or sys.argv[:1] in ([""], ["-"])
+    has_prompt = sys.flags.inspect or sys.argv[:1] in ([""], ["-"])  # `python -i`, or no script.
     if has_prompt or not isinstance(error, KeyboardInterrupt) or not error.__traceback__:
         return False
-    return error.__traceback__.tb_frame.f_back is None
+    return error.__traceback__.tb_frame.f_back is None  # It passed through the outermost frame.
 
 
 def _stop_if_interrupted(pid: int) -> None:
@@ -96,7 +99,8 @@ def _tidy_up(pid: int) -> None:
             warm.settled.wait(_EXIT_WAIT_SECONDS)
         janitor.dismiss_if_idle()
         if _was_ended_by_interrupt():
-            # Python forgets to exit by the signal when any thread runs a string, as the import of
-            # a `namedtuple` does. A string that raises this reminds it.
+            # After an uncaught interrupt, Python sets a flag that makes it exit by SIGINT. Any
+            # `exec` or `eval` of a string clears that flag, as when another thread defines a
+            # `namedtuple`. A string that raises `KeyboardInterrupt` sets it again.
             with contextlib.suppress(KeyboardInterrupt):
                 exec("raise KeyboardInterrupt")

@@ -1,7 +1,12 @@
 """Pickle NumPy arrays: views stay views, shared memory stays shared, and large ones are mapped.
 
 A global keeps its ties to the memory under it, as under fork. An array in a message (a task, a
-result or a queue's item) is a copy, as it is under fork too.
+result or a queue's item) is a copy, as it is under fork too. `reduce_array` chooses between the
+two, which are `_reduce_state` and `_reduce_message`.
+
+An array's *root* is the last array in its chain of `base`s. If the root's memory belongs to
+something else, such as a tensor or an `mmap`, that owner is *foreign*. NumPy's `flags.forc` means
+contiguous in Fortran or C order, `fnc` Fortran and not C, and `carray` C, aligned and writable.
 """
 
 from __future__ import annotations
@@ -64,6 +69,7 @@ result_reducers: list[Callable[[BasePickler, Any], Reduction]] = []
 
 
 def reduce_array(pickler: BasePickler, array: ndarray) -> Reduction:
+    """Reduce an array by a library's own rules if there are any, or else as state or a message."""
     if pickler.array_reducer:
         return pickler.array_reducer(pickler, array)
     if result_reducers and pickler.route is Route.RESULT:
@@ -99,6 +105,7 @@ class PlainArrays:
         flags, size = array.flags, array.nbytes
         if size >= MAPPED or result_reducers:
             raise NotPlain
+        # The usual reduction makes a copy, so refuse any array that may overlap an earlier one.
         if (base := array.base) is None:
             if self._ends.setdefault(id(array), -1) >= 0:
                 raise NotPlain
@@ -109,8 +116,9 @@ class PlainArrays:
         else:
             raise NotPlain
         if (dtype := array.dtype) is self._dtype and flags.carray:
+            # NumPy's state is a version, the shape, the dtype, "is Fortran", and the bytes.
             return *self._start, (1, array.shape, dtype, False, array.tobytes())
-        if dtype.kind in "biufc" and dtype.isnative:
+        if dtype.kind in "biufc" and dtype.isnative:  # Booleans and numbers.
             self._dtype = dtype
             self._start = self._start or self.ndarray(0).__reduce__()[:2]
         return NOT_IMPLEMENTED
@@ -140,7 +148,7 @@ def reduce_repeated(pickler: BasePickler, array: ndarray) -> Reduction:
     The bytes are written once, and for later tasks only compared.
     """
     first, start, end = _bounds(array)
-    if end - start > 2 * array.nbytes:
+    if end - start > 2 * array.nbytes:  # Most of the block would be the gaps between its items.
         return NOT_IMPLEMENTED
     try:
         file, offset = blocks.write_or_reuse(_bases(array)[0], start, end - start)
@@ -189,13 +197,15 @@ def _reduce_message(pickler: BasePickler, array: ndarray) -> Reduction:
             return NOT_IMPLEMENTED
         if array.dtype.kind not in "biufc" or not array.dtype.isnative:
             return NOT_IMPLEMENTED
-        block = blocks.block(pickler, root, _bounds(array)[1], array.nbytes, MAPPED)
+        _, start, _ = _bounds(array)
+        block = blocks.block(pickler, root, start, array.nbytes, MAPPED)
         return _make_view, (block, array.shape, array.dtype, 0, array.strides, True)
     start, end = planned
     whole = pickler.once(
         root, lambda: Call(_make_bytes, bytes(memory.bytes_at(start, end - start)))
     )
-    layout = array.shape, array.dtype, _bounds(array)[0] - start, array.strides, True
+    first, _, _ = _bounds(array)
+    layout = array.shape, array.dtype, first - start, array.strides, True
     return _make_view, (whole, *layout)
 
 
@@ -221,6 +231,7 @@ def _reduce_state(pickler: BasePickler, array: ndarray) -> Reduction:
     """Reduce a global's array, as a view of whatever else holds its memory if that is possible."""
     first, start, end = _bounds(array)
     root, foreign = _bases(array)
+    # First choice: a view of the tensor or the shared memory that it is on.
     if foreign is not None and (span := _foreign_span(pickler, foreign, start, end)):
         reduced = _view(array, span.holder, first - span.start)
         return reduced if type(array).__name__ != "memmap" else _as_memmap(array, reduced)
@@ -229,17 +240,20 @@ def _reduce_state(pickler: BasePickler, array: ndarray) -> Reduction:
         # Send the whole base, unless this is a small view of a large one that is not yet sent.
         wanted = root.nbytes <= max(_MAX_WHOLE_BASE, 16 * array.nbytes) or pickler.has_packed(root)
         if wanted and (root.flags.writeable or not array.flags.writeable):
-            return _view(array, root, first - _bounds(root)[1])
-    if not array.flags.forc:
+            _, root_start, _ = _bounds(root)
+            return _view(array, root, first - root_start)
+    if not array.flags.forc:  # Its items are scattered, so send a compact copy.
         copy = array.copy()
         copy.flags.writeable = array.flags.writeable
         return _view(copy, copy, 0)
+    # Its memory may be inside something that has been packed. If not, its own bytes are sent.
     if (span := pickler.span_holding(start, end)) and span.holder is not array:
         return _view(array, span.holder, first - span.start)
     pickler.spans.add(Span(start, end, array))
     block = blocks.block(pickler, root, start, end - start)
     if isinstance(block, bytearray):
-        return _make_owner, _view(array, block, 0)[1]
+        _, arguments = _view(array, block, 0)
+        return _make_owner, arguments
     return _view(array, block, 0)
 
 

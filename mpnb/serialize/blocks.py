@@ -72,9 +72,10 @@ class Files:
     def write(self, address: int, size: int) -> tuple[Handle, int]:
         """Copy this memory to a shared file, and return the file and the offset in it."""
         contents = bytes_at(address, size)
+        # A very large block goes to disk if it would take over half of the memory that is left.
         on_disk = size > 64 * LARGE and size * 2 > machine.memory_available()
         doublings = len(self.usage) - _SINGLE_BLOCK_FILES
-        room = LARGE << doublings if doublings > 0 else 0
+        room = LARGE << doublings if doublings > 0 else 0  # How far the newest file may grow.
         last = self._last() if self._last and not on_disk else None
         # If the lock is held, another append is under way, and this block gets a new file.
         if last and self.usage[last].size + size <= room and self._lock.acquire(blocking=False):
@@ -127,7 +128,9 @@ def _forget(
         return
     _, size = key
     usage.superseded += size
-    if size < usage.size < 2 * usage.superseded:  # A few blocks must not keep a whole file alive.
+    has_neighbours = size < usage.size
+    is_mostly_stale = usage.size < 2 * usage.superseded
+    if has_neighbours and is_mostly_stale:  # A few blocks must not keep a whole file alive.
         for other, neighbour in table.copy().items():
             if neighbour.handle is written.handle:
                 table.pop(other, None)
@@ -227,7 +230,7 @@ def block(
             if pickler.is_state:
                 file, offset = write_or_reuse(owner, address, size)
             else:
-                files_of_message = pickler.once(Files, Files)
+                files_of_message = pickler.once(key=Files, make=Files)
                 file, offset = files_of_message.write(address, size)
             return mapped(pickler, file, offset, size)
         except OSError:
