@@ -5,7 +5,7 @@ import re
 import textwrap
 from dataclasses import dataclass, field
 
-from tests.kernel import TIMEOUT, Cell, wait_until
+from tests.kernel import TIMEOUT, Cell, is_progress, wait_until
 
 
 @dataclass
@@ -23,6 +23,8 @@ class Screen(Cell):
 
     def hear(self, kind, content):
         super().hear(kind, content)
+        if is_progress(content):
+            return
         self.messages.append((kind, content))
         name = content.get("transient", {}).get("display_id")
         if kind == "clear_output":
@@ -93,6 +95,7 @@ def run_marked(kernel, code):
     """A conformance notebook's cell, with what it `# types:` and `# shows:`. Gives its text."""
     screen = run(kernel, code, *re.findall(r"(?m)^# types: (.*)$", code))
     shown = "".join(str(content.get("data", "")) for _, content in screen.messages)
+    shown += "".join(screen.progress)
     for expected in re.findall(r"(?m)^# shows: (.*)$", code):
         assert expected in shown
     return screen.output

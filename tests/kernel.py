@@ -147,6 +147,10 @@ class Scratch:
         self._root.cleanup()
 
 
+def is_progress(content):
+    return content.get("metadata") == {"mpnb": "progress"}
+
+
 @dataclass
 class Cell:
     """What one execution gave. Output that comes after it ended is added as it is read."""
@@ -156,9 +160,12 @@ class Cell:
     error: str = ""
     traceback: str = ""
     displays: list = field(default_factory=list)
+    progress: list = field(default_factory=list)  # Whether it shows depends on the machine's speed.
 
     def hear(self, kind, content):
-        if kind == "stream":
+        if is_progress(content):
+            self.progress.append(content["data"]["text/plain"])
+        elif kind == "stream":
             self.output += content["text"]
         elif kind in ("display_data", "execute_result"):
             self.displays.append(content["data"])

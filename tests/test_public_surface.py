@@ -43,10 +43,11 @@ SETTINGS = {
     "task_timeout": [None, 2.5],
     "replace_crashed_workers": [False, True],
     "joblib": [True, False],
+    "progress": [True, False],
 }
 FIELDS = {
     schema.Snapshot: "version start_method single_process time workers tensors findings helpers reusable_bytes left_running jobs tensors_cut",
-    schema.Worker: "pid name kind group cell state task sample busy_seconds tasks_done cpu_percent memory_bytes gpu_memory_bytes exit_code report id job input item item_seconds ending crash",
+    schema.Worker: "pid name kind group cell state task sample busy_seconds tasks_done cpu_percent memory_bytes gpu_memory_bytes exit_code report id job input item item_seconds ending crash at_breakpoint",
     schema.Tensor: "path shape dtype bytes count direction source_device target_device transport owner",
     schema.Job: "id kind group cell function unit state in_kernel done failed total rate eta_seconds waiting_share started ended strips slowest",
     schema.Finding: "code message fix id time active",

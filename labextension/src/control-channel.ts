@@ -48,6 +48,8 @@ export async function sendOnControlChannel(
       timer = window.setTimeout(() => reject(new Error('The kernel did not answer.')), GIVE_UP_MS);
     });
     if (!('mpnb' in content)) throw new NotLoaded();
+    // A stopped worker's prompt is never answered, and JupyterLab would run no cell until it is.
+    if (request.command === 'stop') kernel.removeInputGuard?.();
     return content.mpnb as Reply;
   } finally {
     window.clearTimeout(timer);

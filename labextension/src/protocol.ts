@@ -22,6 +22,7 @@ export interface Worker {
   cell: number | null;
   job: number | null;
   state: WorkerState;
+  at_breakpoint: boolean;
   task: string | null;
   sample: string | null;
   input: string | null;

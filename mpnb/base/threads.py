@@ -26,6 +26,8 @@ class Thread(threading.Thread):
     user is then told.
     """
 
+    runs_users_code = False  # As a `Process` does in single-process mode.
+
     def __init__(self, name: str, work: Callable[[], object], on_failure: OnFailure | None) -> None:
         super().__init__(name=name, daemon=True)
         self._work, self._on_failure = work, on_failure
@@ -105,4 +107,7 @@ def are_others_at_work() -> bool:
         return str(getattr(target or type(thread), "__module__", ""))
 
     others = set(threading.enumerate()) - {threading.current_thread()}
-    return any(not module_of(thread).startswith(_HOUSEKEEPERS) for thread in others)
+    return any(
+        getattr(thread, "runs_users_code", False) or not module_of(thread).startswith(_HOUSEKEEPERS)
+        for thread in others
+    )

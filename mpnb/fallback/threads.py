@@ -69,6 +69,7 @@ class ThreadPopen:
         self._ended = threading.Event()
         work = functools.partial(self._run, [_copy_of(process)])
         self._thread = Thread(process.name, work, lambda _: self._end(1))
+        self._thread.runs_users_code = True
         self._thread.start()
 
     def _run(self, handed: list[Any]) -> None:

@@ -12,10 +12,10 @@ import os
 import pickle
 import sys
 from types import ModuleType
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from mpnb.base.host import host
-from mpnb.base.patching import patcher
+from mpnb.base.patching import Stock, patcher
 from mpnb.namespace import identity
 from mpnb.output import display
 from mpnb.start.in_spare import reuse
@@ -155,6 +155,15 @@ def _prepare_reset(matplotlib: ModuleType) -> None:
     patcher.insert("the closing of a worker's figures", lambda: reuse.cleanups, 0, clean_up)
 
 
+def _show_figure(stock: Stock, manager: Any) -> None:
+    """Make `Figure.show` display it in a forked worker, which has the kernel's inline backend."""
+    if display.is_rich() and "inline" in sys.modules["matplotlib"].get_backend():
+        sys.modules["IPython.display"].display(manager.canvas.figure)
+    else:
+        stock(manager)
+
+
 def patch() -> None:
+    patcher.wrap("matplotlib.backend_bases", "FigureManagerBase.show", _show_figure)
     patcher.when_imported("matplotlib", "the reset of figures", _prepare_reset)
     patcher.when_imported("matplotlib", "plots from workers", _replace_inline_backend)

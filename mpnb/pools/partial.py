@@ -114,8 +114,8 @@ class PartialResults:
                     self.pieces[index] = values
         if self._left_out:
             journal.say(
-                f"some results are missing: an executor's map, or joblib's generator, keeps only "
-                f"{_STREAMED_BYTES >> 20} MB. Pool.map keeps them all, as does a list of futures from submit."
+                "some results are missing: an executor's map, or joblib's generator, keeps only "
+                f"{_STREAMED_BYTES >> 20} MB. Pool.map keeps them all, as does a list of futures."
             )
         return dict(sorted(found.items()))
 

@@ -18,6 +18,7 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from mpnb.base.errors import one_line
 from mpnb.fallback import switch
+from mpnb.pytorch import fetching
 from mpnb.pytorch.metering import UNMETERED
 from mpnb.pytorch.persistence import parts_of
 from mpnb.system import machine
@@ -86,6 +87,7 @@ def load_without_workers(trials: int) -> tuple[_Trial | None, list[Any]]:
     Each trial gets its own, so that none finds the same files in a cache.
     """
     options, sampler = _parts
+    fetching.timed.slowest = []  # So that samples are read one by one, and a bad one is named.
     indices = list(itertools.islice(sampler, trials * _BATCHES))
     return _time(options, indices, 0) if indices else None, indices
 

@@ -123,6 +123,7 @@ def test_64_workers_and_every_tensor(tab):
         ("torch.float64", 1),
         ("lazy:0 -> host", 1),
         ("DECODER norm3 bias", 6),
+        ("decoder.layers.0.norm3.bias", 1),
         ("shared_memory to_worker", 186),
         ("", 3),
     ]:

@@ -282,3 +282,59 @@ def test_a_reused_worker_does_it_all_again_and_keeps_no_figure():
             screen = run(kernel, code, "c")
             assert screen.lines[:2] == ["image/png", f"'{n}x{n}'"]
         print(kernel.value("pids"), kernel.value("mpnb.status()['helpers']"))
+
+
+@pytest.mark.parametrize("run", ["pool.apply(draw)", "Parallel(2)([delayed(draw)()] * 2)[0]"])
+def test_a_figure_that_a_task_left_open_is_not_drawn_on_by_a_later_cell(kernel, run):
+    pytest.importorskip("matplotlib"), pytest.importorskip("joblib")
+    kernel.run("""
+        import matplotlib.pyplot as plt
+        from joblib import Parallel, delayed
+        def draw():
+            plt.plot([1, 2])
+            return len(plt.gca().lines)
+        pool = mp.Pool(1)
+    """)
+    assert [kernel.value(run) for _ in range(3)] == [1, 1, 1]
+
+
+def test_a_figures_own_show_displays_it(any_kernel):
+    pytest.importorskip("matplotlib")
+    any_kernel.run("import matplotlib.pyplot as plt")
+    cell = any_kernel.run("mp.Pool(1).apply(lambda: plt.subplots()[0].show())")
+    assert ["image/png" in data for data in cell.displays] == [True]
+
+
+@pytest.mark.parametrize("module", ["tqdm", "tqdm.notebook"])
+def test_a_task_moves_a_bar_that_a_cell_made(kernel, module):
+    kernel.run(f"""
+        from {module} import tqdm
+        bar = tqdm(total=12)
+        def step(given):
+            (given or bar).update(2)
+            bar.set_description("moved")
+        with mp.Pool(2) as pool:
+            pool.map(step, [None, bar] * 3)
+    """)
+    assert kernel.value("bar.n, bar.desc") == (12, "moved: ")
+
+
+def test_another_widget_is_refused_with_advice_that_works(kernel):
+    kernel.run("import ipywidgets\nslider = ipywidgets.IntSlider()")
+    error = kernel.fail("mp.Pool(1).apply(lambda: slider.value)").error
+    assert "slider (" in error and "only the kernel can talk to a widget" in error
+    assert "%%spawn_safe" not in error
+
+
+def test_a_workers_clear_leaves_the_dashboard_and_the_cells_bar(kernel):
+    screen = front_end.run(
+        kernel,
+        """
+        from IPython.display import clear_output
+        from tqdm.notebook import tqdm
+        %mpnb
+        bar = tqdm(total=1)
+        mp.Pool(1).apply(lambda: (print("gone"), clear_output(), print("kept")));
+        """,
+    )
+    assert screen.lines == ["application/vnd.jupyter.widget-view+json"] * 2 + ["kept"]

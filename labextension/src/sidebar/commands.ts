@@ -15,7 +15,11 @@ export function addCommands(
   model: WorkersModel,
   panel: WorkersPanel,
 ): void {
-  const show = () => app.shell.activateById(panel.id);
+  const show = () => {
+    app.shell.activateById(panel.id);
+    // As the palette closes, it gives the focus back to whatever had it before.
+    window.setTimeout(() => panel.activate());
+  };
   const add: typeof app.commands.addCommand = (command, options) => {
     palette?.addItem({ command, category: 'mpnb' });
     return app.commands.addCommand(command, options);

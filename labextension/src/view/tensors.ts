@@ -35,6 +35,11 @@ function plain(text: string): string {
   return text.toLowerCase().replaceAll('->', '→').replaceAll(/[\s_]/g, '').replaceAll('"', "'");
 }
 
+/** A path as `state_dict` spells it: `layers[0]` and `layers['0']` become `layers.0`. */
+function dotted(path: string): string {
+  return path.replaceAll(/\[['"]?([^\]'"]*)['"]?\]/g, '.$1');
+}
+
 /** Whether a row has every word of `filter`, in its own terms or in those of `mpnb.status()`. */
 function matcher(filter: string): (tensor: Tensor) => boolean {
   const words = filter
@@ -44,7 +49,13 @@ function matcher(filter: string): (tensor: Tensor) => boolean {
     .filter(Boolean);
   return (tensor) => {
     if (words.length === 0) return true;
-    const texts = [tensor.path, layout(tensor), route(tensor), manner(tensor)].map(plain);
+    const texts = [
+      tensor.path,
+      dotted(tensor.path),
+      layout(tensor),
+      route(tensor),
+      manner(tensor),
+    ].map(plain);
     return words.every((word) => texts.some((text) => text.includes(word)));
   };
 }

@@ -23,6 +23,10 @@ import { type Period, Timeline } from './strip';
 const LONG_ITEM_SECONDS = 2;
 // An item that has taken this many times the usual may be stuck, though it uses the CPU.
 const STRAGGLING = 3;
+// The same for an item that has taken this long, while none has finished to show what is usual.
+const FIRST_ITEM_SECONDS = 60;
+// So many characters at the end of an input stay in sight, as they tell it from the others.
+const TAIL = 14;
 
 /** What every row needs of the dashboard. */
 export interface Context {
@@ -51,19 +55,25 @@ function secondsOnLongItem(worker: Worker): number {
 
 function stateText(worker: Worker): string {
   if (worker.state === 'exited') return worker.ending ?? 'exited';
+  if (worker.at_breakpoint) return 'at a breakpoint';
   const seconds = secondsOnLongItem(worker);
   return seconds ? `${worker.state} ${duration(seconds)}` : worker.state;
 }
 
 function isStuck(worker: Worker, usualSeconds: number): boolean {
-  return worker.state === 'stalled' || secondsOnLongItem(worker) > STRAGGLING * usualSeconds;
+  const patience = usualSeconds ? STRAGGLING * usualSeconds : FIRST_ITEM_SECONDS;
+  if (worker.at_breakpoint) return false;
+  return worker.state === 'stalled' || secondsOnLongItem(worker) > patience;
 }
 
 class WorkerRow implements Row<Entry> {
   private readonly mark = mark();
   private readonly name = element('span', 'worker-name');
   private readonly state = element('span', 'worker-state');
-  private readonly task = element('span', 'worker-task');
+  private readonly taskHead = element('span', 'task-head');
+  private readonly taskTail = element('span', 'task-tail');
+  private readonly task = element('span', 'worker-task', this.taskHead, this.taskTail);
+  private readonly hint = element('span', 'worker-hint');
   private readonly fail: HTMLElement = button('button', 'Fail item', () => {
     if (this.worker) this.context.controls.failItem(this.fail, this.worker);
   });
@@ -81,6 +91,7 @@ class WorkerRow implements Row<Entry> {
     this.name,
     this.state,
     this.work,
+    this.hint,
     this.timeline.node,
     this.usage,
     this.crash.node,
@@ -107,7 +118,11 @@ class WorkerRow implements Row<Entry> {
     const task = worker
       ? (worker.input ?? (strip || worker.state === 'idle' ? null : worker.task))
       : strip?.spans.find(({ end }) => end === null)?.input;
-    setText(this.task, task ?? '');
+    const characters = [...(task ?? '')];
+    setText(this.taskHead, characters.slice(0, -TAIL).join(''));
+    setText(this.taskTail, characters.slice(-TAIL).join(''));
+    const hint = 'Its prompt is in the running cell. If no cell is running, run %mpnb debug.';
+    setNote(this.hint, worker?.at_breakpoint ? hint : '');
     setAttribute(this.task, 'title', task ?? '');
     // A living worker keeps the line, so that rows do not jump between items.
     setShown(this.work, Boolean(task) || (alive && strip !== undefined));

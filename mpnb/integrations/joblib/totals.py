@@ -25,7 +25,7 @@ class _Indexed:
 
 # The iterators of these give exact length hints.
 _CONTAINERS: list[Any] = [[], (), "", range(0), set(), {}, {}.values(), {}.items(), _Indexed()]
-_COUNTED = {*(type(iter(each)) for each in _CONTAINERS), reversed, type(reversed([]))}
+_COUNTED: set[type] = {*(type(iter(each)) for each in _CONTAINERS), reversed, type(reversed([]))}
 _SIZED = {"list", "tuple", "range", "str", "set", "frozenset", "dict", "ndarray"}
 # These instructions do not change what a simple expression such as `range(n)` gives.
 _INERT = "PUSH_NULL", "PRECALL", "EXTENDED_ARG", "NOP", "GET_ITER"

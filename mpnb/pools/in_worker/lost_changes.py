@@ -14,7 +14,9 @@ from typing import Any
 
 from mpnb.base import journal
 from mpnb.namespace import ownership
-from mpnb.serialize.inspection import fingerprint
+from mpnb.serialize.base_pickler import TooLarge
+from mpnb.serialize.inspection import Digest, Fingerprinter
+from mpnb.state.modules.native_state import is_foreign_memory
 from mpnb.state.receiver import receiver
 
 _NUMBERS = int, float
@@ -43,12 +45,24 @@ def _only_written(code: CodeType) -> frozenset[str]:
     return frozenset(written - consulted)
 
 
+class _OwnMemoryFingerprinter(Fingerprinter):
+    """Leaves out every array that does not own its memory, since the notebook may share that."""
+
+    def reducer_override(self, value: Any) -> Any:
+        return (str, (0,)) if is_foreign_memory(value) else super().reducer_override(value)
+
+
 def _state_of(value: Any) -> object:
     """Return something that differs once the value has changed. A large one gives its length."""
     if type(value) in _NUMBERS:
         return repr(value)
     size = len(value) if getattr(value, "ndim", 1) else 0
-    return size, fingerprint(value) if size < 10_000 else None
+    digest = Digest()
+    try:
+        _OwnMemoryFingerprinter(digest).dump(value if size < 10_000 else None)
+    except (Exception, TooLarge):
+        return size, None
+    return size, digest.hash.digest()
 
 
 def _is_plain(value: object) -> bool:

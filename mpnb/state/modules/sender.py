@@ -383,7 +383,11 @@ class ModulesSender:
         """Return a unit as a worker is sent it, or None if its owner has no address."""
         change = unit.first
         if not (address := addresses.address_of(change.owner)):
-            if package.is_own or policy.is_configured(package, change):
+            # A later import may have dropped it from its table. Then no name leads to it, by which
+            # to judge whether it is a setting.
+            is_named = any(place.owner is None for place in baseline.lineage(change.owner))
+            is_meant = is_named and policy.is_configured(package, change)
+            if package.is_own or is_meant or policy.holds_users_code(change):
                 self._warn(package, Selection([], unit.changes, "a worker could not find its own."))
             return None
         content: Any = None

@@ -601,7 +601,7 @@
 }
 
 .mpnb-worker-name,
-.mpnb-worker-task {
+.mpnb-task-head {
   overflow: hidden;
   text-overflow: ellipsis;
   white-space: nowrap;
@@ -644,7 +644,25 @@
 }
 
 .mpnb-worker-task {
+  display: flex;
+  min-width: 0;
+  overflow: hidden;
   font: var(--mpnb-small) / 1.5 var(--mpnb-code);
+}
+
+/* The head gives way first, so a long input is cut in its middle. */
+.mpnb-worker-task .mpnb-task-head,
+.mpnb-task-tail {
+  white-space: pre;
+}
+
+.mpnb-task-tail {
+  flex: none;
+}
+
+.mpnb-worker-hint {
+  grid-column: 2 / -1;
+  font-size: var(--mpnb-small);
 }
 
 .mpnb-usage {
