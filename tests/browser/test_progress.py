@@ -76,3 +76,59 @@ def test_a_command_from_the_palette_moves_the_focus_to_the_sidebar(lab):
     expect(lab.page.locator(".lm-CommandPalette-item.lm-mod-active")).to_contain_text("Stacks")
     lab.page.keyboard.press("Enter")
     expect(lab.page.locator("#mpnb-workers:focus-within")).to_have_count(1)
+
+
+def test_fail_item_on_a_joblib_call_lets_the_other_items_finish(lab):
+    lab.run(WORK + "import mpnb\nfrom joblib import Parallel, delayed")
+    lab.run("%config Mpnb.stall_after = 0.5")
+    lab.command("mpnb:show")
+    names = ["free"] * 4 + ["first", "second"] + ["free"] * 20
+    index = lab.start(f"Parallel(3, batch_size=1)(delayed(wait)(name) for name in {names})")
+    finding = lab.sidebar.locator(".mpnb-finding", has_text="no progress").first
+    job = lab.sidebar.locator(".mpnb-job").first
+    expect(job).to_contain_text("24 / 26")
+    expect(finding).to_contain_text(re.compile("first.*second|second.*first", re.DOTALL))
+    expect(job).not_to_contain_text("left")
+    lab.sidebar.get_by_role("button", name="Stacks").click()
+    expect(lab.sidebar.locator(".mpnb-stacks")).to_contain_text(
+        re.compile("sleep.*idle", re.DOTALL)
+    )
+    for name in "first", "second":
+        row = lab.sidebar.locator(".mpnb-worker[data-state=stalled]", has_text=name)
+        row.get_by_role("button", name="Fail item").click()
+        if name == "first":
+            expect(finding).not_to_contain_text("first")
+    assert "was ended by the user" in lab.finish(index)
+    assert lab.run("len(mpnb.partial_results())") == "24"
+
+
+def test_an_executor_and_a_persistent_loader_work_after_stop(lab):
+    lab.run(WORK + "from concurrent.futures import ProcessPoolExecutor")
+    lab.run("""
+        from torch.utils.data import DataLoader
+        executor = ProcessPoolExecutor(1)
+        loader = DataLoader(range(4), None, num_workers=1, persistent_workers=True)
+    """)
+    index = lab.start("next(iter(loader))\nexecutor.submit(wait, 'held').result()")
+    expect(lab.progress).to_contain_text("wait")  # And not the epoch that was only peeked at.
+    lab.command("mpnb:stop")
+    assert "stopped by the user" in lab.finish(index)
+    assert lab.run("executor.submit(abs, -1).result(), list(loader)") == "(1, [0, 1, 2, 3])"
+
+
+def test_a_task_moves_the_cells_bar_and_shows_only_its_own_plot(lab):
+    lab.run(WORK + "import matplotlib.pyplot as plt\nfrom tqdm.notebook import tqdm")
+    lab.run("one = mp.Pool(1)\none.apply(lambda: plt.plot([1, 2]) and None)")
+    index = lab.start("""
+        bar = tqdm(total=3, mininterval=0)
+        def draw():
+            plt.plot([2, 1])
+            plt.gcf().show()
+            bar.update(2)
+            print(len(plt.gca().lines), "line")
+        one.apply(draw)
+    """)
+    assert "1 line" in lab.finish(index)
+    output = lab.page.locator(".jp-CodeCell").nth(index).locator(".jp-OutputArea").first
+    expect(output.locator("img")).to_have_count(1)
+    assert lab.run("bar.n") == "2"
