@@ -42,6 +42,7 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from mpnb.base.collector import gc_paused
 from mpnb.base.errors import TaskTimeout, TransferError, WorkerCrash
 
 if TYPE_CHECKING:
@@ -85,7 +86,8 @@ def __getattr__(name: str) -> Any:
         return importlib.import_module("mpnb.script")
     if name not in _MODULE_OF:
         raise AttributeError(f"module 'mpnb' has no attribute {name!r}")
-    return getattr(importlib.import_module(_MODULE_OF[name]), name)
+    with gc_paused():  # The first use imports most of the package.
+        return getattr(importlib.import_module(_MODULE_OF[name]), name)
 
 
 def __dir__() -> list[str]:

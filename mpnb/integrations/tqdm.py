@@ -58,7 +58,8 @@ def _init(stock: Stock, bar: Any, *arguments: Any, **options: Any) -> None:
 
 def _pin(bar: Any) -> None:
     """Have a cell's own widget bar shown again whenever a worker clears its output."""
-    data = bar.container._repr_mimebundle_()
+    view = {"version_major": 2, "version_minor": 0, "model_id": bar.container.model_id}
+    data = {"text/plain": repr(bar.container), display.WIDGET_VIEW: view}
     host.origin.pinned[id(bar)] = {"data": data, "metadata": {}, "transient": {}}
 
 
@@ -107,7 +108,7 @@ def _close_widget(stock: Stock, bar: Any) -> None:
 
 
 _FORWARDED = {
-    "update", "refresh", "reset", "close", "write", "set_description", "set_description_str",
+    "refresh", "reset", "close", "clear", "write", "set_description", "set_description_str",
     "set_postfix", "set_postfix_str",
 }  # fmt: skip
 _sent_bars: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()  # By id.
@@ -130,7 +131,7 @@ class _CallBar(messaging.WorkerRequest[None]):
 
 
 class _CellsBar:
-    """Stands in a worker for a bar that a cell made. Its counts are as they were when sent."""
+    """Stands in a worker for a bar that a cell made. Its `n` counts only this worker's updates."""
 
     def __init__(self, bar: int, attributes: dict[str, Any]) -> None:
         vars(self).update(attributes, _bar=bar)
@@ -142,6 +143,16 @@ class _CellsBar:
         if name not in _FORWARDED:
             raise AttributeError(f"A worker can update a cell's bar, but cannot use its {name!r}.")
         return functools.partial(self._call, name)
+
+    def __enter__(self) -> _CellsBar:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        """Leave the bar open, as the other workers still need it."""
+
+    def update(self, n: float = 1) -> None:
+        vars(self)["n"] += n
+        self._call("update", n)
 
     def _call(self, method: str, *arguments: Any, **options: Any) -> None:
         request = _CallBar(self._bar, method, arguments, options)

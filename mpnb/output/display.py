@@ -19,7 +19,7 @@ from mpnb.channel import messaging
 from mpnb.output.in_kernel.area import Content
 from mpnb.output.in_kernel.pump import pump
 
-_WIDGET_VIEW = "application/vnd.jupyter.widget-view+json"
+WIDGET_VIEW = "application/vnd.jupyter.widget-view+json"
 _WHY_NO_WIDGET = (
     "[mpnb: a widget made in a worker shows as text, since only the kernel can talk to it. "
     "Return its data, and make it in the cell.]"
@@ -103,7 +103,7 @@ def flush() -> None:
 
 def publish(data: Content, metadata: Content, transient: Content, *, update: bool) -> None:
     """Show or update a display. A widget that the kernel does not know shows as text."""
-    if _WIDGET_VIEW in data and data[_WIDGET_VIEW].get("model_id") not in kernels_widgets:
+    if WIDGET_VIEW in data and data[WIDGET_VIEW].get("model_id") not in kernels_widgets:
         data = {"text/plain": f"{data.get('text/plain', '')}\n{_WHY_NO_WIDGET}".lstrip()}
     content = {"data": data, "metadata": metadata, "transient": transient}
     show("update_display_data" if update else "display_data", content)

@@ -79,10 +79,10 @@ class PartialResults:
     result as that is read, so only a limited number of bytes are kept for it.
     """
 
-    def __init__(self, *, streams: bool) -> None:
-        self.streams = streams
+    def __init__(self, *, streams: bool, limit: int = _STREAMED_BYTES) -> None:
+        self.streams, self._limit = streams, limit
         self.pieces: dict[int, Piece] = {}  # By the index of the first item.
-        self._room, self._left_out, self._has_failed = _STREAMED_BYTES, False, False
+        self._room, self._left_out, self._has_failed = limit, False, False
 
     def add(self, index: int, piece: Piece) -> None:
         if self.streams:
@@ -92,6 +92,10 @@ class PartialResults:
             self._room -= size
             piece = piece[:]  # The executor empties its list as it goes.
         self.pieces[index] = piece
+
+    def discard(self) -> None:
+        """Drop the results, and let them never take the place of an earlier failure's."""
+        self.pieces, self._room, self._has_failed = {}, 0, True
 
     def mark_incomplete(self, error: BaseException | None = None) -> None:
         """Have `partial_results` return these results, and say so in a note on `error`."""
@@ -114,8 +118,8 @@ class PartialResults:
                     self.pieces[index] = values
         if self._left_out:
             journal.say(
-                "some results are missing: an executor's map, or joblib's generator, keeps only "
-                f"{_STREAMED_BYTES >> 20} MB. Pool.map keeps them all, as does a list of futures."
+                "some results are missing: a call whose results are read as they come keeps only "
+                f"{self._limit >> 20} MB. Pool.map keeps them all, as does a list of futures."
             )
         return dict(sorted(found.items()))
 

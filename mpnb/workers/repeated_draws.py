@@ -29,7 +29,10 @@ _GENERATORS = {
     ("numpy.random._generator", "Generator"), ("torch", "Generator"), ("torch._C", "Generator"),
 }  # fmt: skip
 _MOST_OBJECTS, _MOST_ITEMS = 500, 32  # That are searched in all, and in one container.
-_MOST_BLOCKS = 2000  # Of a Mersenne Twister's 624 words, that are drawn to follow it.
+_MOST_BLOCKS = 256  # Of a Mersenne Twister's 624 words, that are drawn to follow it.
+
+# In a worker: the paths of generators that are not followed again, since that takes milliseconds.
+_seeded_by_the_work: set[str] = set()
 
 
 def globals_read_by(value: object) -> dict[str, Any]:
@@ -71,18 +74,19 @@ def _generators_in(roots: dict[str, Any]) -> Iterator[tuple[str, Any]]:
             waiting += [part for part in _parts_of(path, value) if type(part[1]) not in ATOMS]
 
 
-def _state_of(generator: Any) -> tuple[bytes, object]:
+def _state_of(generator: Any) -> tuple[object, object]:
     """Return a generator's state in two parts: one that seldom changes, and its position."""
     if hasattr(generator, "getstate"):
-        *words, position = generator.getstate()[1]
-        return repr(words).encode(), position
+        words = generator.getstate()[1]
+        return words[:-1], words[-1]
     if hasattr(generator, "initial_seed"):
-        return b"%d" % generator.initial_seed(), bytes(generator.get_state().tolist())
+        return generator.initial_seed(), bytes(generator.get_state().tolist())
     is_legacy = hasattr(generator, "get_state")
     state = generator.get_state(legacy=False) if is_legacy else generator.bit_generator.state
     if state["bit_generator"] == "MT19937":
         return state["state"]["key"].tobytes(), state["state"]["pos"]
-    return repr(state["state"].get("inc")).encode(), repr(state)
+    parts = state["state"]  # PCG's stream is its `inc`, and Philox's its `key`.
+    return repr(parts.get("inc", parts.get("key", parts))), repr(state)
 
 
 def _has_moved_on(start: Any, generator: Any) -> bool:
@@ -96,7 +100,7 @@ def _has_moved_on(start: Any, generator: Any) -> bool:
             return True
         if hasattr(start, "getrandbits"):
             start.getrandbits(32 * 624)
-        elif hasattr(start, "bytes"):
+        elif hasattr(start, "bytes") and type(stream) is bytes:
             start.bytes(4 * 624)
         else:
             break
@@ -110,6 +114,7 @@ class Draws:
         self._unused = [
             (path, generator, _state_of(generator), copy.deepcopy(generator))
             for path, generator in _generators_in(roots)
+            if path not in _seeded_by_the_work
         ]
 
     def report(self) -> None:
@@ -118,7 +123,9 @@ class Draws:
             path, generator, state, start = entry
             if _state_of(generator) != state:
                 self._unused = [other for other in self._unused if other is not entry]
-                if _has_moved_on(start, generator) and (parent := messaging.parent()):
+                if not _has_moved_on(start, generator):
+                    _seeded_by_the_work.add(path)
+                elif parent := messaging.parent():
                     digest = hashlib.blake2b(repr(state).encode(), digest_size=16).digest()
                     parent.deliver(DrewFrom(path, digest))
 

@@ -21,6 +21,7 @@ CHANGES = [
     ("[]", "kept.append(n); return n", False),
     ("{}", "if n not in kept: kept[n] = n", False),
     ("[1]", "print(end=''.join(kept[:0]))", False),
+    ("{}", "kept['seed'] = n; repr(kept)", False),
     ("None", "global kept; kept = [n]", False),
     ("np.frombuffer(mp.RawArray('d', 8))", "kept[n] = 1", False),
     ("[np.frombuffer(mp.RawArray('d', 8))]", "kept[0][n] = 1", False),

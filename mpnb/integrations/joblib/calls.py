@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import itertools
 import queue
+import sys
 import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -29,6 +30,7 @@ from mpnb.state.payloads import FOR_EACH_CALL, FOR_EACH_TUPLE, TaskCall, is_stat
 from mpnb.waits import waiting
 
 _SHORT_BATCH = 16  # A longer batch has tiny items, so the time to pickle each of them matters.
+_GENERATORS_BYTES = 16 << 20  # Of results that are kept. A generator is chosen to save memory.
 _ATOM_IDS = frozenset(map(id, ATOMS))  # By id, since a metaclass may make its classes unhashable.
 
 
@@ -52,8 +54,16 @@ class TerminatedWorkerError(WorkerCrash, loky.TerminatedWorkerError):  # type: i
         return loky.TerminatedWorkerError, self.args
 
 
+def _as_lokys(crash: BaseException) -> TerminatedWorkerError:
+    error = TerminatedWorkerError(*crash.args)
+    error.__dict__.update(vars(crash))  # Its notes.
+    return error
+
+
 class _BatchJob(Job):
     """One of joblib's batches, as a job of one task. Its outcome goes on the call's queue."""
+
+    has_error_callback = True  # joblib raises every error, so none need be printed as unheard.
 
     def __init__(self, call: ParallelCall, size: int, callback: Callback) -> None:
         self.first = call.progress.submitted  # Read before this job adds its own items.
@@ -63,14 +73,16 @@ class _BatchJob(Job):
         self._callbacks = [callback]  # It is taken out when used, so that it is called only once.
 
     def finish(self, index: int, succeeded: bool, value: object) -> None:
-        if not succeeded and losses.is_loss(value) and self.call.put_off(value):
+        is_loss = not succeeded and losses.is_loss(value)
+        if is_loss and type(value) is WorkerCrash:
+            value = _as_lokys(value)
+        if is_loss and self.call.put_off(value):
             succeeded, value = True, [None] * self._size  # So that joblib submits the rest.
         if self._callbacks:
             self.call.finished.put((self._callbacks.pop(), Outcome(succeeded, value)))
 
     def fail(self, error: BaseException) -> None:
-        is_crash = type(error) is WorkerCrash
-        self.finish(0, False, TerminatedWorkerError(*error.args) if is_crash else error)
+        self.finish(0, False, _as_lokys(error) if type(error) is WorkerCrash else error)
 
     def remote_cause(self, text: str) -> BaseException:
         """Wrap a worker's traceback in loky's class, which adds the quotes again."""
@@ -101,7 +113,9 @@ class ParallelCall:
         self._stops = 0  # The scheduler's count of stops, as this call began.
         self._is_over = False
         self.failure: BaseException | None = None
-        self.results = PartialResults(streams=bool(parallel.return_generator))
+        self.results = PartialResults(
+            streams=bool(parallel.return_generator), limit=_GENERATORS_BYTES
+        )
 
     def put_off(self, error: Any) -> bool:
         """Keep a lost item's error until the others have run, unless results are being read."""
@@ -222,6 +236,8 @@ class ParallelCall:
         self._is_over = True
         self.finished.put(None)
         if borrowed := self._workers:
+            if isinstance(sys.exception(), GeneratorExit):  # Its reader wanted no more.
+                self.results.discard()
             try:
                 if self._unfinished:
                     borrowed.abort(lambda job: getattr(job, "call", None) is self)

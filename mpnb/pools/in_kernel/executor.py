@@ -67,9 +67,9 @@ class FutureJob(Job):
     def finish(self, index: int, succeeded: bool, value: object) -> None:
         progress = self.progress
         is_lost_from_a_map = self.partial_results and not succeeded and losses.is_loss(value)
-        if is_lost_from_a_map and progress.is_closed and progress.is_running and not self.is_over:
+        if is_lost_from_a_map and progress.is_closed and not self.is_over:
             # A map cancels its other items once it has read an error, so this one waits for them.
-            progress.at_end.append(functools.partial(self._set, succeeded, value))
+            progress.at_end(functools.partial(self._set, succeeded, value))
         else:
             self._set(succeeded, value)
 

@@ -95,7 +95,7 @@ class Progress:
         self.strips: dict[int | None, Strip] = {}  # By worker's id. None is the kernel.
         # Each of these describes an item that is running in the kernel.
         self.running_here: list[Callable[[], Running | None]] = []
-        self.at_end: list[Callable[[], object]] = []  # Each is called once, as the job ends.
+        self._at_end: list[Callable[[], object]] = []  # Each is called once, as the job ends.
         self._holders = {id(self)}  # It holds itself until it is closed.
         self._worked, self._since = 0.0, 0.0
 
@@ -140,8 +140,21 @@ class Progress:
                 journal.resolve(self.function, before=self.started)
             self._worked, self._since = self.seconds, 0.0
             self.ended = time.time()
-            while self.at_end:
-                self.at_end.pop()()
+            self._run_actions()
+
+    def at_end(self, action: Callable[[], object]) -> None:
+        """Call `action` once the job has ended, which another thread may be bringing about."""
+        self._at_end.append(action)
+        if not self.is_running:
+            self._run_actions()
+
+    def _run_actions(self) -> None:
+        while self._at_end:
+            try:
+                action = self._at_end.pop()
+            except IndexError:  # The other thread has taken it.
+                return
+            action()
 
     def hand_over(self) -> None:
         """Note that the kernel does the rest, so that the workers' rate no longer holds."""

@@ -24,32 +24,48 @@ _CONTAINERS = {
     "list", "dict", "set", "deque", "defaultdict", "Counter", "OrderedDict", "bytearray",
     "ndarray", "DataFrame", "Series",
 }  # fmt: skip
-# A statement that ends with one of these is there for its effect.
-_EFFECTS = "STORE_SUBSCR", "STORE_SLICE", "STORE_GLOBAL", "POP_TOP", "RETURN_"
-_USES = "STORE_", "POP_JUMP", "JUMP_IF", "FOR_ITER"
+_DATA_PACKAGES = "builtins", "collections", "numpy", "pandas", "pyarrow"
+_MUTATORS = {"append", "appendleft", "extend", "insert", "add", "update", "setdefault"}
+# The instructions that end a statement or a test: by a store, by dropping a value, or otherwise.
+_STORES, _DROPS = ("STORE_SUBSCR", "STORE_SLICE", "STORE_GLOBAL"), ("POP_TOP", "RETURN_")
+_OTHER_ENDS = "STORE_", "POP_JUMP", "JUMP_IF", "FOR_ITER"
 
 
 @functools.lru_cache(maxsize=64)
 def _only_written(code: CodeType) -> frozenset[str]:
     """Return the globals that the code names only in statements such as `results.append(x)`."""
-    written, consulted, named = set[str](), set[str](), set[str]()
+    written, consulted = set[str](), set[str]()
+    named: list[str] = []  # In this statement.
+    has_mutator = False
     for instruction in dis.get_instructions(code):
-        if instruction.opname == "LOAD_GLOBAL":
-            named.add(instruction.argval)
-        elif instruction.opname.startswith(_EFFECTS):
-            written |= named
-            named = set()
-        elif instruction.opname.startswith(_USES):
-            consulted |= named
-            named = set()
+        operation = instruction.opname
+        if operation == "LOAD_GLOBAL":
+            named.append(instruction.argval)
+        elif operation in ("LOAD_ATTR", "LOAD_METHOD"):
+            has_mutator |= instruction.argval in _MUTATORS
+        elif operation.startswith(_STORES + _DROPS + _OTHER_ENDS):
+            if operation.startswith(_STORES):
+                written.update(named)
+            elif operation.startswith(_DROPS) and has_mutator:
+                written.update(named[:1])
+                consulted.update(named[1:])
+            else:
+                consulted.update(named)
+            named, has_mutator = [], False
     return frozenset(written - consulted)
 
 
-class _OwnMemoryFingerprinter(Fingerprinter):
-    """Leaves out every array that does not own its memory, since the notebook may share that."""
+class _DataFingerprinter(Fingerprinter):
+    """Reads only plain data, so it runs no one's pickling code.
+
+    An array that does not own its memory is left out too, since the notebook may share that.
+    """
 
     def reducer_override(self, value: Any) -> Any:
-        return (str, (0,)) if is_foreign_memory(value) else super().reducer_override(value)
+        is_data = str(type(value).__module__).partition(".")[0] in _DATA_PACKAGES
+        if is_data and not is_foreign_memory(value):
+            return super().reducer_override(value)
+        return str, (0,)
 
 
 def _state_of(value: Any) -> object:
@@ -59,7 +75,7 @@ def _state_of(value: Any) -> object:
     size = len(value) if getattr(value, "ndim", 1) else 0
     digest = Digest()
     try:
-        _OwnMemoryFingerprinter(digest).dump(value if size < 10_000 else None)
+        _DataFingerprinter(digest).dump(value if size < 10_000 else None)
     except (Exception, TooLarge):
         return size, None
     return size, digest.hash.digest()
