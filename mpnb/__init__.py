@@ -8,11 +8,13 @@ The package's map. Imports run from top to bottom only, as `pyproject.toml` enfo
     ui              the widget and the control channel: read the snapshot, send commands
     entry           where a new interpreter begins
     patches         the patches to the standard library, and the order of all the others
+    background      cells that run in a worker
     monitor         the snapshot, and the findings that come from watching
     integrations    one file for each library: its settings, reducers and patches
     pytorch         tensors, loaders and launch
     fallback        the single-process switch
     pools           `Pool` and executors: submitting, scheduling, and the worker's loop
+    checkpoints     saving finished items to a file, and finding them there again
     queues          items on multiprocessing's queues and pipes
     start           getting a process for a worker: cold, from the template, or a reused spare
     workers         one worker: the kernel's record of it, and its own side from start to exit
@@ -46,6 +48,7 @@ from mpnb.base.collector import gc_paused
 from mpnb.base.errors import TaskTimeout, TransferError, WorkerCrash
 
 if TYPE_CHECKING:
+    from mpnb.checkpoints.block import checkpoint
     from mpnb.fallback import single_process
     from mpnb.ipython.extension import dashboard
     from mpnb.monitor import status
@@ -59,6 +62,7 @@ __all__ = [
     "TaskTimeout",
     "TransferError",
     "WorkerCrash",
+    "checkpoint",
     "dashboard",
     "enable",
     "launch",
@@ -69,6 +73,7 @@ __all__ = [
 ]
 
 _MODULE_OF = {
+    "checkpoint": "mpnb.checkpoints.block",
     "dashboard": "mpnb.ipython.extension",
     "enable": "mpnb.script.enabling",
     "launch": "mpnb.pytorch.launcher",

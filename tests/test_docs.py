@@ -12,7 +12,9 @@ from tests.kernel import Kernel, needs_torch, posix_only
 from tests.manual import ROOT, cells_in, page
 
 
-@pytest.mark.parametrize("name", ["tutorial.md", "spawn_safe.md"])
+@pytest.mark.parametrize(
+    "name", ["tutorial.md", "spawn_safe.md", "background.md", "checkpoints.md"]
+)
 def test_the_code_runs(name):
     cells = cells_in(name)
     with Kernel(load="%load_ext" not in cells[0]) as kernel:

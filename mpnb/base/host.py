@@ -39,6 +39,10 @@ class Origin:
         """Whether output that has been shown can be taken back."""
         return False
 
+    def has_shown(self, earlier: Origin) -> bool:
+        """Whether whoever runs this cell also sees what is now sent to that earlier one."""
+        return True
+
     def send(self, kind: str, content: dict[str, Any]) -> None:
         """Show a message of Jupyter's protocol. Here only its plain text can be shown."""
         if text := content.get("data", {}).get("text/plain"):

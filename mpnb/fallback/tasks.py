@@ -19,6 +19,7 @@ from typing import Any
 
 from mpnb.base import threads
 from mpnb.channel.slot import NO_ITEM, Slot
+from mpnb.checkpoints import active
 from mpnb.fallback import switch
 from mpnb.namespace import identity, serials
 from mpnb.namespace.scripts import variables
@@ -128,7 +129,9 @@ class _KernelRunner:
         try:
             job.progress.begin()
             self._initialize(queue)
-            value = run.perform(task.unpack(), task.start, task.stop, task.plain is None, NOTABLE)
+            call, seconds = task.unpack(), -1 if task.sends_each else NOTABLE
+            with active.paused():
+                value = run.perform(call, task.start, task.stop, task.plain is None, seconds)
         except BaseException as error:
             run.report_finished()
             if isinstance(error, KeyboardInterrupt):
@@ -207,6 +210,8 @@ def _after_submit(queue: TaskQueue, job: Job) -> None:
 
 
 def _obstacle_in(tasks: list[Task]) -> str | None:
+    if reason := next(filter(None, (task.job.stays_in_worker for task in tasks)), None):
+        return reason
     snapshots = {task.snapshot for task in tasks if task.snapshot}
     if any(snapshot.shares for snapshot in snapshots):
         return switch.SHARES

@@ -9,11 +9,13 @@ All of it runs in the kernel.
     tracking      follows the shell from cell to cell
     numbering     which cell each of the shell's file names stands for
     origins       writes to the output area of a given cell
-    magics        `%mpnb`, `%%spawn_safe` and `%%single_process`
+    magics        `%mpnb` and the cell magics
+    long_runs     what `%%background` and `%%checkpoint` do
     completion    tab completion for `%mpnb`
     spawn_safe    the arguments of `%%spawn_safe`, and the writing of its module
     breakpoints   the input box for a task's debugger, and `breakpoint()` in single-process mode
     post_mortem   shorter tracebacks, and `%mpnb debug`
 
-`activation`, `config`, `early_pools` and `tracking` serve scripts too, so they import no IPython.
+`activation`, `config`, `early_pools`, `long_runs` and `tracking` serve scripts too, so they import
+no IPython.
 """

@@ -1,16 +1,17 @@
-"""Defines the magics `%mpnb`, `%%spawn_safe` and `%%single_process`.
+"""Defines `%mpnb`, and the cell magics.
 
-IPython would hand a cell magic its cell as text. mpnb's two are instead rewritten into a call on
-the first line, so that the rest runs as an ordinary cell. That call finds the running cell, and
-registers what must happen when it ends.
+IPython would hand a cell magic its cell as text. mpnb's are instead rewritten into a call on the
+first line, so that the rest runs as an ordinary cell. That call finds the running cell, and
+registers what must happen when it ends. Only `%%background` takes the text, to run it elsewhere.
 """
 
 from __future__ import annotations
 
+import contextlib
 import difflib
 import multiprocessing
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from IPython.core.error import UsageError
@@ -22,10 +23,10 @@ from mpnb.base.errors import one_line
 from mpnb.base.host import host
 from mpnb.base.patching import patcher
 from mpnb.fallback import single_process, switch
-from mpnb.ipython import completion, shown_dashboards, spawn_safe
+from mpnb.ipython import completion, long_runs, shown_dashboards, spawn_safe
 from mpnb.ipython.breakpoints import Breakpoints
 from mpnb.ipython.post_mortem import PostMortem
-from mpnb.ipython.tracking import RunningCell, Tracker
+from mpnb.ipython.tracking import RunningCell, Tracker, background_cells
 from mpnb.monitor.snapshot import start_method
 from mpnb.serialize.pickler import PACKAGES
 from mpnb.state import settings
@@ -33,7 +34,7 @@ from mpnb.state import settings
 if TYPE_CHECKING:
     from IPython.core.interactiveshell import InteractiveShell
 
-CELL_MAGICS = ("spawn_safe", "single_process")
+CELL_MAGICS = ("spawn_safe", "single_process", "checkpoint", "background")
 # What a rewritten magic is given in place of its cell's text.
 _THE_REST_OF_THIS_CELL = "(the rest of this cell)"
 
@@ -60,8 +61,28 @@ def _split_first_word(text: str) -> tuple[str, str]:
     return first, rest
 
 
+def _leading_magics(lines: list[str]) -> list[tuple[str, str]]:
+    """Return the name and the arguments of each of mpnb's cell magics at the top of a cell."""
+    found = []
+    for line in lines:
+        name, arguments = _split_first_word(line.strip().removeprefix("%%"))
+        if not (line.startswith("%%") and name in CELL_MAGICS):
+            break
+        found.append((name, arguments))
+    return found
+
+
+@contextlib.contextmanager
+def _as_usage_errors() -> Iterator[None]:
+    """Show a complaint about a magic's line without a traceback."""
+    try:
+        yield
+    except (ValueError, NameError) as error:
+        raise UsageError(str(error)) from None
+
+
 class Magics:
-    """The magics of one shell. The docstrings of the three magic methods are the user's help."""
+    """The magics of one shell. The docstrings of the magic methods are the user's help."""
 
     def __init__(self, shell: InteractiveShell, tracker: Tracker) -> None:
         self.shell, self.tracker = shell, tracker
@@ -75,6 +96,7 @@ class Magics:
             "why": _Command(self._why, "what is sent to a worker with this object", "EXPR", None),
             "stacks": _Command(lambda: print(monitor.stacks()), "where every worker is now"),
             "stop": _Command(self._stop, "end this kernel's workers"),
+            "wait": _Command(self._wait, "wait for background cells, and raise their errors"),
             "debug": _Command(self._debug, "run the latest failure again, in the debugger"),
             "tune": _Command(self._tune, "time a few settings of a DataLoader", "LOADER", None),
             "doctor": _Command(self._doctor, "check the environment", "[--full]", ("--full",)),
@@ -106,17 +128,18 @@ class Magics:
         The rest then runs as any cell does, with its displayed value, its `await` and its line
         numbers.
         """
-        for index, line in enumerate(lines):
-            name, arguments = _split_first_word(line.strip().removeprefix("%%"))
-            if line.startswith("%%") and name in CELL_MAGICS:
-                given = f"{name!r}, {arguments!r}, {_THE_REST_OF_THIS_CELL!r}"
-                call = f"get_ipython().run_cell_magic({given})\n"
-                lines = [*lines[:index], call, *lines[index + 1 :]]
-            elif index and line.startswith("%%"):  # Another cell magic, below one of mpnb's.
-                return [*lines[:index], self.shell.transform_cell("".join(lines[index:]))]
-            else:
-                break
-        return lines
+        names = [name for name, _ in _leading_magics(lines)]
+        if "background" in names and not (switch.is_on() or "single_process" in names):
+            first = names.index("background")  # It is given the other magics as part of its text.
+            return [lines[first], *lines[:first], *lines[first + 1 :]]
+        calls = [
+            f"get_ipython().run_cell_magic({name!r}, {line!r}, {_THE_REST_OF_THIS_CELL!r})\n"
+            for name, line in _leading_magics(lines)
+        ]
+        rest = lines[len(calls) :]
+        if calls and rest and rest[0].startswith("%%"):  # Another cell magic, below mpnb's.
+            rest = [self.shell.transform_cell("".join(rest))]
+        return [*calls, *rest]
 
     # This makes IPython skip it when it only checks whether some input is complete.
     _rewrite_cell_magics.has_side_effects = True  # type: ignore[attr-defined]
@@ -153,6 +176,38 @@ class Magics:
         if running := self._cell_of_magic("single_process", line, cell):
             block = single_process()
             running.at_end.append(lambda _: block.__exit__())
+
+    def checkpoint(self, line: str, cell: str) -> None:
+        """%%checkpoint FILE [--keep | --restart]
+
+        Save each item that this cell's pools, executors and joblib calls finish, and skip those
+        that FILE has. If the code has changed since, --keep uses them and --restart drops them.
+        """
+        if running := self._cell_of_magic("checkpoint", line, cell):
+            with _as_usage_errors():
+                long_runs.begin_checkpoint(line, running)
+
+    def background(self, line: str, cell: str) -> None:
+        """%%background [NAME ...]
+
+        Run the cell in a worker, and leave the notebook free. When it ends, the variables that it
+        assigned come back, and so does each NAME. `%mpnb wait` waits for that.
+        """
+        __tracebackhide__ = True
+        if cell == _THE_REST_OF_THIS_CELL:  # Single-process mode is on, so it runs here.
+            return
+        if switch.is_on() or not self.tracker.running:
+            self._cell_of_magic("background", line, cell)
+            return
+        running, lines = self.tracker.running[-1], cell.splitlines(keepends=True)
+        others = _leading_magics(lines)
+        if [name for name, _ in others] not in ([], ["checkpoint"]):
+            raise UsageError("Of mpnb's magics, only one %%checkpoint can go with %%background.")
+        saving = self.shell.var_expand(others[0][1], depth=2) if others else None
+        source, file = long_runs.cache_cell(self.shell, "".join(lines[len(others) :]), running)
+        outermost = self.tracker.running[0]
+        with _as_usage_errors():
+            long_runs.start_background(outermost.cell_id or cell, line, source, file, saving)
 
     def mpnb(self, line: str) -> None:
         """Show the dashboard, or run a command. `%mpnb help` lists them."""
@@ -222,6 +277,11 @@ class Magics:
         noun = "worker" if count == 1 else "workers"
         print(f"Stopped {count} {noun}.")
 
+    def _wait(self) -> None:
+        __tracebackhide__ = True
+        for cells in background_cells:
+            cells.wait()
+
     def _doctor(self, option: str) -> None:
         from mpnb.monitor import doctor
 
@@ -252,6 +312,8 @@ class Magics:
     def _help(self) -> None:
         rows = {"%mpnb": "show the dashboard"}
         rows |= {f"%mpnb {name} {c.argument}": c.summary for name, c in self._commands.items()}
+        rows["%%background [NAME ...]"] = "run this cell in a worker, and leave the notebook free"
+        rows["%%checkpoint FILE"] = "save this cell's finished items, and skip those that are saved"
         rows["%%single_process"] = "run this cell's tasks in the kernel"
         rows["%%spawn_safe"] = "write this cell to a module that workers import"
         width = max(map(len, rows)) + 2

@@ -41,6 +41,14 @@ class CellOrigin(Origin):
         is_direct = hasattr(self._target("stdout"), "pub_thread")
         return bool(self._request) and is_direct and hasattr(self._publisher, "session")
 
+    def has_shown(self, earlier: Origin) -> bool:
+        """A page names its cells in its requests, and has a new session each time that it loads."""
+        if not (self._request and isinstance(earlier, CellOrigin)) or earlier is self:
+            return True
+        first = earlier._request or {}
+        is_page = "cellId" in first.get("metadata", {}) or "colab" in first.get("metadata", {})
+        return is_page and first["header"]["session"] == self._request["header"]["session"]
+
     def send(self, kind: str, content: dict[str, Any]) -> None:
         if not self._request:
             super().send(kind, content)

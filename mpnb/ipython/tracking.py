@@ -38,7 +38,11 @@ if TYPE_CHECKING:
     from IPython.core.interactiveshell import InteractiveShell
 
 
-@dataclass
+# `mpnb.background.in_kernel.cells`, once there has been such a cell. It is kept across unloading.
+background_cells: list[Any] = []
+
+
+@dataclass(eq=False)
 class RunningCell:
     """A cell that has begun, and not yet ended."""
 
@@ -47,6 +51,7 @@ class RunningCell:
     cell: Cell
     outer_origin: Origin  # Where output went before. It is restored if this cell is nested.
     is_hidden: bool = False  # The front end runs it for itself, as VS Code does to list variables.
+    error: BaseException | None = None  # What it raised, once it has ended.
     # Each is called as the cell ends, last first, and told whether it succeeded.
     at_end: list[Callable[[bool], object]] = field(default_factory=list)
 
@@ -113,6 +118,8 @@ class Tracker:
         if self.running and not self.running[0].is_hidden:  # A silent request has no cell.
             with log.ignoring(RecursionError, doing="reading a cell"):
                 record.read(tree)
+                for cells in background_cells:
+                    cells.warn_of_early_use(tree)
         return tree
 
     def _before_cell(self, info: Any) -> None:
@@ -128,6 +135,14 @@ class Tracker:
         self.running.append(running)
         host.origin = host.origins[threading.get_ident()] = CellOrigin(shell, number)
         running.at_end.append(journal.cell_began(host.origin, running.cell_id or text))
+        self._bind_background_cells(running)
+
+    def _bind_background_cells(self, beginning: RunningCell | None = None) -> None:
+        """Bind the variables of background cells that have ended, unless a cell is running."""
+        running = [cell for cells in list(self._running.values()) for cell in cells]
+        if running in ([], [beginning]) and not (beginning and beginning.is_hidden):
+            for cells in background_cells:
+                cells.bind_finished()
 
     def _after_cell(self, result: Any) -> None:
         text = getattr(getattr(result, "info", None), "raw_cell", None)
@@ -138,6 +153,7 @@ class Tracker:
                 return
         else:  # The cell's start was not seen, as for the one that loaded mpnb.
             pump.before_cell_ends()
+        self._bind_background_cells()
         imports.watch_modules()
         sender.after_cell()
         warm.release_data()
@@ -148,21 +164,32 @@ class Tracker:
 
     def _finish_cell(self, running: RunningCell, result: Any) -> None:
         """Note how a cell ended, flush its workers' output, and stop sending output to it."""
-        error = result and result.error_in_exec
+        error = running.error = (result and result.error_in_exec) or None
         if error or (result and result.error_before_exec):
             running.cell.failed_at = _line_in_cell(error)
         if isinstance(error, KeyboardInterrupt):
             _interrupt_jobs(error)
+        if isinstance(error, NameError) and _frames_in_cells(error) > 1:
+            for cells in background_cells:  # The cell's own text did not show this use.
+                cells.tell_of_unreturned({error.name})
         unheard.tell_all()
         progress.close_epochs()
         progress_line.finish(host.origin)
         shown_dashboards.save_state()
         pump.before_cell_ends()
-        self._end(running, succeeded=bool(result and result.success))
+        try:
+            self._end(running, succeeded=bool(result and result.success))
+        except (OSError, ValueError) as late:  # As when a checkpoint's last commit fails.
+            self._fail_cell(result, late)
         if self.running:
             host.origin = host.origins[threading.get_ident()] = running.outer_origin
         else:
             self._leave_thread()
+
+    def _fail_cell(self, result: Any, error: Exception) -> None:
+        """Make a cell that has run to its end count as failed."""
+        result.error_in_exec = error
+        self.shell.showtraceback((type(error), error, None))
 
     @staticmethod
     def _leave_thread() -> None:
@@ -172,8 +199,9 @@ class Tracker:
 
     def _end(self, running: RunningCell, *, succeeded: bool) -> None:
         record.end(running.cell)
-        for action in reversed(running.at_end):
-            action(succeeded)
+        with contextlib.ExitStack() as actions:  # Each runs, even if another raises.
+            for action in running.at_end:
+                actions.callback(action, succeeded)
 
     def _warm_up(self) -> None:
         """Have processes started ahead, if workers are expected and the cells have changed."""
@@ -216,6 +244,11 @@ def _is_front_end_request(shell: InteractiveShell, running: RunningCell) -> bool
 def _expects_workers() -> bool:
     is_spawned = record.looks_parallel and start_method() != "fork"
     return warm.is_on or is_spawned or record.looks_like_joblib
+
+
+def _frames_in_cells(error: BaseException) -> int:
+    frames = traceback.walk_tb(error.__traceback__)
+    return sum(frame.f_code.co_filename in host.cell_numbers for frame, _ in frames)
 
 
 def _line_in_cell(error: BaseException | None) -> int:

@@ -61,7 +61,7 @@ def describe_one(job: Progress, *, with_strips: bool = False) -> schema.Job:
         done += sum(running.quick for _, running in now)
     # A running job's rate is that of whoever works on it now.
     items_before, seconds_before = job.before_hand_over if is_running else (0, 0.0)
-    items, seconds = done + failed - items_before, seconds - seconds_before
+    items, seconds = done - job.restored + failed - items_before, seconds - seconds_before
     rate = items / seconds if items > 0 and seconds > 0 else None
     eta = None
     if is_running and rate and total is not None and not _is_held_up(job):
@@ -77,6 +77,7 @@ def describe_one(job: Progress, *, with_strips: bool = False) -> schema.Job:
         "state": "running" if is_running else "done" if done == total else job.outcome,
         "in_kernel": job.in_kernel,
         "done": done,
+        "restored": job.restored,
         "failed": failed,
         "total": total,
         "rate": rate,

@@ -11,7 +11,7 @@ import os
 import time
 import weakref
 
-from mpnb.base.host import Origin, host
+from mpnb.base.host import Origin
 from mpnb.base.options import options
 from mpnb.monitor import job_rows, text
 from mpnb.output.in_kernel import area
@@ -72,6 +72,7 @@ _lines: weakref.WeakKeyDictionary[Origin, _Line] = weakref.WeakKeyDictionary()
 def _awaited_job(origin: Origin) -> Progress | None:
     """Return the cell's oldest job that has items left, or else the latest of an earlier cell."""
     jobs = [job for job in list(listed.values()) if job.is_running and job.unit == "items"]
+    jobs = [job for job in jobs if job.kind != "background"]  # It has a line in its own cell.
     own = [job for job in jobs if job.cell == origin.cell]
     return own[0] if own else jobs[-1] if jobs else None
 
@@ -83,7 +84,7 @@ def _has_room(origin: Origin) -> bool:
 
 def note_wait(origin: Origin, seconds: float) -> None:
     """Count some time for which a cell has waited, and update its line if that is due."""
-    if options.progress and not host.in_worker:
+    if options.progress:
         line = _lines.get(origin) or _lines.setdefault(origin, _Line())
         line.note_wait(origin, seconds)
 

@@ -78,6 +78,7 @@ class Job(TypedDict):
     state: JobState
     in_kernel: bool
     done: int  # Not counting those that failed.
+    restored: int  # Of those, how many came from a checkpoint.
     failed: int
     total: int | None
     rate: float | None  # Items or batches a second.

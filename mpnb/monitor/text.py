@@ -28,7 +28,7 @@ def _table(heads: str, rows: list[list[object]]) -> str:
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
 
 
-def _duration(seconds: float) -> str:
+def duration(seconds: float) -> str:
     if seconds < 100:
         return f"{seconds:.1f} s" if seconds < 10 else f"{seconds:.0f} s"
     return f"{seconds / 60:.0f} min" if seconds < 6000 else f"{seconds / 3600:.1f} h"
@@ -56,10 +56,12 @@ def _bar(job: schema.Job) -> str:
 def _job(job: schema.Job, now: float) -> list[object]:
     state = job["state"] + (" in the kernel" if job["in_kernel"] else "")
     done = f"{job['done']:,}" + ("" if job["total"] is None else f"/{job['total']:,}")
+    if job["restored"]:
+        done += f" ({job['restored']:,} restored)"
     if job["state"] != "running":
-        timing = f"took {_duration((job['ended'] or now) - job['started'])}"
+        timing = f"took {duration((job['ended'] or now) - job['started'])}"
     else:
-        timing = "" if job["eta_seconds"] is None else f"{_duration(job['eta_seconds'])} left"
+        timing = "" if job["eta_seconds"] is None else f"{duration(job['eta_seconds'])} left"
     rate = _rate(job["rate"]) if job["rate"] else ""
     return [job["function"], job["cell"], state, _bar(job), done, job["failed"], rate, timing]
 
@@ -68,14 +70,16 @@ def progress_line(job: schema.Job, now: float) -> str:
     """Describe one job in a line, such as `fit [####......] 4 / 10, 1 failed, 12 s left`."""
     total = "" if job["total"] is None else f" / {job['total']:,}"
     parts = [f"{job['done']:,}{total}"]
+    if job["restored"]:
+        parts.append(f"{job['restored']:,} restored")
     if job["failed"]:
         parts.append(f"{job['failed']:,} failed")
     if job["state"] != "running":
-        took = _duration((job["ended"] or now) - job["started"])
+        took = duration((job["ended"] or now) - job["started"])
         parts.append(f"{'stopped after' if job['state'] == 'stopped' else 'took'} {took}")
     elif job["eta_seconds"] is not None:
         seconds = max(1, round(job["eta_seconds"]))
-        parts.append(f"{f'{seconds} s' if seconds < 100 else _duration(seconds)} left")
+        parts.append(f"{f'{seconds} s' if seconds < 100 else duration(seconds)} left")
     return _printable(" ".join(filter(None, [job["function"], _bar(job), ", ".join(parts)])))
 
 

@@ -9,7 +9,9 @@ magics     IPython's common magics
 """
 
 from mpnb.script.cells import (
+    background,
     cell,
+    checkpoint,
     command,
     display,
     may_fail,
@@ -33,7 +35,7 @@ from mpnb.script.magics import (
 )
 
 __all__ = [
-    "capture", "cd", "cell", "command", "display", "env", "matplotlib", "may_fail", "pip",
-    "run_async", "run_with", "shell", "shell_output", "single_process", "spawn_safe", "time",
-    "timeit", "unload", "writefile",
+    "background", "capture", "cd", "cell", "checkpoint", "command", "display", "env", "matplotlib",
+    "may_fail", "pip", "run_async", "run_with", "shell", "shell_output", "single_process",
+    "spawn_safe", "time", "timeit", "unload", "writefile",
 ]  # fmt: skip

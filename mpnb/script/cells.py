@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 import contextlib
 import functools
 import os
@@ -13,9 +14,11 @@ from importlib.machinery import ModuleSpec
 from typing import TYPE_CHECKING
 
 from mpnb import fallback
-from mpnb.ipython import activation
+from mpnb.base.host import host
+from mpnb.fallback import switch
+from mpnb.ipython import activation, long_runs
 from mpnb.ipython.tracking import RunningCell
-from mpnb.script.magics import INLINE_BACKEND
+from mpnb.script.magics import INLINE_BACKEND, expand
 from mpnb.script.tracking import tracker
 
 if TYPE_CHECKING:
@@ -90,6 +93,26 @@ def single_process() -> None:
     running = _running("%%single_process")
     block = fallback.single_process()
     running.at_end.append(lambda _: block.__exit__())
+
+
+def checkpoint(arguments: str) -> None:
+    """Do what `%%checkpoint ARGUMENTS` does, for the rest of this cell."""
+    long_runs.begin_checkpoint(expand(arguments), _running("%%checkpoint"))
+
+
+def background(names: str, code: str, *, checkpoint: str | None = None) -> None:
+    """Do what `%%background NAMES` does with a cell of this code, and perhaps `%%checkpoint`."""
+    running = _running("%%background")
+    saving = None if checkpoint is None else expand(checkpoint)
+    file = long_runs.cache_script_cell(code, tracker.number)
+    if not switch.is_on():
+        long_runs.start_background(file + code, names, code, file, saving)
+        return
+    if saving is not None:
+        long_runs.begin_checkpoint(saving, running)
+    compiled = compile(code, file, "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, dont_inherit=True)
+    if coroutine := eval(compiled, host.main_namespace):
+        run_async(coroutine)
 
 
 def command(line: str = "") -> None:

@@ -23,7 +23,7 @@ _GUI_BACKENDS = {"qt": "qtagg", "qt5": "qt5agg", "qt6": "qtagg", "tk": "tkagg", 
 _previous_folder: list[str] = []
 
 
-def _expand(text: str) -> str:
+def expand(text: str) -> str:
     """Fill in `{expression}` and `$name` from the variables of the magic's caller.
 
     As in IPython, if one fails then none is filled in. A magic must call this directly, since the
@@ -72,19 +72,19 @@ def system(command: str) -> int:
 
 def shell(command: str) -> None:
     """Run `!command`. As in a notebook, its failure is not an error."""
-    system(_expand(command))
+    system(expand(command))
 
 
 def shell_output(command: str) -> Any:
     """Run a command and return its lines of output, as `lines = !command` does."""
     from IPython.utils.text import SList
 
-    return SList(_run_captured(_expand(command)).stdout.splitlines())
+    return SList(_run_captured(expand(command)).stdout.splitlines())
 
 
 def pip(arguments: str) -> None:
     """Run this interpreter's pip, as `%pip` does."""
-    system(f'"{sys.executable}" -m pip {_expand(arguments)}')
+    system(f'"{sys.executable}" -m pip {expand(arguments)}')
 
 
 def run_with(program: str, body: str) -> None:
@@ -95,7 +95,7 @@ def run_with(program: str, body: str) -> None:
 
 def cd(folder: str = "", *, quiet: bool = False) -> None:
     """Change the working folder. Unlike IPython's `%cd`, this raises if there is no such folder."""
-    folder, here = _path(_expand(folder) or "~"), os.getcwd()
+    folder, here = _path(expand(folder) or "~"), os.getcwd()
     os.chdir(_previous_folder[-1] if folder == "-" and _previous_folder else folder)
     _previous_folder[:] = [here]
     if not quiet:
@@ -107,7 +107,7 @@ def env(line: str = "") -> Any:
 
     `NAME=VALUE` and `NAME VALUE` set one, `NAME` returns it, and an empty line returns them all.
     """
-    line = _expand(line).strip()
+    line = expand(line).strip()
     name, separator, value = line.partition("=" if "=" in line else " ")
     if not separator:
         return os.environ[name] if name else dict(os.environ)
@@ -118,7 +118,7 @@ def env(line: str = "") -> Any:
 
 def writefile(file: str, text: str, *, append: bool = False) -> None:
     """Write the text to a file, as `%%writefile` does."""
-    file = _path(_expand(file))
+    file = _path(expand(file))
     if os.path.exists(file):
         print("Appending to" if append else "Overwriting", file)
     else:

@@ -127,6 +127,9 @@ class ScriptTracker(Tracker):
         self._begin(part)
         self._read(part.statements)
 
+    def _fail_cell(self, result: Any, error: Exception) -> None:
+        raise error
+
     def _line(self) -> int:
         """Return the line that the script's top level is running, or 0 before it begins."""
         lines = [

@@ -475,6 +475,11 @@ class GlobalsReceiver:
                     self._absent.add(name)
             return None if name in variables else self.refused.get(name)
 
+    def is_as_received(self, name: str) -> bool:
+        """Whether a name still has the object that it was sent."""
+        loaded = self.loaded.get(self._bound.get(name, 0))
+        return loaded is not None and loaded[0] is variables.get(name, serials.MISSING)
+
     def definition(self, token: str) -> Any:
         """Return the class or function with this token, loading or fetching it. None if unknown."""
         with self.unpacking():

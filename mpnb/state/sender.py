@@ -636,6 +636,14 @@ class GlobalsSender(SentGlobals):
         values = {name: variables[name] for name in earlier if name in variables}
         return deleted + self._staleness.changed(values, idle=idle, since=since)
 
+    def changed_in_place(self, names: list[str]) -> list[str]:
+        """Compare these globals with what was sent, as `stale` does, however long that takes."""
+        with self.lock:
+            sent = self._staleness.sent_values
+            held = [n for n in names if n in sent and n in self.bindings and n in variables]
+            current = [name for name in held if self.bindings[name].serial == serials.serial(name)]
+            return [name for name in current if sent[name].differs(variables[name])]
+
     def fetch(self, names: list[str], tokens: list[str], rebinding: bool) -> GlobalsSnapshot:
         """Answer a worker that lacks some names, or the definitions with some tokens.
 

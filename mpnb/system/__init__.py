@@ -17,6 +17,8 @@ adopt_standard_streams  have children inherit descriptors 0, 1 and 2, once they 
 flush_native_streams    flush what C code has printed
 describe_exit           an exit code in words
 answer_nudges, nudge    ask a busy worker for its stack, or to stop its task
+lead_descendants, end_descendants
+                        have all that a worker starts end with it, and be out of Interrupt's reach
 parent_sentinel         what `multiprocessing.parent_process()` waits on
 
 The other files:

@@ -1,7 +1,8 @@
 """The janitor: a small process that outlives the kernel, to end its workers and remove its files.
 
 No handler runs after SIGKILL, so the janitor waits for its channel to close instead. Each of its
-duties is a pid to end or a glob pattern of paths to remove. `main` runs in the janitor, and
+duties is a pid to end (negative for all that the process leads, as `kill` has it) or a glob
+pattern of paths to remove. `main` runs in the janitor, and
 `Janitor` is the kernel's side. A worker has no janitor of its own, and passes its duties to its
 parent.
 """
@@ -23,7 +24,7 @@ import time
 from mpnb.base import log
 from mpnb.base.host import host, without_debugger
 from mpnb.base.messages import Request
-from mpnb.system import Channel, Child, Handle, machine, start_detached
+from mpnb.system import Channel, Child, Handle, end_descendants, machine, start_detached
 
 _REMOVAL_PATIENCE = 10.0
 _PACKAGE_PARENT = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
@@ -97,6 +98,14 @@ class Janitor:
                 if self._duties.pop(duty, None):
                     self._tell([Forget(duty)])
 
+    def watch_descendants(self, leader: int) -> None:
+        """Watch a process that will call `lead_descendants`, and all that it starts."""
+        self.watch(-leader)
+
+    def end_descendants(self, leader: int) -> None:
+        end_descendants(leader)
+        self.forget(-leader)
+
     def _tell(self, messages: list[Watch | Forget]) -> bool:
         """Send these to the janitor. Returns False if there is none that is listening."""
         if self.child and machine.is_stopped(self.child.pid):  # Its channel would fill up.
@@ -125,7 +134,7 @@ class Janitor:
         """End the janitor, unless a watched process is running or the folder has files in it."""
         with self._lock:
             # A worker may have ended before it could tell of the end of its own workers.
-            pids = (duty for duty in self._duties if isinstance(duty, int))
+            pids = (abs(duty) for duty in self._duties if isinstance(duty, int))
             if self._channel and self.child and not any(map(machine.exists, pids)):
                 if self._folder and os.path.isdir(self._folder) and os.listdir(self._folder):
                     return
@@ -178,11 +187,14 @@ def main() -> None:
         if not isinstance(duty, int):
             continue
         with contextlib.suppress(psutil.Error):
-            process = psutil.Process(duty)
+            process = psutil.Process(abs(duty))
             # A process made after we heard of the pid is a stranger. Boot time is good to 1 s.
-            if process.create_time() < since + 1:
-                process.kill()
-                ended.append(process)
+            if process.create_time() >= since + 1:
+                continue
+            process.kill()
+            ended.append(process)
+        if duty < 0:
+            end_descendants(-duty)
     psutil.wait_procs(ended, timeout=0.5)
     _remove([path for duty in duties if isinstance(duty, str) for path in glob.glob(duty)])
 

@@ -37,7 +37,9 @@ __all__ = [
     "connection_ready",
     "create_memory",
     "describe_exit",
+    "end_descendants",
     "flush_native_streams",
+    "lead_descendants",
     "map_memory",
     "nudge",
     "open_descriptors",
@@ -174,6 +176,17 @@ def start_detached(command: list[str], link: Handle) -> Child:
     if not pid:
         raise OSError("no process could be started")
     return _Orphan(int(pid), sentinel)
+
+
+def lead_descendants() -> None:
+    """Leave the kernel's process group, which Jupyter interrupts as a whole, and lead a new one."""
+    os.setsid()
+
+
+def end_descendants(leader: int) -> None:
+    """Kill the group of a process that called `lead_descendants`, whose id it keeps in use."""
+    with contextlib.suppress(OSError):
+        os.killpg(leader, signal.SIGKILL)
 
 
 def parent_sentinel(argument: str) -> int:

@@ -39,7 +39,9 @@ __all__ = [
     "connection_ready",
     "create_memory",
     "describe_exit",
+    "end_descendants",
     "flush_native_streams",
+    "lead_descendants",
     "map_memory",
     "nudge",
     "open_descriptors",
@@ -55,6 +57,7 @@ _kernel32 = ctypes.WinDLL("kernel32", use_last_error=True)
 _kernel32.UnmapViewOfFile.argtypes = [ctypes.c_void_p]
 _kernel32.CreateEventW.restype = wintypes.HANDLE
 _kernel32.CreateEventW.argtypes = [ctypes.c_void_p, wintypes.BOOL, wintypes.BOOL, wintypes.LPCWSTR]
+_kernel32.CreateJobObjectW.restype = wintypes.HANDLE
 _kernel32.SetEvent.argtypes = [wintypes.HANDLE]
 _kernel32.CancelIoEx.argtypes = [wintypes.HANDLE, ctypes.c_void_p]
 
@@ -63,6 +66,7 @@ _STANDARD_INPUT = -10  # And the next two below it are output and error.
 _NO_ROOM = 8, 1455  # Not enough memory, and the paging file is too small.
 _TERMINATED = 0x10000  # The code by which multiprocessing knows its own `terminate`.
 _READ_SIZE = 1 << 16
+_EXTENDED_LIMITS, _KILL_ON_JOB_CLOSE, _BREAKAWAY_OK = 9, 0x2000, 0x800
 # The peer is ending or has ended; its pipe is broken, closing or unconnected; a wait was cancelled.
 _HUNG_UP = 5, 87, 109, 232, 233, 995
 
@@ -248,6 +252,34 @@ def start_detached(command: list[str], link: Handle) -> Child:
     through_relay = [command[0], "-I", "-S", "-c", relay, *command]
     pid = start_python(through_relay, dict(os.environ), link, detached=True).wait() or 0
     return Child(pid, Handle(_winapi.OpenProcess(_winapi.PROCESS_ALL_ACCESS, False, pid)))
+
+
+class _JobLimits(ctypes.Structure):
+    """JOBOBJECT_EXTENDED_LIMIT_INFORMATION, with names only for what is needed."""
+
+    _fields_ = (
+        ("times", ctypes.c_int64 * 2),
+        ("flags", wintypes.DWORD),
+        ("other_basic_limits", ctypes.c_size_t * 2),
+        ("processes", wintypes.DWORD),
+        ("affinity", ctypes.c_size_t),
+        ("classes", wintypes.DWORD * 2),
+        ("counters", ctypes.c_uint64 * 6),
+        ("memory", ctypes.c_size_t * 4),
+    )
+
+
+def lead_descendants() -> None:
+    """Join a new job, whose processes are killed as its one handle closes with this process."""
+    job = wintypes.HANDLE(_kernel32.CreateJobObjectW(None, None))
+    limits = _JobLimits(flags=_KILL_ON_JOB_CLOSE | _BREAKAWAY_OK)
+    size, this_process = ctypes.sizeof(limits), wintypes.HANDLE(_winapi.GetCurrentProcess())
+    if _kernel32.SetInformationJobObject(job, _EXTENDED_LIMITS, ctypes.byref(limits), size):
+        _kernel32.AssignProcessToJobObject(job, this_process)
+
+
+def end_descendants(leader: int) -> None:
+    """They have ended with their job."""
 
 
 def parent_sentinel(argument: str) -> int:

@@ -44,6 +44,14 @@ def _fail_item(request: Request) -> bool:
     return monitor.fail_item(worker, item)
 
 
+def _stop_cell(request: Request) -> bool:
+    from mpnb.background.in_kernel import cells
+
+    if type(job := request.get("job")) is not int:
+        raise ValueError("'job' must be the id of a background cell's job")
+    return cells.stop(job)
+
+
 def _dismiss(request: Request) -> None:
     ids = request.get("findings")
     if not (isinstance(ids, list) and all(type(each) is int for each in ids)):
@@ -57,6 +65,7 @@ _COMMANDS: dict[str, Callable[[Request], object]] = {
     "single_process": _single_process,
     "stacks": lambda _: monitor.stacks(),
     "stop": lambda _: monitor.stop(),
+    "stop_cell": _stop_cell,
     "fail_item": _fail_item,
     "dismiss": _dismiss,
 }

@@ -71,6 +71,10 @@ class Group:
             self._sender = sender
         return self._sender
 
+    def outdated(self, names: list[str]) -> list[str]:
+        """Return those of these globals that were changed in place after the workers got them."""
+        return self._sender.changed_in_place(names) if self._sender else []
+
     def note_initializers(self, *functions: object) -> None:
         """Record what the workers run first. It may set state in C, which no reset can put back."""
         self._initializers = tuple(map(_code_of, filter(callable, functions)))

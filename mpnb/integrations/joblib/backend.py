@@ -85,6 +85,11 @@ class MpnbBackend(LokyBackend):  # type: ignore[misc]
             self._effective_batch_size *= 2
         return int(super().compute_batch_size())
 
+    def batch_completed(self, batch_size: int, duration: float) -> None:
+        """Time only batches that ran, or the first after those restored would be huge."""
+        if not (self._call and self._call.last_was_restored):
+            super().batch_completed(batch_size, duration)
+
     def _thread_limits(self) -> dict[str, str]:
         """Return the environment variables that limit the threads of each worker."""
         names = *self.MAX_NUM_THREADS_VARS, self.TBB_ENABLE_IPC_VAR, "LOKY_MAX_CPU_COUNT"

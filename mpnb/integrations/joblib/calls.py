@@ -17,6 +17,7 @@ from joblib.externals.loky import process_executor as loky
 from mpnb.base import threads
 from mpnb.base.errors import WorkerCrash
 from mpnb.base.host import host
+from mpnb.checkpoints import active
 from mpnb.integrations.joblib import totals, workers
 from mpnb.integrations.joblib.memmaps import Memmaps
 from mpnb.integrations.joblib.tasks import AtomRunner, Runner, UniformRunner
@@ -39,6 +40,7 @@ class Outcome(NamedTuple):
 
     succeeded: bool
     value: Any
+    is_restored: bool = False  # Some of its results came from a checkpoint.
 
 
 Callback = Callable[[Outcome], object]
@@ -71,6 +73,10 @@ class _BatchJob(Job):
         self.call, self._size, self.partial_results = call, size, call.results
         self.origin = call.origin
         self._callbacks = [callback]  # It is taken out when used, so that it is called only once.
+        self.save_in(call.checkpoint)
+
+    def users_call(self, call: TaskCall) -> TaskCall:
+        return call._replace(function=getattr(call.function, "function", None))
 
     def finish(self, index: int, succeeded: bool, value: object) -> None:
         is_loss = not succeeded and losses.is_loss(value)
@@ -79,7 +85,8 @@ class _BatchJob(Job):
         if is_loss and self.call.put_off(value):
             succeeded, value = True, [None] * self._size  # So that joblib submits the rest.
         if self._callbacks:
-            self.call.finished.put((self._callbacks.pop(), Outcome(succeeded, value)))
+            outcome = Outcome(succeeded, value, self.has_restored)
+            self.call.finished.put((self._callbacks.pop(), outcome))
 
     def fail(self, error: BaseException) -> None:
         self.finish(0, False, _as_lokys(error) if type(error) is WorkerCrash else error)
@@ -98,7 +105,8 @@ class ParallelCall:
     def __init__(
         self, parallel: Any, spec: workers.WorkerSpec, arrays: Memmaps, nested: Any, idle: float
     ) -> None:
-        self.origin = host.origin
+        self.origin, self.checkpoint = host.origin, active.current()
+        self.last_was_restored = False  # Of the batch that joblib is being called back for.
         # The batches whose callbacks are due. None only wakes the reader, as the call ends.
         self.finished: queue.SimpleQueue[tuple[Callback, Outcome] | None] = queue.SimpleQueue()
         self._parallel = parallel
@@ -180,6 +188,7 @@ class ParallelCall:
             return False
         if finished:
             callback, outcome = finished
+            self.last_was_restored = outcome.is_restored
             callback(outcome)
             self._unfinished -= 1
             if self._has_dispatched_all():

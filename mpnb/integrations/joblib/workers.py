@@ -85,6 +85,7 @@ class Workers:
             Initializer(tasks.initialize, arguments),
             None,
         )
+        self.scheduler.users_initializer = Initializer(spec.initializer, spec.arguments)
         self.scheduler.variables = spec.variables
         self.scheduler.is_spent = self._has_leaked
         self._memory_use: weakref.WeakKeyDictionary[Worker, _MemoryUse] = (

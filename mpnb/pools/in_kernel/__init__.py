@@ -5,6 +5,7 @@ stock_pool       watches a `Pool` subclass that keeps queues of its own
 scheduler        owns the parts below; starts, interrupts and ends the workers
 jobs             `Job` and `Task`
 submitter        pickles tasks and queues them
+restoring        leaves out the items that a checkpoint has saved
 task_queue       holds the tasks that have not finished
 dispatcher       one thread for each worker, which sends it tasks and reads the replies
 settling         counts and delivers the items that finish or fail

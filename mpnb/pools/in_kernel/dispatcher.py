@@ -269,8 +269,6 @@ class Dispatcher:
             manifest, contents = first.snapshot.manifest, first.snapshot.small_pickles(since=had)
         self._snapshot = first.snapshot
         payloads = [task.payload for task in tasks if task.payload]
-        # Results that were not sent die with a worker that times out, and their items run again.
-        sends_each = job.timeout is not None and first.size <= _MAX_BATCH
         message = TaskBatch(
             self._batch_number,
             first.number,
@@ -281,7 +279,7 @@ class Dispatcher:
             first.start,
             [task.stop for task in tasks],
             any(task.plain is None for task in tasks),
-            -1 if sends_each else NOTABLE,
+            -1 if first.sends_each else NOTABLE,
             job.origin.id,
         )
         channel.send(pickle.dumps(message), first.payload.handles)

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import collections
 import functools
 import itertools
 import pickle
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from mpnb.base.host import host
 from mpnb.base.options import options
 from mpnb.channel.slot import NO_ITEM, Slot
+from mpnb.checkpoints import active
 from mpnb.pools import items
 from mpnb.pools.in_kernel.progress import Progress
 from mpnb.pools.partial import PartialResults, Piece
@@ -18,8 +20,13 @@ from mpnb.state.payloads import ONCE, Payload, TaskCall, perform, unpack
 from mpnb.state.pickled_globals import GlobalsSnapshot
 from mpnb.workers.in_kernel.worker import Running
 
+if TYPE_CHECKING:
+    from mpnb.checkpoints.block import OpenCheckpoint
+    from mpnb.checkpoints.resuming import Chunk, ResumedJob
+
 # A handle counts as this many bytes, so that descriptors too limit what is pickled ahead.
 _HANDLE_WEIGHT = 1 << 18
+_FEW_ITEMS = 256
 _sequence = itertools.count()  # Orders tasks by submission, for those that are queued again.
 
 
@@ -36,10 +43,17 @@ class Job:
     is_lazy = False  # Its input is read as it goes, as an `imap`'s is.
     is_over = False  # It has failed or been stopped as a whole, so no more results are delivered.
     has_failed = False
-    has_error_callback = False
+    has_callback = has_error_callback = False
+    stays_in_worker: str | None = None  # Why single-process mode must not take it over.
     partial_results: PartialResults | None = None  # Only a map has them.
     first = chunk_size = 0  # In a map, task `n` begins at item `first + n * chunk_size`.
     call_prefix = ""  # How the text of an input begins.
+    # A job that is saved has these. See `restoring`.
+    checkpoint: OpenCheckpoint | None = None
+    record: ResumedJob | None = None
+    has_restored = False
+    chunks: dict[int, Chunk]  # By task, until each is pickled.
+    restored_tasks: collections.deque[tuple[int, object]]  # Those that are yet to be delivered.
 
     def __init__(self, progress: Progress, count: int | None) -> None:
         """With no `count`, items are counted as they come, until `all_submitted` is called."""
@@ -48,6 +62,15 @@ class Job:
         self._left = 1 if count is None else count
         progress.submitted += count or 0
         progress.hold(self)
+        if active.blocks:
+            self.save_in(active.current())
+
+    def save_in(self, checkpoint: OpenCheckpoint | None) -> None:
+        self.checkpoint, self.restored_tasks = checkpoint, collections.deque()
+
+    def users_call(self, call: TaskCall) -> TaskCall:
+        """Return a task's call without any wrapper that mpnb has put around the function."""
+        return call
 
     def count_submitted(self, count: int) -> None:
         self._left += count
@@ -117,6 +140,7 @@ class Task:
     later: tuple[tuple[int, int], ...] = ()  # The ranges that follow items which were lost.
     pieces: dict[int, Piece] | None = None  # Results that were sent ahead, by position.
     error: BaseException | None = None  # What it is to fail with, once the rest has run.
+    chunk: Chunk | None = None  # If it is saved. Its items are then only those that must run.
     _arguments: Any = None
 
     def __init__(
@@ -144,6 +168,14 @@ class Task:
     @property
     def left(self) -> int:
         return self.stop - self.start + sum(stop - start for start, stop in self.later)
+
+    @property
+    def sends_each(self) -> bool:
+        """Whether each result is sent as it comes, however quick its item was.
+
+        One that is held back dies with a worker that times out, and is missing from a checkpoint.
+        """
+        return (self.job.timeout is not None or bool(self.chunk)) and self.size <= _FEW_ITEMS
 
     def input_at(self, position: int) -> str | None:
         """Return an item's input as text, or None if only whoever runs the task can tell."""

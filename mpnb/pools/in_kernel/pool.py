@@ -47,6 +47,7 @@ class PoolJob(Job):
     ) -> None:
         super().__init__(progress, count)
         self._result, self._cache, self._id, self._module = result, cache, result._job, module
+        self.has_callback = bool(getattr(result, "_callback", None))
         self.has_error_callback = bool(getattr(result, "_error_callback", None))
 
     @property

@@ -80,6 +80,7 @@ class Progress:
     unit: Literal["items", "batches"] = "items"
     id, kind, group = 0, "", ""
     in_kernel = is_waited_for = was_stopped = False
+    restored = 0  # Of the items that are done, those that came from a checkpoint.
     waiting_share: float | None = None
     slowest: tuple[tuple[float, str], ...] = ()
     before_hand_over = 0, 0.0  # The items and the seconds, until the kernel took the work over.
@@ -159,7 +160,8 @@ class Progress:
     def hand_over(self) -> None:
         """Note that the kernel does the rest, so that the workers' rate no longer holds."""
         if not self.in_kernel:
-            self.in_kernel, self.before_hand_over = True, (self.done + self.failed, self.seconds)
+            self.in_kernel = True
+            self.before_hand_over = self.done - self.restored + self.failed, self.seconds
 
     def close(self) -> None:
         """Note that no more will be submitted."""

@@ -7,6 +7,7 @@ results, and only then does it fail.
 
 from __future__ import annotations
 
+import contextlib
 from typing import Any
 
 from mpnb.pools import partial
@@ -16,6 +17,7 @@ from mpnb.pools.in_kernel.task_queue import TaskQueue
 from mpnb.pools.items import FinishedItems
 from mpnb.pools.partial import Piece
 from mpnb.pools.protocol import NOTABLE
+from mpnb.state.payloads import ONCE
 from mpnb.workers import crash, inputs
 
 _RERAISES = "_helper_reraises_exception("  # The task by which `imap` passes on its input's error.
@@ -42,14 +44,31 @@ def record_spans(
 def _keep(task: Task, position: int, piece: Piece) -> None:
     """Add results that begin at this position in the chunk to a map's partial results."""
     job = task.job
-    if job.partial_results:
-        job.partial_results.add(job.first + task.index * job.chunk_size + position, piece)
+    if not job.partial_results:
+        return
+    offset = job.first + task.index * job.chunk_size
+    if not (task.chunk and task.chunk.restored):
+        job.partial_results.add(offset + position, piece)
+        return
+    values = _read_if_possible(piece)
+    for place, value in zip(
+        task.chunk.to_run[position : position + len(values)], values, strict=True
+    ):
+        job.partial_results.add(offset + place, [value])
+
+
+def _read_if_possible(piece: Piece) -> list[Any]:
+    with contextlib.suppress(Exception):  # The task fails with it as its pieces are joined.
+        return partial.read(piece)
+    return []
 
 
 def keep_early_results(task: Task, count: int, piece: Piece) -> None:
     """Keep the results of a chunk's next `count` items, which then need never be run again."""
     task.pieces = task.pieces or {}
     task.pieces[task.start] = piece
+    if task.chunk:
+        task.chunk.save(task.start, _read_if_possible(piece))
     _keep(task, task.start, piece)
     task.start += count
     task.job.count(count)
@@ -58,6 +77,8 @@ def keep_early_results(task: Task, count: int, piece: Piece) -> None:
 def task_returned(queue: TaskQueue, task: Task, value: Any, pickled: bytes | None = None) -> bool:
     """Settle a task whose items returned. Return False if it must be queued again for more."""
     job, count = task.job, task.stop - task.start
+    if task.chunk:
+        task.chunk.save(task.start, [value] if task.way == ONCE else value[len(value) - count :])
     if results := job.partial_results:
         _keep(task, task.stop - len(value), pickled if results.streams and pickled else value)
     if task.error:
@@ -69,6 +90,8 @@ def task_returned(queue: TaskQueue, task: Task, value: Any, pickled: bytes | Non
         except Exception as error:
             task_raised(queue, task, error, None, None)
             return True
+    if task.chunk and task.chunk.restored:
+        value = task.chunk.merge(value)
     job.count(count)
     if not job.is_over:
         queue.deliver(job.finish, task.index, True, value)
@@ -86,7 +109,7 @@ def _join_pieces(task: Task, pieces: dict[int, Piece], last: list[Any]) -> list[
     # The partial results now hold these same objects, in place of their pickles.
     if job.partial_results and not job.partial_results.streams:
         offset = job.first + task.index * job.chunk_size
-        for start in *pieces, begins:
+        for start in () if task.chunk and task.chunk.restored else (*pieces, begins):
             job.partial_results.pieces.pop(offset + start, None)
         _keep(task, 0, values)
     return values

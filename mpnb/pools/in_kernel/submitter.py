@@ -20,7 +20,7 @@ from mpnb.base.errors import TransferError
 from mpnb.base.host import Origin, host
 from mpnb.namespace import bytecode, scripts
 from mpnb.pools import items
-from mpnb.pools.in_kernel import progress
+from mpnb.pools.in_kernel import progress, restoring
 from mpnb.pools.in_kernel.jobs import Job, Task, size_of
 from mpnb.pools.in_kernel.progress import Progress
 from mpnb.pools.in_kernel.task_queue import Feed, FeedItems, TaskQueue, fallback_hooks
@@ -81,6 +81,10 @@ class Submitter:
         if job.progress.id not in progress.listed:
             job.progress.enlist(self.queue.group.kind, self.queue.group.title)
         try:
+            if job.checkpoint:
+                known = [] if lazy else list(calls)
+                restoring.look_up(self.queue, job, function, known)
+                calls = itertools.chain(known, calls)
             with self.lock:
                 job.in_kernel = job.progress.in_kernel = in_kernel = fallback_hooks.is_on()
                 if in_kernel:
@@ -92,6 +96,11 @@ class Submitter:
             job.give_up("failed" if isinstance(error, Exception) else "stopped", error)
             raise
         self._deliver_refusals()
+        if job.checkpoint and job.restored_tasks:
+            if job.has_callback and not in_kernel:  # It must not run inside the call that gave it.
+                self._feed(job, iter(()))
+            else:
+                restoring.deliver(self.queue, job)
         if in_kernel:
             fallback_hooks.after_submit(self.queue, job)
         else:
@@ -136,9 +145,15 @@ class Submitter:
             self.queue.put(packed)
 
     def _pack(self, job: Job, index: int, call: TaskCall, named: set[str]) -> Task | None:
-        """Pickle one task. If it cannot be sent, note the error and return None."""
+        """Pickle one task. Return None if it cannot be sent, or need not be."""
         if job.is_lazy:
             job.count_submitted(size_of(call))
+        chunk = None
+        if job.checkpoint:
+            chunk, rest = restoring.leave_out_saved(job, index, call)
+            if rest is None:
+                return None
+            call = rest
         if job.in_kernel:
             payload = payloads.pack_copy(call)
             task = Task(
@@ -154,6 +169,8 @@ class Submitter:
             task = Task(
                 job, index, call, payload, sender.snapshot, self._pickle_inputs(call, payload)
             )
+        if chunk:
+            task.chunk = chunk
         self.queue.weight += task.weight
         return task
 
@@ -243,11 +260,15 @@ class Submitter:
                 queue.put([task])
                 self._start_workers()
             self._deliver_refusals()
+            if job.checkpoint:
+                restoring.deliver(queue, job)
             while self._has_read_enough() and not (job.is_over or queue.is_terminated):
                 with queue.changed:
                     queue.listeners += 1
                     queue.changed.wait(0.05)
                     queue.listeners -= 1
+        if job.checkpoint:
+            restoring.deliver(queue, job)
         if job.is_lazy:
             queue.deliver(job.all_submitted, count)
 
@@ -266,6 +287,8 @@ class Submitter:
 
         `snapshots` caches the merged snapshot for each newer one.
         """
+        if job.checkpoint and job.is_lazy:
+            restoring.look_up(self.queue, job, None, [item])
         with contextlib.nullcontext() if job.in_kernel else self.queue.group.sender.lock:
             task = self._pack(job, *item, set())
         if task and task.snapshot and job.snapshot and task.snapshot is not job.snapshot:

@@ -53,6 +53,7 @@ class TaskQueue:
         self, group: Group, initializer: Initializer, tasks_per_worker: int | None
     ) -> None:
         self.group, self.initializer, self.tasks_per_worker = group, initializer, tasks_per_worker
+        self.users_initializer = initializer  # joblib's workers wrap it in one of their own.
         # Asked after each batch. A worker for which it holds is replaced.
         self.is_spent: Callable[[Worker], bool] | None = None
         self.changed = threading.Condition()

@@ -1,0 +1,172 @@
+"""Runs one background cell as a job, in a worker of its own, and says how it ended."""
+
+from __future__ import annotations
+
+import multiprocessing
+import multiprocessing.util
+import threading
+import time
+import traceback
+import weakref
+from collections.abc import Callable
+from multiprocessing.process import BaseProcess
+from typing import Any
+
+from mpnb.background import protocol
+from mpnb.background.compiling import CompiledCell
+from mpnb.background.in_kernel.binding import Binder, names_text
+from mpnb.background.in_kernel.output import KeptOutput
+from mpnb.background.in_worker.running import CellRun
+from mpnb.background.protocol import Report
+from mpnb.base import journal
+from mpnb.base.errors import WorkerCrash, message
+from mpnb.base.host import host
+from mpnb.monitor.snapshot import start_method
+from mpnb.monitor.text import duration
+from mpnb.namespace import serials
+from mpnb.namespace.bytecode import Reads
+from mpnb.pools.in_kernel.jobs import Job
+from mpnb.pools.in_kernel.progress import Progress
+from mpnb.pools.in_kernel.scheduler import Scheduler
+from mpnb.pools.protocol import Initializer
+from mpnb.start.in_kernel import popen
+from mpnb.state.payloads import ONCE, TaskCall
+from mpnb.system.janitor import janitor
+from mpnb.workers.group import Group
+from mpnb.workers.in_kernel.worker import end_all
+
+KIND = "background"
+
+
+class _Scheduler(Scheduler):
+    """Has one worker for one task. Whatever that worker has started ends with it."""
+
+    def __init__(self, title: str) -> None:
+        method = start_method()
+        group = Group("executor", 1, method, title)
+        process = multiprocessing.get_context(method).Process  # type: ignore[attr-defined]
+        super().__init__(group, process, Initializer(None, ()), tasks_per_worker=1)
+        self.on_process = self._watch
+        self._leaders: list[int] = []
+        # Or the interpreter's exit would wait for the cell.
+        self._at_exit = multiprocessing.util.Finalize(None, self.terminate, exitpriority=15)
+
+    def _watch(self, _index: int, process: BaseProcess) -> None:
+        if process.pid:
+            self._leaders.append(process.pid)
+            janitor.watch_descendants(process.pid)
+
+    def _release(self) -> None:
+        super()._release()
+        self._at_exit.cancel()
+        while self._leaders:
+            janitor.end_descendants(self._leaders.pop())
+
+
+class BackgroundCell(Job):
+    """One run of a background cell. `key` is the same each time that its cell is run."""
+
+    has_error_callback = True  # It shows every error itself.
+    stays_in_worker = "a background cell would have to start again from the top"
+
+    def __init__(self, key: str, cell: CompiledCell, asked_for: list[str]) -> None:
+        number = host.origin.cell
+        super().__init__(Progress("background cell" + f" {number}" * bool(number), 1), 1)
+        imported_already = filter(serials.is_user_name, cell.imports)
+        self.key, self.names = key, cell.assigns.union(asked_for).difference(imported_already)
+        self.output = self.origin = KeptOutput(host.origin)
+        self.timeout = self.checkpoint = None
+        self.binder: Binder | None = Binder(asked_for)  # Until its variables have been bound.
+        self.ended = threading.Event()
+        self.error: BaseException | None = None
+        self._values: dict[str, Any] = {}
+        self._deleted: list[str] = []
+        self._scheduler: Callable[[], Scheduler | None] = lambda: None
+
+    def start(self, run: CellRun, reads: set[str]) -> None:
+        """Pickle the variables that the cell reads, and start its worker."""
+        __tracebackhide__ = True
+        scheduler = _Scheduler(self.name.capitalize())
+        group, self._scheduler = scheduler.group, weakref.ref(scheduler)
+        group.origin = self.output
+        self.progress.enlist(KIND, group.title)
+        self.progress.close()
+        self.output.show_status("Running in the background. %mpnb wait waits for it.")
+        try:
+            with popen.starting_soon(group, 1):
+                with group.sender.lock:
+                    group.sender.reach(Reads(names=set(filter(serials.is_user_name, reads))))
+                scheduler.submitter.submit(self, run, iter([(0, TaskCall(run, ONCE, ((), {})))]))
+        except BaseException:
+            self.give_up("stopped", None)
+            self.output.show_status("Not started.")
+            scheduler.terminate()
+            raise
+        finally:
+            scheduler.close()
+            if not scheduler.dispatchers:
+                scheduler._release()
+
+    def remote_cause(self, text: str) -> BaseException:
+        from multiprocessing.pool import RemoteTraceback  # type: ignore[attr-defined]
+
+        cause: BaseException = RemoteTraceback(text)
+        return cause
+
+    def fail(self, error: BaseException) -> None:
+        self.finish(0, False, error)
+
+    def finish(self, index: int, succeeded: bool, value: Any) -> None:
+        values = protocol.delivered.pop(self.progress.id, {})
+        if self.ended.is_set():
+            return
+        took = duration(time.time() - self.progress.started)
+        try:
+            if succeeded:
+                report = Report(*value)
+                self._values, self._deleted = values, report.deleted
+                self.output.show_status(f"Finished in the background, in {took}.")
+                self._tell_of(report)
+            else:
+                self.error, self.binder = value, None
+                verb = "Stopped" if self.progress.outcome == "stopped" else "Failed"
+                self.output.show_status(f"{verb} after {took}, and returned nothing.")
+                self.output.write("stderr", _traceback_of(value))
+        finally:
+            self.ended.set()
+
+    def awaited(self, names: set[str]) -> set[str]:
+        """Return those of these names whose values will come from this cell."""
+        binder = self.binder
+        return {name for name in names & self.names if binder and not binder.is_taken(name)}
+
+    def stop(self) -> None:
+        """End this cell alone."""
+        if scheduler := self._scheduler():
+            scheduler.abandon([self], WorkerCrash(f"{self.name} was stopped."), "stopped")
+            end_all(scheduler.workers, "stop", patience=0.5)
+
+    def _tell_of(self, report: Report) -> None:
+        for name, reason in report.refused.items():
+            old = " The notebook keeps its earlier value." * serials.is_user_name(name)
+            journal.say(f"`{name}` did not come back. {reason}{old}", self.output)
+        if names := report.changed_in_place:
+            text = f"this cell changed {names_text(names)} in place, but only in its worker."
+            fix = f"name what it should return: %%background {' '.join(names)}"
+            journal.say(message(text, to_fix_it=fix), self.output)
+
+    def bind(self) -> None:
+        """Put the variables of a cell that has ended in the notebook, unless that is done."""
+        binder, self.binder = self.binder, None
+        values, self._values = self._values, {}
+        for notice in binder.bind(values, self._deleted) if binder else ():
+            journal.say(f"{self.name} has ended, and {notice}")
+
+
+def _traceback_of(error: BaseException) -> str:
+    """Return the worker's traceback, or the report of a worker that has gone."""
+    if notes := getattr(error, "__notes__", None):
+        notes[:] = [note for note in notes if not note.startswith("The input was background cell")]
+    if remote := getattr(error.__cause__, "tb", None):
+        return str(remote).strip('"\n') + "\n"
+    return "".join(traceback.format_exception_only(error))

@@ -1,0 +1,87 @@
+"""Runs a background cell's code, as a kernel would run it."""
+
+from __future__ import annotations
+
+import ast
+import builtins
+import contextlib
+import inspect
+import sys
+import threading
+from typing import Any
+
+from mpnb.background.compiling import CompiledCell
+from mpnb.background.in_worker.returns import Variables
+from mpnb.background.protocol import Report
+from mpnb.base.host import Origin, host
+from mpnb.monitor import progress_line
+from mpnb.namespace.cells import Record, record
+from mpnb.output import display
+from mpnb.system import lead_descendants
+from mpnb.waits import waiting
+
+
+class _WorkersCell(Origin):
+    """The cell as the worker sees it, which lets its own jobs show their progress line."""
+
+    @property
+    def can_clear(self) -> bool:
+        return display.is_rich()
+
+    def send(self, kind: str, content: dict[str, Any]) -> None:
+        display.show(kind, content)
+
+
+class CellRun:
+    """The task that runs a background cell. `saving` are the arguments of its `%%checkpoint`."""
+
+    def __init__(
+        self, name: str, cell: CompiledCell, asked_for: list[str], saving: tuple[str, Any] | None
+    ) -> None:
+        self.__name__, self._cell, self._asked_for, self._saving = name, cell, asked_for, saving
+
+    def __call__(self) -> Report | None:
+        __tracebackhide__ = True
+        if not host.in_worker:  # `%mpnb debug` is running it again.
+            self._run()
+            return None
+        lead_descendants()
+        host.origin = host.origins[threading.get_ident()] = _WorkersCell()
+        waiting.on_wait[:] = [progress_line.note_wait]
+        own = Record()
+        for each in own, record:  # The second is for the workers that the cell starts.
+            each.read_imports(ast.parse(self._cell.source))
+        variables = Variables(self._cell.reads, self._cell.assigns, self._asked_for)
+        try:
+            self._run()
+        finally:
+            progress_line.finish(host.origin)
+            _show_figures()
+        return variables.send_back(list(own.imports))
+
+    def _run(self) -> None:
+        __tracebackhide__ = True
+        value = None
+        with contextlib.ExitStack() as stack:
+            if self._saving:
+                from mpnb.checkpoints.block import checkpoint
+
+                stack.enter_context(checkpoint(*self._saving))
+            runner = None
+            for statement in self._cell.statements:
+                value = eval(statement.__code__, host.main_namespace)
+                if statement.__code__.co_flags & inspect.CO_COROUTINE:
+                    import asyncio
+
+                    runner = runner or stack.enter_context(asyncio.Runner())
+                    value = runner.run(value)
+        if self._cell.shows_value and value is not None:
+            vars(builtins)["display"](value)
+
+
+def _show_figures() -> None:
+    """Show the figures that the cell has left open, and close them, as a notebook does."""
+    if pyplot := sys.modules.get("matplotlib.pyplot"):
+        if pyplot.get_fignums() and display.is_rich():
+            pyplot.show()
+        pyplot.close("all")

@@ -1,0 +1,59 @@
+"""Carries out `%%background` and `%%checkpoint`, for a shell or for an exported script."""
+
+from __future__ import annotations
+
+import ast
+import linecache
+from typing import TYPE_CHECKING
+
+from mpnb.base.host import host
+from mpnb.ipython import tracking
+from mpnb.ipython.tracking import RunningCell
+from mpnb.namespace.cells import record
+
+if TYPE_CHECKING:
+    from IPython.core.interactiveshell import InteractiveShell
+
+
+def begin_checkpoint(line: str, running: RunningCell) -> None:
+    """Open a checkpoint for the rest of the running cell."""
+    from mpnb.checkpoints import arguments
+    from mpnb.checkpoints.block import checkpoint
+
+    block = checkpoint(*arguments.parse(line))
+    block.__enter__()
+    running.at_end.append(lambda _: block.__exit__(None, running.error, None))
+
+
+def start_background(
+    key: str, line: str, source: str, filename: str, checkpoint_line: str | None
+) -> None:
+    """Start a background cell whose Python is `source`. `key` says which cell it is."""
+    __tracebackhide__ = True
+    from mpnb.background import compiling
+    from mpnb.background.in_kernel import cells
+    from mpnb.checkpoints import arguments
+
+    asked_for = compiling.parse_names(line)
+    saving = None if checkpoint_line is None else arguments.parse(checkpoint_line)
+    code = compiling.compile_cell(source, filename, shows_value=host.front_end != "script")
+    tracking.background_cells[:] = [cells]
+    record.read_imports(ast.parse(source))
+    cells.start(key, code, asked_for, saving)
+
+
+def cache_cell(shell: InteractiveShell, body: str, running: RunningCell) -> tuple[str, str]:
+    """Return a background cell's body as Python, and a file name under which tracebacks find it."""
+    code = body.lstrip("\n")
+    # Blank lines take the place of the magics, so that the others keep their numbers.
+    before = running.text.rpartition(code.rstrip("\n"))[0] if code.strip() else ""
+    source = "\n" * before.lstrip("\n").count("\n") + shell.transform_cell(code)
+    name = shell.compile.cache(source, running.cell.number or 0, raw_code=source)
+    return source, name
+
+
+def cache_script_cell(source: str, number: int | None) -> str:
+    """Return a file name under which tracebacks find the code of a script's background cell."""
+    name = f"<background cell {number}>"
+    linecache.cache[name] = len(source), None, source.splitlines(keepends=True), name
+    return name
