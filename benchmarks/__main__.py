@@ -9,7 +9,7 @@ import sys
 import time
 
 import mpnb
-from benchmarks import data, everyday, idle, joblib_calls, overhead, scaling
+from benchmarks import data, everyday, idle, joblib_calls, long_runs, overhead, scaling
 from benchmarks.workloads import GOALS, OURS, POOL_TOOLS, POOLS, WORKLOADS
 from tests.kernel import METHODS, Kernel
 
@@ -205,7 +205,15 @@ def plot(results, path):
 
 
 def main():
-    everything = [*everyday.NOTEBOOKS, *WORKLOADS, "data", "idle", "overhead", "scaling"]
+    everything = [
+        *everyday.NOTEBOOKS,
+        *WORKLOADS,
+        "data",
+        "idle",
+        "long-runs",
+        "overhead",
+        "scaling",
+    ]
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("--only", nargs="+", choices=[*everything, "everyday"], default=everything)
     parser.add_argument("--tools", nargs="+", choices=POOL_TOOLS, default=POOL_TOOLS)
@@ -233,6 +241,8 @@ def main():
         met &= report_ratios(data.measure())
     if "idle" in arguments.only:
         met &= report_ratios(idle.measure())
+    if "long-runs" in arguments.only:
+        met &= report_ratios(long_runs.measure())
     if "overhead" in arguments.only:
         print_table(
             ["Cost", "Time"], *([label, show(value)] for label, value in overhead.measure().items())

@@ -44,6 +44,10 @@ def _magics_text(tree: ast.AST) -> Iterator[str]:
             yield from (text for text in constants if isinstance(text, str))
 
 
+def _is_del(node: ast.Name) -> bool:
+    return isinstance(node.ctx, ast.Del)
+
+
 def compile_cell(source: str, filename: str, *, shows_value: bool) -> CompiledCell:
     """Compile each statement by itself, as IPython does. Raises `SyntaxError`."""
     tree = ast.parse(source, filename)
@@ -58,6 +62,7 @@ def compile_cell(source: str, filename: str, *, shows_value: bool) -> CompiledCe
         flags |= code.co_flags & __future__.annotations.compiler_flag
         statements.append(FunctionType(code, host.main_namespace))
     reads = {name for each in statements for name in bytecode.reads_of(each.__code__).names}
+    reads.update(node.id for node in ast.walk(tree) if isinstance(node, ast.Name) and _is_del(node))
     assigns = syntax.names_bound(tree) - {"*"}
     for text in _magics_text(tree):
         reads.update(re.findall(r"[^\W\d]\w*", text))

@@ -59,6 +59,13 @@ class Forget(Request[None]):
         janitor.forget(self.duty)
 
 
+class FetchFolder(Request[str]):
+    """Asks for the kernel's temporary folder, which outlasts a worker that is killed."""
+
+    def answer(self) -> str:
+        return janitor.folder()
+
+
 class Janitor:
     """Starts the janitor when it is first needed, and again if it is lost, with all its duties."""
 
@@ -147,6 +154,8 @@ class Janitor:
 
     def folder(self) -> str:
         """Return this kernel's private temporary folder, making it if need be."""
+        if host.ask:
+            return host.ask(FetchFolder())
         with self._lock:
             if self._folder is None or not os.path.isdir(self._folder):
                 self._folder = os.path.abspath(tempfile.mkdtemp(prefix="mpnb-"))

@@ -25,13 +25,14 @@ def release(kernel):
 
 
 def test_variables_come_back_together(any_kernel):
-    any_kernel.run("rate, history, rows, gone, kept = 3, [], [1], 0, [0]")
+    any_kernel.run("rate, history, rows, gone, kept = 3, [], [1], 0, [0]\ndef version(): return 1")
     any_kernel.run(f"""
         %%background history
         import xml.dom.minidom
         {GATE}
         class Model:
             def predict(self): return rate
+        def version(): return 2
         model = Model()
         history.append(model)
         rows += [rate]
@@ -43,7 +44,7 @@ def test_variables_come_back_together(any_kernel):
     release(any_kernel)
     any_kernel.run("""
         assert history[0] is model and type(model) is Model and model.predict() == 100
-        assert rows == [1, 3] and kept is was_kept and xml.dom.minidom.parseString("<a/>")
+        assert version() == 2 and rows == [1, 3] and kept is was_kept and xml.dom.minidom.parseString("<a/>")
         assert not {"gone", "never"} & globals().keys()
     """)
 

@@ -88,7 +88,8 @@ def saved(tmp_path_factory):
     with Kernel() as kernel:
         kernel.run(PRELUDE)
         start(kernel, file)
-        return file.read_bytes(), kernel.value("list(map(tuple, sweep()))")
+        results = kernel.value("list(map(tuple, sweep()))")
+        return file.read_bytes(), results
 
 
 @pytest.fixture

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import io
 import sys
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from types import ModuleType
 from typing import Any
 
@@ -12,9 +12,10 @@ from mpnb.background.protocol import Deliver, Report
 from mpnb.base import log
 from mpnb.base.errors import TransferError
 from mpnb.base.host import host
-from mpnb.namespace import serials
+from mpnb.namespace import identity, serials
 from mpnb.namespace.scripts import variables
 from mpnb.serialize import inspection, paths
+from mpnb.serialize.calls import Reduction
 from mpnb.state.payloads import ResultPickler
 from mpnb.state.receiver import receiver
 from mpnb.state.staleness import SentValue
@@ -33,6 +34,26 @@ def _reached_from(names: Iterable[str]) -> dict[str, object]:
     return found
 
 
+def _data_of(value: Any) -> object:
+    """Return what counts as a variable's contents. A loader also keeps its workers' state."""
+    is_loader = any(base.__name__ == "DataLoader" for base in type(value).__mro__)
+    return getattr(value, "dataset", None) if is_loader else value
+
+
+class _Pickler(ResultPickler):
+    """Copies the classes and functions that the cell has defined, under the names in `own`.
+
+    A forked worker would otherwise take any that has a name to be one that it inherited.
+    """
+
+    own: Container[str]
+
+    def refer(self, definition: object) -> Reduction | None:
+        name = identity.name_of(definition).partition(".")[0]
+        is_new = name in self.own and not identity.known_token(definition)
+        return None if is_new else super().refer(definition)
+
+
 class Variables:
     """The worker's variables as a cell begins, to be compared with those at its end."""
 
@@ -42,7 +63,7 @@ class Variables:
         # After `model = model.to(device)` or `rows += more`, the name has the same object.
         self._returned_anyway = {*asked_for, *(assigns & reached.keys())}
         watched = reached.keys() - self._returned_anyway
-        self._contents = {name: SentValue(reached[name]) for name in watched}
+        self._contents = {name: SentValue(_data_of(reached[name])) for name in watched}
 
     def _is_returned(self, name: str, value: object) -> bool:
         if name in self._returned_anyway:
@@ -58,7 +79,7 @@ class Variables:
         changed = [
             name
             for name, contents in self._contents.items()
-            if name in now and name not in returned and contents.differs(now[name])
+            if name in now and name not in returned and contents.differs(_data_of(now[name]))
         ]
         for value in returned.values():
             if isinstance(value, io.IOBase):  # The notebook may read it before this process ends.
@@ -69,10 +90,11 @@ class Variables:
         return Report(deleted, _deliver_all_that_can_be(returned, modules), sorted(changed))
 
 
-def _deliver(values: dict[str, Any], modules: list[ModuleType]) -> str | None:
+def _deliver(values: dict[str, Any], modules: list[ModuleType], own: Container[str]) -> str | None:
     """Give these variables to the kernel, in place of any before. Returns why not, if it fails."""
     assert host.ask
-    pickler = ResultPickler((values, modules), lambda: list(values.items()) or [("modules", None)])
+    pickler = _Pickler((values, modules), lambda: list(values.items()) or [("modules", None)])
+    pickler.own = own
     try:
         data = pickler.pack()
     except paths.Refused as refused:
@@ -83,12 +105,12 @@ def _deliver(values: dict[str, Any], modules: list[ModuleType]) -> str | None:
 def _deliver_all_that_can_be(values: dict[str, Any], modules: list[ModuleType]) -> dict[str, str]:
     """Deliver the variables together, and return the reason for each that had to be left out."""
     refused = {}
-    if not _deliver(values, modules):
+    if not _deliver(values, modules, values):
         return {}
     for name, value in values.items():
-        if reason := _deliver({name: value}, []):
+        if reason := _deliver({name: value}, [], values):
             refused[name] = reason
     rest = {name: value for name, value in values.items() if name not in refused}
-    if reason := _deliver(rest, modules) and _deliver(rest, []):
+    if reason := _deliver(rest, modules, values) and _deliver(rest, [], values):
         raise TransferError(f"The cell's variables could not be returned. {reason}")
     return refused

@@ -1,0 +1,90 @@
+"""What a checkpoint adds, how fast it restores, and how soon a background cell starts."""
+
+import statistics
+import time
+
+from tests.kernel import Kernel
+
+_REPEATS = 7
+_SETUP = """
+import contextlib, multiprocessing, time, tracemalloc
+from pathlib import Path
+import mpnb
+
+def nothing(n):
+    return n
+
+def ten_milliseconds(n):
+    end = time.perf_counter() + 0.01
+    while time.perf_counter() < end:
+        pass
+    return n
+
+def sweep(function, count, file=None):
+    began = time.perf_counter()
+    with mpnb.checkpoint(file) if file else contextlib.nullcontext(), multiprocessing.Pool(2) as pool:
+        results = pool.map(function, range(count))
+    seconds = time.perf_counter() - began
+    assert results == list(range(count))
+    return seconds
+
+def saving(function, count):
+    Path("new").unlink(missing_ok=True)
+    return sweep(function, count, "new")
+
+def peak_bytes(*arguments):
+    tracemalloc.start()
+    sweep(*arguments)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    return peak
+"""
+_BACKGROUND = "%%background\nstarted = time.time()"
+_POOL = "with multiprocessing.Pool(1) as pool:\n    started = pool.apply(time.time)"
+
+
+def _medians(*measures):
+    """Take the measures in turns."""
+    rounds = [[measure() for measure in measures] for _ in range(_REPEATS)]
+    return [statistics.median(column) for column in zip(*rounds, strict=True)]
+
+
+def _start(kernel, cell):
+    """The seconds from sending a cell until its worker runs the first line."""
+    kernel.wait_until_warm()
+    time.sleep(1)
+    began = time.time()
+    kernel.run(cell)
+    kernel.run("%mpnb wait")
+    return kernel.value("started") - began
+
+
+def measure():
+    """Return rows for `report_ratios`."""
+    with Kernel() as kernel:
+        kernel.run(_SETUP)
+        kernel.run("sweep(nothing, 10**5, 'small'), sweep(nothing, 10**6, 'large')")
+
+        def of(*expressions):
+            return _medians(*(lambda text=text: kernel.value(text) for text in expressions))
+
+        added = of("saving(ten_milliseconds, 400)", "sweep(ten_milliseconds, 400)")
+        small, plain, large = of(
+            "sweep(nothing, 10**5, 'small')",
+            "sweep(nothing, 10**5)",
+            "sweep(nothing, 10**6, 'large')",
+        )
+        memory = kernel.value(
+            "peak_bytes(nothing, 10**6, 'large'), peak_bytes(nothing, 10**5, 'small')"
+        )
+        rows = [
+            ("Saving 400 items of 10 ms", "no checkpoint", *added, 1.05),
+            ("Restoring 100,000 small items", "a map that does nothing", small, plain, 3),
+            ("Restoring 1,000,000", "100,000", large, small, 15),
+            ("Restoring 1,000,000, memory", "100,000", *memory, 15, "memory"),
+        ]
+        for path, setting in ("default", "True"), ("spares", '"spares"'):
+            kernel.run(f"%config Mpnb.warm_start = {setting}")
+            starts = _medians(lambda: _start(kernel, _BACKGROUND), lambda: _start(kernel, _POOL))
+            rows.append((f"Starting a background cell, {path}", "a new pool of one", *starts, 1))
+    return rows
