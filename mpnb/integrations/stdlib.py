@@ -181,7 +181,7 @@ def _read_lazy_submodules(module: ModuleType) -> dict[str, None]:
 
     After `lazy import xml.sax`, Python imports the submodule when `xml.sax` is first asked for.
     """
-    waiting = module.lazy_modules
+    waiting = getattr(module, "lazy_modules", ())  # From Python 3.15.
     return {name: None for name in list(record.imports) if "." in name and name in waiting}
 
 

@@ -83,6 +83,7 @@ def test_what_cannot_be_handed_over_is_left_running_with_the_reason(any_kernel):
         bound = other.apply_async(lambda: until(Path("go").exists) and rate)
         rate = 2
         mpnb.single_process()
+        assert len(mpnb.status()["left_running"]) == 3
         go.set(), Path("go").touch(), process.join()
         assert locked.get() != KERNEL and bound.get() == 1 and process.exitcode == 0
     """)
@@ -92,7 +93,6 @@ def test_what_cannot_be_handed_over_is_left_running_with_the_reason(any_kernel):
         "need `rate` as it was",
     ):
         assert reason in cell.output
-    assert len(any_kernel.value("mpnb.status()['left_running']")) == 3
 
 
 @needs_torch

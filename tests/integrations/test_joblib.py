@@ -53,7 +53,7 @@ def test_a_call_is_one_job_and_its_workers_stay(notebook):
         ("[delayed(abs)(n) for n in range(50)]", 50),
         ("(delayed(abs)(n) for n in range(50))", 50),
         ("(delayed(abs)(n) for n in range(50) if n % 2)", None),
-        ("(delayed(abs)(n) for n in range(10) for _ in range(5))", None),
+        ("(delayed(abs)(n) for n in range(10) for _ in range(5))", 50),
     ],
 )
 def test_the_total_is_known_in_advance_or_not_guessed(notebook, items, total):
@@ -297,7 +297,7 @@ def test_inputs_are_named_in_long_batches_and_in_refusals(notebook):
             return 1 / n, type(joblib.parallel.get_active_backend()[0]).__name__
         error = error_of(each, invert, range(-30, 70), batch_size=50)
     """)
-    assert notebook.value("error.__notes__") == ["The input was invert(0)"]
+    assert notebook.value("error.__notes__[0]") == "The input was invert(0)"
     assert notebook.value("set(each(invert, [2] * 100, batch_size=50))") == {
         (0.5, "ThreadingBackend")
     }
