@@ -12,6 +12,7 @@ QUICK = (
     "test_devices.py::test_transport", "test_devices.py::test_landing_index",
     "test_devices.py::test_exportable", "test_ui.py::test_widget_answers",
     "test_modules.py::", "workers/test_surroundings.py",
+    "test_file.py::test_version_1", "test_background.py::test_a_failure",
     *(f"{notebook}-spawn]" for notebook in (
         "parity/dataset_class_in_cell", "parity/process_subclass_global_queues",
         "parity/logger_configured_in_notebook", "own/kinds_of_class",

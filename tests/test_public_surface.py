@@ -13,6 +13,7 @@ from mpnb.ipython.config import Mpnb
 from mpnb.monitor import schema
 
 SIGNATURES = {
+    "checkpoint": "(path, on_change='error')",
     "dashboard": "()",
     "enable": "(**settings)",
     "launch": "(fn, /, *args, nprocs=None, nnodes=1, node_rank=None, rdzv_endpoint=None, rdzv_id='none', rdzv_timeout=600, max_restarts=0)",
@@ -49,7 +50,7 @@ FIELDS = {
     schema.Snapshot: "version start_method single_process time workers tensors findings helpers reusable_bytes left_running jobs tensors_cut",
     schema.Worker: "pid name kind group cell state task sample busy_seconds tasks_done cpu_percent memory_bytes gpu_memory_bytes exit_code report id job input item item_seconds ending crash at_breakpoint",
     schema.Tensor: "path shape dtype bytes count direction source_device target_device transport owner",
-    schema.Job: "id kind group cell function unit state in_kernel done failed total rate eta_seconds waiting_share started ended strips slowest",
+    schema.Job: "id kind group cell function unit state in_kernel done restored failed total rate eta_seconds waiting_share started ended strips slowest",
     schema.Finding: "code message fix id time active",
     schema.Helper: "pid role memory_bytes",
 }
@@ -66,6 +67,9 @@ MAGICS = [
     "%mpnb stacks",
     "%mpnb stop",
     "%mpnb doctor",
+    "%%background\npass",
+    "%mpnb wait",
+    "%%checkpoint file --keep\npass",
     "%%single_process\npass",
     "%%spawn_safe\npass",
     "%%spawn_safe named --setup\npass",
