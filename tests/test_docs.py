@@ -29,6 +29,9 @@ def test_the_recipes_run():
             if "torch" not in cell or importlib.util.find_spec("torch"):
                 output = kernel.run(cell).output
                 assert "%mpnb tune" not in cell or "num_workers=" in output
+                assert "Computes only 4" not in cell or re.findall(r"computing (.)", output) == [
+                    "4"
+                ]
         assert kernel.run(job).output == "14\n"
         logs = "".join(path.read_text() for path in kernel.folder.glob("run-*.log"))
         assert sorted(logs.splitlines()) == [f"starting {size}" for size in range(10)]

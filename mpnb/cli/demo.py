@@ -76,13 +76,15 @@ def _show(kind: str, content: dict[str, Any]) -> None:
 def _execute(cells: list[Cell], folder: Path) -> int:
     from mpnb.cli.kernel import Kernel, plain_traceback  # jupyter_client is slow to import.
 
+    last_wait = Cell(0, "%mpnb wait")
     with Kernel(folder) as kernel:
-        for cell in cells:
+        for cell in [*cells, last_wait] if any(c.is_background for c in cells) else cells:
             if not cell.runs:
                 print(f"\n{_prose(cell.source)}", flush=True)
                 continue
-            print("\n" + textwrap.indent(cell.source, "  | ", lambda _: True), flush=True)
-            reply = kernel.wait(kernel.send(cell.source, _show))
+            if cell is not last_wait:
+                print("\n" + textwrap.indent(cell.source, "  | ", lambda _: True), flush=True)
+            reply = kernel.wait(kernel.send(cell.source, _show, cell_id=f"cell-{cell.number}"))
             if not reply or reply["status"] != "ok":
                 print(plain_traceback(reply) if reply else "The kernel died.", file=sys.stderr)
                 return 1

@@ -90,10 +90,23 @@ class Kernel:
     def __exit__(self, *_error: object) -> None:
         self.close()
 
-    def send(self, code: str, listener: Listener | None = None, **options: object) -> str:
-        """Start a cell, and return the id of the request. Its output goes to the listener."""
+    def send(
+        self, code: str, listener: Listener | None = None, *, cell_id: str = "", **options: Any
+    ) -> str:
+        """Start a cell, and return the id of the request. Its output goes to the listener.
+
+        A `cell_id` is what a page sends. It tells mpnb that the listener goes on showing output
+        after the cell has returned, so `%mpnb wait` does not show that again.
+        """
         options = {"allow_stdin": False, "stop_on_error": False, **options}
-        request = str(self.client.execute(code, **options))
+        if cell_id:
+            content = {"code": code, "silent": False, "store_history": True, **options}
+            session = self.client.session
+            message = session.msg("execute_request", content, metadata={"cellId": cell_id})
+            self.client.shell_channel.send(message)
+            request = str(message["header"]["msg_id"])
+        else:
+            request = str(self.client.execute(code, **options))
         if listener:
             self._listeners[request] = listener
             self._publishing.add(request)

@@ -25,6 +25,11 @@ class Cell:
     may_fail: bool = False  # Its author shows a failure on purpose.
     runs: bool = True  # Not if it is text, or is tagged to be left out.
 
+    @property
+    def is_background(self) -> bool:
+        """Whether `%%background` is among the cell magics that it begins with."""
+        return self.runs and bool(re.match(r"\s*(%%.*\n\s*)*%%background\b", self.source))
+
 
 def read_cells(path: Path, purpose: str) -> list[Cell]:
     """Return the cells that are not empty, numbered by their position in the file.

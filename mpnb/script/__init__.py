@@ -14,6 +14,7 @@ from mpnb.script.cells import (
     checkpoint,
     command,
     display,
+    end,
     may_fail,
     run_async,
     single_process,
@@ -35,7 +36,7 @@ from mpnb.script.magics import (
 )
 
 __all__ = [
-    "background", "capture", "cd", "cell", "checkpoint", "command", "display", "env", "matplotlib",
-    "may_fail", "pip", "run_async", "run_with", "shell", "shell_output", "single_process",
-    "spawn_safe", "time", "timeit", "unload", "writefile",
+    "background", "capture", "cd", "cell", "checkpoint", "command", "display", "end", "env",
+    "matplotlib", "may_fail", "pip", "run_async", "run_with", "shell", "shell_output",
+    "single_process", "spawn_safe", "time", "timeit", "unload", "writefile",
 ]  # fmt: skip

@@ -14,10 +14,11 @@ from importlib.machinery import ModuleSpec
 from typing import TYPE_CHECKING
 
 from mpnb import fallback
+from mpnb.base.errors import one_line
 from mpnb.base.host import host
 from mpnb.fallback import switch
 from mpnb.ipython import activation, long_runs
-from mpnb.ipython.tracking import RunningCell
+from mpnb.ipython.tracking import RunningCell, background_cells
 from mpnb.script.magics import INLINE_BACKEND, expand
 from mpnb.script.tracking import tracker
 
@@ -40,6 +41,25 @@ def cell(number: int) -> None:
     if inline := sys.modules.get(INLINE_BACKEND.removeprefix("module://")):
         inline.flush_figures()
     tracker.next_cell(number)
+
+
+def end() -> None:
+    """End the last cell, which closes its checkpoint, and wait for the background cells.
+
+    An exit handler could not do this, as it has no say in the exit status.
+    """
+    tracker.end_last_cell()
+    wait_for_background_cells()
+
+
+def wait_for_background_cells() -> None:
+    """Wait for them all, and exit with status 1 if one has failed."""
+    try:
+        for cells in background_cells:
+            cells.wait()
+    except (Exception, SystemExit) as error:  # The cell has shown its traceback already.
+        notes = getattr(error, "__notes__", [])
+        sys.exit("\n".join([f"mpnb: a background cell failed: {one_line(error)}", *notes]))
 
 
 def be_like_a_kernel() -> None:

@@ -11,9 +11,12 @@ from multiprocessing import util
 from typing import Any
 
 from mpnb import monitor
+from mpnb.base import journal
 from mpnb.base.host import host
 from mpnb.base.options import options
+from mpnb.checkpoints import active
 from mpnb.ipython import activation, config
+from mpnb.ipython.tracking import background_cells
 from mpnb.output.in_kernel.pump import pump
 from mpnb.script.tracking import tracker
 from mpnb.start.in_kernel.warm import warm
@@ -64,7 +67,7 @@ def _enable_in_script(settings: dict[str, Any]) -> None:
 def watch_exit() -> None:
     """Register the exit handlers. They do nothing in a forked child, which inherits them."""
     # The first handler runs before executors wait for their work, and `atexit` only after that.
-    threading._register_atexit(_stop_if_interrupted, os.getpid())  # type: ignore[attr-defined]
+    threading._register_atexit(_stop_unwanted_work, os.getpid())  # type: ignore[attr-defined]
     atexit.register(_tidy_up, os.getpid())
 
 
@@ -80,9 +83,15 @@ def _was_ended_by_interrupt() -> bool:
     return error.__traceback__.tb_frame.f_back is None  # It passed through the outermost frame.
 
 
-def _stop_if_interrupted(pid: int) -> None:
-    if os.getpid() == pid and _was_ended_by_interrupt():
+def _stop_unwanted_work(pid: int) -> None:
+    """Stop every worker after a Ctrl-C, and otherwise the background cells that are left."""
+    if os.getpid() != pid:
+        return
+    if _was_ended_by_interrupt():
         monitor.stop()  # A terminal's Ctrl-C would have ended stock workers.
+    for cell in [cell for cells in background_cells for cell in cells.running()]:
+        journal.say(f"the run has ended before {cell.name}, which is stopped.")
+        cell.stop()
 
 
 def _tidy_up(pid: int) -> None:
@@ -92,6 +101,8 @@ def _tidy_up(pid: int) -> None:
     """
     if os.getpid() == pid:
         util._exit_function()  # type: ignore[attr-defined]  # Ends pools, and joins processes.
+        if active.blocks:  # A `%%checkpoint` cell did not reach its end.
+            tracker.end_at_exit()
         pump.before_cell_ends()
         was_warm = warm.is_on
         warm.release()

@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 
 from mpnb.base import journal, log
 from mpnb.base.host import Origin, host
-from mpnb.ipython.tracking import RunningCell, Tracker
+from mpnb.ipython.tracking import RunningCell, Tracker, background_cells
 from mpnb.namespace import syntax
 from mpnb.namespace.cells import ASYNC_CELL, Cell, record
 from mpnb.state import imports
@@ -78,6 +78,12 @@ def _divide(source: str) -> list[_Part]:
     return parts
 
 
+def _success(running: RunningCell) -> SimpleNamespace:
+    """Return what IPython would say of a cell that has run to its end."""
+    info = SimpleNamespace(raw_cell=running.text)
+    return SimpleNamespace(info=info, success=True, error_in_exec=None, error_before_exec=None)
+
+
 class ScriptTracker(Tracker):
     """A tracker that hears of cells from `mpnb.script.cell`, and not from IPython."""
 
@@ -117,15 +123,29 @@ class ScriptTracker(Tracker):
         self.number = number
         if not self.is_on:
             return
-        ended = SimpleNamespace(raw_cell=self.running[-1].text)
-        self._after_cell(
-            SimpleNamespace(info=ended, success=True, error_in_exec=None, error_before_exec=None)
-        )
+        self._after_cell(_success(self.running[-1]))
         line, part = self._line(), _Part(0, [])
         while self._ahead and self._ahead[0].first_line <= line:
             part = self._ahead.pop(0)
         self._begin(part)
         self._read(part.statements)
+        for cells in background_cells:
+            cells.warn_of_early_use(ast.Module(part.statements, []))
+
+    def end_last_cell(self) -> None:
+        """End the running cell, and prepare nothing for another. What follows is an empty cell."""
+        if self.is_on:
+            running = self.running.pop()
+            try:
+                self._finish_cell(running, _success(running))
+            finally:
+                self._begin(_Part(0, []))
+
+    def end_at_exit(self) -> None:
+        """End the cell that the script has left by an error or by `sys.exit`."""
+        for running in self.running:
+            running.error = getattr(sys, "last_value", None) or SystemExit()
+        self.stop()
 
     def _fail_cell(self, result: Any, error: Exception) -> None:
         raise error

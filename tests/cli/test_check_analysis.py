@@ -122,6 +122,20 @@ BROKEN = cases("""
     == magic before the load
     %%spawn_safe  # <- needs_mpnb
     x = 1
+    == long runs before the load
+    %%checkpoint sweep.mpnb  # <- needs_mpnb
+    %%background  # <- needs_mpnb
+    mp.Pool().map(square, [1])
+    == in a background cell
+    %load_ext mpnb
+    log = open("log.txt", "w")
+    ---
+    %%background
+    %%checkpoint sweep.mpnb
+    os.fork()  # <- missing_name
+    log.write("begun")  # <- cannot_cross
+    digest = hashlib.md5()
+    mp.Pool().map(lambda _: digest, [1])  # <- cannot_cross
     == a broad handler does not mend it
     try:
         cf.ProcessPoolExecutor().submit(square, 1).result()  # <- needs_mpnb
@@ -450,6 +464,16 @@ FINE = cases("""
     ---
     %%single_process
     mp.Pool().map(lambda line: log.write(line), ["a"])
+    == what stays in a background cell
+    %load_ext mpnb
+    log = open("log.txt", "w")
+    ---
+    %%background
+    with open("own.txt", "w") as log, mp.Pool() as pool:
+        log.write(str(pool.map(square, [1])))
+    ---
+    %mpnb wait
+    mp.Pool().map(lambda _: (log, pool), [1])
     == code that would never end or fit
     def spin(n):
         return spin(n + 1) + spin(n + 2)

@@ -12,10 +12,14 @@ from tests.test_conformance import PREVENTED_BY_WINE, ROOT, cells_of
 ALWAYS = {
     ("run_py", "process_subclass_global_queues"),
     ("export", "setup_runs_once_in_every_worker"),
+    ("export", "cell_runs_in_the_background"),
+    ("run", "cell_runs_in_the_background"),
 }
 PARITY = sorted(ROOT.glob("parity/*.py"))
 FEATURES = sorted(ROOT.glob("features/spawn_safe/*.py"))
+LONG_RUNS = sorted(ROOT.glob("features/long_runs/*.py"))
 CASES = [
+    *((way, path) for way in ("run", "export") for path in LONG_RUNS),
     *(("run", path) for path in PARITY),
     *(("run_py", path) for path in PARITY if not re.search(rb"(?m)^# %%?[a-z]", path.read_bytes())),
     *(("export", path) for path in PARITY + FEATURES if b"get_ipython" not in path.read_bytes()),

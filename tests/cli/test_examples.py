@@ -181,8 +181,17 @@ def test_sweep_keeps_its_results_and_plots_in_a_worker(kernel):
     assert not any(cell.output for cell in before)
 
 
+def test_long_run_resumes(kernel):
+    cells = code_of("long_run", ("sleep(0.1)  # Stands for a slow", "sleep(0.03)  #"))
+    *_, stop, _, _, last = [kernel.run(cell) for cell in cells]
+    assert "The sweep was cut short." in stop.output
+    assert 0 < int(re.search(r"restored (\d+) item", last.output)[1]) <= 24
+    assert "40 runs are done." in last.output and "image/png" in last.displays[-1]
+
+
 VARYING = {
     r"[\d.]+ (s|k?B)\b": "AMOUNT",
+    r"(?m)^((Running|Finished) in the background|Stopped after|settle \[).*": "",
     r"(?m)^.*Figure.*": "FIGURE",
     r"(cell \d+|\S+work\.py), line \d+": "PLACE",
     r"(Worker-|Process-|worker |pid |answered )[\d:]+": r"\1N",

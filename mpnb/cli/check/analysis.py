@@ -6,7 +6,7 @@ import sys
 
 from mpnb.cli.check.expressions import Guard
 from mpnb.cli.check.findings import Finding, Place, Report
-from mpnb.cli.check.parsing import ParsedCell, parse
+from mpnb.cli.check.parsing import MPNB_MAGICS, ParsedCell, parse
 from mpnb.cli.check.platforms import PLATFORMS, Platform
 from mpnb.cli.check.values import Scope
 from mpnb.cli.check.worker_calls import WorkerCalls
@@ -64,13 +64,16 @@ def _follow(cells: dict[Cell, ParsedCell], platform: Platform, report: Report) -
         magics, was_single = parsed.magics, notebook.single_process
         notebook.steps, notebook.made_by = 0, "kernel"
         notebook.guard = Guard.MACHINE if cell.may_fail else Guard.NONE
-        for name in magics.keys() & {"spawn_safe", "single_process"}:
+        for name in magics.keys() & MPNB_MAGICS:
             notebook.require_loaded(f"%%{name}", Place(cell.number, magics[name][0]))
         if "spawn_safe" in magics:
             notebook.made_by = "worker" if "--setup" in magics["spawn_safe"][1] else "spawn_safe"
         notebook.single_process |= "single_process" in magics
         try:
-            notebook.follow_block(parsed.body, Scope(cell.number, notebook.globals))
+            if "background" in magics and not notebook.single_process:
+                notebook.follow_background(parsed.body, Place(cell.number, magics["background"][0]))
+            else:
+                notebook.follow_block(parsed.body, Scope(cell.number, notebook.globals))
         except RecursionError:
             note = f"cell {cell.number} was checked only in part: its code is too deeply nested"
             if note not in report.notes:

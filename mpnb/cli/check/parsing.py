@@ -8,8 +8,9 @@ from dataclasses import dataclass
 
 from IPython.core.inputtransformer2 import TransformerManager
 
+MPNB_MAGICS = {"spawn_safe", "single_process", "checkpoint", "background"}
 # Cell magics whose body is Python that runs in the notebook's namespace.
-PYTHON_MAGICS = {"time", "timeit", "capture", "prun", "debug", "spawn_safe", "single_process"}
+PYTHON_MAGICS = {"time", "timeit", "capture", "prun", "debug", *MPNB_MAGICS}
 # In a cell of one line, IPython accepts a magic without its percent sign.
 BARE_MAGIC = re.compile(
     r"(pip|uv|conda|mamba|cd|ls|ll|cat|cp|mv|rm|mkdir|env|run|time|timeit|matplotlib|config"

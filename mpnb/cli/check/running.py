@@ -21,6 +21,7 @@ from mpnb.cli.reading import Cell
 
 PROBE_SECONDS = 30
 INTERRUPT_SECONDS = 3
+LAST_WAIT = "%mpnb wait  # After the last cell."
 
 # Makes spawn the default, as on Windows. If this called `set_start_method`, the notebook's own call
 # of it would raise.
@@ -65,7 +66,7 @@ def run_cells(cells: list[Cell], folder: Path, timeout: float, report: Report) -
     reported: set[tuple[str, str]] = set()
     with _exit_on_terminate(), _clean_kernel(folder) as kernel:
         _send_privately(kernel, DEFAULT_TO_SPAWN, packages=packages)
-        for cell in cells:
+        for cell in [*cells, *_last_wait(cells)]:
             failure, responsive = _run_cell(kernel, cell, timeout)
             if failure:
                 report.findings.append(failure)
@@ -75,9 +76,14 @@ def run_cells(cells: list[Cell], folder: Path, timeout: float, report: Report) -
                     report.findings.append(Finding(cell.number, None, code, message, fix))
                 reported.add((code, message))
             if failure:
-                if cell is not cells[-1]:
+                if cell in cells[:-1]:
                     report.notes.append(f"the cells after cell {cell.number} were not run")
                 return
+
+
+def _last_wait(cells: list[Cell]) -> list[Cell]:
+    """Return a cell that waits for the background cells, if any, under the last one's number."""
+    return [Cell(cell.number, LAST_WAIT) for cell in cells if cell.is_background][-1:]
 
 
 @contextlib.contextmanager
@@ -151,13 +157,17 @@ def _error(cell: Cell, reply: Content, line: int | None) -> Finding:
     # A loader's error holds the worker's whole traceback, which ends with the cause.
     summary = lines[-1] if "Original Traceback" in text else lines[0]
     message = f"fails under spawn: {name}: {summary[:300]}".removesuffix(": ")
+    if source := re.search(r"comes from background cell (\d+)", str(reply.get("traceback"))):
+        return Finding(int(source[1]), None, "cell_failed", message, fix)
     return Finding(cell.number, line, "cell_failed", message, fix)
 
 
 def _failed_line(kernel: Kernel, cell: Cell) -> int | None:
     """Return the line of the cell at which the last exception was raised, if it is known."""
     line = _ask(kernel, FAILED_LINE)
-    if line is None or cell.source.lstrip().startswith("%%"):  # A magic counts lines its own way.
+    if line is None or cell.source == LAST_WAIT:
+        return None
+    if cell.source.lstrip().startswith("%%"):  # A magic counts lines its own way.
         return None
     dropped = cell.source[: -len(cell.source.lstrip())].count("\n")  # IPython skips blank lines.
     return int(line) + dropped

@@ -1,5 +1,6 @@
 """Recognises the calls that start workers, what they send, and what decides the start method."""
 
+import ast
 import contextlib
 import re
 from collections.abc import Iterator
@@ -14,10 +15,13 @@ from mpnb.cli.check.values import (
     Arguments,
     Bound,
     CallResult,
+    Class,
     Constant,
+    Function,
     Instance,
     Items,
     Library,
+    Scope,
     Value,
     at_least,
     literal,
@@ -70,6 +74,23 @@ class WorkerCalls(Crossing):
     def require_loaded(self, magic: str, place: Place) -> None:
         if not self.loaded:
             self.report(place, "needs_mpnb", f"`{magic}` is used before mpnb is loaded", LOAD_FIX)
+
+    def follow_background(self, body: list[ast.stmt], place: Place) -> None:
+        """Follow a `%%background` cell, which is a worker and may have workers of its own."""
+        settings = self.loaded, self.single_process, self._methods
+        try:
+            self.loaded, self._methods = True, dict(settings[2])
+            with self._in_worker(self._new_submission("`%%background`", place)):
+                self.follow_block(body, Scope(place.cell, self.globals))
+            # Again as a kernel, since what a worker makes is taken never to be sent.
+            self.single_process, self._methods, self.steps = False, dict(settings[2]), 0
+            with self.globals.recording() as assigned:
+                self.follow_block(body, Scope(place.cell, self.globals))
+        finally:
+            self.loaded, self.single_process, self._methods = settings
+        for name in list(assigned):  # An object comes back at some later time, or not at all.
+            if not isinstance(self.globals[name], Library | Function | Class):
+                self.globals[name] = UNKNOWN
 
     @contextlib.contextmanager
     def within_manager(self, manager: Value) -> Iterator[None]:

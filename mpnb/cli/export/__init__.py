@@ -11,6 +11,7 @@ of its work between cells, where a script has no pause. So each cell is rewritte
     %%time                  with mpnb.script.time():
     !ls {folder}            mpnb.script.shell("ls {folder}")
     table  (the last line)  mpnb.script.display(table)
+    %%background model      mpnb.script.background("model", "THE BODY")
     rows = await fetch()    async def _cell_3():
                                 global rows
                                 rows = await fetch()

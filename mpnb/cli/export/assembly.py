@@ -15,6 +15,9 @@ from mpnb.cli.reading import Cell
 from mpnb.namespace import syntax
 
 _IPYTHON_NAMES = re.compile(r"get_ipython|In|Out|_{1,3}|_i{1,3}|_i?\d+|_[iod]h|_exit_code")
+# The functions of `mpnb.script` that leave something to do after the last cell.
+_LONG_RUNS = "background", "checkpoint"
+_NEED_MPNB = "command", "spawn_safe", "single_process", "unload", *_LONG_RUNS
 _HEADING = """\
 # Written by `mpnb export`. Run it with python; it needs no main guard.
 #
@@ -92,9 +95,14 @@ def _loads_mpnb(trees: Iterable[ast.AST]) -> bool:
             match syntax.dotted(call.func):
                 case "mpnb", "enable":
                     return not call.keywords
-                case "mpnb", "script", "command" | "spawn_safe" | "single_process" | "unload":
+                case "mpnb", "script", name if name in _NEED_MPNB:
                     return False
     return False
+
+
+def _has_long_run(tree: ast.AST) -> bool:
+    called = {syntax.dotted(node.func) for node in ast.walk(tree) if isinstance(node, ast.Call)}
+    return any(("mpnb", "script", name) in called for name in _LONG_RUNS)
 
 
 def _postpones_annotations(futures: list[str]) -> bool:
@@ -128,13 +136,13 @@ def _describe_invalid(error: Exception) -> str:
     return f"it is not valid Python: {reason}"
 
 
-def _header(name: str, futures: list[str], trees: dict[int, ast.Module]) -> list[str]:
-    """Return the lines that come before the first cell."""
+def _header(name: str, futures: list[str], trees: dict[int, ast.Module], loads: bool) -> list[str]:
+    """Return the lines that come before the first cell. `loads` is whether a cell loads mpnb."""
     lines = [_HEADING.format(name=" ".join(name.splitlines())), "", *dict.fromkeys(futures)]
     lines.append("import mpnb")
     if any("display" in _names_read(ast.walk(tree)) for tree in trees.values()):
         lines.append("from IPython.display import display")
-    if not _loads_mpnb(trees.values()):
+    if not loads:
         lines += ["", "mpnb.enable()"]
     return lines
 
@@ -145,6 +153,7 @@ def assemble(cells: list[Cell], name: str) -> Script:
     pieces: list[str] = []
     futures: list[str] = []
     trees: dict[int, ast.Module] = {}
+    background: dict[int, list[ast.stmt]] = {}
     errors: list[tuple[int, object]] = []
     left_out: list[tuple[int, str]] = []
     for cell in cells:
@@ -166,7 +175,13 @@ def assemble(cells: list[Cell], name: str) -> Script:
                 errors += _evaluated_annotations(trees, cell.number)
             futures += translation.futures
             left_out += [(cell.number, magic) for magic in translation.left_out]
+            background[cell.number] = translation.background
 
+    loads = _loads_mpnb(trees.values())
+    if any(map(_has_long_run, trees.values())):
+        pieces.append("mpnb.script.end()")
+    for number, statements in background.items():  # What follows holds for their code too.
+        trees[number].body += statements
     for number, magic in left_out:
         if magic.startswith("%autoreload") and any(map(_names_a_module, trees.values())):
             reason = "and the notebook may write a module: call `importlib.reload` after that"
@@ -182,7 +197,7 @@ def assemble(cells: list[Cell], name: str) -> Script:
         script.imported.update(_packages_imported(tree), ["mpnb"])
     script.errors = [f"cell {n}: {error}" for n, error in sorted(errors, key=lambda e: e[0])]
 
-    script.text = "\n".join([*_header(name, futures, trees), "\n", *pieces]).rstrip() + "\n"
+    script.text = "\n".join([*_header(name, futures, trees, loads), "\n", *pieces]).rstrip() + "\n"
     if not script.errors:
         try:
             with warnings.catch_warnings(action="ignore"):

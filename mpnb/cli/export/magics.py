@@ -11,11 +11,13 @@ from collections.abc import Callable
 
 from IPython.core.error import UsageError
 
+from mpnb.background.compiling import parse_names
+from mpnb.checkpoints import arguments as checkpoint_arguments
 from mpnb.ipython import spawn_safe
 from mpnb.ipython.config import check_name
 
 # Each of these cell magics becomes a call at the top of its cell, and lasts until the cell ends.
-WHOLE_CELL_MAGICS = "spawn_safe", "single_process"
+WHOLE_CELL_MAGICS = "spawn_safe", "single_process", "checkpoint"
 _SHELL_ALIASES = "ls", "cat", "cp", "mv", "rm", "mkdir", "rmdir"
 _TIMEIT = re.compile(r"(?s)((?:-[nr] ?\d+(?:\s+|$))*)(.*)")
 _PAGE_SETTINGS = re.compile(r"(InlineBackend|Completer|IPCompleter)\.")
@@ -149,12 +151,40 @@ def shell(command: str, *, keeps_output: bool = False) -> str:
     return _call("shell_output" if keeps_output else "shell", command)
 
 
+def _checkpoint_line(line: str) -> str:
+    """Return the arguments of `%%checkpoint`, or refuse them."""
+    if not re.search(r"[{$]", line):  # Otherwise they are known only when the script runs.
+        try:
+            checkpoint_arguments.parse(line)
+        except ValueError as error:
+            raise CannotExport(str(error)) from None
+    return line.strip()
+
+
+def background(line: str, code: str, checkpoint_line: str | None) -> str:
+    """Return the call for a `%%background` cell, whose body is this Python code."""
+    try:
+        names = " ".join(parse_names(line))
+    except ValueError as error:
+        raise CannotExport(str(error)) from None
+    body = repr(f"{code}\n")
+    if re.sub(r"[\n\t]", "", code).isprintable():  # It keeps its lines, to be read and edited.
+        escaped = code.replace("\\", "\\\\").replace('"""', r"\"\"\"")
+        body = f'"""\\\n{escaped}\n"""'
+    arguments = [literal(names), body]
+    if checkpoint_line is not None:
+        arguments.append(f"checkpoint={literal(_checkpoint_line(checkpoint_line))}")
+    return f"mpnb.script.background({', '.join(arguments)})"
+
+
 def cell_magic(name: str, line: str, body: str) -> tuple[str, bool]:
     """Return the code for `%%name line`, and whether the body must follow it as Python.
 
     If the code ends in a colon, the body is to be indented under it.
     """
     line, words = line.strip(), line.partition("#")[0].split()
+    if name == "checkpoint":
+        return _call(name, _checkpoint_line(line)), True
     if name in WHOLE_CELL_MAGICS:
         if name == "single_process" and line:
             raise CannotExport("`%%single_process` takes no arguments")

@@ -25,6 +25,7 @@ class Translation:
     code: str = ""
     futures: list[str] = field(default_factory=list)  # These imports must begin the file.
     left_out: list[str] = field(default_factory=list)  # The magics that became comments.
+    background: list[ast.stmt] = field(default_factory=list)  # What the code has only as a string.
 
 
 def _as_python(source: str) -> str:
@@ -97,14 +98,37 @@ def _top_level_globals(node: ast.AST) -> Iterator[ast.Global]:
 
 
 def _has_spawn_safe(calls: list[str]) -> bool:
-    return any("spawn_safe" in call for call in calls)
+    return any(call.startswith("mpnb.script.spawn_safe(") for call in calls)
+
+
+def _cell_magic_in(code: str) -> list[str] | None:
+    """Return the name, the line and the body of the cell magic that is the whole of this code."""
+    match ast.parse(code).body:
+        case [ast.Expr(value)]:
+            match _magic_in(value):
+                case "run_cell_magic", [name, line, body]:
+                    return [name, line, body]
+    return None
+
+
+def _own_magics(source: str) -> tuple[list[tuple[str, str]], str]:
+    """Return the name and the line of each of mpnb's magics that begin a cell, and the rest."""
+    found = []
+    while magic := _cell_magic_in(_as_python(source)):
+        name, line, body = magic
+        if name not in (*magics.WHOLE_CELL_MAGICS, "background"):
+            break
+        found.append((name, line))
+        source = body
+    return found, source
 
 
 class _Translator:
     """Translates one cell, and collects its `__future__` imports and unneeded magics."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, in_background: bool = False) -> None:
         self.result = Translation()
+        self._in_background = in_background  # Such code is compiled apart from the script.
 
     def cell(self, source: str) -> tuple[list[str], str]:
         """Return the calls that must stand at the top of the cell, and the rest of its code.
@@ -112,12 +136,13 @@ class _Translator:
         The body of a cell magic is translated as a cell in turn.
         """
         code = _as_python(source)
-        statements = ast.parse(code).body
-        calls = [
-            _magic_in(node.value) if isinstance(node, ast.Expr) else None for node in statements
-        ]
-        match calls:
-            case [("run_cell_magic", [name, line, body])]:
+        match _cell_magic_in(code):
+            case [name, line, body]:
+                own, below = _own_magics(source)
+                if own and self._in_background:
+                    raise CannotExport(f"`%%{name}` must be next to `%%background`, at the top")
+                if "background" in dict(own):
+                    return self._background(own, below)
                 heading, has_code = magics.cell_magic(name, line, body)
                 if not has_code:
                     return [], heading
@@ -137,6 +162,23 @@ class _Translator:
             code = edited(code, [(last, f"mpnb.script.display({shown})")])
         return [], code.strip("\n")
 
+    def _background(self, own: list[tuple[str, str]], body: str) -> tuple[list[str], str]:
+        """Translate a cell that has `%%background` among these magics of mpnb's, as `cell` does."""
+        lines = dict(own)
+        if "spawn_safe" in lines:
+            raise CannotExport("`%%spawn_safe` cannot go with `%%background`")
+        if "single_process" in lines:  # The cell runs in place.
+            others = [f"%%{name} {line}\n" for name, line in own if name != "background"]
+            return self.cell("".join([*others, body]))
+        if len(lines) < len(own):
+            raise CannotExport("only one `%%checkpoint` can go with one `%%background`")
+        inner = _Translator(in_background=True)
+        _, code = inner.cell(body)
+        compile(code, "", "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, dont_inherit=True)
+        self.result.left_out += inner.result.left_out
+        self.result.background += ast.parse(code).body
+        return [], magics.background(lines["background"], code, lines.get("checkpoint"))
+
     def _lines(self, code: str) -> str:
         """Replace the line magics, `__future__` imports and top-level `global`s."""
         edits: list[Edit] = []
@@ -145,7 +187,8 @@ class _Translator:
         # earlier cell has used the name.
         edits += [(node, "pass") for node in _top_level_globals(tree)]
         for node in ast.walk(tree):
-            if isinstance(node, ast.ImportFrom) and node.module == "__future__":
+            is_future = isinstance(node, ast.ImportFrom) and node.module == "__future__"
+            if isinstance(node, ast.stmt) and is_future and not self._in_background:
                 self.result.futures.append(ast.unparse(node))
                 may_share_line = ";" in code.split("\n")[node.lineno - 1]
                 edits.append((node, "pass" if may_share_line else ""))
@@ -187,6 +230,6 @@ def translate(cell: Cell) -> Translation:
     if cell.may_fail:
         if _has_spawn_safe(top):
             raise CannotExport("a `%%spawn_safe` cell cannot be tagged `raises-exception`")
-        code = block("with mpnb.script.may_fail():", code)
+        top, code = [], block("with mpnb.script.may_fail():", "\n".join([*top, code]))
     translator.result.code = "\n".join([*top, code]).strip("\n")
     return translator.result

@@ -19,7 +19,7 @@ from mpnb.cli.export.coroutines import needs_a_loop
 from mpnb.cli.export.translation import shows_value
 from mpnb.cli.reading import Cell, read_cells
 from mpnb.script import enabling, magics
-from mpnb.script.cells import be_like_a_kernel, follow_working_folder
+from mpnb.script.cells import be_like_a_kernel, follow_working_folder, wait_for_background_cells
 
 
 class _PlainDisplayHook(DisplayHook):  # type: ignore[misc]
@@ -118,7 +118,8 @@ def _run(cells: list[Cell]) -> int:
         shell.displayhook.is_shown = shows_value(cell.source)
         results.clear()
         follow_working_folder()
-        result = shell.run_cell(cell.source, store_history=True)
+        # By its id, a background cell is told from another that has the same text.
+        result = shell.run_cell(cell.source, store_history=True, cell_id=f"cell-{cell.number}")
         # `%%capture` runs the rest as a cell of its own, and takes no notice of how that ends.
         if result.success and cell.source.lstrip().startswith("%%capture") and len(results) > 1:
             result = results[-2] or result
@@ -128,4 +129,5 @@ def _run(cells: list[Cell]) -> int:
             raise error
         if error is not None and not cell.may_fail:
             return 1
+    wait_for_background_cells()
     return 0
