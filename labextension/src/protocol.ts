@@ -68,6 +68,7 @@ export interface Job {
   state: JobState;
   in_kernel: boolean;
   done: number;
+  restored: number;
   failed: number;
   total: number | null;
   rate: number | null;
@@ -136,6 +137,8 @@ export interface Count {
   /** Those that are running. */
   jobs: Job[];
   single_process: boolean;
+  /** Seconds, by the kernel's clock, if it tells. */
+  time?: number;
 }
 
 export interface Results {
@@ -144,6 +147,8 @@ export interface Results {
   single_process: null;
   stacks: string;
   stop: number;
+  /** False if the cell had ended. */
+  stop_cell: boolean;
   /** False if the worker had moved on. */
   fail_item: boolean;
   dismiss: null;
@@ -152,6 +157,7 @@ export interface Results {
 export type Request =
   | { command: 'status' | 'count' | 'stacks' | 'stop' }
   | { command: 'single_process'; on: boolean }
+  | { command: 'stop_cell'; job: number }
   | { command: 'fail_item'; worker: number; item: string }
   | { command: 'dismiss'; findings: number[] };
 

@@ -92,6 +92,7 @@ def test_bad_requests_get_an_error_and_change_nothing(kernel):
         {"command": "single_process"},
         {"command": "single_process", "on": "false"},
         {"command": "fail_item", "worker": "1", "item": None},
+        {"command": "stop_cell", "job": "1"},
         {"command": "dismiss", "findings": "all"},
     ]:
         assert list(ask_kernel_info(kernel, mpnb=request)["content"]["mpnb"]) == ["error"]

@@ -3,7 +3,17 @@
 import { Widget } from '@lumino/widgets';
 import { Bar } from '../view/bar';
 import { button, element, setAttribute, setShown, setText } from '../view/dom';
-import { aliveIn, failures, headline, joined, plural, progress, timeLeft } from '../view/format';
+import {
+  aliveIn,
+  failures,
+  headline,
+  isBackground,
+  joined,
+  plural,
+  progress,
+  runningFor,
+  timeLeft,
+} from '../view/format';
 import { workersIcon } from './icon';
 import type { WorkersModel } from './model';
 
@@ -42,17 +52,20 @@ export class WorkerCount extends Widget {
     setText(this.text, text);
     setAttribute(this.button, 'title', `Show the workers of ${this.model.name}`);
 
-    const [job, ...others] = count.jobs;
+    // A background cell may run for hours, and must not hide the progress of other jobs.
+    const job = count.jobs.find((each) => !isBackground(each)) ?? count.jobs[0];
     setShown(this.job, job !== undefined);
     if (!job) return;
     setText(this.function, job.function);
+    setShown(this.bar.node, !isBackground(job));
     this.bar.update(job);
+    const others = count.jobs.length - 1;
     const facts = joined(
-      progress(job),
-      failures(job),
-      timeLeft(job),
+      isBackground(job)
+        ? runningFor(job, count.time ?? Date.now() / 1000)
+        : joined(progress(job), failures(job), timeLeft(job)),
       job.in_kernel && 'in the kernel',
-      others.length > 0 && plural(others.length, 'more job'),
+      others > 0 && plural(others, 'more job'),
     );
     setText(this.progress, facts);
   }

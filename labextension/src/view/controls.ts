@@ -2,6 +2,7 @@
 
 import {
   ask,
+  type Job,
   type Request,
   type Results,
   type Send,
@@ -111,6 +112,12 @@ export class Controls {
   stopWorkers(): Promise<void> {
     return this.run(this.stopButton, { command: 'stop' }, (count) =>
       this.sayBriefly(`Stopped ${plural(count, 'worker')}.`),
+    );
+  }
+
+  stopCell(control: HTMLElement, job: Job): Promise<void> {
+    return this.run(control, { command: 'stop_cell', job: job.id }, (stopped) =>
+      this.sayBriefly(stopped ? `Stopped ${job.function}.` : 'That cell had already ended.'),
     );
   }
 

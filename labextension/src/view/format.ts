@@ -54,6 +54,18 @@ export function failures({ failed }: Job): string {
   return failed ? `${integer(failed)} failed` : '';
 }
 
+export function restored(job: Job): string {
+  return job.restored ? `${integer(job.restored)} restored` : '';
+}
+
+export function secondsRun({ started, ended }: Job, now: number): number {
+  return Math.max(0, (ended ?? now) - started);
+}
+
+export function runningFor(job: Job, now: number): string {
+  return `running for ${duration(secondsRun(job, now))}`;
+}
+
 export function timeLeft({ eta_seconds }: Job): string {
   return eta_seconds === null ? '' : `${duration(Math.max(1, Math.ceil(eta_seconds)))} left`;
 }
@@ -80,6 +92,11 @@ export function isRunning(job: Job): boolean {
   return job.state === 'running';
 }
 
+/** A background cell is one item, so it has no progress, rate or time left. */
+export function isBackground(job: Job): boolean {
+  return job.kind === 'background';
+}
+
 /** The workers whose crash is still an active finding, by that finding's id. */
 export function activeCrashes({ workers, findings }: Snapshot): Map<number, Worker> {
   const active = new Set(findings.filter((finding) => finding.active).map(({ id }) => id));
@@ -95,7 +112,8 @@ export function countOf(snapshot: Snapshot): Count {
   const states: Count['states'] = {};
   for (const { state } of snapshot.workers) states[state] = (states[state] ?? 0) + 1;
   states.crashed = activeCrashes(snapshot).size;
-  return { states, jobs: snapshot.jobs.filter(isRunning), single_process: snapshot.single_process };
+  const { jobs, single_process, time } = snapshot;
+  return { states, jobs: jobs.filter(isRunning), single_process, time };
 }
 
 export function aliveIn({ states }: Count): number {

@@ -42,6 +42,8 @@ export interface Entry {
   /** None for the kernel, and for a worker that is shown elsewhere or no longer remembered. */
   worker?: Worker;
   strip?: { spans: Span[]; period: Period; usualSeconds: number };
+  /** It runs a background cell, which its job names and can stop. */
+  runsCell?: boolean;
 }
 
 export function entryOf(worker: Worker): Entry {
@@ -103,7 +105,7 @@ class WorkerRow implements Row<Entry> {
     this.fail.title = 'End this worker and fail only its item. The other items go on';
   }
 
-  update({ name, worker, strip }: Entry): void {
+  update({ name, worker, strip, runsCell }: Entry): void {
     this.worker = worker;
     setAttribute(this.node, 'data-state', worker?.state ?? '');
     setText(this.mark, worker ? MARKS[worker.state] : '');
@@ -125,9 +127,9 @@ class WorkerRow implements Row<Entry> {
     setNote(this.hint, worker?.at_breakpoint ? hint : '');
     setAttribute(this.task, 'title', task ?? '');
     // A living worker keeps the line, so that rows do not jump between items.
-    setShown(this.work, Boolean(task) || (alive && strip !== undefined));
+    setShown(this.work, !runsCell && (Boolean(task) || (alive && strip !== undefined)));
     const stuck = alive && worker.item !== null && isStuck(worker, strip?.usualSeconds ?? 0);
-    setShown(this.fail, stuck);
+    setShown(this.fail, stuck && !runsCell);
 
     setShown(this.usage, alive);
     if (!alive) return;

@@ -516,6 +516,11 @@
   border-radius: 8px;
 }
 
+.mpnb-job-stop {
+  margin: 2px 10px 6px 24px;
+  font-size: 12px;
+}
+
 .mpnb-slowest {
   max-width: 320px;
   padding: 4px 10px 4px 24px;
