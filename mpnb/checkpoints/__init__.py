@@ -12,11 +12,13 @@ the file's format (docs/checkpoints.md), so a change to them needs a new version
     active           which block is open. Pools import only this, until there is one
     block            `mpnb.checkpoint`: checks dependencies against the file, and tells the user
     arguments        the first line of `%%checkpoint`
-    resuming         one job's items: which are saved already, and the saving of the others
+    resuming         one job: checks its dependencies, and looks its items up
+    saved            a function's saved items, and a task's share of them
     keys             names a function, and makes the keys of its inputs
     dependencies     lists what a function reaches, each with its digest
     sources          the digests of the user's own modules
     digests          the digest of a value or of code
+    instructions     what counts in bytecode
     library_values   what counts in an array, a tensor or a frame
     file             the SQLite file, and the thread that writes it
 

@@ -16,7 +16,8 @@ from mpnb.base.patching import patcher
 from mpnb.checkpoints import active
 from mpnb.checkpoints.dependencies import Initializer
 from mpnb.checkpoints.file import CheckpointFile
-from mpnb.checkpoints.resuming import ResumedJob, SavedItems
+from mpnb.checkpoints.resuming import Outdated, ResumedJob
+from mpnb.checkpoints.saved import SavedItems
 
 OnChange = Literal["error", "keep", "restart"]
 _MOST_NAMED = 8
@@ -45,9 +46,7 @@ class OpenCheckpoint:
         self._said: set[object] = set()
         self.file = CheckpointFile(path, self._fail, self._tell_of_restart)
 
-    def job(
-        self, key: object, initializer: Initializer, outdated: Callable[[list[str]], list[str]]
-    ) -> ResumedJob:
+    def job(self, key: object, initializer: Initializer, outdated: Outdated) -> ResumedJob:
         """Return the record of the job that `key` stands for. Raises if the file has failed."""
         if self.file.error:
             self._has_failed_a_job = True
@@ -62,7 +61,7 @@ class OpenCheckpoint:
             self._items[function, bound] = SavedItems(self, name, function, bound)
         return self._items[function, bound]
 
-    def record(self, function: str, digests: dict[str, str]) -> int:
+    def record(self, function: str, digests: dict[str, str], expected: set[str]) -> int:
         """Compare some of a function's dependencies with the file's, and return its id there."""
         met = self._digests.setdefault(function, {})
         if changed := [name for name in digests if met.get(name) not in (None, digests[name])]:
@@ -76,7 +75,10 @@ class OpenCheckpoint:
             )
         if function not in self._ids or not digests.keys() <= met.keys():
             self._ids[function] = self.file.record(
-                function, met | digests, lambda changed: self._should_keep(function, changed)
+                function,
+                met | digests,
+                expected - met.keys(),
+                lambda changed: self._should_keep(function, changed),
             )
             met |= digests
         return self._ids[function]

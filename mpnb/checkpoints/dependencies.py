@@ -7,6 +7,7 @@ import os
 import re
 import sys
 from types import FunctionType, ModuleType
+from typing import Any
 
 from mpnb.base.errors import TransferError
 from mpnb.base.host import host
@@ -14,7 +15,11 @@ from mpnb.checkpoints import sources
 from mpnb.checkpoints.digests import Digester, Namespace, Reached, are_atoms, home_of
 from mpnb.checkpoints.keys import Callee
 from mpnb.namespace import identity, ownership, scripts, serials
+from mpnb.namespace.bytecode import Reads
 from mpnb.namespace.serials import MISSING
+from mpnb.serialize import inspection
+from mpnb.state.modules import baseline
+from mpnb.state.modules.accessors import VARIABLES
 from mpnb.state.receiver import global_value
 
 Initializer = tuple[object, tuple[object, ...]]  # A function or None, and its arguments.
@@ -48,13 +53,23 @@ class Dependencies:
         self._values: list[tuple[Namespace, str, object]] = []
         self._imports: set[str] = set()
         self._followed = 0
+        self.edited_at: dict[str, float] = {}  # Of the modules that only workers import.
         function, arguments = initializer
         # Workers have their own values of these, whatever the notebook's are.
-        self._own = scripts.reads_of(function).stores if type(function) is FunctionType else set()
+        reads = scripts.reads_of(function) if type(function) is FunctionType else Reads()
+        self._own = reads.stores - reads.names
+        self._fingerprints: dict[str, tuple[object, bytes]] = {}  # Of the small values.
         self._digester = Digester(self.reached, as_global=True)
-        self._add(f"{callee.name}()", callee.code(self._digester))
         self._add("the initializer", (function, arguments) if function else None)
+        self._follow()
+        self.initializers_names = self.names
+        self._add(f"{callee.name}()", callee.code(self._digester))
         self._add("the version of Python", sys.version_info[:2])
+        self._follow()
+        # If the file lacks one of these, an earlier run had not imported that module at all.
+        self.assigned_in_modules = {
+            label for label, place in self.reached.variables.items() if _is_assigned(*place)
+        }
 
     @property
     def names(self) -> list[str]:
@@ -65,6 +80,11 @@ class Dependencies:
         """Whether a global has been assigned since it was read."""
         return any(space.get(name, MISSING) is not was for space, name, was in self._values)
 
+    def changed_in_place(self) -> list[str]:
+        """Return the small globals that no longer hold what they did when they were read."""
+        pairs = self._fingerprints.items()
+        return [label for label, (value, was) in pairs if inspection.fingerprint(value) != was]
+
     def _add(self, label: str, value: object) -> None:
         # A digester for each, so that an object which two of them share is reported for both.
         digester = Digester(self.reached, as_global=True)
@@ -74,6 +94,11 @@ class Dependencies:
 
     def follow(self) -> dict[str, str]:
         """Digest all that has been reached, and return the digests that are new, by name."""
+        self._follow()
+        new, self._new = self._new, {}
+        return new
+
+    def _follow(self) -> None:
         while self._followed != len(self.reached):
             self._followed = len(self.reached)
             self._reach_attributes()
@@ -81,8 +106,6 @@ class Dependencies:
             self._add_variables()
             self._add_sources()
             self._add_environment()
-        new, self._new = self._new, {}
-        return new
 
     def _add_variables(self) -> None:
         for label, (namespace, name) in list(self.reached.variables.items()):
@@ -90,6 +113,10 @@ class Dependencies:
                 continue
             value = _value_of(namespace, name)
             self._values.append((namespace, name, namespace.get(name, MISSING)))
+            if type(value) is str:  # It may be the name of an environment variable.
+                self.reached.texts.add(value)
+            elif _can_change(value) and (fingerprint := inspection.fingerprint(value)):
+                self._fingerprints[label] = value, fingerprint
             if value is MISSING:  # A built-in, which a global may come to hide.
                 self._add(label, ("unbound",))
             elif _is_defined_as(value, namespace, name):
@@ -129,6 +156,8 @@ class Dependencies:
                     self.reached.imports |= source.imports
                     if name in sys.modules:
                         self.reached.modules[name] = sys.modules[name]
+                    else:
+                        self.edited_at[name] = source.edited_at
 
     def _add_environment(self) -> None:
         if not _READS_ENVIRONMENT.isdisjoint(self.reached.words):
@@ -141,6 +170,19 @@ def _is_defined_as(value: object, namespace: Namespace, name: str) -> bool:
     """Whether a global is the class or the function of that name, and no mere alias of one."""
     is_named = identity.is_definition(value) and getattr(value, "__qualname__", None) == name
     return is_named and home_of(value) is namespace
+
+
+def _can_change(value: object) -> bool:
+    return not (value is MISSING or are_atoms([value]) or type(value) in (FunctionType, ModuleType))
+
+
+def _is_assigned(namespace: Namespace, name: str) -> bool:
+    """Whether this is a variable of a module, and has been assigned since that was imported."""
+    module = sys.modules.get(str(namespace.get("__name__")))
+    imported: Any = baseline.original(module, VARIABLES)
+    if imported is None:
+        return False
+    return baseline.dereference(imported.get(name, MISSING)) is not namespace.get(name, MISSING)
 
 
 def _is_setting(value: object) -> bool:

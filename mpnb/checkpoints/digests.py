@@ -13,9 +13,9 @@ from __future__ import annotations
 import collections
 import dis
 import enum
+import functools
 import hashlib
 import inspect
-import itertools
 import marshal
 import os
 import sys
@@ -25,7 +25,7 @@ from types import CellType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 from mpnb.base.host import host
-from mpnb.checkpoints import library_values
+from mpnb.checkpoints import instructions, library_values
 from mpnb.namespace import bytecode, identity, ownership, scripts
 from mpnb.serialize import paths, reducers
 from mpnb.serialize.pickler import cloudpickles_reducer, registered_reducer
@@ -42,8 +42,14 @@ _IGNORED = {
     "__doc__", "__module__", "__qualname__", "__firstlineno__", "__static_attributes__",
     "__annotate_func__", "__annotate__", "_abc_impl", "_value2member_map_",
 }  # fmt: skip
-_SPECIAL_DATA = {"__pydantic_fields__"}  # It alone has the fields' defaults.
-_METHODS = FunctionType, classmethod, staticmethod, property
+_SPECIAL_DATA = {"__pydantic_fields__", "__private_attributes__"}  # They have pydantic's defaults.
+_METHODS = (
+    classmethod,
+    staticmethod,
+    property,
+    functools.partialmethod,
+    functools.singledispatchmethod,
+)
 
 
 class Unreadable(Exception):
@@ -247,6 +253,8 @@ class Digester:
             return "class", definition.__qualname__, type(definition), definition.__bases__, own
         if type(definition) is not FunctionType:  # An `lru_cache`.
             return "cached", definition.__wrapped__
+        if definition.__globals__ is vars(functools) and hasattr(definition, "registry"):
+            return "singledispatch", dict(definition.registry)  # Without its cache.
         return *self.code_of(definition), *bound_values(definition)
 
     def code_of(self, function: FunctionType) -> library_values.Parts:
@@ -281,15 +289,9 @@ class Digester:
 
     def _code(self, code: CodeType) -> library_values.Parts:
         """Return a code object's signature and instructions, which have no line or docstring."""
-        instructions = itertools.pairwise([*dis.get_instructions(code), None])
-        steps = [
-            (step.opname, step.argval)
-            for step, following in instructions
-            if step and not (following and following.argval == "__firstlineno__")
-        ]
         counts = code.co_argcount, code.co_posonlyargcount, code.co_kwonlyargcount
         flags = code.co_flags & _SIGNATURE_FLAGS
-        return "code", counts, flags, code.co_varnames, steps, code.co_exceptiontable
+        return "code", counts, flags, code.co_varnames, *instructions.of_code(code)
 
     def _method(self, method: MethodType) -> library_values.Parts:
         owner, name = method.__self__, getattr(method.__func__, "__name__", "")
@@ -314,7 +316,11 @@ def _attributes_of(cls: type) -> Iterator[tuple[str, object]]:
     for name, value in list(vars(cls).items()):
         if name in _IGNORED or type(value) is enum.property:
             continue
+        if name == "__hash__" and "__attrs_attrs__" in vars(cls):  # It holds the hash of a string.
+            continue
         # Libraries keep tables under special names, in which addresses and caches are common.
-        is_plain = isinstance(value, _METHODS) or type(value) in paths.ATOMS
+        is_plain = (
+            identity.is_definition(value) or isinstance(value, _METHODS) or are_atoms([value])
+        )
         if is_plain or name in _SPECIAL_DATA or not scripts.is_special(name):
             yield name, value

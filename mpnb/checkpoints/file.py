@@ -145,22 +145,27 @@ class CheckpointFile:
                 connection.close()
 
     def record(
-        self, function: str, digests: dict[str, str], should_keep: Callable[[list[str]], bool]
+        self,
+        function: str,
+        digests: dict[str, str],
+        expected: set[str],
+        should_keep: Callable[[list[str]], bool],
     ) -> int:
         """Record a function's dependencies, and return its id.
 
-        If it has results and some dependencies differ, `should_keep` is given their names, and may
-        raise. A function that starts again gets a new id, so that a kernel which is still running
-        its old code can add nothing to it.
+        If it has results and some dependencies differ, or `expected` ones are new, `should_keep` is
+        given their names, and may raise. A function that starts again gets a new id, so that a
+        kernel which is still running its old code can add nothing to it.
         """
         with self._transaction() as database:
             query = "SELECT id FROM functions WHERE name = ?"
             [number] = database.execute(query, [function]).fetchone() or [None]
             query = "SELECT name, digest FROM dependencies WHERE function = ?"
             recorded = dict(database.execute(query, [number]))
-            if changed := [
-                name for name in digests if recorded.get(name) not in (None, digests[name])
-            ]:
+            differing = {
+                name for name in digests.keys() & recorded if recorded[name] != digests[name]
+            }
+            if changed := sorted(differing | (expected - recorded.keys())):
                 query = "SELECT 1 FROM results WHERE function = ? LIMIT 1"
                 if not (database.execute(query, [number]).fetchone() and should_keep(changed)):
                     database.execute("DELETE FROM functions WHERE id = ?", [number])

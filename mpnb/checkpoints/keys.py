@@ -17,7 +17,7 @@ from mpnb.namespace import identity, ownership
 Key = int | str | tuple[int | str, int]
 
 _LONGEST_TEXT, _MOST_ARGUMENTS = 200, 10  # Of an input whose key is its text.
-_SKLEARN = "sklearn.utils.parallel"
+_SKLEARN, _SEARCHES = "sklearn.utils.parallel", "sklearn.model_selection."
 # What scikit-learn's searches pass only for reporting. It differs when a grid is extended.
 _SKLEARN_REPORTING = "split_progress", "candidate_progress", "caller", "callback_ctx", "verbose"
 
@@ -31,6 +31,11 @@ def _is_short(atom: Any) -> bool:
     if type(atom) is int:
         return atom.bit_length() <= 64
     return type(atom) not in (str, bytes) or len(atom) <= _LONGEST_TEXT
+
+
+def is_failure(function: str, result: object) -> bool:
+    """Whether a result stands for an error, as scikit-learn returns for a fit that raised."""
+    return function.startswith(_SEARCHES) and type(result) is dict and bool(result.get("fit_error"))
 
 
 class Callee:
@@ -63,7 +68,7 @@ class Callee:
             self.bound.append(bound_values(function))
         has_name = identity.is_definition(function) or type(function) is BuiltinFunctionType
         self.name = _full_name(function if has_name else type(function))
-        self._is_sklearns = self.name.startswith("sklearn.model_selection.")
+        self._is_sklearns = self.name.startswith(_SEARCHES)
 
     def code(self, digester: Digester) -> object:
         """Return what counts in the function itself."""

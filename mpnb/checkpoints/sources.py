@@ -20,6 +20,7 @@ from mpnb.namespace import identity, ownership, syntax
 class Source(NamedTuple):
     digest: str
     imports: frozenset[str]  # Names that may be of modules.
+    edited_at: float
 
 
 def _find(name: str) -> ModuleSpec | None:
@@ -43,19 +44,19 @@ def of_module(name: str) -> Source | None:
     try:
         status = os.stat(spec.origin)
         package = name if spec.submodule_search_locations else name.rpartition(".")[0]
-        return _read(spec.origin, package, (status.st_mtime_ns, status.st_size))
+        return _read(spec.origin, package, status.st_mtime, status.st_size)
     except OSError:  # It has been deleted, or is in an archive. The code that was loaded counts.
         return None
 
 
 @functools.lru_cache(maxsize=4096)
-def _read(file: str, package: str, _version: object) -> Source:
+def _read(file: str, package: str, edited_at: float, _size: int) -> Source:
     data = Path(file).read_bytes()
     try:
         with warnings.catch_warnings(action="ignore"):  # Its import gives them.
             tree = ast.parse(data)
     except (SyntaxError, ValueError):  # Compiled code, or a file that is half edited.
-        return Source(hashlib.sha256(data).hexdigest()[:32], frozenset())
+        return Source(hashlib.sha256(data).hexdigest()[:32], frozenset(), edited_at)
     imports = {package}
     for node in ast.walk(tree):
         if isinstance(node, ast.Module | syntax.Definition) and ast.get_docstring(node):
@@ -67,4 +68,4 @@ def _read(file: str, package: str, _version: object) -> Source:
                 base = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
                 imports.update([base, *(f"{base}.{alias.name}" for alias in node.names)])
     digest = hashlib.sha256(ast.dump(tree).encode()).hexdigest()[:32]
-    return Source(digest, frozenset(imports))
+    return Source(digest, frozenset(imports), edited_at)

@@ -71,9 +71,18 @@ class Group:
             self._sender = sender
         return self._sender
 
-    def outdated(self, names: list[str]) -> list[str]:
+    def changed_in_place(self, names: list[str]) -> list[str]:
         """Return those of these globals that were changed in place after the workers got them."""
         return self._sender.changed_in_place(names) if self._sender else []
+
+    def rebound_since_start(self, names: list[str]) -> list[str]:
+        """Return those of these globals that have been assigned since the workers started."""
+        if not (self._sender and self.first_snapshot):
+            return []
+        sent = {name: binding.serial for name, binding in self.first_snapshot.bindings.items()}
+        had = self._sender.inherited | sent
+        current = filter(serials.is_user_name, names)
+        return [name for name in current if name in had and had[name] != serials.serial(name)]
 
     def note_initializers(self, *functions: object) -> None:
         """Record what the workers run first. It may set state in C, which no reset can put back."""

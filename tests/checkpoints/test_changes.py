@@ -4,6 +4,7 @@ import textwrap
 
 import pytest
 
+from tests.commands import Console
 from tests.kernel import PRELUDE, Kernel, needs_torch
 
 HELPERS = """
@@ -39,7 +40,9 @@ class Settings:
         return 2 * self.depth
 class Input:
     def __init__(self, n): self.n = n
-    def get(self): return self.n
+    def get(self): return self(keep=True)
+    @functools.cache
+    def __call__(self, keep=False, drop=False): return self.n
 def logged(function):
     @functools.wraps(function)
     def wrapper(*args):
@@ -48,12 +51,16 @@ def logged(function):
 @functools.lru_cache
 def cached(n):
     return n + 10
+@functools.singledispatch
+def shown(n):
+    return n
 @logged
 def helper(n):
-    return n - 1
+    return shown(n) - 1
 def set_up(value):
-    global GIVEN
-    GIVEN = value
+    global GIVEN, LIMIT
+    GIVEN, LIMIT = value, float(LIMIT)
+LIMIT = 9
 def work(given):
     import lazy
     Path("ran").touch()
@@ -126,7 +133,10 @@ def test_comments_lines_and_a_new_kernel_are_no_change(kernel, saved, file):
         ("2 * self.depth", "3 * self.depth", "Settings"),
         ("return self.n", "return -self.n", "Input"),
         ("n + 10", "n + 11", "cached"),
-        ("n - 1", "n - 2", "helper"),
+        ("(n) - 1", "(n) - 2", "helper"),
+        ("keep=True", "drop=True", "Input"),
+        ("LIMIT = 9", "LIMIT = 8", "LIMIT"),
+        ("def set_up", "import lazy; lazy.LATE = 5\ndef set_up", "lazy.LATE"),
         ("return function(*args)", "return -function(*args)", "helper"),
         ("+ extra", "- extra", "work()"),
         ("(7,)", "(8,)", "the initializer"),
@@ -188,7 +198,71 @@ def test_results_from_workers_with_an_older_value_are_not_saved(shared, tmp_path
         with mpnb.checkpoint({str(tmp_path / "c")!r}), mp.Pool(1) as pool:
             assert pool.map(scaled, [5]) == [10]
     """)
-    assert "older value of `factors`" in cell.output
+    assert "older version of `factors`" in cell.output
+
+
+def test_nor_are_those_of_an_older_initializer_or_module(any_kernel):
+    any_kernel.run("""
+        Path("edited.py").write_text("RATE = 1")
+        BASE = 1
+        def set_up():
+            global START
+            START = BASE
+        def from_initializer(n):
+            return START
+        def from_module(n):
+            import edited
+            return edited.RATE
+        pool = mp.Pool(1, set_up)
+        pool.map(from_module, [0])
+    """)
+    for change, function in (
+        ("Path('edited.py').write_text('RATE = 20')", "from_module"),
+        ("BASE = 20", "from_initializer"),
+    ):
+        any_kernel.run(f"""
+            {change}
+            with mpnb.checkpoint("c"):
+                assert pool.map({function}, [0]) == [1]
+            with mpnb.checkpoint("c"), mp.Pool(1, set_up) as new:
+                assert new.map({function}, [0]) == [20]
+        """)
+
+
+def test_a_change_in_place_between_submits_gives_no_stale_result(shared, tmp_path):
+    cell = shared.run(f"""
+        %%single_process
+        settings = {{}}
+        def rate(_):
+            return settings["rate"]
+        for rates in [1, 2], [1, 5]:
+            with mpnb.checkpoint({str(tmp_path / "c")!r}), Executor(1) as executor:
+                for settings["rate"] in rates:
+                    assert executor.submit(rate, 0).result() == settings["rate"]
+    """)
+    assert "`settings` was changed in place" in cell.output
+
+
+def test_a_script_resumes_what_a_kernel_saved(saved, file):
+    one_line = NOTEBOOK.replace("    with LOCK:\n        parts", "    with LOCK: parts")
+    with Console() as console:
+        for name, text in MODULES.items():
+            console.write(name, text)
+        console.write(
+            "script.py", f"{PRELUDE}\nmpnb.enable()\nFILE = {str(file)!r}\n{one_line}\nsweep()"
+        )
+        assert "restored 2 items" in console.python("script.py").stderr
+
+
+def test_a_change_that_only_a_late_input_shows_restarts_the_whole_job(shared, tmp_path):
+    for step, restored in (1, 0), (2, 0), (2, 4):
+        shared.run(f"""
+            class Late:
+                def __int__(self): return {step}
+            with mpnb.checkpoint({str(tmp_path / "c")!r}, "restart"), mp.Pool(1) as pool:
+                assert pool.map(int, [7, 8, 9, Late()], 1) == [7, 8, 9, {step}]
+            assert mpnb.status()["jobs"][-1]["restored"] == {restored}
+        """)
 
 
 def test_a_global_that_cannot_be_compared_is_told_of(shared, tmp_path):

@@ -224,6 +224,25 @@ def test_a_grid_search_resumes_in_a_new_kernel_and_can_be_extended(tmp_path):
             assert kernel.value("mpnb.status()['jobs'][-1]['restored']") == restored
 
 
+def test_a_fit_that_failed_runs_again(sweep):
+    sweep.run("""
+        from sklearn.dummy import DummyClassifier
+        from sklearn.model_selection import cross_val_score
+        class Flaky(DummyClassifier):
+            def fit(self, X, y):
+                if X[0] == [0] and Path("fail").exists():
+                    raise MemoryError
+                return super().fit(X, y)
+        def scores():
+            with mpnb.checkpoint("c"):
+                return str(cross_val_score(Flaky(), [[0], [1], [2], [3]], [0] * 4, cv=2, n_jobs=2))
+        Path("fail").touch()
+        assert "nan" in scores()
+        Path("fail").unlink()
+        assert scores() == "[1. 1.]" and mpnb.status()["jobs"][-1]["restored"] == 1
+    """)
+
+
 @posix_only
 @pytest.mark.parametrize("items", [3, 400], ids=["at the last commit", "while it runs"])
 def test_a_full_disk_fails_the_block_and_leaves_the_results(items):

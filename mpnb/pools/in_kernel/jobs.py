@@ -22,7 +22,8 @@ from mpnb.workers.in_kernel.worker import Running
 
 if TYPE_CHECKING:
     from mpnb.checkpoints.block import OpenCheckpoint
-    from mpnb.checkpoints.resuming import Chunk, ResumedJob
+    from mpnb.checkpoints.resuming import ResumedJob
+    from mpnb.checkpoints.saved import Chunk
 
 # A handle counts as this many bytes, so that descriptors too limit what is pickled ahead.
 _HANDLE_WEIGHT = 1 << 18

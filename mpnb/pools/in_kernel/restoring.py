@@ -7,6 +7,8 @@ A task with none left is never sent. `mpnb.checkpoints` does the comparing and t
 from __future__ import annotations
 
 import functools
+import math
+import time
 import weakref
 from typing import TYPE_CHECKING, Any
 
@@ -16,7 +18,9 @@ from mpnb.pools.in_kernel.task_queue import TaskQueue
 from mpnb.state.payloads import ONCE, TaskCall
 
 if TYPE_CHECKING:
-    from mpnb.checkpoints.resuming import Chunk, ResumedJob
+    from mpnb.checkpoints.dependencies import Dependencies
+    from mpnb.checkpoints.resuming import ResumedJob
+    from mpnb.checkpoints.saved import Chunk
 
 
 def _fail_jobs(queue: weakref.ref[TaskQueue], checkpoint: object, error: Exception) -> bool:
@@ -28,9 +32,19 @@ def _fail_jobs(queue: weakref.ref[TaskQueue], checkpoint: object, error: Excepti
     return bool(jobs)
 
 
-def _outdated(queue: weakref.ref[TaskQueue], names: list[str]) -> list[str]:
-    living = queue()
-    return living.group.outdated(names) if living else []
+def _outdated(queue: weakref.ref[TaskQueue], dependencies: Dependencies) -> list[str]:
+    """Name the globals and the modules of which the workers have older versions."""
+    if (living := queue()) is None:
+        return []
+    group = living.group
+    began = (
+        time.time() - (time.monotonic() - group.made_at) if living.results_delivered else math.inf
+    )
+    return [
+        *group.changed_in_place(dependencies.names),
+        *group.rebound_since_start(dependencies.initializers_names),
+        *(module for module, edited_at in dependencies.edited_at.items() if edited_at > began),
+    ]
 
 
 def _record_of(queue: TaskQueue, job: Job) -> ResumedJob:
@@ -52,7 +66,7 @@ def look_up(queue: TaskQueue, job: Job, function: Any, calls: list[tuple[int, Ta
         record = job.record = job.record or _record_of(queue, job)
         if function is not None and not calls:
             record.check(function)
-        chunks = record.look_up(job.users_call(call) for _, call in calls)
+        chunks = record.look_up([job.users_call(c) for _, c in calls], is_submit=not job.is_lazy)
         job.chunks = dict(zip((index for index, _ in calls), chunks, strict=True))
         if job.partial_results:
             job.checkpoint.keep_last_results = job.partial_results.mark_incomplete
