@@ -22,7 +22,8 @@ def ten_milliseconds(n):
 
 def sweep(function, count, file=None):
     began = time.perf_counter()
-    with mpnb.checkpoint(file) if file else contextlib.nullcontext(), multiprocessing.Pool(2) as pool:
+    block = mpnb.checkpoint(file) if file else contextlib.nullcontext()
+    with block, multiprocessing.Pool(2) as pool:
         results = pool.map(function, range(count))
     seconds = time.perf_counter() - began
     assert results == list(range(count))

@@ -33,6 +33,7 @@ SHOWS = {
     "06_model_service": ["has loaded the model", "accuracy 9"],
     "07_ddp": ["2 ranks, identical weights: True", "accuracy 9"],
     "08_sweep": ["overshoot(31)", "39 results kept", "<Figure"],
+    "09_long_run": ["The sweep was cut short", "40 runs are done", "<Figure"],
 }
 
 

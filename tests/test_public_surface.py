@@ -18,7 +18,7 @@ SIGNATURES = {
     "enable": "(**settings)",
     "launch": "(fn, /, *args, nprocs=None, nnodes=1, node_rank=None, rdzv_endpoint=None, rdzv_id='none', rdzv_timeout=600, max_restarts=0)",
     "load_ipython_extension": "(shell)",
-    "partial_results": "()",
+    "partial_results": "(running=None)",
     "single_process": "(on=True)",
     "status": "()",
     "unload_ipython_extension": "(shell)",

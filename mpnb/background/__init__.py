@@ -21,6 +21,7 @@ What must always hold:
     in_kernel/cells     the list of background cells: starting, waiting and binding
     in_kernel/job       one cell's job and its worker
     in_kernel/output    its output, which is kept in case its cell has not shown it
+    in_kernel/reading   which names another cell is about to read
     in_kernel/binding   putting its variables in the notebook
     in_worker/running   running the cell
     in_worker/returns   choosing and sending its variables

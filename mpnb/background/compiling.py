@@ -7,12 +7,16 @@ import ast
 import contextlib
 import keyword
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from types import FunctionType
 from typing import NamedTuple
 
 from mpnb.base.host import host
-from mpnb.namespace import bytecode, syntax
+from mpnb.namespace import bytecode, serials, syntax
+from mpnb.namespace.scripts import variables
+from mpnb.serialize import inspection
+
+_READS_ANY_NAME = {"dir", "eval", "exec", "globals", "locals", "vars"}
 
 
 class CompiledCell(NamedTuple):
@@ -22,6 +26,7 @@ class CompiledCell(NamedTuple):
     source: str
     reads: set[str]
     assigns: set[str]
+    always_assigns: set[str]  # Outside any `if`, loop or `try`.
     imports: set[str]  # Of those that it assigns.
 
 
@@ -68,6 +73,20 @@ def compile_cell(source: str, filename: str, *, shows_value: bool) -> CompiledCe
         reads.update(re.findall(r"[^\W\d]\w*", text))
         with contextlib.suppress(SyntaxError, ValueError):
             assigns |= syntax.names_bound(ast.parse(text))
+    if reads & _READS_ANY_NAME:
+        reads.update(serials.user_names())
+    always = syntax.names_assigned_by(tree.body)
     importing = (node for node in syntax.outside_definitions(tree) if isinstance(node, ast.alias))
     imports = set[str]().union(*map(syntax.names_bound, importing))
-    return CompiledCell(statements, shows_value, source, reads, assigns, imports)
+    return CompiledCell(statements, shows_value, source, reads, assigns, always, imports)
+
+
+def reached_from(names: Iterable[str]) -> dict[str, object]:
+    """Return these variables, and those that the code in their values reads."""
+    found: dict[str, object] = {}
+    waiting = list(names)
+    while waiting:
+        if (name := waiting.pop()) not in found and serials.is_user_name(name):
+            found[name] = value = variables[name]
+            waiting += inspection.survey(value).reads.names
+    return found

@@ -38,3 +38,4 @@ class Report(NamedTuple):
     deleted: list[str]
     refused: dict[str, str]  # With the reason for each.
     changed_in_place: list[str]
+    changed_definitions: list[str]  # Classes and functions, which come back only by name.

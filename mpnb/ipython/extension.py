@@ -14,7 +14,7 @@ from mpnb.ipython.activation import activate, undo
 from mpnb.ipython.config import Mpnb
 from mpnb.ipython.magics import Magics, show_dashboard
 from mpnb.ipython.origins import CellOrigin
-from mpnb.ipython.tracking import Tracker
+from mpnb.ipython.tracking import Tracker, background_cells
 from mpnb.ui import control
 from mpnb.workers.in_kernel.worker import Worker, on_start
 
@@ -67,4 +67,6 @@ def unload_ipython_extension(shell: InteractiveShell) -> None:
     # `%%spawn_safe` modules.
     if not is_reloading:
         spawn_safe.remove_all()
+        for cells in background_cells:
+            cells.tell_of_unloading()
     undo.close()

@@ -36,7 +36,8 @@ def start_background(
 
     asked_for = compiling.parse_names(line)
     saving = None if checkpoint_line is None else arguments.parse(checkpoint_line)
-    code = compiling.compile_cell(source, filename, shows_value=host.front_end != "script")
+    shows_value = host.front_end != "script" and host.limits_output  # Not in a batch job.
+    code = compiling.compile_cell(source, filename, shows_value=shows_value)
     tracking.background_cells[:] = [cells]
     record.read_imports(ast.parse(source))
     cells.start(key, code, asked_for, saving)
@@ -48,7 +49,8 @@ def cache_cell(shell: InteractiveShell, body: str, running: RunningCell) -> tupl
     # Blank lines take the place of the magics, so that the others keep their numbers.
     before = running.text.rpartition(code.rstrip("\n"))[0] if code.strip() else ""
     source = "\n" * before.lstrip("\n").count("\n") + shell.transform_cell(code)
-    name = shell.compile.cache(source, running.cell.number or 0, raw_code=source)
+    number = running.cell.number or 0  # A kernel makes the name from `raw_code` alone.
+    name = shell.compile.cache(source, number, raw_code=f"{source}# {number}")
     return source, name
 
 

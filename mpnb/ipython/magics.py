@@ -203,6 +203,8 @@ class Magics:
         others = _leading_magics(lines)
         if [name for name, _ in others] not in ([], ["checkpoint"]):
             raise UsageError("Of mpnb's magics, only one %%checkpoint can go with %%background.")
+        if "".join(lines[len(others) :]).lstrip().startswith("%%capture"):
+            raise UsageError("%%capture cannot run in a background cell.")
         saving = self.shell.var_expand(others[0][1], depth=2) if others else None
         source, file = long_runs.cache_cell(self.shell, "".join(lines[len(others) :]), running)
         outermost = self.tracker.running[0]

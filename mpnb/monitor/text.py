@@ -62,6 +62,9 @@ def _job(job: schema.Job, now: float) -> list[object]:
         timing = f"took {duration((job['ended'] or now) - job['started'])}"
     else:
         timing = "" if job["eta_seconds"] is None else f"{duration(job['eta_seconds'])} left"
+    if job["kind"] == "background":  # It has no items to count.
+        timing = timing or f"for {duration(now - job['started'])}"
+        return [job["function"], job["cell"], state, None, None, None, None, timing]
     rate = _rate(job["rate"]) if job["rate"] else ""
     return [job["function"], job["cell"], state, _bar(job), done, job["failed"], rate, timing]
 

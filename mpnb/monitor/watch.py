@@ -51,6 +51,8 @@ def _stall_fix(worker: Worker) -> str:
     ways = [
         "see where it waits with Stacks in the dashboard, or %mpnb stacks once the cell is free"
     ]
+    if worker.group and worker.group.is_background_cell:
+        return f"{ways[0]}; its Stop button there ends this cell alone"
     if worker.kind in ("pool", "executor"):
         ways.append("fail that item alone in the dashboard, or next time set Mpnb.task_timeout")
     if _can_hand_over(worker):

@@ -60,6 +60,13 @@ def names_bound(node: ast.AST) -> set[str]:
     return set().union(*map(names_bound, ast.iter_child_nodes(node)))
 
 
+def names_assigned_by(statements: list[ast.stmt]) -> set[str]:
+    """Return the names that these statements assign with `=` or `+=`, under no condition."""
+    kinds = ast.Assign, ast.AugAssign, ast.AnnAssign
+    plain = (node for node in statements if isinstance(node, kinds) and node.value)
+    return set().union(*map(names_bound, plain))
+
+
 def names_changed(node: ast.AST) -> set[str]:
     """Return the variables that a statement assigns into, as `table[key] = value` does."""
     changed: set[str] = set()

@@ -34,6 +34,8 @@ def reduce_stream(pickler: BasePickler, stream: Any) -> Reduction:
     kind = type(stream)
     if kind.__name__ == "OutStream":
         return getattr, (sys, stream.name)
+    if kind is io.TextIOWrapper and getattr(stream, "name", None) in ("<stdout>", "<stderr>"):
+        return getattr, (sys, stream.name[1:-1])  # A forked worker has replaced it in `sys`.
     if not (kind.__module__ == "_io" or _compression_of(kind)) or hasattr(stream, "getvalue"):
         return NOT_IMPLEMENTED
     if stream.closed:

@@ -1,5 +1,6 @@
 """Carries out the fixed set of commands that a front end can send. None of them carries code."""
 
+import time
 from collections import Counter
 from collections.abc import Callable
 from typing import Any
@@ -26,6 +27,7 @@ def _count(_: Request) -> dict[str, Any]:
         "states": dict(+states),  # The plus drops counts of zero.
         "jobs": [job for job in monitor.jobs() if job["state"] == "running"],
         "single_process": switch.is_on(),
+        "time": time.time(),
     }
 
 

@@ -6,6 +6,7 @@ import collections
 import functools
 import itertools
 import time
+from collections.abc import Callable
 from types import BuiltinFunctionType, FunctionType, MethodType
 
 from mpnb.base.host import host
@@ -50,7 +51,8 @@ class Group:
         self.sharing_cores = size if kind in ("pool", "executor", "rank") else 1
         self.started = 0  # How many of its workers have been started.
         self.follows_pickle = False
-        self.is_manager = False
+        self.is_manager = self.is_background_cell = False
+        self.on_fetch: Callable[[list[str]], object] | None = None  # Given the globals asked for.
         # If False, its workers import only the libraries that they meet.
         self.needs_libraries = True
         self.made_at = time.monotonic()
@@ -70,6 +72,11 @@ class Group:
             sender.prepare(forked=self.forked, runs_cell_modules=self.kind != "helper")
             self._sender = sender
         return self._sender
+
+    def has_sent(self, name: str) -> bool:
+        """Whether it is settled what the workers get for this global."""
+        binding = self.sender.bindings.get(name)
+        return bool(binding and (binding.pickled or not binding.candidate))
 
     def changed_in_place(self, names: list[str]) -> list[str]:
         """Return those of these globals that were changed in place after the workers got them."""

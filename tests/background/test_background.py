@@ -63,13 +63,14 @@ def test_variables_are_bound_between_cells_and_not_under_one(notebook):
 def test_a_name_assigned_meanwhile_is_left_alone_and_its_value_is_not_lost(notebook):
     notebook.run("same = 0")
     notebook.run(f"%%background\n{GATE}\nmine, same, theirs = 1, 2, 3")
+    notebook.run(f"%%background\n{GATE}\nmine = 4")
     notebook.run("mine = 'notebook'\nsame = 0")
-    assert "left `mine`, `same` alone" in release(notebook).output
+    assert "left `mine` alone" in release(notebook).output
     assert notebook.value("mine, same, theirs, _background") == (
         "notebook",
         0,
         3,
-        {"mine": 1, "same": 2},
+        {"mine": 1, "same": 2, "mine 2": 4},
     )
 
 
@@ -93,6 +94,44 @@ def test_what_does_not_come_back_is_said_and_costs_nothing_else(any_kernel):
     assert all(f"`{name}` did not come back" in output for name in ("thread", "fragile", "log"))
     assert "changed `table` in place" in output and "unchanged" not in output
     assert any_kernel.value("good, table, Path('log').read_text()") == (5, {}, "written")
+
+
+def test_no_data_is_lost_in_silence(any_kernel):
+    any_kernel.run("""
+        import csv, joblib
+        class Settings:
+            rate = 1
+        cache = alias = [1]
+        hidden = []
+    """)
+    any_kernel.run("""
+        %%background Settings
+        Settings.rate = 5
+        if cache is None:
+            cache = []
+        globals()["hid" + "den"].append(1)
+        writers = {"rows": csv.writer(open("rows.csv", "w"))}
+        writers["rows"].writerow(joblib.Parallel(2)(joblib.delayed(abs)(n) for n in [-1, -2]))
+        manager = mp.Manager()
+        shared = manager.dict(key=1)
+    """)
+    output = any_kernel.run("cache.append(2)\n%mpnb wait").output
+    assert "changed `Settings`, but only" in output and "%%background Settings hidden" in output
+    assert "cannot_cross" not in output
+    any_kernel.run("""
+        assert cache is alias and cache == [1, 2] and shared == {"key": 1}
+        assert Path("rows.csv").read_text().strip() == "1,2"
+        pool = mp.Pool(1)
+    """)
+    any_kernel.run("%%background\npool.map(abs, [1])")
+    assert "TransferError" in any_kernel.fail("%mpnb wait").error
+
+
+def test_a_variable_that_is_asked_for_late_says_if_it_has_changed(notebook):
+    notebook.run("secret = 1")
+    notebook.run(f"%%background\n{GATE}\ngot = getattr(sys.modules['__main__'], 'terces'[::-1])")
+    notebook.run("secret = 2")
+    assert "asked for `secret` only now" in release(notebook).output
 
 
 def test_a_failure_shows_its_traceback_and_returns_nothing(notebook):
@@ -165,10 +204,11 @@ def test_running_it_again_starts_no_second_and_shows_its_output(notebook):
 def test_using_a_name_too_early_says_so(notebook):
     notebook.run("score = 'old'\ndef report(): return summary")
     notebook.run(f"%%background\n{GATE}\nfor n in range(2):\n    score = summary = n")
-    for code in "summary", "report()":
+    for code in "summary", "report()", "if True:\n    summary += 1":
         assert "is still running, and has not yet returned `summary`" in notebook.fail(code).output
     assert "`score`" in notebook.run("print(score)").output
-    assert notebook.run("for n in range(2): print(n)").output == "0\n1\n"
+    assert "`score`" in notebook.run("%%background\ncopy = score").output
+    assert not notebook.run("[n for n in range(2)]\nfor n in range(2): n").output
     assert "still running" not in notebook.run("Path('go').touch()\n%mpnb wait\nsummary").output
 
 
@@ -210,9 +250,9 @@ def test_wait_shows_the_output_only_if_its_cell_cannot(notebook):
 
 def test_with_a_checkpoint_in_either_order(notebook):
     notebook.run("def double(n): return 2 * n")
-    body = "\nwith mp.Pool(2) as pool:\n    doubled = pool.map(double, range(4))\ndel pool"
+    body = "\nwith mp.Pool(2) as pool:\n    doubled = pool.map(double, range(4))"
     notebook.run("%%background\n%%checkpoint c.mpnb" + body)
-    assert "restored" not in notebook.run("%mpnb wait\ndel doubled").output
+    assert "mpnb:" not in notebook.run("%mpnb wait\ndel doubled").output
     notebook.run("%%checkpoint c.mpnb\n%%background" + body)
     assert "restored 4 items" in notebook.run("%mpnb wait\nassert doubled == [0, 2, 4, 6]").output
     assert "restored 4 items" in notebook.run("%%checkpoint c.mpnb" + body).output

@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import ast
+import itertools
 from typing import Any
 
 from mpnb.base.host import host
 from mpnb.namespace import serials, syntax
-from mpnb.namespace.cells import record
+from mpnb.namespace.cells import record, running_cell_frame
 from mpnb.state.staleness import SentValue
 
 LEFT_OVER = "_background"  # The notebook's dict of the values that were not bound.
-_ASSIGNMENTS = ast.Assign, ast.AugAssign
 
 
 def names_text(names: list[str]) -> str:
@@ -21,12 +20,13 @@ def names_text(names: list[str]) -> str:
 class Binder:
     """Follows the notebook's variables from the moment that a background cell begins."""
 
-    def __init__(self, asked_for: list[str]) -> None:
+    def __init__(self, may_replace: set[str]) -> None:
+        """`may_replace` are the variables that may come back as changed copies."""
         namespace = host.main_namespace
         self._unassigned = {name: serials.witness(namespace[name]) for name in serials.user_names()}
         self._assigned: set[str] = set()
         self._cells_read = len(record.cells)
-        self._contents = {n: SentValue(namespace[n]) for n in asked_for if n in self._unassigned}
+        self._contents = {n: SentValue(namespace[n]) for n in may_replace & self._unassigned.keys()}
 
     def catch_up(self) -> None:
         """Note the names that have been assigned or deleted, and let go of their old values."""
@@ -37,12 +37,18 @@ class Binder:
                 del self._unassigned[name]
         # A second `total = 0` gives the name the same object, so only the cell's text shows it.
         for cell in record.cells[self._cells_read :]:
-            if cell in record.running:
+            if cell in record.running:  # It has come as far as `%mpnb wait`.
+                line = frame.f_lineno if (frame := running_cell_frame()) else 0
+                done = [node for node in cell.statements() if node.lineno < line]
+                self._assigned |= syntax.names_assigned_by(done)
                 break
             self._cells_read += 1
-            for node in cell.statements():
-                if isinstance(node, _ASSIGNMENTS):
-                    self._assigned |= syntax.names_bound(node)
+            self._assigned |= syntax.names_assigned_by(cell.statements())
+
+    def is_rebound(self, name: str) -> bool:
+        """Whether a name has another object now than when the cell began. Any thread may ask."""
+        witness, value = self._unassigned.get(name), host.main_namespace.get(name, serials.MISSING)
+        return not serials.is_witnessed(witness, value) if witness else serials.is_user_name(name)
 
     def is_taken(self, name: str) -> bool:
         """Whether the notebook has assigned this name since the cell began."""
@@ -64,12 +70,15 @@ class Binder:
                 namespace.pop(name, None)
         left_over = {n: v for n, v in taken.items() if not _is_same(namespace.get(n), v)}
         namespace.update({name: value for name, value in values.items() if name not in taken})
-        if left_over:
-            earlier = namespace.get(LEFT_OVER)
-            namespace[LEFT_OVER] = (earlier if type(earlier) is dict else {}) | left_over
+        for name, value in left_over.items():
+            if type(kept := namespace.get(LEFT_OVER)) is not dict:
+                kept = namespace[LEFT_OVER] = {}
+            keys = itertools.chain([name], (f"{name} {n}" for n in itertools.count(2)))
+            key = next(key for key in keys if key not in kept)
+            kept[key] = value
             notices.append(
-                f"left {names_text(sorted(left_over))} alone, which the notebook has assigned in "
-                f"the meantime. The cell's own value is {LEFT_OVER}[{min(left_over)!r}]."
+                f"left `{name}` alone, which another cell has assigned in the meantime. "
+                f"Its own value is {LEFT_OVER}[{key!r}]."
             )
         if overwritten:
             notices.append(

@@ -5,16 +5,18 @@ from __future__ import annotations
 import ast
 import os
 import sys
+from types import ModuleType
 from typing import Any
 
 from mpnb.background.compiling import CompiledCell
+from mpnb.background.in_kernel import reading
 from mpnb.background.in_kernel.binding import names_text
 from mpnb.background.in_kernel.job import BackgroundCell
 from mpnb.background.in_worker.running import CellRun
 from mpnb.base import journal
 from mpnb.base.errors import one_line
 from mpnb.base.host import host
-from mpnb.namespace import serials, syntax
+from mpnb.namespace import serials
 from mpnb.output.in_kernel.pump import pump
 from mpnb.waits import waiting
 
@@ -37,6 +39,8 @@ def start(
     __tracebackhide__ = True
     if unknown := [n for n in asked_for if not (serials.is_user_name(n) or n in code.assigns)]:
         raise NameError(f"%%background was asked to return `{unknown[0]}`, which is not defined.")
+    if modules := [n for n in asked_for if isinstance(host.main_namespace.get(n), ModuleType)]:
+        raise ValueError(f"%%background cannot return `{modules[0]}`, as it is a module.")
     for earlier in [cell for cell in _cells if cell.key == key]:
         if not earlier.ended.is_set():
             journal.say(
@@ -48,6 +52,7 @@ def start(
             return
         earlier.bind()
         _cells.remove(earlier)
+    warn_of_early_use(ast.parse(code.source))
     cell = BackgroundCell(key, code, asked_for)
     cell.start(CellRun(cell.name, code, asked_for, saving), code.reads | set(asked_for))
     _cells.append(cell)
@@ -93,16 +98,8 @@ def wait() -> None:
 
 def warn_of_early_use(tree: ast.AST) -> None:
     """Say so if a cell's code reads a name that a background cell has yet to return."""
-    read: set[str] = set()
-    bound: set[str] = set()
-    for node in getattr(tree, "body", ()):
-        if _waits(node):
-            break
-        if not isinstance(node, ast.Assign | ast.AugAssign):  # Such as a loop, with its variable.
-            bound |= syntax.names_bound(node)
-        read |= syntax.names_read_at_once(node) - bound
-        bound |= syntax.names_bound(node)
-    tell_of_unreturned(read)
+    if any(cell.binder for cell in _cells):
+        tell_of_unreturned(reading.names_needed(tree))
 
 
 def tell_of_unreturned(names: set[str]) -> None:
@@ -115,7 +112,6 @@ def tell_of_unreturned(names: set[str]) -> None:
             )
 
 
-def _waits(node: ast.stmt) -> bool:
-    """Whether a statement has `%mpnb wait` in it."""
-    texts = (part.value for part in ast.walk(node) if isinstance(part, ast.Constant))
-    return syntax.uses_shell(node) and any(str(text).split()[:1] == ["wait"] for text in texts)
+def tell_of_unloading() -> None:
+    for cell in running():
+        journal.say(f"{cell.name} goes on running. Its variables come once mpnb is loaded again.")

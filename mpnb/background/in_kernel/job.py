@@ -13,7 +13,7 @@ from multiprocessing.process import BaseProcess
 from typing import Any
 
 from mpnb.background import protocol
-from mpnb.background.compiling import CompiledCell
+from mpnb.background.compiling import CompiledCell, reached_from
 from mpnb.background.in_kernel.binding import Binder, names_text
 from mpnb.background.in_kernel.output import KeptOutput
 from mpnb.background.in_worker.running import CellRun
@@ -31,18 +31,31 @@ from mpnb.pools.in_kernel.scheduler import Scheduler
 from mpnb.pools.protocol import Initializer
 from mpnb.start.in_kernel import popen
 from mpnb.state.payloads import ONCE, TaskCall
+from mpnb.system import cuda
 from mpnb.system.janitor import janitor
 from mpnb.workers.group import Group
 from mpnb.workers.in_kernel.worker import end_all
 
 KIND = "background"
+_NOT_FOR_A_FORK = {"_io", "sqlite3", "multiprocessing.pool", "concurrent.futures.process"}
+
+
+def _start_method(reads: set[str]) -> str:
+    """Return the notebook's start method, unless that is fork and the cell could not bear one.
+
+    A forked worker could not use a GPU that is open, and would seem to write to a file or to use a
+    pool. A spawned one opens its own GPU, and says what it cannot be given.
+    """
+    if (method := start_method()) != "fork":
+        return method
+    modules = (type(value).__module__ for value in reached_from(reads).values())
+    return "spawn" if cuda.has_context() or not _NOT_FOR_A_FORK.isdisjoint(modules) else method
 
 
 class _Scheduler(Scheduler):
     """Has one worker for one task. Whatever that worker has started ends with it."""
 
-    def __init__(self, title: str) -> None:
-        method = start_method()
+    def __init__(self, title: str, method: str) -> None:
         group = Group("executor", 1, method, title)
         process = multiprocessing.get_context(method).Process  # type: ignore[attr-defined]
         super().__init__(group, process, Initializer(None, ()), tasks_per_worker=1)
@@ -66,6 +79,7 @@ class _Scheduler(Scheduler):
 class BackgroundCell(Job):
     """One run of a background cell. `key` is the same each time that its cell is run."""
 
+    names_inputs = False
     has_error_callback = True  # It shows every error itself.
     stays_in_worker = "a background cell would have to start again from the top"
 
@@ -76,7 +90,9 @@ class BackgroundCell(Job):
         self.key, self.names = key, cell.assigns.union(asked_for).difference(imported_already)
         self.output = self.origin = KeptOutput(host.origin)
         self.timeout = self.checkpoint = None
-        self.binder: Binder | None = Binder(asked_for)  # Until its variables have been bound.
+        # It is None once the variables have been bound, or the cell has failed.
+        self.binder: Binder | None = Binder({*asked_for, *(cell.assigns & cell.reads)})
+        self._asked_for = asked_for
         self.ended = threading.Event()
         self.error: BaseException | None = None
         self._values: dict[str, Any] = {}
@@ -86,9 +102,10 @@ class BackgroundCell(Job):
     def start(self, run: CellRun, reads: set[str]) -> None:
         """Pickle the variables that the cell reads, and start its worker."""
         __tracebackhide__ = True
-        scheduler = _Scheduler(self.name.capitalize())
+        scheduler = _Scheduler(self.name.capitalize(), _start_method(reads))
         group, self._scheduler = scheduler.group, weakref.ref(scheduler)
-        group.origin = self.output
+        group.origin, group.is_background_cell = self.output, True
+        group.on_fetch = self._tell_of_late_reads
         self.progress.enlist(KIND, group.title)
         self.progress.close()
         self.output.show_status("Running in the background. %mpnb wait waits for it.")
@@ -152,8 +169,18 @@ class BackgroundCell(Job):
             journal.say(f"`{name}` did not come back. {reason}{old}", self.output)
         if names := report.changed_in_place:
             text = f"this cell changed {names_text(names)} in place, but only in its worker."
-            fix = f"name what it should return: %%background {' '.join(names)}"
+            fix = f"name what it should return: %%background {' '.join(self._asked_for + names)}"
             journal.say(message(text, to_fix_it=fix), self.output)
+        if names := report.changed_definitions:
+            text = f"this cell changed {names_text(names)}, but only in its worker."
+            fix = "a change to a class or a function cannot come back: keep that data in a variable"
+            journal.say(message(text, to_fix_it=fix), self.output)
+
+    def _tell_of_late_reads(self, names: list[str]) -> None:
+        binder = self.binder
+        if late := [name for name in names if binder and binder.is_rebound(name)]:
+            text = f"this cell asked for {names_text(late)} only now, and got the notebook's"
+            journal.say(f"{text} present value. Name it in the cell's own code.", self.output)
 
     def bind(self) -> None:
         """Put the variables of a cell that has ended in the notebook, unless that is done."""
@@ -165,8 +192,6 @@ class BackgroundCell(Job):
 
 def _traceback_of(error: BaseException) -> str:
     """Return the worker's traceback, or the report of a worker that has gone."""
-    if notes := getattr(error, "__notes__", None):
-        notes[:] = [note for note in notes if not note.startswith("The input was background cell")]
     if remote := getattr(error.__cause__, "tb", None):
         return str(remote).strip('"\n') + "\n"
     return "".join(traceback.format_exception_only(error))

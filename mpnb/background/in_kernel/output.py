@@ -11,7 +11,8 @@ import os
 import threading
 from typing import Any
 
-from mpnb.base.host import Origin
+from mpnb.base import journal
+from mpnb.base.host import Origin, host
 
 Content = dict[str, Any]
 
@@ -45,6 +46,9 @@ class KeptOutput(Origin):
 
     def show_status(self, text: str) -> None:
         """Show or update the line that says whether the cell is running."""
+        if host.front_end != "notebook":  # A batch job's standard output is its own.
+            journal.say(text, self.target)
+            return
         kind = "update_display_data" if self._status_id in self.pinned else "display_data"
         content = self.pinned[self._status_id] = {
             "data": {"text/plain": text},

@@ -2,36 +2,28 @@
 
 from __future__ import annotations
 
+import gc
 import io
 import sys
-from collections.abc import Container, Iterable
+from collections.abc import Container
+from concurrent.futures import Executor
+from multiprocessing.pool import Pool
 from types import ModuleType
 from typing import Any
 
+from mpnb.background.compiling import CompiledCell, reached_from
 from mpnb.background.protocol import Deliver, Report
 from mpnb.base import log
 from mpnb.base.errors import TransferError
 from mpnb.base.host import host
 from mpnb.namespace import identity, serials
-from mpnb.namespace.scripts import variables
-from mpnb.serialize import inspection, paths
+from mpnb.serialize import paths
 from mpnb.serialize.calls import Reduction
 from mpnb.state.payloads import ResultPickler
 from mpnb.state.receiver import receiver
 from mpnb.state.staleness import SentValue
 
 _UNCHANGING = paths.ATOMS | {ModuleType}
-
-
-def _reached_from(names: Iterable[str]) -> dict[str, object]:
-    """Return these variables, and those that the code in their values reads."""
-    found: dict[str, object] = {}
-    waiting = list(names)
-    while waiting:
-        if (name := waiting.pop()) not in found and serials.is_user_name(name):
-            found[name] = value = variables[name]
-            waiting += inspection.survey(value).reads.names
-    return found
 
 
 def _data_of(value: Any) -> object:
@@ -57,17 +49,21 @@ class _Pickler(ResultPickler):
 class Variables:
     """The worker's variables as a cell begins, to be compared with those at its end."""
 
-    def __init__(self, reads: set[str], assigns: set[str], asked_for: list[str]) -> None:
+    def __init__(self, cell: CompiledCell, asked_for: list[str]) -> None:
         self._before = {n: serials.witness(host.main_namespace[n]) for n in serials.user_names()}
-        reached = {n: v for n, v in _reached_from(reads).items() if type(v) not in _UNCHANGING}
+        reached = reached_from([*cell.reads, *asked_for])
+        reached = {n: value for n, value in reached.items() if type(value) not in _UNCHANGING}
         # After `model = model.to(device)` or `rows += more`, the name has the same object.
-        self._returned_anyway = {*asked_for, *(assigns & reached.keys())}
-        watched = reached.keys() - self._returned_anyway
-        self._contents = {name: SentValue(_data_of(reached[name])) for name in watched}
+        self._returned_anyway = {*asked_for, *(cell.always_assigns & reached.keys())}
+        self._returned_if_changed = cell.assigns
+        self._contents = {
+            name: SentValue(_data_of(value))
+            for name, value in reached.items()
+            if name not in self._returned_anyway or identity.is_definition(value)
+        }
+        gc.freeze()  # So that the collector lists only the objects that the cell makes.
 
-    def _is_returned(self, name: str, value: object) -> bool:
-        if name in self._returned_anyway:
-            return True
+    def _is_rebound(self, name: str, value: object) -> bool:
         if name in self._before:
             return not serials.is_witnessed(self._before[name], value)
         return not receiver.is_as_received(name)
@@ -75,19 +71,50 @@ class Variables:
     def send_back(self, imported: list[str]) -> Report:
         """Deliver the variables, and have the kernel import these modules too."""
         now = {name: host.main_namespace[name] for name in serials.user_names()}
-        returned = {name: value for name, value in now.items() if self._is_returned(name, value)}
-        changed = [
+        rebound = {name for name, value in now.items() if self._is_rebound(name, value)}
+        changed = {
             name
             for name, contents in self._contents.items()
-            if name in now and name not in returned and contents.differs(_data_of(now[name]))
-        ]
-        for value in returned.values():
-            if isinstance(value, io.IOBase):  # The notebook may read it before this process ends.
-                with log.ignoring(OSError, ValueError, doing="flushing a file"):
-                    value.flush()
+            if name in now and name not in rebound and contents.differs(_data_of(now[name]))
+        }
+        definitions = {name for name in changed if identity.is_definition(now[name])}
+        wanted = rebound | self._returned_anyway | (changed & self._returned_if_changed)
+        returned = {
+            name: _lasting(value) if name in rebound else value
+            for name, value in now.items()
+            if name in wanted and not _is_closed_pool(value)
+        }
         modules = [sys.modules[name] for name in imported if name in sys.modules]
-        deleted = sorted(self._before.keys() - host.main_namespace.keys())
-        return Report(deleted, _deliver_all_that_can_be(returned, modules), sorted(changed))
+        return Report(
+            deleted=sorted(self._before.keys() - host.main_namespace.keys()),
+            refused=_deliver_all_that_can_be(returned, modules),
+            changed_in_place=sorted(changed - wanted - definitions),
+            changed_definitions=sorted(definitions),
+        )
+
+
+def flush_files() -> None:
+    """Flush the files that the cell has opened, which the notebook may read before this ends."""
+    for file in [value for value in gc.get_objects() if issubclass(type(value), io.IOBase)]:
+        with log.ignoring(Exception, doing="flushing a file"):
+            file.flush()
+
+
+def _is_closed_pool(value: object) -> bool:
+    """Whether this is what `with Pool() as pool` leaves, which no one will miss."""
+    kind = type(value)
+    if issubclass(kind, Pool):
+        return bool(vars(value).get("_state") != "RUN")
+    state = vars(value) if issubclass(kind, Executor) else {}
+    return bool(state.get("_shutdown") or state.get("_shutdown_thread"))
+
+
+def _lasting(value: Any) -> object:
+    """Return a value, or its contents if it is in a manager that ends with this worker."""
+    if type(value).__module__ == "multiprocessing.managers" and vars(value).get("_manager"):
+        with log.ignoring(Exception, doing="reading a manager's object"):
+            return value._getvalue()
+    return value
 
 
 def _deliver(values: dict[str, Any], modules: list[ModuleType], own: Container[str]) -> str | None:

@@ -11,7 +11,7 @@ import threading
 from typing import Any
 
 from mpnb.background.compiling import CompiledCell
-from mpnb.background.in_worker.returns import Variables
+from mpnb.background.in_worker.returns import Variables, flush_files
 from mpnb.background.protocol import Report
 from mpnb.base.host import Origin, host
 from mpnb.monitor import progress_line
@@ -51,12 +51,13 @@ class CellRun:
         own = Record()
         for each in own, record:  # The second is for the workers that the cell starts.
             each.read_imports(ast.parse(self._cell.source))
-        variables = Variables(self._cell.reads, self._cell.assigns, self._asked_for)
+        variables = Variables(self._cell, self._asked_for)
         try:
             self._run()
         finally:
             progress_line.finish(host.origin)
             _show_figures()
+            flush_files()
         return variables.send_back(list(own.imports))
 
     def _run(self) -> None:

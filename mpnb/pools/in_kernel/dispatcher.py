@@ -278,7 +278,7 @@ class Dispatcher:
             [payload.data if len(payload.data) < _MAX_BATCH_BYTES else b"" for payload in payloads],
             first.start,
             [task.stop for task in tasks],
-            any(task.plain is None for task in tasks),
+            job.names_inputs and any(task.plain is None for task in tasks),
             -1 if first.sends_each else NOTABLE,
             job.origin.id,
         )

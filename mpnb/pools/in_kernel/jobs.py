@@ -45,6 +45,7 @@ class Job:
     is_over = False  # It has failed or been stopped as a whole, so no more results are delivered.
     has_failed = False
     has_callback = has_error_callback = False
+    names_inputs = True
     stays_in_worker: str | None = None  # Why single-process mode must not take it over.
     partial_results: PartialResults | None = None  # Only a map has them.
     first = chunk_size = 0  # In a map, task `n` begins at item `first + n * chunk_size`.

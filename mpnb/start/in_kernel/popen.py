@@ -277,7 +277,7 @@ class Popen:
                 ]  # fmt: skip
                 del slot_handle, their_work, trackers, contents
                 worker.reach = reach
-                if keep_warm and not (group.forked or host.in_worker):
+                if keep_warm and not (group.forked or host.in_worker or group.is_background_cell):
                     worker.on_ready = functools.partial(
                         slow_starts.note, began, cause, group.origin
                     )

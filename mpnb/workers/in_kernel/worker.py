@@ -272,6 +272,8 @@ class Worker:
             for token in request.tokens:
                 if not identity.find(token):  # This worker must first get it from its own parent.
                     receiver.definition(token)
+        if on_fetch := self.group.on_fetch:
+            on_fetch([name for name in request.names if not self.group.has_sent(name)])
         snapshot = self.group.sender.fetch(request.names, request.tokens, request.rebinding)
         # This keeps the pickles alive until the worker has asked for them.
         self._fetched_snapshot = snapshot
