@@ -5,7 +5,7 @@ import time
 
 from tests.kernel import Kernel
 
-_REPEATS = 7
+_REPEATS = 9
 _SETUP = """
 import contextlib, multiprocessing, time, tracemalloc
 from pathlib import Path
@@ -13,6 +13,9 @@ import mpnb
 
 def nothing(n):
     return n
+
+def now():
+    return time.time()
 
 def ten_milliseconds(n):
     end = time.perf_counter() + 0.01
@@ -41,7 +44,7 @@ def peak_bytes(*arguments):
     return peak
 """
 _BACKGROUND = "%%background\nstarted = time.time()"
-_POOL = "with multiprocessing.Pool(1) as pool:\n    started = pool.apply(time.time)"
+_POOL = "with multiprocessing.Pool(1) as pool:\n    started = pool.apply(now)"
 
 
 def _medians(*measures):

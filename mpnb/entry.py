@@ -6,6 +6,7 @@ is a cold start. The two command-line arguments come from `system.start_python`.
 
 from __future__ import annotations
 
+import importlib
 import os
 import sys
 import traceback
@@ -45,6 +46,8 @@ def _serve() -> None:
             message = messaging.receive(channel)
         except (EOFError, OSError):
             os._exit(0)  # Dismissed before it was needed.
+        if isinstance(message, BecomeTemplate | BecomeSpare):  # There is time to spare.
+            importlib.import_module("mpnb.background.in_worker.running")
         if isinstance(message, BecomeTemplate):
             os.close(sentinel)
             # This returns only in a forked child, which goes on to read its `StartupData`.

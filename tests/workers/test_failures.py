@@ -199,7 +199,7 @@ def test_an_interrupt_ends_a_loaders_workers_wherever_in_the_iterator_it_falls(a
                 if frame.f_code.co_qualname == name:
                     raise KeyboardInterrupt
             sys.settrace(trace)
-        starting = "_MultiProcessingDataLoaderIter._reset", "Held.__init__"
+        starting = "_MultiProcessingDataLoaderIter._reset", "SentToWorkers.__init__"
         for name in *starting, "record_function.__enter__", "Meter.next", "Meter._note_wait":
             loader = new_loader()
             with pytest.raises(KeyboardInterrupt):

@@ -108,21 +108,23 @@ class BackgroundCell(Job):
         group.on_fetch = self._tell_of_late_reads
         self.progress.enlist(KIND, group.title)
         self.progress.close()
-        self.output.show_status("Running in the background. %mpnb wait waits for it.")
         try:
             with popen.starting_soon(group, 1):
-                with group.sender.lock:
-                    group.sender.reach(Reads(names=set(filter(serials.is_user_name, reads))))
-                scheduler.submitter.submit(self, run, iter([(0, TaskCall(run, ONCE, ((), {})))]))
+                scheduler.start_workers(1)  # It starts up while the variables are pickled.
+            with group.sender.lock:
+                group.sender.reach(Reads(names=set(filter(serials.is_user_name, reads))))
+            scheduler.submitter.submit(self, run, iter([(0, TaskCall(run, ONCE, ((), {})))]))
         except BaseException:
             self.give_up("stopped", None)
-            self.output.show_status("Not started.")
             scheduler.terminate()
             raise
         finally:
             scheduler.close()
             if not scheduler.dispatchers:
                 scheduler._release()
+        self.output.show_status(
+            "Running in the background. %mpnb wait waits for it.", is_first=True
+        )
 
     def remote_cause(self, text: str) -> BaseException:
         from multiprocessing.pool import RemoteTraceback  # type: ignore[attr-defined]

@@ -38,14 +38,23 @@ class KeptOutput(Origin):
         self._lock = threading.RLock()
         self._kept: collections.deque[tuple[str, Content]] = collections.deque()
         self._size, self._has_dropped = 0, False
-        self._status_id = os.urandom(16).hex()
+        self._status_id, self._has_status = os.urandom(16).hex(), False
 
     @property
     def can_clear(self) -> bool:
         return self.target.can_clear
 
-    def show_status(self, text: str) -> None:
-        """Show or update the line that says whether the cell is running."""
+    def show_status(self, text: str, *, is_first: bool = False) -> None:
+        """Show or update the line that says whether the cell is running.
+
+        A quick cell may end before its first status, which is then not shown.
+        """
+        with self._lock:
+            if not (is_first and self._has_status):
+                self._has_status = True
+                self._send_status(text)
+
+    def _send_status(self, text: str) -> None:
         if host.front_end != "notebook":  # A batch job's standard output is its own.
             journal.say(text, self.target)
             return

@@ -14,7 +14,6 @@ from mpnb.background.compiling import CompiledCell
 from mpnb.background.in_worker.returns import Variables, flush_files
 from mpnb.background.protocol import Report
 from mpnb.base.host import Origin, host
-from mpnb.monitor import progress_line
 from mpnb.namespace.cells import Record, record
 from mpnb.output import display
 from mpnb.system import lead_descendants
@@ -32,6 +31,16 @@ class _WorkersCell(Origin):
         display.show(kind, content)
 
 
+def _progress_line() -> Any:
+    from mpnb.monitor import progress_line  # Late, as it would slow the start of every cell.
+
+    return progress_line
+
+
+def _note_wait(origin: Origin, seconds: float) -> None:
+    _progress_line().note_wait(origin, seconds)
+
+
 class CellRun:
     """The task that runs a background cell. `saving` are the arguments of its `%%checkpoint`."""
 
@@ -47,7 +56,7 @@ class CellRun:
             return None
         lead_descendants()
         host.origin = host.origins[threading.get_ident()] = _WorkersCell()
-        waiting.on_wait[:] = [progress_line.note_wait]
+        waiting.on_wait[:] = [_note_wait]
         own = Record()
         for each in own, record:  # The second is for the workers that the cell starts.
             each.read_imports(ast.parse(self._cell.source))
@@ -55,7 +64,8 @@ class CellRun:
         try:
             self._run()
         finally:
-            progress_line.finish(host.origin)
+            if host.origin.pinned:
+                _progress_line().finish(host.origin)
             _show_figures()
             flush_files()
         return variables.send_back(list(own.imports))
