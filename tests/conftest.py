@@ -8,11 +8,12 @@ from pathlib import Path
 import pytest
 
 from tests.kernel import METHODS, PRELUDE, Kernel, with_path
-from tests.quick import is_quick
+from tests.quick import REPEATS, is_quick
 
 
 def pytest_addoption(parser):
     parser.addoption("--quick", action="store_true", help="run a few tests of every package")
+    parser.addoption("--brief", action="store_true", help="leave out tests that repeat others")
     parser.addoption("--full", action="store_true", help="run the long tests at their full length")
     parser.addoption("--seed", type=int, default=0, help="for the tests that choose at random")
 
@@ -25,6 +26,8 @@ def pytest_configure():
 def pytest_collection_modifyitems(config, items):
     if config.getoption("--quick"):
         items[:] = [item for item in items if is_quick(item.nodeid)]
+    if config.getoption("--brief"):
+        items[:] = [item for item in items if not REPEATS.search(item.nodeid)]
 
 
 @pytest.fixture(scope="session")
@@ -33,15 +36,22 @@ def fake_device(tmp_path_factory):
     if sys.platform != "linux" or not shutil.which("g++"):
         pytest.skip("needs g++ on Linux")
     torch = pytest.importorskip("torch", minversion="2.10")  # The C++ interface that it uses.
+    from filelock import FileLock  # torch needs it.
+
     source = Path(__file__).with_name("device")
-    home, library = Path(torch.__file__).parent, tmp_path_factory.mktemp("device") / "device.so"
+    folder = tmp_path_factory.getbasetemp()
+    if "PYTEST_XDIST_WORKER" in os.environ:  # One build serves all of the run's processes.
+        folder = folder.parent
+    home, library = Path(torch.__file__).parent, folder / "device.so"
     command = ["g++", "-std=c++20", "-shared", "-fPIC", source / "device.cpp", "-o", library]
     command += [
         f"-D_GLIBCXX_USE_CXX11_ABI={torch.compiled_with_cxx11_abi():d}",
         f"-I{home}/include",
         f"-I{sys.prefix}/include",  # Where conda keeps the headers.
     ]
-    subprocess.run([*command, f"-L{home}/lib", "-lc10", "-ltorch_cpu"], check=True)
+    with FileLock(folder / "device.lock"):
+        if not library.exists():
+            subprocess.run([*command, f"-L{home}/lib", "-lc10", "-ltorch_cpu"], check=True)
     return with_path(source) | {"MPNB_TEST_DEVICE_LIBRARY": os.fspath(library)}
 
 

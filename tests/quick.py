@@ -1,5 +1,8 @@
-"""What `--quick` runs: a test is chosen if its id holds one of these."""
+"""What `--quick` and `--brief` run."""
 
+import re
+
+# `--quick` chooses a test if its id holds one of these.
 QUICK = (
     # Whole files that need no kernel, or share one.
     "base/test_log.py", "base/test_patching.py", "cli/test_check_analysis.py",
@@ -26,3 +29,15 @@ QUICK = (
 
 def is_quick(test_id):
     return any(part in test_id for part in QUICK) and "[forkserver" not in test_id
+
+
+# What `--brief` leaves out. Each repeats a test that stays, under another start method or with
+# other random cases.
+REPEATS = re.compile(
+    r"""[\[-]forkserver[\]-]
+    | test_notebook\[(parity|beyond|like_a_cell)/.*-fork\]
+    | right_or_warned\[[2-9] | as_without_mpnb\[[1-9] | test_kills.py.*\[(imap|submits|joblib)
+    | test_a_lost_kernel_ends_the_other_node\[1 | test_ddp_ranks_share | test_the_code_about_launch
+    """,
+    re.VERBOSE,
+)
