@@ -18,14 +18,13 @@ GOALS += joblib_calls.GOALS
 READING_PAUSE = 5
 ROUNDS = 5
 _TIMED = """
-import time
+import psutil, time  # Here, as a worker that had to import it would copy many pages.
 def timed():
     began = time.perf_counter()
     result = step()
     return time.perf_counter() - began, result
 """
 _WEIGH = """
-import psutil
 batches = iter(loader)
 next(batches), next(batches)
 held = sum(psutil.Process(worker.pid).memory_full_info().uss for worker in batches._workers)

@@ -5,7 +5,7 @@ import time
 
 from tests.kernel import Kernel
 
-_REPEATS = 9
+_REPEATS = 15
 _SETUP = """
 import contextlib, multiprocessing, time, tracemalloc
 from pathlib import Path
@@ -56,9 +56,10 @@ def _medians(*measures):
 def _start(kernel, cell):
     """The seconds from sending a cell until its worker runs the first line."""
     kernel.wait_until_warm()
-    time.sleep(1)
+    time.sleep(0.2)
     began = time.time()
     kernel.run(cell)
+    time.sleep(0.2)  # Or the next cell would compete with a worker that is starting.
     kernel.run("%mpnb wait")
     return kernel.value("started") - began
 
