@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 from mpnb.base.host import host
 from mpnb.namespace import bytecode, serials, syntax
+from mpnb.namespace.cells import Record
 from mpnb.namespace.scripts import variables
 from mpnb.serialize import inspection
 
@@ -23,7 +24,7 @@ class CompiledCell(NamedTuple):
     # Each statement's code, wrapped in a function, as which it is sent with the globals it reads.
     statements: list[FunctionType]
     shows_value: bool  # The last is an expression, whose value is displayed.
-    source: str
+    modules: list[str]  # The names in its imports, some of which are of modules.
     reads: set[str]
     assigns: set[str]
     always_assigns: set[str]  # Outside any `if`, loop or `try`.
@@ -53,11 +54,10 @@ def _is_del(node: ast.Name) -> bool:
     return isinstance(node.ctx, ast.Del)
 
 
-def compile_cell(source: str, filename: str, *, shows_value: bool) -> CompiledCell:
+def compile_cell(tree: ast.Module, filename: str, *, shows_value: bool) -> CompiledCell:
     """Compile each statement by itself, as IPython does. Raises `SyntaxError`."""
-    tree = ast.parse(source, filename)
     last = tree.body[-1] if tree.body else None
-    shows_value &= isinstance(last, ast.Expr) and not source.rstrip().endswith(";")
+    shows_value &= isinstance(last, ast.Expr)
     flags, statements = ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, []
     for node in tree.body:
         if shows_value and node is last and isinstance(node, ast.Expr):
@@ -76,9 +76,11 @@ def compile_cell(source: str, filename: str, *, shows_value: bool) -> CompiledCe
     if reads & _READS_ANY_NAME:
         reads.update(serials.user_names())
     always = syntax.names_assigned_by(tree.body)
+    own = Record()
+    own.read_imports(tree)
     importing = (node for node in syntax.outside_definitions(tree) if isinstance(node, ast.alias))
     imports = set[str]().union(*map(syntax.names_bound, importing))
-    return CompiledCell(statements, shows_value, source, reads, assigns, always, imports)
+    return CompiledCell(statements, shows_value, list(own.imports), reads, assigns, always, imports)
 
 
 def reached_from(names: Iterable[str]) -> dict[str, object]:

@@ -37,10 +37,12 @@ def start_background(
     asked_for = compiling.parse_names(line)
     saving = None if checkpoint_line is None else arguments.parse(checkpoint_line)
     shows_value = host.front_end != "script" and host.limits_output  # Not in a batch job.
-    code = compiling.compile_cell(source, filename, shows_value=shows_value)
+    shows_value &= not source.rstrip().endswith(";")
+    tree = ast.parse(source, filename)
+    code = compiling.compile_cell(tree, filename, shows_value=shows_value)
     tracking.background_cells[:] = [cells]
-    record.read_imports(ast.parse(source))
-    cells.start(key, code, asked_for, saving)
+    record.read_imports(tree)
+    cells.start(key, tree, code, asked_for, saving)
 
 
 def cache_cell(shell: InteractiveShell, body: str, running: RunningCell) -> tuple[str, str]:

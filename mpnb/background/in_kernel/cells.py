@@ -33,7 +33,11 @@ def running() -> list[BackgroundCell]:
 
 
 def start(
-    key: str, code: CompiledCell, asked_for: list[str], saving: tuple[str, Any] | None = None
+    key: str,
+    tree: ast.Module,
+    code: CompiledCell,
+    asked_for: list[str],
+    saving: tuple[str, Any] | None,
 ) -> None:
     """Start a cell, unless it is running already. `key` says which cell it is."""
     __tracebackhide__ = True
@@ -52,7 +56,7 @@ def start(
             return
         earlier.bind()
         _cells.remove(earlier)
-    warn_of_early_use(ast.parse(code.source))
+    warn_of_early_use(tree)
     cell = BackgroundCell(key, code, asked_for)
     cell.start(CellRun(cell.name, code, asked_for, saving), code.reads | set(asked_for))
     _cells.append(cell)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ast
 import builtins
 import contextlib
 import inspect
@@ -14,7 +13,7 @@ from mpnb.background.compiling import CompiledCell
 from mpnb.background.in_worker.returns import Variables, flush_files
 from mpnb.background.protocol import Report
 from mpnb.base.host import Origin, host
-from mpnb.namespace.cells import Record, record
+from mpnb.namespace.cells import record
 from mpnb.output import display
 from mpnb.system import lead_descendants
 from mpnb.waits import waiting
@@ -57,9 +56,7 @@ class CellRun:
         lead_descendants()
         host.origin = host.origins[threading.get_ident()] = _WorkersCell()
         waiting.on_wait[:] = [_note_wait]
-        own = Record()
-        for each in own, record:  # The second is for the workers that the cell starts.
-            each.read_imports(ast.parse(self._cell.source))
+        record.imports |= dict.fromkeys(self._cell.modules)  # For the workers that it starts.
         variables = Variables(self._cell, self._asked_for)
         try:
             self._run()
@@ -68,7 +65,7 @@ class CellRun:
                 _progress_line().finish(host.origin)
             _show_figures()
             flush_files()
-        return variables.send_back(list(own.imports))
+        return variables.send_back(self._cell.modules)
 
     def _run(self) -> None:
         __tracebackhide__ = True
