@@ -41,7 +41,7 @@ def events_in(folder):
     return [(int(n), event, float(moment)) for n, event, moment in events]
 
 
-def attempt(folder, way, seconds):
+def attempt(folder, way, seconds, *, from_first_item):
     """Run the sweep in a new kernel. Return when it was killed, or None if it finished first."""
     with Kernel() as kernel:
         kernel.run(f"{PRELUDE}\nFOLDER = {str(folder)!r}")
@@ -51,7 +51,8 @@ def attempt(folder, way, seconds):
                 results = by_{way}(range({ITEMS}))
             assert results == [{{"n": n, "data": bytes([n]) * (n * 500)}} for n in range({ITEMS})]
         """)
-        if reply := kernel.wait(cell.id, seconds):
+        reply = from_first_item and kernel.wait(cell.id, 150, lambda: any(folder.glob("*.log")))
+        if reply := reply or kernel.wait(cell.id, seconds):
             assert reply["status"] == "ok", cell.traceback
             return None
         return time.time()  # Leaving the block kills it, and checks that nothing outlives it.
@@ -63,7 +64,9 @@ def test_only_unfinished_items_run_again(tmp_path, rounds, seed, way):
     chance, kills, settled, checked = random.Random(f"{seed} {way}"), 0, set(), 0
     while True:
         is_last = kills >= rounds(50)
-        killed_at = attempt(tmp_path, way, 150 if is_last else chance.uniform(0, 3))
+        seconds = 150 if is_last else chance.uniform(0, 2.5)
+        # A busy machine would otherwise have most kills fall before any work.
+        killed_at = attempt(tmp_path, way, seconds, from_first_item=chance.random() < 0.8)
         events = events_in(tmp_path)
         began = [n for n, event, _ in events if event == "began"]
         assert len(set(began)) == len(began) and settled.isdisjoint(began)
