@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import time
+
 from mpnb.pools.in_kernel.progress import Progress
 
 # Below this many seconds for an item, a look at the workers often finds them between two items.
 _LONG_ITEM = 0.1
 # An item that has run for this many times the longest of the recent ones may never end.
 _OVERDUE = 2
+_FRESH = 1.0  # Seconds for which an estimate can stand in for a new one.
 
 
 def estimate(job: Progress, left: int, ages: list[float], rate: float) -> float | None:
@@ -15,6 +18,17 @@ def estimate(job: Progress, left: int, ages: list[float], rate: float) -> float 
 
     `ages` says how long each running item has run, so its length is how many run at once.
     """
+    seconds, made_at = job.last_estimate
+    # Its workers are between items, or their results are on the way, which changes nothing.
+    if not ages and seconds is not None and (age := time.monotonic() - made_at) < _FRESH:
+        return max(0.0, seconds - age)
+    seconds = _from_items(job, left, ages, rate)
+    if ages:
+        job.last_estimate = seconds, time.monotonic()
+    return seconds
+
+
+def _from_items(job: Progress, left: int, ages: list[float], rate: float) -> float | None:
     spans = [span for strip in job.strips.copy().values() for span in strip.spans.copy()]
     spans = [span for span in spans if not span.failed]
     # A loader works ahead of its loop, so the loop's own rate is what counts.

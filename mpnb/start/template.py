@@ -157,7 +157,10 @@ def _is_safe_to_fork() -> bool:
         if (pid := _fork()) == 0:
             os._exit(0)
         os.waitpid(pid, 0)
-    return not _other_threads()
+    # pandas imports numexpr where it is installed, which starts its threads again in a child.
+    numexpr = sys.modules.get("numexpr")
+    count = numexpr.get_num_threads() if numexpr else 0
+    return len(_other_threads()) <= (count if count > 1 else 0)
 
 
 def _fork() -> int:

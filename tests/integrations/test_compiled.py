@@ -1,4 +1,7 @@
+import pytest
+
 from tests.integrations.notebook import findings, needs, notebook
+from tests.kernel import linux_only
 
 pytestmark = needs("Cython", "numba")
 
@@ -42,3 +45,18 @@ def test_a_numba_function_in_a_pool():
         assert kernel.value("total(3)") == 25
         assert kernel.value("pool.map(lambda n: total(n) + 1, [1, 2])") == [6, 14]
         assert findings(kernel) == []
+
+
+@linux_only
+def test_numexprs_threads_do_not_keep_pandas_out_of_the_template(kernel):
+    pytest.importorskip("numexpr")
+    kernel.run("import multiprocessing, numexpr, numpy, pandas")
+    kernel.wait_until_warm()
+    kernel.run("""
+        def total(n):
+            return os.getppid(), int(numexpr.evaluate("2 * x", {"x": numpy.ones(n)}).sum())
+        with mp.Pool(1) as pool:
+            parent, result = pool.apply(total, [10**6])
+        assert result == 2 * 10**6 and parent != KERNEL
+        assert not sys.modules["mpnb.start.in_kernel.warm"].warm._unsafe
+    """)

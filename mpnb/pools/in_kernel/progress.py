@@ -80,6 +80,7 @@ class Progress:
     unit: Literal["items", "batches"] = "items"
     id, kind, group = 0, "", ""
     in_kernel = is_waited_for = was_stopped = False
+    last_estimate: tuple[float | None, float] = None, 0.0  # The seconds left, and as of when.
     restored = 0  # Of the items that are done, those that came from a checkpoint.
     waiting_share: float | None = None
     slowest: tuple[tuple[float, str], ...] = ()
