@@ -79,6 +79,12 @@ def test_time_left_counts_the_running_items(left, ages, expected):
     assert time_left.estimate(job_with_items_of(15, 15), left, ages, rate=1) == expected
 
 
+def test_time_left_does_not_jump_while_the_last_results_are_on_their_way():
+    job = job_with_items_of(15, 15)
+    assert time_left.estimate(job, 2, [14, 14], rate=0.1) == 1
+    assert time_left.estimate(job, 2, [], rate=0.1) <= 1
+
+
 TOTALS = {
     "np.arange(30)": 30,
     "enumerate(range(30))": 30,
