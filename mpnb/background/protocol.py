@@ -10,7 +10,7 @@ from mpnb.state.payloads import unpack
 from mpnb.system import Handle
 
 # In the kernel: the variables that each job has delivered. Its end takes them out.
-delivered: dict[int, dict[str, Any]] = {}
+delivered: dict[int, dict[str, object]] = {}
 
 
 class Deliver(WorkerRequest[str | None]):

@@ -68,7 +68,7 @@ class Host:
 
     def __init__(self) -> None:
         self.main_namespace: dict[str, Any] = vars(sys.modules["__main__"])
-        self.hidden: dict[str, Any] = {}  # The shell's own variables, such as `In` and `exit`.
+        self.hidden: dict[str, object] = {}  # The shell's own variables, such as `In` and `exit`.
         self._origin = Origin()
         self.origins: dict[int, Origin] = {}  # By thread, while subshells run cells side by side.
         self.front_end: FrontEnd = "script"  # A worker has its parent's.

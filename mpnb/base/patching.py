@@ -73,7 +73,7 @@ class _Hook(NamedTuple):
             journal.say(f"Warning: {self.feature} failed, and is off ({one_line(error)}).")
 
 
-def as_importlib(function: Callable[..., Any]) -> Any:
+def as_importlib(function: Callable[..., object]) -> object:
     """Give a function importlib's file name.
 
     Tracebacks, and warnings that name the importer, then skip its frames as they skip importlib's.
@@ -107,7 +107,7 @@ class Observed:
         self.__wrapped__, self._before_call = stock, before_call
         self.__module__, self.__doc__ = stock.__module__, stock.__doc__
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: object, **kwargs: object) -> object:
         self._before_call(*args, **kwargs)
         return self.__wrapped__(*args, **kwargs)
 
@@ -198,7 +198,7 @@ class Patcher:
             temporary.undo()
             self._temporary.remove(temporary)
 
-    def set(self, owner: Any, name: str, value: object) -> None:
+    def set(self, owner: object, name: str, value: object) -> None:
         """Set an attribute."""
         old = vars(owner).get(name, _ABSENT)
 
@@ -213,7 +213,9 @@ class Patcher:
         setattr(owner, name, value)
         self.record(f"{_title(owner)}.{name}", undo)
 
-    def set_item(self, name: str, table: MutableMapping[str, Any], key: str, value: object) -> None:
+    def set_item(
+        self, name: str, table: MutableMapping[str, object], key: str, value: object
+    ) -> None:
         """Set an item of `table`, which `name` stands for in the list of patches."""
         old = table.get(key, _ABSENT)
 
@@ -242,12 +244,12 @@ class Patcher:
             items().insert(index, item)
             self.record(name, undo)
 
-    def wrap(self, module: str, path: str, replacement: Callable[..., Any]) -> None:
+    def wrap(self, module: str, path: str, replacement: Callable[..., object]) -> None:
         """Send calls of `module.path` to `replacement(stock, *arguments)`, once it is imported."""
         action = functools.partial(self._wrap, path, replacement)
         self.when_imported(module, f"the patch to {module}.{path}", action)
 
-    def _wrap(self, path: str, replacement: Callable[..., Any], module: ModuleType) -> None:
+    def _wrap(self, path: str, replacement: Callable[..., object], module: ModuleType) -> None:
         *parents, name = path.split(".")
         try:
             owner = functools.reduce(getattr, parents, module)
@@ -265,7 +267,7 @@ class Patcher:
         active = True
 
         @functools.wraps(stock)
-        def patched(*args: Any, **kwargs: Any) -> Any:
+        def patched(*args: object, **kwargs: object) -> object:
             __tracebackhide__ = True
             return replacement(stock, *args, **kwargs) if active else stock(*args, **kwargs)
 
@@ -309,7 +311,7 @@ class Patcher:
         load, execute = _bootstrap._load_unlocked, SourceFileLoader.exec_module
 
         @as_importlib
-        def _load_unlocked(spec: ModuleSpec) -> Any:
+        def _load_unlocked(spec: ModuleSpec) -> object:
             module = load(spec)
             self._run_after(spec.name)
             return module

@@ -13,7 +13,7 @@ import pickle
 import signal
 import threading
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 from mpnb.base.host import host
 from mpnb.base.messages import Answer, Message, Request
@@ -79,10 +79,35 @@ class Reply(Message):
     error: Exception | None = None
 
 
+if TYPE_CHECKING:
+    from mpnb.base.host import Origin
+
+    class WorkerRecord(Protocol):
+        """What requests use of a `Worker`, which is in a higher layer."""
+
+        id: int
+        title: str
+        job: int | None
+        subject: str | None
+        ended: threading.Event
+        ended_by: str | None
+        streams: list[Any]  # Of `Stream`, which is in a higher layer too.
+
+        @property
+        def kind(self) -> str: ...
+
+        @property
+        def origin(self) -> Origin | None: ...
+
+        def drain(self) -> None: ...
+
+        def direct_output(self, origin: Origin) -> None: ...
+
+
 class WorkerRequest(Request[Answer]):
     """A request that needs the parent's record of the worker. Sent by `tell`, it gets no reply."""
 
-    def answer_for(self, worker: Any) -> Answer:
+    def answer_for(self, worker: WorkerRecord) -> Answer:
         raise NotImplementedError
 
 

@@ -100,7 +100,7 @@ def _is_imported(namespace: Namespace) -> bool:
     return getattr(sys.modules.get(str(namespace.get("__name__"))), "__dict__", None) is namespace
 
 
-def home_of(definition: Any) -> Namespace | None:
+def home_of(definition: object) -> Namespace | None:
     """Return the user's namespace that has a class or a function under its own name, if any."""
     name, module = getattr(definition, "__qualname__", ""), sys.modules.get(definition.__module__)
     homes = [host.main_namespace, *(script.namespace for script in scripts.known())]
@@ -208,7 +208,7 @@ class Digester:
             name = getattr(value, "name", None) if hasattr(kind, "fileno") else None
             return *self._give_up(paths.type_name(value)), name if type(name) is str else None
 
-    def _instance(self, value: Any) -> library_values.Parts:
+    def _instance(self, value: object) -> library_values.Parts:
         """Return what counts in an ordinary object, which is what pickle would be given."""
         kind = type(value)
         _, is_shared, _, _ = reducers.for_type(kind)

@@ -80,7 +80,9 @@ class Callee:
         is_installed = identity.is_importable(function) and not ownership.is_users_code(function)
         return function if is_installed else digester.body(function)
 
-    def key(self, digester: Digester, args: tuple[Any, ...], kwargs: dict[str, Any]) -> int | str:
+    def key(
+        self, digester: Digester, args: tuple[object, ...], kwargs: dict[str, object]
+    ) -> int | str:
         """Return the key of one call. Raises `Unreadable`."""
         if self._is_sklearns:
             kwargs = {k: v for k, v in kwargs.items() if k not in _SKLEARN_REPORTING}

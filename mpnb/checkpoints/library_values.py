@@ -12,7 +12,7 @@ from typing import Any
 Parts = tuple[object, ...]
 
 
-def _bytes_of(array: Any) -> memoryview:
+def _bytes_of(array: object) -> memoryview:
     flat = sys.modules["numpy"].ascontiguousarray(array).reshape(-1)
     return memoryview(flat.view("uint8") if flat.nbytes else b"")
 

@@ -59,7 +59,7 @@ class SavedItems:
             self._block.say(f"{text}: {one_line(error)}", text)
             return ()
 
-    def add(self, keys: list[Key], results: list[Any]) -> None:
+    def add(self, keys: list[Key], results: list[object]) -> None:
         """Save these results. If they cannot be saved together, save those that can be."""
         problem = "too many"
         if len(keys) <= _MOST_IN_A_ROW:
@@ -85,7 +85,7 @@ class Chunk:
     """The items of one task: the results of those that were saved, and the keys of the rest."""
 
     def __init__(self) -> None:
-        self.results: list[Any] = []  # `MISSING` for an item that must run.
+        self.results: list[object] = []  # `MISSING` for an item that must run.
         self.to_run: Sequence[int] = ()  # The positions of those.
         self.keys: list[Key | None] = []  # None for an item that cannot be saved.
         self.stores: list[SavedItems | None] = []
@@ -94,9 +94,9 @@ class Chunk:
     def restored(self) -> int:
         return len(self.results) - len(self.to_run)
 
-    def save(self, first: int, results: list[Any]) -> None:
+    def save(self, first: int, results: list[object]) -> None:
         """Save the results of consecutive items among those that run, from the one at `first`."""
-        rows: dict[SavedItems, tuple[list[Key], list[Any]]] = {}
+        rows: dict[SavedItems, tuple[list[Key], list[object]]] = {}
         for position, result in zip(
             self.to_run[first : first + len(results)], results, strict=False
         ):
@@ -108,7 +108,7 @@ class Chunk:
         for store, row in rows.items():
             store.add(*row)
 
-    def merge(self, results: list[Any]) -> list[Any]:
+    def merge(self, results: list[object]) -> list[object]:
         """Return all the task's results, given those of the items that ran."""
         merged = self.results[:]
         for position, result in zip(self.to_run, results, strict=True):
@@ -126,7 +126,7 @@ class Reading:
         self._seen: set[int | str | None] = set()
         self._repeats: collections.Counter[int | str] = collections.Counter()
         self._rows_read: set[int | None] = {None}
-        self._untaken: dict[Key | None, Any] = {}
+        self._untaken: dict[Key | None, object] = {}
 
     def numbered(self, inputs: Sequence[int | str | None]) -> list[Key | None]:
         """Return a key for each input, pairing one that the job has had before with its number."""
@@ -144,7 +144,7 @@ class Reading:
                 keys.append(each)
         return keys
 
-    def take(self, keys: list[Key | None]) -> list[Any]:
+    def take(self, keys: list[Key | None]) -> list[object]:
         """Return the saved result for each key, or `MISSING`."""
         for row in sorted(filter(None, set(map(self.saved.row_of.get, keys)) - self._rows_read)):
             self._rows_read.add(row)

@@ -91,7 +91,7 @@ class Kernel:
         self.close()
 
     def send(
-        self, code: str, listener: Listener | None = None, *, cell_id: str = "", **options: Any
+        self, code: str, listener: Listener | None = None, *, cell_id: str = "", **options: object
     ) -> str:
         """Start a cell, and return the id of the request. Its output goes to the listener.
 

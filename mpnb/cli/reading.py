@@ -64,7 +64,7 @@ def _runs(cell: Any) -> bool:
     return cell["cell_type"] == "code" and "skip-execution" not in cell["metadata"]["tags"]
 
 
-def _bare(cell: Any, number: int, version: int) -> dict[str, Any]:
+def _bare(cell: Any, number: int, version: int) -> dict[str, object]:
     """Return the cell without the fields that nbformat need not see and could trip over."""
     kind, tags = _field(cell, "cell_type"), _field(cell, "metadata", "tags")
     if kind not in CELL_TYPES:  # To pass over it could hide code.
@@ -82,7 +82,7 @@ def _bare(cell: Any, number: int, version: int) -> dict[str, Any]:
     return bare | {key: source}
 
 
-def _as_version_4(cells: list[dict[str, Any]], version: int) -> list[Any]:
+def _as_version_4(cells: list[dict[str, object]], version: int) -> list[Any]:
     """Convert the cells to those of nbformat 4.
 
     `nbformat.reads` and `nbformat.convert` would validate, so this takes only their other steps.
@@ -110,7 +110,7 @@ def _read(path: Path) -> bytes:
     return content
 
 
-def _parse(content: bytes) -> Any:
+def _parse(content: bytes) -> object:
     """Parse the file as JSON, or raise `CannotRead` with the likely reason."""
     try:
         return json.loads(content)  # Given bytes, it recognises a BOM and UTF-16.
@@ -130,7 +130,7 @@ def _parse(content: bytes) -> Any:
     raise CannotRead(f"not a notebook: {reason}")
 
 
-def _language(notebook: Any, cells: list[Any]) -> str:
+def _language(notebook: Any, cells: list[object]) -> str:
     """Return the first language that the notebook names, or else "python"."""
     claims = [
         _field(notebook, "metadata", "kernelspec", "language"),
@@ -142,7 +142,7 @@ def _language(notebook: Any, cells: list[Any]) -> str:
     return next((each for each in claims if each and isinstance(each, str)), "python")
 
 
-def _field(data: object, *keys: str) -> Any:
+def _field(data: object, *keys: str) -> object:
     """Look up nested keys in JSON of any shape. Return None if one is missing."""
     for key in keys:
         data = data.get(key) if isinstance(data, dict) else None

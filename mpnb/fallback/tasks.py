@@ -15,7 +15,6 @@ import time
 import weakref
 from collections.abc import Callable, Iterator
 from types import ModuleType
-from typing import Any
 
 from mpnb.base import threads
 from mpnb.channel.slot import NO_ITEM, Slot
@@ -36,7 +35,7 @@ from mpnb.workers.in_kernel.worker import end_all
 _GRACE = 0.1  # Seconds that the background thread leaves for the submitter to come and wait.
 
 
-def _inspect_job(job: Job, function: Callable[..., Any]) -> None:
+def _inspect_job(job: Job, function: Callable[..., object]) -> None:
     """Note on the job whether its code reads variables, and whether it reaches shared objects."""
     waiting_names: list[str | None] = [None]  # None stands for the function itself.
     seen = set()

@@ -44,7 +44,7 @@ def _with_own_pipes(value: Any) -> Any:
     return {k: _with_own_pipes(v) for k, v in value.items()} if type(value) is dict else value
 
 
-def _copy_of(process: BaseProcess) -> Any:
+def _copy_of(process: BaseProcess) -> object:
     """Copy the process by pickling it or, failing that, shallowly but with its own pipes.
 
     Both sides close their ends of a pipe, so the thread must not have the notebook's.

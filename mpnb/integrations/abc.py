@@ -24,7 +24,7 @@ Name = tuple[str, str]
 def _find(name: Name) -> Any:
     """Return the class of that name, or None if it has not been imported."""
     module, qualified_name = name
-    found: Any = sys.modules.get(module)
+    found: object = sys.modules.get(module)
     for part in qualified_name.split("."):  # Not `getattr`, which could run a lazy import.
         found = getattr(found, "__dict__", {}).get(part)
     return found

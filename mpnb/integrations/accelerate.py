@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import os
 import sys
-from typing import Any
 
 from mpnb.base.patching import Stock, patcher
 from mpnb.workers.in_worker.bootstrap import this_worker
 
 
-def _join_ranks_on_the_cpu(stock: Stock, state: Any, *args: Any, **kwargs: Any) -> None:
+def _join_ranks_on_the_cpu(stock: Stock, state: object, *args: object, **kwargs: object) -> None:
     """Set `ACCELERATE_USE_CPU` in a rank that has no accelerator.
 
     Without it, ranks that were not told `cpu=True` would each train alone, and not say so.

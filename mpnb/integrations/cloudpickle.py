@@ -24,7 +24,7 @@ _TRACKER_ID = re.compile(r"([0-9a-f]{10}\.\d+)/(\d+)")  # A token, and the proce
 _recognised: weakref.WeakValueDictionary[int, type] = weakref.WeakValueDictionary()
 
 
-def _tracker_id(stock: Stock, cls: type) -> Any:
+def _tracker_id(stock: Stock, cls: type) -> object:
     """Give a notebook's class an id that holds its token, unless cloudpickle has chosen one."""
     tracked = stock.__globals__["_DYNAMIC_CLASS_TRACKER_BY_CLASS"]
     is_ours = isinstance(cls, type) and (cls.__module__ == "__main__" or identity.known_token(cls))
@@ -34,7 +34,7 @@ def _tracker_id(stock: Stock, cls: type) -> Any:
     return stock(cls)
 
 
-def _make_skeleton(stock: Stock, *args: Any) -> Any:
+def _make_skeleton(stock: Stock, *args: Any) -> object:
     """Return the class that another process's tracker id names, or have cloudpickle make one."""
     match = _TRACKER_ID.fullmatch(args[-2] or "")  # For classes and enums alike.
     if match and int(match[2]) != os.getpid():
@@ -48,7 +48,7 @@ def _make_skeleton(stock: Stock, *args: Any) -> Any:
     return stock(*args)
 
 
-def _set_class_state(stock: Stock, cls: type, state: Any) -> Any:
+def _set_class_state(stock: Stock, cls: type, state: Any) -> object:
     """Fill in a new class. A recognised one takes the state only in a worker, for one task."""
     if _recognised.pop(id(cls), None) is None:
         return stock(cls, state)

@@ -32,7 +32,7 @@ def _registries() -> tuple[dict[str, object] | None, list[object] | None]:
     return next(handlers, None), next(searches, None)
 
 
-def _is_added(name: str, handler: Any) -> bool:
+def _is_added(name: str, handler: object) -> bool:
     """Whether the user registered this handler, or put a built-in one under another name."""
     if module := getattr(handler, "__module__", None):
         return module == "functools" or is_users_code(handler)
@@ -45,13 +45,13 @@ def _picklable(handler: Any) -> str:
     return name if getattr(codecs, name, None) is handler else handler
 
 
-def _read_handlers(_: ModuleType) -> dict[str, Any]:
+def _read_handlers(_: ModuleType) -> dict[str, object]:
     if (handlers := _registries()[0]) is None:
         return last_applied(_HANDLERS) or {}
     return {n: _picklable(h) for n, h in list(handlers.items()) if _is_added(n, h)}
 
 
-def _apply_handlers(module: ModuleType, handlers: dict[str, Any]) -> None:
+def _apply_handlers(module: ModuleType, handlers: dict[str, object]) -> None:
     """Register the handlers, and restore each built-in one that is no longer replaced."""
     earlier = last_applied(_HANDLERS) or ()
     built_in = {name: f"{name}_errors" for name in earlier if hasattr(module, f"{name}_errors")}
@@ -59,13 +59,13 @@ def _apply_handlers(module: ModuleType, handlers: dict[str, Any]) -> None:
         module.register_error(name, getattr(module, handler) if type(handler) is str else handler)
 
 
-def _read_searches(_: ModuleType) -> list[Any]:
+def _read_searches(_: ModuleType) -> list[object]:
     if (searches := _registries()[1]) is None:
         return last_applied(_CODECS) or []
     return [*filter(is_users_code, searches)]
 
 
-def _apply_searches(module: ModuleType, searches: list[Any]) -> None:
+def _apply_searches(module: ModuleType, searches: list[object]) -> None:
     """Replace the search functions that were applied before, without registering any twice."""
     for search in [*(last_applied(_CODECS) or ()), *searches]:
         module.unregister(search)

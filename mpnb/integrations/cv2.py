@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import importlib
-from typing import Any
 
 from mpnb.serialize.base_pickler import BasePickler
 from mpnb.serialize.calls import NOT_IMPLEMENTED, Reduction
@@ -16,7 +15,7 @@ _ALGORITHMS = {
 }
 
 
-def _reduce_algorithm(_pickler: BasePickler, algorithm: Any) -> Reduction:
+def _reduce_algorithm(_pickler: BasePickler, algorithm: object) -> Reduction:
     """Pickle an algorithm as the parameters that have both a getter and a setter."""
     kind = type(algorithm)
     names = [

@@ -15,7 +15,7 @@ from mpnb.state.other_picklers import overlay
 from mpnb.state.receiver import asking_builtins, receiver
 
 
-def _locate(stock: Stock, definition: object, *args: Any, **kwargs: Any) -> Any:
+def _locate(stock: Stock, definition: object, *args: object, **kwargs: object) -> object:
     """Note each function that dill saves, so that its globals are sent with the task."""
     if type(definition) is FunctionType:
         note_dilled(definition)
@@ -23,8 +23,8 @@ def _locate(stock: Stock, definition: object, *args: Any, **kwargs: Any) -> Any:
 
 
 def _make_function(
-    stock: Stock, compiled: CodeType, namespace: dict[str, object], *args: Any, **kwargs: Any
-) -> Any:
+    stock: Stock, compiled: CodeType, namespace: dict[str, object], *args: object, **kwargs: object
+) -> object:
     """Make a function for dill. In a worker, first fetch the notebook's globals that it reads."""
     script = scripts.of_namespace(namespace) if host.in_worker else None
     if not (script or (host.in_worker and namespace is host.main_namespace)):
@@ -47,7 +47,7 @@ def _make_function(
 
 def _class_summary(attributes: Any) -> dict[str, object]:
     """Summarise a class's code and data, so that a class and its copy compare equal."""
-    found: dict[str, Any] = {}
+    found: dict[str, object] = {}
     for name, value in attributes.items():
         if name in MADE_WITH_THE_CLASS:
             continue

@@ -14,7 +14,7 @@ from mpnb.base.patching import Stock, patcher
 _using_default: set[int] = set()
 
 
-def _workers_asked(stock: Stock, *args: Any, **kwargs: Any) -> Any:
+def _workers_asked(stock: Stock, *args: object, **kwargs: object) -> object:
     """Return the `num_workers` of a call, given by position or by keyword, or None."""
     try:
         return inspect.signature(stock).bind_partial(*args).arguments["num_workers"]
@@ -22,7 +22,7 @@ def _workers_asked(stock: Stock, *args: Any, **kwargs: Any) -> Any:
         return kwargs.get("num_workers")
 
 
-def _keep_workers(stock: Stock, loader: Any, *args: Any, **kwargs: Any) -> None:
+def _keep_workers(stock: Stock, loader: Any, *args: object, **kwargs: object) -> None:
     """Restore the user's `num_workers`, which fastai zeroes in Windows notebooks and on macOS."""
     stock(loader, *args, **kwargs)
     asked = _workers_asked(stock, loader, *args, **kwargs)
@@ -30,7 +30,7 @@ def _keep_workers(stock: Stock, loader: Any, *args: Any, **kwargs: Any) -> None:
         loader.fake_l.num_workers = asked
 
 
-def _note_default(stock: Stock, loader: Any, *args: Any, **kwargs: Any) -> None:
+def _note_default(stock: Stock, loader: object, *args: object, **kwargs: object) -> None:
     """Mark a loader that is given no `num_workers`, so that fastai's default is not restored.
 
     The default is a worker for each core, which no one on those systems has asked for.
@@ -48,11 +48,11 @@ def _spawn_on_macos(module: ModuleType) -> None:
 
     Importing fastai there forces fork, which macOS's own libraries do not survive.
     """
-    owner: Any = getattr(module, "_FakeLoader", None)
+    owner: object = getattr(module, "_FakeLoader", None)
     if not isinstance(stock := getattr(owner, "multiprocessing_context", None), property):
         return
 
-    def context(loader: Any) -> Any:
+    def context(loader: object) -> object:
         chosen = stock.__get__(loader)
         on_macos = getattr(module, "sys", sys).platform == "darwin"
         return multiprocessing.get_context("spawn") if chosen and on_macos else chosen

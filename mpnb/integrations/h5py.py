@@ -32,7 +32,7 @@ def _reduce_hdf5(_pickler: BasePickler, node: Any) -> Reduction:
     return _reopen_hdf5, (path, options | {"swmr": file.swmr_mode}, name)
 
 
-def _reopen_hdf5(path: str, options: dict[str, Any], name: str | None) -> Any:
+def _reopen_hdf5(path: str, options: dict[str, object], name: str | None) -> object:
     file = importlib.import_module("h5py").File(path, "r", **options)
     return file if name is None else file[name]
 

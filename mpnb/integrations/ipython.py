@@ -19,7 +19,7 @@ def _patch_shell_class(module: ModuleType) -> None:
     if base.initialized():  # This is the kernel.
         return
 
-    def initialized(cls: Any) -> bool:
+    def initialized(cls: object) -> bool:
         return (cls is base and _has_shell()) or bool(super(base, cls).initialized())
 
     def instance(cls: Any, *arguments: Any, **options: Any) -> Any:

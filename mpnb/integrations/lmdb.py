@@ -32,10 +32,10 @@ _RECORD = struct.Struct("IHHNNNNN")  # How the main database describes a named o
 _MOST_NAMES = 10_000
 _SAMPLE_BYTES = 1 << 20
 
-_known: weakref.WeakSet[Any] = weakref.WeakSet()  # The environments that have been met so far.
+_known: weakref.WeakSet[object] = weakref.WeakSet()  # The environments that have been met so far.
 # The environments of unpickled databases and transactions, which nothing here closes. A database
 # does not keep its environment open.
-_kept: set[Any] = set()
+_kept: set[object] = set()
 
 
 def _environments() -> Iterator[object]:
@@ -81,7 +81,7 @@ def _records(environment: Environment, most: int | None = None) -> dict[bytes, t
         return {bytes(k): _RECORD.unpack(v)[2:7] for k, v in items if len(v) == _RECORD.size}
 
 
-def _sample(transaction: Transaction, database: Any) -> tuple[bytes, bool]:
+def _sample(transaction: Transaction, database: object) -> tuple[bytes, bool]:
     """Return a digest of a database's first items, and whether those are all of its items."""
     digest, size = hashlib.blake2b(), 0
     for key, value in transaction.cursor(database):
@@ -103,7 +103,7 @@ def _reduce_environment(environment: Environment) -> Reduction:
     return _open, (_data_file(environment), flags, sizes)
 
 
-def _open(file: str, flags: dict[str, bool], sizes: dict[str, int]) -> Any:
+def _open(file: str, flags: dict[str, bool], sizes: dict[str, int]) -> object:
     lmdb = importlib.import_module("lmdb")
 
     def is_the_same(other: Any) -> bool:
@@ -140,7 +140,7 @@ def _database_in(environment: Environment, transaction: Transaction, database: A
     return Call(_open_database, environment, names, sample, database and database.flags())
 
 
-def _open_database(environment: Environment, names: list[bytes], sample: Any, flags: Any) -> Any:
+def _open_database(environment: Environment, names: list[bytes], sample: Any, flags: Any) -> object:
     """Open the one database among `names` that matches the sample and the flags."""
     _kept.add(environment)
     found = list(_open_all(environment, names))
@@ -168,14 +168,14 @@ def _owner(holds: Callable[[Any], object]) -> Any:
     return environment
 
 
-def _reduce_database(database: Any) -> Reduction:
+def _reduce_database(database: object) -> Reduction:
     environment = _owner(lambda candidate: candidate.begin().stat(database))
     with environment.begin() as transaction:
         call = _database_in(environment, transaction, database)
     return call.reduction if call else (_main_database, (environment,))
 
 
-def _main_database(environment: Environment) -> Any:
+def _main_database(environment: Environment) -> object:
     _kept.add(environment)
     return environment.open_db()
 
@@ -189,7 +189,7 @@ def _reduce_transaction(transaction: Transaction) -> Reduction:
     return _begin, (environment, database, buffers, transaction.id())
 
 
-def _begin(environment: Environment, database: Any, buffers: bool, number: int) -> Any:
+def _begin(environment: Environment, database: object, buffers: bool, number: int) -> object:
     _kept.add(environment)
     # A transaction can use only the databases that were opened before it.
     list(_open_all(environment, _records(environment, _MOST_NAMES)))

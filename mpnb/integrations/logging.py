@@ -44,12 +44,12 @@ class Attached:
     Each delivery makes new copies of the parts, so two of these are compared by their descriptions.
     """
 
-    description: list[Any]
+    description: list[object]
     to_library: bool  # Whether the logger is a library's, whose own parts are left out.
-    parts: list[Any] = field(compare=False)
+    parts: list[object] = field(compare=False)
 
 
-def _describe(part: Any) -> tuple[object, ...]:
+def _describe(part: object) -> tuple[object, ...]:
     """Summarise a handler or a filter: its id, its plain attributes, its formatter and filters."""
     inner = [getattr(part, "formatter", None), *getattr(part, "filters", ())]
     plain = [item for item in getattr(part, "__dict__", {}).items() if type(item[1]) in paths.ATOMS]
@@ -149,7 +149,7 @@ def _around_import(module: str) -> Iterator[None]:
                 logger.handlers = [h for h in logger.handlers if h is not twin]
 
 
-def _prefer_own_handlers(logger: logging.Logger, parts: list[Any]) -> list[Any]:
+def _prefer_own_handlers(logger: logging.Logger, parts: list[Any]) -> list[object]:
     """Return the notebook's handlers, with any that this worker's imports have made swapped in."""
     own = [handler for handler in logger.handlers if handler in _makers]
     _copies.update(part for part in parts if isinstance(part, logging.Handler))
@@ -165,7 +165,7 @@ def _prefer_own_handlers(logger: logging.Logger, parts: list[Any]) -> list[Any]:
 
 def _read_loggers(module: ModuleType) -> dict[Key, object]:
     """Return an entry for each attribute of each logger that differs from its default."""
-    values: dict[Key, Any] = {}
+    values: dict[Key, object] = {}
     for name, logger in [(None, module.root), *list(module.root.manager.loggerDict.items())]:
         if type(logger) is logging.PlaceHolder or name == _KERNEL_LOGGER:
             continue
@@ -199,7 +199,7 @@ def _put(module: ModuleType, key: Key, value: Any) -> None:
         when_imported(str(name).partition(".")[0], lambda _: _attach(logger, kind, value.parts))
 
 
-def _attach(logger: logging.Logger, kind: str, parts: list[Any]) -> None:
+def _attach(logger: logging.Logger, kind: str, parts: list[object]) -> None:
     """Replace the user's handlers or filters on a library's logger, and keep the library's own."""
     attached = getattr(logger, kind)
     parts = _prefer_own_handlers(logger, parts) if kind == "handlers" else parts

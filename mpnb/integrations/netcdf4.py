@@ -45,11 +45,11 @@ def _variables(group: Any) -> Iterator[Any]:
         yield from _variables(inner)
 
 
-def _options(variable: Any) -> dict[str, Any]:
+def _options(variable: object) -> dict[str, object]:
     return {name: bool(getattr(variable, name)) for name in _SETTERS}
 
 
-def _configure(variable: Any, options: dict[str, Any]) -> None:
+def _configure(variable: object, options: dict[str, object]) -> None:
     for name, value in options.items():
         getattr(variable, _SETTERS[name])(value)
 
@@ -69,14 +69,14 @@ def _reduce_dataset(_pickler: BasePickler, dataset: Any) -> Reduction:
     return _open, (path_named(dataset.filepath()), named, options)
 
 
-def _open(path: str, named: dict[str, Any], options: dict[tuple[str, str], Any]) -> Any:
+def _open(path: str, named: dict[str, object], options: dict[tuple[str, str], Any]) -> object:
     dataset = importlib.import_module("netCDF4").Dataset(path, "r", **named)
     for variable in _variables(dataset):
         _configure(variable, options.get((variable.group().path, variable.name), {}))
     return dataset
 
 
-def _member(group: Any, kind: str, name: str) -> Any:
+def _member(group: object, kind: str, name: str) -> object:
     return getattr(group, kind)[name]
 
 
@@ -85,7 +85,7 @@ def _reduce_variable(_pickler: BasePickler, variable: Any) -> Reduction:
     return _find_variable, (variable.group(), variable._name, _options(variable))
 
 
-def _find_variable(group: Any, name: str, options: dict[str, Any]) -> Any:
+def _find_variable(group: Any, name: str, options: dict[str, object]) -> object:
     _configure(group.variables[name], options)
     return group.variables[name]
 

@@ -27,12 +27,12 @@ SETTINGS: Table = {
 }
 
 # The path, the options and the version of each open `ParquetFile`, which keeps none of them.
-_opened: weakref.WeakKeyDictionary[Any, tuple[str, dict[str, Any], object]] = (
+_opened: weakref.WeakKeyDictionary[object, tuple[str, dict[str, object], object]] = (
     weakref.WeakKeyDictionary()
 )
 
 
-def _note_parquet(stock: Stock, file: Any, source: Any, **options: Any) -> None:
+def _note_parquet(stock: Stock, file: object, source: object, **options: object) -> None:
     """Open a `ParquetFile`, and note how, if it is a local file."""
     stock(file, source, **options)
     if (
@@ -53,7 +53,7 @@ def _reduce_parquet(_pickler: BasePickler, file: Any) -> Reduction:
     return _reopen_parquet, (type(file), path, options)
 
 
-def _reopen_parquet(kind: type, path: str, options: dict[str, Any]) -> object:
+def _reopen_parquet(kind: type, path: str, options: dict[str, object]) -> object:
     return kind(path, **options)
 
 

@@ -29,7 +29,7 @@ def _reduce_raster(_pickler: BasePickler, raster: Any) -> Reduction:
     return _reopen, (path, raster.name, raster.driver, dict(raster.options), _layout(raster))
 
 
-def _reopen(path: str, name: str, driver: str, options: dict[str, Any], layout: str) -> object:
+def _reopen(path: str, name: str, driver: str, options: dict[str, object], layout: str) -> object:
     # If the notebook's name for the file leads to it here too, the raster keeps that name.
     is_there = os.path.isfile(name) and os.path.samefile(name, path)
     raster = importlib.import_module("rasterio").open(

@@ -26,7 +26,7 @@ def _make_molecule(kind: type, data: bytes) -> object:
     return molecule if type(molecule) is kind else kind(molecule)
 
 
-def _fill(molecule: object, attributes: dict[str, Any]) -> None:
+def _fill(molecule: object, attributes: dict[str, object]) -> None:
     vars(molecule).update(attributes)
 
 

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import sys
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from mpnb.base.host import host
 from mpnb.base.patching import Stock, patcher
 
+if TYPE_CHECKING:
+    from logging import LogRecord
 
-def _emit(stock: Stock, handler: Any, record: Any) -> None:
+
+def _emit(stock: Stock, handler: Any, record: LogRecord) -> None:
     console = handler.console
     # The kernel's console is a Jupyter one, and so is a worker's copy of it.
     if not (host.in_worker and console.is_jupyter):

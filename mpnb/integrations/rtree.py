@@ -41,7 +41,7 @@ def _reduce_index(pickler: BasePickler, tree: Any) -> Reduction:
     return object.__new__, (type(tree),), (options, attributes, entries), None, None, _fill_index
 
 
-def _fill_index(tree: Any, state: tuple[dict[str, Any], dict[str, Any], list[Entry]]) -> None:
+def _fill_index(tree: Any, state: tuple[dict[str, object], dict[str, object], list[Entry]]) -> None:
     options, attributes, entries = state
     index = importlib.import_module("rtree.index")
     vars(tree).update(attributes, properties=index.Property(**options))

@@ -25,7 +25,7 @@ def _reduce_sound(_pickler: BasePickler, sound: Any) -> Reduction:
     return _reopen, (path_named(os.fsdecode(sound.name)), sound.name, options, sound.tell())
 
 
-def _reopen(path: str, name: object, options: dict[str, Any], frame: int) -> object:
+def _reopen(path: str, name: object, options: dict[str, object], frame: int) -> object:
     sound = importlib.import_module("soundfile").SoundFile(path, **options)
     sound._name = name
     sound.seek(frame)

@@ -48,7 +48,7 @@ def _for_globals(reduce: Callable[[Any], Reduction]) -> Reducer:
     """Limit a reducer to globals. A task's argument is left to SQLAlchemy, as it is under fork."""
 
     @functools.wraps(reduce)
-    def reducer(pickler: BasePickler, value: Any) -> Reduction:
+    def reducer(pickler: BasePickler, value: object) -> Reduction:
         return reduce(value) if pickler.is_state else NOT_IMPLEMENTED
 
     return reducer
@@ -71,7 +71,7 @@ def _make_annotated(cls: type, element: object) -> object:
     return annotated
 
 
-def _fill(value: object, attributes: dict[str, Any]) -> None:
+def _fill(value: object, attributes: dict[str, object]) -> None:
     vars(value).update(attributes)
 
 
@@ -89,7 +89,7 @@ def _reduce_dispatch(dispatch: Any) -> Reduction:
     return *dispatch.__reduce__(), (own, others), None, None, _fill_dispatch
 
 
-def _fill_dispatch(dispatch: Any, state: tuple[dict[str, Any], dict[str, Any]]) -> None:
+def _fill_dispatch(dispatch: object, state: tuple[dict[str, Any], dict[str, Any]]) -> None:
     own, others = state
     vars(dispatch).update(others)
     for name, parts in own.items():
@@ -99,7 +99,7 @@ def _fill_dispatch(dispatch: Any, state: tuple[dict[str, Any], dict[str, Any]]) 
 
 
 @_for_globals
-def _reduce_registry(registry: Any) -> Reduction:
+def _reduce_registry(registry: object) -> Reduction:
     return _make_registry, (type(registry),), vars(registry), None, None, _fill
 
 
@@ -121,7 +121,7 @@ def _reduce_session(session: Any) -> Reduction:
     return object.__new__, (type(session),), vars(session), None, None, _fill_session
 
 
-def _fill_session(session: Any, attributes: dict[str, Any]) -> None:
+def _fill_session(session: Any, attributes: dict[str, object]) -> None:
     module = importlib.import_module("sqlalchemy.orm.session")
     vars(session).update(attributes, hash_key=module._new_sessionid())
     module._sessions[session.hash_key] = session
@@ -143,7 +143,7 @@ def _reduce_symbol(_pickler: BasePickler, symbol: Any) -> Reduction:
     return (type(symbol), (symbol.name,)) if symbol == hash(symbol.name) else NOT_IMPLEMENTED
 
 
-def _innermost(listener: Any) -> Any:
+def _innermost(listener: object) -> object:
     """Unwrap a listener from the closures that adapt its arguments, each of which calls it `fn`."""
     while type(listener) is FunctionType and home_of(listener) == "sqlalchemy":
         cells = dict(zip(listener.__code__.co_freevars, listener.__closure__ or (), strict=True))

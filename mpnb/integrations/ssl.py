@@ -14,12 +14,16 @@ import sys
 import weakref
 from pickle import PicklingError, UnpicklingError
 from types import ModuleType
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from mpnb.base.patching import Stock, patcher
 from mpnb.serialize.base_pickler import BasePickler
 from mpnb.serialize.calls import NOT_IMPLEMENTED, Reduction
 from mpnb.state.imports import file_version
+
+if TYPE_CHECKING:
+    from ssl import SSLContext
+
 
 _READ_FILES = {  # The methods that read files, each with its parameters that are paths.
     "load_verify_locations": ("cafile", "capath"),
@@ -55,10 +59,10 @@ class _Call(NamedTuple):
 
 
 # The calls that each context has had. One that was made before mpnb was loaded has no entry.
-_calls: weakref.WeakKeyDictionary[Any, list[_Call]] = weakref.WeakKeyDictionary()
+_calls: weakref.WeakKeyDictionary[object, list[_Call]] = weakref.WeakKeyDictionary()
 
 
-def _make(stock: Stock, *args: Any, **kwargs: Any) -> Any:
+def _make(stock: Stock, *args: object, **kwargs: object) -> object:
     """Make a context, and start its list of calls."""
     context = stock(*args, **kwargs)
     with contextlib.suppress(TypeError):  # A subclass may have no hash.
@@ -66,7 +70,7 @@ def _make(stock: Stock, *args: Any, **kwargs: Any) -> Any:
     return context
 
 
-def _note(method: str, stock: Stock, context: Any, *args: Any, **kwargs: Any) -> Any:
+def _note(method: str, stock: Stock, context: SSLContext, *args: Any, **kwargs: Any) -> object:
     """Call a context's method, and note the call, with its paths made absolute."""
     result = stock(context, *args, **kwargs)
     arguments = list(args)
@@ -91,12 +95,12 @@ def _note(method: str, stock: Stock, context: Any, *args: Any, **kwargs: Any) ->
     return result
 
 
-def _settings_of(context: Any) -> dict[str, Any]:
+def _settings_of(context: SSLContext) -> dict[str, object]:
     stock = sys.modules["ssl"].SSLContext
     return {n: getattr(stock, n).__get__(context) for n in _ATTRIBUTES if hasattr(stock, n)}
 
 
-def _reduce_context(pickler: BasePickler, context: Any) -> Reduction:
+def _reduce_context(pickler: BasePickler, context: SSLContext) -> Reduction:
     stock = sys.modules["ssl"].SSLContext
     if not pickler.downward:
         return NOT_IMPLEMENTED
@@ -114,7 +118,9 @@ def _make_context(kind: type, protocol: int) -> object:
     return importlib.import_module("ssl").SSLContext.__new__(kind, protocol)
 
 
-def _fill_context(context: Any, state: tuple[list[_Call], dict[str, Any], object, Any]) -> None:
+def _fill_context(
+    context: Any, state: tuple[list[_Call], dict[str, object], object, object]
+) -> None:
     """Repeat the calls and set the attributes, then check that the result is the same."""
     calls, settings, ciphers, attributes = state
     stock = sys.modules["ssl"].SSLContext

@@ -42,14 +42,14 @@ def _registry(
     table = operator.attrgetter(path)
     replaced: dict[object, object] = {}
     # All the items at the last reading, and the wanted ones among them, since `wanted` is slow.
-    last: list[dict[Any, Any]] = [{}, {}]
+    last: list[dict[object, object]] = [{}, {}]
 
-    def read(loaded: Any) -> dict[Any, Any]:
+    def read(loaded: object) -> dict[Any, Any]:
         if (items := dict(table(loaded))) != last[0]:
             last[:] = items, {key: value for key, value in items.items() if wanted(key, value)}
         return dict(last[1])
 
-    def put(loaded: Any, key: object, value: object) -> None:
+    def put(loaded: object, key: object, value: object) -> None:
         if key in table(loaded) and not wanted(key, table(loaded)[key]):
             replaced[key] = table(loaded)[key]
         if register:
@@ -65,12 +65,12 @@ def _registry(
     return Entries(module, read, put, drop, starts_empty=True)
 
 
-def _is_users_reducer(kind: type, reducer: Any) -> bool:
+def _is_users_reducer(kind: type, reducer: object) -> bool:
     is_users = is_users_code(reducer) or is_users_code(kind)
     return is_users and getattr(reducer, "__name__", "") != "reduce_ctype"
 
 
-def _is_added_to_sqlite(_key: object, function: Callable[..., Any]) -> bool:
+def _is_added_to_sqlite(_key: object, function: Callable[..., object]) -> bool:
     # IPython adds one for its history, and a worker would have to import IPython to have it.
     return not str(getattr(function, "__module__", "")).startswith(("sqlite3.", "IPython."))
 
@@ -145,7 +145,7 @@ def _put_locale(_: object, category: int, name: str) -> None:
     importlib.import_module("_locale").setlocale(category, name)
 
 
-def _decimal(context_of: Callable[[Any], Any], *, flags: bool = False) -> Entries:
+def _decimal(context_of: Callable[[Any], object], *, flags: bool = False) -> Entries:
     """Make a setting of a decimal context's fields and traps, or else of its flags.
 
     The flags are a setting of their own, since ordinary arithmetic changes them.

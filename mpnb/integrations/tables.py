@@ -34,7 +34,7 @@ def _reduce_file(_pickler: BasePickler, file: Any) -> Reduction:
     return _open, (path, file.root_uep, file.params)  # `root_uep` is the group taken as the root.
 
 
-def _open(path: str, root: str, parameters: dict[str, Any]) -> Any:
+def _open(path: str, root: str, parameters: dict[str, object]) -> object:
     return importlib.import_module("tables").open_file(path, "r", root_uep=root, **parameters)
 
 
@@ -50,7 +50,7 @@ def _reduce_node(_pickler: BasePickler, node: Any) -> Reduction:
     return _find_node, (node._v_file, node._v_pathname, state)
 
 
-def _find_node(file: Any, path: str, state: dict[str, Any]) -> Any:
+def _find_node(file: Any, path: str, state: dict[str, object]) -> object:
     node = file.get_node(path)
     vars(node).update(state)
     return node
@@ -63,7 +63,7 @@ def _reduce_columns(_pickler: BasePickler, columns: Any) -> Reduction:
     return _find_columns, (columns.table, columns.pathname)
 
 
-def _find_columns(table: Any, path: str) -> Any:
+def _find_columns(table: Any, path: str) -> object:
     return table.cols._f_col(path) if path.strip("/") else table.cols
 
 
@@ -71,7 +71,7 @@ def _reduce_attributes(_pickler: BasePickler, attributes: Any) -> Reduction:
     return getattr, (attributes._v_node, "_v_attrs")
 
 
-def _reduce_row(_pickler: BasePickler, _row: Any) -> Reduction:
+def _reduce_row(_pickler: BasePickler, _row: object) -> Reduction:
     raise PicklingError("a table's row iterator cannot be copied; make it in the worker")
 
 

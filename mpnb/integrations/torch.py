@@ -200,7 +200,7 @@ def _forget_loader() -> None:
     vars(sys.modules["torch.utils.data._utils.worker"])["_worker_info"] = None
 
 
-def _close_handle(watchdog: Any) -> None:
+def _close_handle(watchdog: object) -> None:
     """Close a watchdog's handle on Windows. torch leaves that to the end of the process."""
     Handle(getattr(watchdog, "manager_handle", -1)).close()
 

@@ -11,7 +11,7 @@ import functools
 import io
 import sys
 import weakref
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from mpnb.base.host import host
 from mpnb.base.patching import Stock, patcher
@@ -19,6 +19,10 @@ from mpnb.channel import messaging
 from mpnb.output import display
 from mpnb.serialize.base_pickler import BasePickler
 from mpnb.serialize.calls import NOT_IMPLEMENTED, Reduction
+
+if TYPE_CHECKING:
+    from mpnb.channel.messaging import WorkerRecord
+
 
 _FOR_NOTEBOOKS = {"tqdm.notebook", "tqdm.asyncio"}  # In a worker, `tqdm.auto` gives the second.
 
@@ -35,12 +39,12 @@ class _File(io.TextIOBase):
         return len(text)
 
 
-def _line_of(bar: Any) -> display.Line | None:
+def _line_of(bar: object) -> display.Line | None:
     line = getattr(getattr(bar, "fp", None), "line", None)  # tqdm wraps the file.
     return line if type(line) is display.Line else None
 
 
-def _init(stock: Stock, bar: Any, *arguments: Any, **options: Any) -> None:
+def _init(stock: Stock, bar: Any, *arguments: object, **options: object) -> None:
     """Make a bar, and give it a `_File` if it needs a line of the cell."""
     __tracebackhide__ = True
     file = options.get("file")
@@ -63,7 +67,7 @@ def _pin(bar: Any) -> None:
     host.origin.pinned[id(bar)] = {"data": data, "metadata": {}, "transient": {}}
 
 
-def _init_widget(stock: Stock, bar: Any, *arguments: Any, **options: Any) -> None:
+def _init_widget(stock: Stock, bar: Any, *arguments: object, **options: object) -> None:
     """Make a notebook's bar. In a notebook's worker, its widget is not shown."""
     __tracebackhide__ = True
     if not display.is_rich():
@@ -76,7 +80,9 @@ def _init_widget(stock: Stock, bar: Any, *arguments: Any, **options: Any) -> Non
     bar.ncols = None  # Which was the widget's width, as in "100%".
 
 
-def _display(stock: Stock, bar: Any, msg: str | None = None, *rest: Any, **options: Any) -> Any:
+def _display(
+    stock: Stock, bar: Any, msg: str | None = None, *rest: object, **options: object
+) -> object:
     """Draw a bar on its line of the cell, if it has one."""
     if not (line := _line_of(bar)):
         return stock(bar, msg, *rest, **options)
@@ -99,7 +105,7 @@ def _close(stock: Stock, bar: Any) -> None:
         line.finish(leave=leave)
 
 
-def _close_widget(stock: Stock, bar: Any) -> None:
+def _close_widget(stock: Stock, bar: object) -> None:
     stock(bar)
     if not getattr(bar, "leave", True):
         host.origin.pinned.pop(id(bar), None)
@@ -119,10 +125,10 @@ class _CallBar(messaging.WorkerRequest[None]):
 
     bar: int
     method: str
-    arguments: tuple[Any, ...]
-    options: dict[str, Any]
+    arguments: tuple[object, ...]
+    options: dict[str, object]
 
-    def answer_for(self, worker: Any) -> None:
+    def answer_for(self, worker: WorkerRecord | None) -> None:
         if (bar := _sent_bars.get(self.bar)) is not None:
             with bar.get_lock():  # Each worker's requests are answered in a thread of its own.
                 getattr(bar, self.method)(*self.arguments, **self.options)
@@ -133,7 +139,7 @@ class _CallBar(messaging.WorkerRequest[None]):
 class _CellsBar:
     """Stands in a worker for a bar that a cell made. Its `n` counts only this worker's updates."""
 
-    def __init__(self, bar: int, attributes: dict[str, Any]) -> None:
+    def __init__(self, bar: int, attributes: dict[str, object]) -> None:
         vars(self).update(attributes, _bar=bar)
 
     def __reduce__(self) -> Reduction:
@@ -154,7 +160,7 @@ class _CellsBar:
         vars(self)["n"] += n
         self._call("update", n)
 
-    def _call(self, method: str, *arguments: Any, **options: Any) -> None:
+    def _call(self, method: str, *arguments: object, **options: object) -> None:
         request = _CallBar(self._bar, method, arguments, options)
         if parent := messaging.parent():
             parent.deliver(request)
@@ -162,7 +168,7 @@ class _CellsBar:
             request.answer_for(None)
 
 
-def _reduce_bar(pickler: BasePickler, bar: Any) -> Reduction:
+def _reduce_bar(pickler: BasePickler, bar: object) -> Reduction:
     # A disabled bar has no stream, so it pickles by itself, with what it loops over.
     if not (pickler.downward and hasattr(bar, "fp")):
         return NOT_IMPLEMENTED

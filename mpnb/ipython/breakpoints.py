@@ -50,7 +50,7 @@ class _CellKeyboard(Keyboard):
         return "EOF" if line == "\x04" else line
 
 
-def _input_in_turn(stock: Stock, *arguments: Any, **options: Any) -> Any:
+def _input_in_turn(stock: Stock, *arguments: object, **options: object) -> object:
     """Make the cell's own `input` wait until no task is using the input box."""
     __tracebackhide__ = True
     with console.borrowed():
@@ -89,7 +89,7 @@ class Breakpoints:
         elif sys.breakpointhook != self._hook and is_default_hook(sys.breakpointhook):
             self._stock_hook, sys.breakpointhook = sys.breakpointhook, self._hook
 
-    def _after_cell(self, result: Any = None) -> None:
+    def _after_cell(self, result: object = None) -> None:
         if isinstance(getattr(result, "error_in_exec", None), KeyboardInterrupt):
             console.interrupt()
         if self._tracker.is_busy:

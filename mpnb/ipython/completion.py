@@ -32,7 +32,7 @@ def _choices(commands: Commands, line: str) -> tuple[list[str] | None, str] | No
     return [choice for choice in choices if choice.startswith(typed)], typed
 
 
-def _completions(commands: Commands, stock: Stock, text: str, offset: int) -> Iterator[Any]:
+def _completions(commands: Commands, stock: Stock, text: str, offset: int) -> Iterator[object]:
     """Complete a `%mpnb` line, which IPython would read as Python and offer keywords for."""
     from IPython.core.completer import Completion
 

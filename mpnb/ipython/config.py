@@ -108,7 +108,7 @@ def check_name(name: str) -> None:
         raise TypeError(f"mpnb has no setting {name!r}. {hint}")
 
 
-def checked(settings: dict[str, Any]) -> dict[str, Any]:
+def checked(settings: dict[str, object]) -> dict[str, object]:
     """Validate settings, and return them as `%config` would hold them.
 
     Nothing is applied here, so one bad setting means that none is.

@@ -5,7 +5,6 @@ from __future__ import annotations
 import gc
 import sys
 from concurrent.futures import ProcessPoolExecutor
-from typing import Any
 
 from mpnb.base import journal
 from mpnb.base.errors import message
@@ -17,7 +16,7 @@ def _with_subclasses(cls: type) -> set[type]:
     return {cls}.union(*map(_with_subclasses, type.__subclasses__(cls)))
 
 
-def _is_open_and_stock(pool: Any) -> bool:
+def _is_open_and_stock(pool: object) -> bool:
     state = vars(pool)
     # A pool from before a reload of mpnb has mpnb's stand-ins, and still works.
     if any(str(getattr(part, "__module__", "")).startswith("mpnb.") for part in state.values()):
@@ -25,7 +24,7 @@ def _is_open_and_stock(pool: Any) -> bool:
     return state.get("_state") == "RUN" or state.get("_shutdown_thread") is False
 
 
-def _find() -> list[Any]:
+def _find() -> list[object]:
     """Search the garbage collector's objects for open pools and executors that lack mpnb."""
     if not any(f"{package}.synchronize" in sys.modules for package in PACKAGES):
         return []  # Every pool has a lock, so this spares most notebooks the search.

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import linecache
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from mpnb.base.patching import Stock, patcher
 
@@ -24,7 +24,7 @@ def cell_numbers(shell: InteractiveShell) -> dict[str, int]:
     earlier = getattr(linecache, "_ipython_cache", {})
     table = {name: history.get("".join(entry[2]).strip(), 0) for name, entry in earlier.items()}
 
-    def cache(stock: Stock, compiler: Any, code: str, number: int = 0, **details: Any) -> str:
+    def cache(stock: Stock, compiler: object, code: str, number: int = 0, **details: object) -> str:
         name: str = stock(compiler, code, number, **details)
         table[name] = number
         return name

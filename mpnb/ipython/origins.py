@@ -49,7 +49,7 @@ class CellOrigin(Origin):
         is_page = "cellId" in first.get("metadata", {}) or "colab" in first.get("metadata", {})
         return is_page and first["header"]["session"] == self._request["header"]["session"]
 
-    def send(self, kind: str, content: dict[str, Any]) -> None:
+    def send(self, kind: str, content: dict[str, object]) -> None:
         if not self._request:
             super().send(kind, content)
         elif kind == "comm_msg" or hasattr(self._publisher, "session"):
@@ -68,7 +68,7 @@ class CellOrigin(Origin):
             return
         self._publish("stream", {"name": stream, "text": text}, target)
 
-    def _publish(self, kind: str, content: dict[str, Any], after: Any) -> None:
+    def _publish(self, kind: str, content: dict[str, object], after: Any) -> None:
         """Send a message to the cell's output area, once the stream `after` has been flushed."""
         publishing = getattr(after, "pub_thread", None)
         if publishing and threading.current_thread() is not publishing.thread:

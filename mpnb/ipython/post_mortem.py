@@ -40,7 +40,7 @@ class PostMortem:
         for name, wrapper in ("showtraceback", _show_briefly), ("_showtraceback", self._add_hint):
             patcher.set(self._shell, name, functools.partial(wrapper, getattr(self._shell, name)))
 
-    def _add_hint(self, stock: Stock, kind: Any, error: Any, lines: list[str]) -> None:
+    def _add_hint(self, stock: Stock, kind: object, error: BaseException, lines: list[str]) -> None:
         """Show a traceback. Below the first that comes from a task, suggest `%mpnb debug`."""
         failure = next(iter(crash.last_failure), None)
         should_join_raise = failure and failure.run_again and self._shell not in _hinted
@@ -90,7 +90,7 @@ class PostMortem:
             print(f"In the kernel, {failure.description} ran without an error.")
 
 
-def _show_briefly(stock: Stock, exc_tuple: Any = None, *rest: Any, **options: Any) -> Any:
+def _show_briefly(stock: Stock, exc_tuple: Any = None, *rest: object, **options: object) -> object:
     """Show a traceback without the frames that lie between the cell and its task.
 
     Frames of mpnb or the standard library stay if they are at fault themselves.

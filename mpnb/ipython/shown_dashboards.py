@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import collections
 import os
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from mpnb import monitor
 from mpnb.base.host import Origin, host
@@ -21,7 +21,7 @@ class _Shown(NamedTuple):
     origin: Origin
     display_id: str
 
-    def content(self) -> dict[str, Any]:
+    def content(self) -> dict[str, object]:
         data, metadata = self.widget.as_display()
         content = {"data": data, "metadata": metadata, "transient": {"display_id": self.display_id}}
         self.origin.pinned[self.display_id] = content

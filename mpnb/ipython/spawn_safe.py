@@ -14,7 +14,7 @@ import shutil
 import sys
 import tempfile
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from IPython.core.error import UsageError
 
@@ -27,6 +27,10 @@ from mpnb.spawn_safe.cell_modules import CellModule
 from mpnb.spawn_safe.module_text import module_text
 from mpnb.state.modules import setups
 from mpnb.system.janitor import janitor
+
+if TYPE_CHECKING:
+    import ast
+
 
 _USAGE = "%%spawn_safe [NAME] [--setup]"
 # For each name that was made up for an unnamed cell: that cell's id and text. It is never cleared.
@@ -74,7 +78,7 @@ def _name_for(running: RunningCell) -> str:
     return name
 
 
-def _defined_in(statements: list[Any]) -> set[str]:
+def _defined_in(statements: list[ast.stmt]) -> set[str]:
     """Return the names that the statements bind, other than by importing."""
     return set().union(
         *(syntax.names_bound(n) for n in statements if not isinstance(n, syntax.Import))

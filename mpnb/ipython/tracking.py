@@ -14,7 +14,7 @@ import threading
 import traceback
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 from mpnb.base import journal, log
 from mpnb.base.host import Origin, host
@@ -37,9 +37,26 @@ from mpnb.state.modules import comparison, import_hook
 if TYPE_CHECKING:
     from IPython.core.interactiveshell import InteractiveShell
 
+    from mpnb.background.in_kernel.job import BackgroundCell
+
+    class BackgroundCells(Protocol):
+        """The module `mpnb.background.in_kernel.cells`, which is imported on first use."""
+
+        def running(self) -> list[BackgroundCell]: ...
+
+        def bind_finished(self) -> None: ...
+
+        def wait(self) -> None: ...
+
+        def warn_of_early_use(self, tree: ast.AST) -> None: ...
+
+        def tell_of_unreturned(self, names: set[Any]) -> None: ...
+
+        def tell_of_unloading(self) -> None: ...
+
 
 # `mpnb.background.in_kernel.cells`, once there has been such a cell. It is kept across unloading.
-background_cells: list[Any] = []
+background_cells: list[BackgroundCells] = []
 
 
 @dataclass(eq=False)
@@ -144,7 +161,7 @@ class Tracker:
             for cells in background_cells:
                 cells.bind_finished()
 
-    def _after_cell(self, result: Any) -> None:
+    def _after_cell(self, result: object) -> None:
         text = getattr(getattr(result, "info", None), "raw_cell", None)
         if self.running and (result is None or self.running[-1].text == text):
             running = self.running.pop()

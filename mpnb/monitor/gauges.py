@@ -6,19 +6,23 @@ import contextlib
 import functools
 import time
 import weakref
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from mpnb.base import log
 from mpnb.start.in_kernel.interpreters import starting
 from mpnb.system import machine
 from mpnb.workers.in_kernel.worker import Worker
 
+if TYPE_CHECKING:
+    from types import ModuleType
+
+
 _FRESH = 0.2  # Seconds for which a reading of CPU use is given again.
 _MEMORY_BUDGET = 0.03  # Seconds that one snapshot may spend on renewing readings of memory.
 
 
 @functools.cache
-def _psutil() -> Any:
+def _psutil() -> ModuleType:
     """Import psutil: late, as it would be a fifth of `%load_ext`, and never during a fork."""
     with starting:
         import psutil
@@ -106,7 +110,7 @@ def nvml() -> Any:
     return pynvml
 
 
-def gpus() -> list[Any]:
+def gpus() -> list[object]:
     library = nvml()
     return (
         [library.nvmlDeviceGetHandleByIndex(i) for i in range(library.nvmlDeviceGetCount())]

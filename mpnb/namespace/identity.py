@@ -31,7 +31,7 @@ _IMMUTABLE, _FROM_A_STATEMENT = 1 << 8, 1 << 9 | 1 << 10  # On the heap, and fit
 _C_METHODS = type(str.join), type(str.__add__)
 
 # An entry in these two tables goes when its definition is freed.
-_by_token: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
+_by_token: weakref.WeakValueDictionary[str, object] = weakref.WeakValueDictionary()
 _tokens: dict[int, tuple[str, object]] = {}  # By id: a metaclass may redefine equality.
 _counter = itertools.count()
 _prefix = os.urandom(5).hex()  # Of the tokens that this process makes.
@@ -114,7 +114,7 @@ def is_definition(value: object) -> bool:
     return kind is FunctionType or kind is CachedFunction or issubclass(kind, type)
 
 
-def look_up(namespace: Any, qualname: str) -> Any:
+def look_up(namespace: Any, qualname: str) -> object:
     """Follow a dotted name from a namespace. Returns None if it leads nowhere."""
     first, *rest = qualname.split(".")
     value = namespace.get(first)

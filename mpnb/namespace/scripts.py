@@ -43,11 +43,11 @@ class Script:
     def __init__(self, prefix: str, *, known_to_parent: bool) -> None:
         self.prefix = prefix
         self.known_to_parent = known_to_parent
-        self.anchors: dict[int, weakref.ref[Any]] = {}
+        self.anchors: dict[int, weakref.ref[object]] = {}
         self.kept: ModuleType | None = None  # The module that `module_for` made, if it did.
         _scripts[prefix] = self
 
-    def hold(self, anchor: Any) -> None:
+    def hold(self, anchor: object) -> None:
         """Reach the namespace through this module or function too."""
         if (key := id(anchor)) not in self.anchors:
             self.anchors[key] = weakref.ref(anchor, lambda _: self._release(key))
@@ -68,7 +68,7 @@ class Script:
         return {}
 
     @property
-    def module(self) -> Any:
+    def module(self) -> object:
         found = next((a for a in self._living() if type(a) is not FunctionType), None)
         return View(self.namespace) if found is None else found
 
@@ -143,7 +143,7 @@ def of_namespace(namespace: Namespace) -> Script | None:
     return next((s for s in list(_scripts.values()) if s.namespace is namespace), None)
 
 
-def _register(namespace: Namespace, anchor: Any) -> Script:
+def _register(namespace: Namespace, anchor: object) -> Script:
     script = of_namespace(namespace)
     script = script or Script(f"{os.urandom(3).hex()}-{next(_counter)}:", known_to_parent=False)
     script.hold(anchor)
@@ -229,7 +229,7 @@ def after_fork() -> None:
 class _Variables:
     """The globals of the notebook and of its scripts, by qualified name."""
 
-    def get(self, name: str, default: Any = None) -> Any:
+    def get(self, name: str, default: object = None) -> Any:
         if ":" not in name:
             return host.main_namespace.get(name, default)
         prefix, name = split(name)
@@ -239,7 +239,7 @@ class _Variables:
     def __contains__(self, name: str) -> bool:
         return self.get(name, self) is not self
 
-    def __getitem__(self, name: str) -> Any:
+    def __getitem__(self, name: str) -> object:
         if (value := self.get(name, self)) is self:
             raise KeyError(bare(name))
         return value

@@ -17,7 +17,7 @@ from mpnb.namespace import scripts
 from mpnb.namespace.scripts import variables
 
 UNBOUND = 0
-MISSING: Any = object()
+MISSING: object = object()
 _LIGHT = frozenset({int, float, bool, complex, type(None)})  # Not worth releasing.
 
 Witness = Callable[[], Any]

@@ -10,7 +10,7 @@ import pdb
 import threading
 import time
 from types import FrameType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from mpnb.base.errors import message
 from mpnb.base.host import host, place
@@ -19,6 +19,10 @@ from mpnb.output import display, prompts
 from mpnb.output.prompts import NoLine
 from mpnb.output.tracebacks import is_plumbing
 from mpnb.state.receiver import asking_builtins
+
+if TYPE_CHECKING:
+    from types import TracebackType
+
 
 # The standard library's own class. ipykernel replaces `pdb.Pdb` with IPython's subclass, which
 # reads the kernel's socket.
@@ -74,14 +78,18 @@ class _Debugger(_Pdb):  # type: ignore[misc]
         """Leave a cell's name alone. On Windows, pdb would lower its case and lose the source."""
         return filename if filename in linecache.cache else str(super().canonic(filename))
 
-    def format_stack_entry(self, entry: tuple[FrameType, int], *rest: Any, **options: Any) -> str:
+    def format_stack_entry(
+        self, entry: tuple[FrameType, int], *rest: object, **options: object
+    ) -> str:
         text: str = super().format_stack_entry(entry, *rest, **options)
         filename, line = entry[0].f_code.co_filename, entry[1]
         if filename in host.cell_numbers:
             return text.replace(f"{filename}({line})", f"{place(filename, line)}, in ", 1)
         return text
 
-    def get_stack(self, frame: FrameType | None, traceback: Any) -> tuple[list[Any], int]:
+    def get_stack(
+        self, frame: FrameType | None, traceback: TracebackType | None
+    ) -> tuple[list[object], int]:
         """Return only the frames from the task down."""
         stack, index = super().get_stack(frame, traceback)
         above = [is_plumbing(each.f_code.co_filename) for each, _ in stack[:index]]
@@ -97,7 +105,7 @@ class _Debugger(_Pdb):  # type: ignore[misc]
         super().user_return(frame, value)
         self._is_at_end = False
 
-    def interaction(self, frame: FrameType, traceback: Any) -> None:
+    def interaction(self, frame: FrameType, traceback: TracebackType | None) -> None:
         """Run the prompt, and give up the turn if the task then goes on or quits."""
         if self._is_continuing:  # To a breakpoint that was set at the prompt.
             self._terminal.stop = self._terminal.stop._replace(since=time.time())

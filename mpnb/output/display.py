@@ -11,13 +11,17 @@ import numbers
 import os
 import sys
 from collections.abc import Iterable
-from typing import Any
+from typing import TYPE_CHECKING
 
 from mpnb.base import log
 from mpnb.base.host import host
 from mpnb.channel import messaging
 from mpnb.output.in_kernel.area import Content
 from mpnb.output.in_kernel.pump import pump
+
+if TYPE_CHECKING:
+    from mpnb.channel.messaging import WorkerRecord
+
 
 WIDGET_VIEW = "application/vnd.jupyter.widget-view+json"
 _WHY_NO_WIDGET = (
@@ -38,7 +42,7 @@ class Show(messaging.WorkerRequest[None]):
     content: str
     buffers: list[bytes] | None = None
 
-    def answer_for(self, worker: Any) -> None:
+    def answer_for(self, worker: WorkerRecord) -> None:
         if not (streams := worker.streams):  # A worker's own workers share its output.
             if parent := messaging.parent():
                 parent.deliver(self)
@@ -63,7 +67,7 @@ def is_rich() -> bool:
     return host.front_end == "notebook" and messaging.parent() is not None
 
 
-def _plain(value: Any) -> object:
+def _plain(value: object) -> object:
     """Convert the values that Jupyter's own encoder takes and JSON does not."""
     if isinstance(value, bytes | bytearray | memoryview):
         return base64.b64encode(value).decode()

@@ -17,13 +17,17 @@ import time
 import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from mpnb.base import journal
 from mpnb.base.host import Origin, host
 from mpnb.channel import messaging
 from mpnb.channel.slot import Slot
 from mpnb.output.in_kernel import area
+
+if TYPE_CHECKING:
+    from mpnb.channel.messaging import WorkerRecord
+
 
 _POLL, _POLLS = 0.02, 10  # Seconds between looks at the keyboard, and looks for each request.
 _STEP_SECONDS = 3.0  # A step that takes longer loses the turn: it may be waiting for another.
@@ -92,7 +96,7 @@ class _Turn:
     """A claim on the keyboard, which is either held or waiting."""
 
     stop: Stop | None  # None for the cell's own `input`.
-    worker: Any
+    worker: WorkerRecord | None
     origin: Origin  # The cell that gave the work.
     heard: float  # When the debugger last asked.
     is_open: bool = False  # Whether its prompt is showing.
@@ -175,7 +179,7 @@ class Console:
             if self._turn is own:
                 self._turn = None
 
-    def read(self, stop: Stop, text: str, worker: Any) -> str | NoLine:
+    def read(self, stop: Stop, text: str, worker: WorkerRecord | None) -> str | NoLine:
         """Wait briefly for a debugger's line. `text` is its output, which ends in the prompt."""
         for _ in range(_POLLS):
             with self._lock:
@@ -186,7 +190,7 @@ class Console:
             time.sleep(_POLL)
         return NoLine.NOT_YET
 
-    def _try_to_read(self, stop: Stop, text: str, worker: Any) -> str | NoLine:
+    def _try_to_read(self, stop: Stop, text: str, worker: WorkerRecord | None) -> str | NoLine:
         """Take the turn if it is free, open the prompt if need be, and look once for a line."""
         origin, now = (worker and worker.origin) or host.origin, time.monotonic()
         if stop.since < self._interrupted_at:
@@ -218,7 +222,7 @@ class Console:
         turn.is_open, turn.heard = line is NoLine.NOT_YET, time.monotonic()
         return line
 
-    def leave(self, stop: Stop, text: str, worker: Any, *, has_quit: bool) -> None:
+    def leave(self, stop: Stop, text: str, worker: WorkerRecord | None, *, has_quit: bool) -> None:
         """Show a debugger's last output, and end its turn."""
         with self._lock:
             self._waiting.pop(stop, None)
@@ -229,14 +233,14 @@ class Console:
             if has_quit:
                 self._left_by.setdefault(turn.origin, {})[_group(worker)] = NoLine.QUIT
 
-    def _write(self, text: str, worker: Any) -> None:
+    def _write(self, text: str, worker: WorkerRecord | None) -> None:
         if worker:
             worker.drain()
         if text:
             host.origin.write("stdout", text)
 
 
-def _group(worker: Any) -> str:
+def _group(worker: WorkerRecord | None) -> str:
     return str(worker.title) if worker else ""
 
 
@@ -250,7 +254,7 @@ class ReadLine(messaging.WorkerRequest[str | NoLine]):
     stop: Stop
     text: str
 
-    def answer_for(self, worker: Any) -> str | NoLine:
+    def answer_for(self, worker: WorkerRecord | None) -> str | NoLine:
         if not (parent := messaging.parent()):
             return console.read(self.stop, self.text, worker)
         slots[0].paused = 1
@@ -269,7 +273,7 @@ class Leave(messaging.WorkerRequest[None]):
     text: str
     has_quit: bool
 
-    def answer_for(self, worker: Any) -> None:
+    def answer_for(self, worker: WorkerRecord | None) -> None:
         if parent := messaging.parent():
             slots[0].paused = 0
             parent.ask(self)

@@ -56,7 +56,7 @@ class ItemRunner:
 
     def __init__(self, slot: Slot, report: Callable[[ItemRunner, FinishedItems], object]) -> None:
         self._slot, self._report = slot, report
-        self.values: list[Any] = []  # The results of all the items that have finished.
+        self.values: list[object] = []  # The results of all the items that have finished.
         self.reported = 0  # How many of those have been passed to `report`.
         # When the first unreported item began, and when the latest item did.
         self.began = self.last_began = 0.0

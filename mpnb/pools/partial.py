@@ -25,7 +25,7 @@ _BY_NAME = type, FunctionType, BuiltinFunctionType, ModuleType
 Piece = list[Any] | bytes | bytearray
 
 
-def read(piece: Piece) -> list[Any]:
+def read(piece: Piece) -> list[object]:
     """Return a piece's results, unpickling them if need be."""
     if isinstance(piece, list):
         return piece
@@ -105,8 +105,8 @@ class PartialResults:
             self._has_failed = True
             last[:] = [self]
 
-    def results(self) -> dict[int, Any]:
-        found: dict[int, Any] = {}
+    def results(self) -> dict[int, object]:
+        found: dict[int, object] = {}
         for index, piece in self.pieces.copy().items():
             try:
                 values = read(piece)

@@ -13,7 +13,7 @@ from __future__ import annotations
 
 import pickle
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from mpnb.pools.items import FinishedItems
 from mpnb.state.receiver import Contents, Manifest
@@ -27,7 +27,7 @@ NOTABLE = 0.01
 
 class Initializer(NamedTuple):
     function: Callable[..., object] | None
-    arguments: tuple[Any, ...]
+    arguments: tuple[object, ...]
 
 
 class TaskBatch(NamedTuple):

@@ -144,7 +144,7 @@ class _Agent(elastic.SimpleElasticAgent):  # type: ignore[misc]
         self._ask(StartRanks(world._replace(port=port), self.cause))
         return dict(enumerate(ranks))
 
-    def _monitor_workers(self, worker_group: Any) -> Any:
+    def _monitor_workers(self, worker_group: Any) -> object:
         """Poll this node's ranks and the board, and tell torch how the attempt stands.
 
         No node succeeds until all have, so that all start again together if one fails.
@@ -167,10 +167,10 @@ class _Agent(elastic.SimpleElasticAgent):  # type: ignore[misc]
             raise _LaunchFailed(trouble.summary)
         return elastic.RunResult(elastic.WorkerState.FAILED)
 
-    def _stop_workers(self, *_: Any, **__: Any) -> None:
+    def _stop_workers(self, *_: object, **__: object) -> None:
         self._ask(StopRanks())
 
-    def _shutdown(self, *_: Any, **__: Any) -> None:
+    def _shutdown(self, *_: object, **__: object) -> None:
         """Do nothing: the kernel stops its ranks when this process ends."""
 
     def _exit_barrier(self) -> None:
@@ -197,7 +197,7 @@ def _wait(condition: Callable[[], bool]) -> None:
         time.sleep(_TICK / 5)
 
 
-def _rendezvous(cluster: Cluster) -> Any:
+def _rendezvous(cluster: Cluster) -> object:
     """Make torch's static rendezvous, for a node that knows its number."""
     address = cluster.address
     parameters = RendezvousParameters(
@@ -213,7 +213,7 @@ def _rendezvous(cluster: Cluster) -> Any:
     return registry.get_rendezvous_handler(parameters)
 
 
-def _host(cluster: Cluster) -> Any:
+def _host(cluster: Cluster) -> object:
     """Open the rendezvous's store if this node is to hold it, or else return None.
 
     Node 0 holds it. Without numbers, the first node at its address does.

@@ -86,7 +86,7 @@ class Inbox(_Queue, _StaysInKernel):
     def fail(self, error: RuntimeError) -> None:
         self._arrived.put(error)
 
-    def get(self, timeout: float | None = None) -> Any:
+    def get(self, timeout: float | None = None) -> object:
         """Unpack the next reply, as `(number, batch)`. Raises `queue.Empty` if none comes."""
         match self._arrived.get(timeout=timeout):
             case RuntimeError() as error:
@@ -106,18 +106,18 @@ class Inbox(_Queue, _StaysInKernel):
 class Requests(_Queue, _StaysInKernel):
     """torch's index queue for one worker, in the kernel."""
 
-    def __init__(self, sent: dict[int, Any]) -> None:
+    def __init__(self, sent: dict[int, object]) -> None:
         self.worker: Worker | None = None
         self.outbox: Outbox | None = None
         self._sent = sent
-        self._early: list[Any] = []  # From before the worker was started.
+        self._early: list[object] = []  # From before the worker was started.
 
     def connect(self, worker: Worker, outbox: Outbox) -> None:
         self.worker, self.outbox = worker, outbox
         while self._early:
             self.put(self._early.pop(0))
 
-    def put(self, request: Any) -> None:
+    def put(self, request: object) -> None:
         """Send `(number, indices)`, or one of torch's signals to resume or to end."""
         if type(request) is tuple:
             self._sent[request[0]] = request[1]
@@ -165,7 +165,7 @@ class WorkerEnd(_Queue):
         slot = this_worker.slot
         slot.cpu_to_start = time.process_time() - slot.cpu_at_start
 
-    def get(self, timeout: float | None = None) -> Any:
+    def get(self, timeout: float | None = None) -> object:
         slot = this_worker.slot
         slot.state, slot.since = IDLE, 0
         try:
@@ -177,7 +177,7 @@ class WorkerEnd(_Queue):
         slot.cpu_between += time.process_time() - (self._cpu or time.process_time())
         return request
 
-    def put(self, reply: tuple[Any, Any]) -> None:
+    def put(self, reply: tuple[object, object]) -> None:
         """Send a batch with its timings, or an error if the batch cannot be packed."""
         slot = this_worker.slot
         number, batch = reply
@@ -206,7 +206,7 @@ class WorkerEnd(_Queue):
 
 
 def run_worker(
-    loop: Callable[..., Any], arguments: list[Any], ends: list[int], init_at: int
+    loop: Callable[..., object], arguments: list[Any], ends: list[int], init_at: int
 ) -> None:
     """Run torch's worker loop, as the target of a loader's process.
 

@@ -34,7 +34,7 @@ _HOLDER = "dataset_holder"  # From torch 2.14, the dataset comes in a list of on
 class _Postponed:
     """Stands for a worker's process until its iterator is first read."""
 
-    def __init__(self, target: Callable[..., object], given: dict[str, Any]) -> None:
+    def __init__(self, target: Callable[..., object], given: dict[str, object]) -> None:
         self.target, self.given, self.pid = target, given, os.getpid()
 
     def start(self) -> None: ...
@@ -53,7 +53,7 @@ class Context:
         self.inbox: batches.Inbox | None = None
         self.requests: list[batches.Requests] = []
         self.sent: dict[int, Any] = {}  # The indices of each batch that has not been yielded.
-        self._shared: dict[str, Any] = {}
+        self._shared: dict[str, object] = {}
 
     def Queue(self) -> batches.Inbox | batches.Requests:
         """Make a queue. torch asks first for the one for results, then for one for each worker."""
@@ -126,7 +126,7 @@ class Context:
 
 
 @functools.cache
-def _parameters(loop: Callable[..., Any]) -> list[str]:
+def _parameters(loop: Callable[..., object]) -> list[str]:
     return list(inspect.signature(loop).parameters)
 
 
@@ -141,7 +141,7 @@ class LoaderWithContext:
 
 
 @functools.cache
-def is_known_worker_loop(loop: Callable[..., Any]) -> bool:
+def is_known_worker_loop(loop: Callable[..., object]) -> bool:
     """Whether torch's worker loop has the parameters that mpnb needs. If not, say so, once."""
     names = {"dataset" if name == _HOLDER else name for name in _parameters(loop)}
     has_all = {*_SHARED, *_ENDS} <= names

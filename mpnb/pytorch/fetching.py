@@ -44,7 +44,7 @@ timed = _Timed()
 class NothingLeft:
     """Stands for a batch whose every sample was skipped."""
 
-    def __init__(self, last_error: Any) -> None:
+    def __init__(self, last_error: object) -> None:
         self.last_error = last_error
 
 
@@ -63,7 +63,7 @@ def _reads_one_by_one(dataset: Any) -> bool:
     return not getattr(dataset, "__getitems__", None)
 
 
-def _read_with_retries(dataset: Any, key: object, failures: list[Any]) -> list[object]:
+def _read_with_retries(dataset: Any, key: object, failures: list[object]) -> list[object]:
     """Read one sample, with retries. Returns it in a list, which is empty if it was skipped."""
     for tries_left in reversed(range(options.sample_retries + 1)):
         try:
@@ -83,14 +83,16 @@ def _read_with_retries(dataset: Any, key: object, failures: list[Any]) -> list[o
     return []
 
 
-def _note_time(slowest: list[tuple[float, str]], seconds: float, dataset: Any, key: object) -> None:
+def _note_time(
+    slowest: list[tuple[float, str]], seconds: float, dataset: object, key: object
+) -> None:
     """Add a sample to `slowest`, which is sorted from the quickest, if it belongs there."""
     if len(slowest) < SLOWEST_KEPT or seconds > slowest[0][0]:
         bisect.insort(slowest, (seconds, naming.sample_text(dataset, key)))
         del slowest[:-SLOWEST_KEPT]
 
 
-def _read_together(stock: Stock, fetcher: Any, index: Any) -> Any:
+def _read_together(stock: Stock, fetcher: Any, index: object) -> object:
     """Read a whole batch as torch does, for a dataset that has `__getitems__`."""
     __tracebackhide__ = True
     text = naming.sample_text(fetcher.dataset, index)
@@ -115,7 +117,7 @@ def _blame(error: Exception, text: str) -> None:
         inputs.add_note(error, f"The input was {text}")
 
 
-def fetch_samples(stock: Stock, fetcher: Any, index: Any) -> Any:
+def fetch_samples(stock: Stock, fetcher: Any, index: Any) -> object:
     """Read and collate one batch of a map-style dataset, in place of torch's fetcher."""
     __tracebackhide__ = True
     slot = this_worker.slot if this_worker.kind == "loader" else None
@@ -153,7 +155,7 @@ def fetch_samples(stock: Stock, fetcher: Any, index: Any) -> Any:
     return fetcher.collate_fn(samples if fetcher.auto_collation else samples[0])
 
 
-def allocate_batch(stock: Stock, like: Any, count: int, *, device: Any = None) -> Any:
+def allocate_batch(stock: Stock, like: Any, count: int, *, device: object = None) -> object:
     """Allocate the storage that `default_collate` stacks a batch into, in a worker.
 
     torch would put every batch in /dev/shm, with a descriptor each. Up to torch 2.10 it would also
@@ -170,7 +172,9 @@ def allocate_batch(stock: Stock, like: Any, count: int, *, device: Any = None) -
     return torch.storage.TypedStorage(wrap_storage=storage, dtype=like.dtype, _internal=True)
 
 
-def wrap_error(stock: Stock, wrapper: Any, exc_info: Any = None, *args: Any, **kwargs: Any) -> None:
+def wrap_error(
+    stock: Stock, wrapper: Any, exc_info: Any = None, *args: object, **kwargs: object
+) -> None:
     """Fill torch's `ExceptionWrapper`, adding the cells' names, the input and the error itself."""
     stock(wrapper, exc_info, *args, **kwargs)
     error = (exc_info or sys.exc_info())[1]
@@ -180,7 +184,7 @@ def wrap_error(stock: Stock, wrapper: Any, exc_info: Any = None, *args: Any, **k
         wrapper.input = this_worker.slot.input.decode(errors="replace")
 
 
-def sendable_error(data: Any) -> Any:
+def sendable_error(data: object) -> object:
     """Return an `ExceptionWrapper` that can be sent in place of `data`, which could not be.
 
     Call it while handling the `TransferError` that packing `data` raised.
@@ -192,7 +196,7 @@ def sendable_error(data: Any) -> Any:
     return data
 
 
-def raise_from_worker(wrapper: Any) -> None:
+def raise_from_worker(wrapper: object) -> None:
     """Raise the error in an `ExceptionWrapper`, with a note of the sample that caused it."""
     __tracebackhide__ = True
     try:
@@ -245,7 +249,7 @@ def next_nonempty_batch(iterator: Any, next_batch: Callable[[], object]) -> Any:
     raise_from_worker(emptied.last_error)
 
 
-def fetch_watching_generators(stock: Stock, fetcher: Any, index: Any) -> Any:
+def fetch_watching_generators(stock: Stock, fetcher: Any, index: object) -> object:
     """Fetch a batch, and in a worker notice the random generators that the dataset draws from."""
     __tracebackhide__ = True
     if this_worker.kind != "loader":

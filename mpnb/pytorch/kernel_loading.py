@@ -25,7 +25,7 @@ def _set_random_state(state: list[Any]) -> None:
         sys.modules["numpy"].random.set_state(state[2])
 
 
-def _own_copy(dataset: Any) -> Any:
+def _own_copy(dataset: object) -> object:
     """Copy a dataset, as a worker would have its own. One that is not plain is used as it is.
 
     The copy is shallow, which is enough for a `worker_init_fn` that assigns to its attributes.
@@ -45,7 +45,7 @@ def _own_copy(dataset: Any) -> Any:
 class KernelLoading:
     """Plays one worker of an iterator, with its own dataset and its own random state."""
 
-    def __init__(self, iterator: Any, init: Callable[..., Any]) -> None:
+    def __init__(self, iterator: Any, init: Callable[..., object]) -> None:
         self._dataset = _own_copy(iterator._dataset)
         self._init = init
         self._seed = iterator._base_seed
@@ -57,7 +57,7 @@ class KernelLoading:
             iterator._collate_fn,
             iterator._drop_last,
         )
-        self._state: list[Any] | None = None  # Its random state, between batches.
+        self._state: list[object] | None = None  # Its random state, between batches.
         self._fetcher: Any = None
 
     @contextlib.contextmanager
@@ -90,7 +90,7 @@ class KernelLoading:
     def new_epoch(self) -> None:
         self._fetcher = None
 
-    def fetch(self, index: Any) -> Any:
+    def fetch(self, index: object) -> object:
         __tracebackhide__ = True
         with self._as_worker():
             self._fetcher = self._fetcher or self._make_fetcher()

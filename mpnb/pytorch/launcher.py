@@ -27,7 +27,7 @@ T = TypeVar("T")
 def launch(
     fn: Callable[..., T],
     /,
-    *args: Any,
+    *args: object,
     nprocs: int | None = None,
     nnodes: int = 1,
     node_rank: int | None = None,

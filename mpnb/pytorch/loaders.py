@@ -104,7 +104,7 @@ class MonitoredIterator:
         self._context = self._kernel_loading = self._aborted_because = None
         self._owner_pid = os.getpid()
         # After a hand-over, by batch number: `(indices,)`, or `(indices, batch)` if it arrived.
-        self._unyielded: dict[int, tuple[Any, ...]] = {}
+        self._unyielded: dict[int, tuple[object, ...]] = {}
         self._shutdown = True  # Until there is something to shut down.
         if switch.is_on():
             dataloader._BaseDataLoaderIter.__init__(self, loader)
@@ -181,7 +181,7 @@ class MonitoredIterator:
             worker.can_hand_over = functools.partial(_can_hand_over, weakref.ref(self))
         return sender
 
-    def _hide_workers_from_torch(self: Any) -> None:
+    def _hide_workers_from_torch(self: object) -> None:
         """Take the workers off the list that torch's SIGCHLD handler checks.
 
         The handler would raise at any line of the notebook, and name only a pid.
@@ -245,7 +245,7 @@ class MonitoredIterator:
         if self._owner_pid == os.getpid():  # A forked worker may collect one that it inherited.
             super()._shutdown_workers()  # type: ignore[misc]
 
-    def __next__(self: Any) -> Any:
+    def __next__(self: Any) -> object:
         __tracebackhide__ = True
         try:
             self._origin = host.origin
@@ -255,7 +255,7 @@ class MonitoredIterator:
                 self._abort("it was interrupted", "interrupt")
             raise
 
-    def _next_data(self: Any) -> Any:
+    def _next_data(self: Any) -> object:
         __tracebackhide__ = True
         if self._context and self._context.is_postponed:
             self._start_postponed()
@@ -265,7 +265,7 @@ class MonitoredIterator:
     def _is_starting(self: Any) -> bool:
         return bool(self._context) and any(w.slot.state == STARTING for w in self._context.workers)
 
-    def _next_batch(self: Any) -> Any:
+    def _next_batch(self: Any) -> object:
         """Return the next batch, from a worker or from the kernel, and time a wait for workers."""
         __tracebackhide__ = True
         if self._kernel_loading:
@@ -325,7 +325,7 @@ class MonitoredIterator:
         self._remember_failure(done, crashed=False)
         fetching.raise_from_worker(data)
 
-    def _remember_failure(self: Any, indices: list[Any], *, crashed: bool) -> None:
+    def _remember_failure(self: Any, indices: list[object], *, crashed: bool) -> None:
         """Record a failed batch for `%mpnb debug`, with a way to load it again if there is one."""
         again, name = None, f"a batch of {type(self._dataset).__name__}"
         if indices and self._dataset_kind == _DatasetKind.Map:
@@ -419,7 +419,7 @@ class MonitoredIterator:
         self._aborted_because, self._kernel_loading = None, KernelLoading(self, self._init)
         self._task_info = {None: ()}  # Not empty, or `_next_batch` would take the epoch for over.
 
-    def _next_in_kernel(self: Any) -> Any:
+    def _next_in_kernel(self: Any) -> object:
         """Return the next batch under the fallback, beginning with those left by a hand-over."""
         __tracebackhide__ = True
         if self._unyielded:

@@ -58,7 +58,7 @@ def _may_never_be_read() -> bool:
     return ("tqdm.asyncio", "__init__") in callers
 
 
-def _is_left(iterator: Callable[[], Any], loader: Callable[[], Any]) -> bool:
+def _is_left(iterator: Callable[[], object], loader: Callable[[], object]) -> bool:
     """Whether only a persistent loader holds its iterator, as after `break` or a peek.
 
     Any other iterator is collected at that point, which closes its epoch.
@@ -133,7 +133,7 @@ class Meter:
                 ranked = sorted(((seconds, text) for text, seconds in worst.items()), reverse=True)
                 epoch.slowest = tuple(ranked[: fetching.SLOWEST_KEPT])
 
-    def in_kernel(self, fetch: Callable[[], Any]) -> Any:
+    def in_kernel(self, fetch: Callable[[], object]) -> object:
         """Call `fetch`, and record its batch as a worker's would be."""
         __tracebackhide__ = True
         epoch, began, failed = self._epoch, time.time(), True
@@ -157,7 +157,7 @@ class Meter:
             slowest, fetching.timed.slowest = fetching.timed.slowest or [], outer
             self.note_fetched(None, number, Fetched(began, time.time(), failed, slowest))
 
-    def next(self, next_batch: Callable[[], Any], *, is_starting: bool = False) -> Any:
+    def next(self, next_batch: Callable[[], object], *, is_starting: bool = False) -> object:
         """Call `next_batch` for the user's loop, and count the batch and the wait for it.
 
         With `is_starting`, the wait may be for a worker to start, and is not the dataset's.
@@ -225,7 +225,7 @@ def _running(worker: Worker) -> Running | None:
     return Running(None, text, slot.since, 0)
 
 
-def init_without_workers(stock: Stock, iterator: Any, loader: Any) -> None:
+def init_without_workers(stock: Stock, iterator: Any, loader: object) -> None:
     """Wrap the constructor of torch's single-process iterator, to give it a meter."""
     __tracebackhide__ = True
     stock(iterator, loader)
@@ -234,7 +234,7 @@ def init_without_workers(stock: Stock, iterator: Any, loader: Any) -> None:
         iterator._mpnb_meter.new_epoch(loader, None)
 
 
-def next_without_workers(stock: Stock, iterator: Any) -> Any:
+def next_without_workers(stock: Stock, iterator: object) -> object:
     """Wrap the single-process iterator's `_next_data`, to count batches and skip empty ones."""
     __tracebackhide__ = True
     fetch = functools.partial(stock, iterator)

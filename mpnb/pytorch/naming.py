@@ -72,7 +72,7 @@ def key_text(key: object) -> str:
     return str(key) if type(key) is int else value_text(key)
 
 
-def behind_subsets(dataset: Any, key: Any) -> tuple[Any, Any]:
+def behind_subsets(dataset: object, key: object) -> tuple[object, object]:
     """Return the dataset that is behind any `Subset`, and the key or keys in that dataset."""
     with contextlib.suppress(LookupError, TypeError):
         while isinstance(dataset, Subset) and type(dataset).__getitem__ is Subset.__getitem__:
@@ -85,7 +85,7 @@ def behind_subsets(dataset: Any, key: Any) -> tuple[Any, Any]:
     return dataset, key
 
 
-def sample_text(dataset: Any, key: object) -> str:
+def sample_text(dataset: object, key: object) -> str:
     """Name a sample: `sample 3`, or behind a `Subset`, `sample 3 (78 in Scans)`."""
     own, own_key = behind_subsets(dataset, key)
     text = f"{'samples' if isinstance(key, list) else 'sample'} {key_text(key)}"

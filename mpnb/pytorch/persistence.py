@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import time
 from types import FunctionType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from mpnb.base import journal
 from mpnb.namespace import scripts, serials
@@ -26,7 +26,7 @@ PARTS = ("dataset", "collate_fn", "worker_init_fn")  # All of a loader that its 
 _FIX = "make a new DataLoader, set persistent_workers=False, or keep it in a multiprocessing.Value"
 
 
-def parts_of(loader: DataLoader) -> dict[str, Any]:
+def parts_of(loader: DataLoader) -> dict[str, object]:
     return {name: getattr(loader, name) for name in PARTS}
 
 
@@ -74,7 +74,7 @@ class SentToWorkers:
             journal.finding("stale_value", text, _FIX, about=(self._title, name))
 
 
-def _code_of(value: object) -> Any:
+def _code_of(value: object) -> object:
     """Return a function's code, to compare: a snapshot omits that of a function from a module."""
     return value.__code__ if type(value) is FunctionType else None
 

@@ -12,7 +12,7 @@ import re
 import threading
 import time
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from mpnb.base import threads
 from mpnb.base.errors import TransferError, WorkerCrash, one_line
@@ -26,6 +26,10 @@ from mpnb.workers.group import Group
 from mpnb.workers.in_kernel.worker import Worker, end_all
 from mpnb.workers.in_worker import bootstrap
 from mpnb.workers.outcomes import pack_failure
+
+if TYPE_CHECKING:
+    from multiprocessing.process import BaseProcess
+
 
 # What a rank raises when another has gone. The other's own report may be just behind it.
 _ECHO = re.compile(
@@ -80,9 +84,9 @@ class Ranks:
     def __init__(self, call: Call, world: stores.World) -> None:
         self.call, self.world = call, world
         self._group = Group("rank", len(world.ranks), "spawn")  # A fork could not use CUDA.
-        self._processes: list[Any] = []
+        self._processes: list[BaseProcess] = []
         self._workers: dict[int, Worker] = {}
-        self._results: dict[int, Any] = {}
+        self._results: dict[int, object] = {}
         self._failures: list[Failure] = []
         self._replied: set[int] = set()
         self._news = threading.Event()
@@ -157,7 +161,7 @@ class Ranks:
         return ended and len(self._results) == len(self.world.ranks)
 
     @property
-    def results(self) -> list[Any]:
+    def results(self) -> list[object]:
         return [self._results[rank] for rank in self.world.ranks]
 
     def wait(self) -> Failure | None:

@@ -158,7 +158,7 @@ def _share(pickler: BasePickler, storage: UntypedStorage) -> Reduction:
     return reductions.rebuild_storage_fd, (torch.UntypedStorage, lent, size)
 
 
-def _open_by_name(address: tuple[Any, ...]) -> UntypedStorage:
+def _open_by_name(address: tuple[object, ...]) -> UntypedStorage:
     return torch.UntypedStorage._new_shared_filename_cpu(*address)
 
 
@@ -218,7 +218,7 @@ def _copy_of(data: bytearray) -> object:
     return torch.frombuffer(data, dtype=torch.uint8).clone().untyped_storage()
 
 
-def _over(holder: Any, offset: int, size: int) -> UntypedStorage:
+def _over(holder: object, offset: int, size: int) -> UntypedStorage:
     """Make a storage over part of another object's memory, without copying it."""
     with warnings.catch_warnings():  # torch would warn that a read-only mapping is read-only.
         warnings.simplefilter("ignore")

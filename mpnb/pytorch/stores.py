@@ -60,7 +60,7 @@ def open_store(address: str, port: int = 0) -> Any:
     )
 
 
-def join_store(address: str, port: int, seconds: float) -> Any:
+def join_store(address: str, port: int, seconds: float) -> object:
     from torch.distributed import TCPStore
 
     return TCPStore(address, port, timeout=timedelta(seconds=seconds), use_libuv=_HAS_LIBUV)

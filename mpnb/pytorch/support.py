@@ -34,11 +34,11 @@ def _scripted(_pickler: BasePickler, compiled: Any) -> Reduction:
     return _load_scripted, (compiled.save_to_buffer(),)
 
 
-def _load_scripted(data: bytes) -> Any:
+def _load_scripted(data: bytes) -> object:
     return torch.jit.load(io.BytesIO(data))
 
 
-def _module(pickler: BasePickler, module: Any) -> Any:
+def _module(pickler: BasePickler, module: object) -> Any:
     """Send a module that has parametrisations, which torch itself refuses to pickle."""
     if "parametrizations" in vars(module).get("_modules", ()):
         return reducers.whole_dictionary(pickler, module)
@@ -68,7 +68,7 @@ def _module_defining(name: str) -> str | None:
     return module if module.partition(".")[0] == name.partition("::")[0] else None
 
 
-def _find_operator(path: str, module: str | None) -> Any:
+def _find_operator(path: str, module: str | None) -> object:
     if module:
         importlib.import_module(module)
     return operator.attrgetter(path)(torch.ops)

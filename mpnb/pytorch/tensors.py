@@ -89,14 +89,16 @@ def _sparse(tensor: Tensor) -> Call:
     return Call(_make_compressed, compressed, plain, tensor.values(), tensor.shape, tensor.layout)
 
 
-def _make_coordinates(indices: Any, values: Any, shape: tuple[int, ...], coalesced: bool) -> Tensor:
+def _make_coordinates(
+    indices: object, values: object, shape: tuple[int, ...], coalesced: bool
+) -> Tensor:
     return torch.sparse_coo_tensor(
         indices, values, shape, is_coalesced=coalesced, check_invariants=False
     )
 
 
 def _make_compressed(
-    compressed: Any, plain: Any, values: Any, shape: tuple[int, ...], layout: Any
+    compressed: object, plain: object, values: object, shape: tuple[int, ...], layout: object
 ) -> Tensor:
     return torch.sparse_compressed_tensor(
         compressed, plain, values, shape, layout=layout, check_invariants=False
@@ -150,13 +152,13 @@ def _outside_inference_mode() -> Any:
 
 def _view(
     storage: UntypedStorage,
-    dtype: Any,
+    dtype: object,
     offset: int,
     shape: tuple[int, ...],
     stride: tuple[int, ...],
     conj: bool,
     neg: bool,
-) -> Any:
+) -> object:
     """Lay a tensor over a storage that has arrived."""
     with _outside_inference_mode():
         tensor = torch.empty(0, dtype=dtype, device=storage.device).set_(
@@ -191,7 +193,7 @@ def _extras(pickler: BasePickler, tensor: Tensor) -> dict[str, object]:
     return extras
 
 
-def _refuse_backward(_grad: Any) -> None:
+def _refuse_backward(_grad: object) -> None:
     raise TransferError(
         "A gradient reached a tensor that was computed in the notebook, and the graph behind it "
         "cannot cross to a worker. Compute it in the worker, or detach() it."
@@ -243,7 +245,7 @@ class _Names:
         return root[0], paths.text_of(trail)
 
 
-def _note_crossing(pickler: BasePickler, tensor: Tensor, how: str) -> tuple[Any, ...] | None:
+def _note_crossing(pickler: BasePickler, tensor: Tensor, how: str) -> tuple[object, ...] | None:
     """Arrange for a tensor's entry in the journal.
 
     The kernel keeps the journal, so in a worker this returns the entry, for the tensor to carry.

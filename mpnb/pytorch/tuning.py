@@ -45,11 +45,11 @@ class _Trial(NamedTuple):
         return first + turn * (math.ceil(batches / at_once) - 1)
 
 
-def _time(options: dict[str, Any], indices: list[Any], workers: int) -> _Trial:
+def _time(options: dict[str, object], indices: list[object], workers: int) -> _Trial:
     """Time a new loader with this many workers, over `indices` repeated as needed."""
     at_once = max(1, workers)
     indices = list(itertools.islice(itertools.cycle(indices), _BATCHES + 2 * at_once))
-    order: dict[str, Any] = {"sampler": indices, "batch_size": None}
+    order: dict[str, object] = {"sampler": indices, "batch_size": None}
     options = dict(options)
     if options.pop("is_batched"):
         order = {"batch_sampler": indices}
@@ -76,12 +76,12 @@ def _time(options: dict[str, Any], indices: list[Any], workers: int) -> _Trial:
     return _Trial(workers, timed[0] - began, (timed[-1] - timed[0]) / (len(timed) - 1))
 
 
-def _hold(options: dict[str, Any], sampler: Any) -> None:
+def _hold(options: dict[str, object], sampler: object) -> None:
     """Keep the loader's parts in the worker, as its initializer."""
     _parts[:] = options, sampler
 
 
-def load_without_workers(trials: int) -> tuple[_Trial | None, list[Any]]:
+def load_without_workers(trials: int) -> tuple[_Trial | None, list[object]]:
     """Run the trial with `num_workers=0`, in a worker, and draw the indices for all the trials.
 
     Each trial gets its own, so that none finds the same files in a cache.
@@ -92,7 +92,7 @@ def load_without_workers(trials: int) -> tuple[_Trial | None, list[Any]]:
     return _time(options, indices, 0) if indices else None, indices
 
 
-def _trials(loader: DataLoader[Any], counts: list[int]) -> list[_Trial]:
+def _trials(loader: DataLoader[object], counts: list[int]) -> list[_Trial]:
     """Time the loader without workers, and then with each of `counts`."""
     options = parts_of(loader)
     options["is_batched"] = loader.batch_sampler is not None
@@ -113,7 +113,7 @@ def _seconds(seconds: float) -> str:
     return f"{seconds * 1000:.0f} ms" if seconds < 1 else f"{seconds:.1f} s"
 
 
-def _report(loader: DataLoader[Any], name: str, trials: list[_Trial]) -> str:
+def _report(loader: DataLoader[object], name: str, trials: list[_Trial]) -> str:
     """Lay the trials out as a table, and recommend a setting."""
     try:
         batches, span = len(loader), "an epoch"

@@ -41,7 +41,7 @@ class _Writer:
     def __init__(self, connection: Any, backlog: collections.deque[Any]) -> None:
         self._connection, self._backlog, self._written = connection, backlog, 0
 
-    def send_bytes(self, data: Any) -> None:
+    def send_bytes(self, data: bytes) -> None:
         backlog, size = self._backlog, _LENGTH.size + len(data)
         parts: list[bytes] = []
         while self._written > _PIPE_SIZE and backlog and type(backlog[0]) is Packed:

@@ -33,8 +33,13 @@ _PATIENCE = 0.25  # Seconds between checks that a wait can still end.
 
 
 def dumps(
-    stock: Stock, cls: type, value: object, protocol: int | None = None, *args: Any, **kwargs: Any
-) -> Any:
+    stock: Stock,
+    cls: type,
+    value: object,
+    protocol: int | None = None,
+    *args: object,
+    **kwargs: object,
+) -> object:
     """Replace `ForkingPickler.dumps` with mpnb's pickler."""
     __tracebackhide__ = True
     if type(value) is Packed:
@@ -68,7 +73,7 @@ def _claim_output() -> None:
 
 
 def put(
-    stock: Stock, items: Any, obj: Any, block: bool = True, timeout: float | None = None
+    stock: Stock, items: Any, obj: object, block: bool = True, timeout: float | None = None
 ) -> None:
     """Wrap `Queue.put`: pickle the item at once, and let Stop end a wait for room.
 
@@ -76,7 +81,7 @@ def put(
     it is lost.
     """
     __tracebackhide__ = True
-    kind: Any = type(items)
+    kind: object = type(items)
     if _is_stock(kind) and not items._closed:
         if not block and items.full():
             raise queue.Full
@@ -126,7 +131,7 @@ def _wait_while_a_sender_is_left(reader: Connection) -> None:
             raise WorkerCrash(f"No process is left that could send what this waits for.\n{reason}")
 
 
-def _while_idle(wait: Callable[..., Any], *args: Any, **kwargs: Any) -> object:
+def _while_idle(wait: Callable[..., object], *args: object, **kwargs: object) -> object:
     """Call `wait` with this worker marked idle: to wait for its next item is not to stall."""
     this_worker.slot.state = IDLE
     try:
@@ -135,7 +140,7 @@ def _while_idle(wait: Callable[..., Any], *args: Any, **kwargs: Any) -> object:
         this_worker.slot.state = BUSY
 
 
-def get(stock: Stock, items: Any, *args: Any, **kwargs: Any) -> Any:
+def get(stock: Stock, items: Any, *args: object, **kwargs: object) -> object:
     """Wrap a queue's `get`, so that Stop or the death of the last sender ends the wait."""
     __tracebackhide__ = True
     if this_worker.kind == "process":
@@ -151,10 +156,10 @@ def get(stock: Stock, items: Any, *args: Any, **kwargs: Any) -> Any:
         raise
 
 
-def get_from_queue(stock: Stock, items: Any, *args: Any, **kwargs: Any) -> Any:
+def get_from_queue(stock: Stock, items: object, *args: object, **kwargs: object) -> object:
     """Wrap `Queue.get` as `get` does, with a fast path for an item that is already there."""
     __tracebackhide__ = True
-    kind: Any = type(items)
+    kind: object = type(items)
     has_fast_path = not args and not kwargs and _is_stock(kind)
     data = feeding.take_waiting(items) if has_fast_path else None
     if data is None:
@@ -162,7 +167,7 @@ def get_from_queue(stock: Stock, items: Any, *args: Any, **kwargs: Any) -> Any:
     return stock.__globals__["_ForkingPickler"].loads(data)
 
 
-def receive(stock: Stock, connection: Connection) -> Any:
+def receive(stock: Stock, connection: Connection) -> object:
     """Wrap `Connection.recv`, so that Stop or the death of the last sender ends the wait."""
     __tracebackhide__ = True
     if this_worker.kind == "process":
@@ -172,7 +177,7 @@ def receive(stock: Stock, connection: Connection) -> Any:
     return stock(connection)
 
 
-def send(stock: Stock, connection: Connection, obj: Any) -> None:
+def send(stock: Stock, connection: Connection, obj: object) -> None:
     """Wrap `Connection.send`, so that a program which may not have mpnb gets a stock pickle."""
     __tracebackhide__ = True
     if getattr(connection, "_mpnb_foreign", False):
@@ -183,7 +188,7 @@ def send(stock: Stock, connection: Connection, obj: Any) -> None:
         stock(connection, obj)
 
 
-def _is_private_address(address: Any) -> bool:
+def _is_private_address(address: object) -> bool:
     """Return whether multiprocessing made the address up, as it does for our own managers."""
     if not isinstance(address, str):
         return False
@@ -192,14 +197,14 @@ def _is_private_address(address: Any) -> bool:
     )
 
 
-def marking_foreign(address_of: Callable[[Any], Any]) -> Any:
+def marking_foreign(address_of: Callable[[Any], object]) -> Any:
     """Return a wrapper for `Client` or `Listener.accept` that marks foreign connections.
 
     At a real address there may be a program without mpnb, which must get stock pickles.
     `address_of` finds the address from the call's first argument.
     """
 
-    def connect(stock: Stock, first: Any, *args: Any, **kwargs: Any) -> object:
+    def connect(stock: Stock, first: object, *args: object, **kwargs: object) -> object:
         connection = stock(first, *args, **kwargs)
         connection._mpnb_foreign = not _is_private_address(address_of(first))
         return connection

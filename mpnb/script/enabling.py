@@ -8,7 +8,6 @@ import os
 import sys
 import threading
 from multiprocessing import util
-from typing import Any
 
 from mpnb import monitor
 from mpnb.base import journal
@@ -27,7 +26,7 @@ _EXIT_WAIT_SECONDS = 5.0
 _exit_is_watched = False
 
 
-def enable(**settings: Any) -> None:
+def enable(**settings: object) -> None:
     """Turn mpnb on, in a script or a notebook, and apply these settings.
 
     It does what `%load_ext mpnb` and `%config Mpnb.NAME = VALUE` do. A later call changes only
@@ -51,7 +50,7 @@ def enable(**settings: Any) -> None:
         setattr(current, name, value)
 
 
-def _enable_in_script(settings: dict[str, Any]) -> None:
+def _enable_in_script(settings: dict[str, object]) -> None:
     global _exit_is_watched
     for name, value in settings.items():
         if value != getattr(options, name):

@@ -75,7 +75,7 @@ def shell(command: str) -> None:
     system(expand(command))
 
 
-def shell_output(command: str) -> Any:
+def shell_output(command: str) -> object:
     """Run a command and return its lines of output, as `lines = !command` does."""
     from IPython.utils.text import SList
 
@@ -102,7 +102,7 @@ def cd(folder: str = "", *, quiet: bool = False) -> None:
         print(os.getcwd())
 
 
-def env(line: str = "") -> Any:
+def env(line: str = "") -> object:
     """Set or return environment variables, as `%env` does.
 
     `NAME=VALUE` and `NAME VALUE` set one, `NAME` returns it, and an empty line returns them all.
@@ -159,7 +159,7 @@ def timeit(statement: str, setup: str = "pass", *, number: int = 0, repeat: int 
 
 
 @contextlib.contextmanager
-def capture(*, stdout: bool = True, stderr: bool = True) -> Iterator[Any]:
+def capture(*, stdout: bool = True, stderr: bool = True) -> Iterator[object]:
     """Collect what the block and its workers print, as `%%capture` does."""
     from IPython.utils.capture import capture_output
 

@@ -14,7 +14,7 @@ import sys
 import traceback
 import warnings
 from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from mpnb.base import journal, log
 from mpnb.base.host import Origin, host
@@ -36,16 +36,16 @@ class ScriptShell:
     """Stands in for IPython's shell, with the little of it that mpnb's magics need."""
 
     @property
-    def user_ns(self) -> dict[str, Any]:
+    def user_ns(self) -> dict[str, object]:
         return host.main_namespace
 
     user_global_ns = user_ns
 
-    def ev(self, expression: str) -> Any:
+    def ev(self, expression: str) -> object:
         return eval(expression, host.main_namespace)
 
 
-def _source(namespace: dict[str, Any]) -> str:
+def _source(namespace: dict[str, object]) -> str:
     """Return the script's text, or "" if it is in neither a file nor a `-c` option."""
     if isinstance(file := namespace.get("__file__"), str):
         return "".join(linecache.getlines(file, namespace))
@@ -147,7 +147,7 @@ class ScriptTracker(Tracker):
             running.error = getattr(sys, "last_value", None) or SystemExit()
         self.stop()
 
-    def _fail_cell(self, result: Any, error: Exception) -> None:
+    def _fail_cell(self, result: object, error: Exception) -> None:
         raise error
 
     def _line(self) -> int:

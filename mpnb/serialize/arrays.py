@@ -25,6 +25,7 @@ from mpnb.serialize.calls import NOT_IMPLEMENTED, Call, Reduction
 from mpnb.serialize.spans import LARGE, Span
 
 if TYPE_CHECKING:
+    from _typeshed import ReadableBuffer
     from numpy import ndarray
 
 _MAX_WHOLE_BASE = 64 * LARGE  # A global view takes a base of up to this size along.
@@ -159,16 +160,16 @@ def reduce_repeated(pickler: BasePickler, array: ndarray) -> Reduction:
     return type(array).copy, (view, "F" if array.flags.fnc else "C")
 
 
-def _view(array: ndarray, buffer: object, offset: int) -> tuple[Any, ...]:
+def _view(array: ndarray, buffer: object, offset: int) -> tuple[object, ...]:
     """Reduce an array to a view of `buffer`, with its first item at `offset`."""
     layout = array.shape, array.dtype, offset, array.strides, array.flags.writeable
     return _make_view, (buffer, *layout)
 
 
 def _make_view(
-    buffer: Any,
+    buffer: object,
     shape: tuple[int, ...],
-    dtype: Any,
+    dtype: object,
     offset: int,
     strides: tuple[int, ...],
     writeable: bool,
@@ -209,7 +210,7 @@ def _reduce_message(pickler: BasePickler, array: ndarray) -> Reduction:
     return _make_view, (whole, *layout)
 
 
-def _make_bytes(data: bytes) -> Any:
+def _make_bytes(data: bytes) -> object:
     import numpy
 
     return numpy.frombuffer(data, "uint8").copy()
@@ -257,7 +258,7 @@ def _reduce_state(pickler: BasePickler, array: ndarray) -> Reduction:
     return _view(array, block, 0)
 
 
-def _make_owner(buffer: bytearray, *layout: Any) -> Any:
+def _make_owner(buffer: bytearray, *layout: Any) -> object:
     """Make an array that owns its memory, from bytes that came in the pickle itself."""
     array = _make_view(buffer, *layout).copy(order="K")
     array.flags.writeable = layout[-1]
@@ -306,19 +307,19 @@ def _map_file(path: str, file: memory.FileId, mode: str, offset: int, size: int)
     return numpy.memmap(path, "uint8", "r" if mode == "r" else "r+", offset, (size,))
 
 
-def _as_memmap(array: ndarray, reduced: tuple[Any, ...]) -> tuple[Any, ...]:
+def _as_memmap(array: ndarray, reduced: tuple[object, ...]) -> tuple[object, ...]:
     """Turn the reduction of a view into that of a `memmap` with this array's file and mode."""
     return _make_memmap, (reduced[1], array.filename, array.offset, array.mode)
 
 
-def _make_memmap(view: tuple[Any, ...], filename: str, offset: int, mode: str) -> Any:
+def _make_memmap(view: tuple[Any, ...], filename: str, offset: int, mode: str) -> object:
     array = _make_view(*view).view(sys.modules["numpy"].memmap)
     array._mmap, array.filename = getattr(view[0], "_mmap", None), filename
     array.offset, array.mode = offset, mode
     return array
 
 
-def as_buffer(holder: Any) -> Any:
+def as_buffer(holder: Any) -> object:
     """Return the bytes of a span's holder: a storage, an array, an arena or a `SharedMemory`."""
     if hasattr(holder, "data_ptr"):
         torch = sys.modules["torch"]
@@ -353,6 +354,6 @@ def reduce_memoryview(pickler: BasePickler, view: memoryview) -> Reduction:
     return _make_memoryview, (bytearray(view), view.format, view.shape)
 
 
-def _make_memoryview(buffer: Any, format: Any, shape: tuple[int, ...]) -> memoryview:
+def _make_memoryview(buffer: ReadableBuffer, format: Any, shape: tuple[int, ...]) -> memoryview:
     view = memoryview(buffer).cast("B")
     return view.cast(format, shape) if view else view

@@ -20,7 +20,7 @@ class _Owners(dict[int, Any]):
     """
 
 
-def _buffers_of(data: Any) -> list[Any]:
+def _buffers_of(data: object) -> list[Any]:
     """List the buffers of a table, a chunked array or an array."""
     parts = getattr(data, "columns", None) or getattr(data, "chunks", None)
     if parts is None:
@@ -51,7 +51,7 @@ def is_buffer(value: object) -> bool:
     return issubclass(type(value), getattr(sys.modules.get("pyarrow"), "Buffer", ()))
 
 
-def data_of_column(value: object) -> Any:
+def data_of_column(value: object) -> object:
     """Return the Arrow data of a pandas column.
 
     The result is None for any other value, and for a column that is a small slice of its data.
@@ -63,7 +63,7 @@ def data_of_column(value: object) -> Any:
     return data if data is not None and data.get_total_buffer_size() <= 2 * data.nbytes else None
 
 
-def reduce_column(pickler: BasePickler, column: Any) -> Reduction:
+def reduce_column(pickler: BasePickler, column: object) -> Reduction:
     """Reduce a pandas column to its attributes as they are.
 
     pandas' own pickling would copy the data first, so that no earlier block could be used again.
@@ -76,5 +76,5 @@ def reduce_column(pickler: BasePickler, column: Any) -> Reduction:
     return copyreg.__newobj__, (type(column),), state, None, None, _fill  # type: ignore[attr-defined]
 
 
-def _fill(column: object, state: dict[str, Any]) -> None:
+def _fill(column: object, state: dict[str, object]) -> None:
     vars(column).update(state)

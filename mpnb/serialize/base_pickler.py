@@ -110,7 +110,7 @@ class BasePickler:
         """The handles that must travel beside the pickle."""
         return self.lender.handles if "lender" in self.__dict__ else []
 
-    def once(self, key: object, make: Callable[[], Any]) -> Any:
+    def once(self, key: object, make: Callable[[], object]) -> Any:
         """Return `make()`, which is called only once for each `key` in this pickle.
 
         With one stand-in for each object, pickle keeps that object's identity.
@@ -160,7 +160,7 @@ class BasePickler:
         """Return the attributes to send with a definition. A global's pickler may omit some."""
         return parts  # type: ignore[no-any-return]
 
-    def can_cross(self, value: object, taken_for_granted: Any) -> bool:
+    def can_cross(self, value: object, taken_for_granted: object) -> bool:
         """Whether `value` can be pickled, without looking into `taken_for_granted`."""
         raise NotImplementedError
 

@@ -97,7 +97,7 @@ class _Written(NamedTuple):
 
     handle: Handle
     offset: int
-    contents: Any  # This process's own mapping of the block, to compare with.
+    contents: object  # This process's own mapping of the block, to compare with.
     owner: weakref.ref[Any]  # Its callback forgets the block.
 
 

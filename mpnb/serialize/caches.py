@@ -42,7 +42,7 @@ def _pairs(cache: Any) -> list[tuple[Any, Any]]:
     return list(zip(links[::3], links[1::3], strict=True))
 
 
-def _entry(key: Any, result: object, *, is_typed: bool) -> Entry:
+def _entry(key: object, result: object, *, is_typed: bool) -> Entry:
     """Turn a cache's key back into the arguments of the call."""
     if type(key) is not tuple:
         return Entry((key,), {}, result)

@@ -43,7 +43,7 @@ def reduce_class(pickler: BasePickler, cls: type, token: str) -> tuple[object, .
     if issubclass(cls, ctypes._Pointer):
         return ctypes.POINTER, (cls._type_,)
     own = vars(cls)
-    body: dict[str, Any] = {"__module__": cls.__module__, "__qualname__": cls.__qualname__}
+    body: dict[str, object] = {"__module__": cls.__module__, "__qualname__": cls.__qualname__}
     if "__slots__" in own:
         slots = own["__slots__"]
         body["__slots__"] = slots if isinstance(slots, str | tuple | list | dict) else tuple(slots)
@@ -95,14 +95,14 @@ def _without_subclass_hooks(bases: tuple[type, ...]) -> Iterator[None]:
         if (hook := vars(owner).get("__init_subclass__"))
     }
 
-    def muted(hook: Callable[..., Any]) -> Any:
-        def init_subclass(cls: type, /, **keywords: Any) -> None:
+    def muted(hook: Callable[..., object]) -> Any:
+        def init_subclass(cls: type, /, **keywords: object) -> None:
             if threading.get_ident() != thread:
                 hook.__get__(None, cls)(**keywords)
 
         return classmethod(init_subclass)
 
-    def put(owner: type, hook: Callable[..., Any]) -> None:
+    def put(owner: type, hook: Callable[..., object]) -> None:
         with contextlib.suppress(TypeError):  # An immutable type, whose hook is harmless.
             native(type(owner), "__setattr__")(owner, "__init_subclass__", hook)
 

@@ -39,7 +39,7 @@ Heading = tuple[str | None, str, bool]
 expected_names: set[str] = set()
 # In a worker, `mpnb.state` puts one function here. Given a new function's code and the prefix of
 # its script, it returns the built-ins that the function is to have, or None for the usual ones.
-builtins_for: list[Callable[[CodeType, str], Any]] = []
+builtins_for: list[Callable[[CodeType, str], object]] = []
 
 
 def register(definition: object, token: str | None, name: str, from_parent: bool) -> None:
@@ -72,7 +72,7 @@ def heading(pickler: BasePickler, definition: object, token: str | None) -> Head
     return token, name, pickler.downward
 
 
-def annotations_of(owner: Any) -> dict[str, object]:
+def annotations_of(owner: object) -> dict[str, object]:
     try:
         return dict(owner.__annotations__)
     except Exception:  # From Python 3.14 they are evaluated late, and may name what is not there.
@@ -86,7 +86,7 @@ class OtherNamespace:
     It arrives as a new, nearly empty module.
     """
 
-    def __init__(self, namespace: dict[str, Any]) -> None:
+    def __init__(self, namespace: dict[str, object]) -> None:
         self.namespace = namespace
 
     def __reduce__(self) -> Reduction:
@@ -94,13 +94,13 @@ class OtherNamespace:
         return _make_module, (basics,)
 
 
-def _make_module(basics: dict[str, Any]) -> ModuleType:
+def _make_module(basics: dict[str, object]) -> ModuleType:
     module = ModuleType("")
     vars(module).update(basics, __builtins__=builtins.__dict__)
     return module
 
 
-def _other_namespace(pickler: BasePickler, namespace: dict[str, Any]) -> object:
+def _other_namespace(pickler: BasePickler, namespace: dict[str, object]) -> object:
     return pickler.once(namespace, lambda: OtherNamespace(namespace))
 
 
@@ -143,7 +143,7 @@ def _same(value: object) -> object:
     return value
 
 
-def _fill_module(module: ModuleType, packed: tuple[dict[str, Any], bool]) -> None:
+def _fill_module(module: ModuleType, packed: tuple[dict[str, object], bool]) -> None:
     state, listed = packed
     vars(module).update(state)
     if listed:
@@ -190,7 +190,7 @@ def _make_cell() -> CellType:
     return CellType()
 
 
-def _fill_cell(cell: CellType, contents: tuple[Any]) -> None:
+def _fill_cell(cell: CellType, contents: tuple[object]) -> None:
     cell.cell_contents = contents[0]
 
 
@@ -206,7 +206,7 @@ def reduce_function(
     module_name = namespace.get("__name__")
     attributes = {n: getattr(function, n) for n in _FUNCTION_ATTRIBUTES if hasattr(function, n)}
     attributes["__annotations__"] = annotations_of(function)
-    own_globals: dict[str, Any] = {}
+    own_globals: dict[str, object] = {}
     home: object = None
     if namespace is host.main_namespace:
         pickler.note_function(function, reads)
@@ -294,7 +294,9 @@ def reduce_cached_function(
     return _make_cached, arguments, (token, vars(cached), entries), None, None, _fill_cached
 
 
-def _make_cached(head: Heading, function: Callable[..., Any], parameters: dict[str, Any]) -> object:
+def _make_cached(
+    head: Heading, function: Callable[..., object], parameters: dict[str, Any]
+) -> object:
     if (known := identity.find(head[0])) is not None:
         return known
     cached = functools.lru_cache(**parameters)(function)
@@ -302,7 +304,9 @@ def _make_cached(head: Heading, function: Callable[..., Any], parameters: dict[s
     return cached
 
 
-def _fill_cached(cached: Any, state: tuple[str | None, dict[str, Any], list[caches.Entry]]) -> None:
+def _fill_cached(
+    cached: object, state: tuple[str | None, dict[str, object], list[caches.Entry]]
+) -> None:
     token, attributes, entries = state
     if wants_filling(token):
         vars(cached).update(attributes)

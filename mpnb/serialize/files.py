@@ -12,7 +12,7 @@ import logging
 import os
 import sys
 from pickle import PicklingError, UnpicklingError
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from mpnb.serialize import text_files
 from mpnb.serialize.base_pickler import BasePickler
@@ -20,6 +20,10 @@ from mpnb.serialize.calls import NOT_IMPLEMENTED, Call, Reduction
 from mpnb.serialize.locating import NOT_ON_DISK, path_of
 from mpnb.serialize.locating import WRITABLE as WRITABLE
 from mpnb.system import Handle, as_descriptor
+
+if TYPE_CHECKING:
+    import ctypes
+
 
 _COMPRESSED_FILE_PARTS = "fileobj", "myfileobj", "_fp", "_buffer", "_closefp", "_lock"
 _USES_ERRNO = 8  # ctypes' `FUNCFLAG_USE_ERRNO`.
@@ -56,7 +60,7 @@ def reduce_stream(pickler: BasePickler, stream: Any) -> Reduction:
     return _reduce_compressed(stream)
 
 
-def _lend(pickler: BasePickler, file: Any) -> Call:
+def _lend(pickler: BasePickler, file: io.IOBase) -> Call:
     """Lend the receiver the same open file, as under fork.
 
     If each process had a position of its own, they would overwrite each other's lines.
@@ -86,24 +90,24 @@ def _reduce_appending(pickler: BasePickler, stream: Any) -> Reduction:
     return _reduce_text(stream, binary, None) if is_text else binary.reduction
 
 
-def _append_to(handle: Handle, name: Any, buffered: bool) -> Any:
+def _append_to(handle: Handle, name: object, buffered: bool) -> object:
     file = io.FileIO(as_descriptor(handle), "ab")
     file.name = name
     return io.BufferedWriter(file) if buffered else file
 
 
-def _closed_file(name: Any) -> Any:
+def _closed_file(name: object) -> object:
     with open(os.devnull, "rb", buffering=0) as file:
         file.name = name
     return file
 
 
-def _seek(file: Any, position: int) -> Any:
+def _seek(file: io.IOBase, position: int) -> object:
     file.seek(position)
     return file
 
 
-def _reopen(path: str, name: Any, inode: int, position: int) -> object:
+def _reopen(path: str, name: object, inode: int, position: int) -> object:
     file = io.FileIO(path)
     file.name = name
     if os.fstat(file.fileno()).st_ino != inode:
@@ -112,17 +116,17 @@ def _reopen(path: str, name: Any, inode: int, position: int) -> object:
     return _seek(file, position)
 
 
-def _buffer(raw: Any, size: int, position: int) -> Any:
+def _buffer(raw: io.RawIOBase, size: int, position: int) -> object:
     return _seek(io.BufferedReader(raw, size), position)
 
 
-def _reduce_text(text: Any, buffer: Any, position: int | None) -> Reduction:
+def _reduce_text(text: io.TextIOWrapper, buffer: object, position: int | None) -> Reduction:
     newline = text_files.newline_of(text)
     options = text.encoding, text.errors, newline, text.line_buffering, text.write_through
     return _reopen_text, (buffer, options, position), vars(text) or None
 
 
-def _reopen_text(buffer: Any, options: Any, position: int | None) -> Any:
+def _reopen_text(buffer: Any, options: Any, position: int | None) -> object:
     text = io.TextIOWrapper(buffer, *options)
     return _seek(text, position) if position else text
 
@@ -147,8 +151,8 @@ def _reduce_compressed(stream: Any) -> Reduction:
 
 
 def _reopen_compressed(
-    kind: type, path: str, options: dict[str, Any], position: int, added: dict[str, Any]
-) -> Any:
+    kind: type, path: str, options: dict[str, object], position: int, added: dict[str, object]
+) -> object:
     file = importlib.import_module(str(_compression_of(kind))).open(path, "rb", **options)
     file.seek(position)
     file.__class__ = kind
@@ -162,7 +166,7 @@ def reduce_npz(_pickler: BasePickler, archive: Any) -> Reduction:
     return type(archive), (archive.zip.fp, True, archive.allow_pickle, archive.pickle_kwargs)
 
 
-def reduce_library(_pickler: BasePickler, library: Any) -> Reduction:
+def reduce_library(_pickler: BasePickler, library: ctypes.CDLL) -> Reduction:
     """Reduce a ctypes library to its name and its functions' signatures, to be loaded again.
 
     Its handle is only a number, which would cross without complaint and then mean nothing.
@@ -178,7 +182,7 @@ def reduce_library(_pickler: BasePickler, library: Any) -> Reduction:
     return _load_library, (type(library), name, uses_errno, signatures)
 
 
-def _load_library(cls: type, name: str, uses_errno: bool, signatures: dict[str, Any]) -> Any:
+def _load_library(cls: type, name: str, uses_errno: bool, signatures: dict[str, Any]) -> object:
     library = cls(name, use_errno=uses_errno)
     for function, signature in signatures.items():
         for part, value in signature.items():
@@ -198,13 +202,13 @@ def reduce_log_handler(pickler: BasePickler, handler: logging.Handler) -> Reduct
     return _make_log_handler, (type(handler),), (state, file), None, None, _fill_log_handler
 
 
-def _make_log_handler(cls: Any) -> Any:
+def _make_log_handler(cls: Any) -> object:
     handler = cls.__new__(cls)
     logging.Handler.__init__(handler)
     return handler
 
 
-def _fill_log_handler(handler: Any, packed: tuple[dict[str, Any], Handle | None]) -> None:
+def _fill_log_handler(handler: Any, packed: tuple[dict[str, object], Handle | None]) -> None:
     state, file = packed
     vars(handler).update(state)
     if file:

@@ -40,7 +40,7 @@ def reduce_generator(pickler: BasePickler, generator: Any) -> Reduction:
 
 def _call(
     function: Callable[..., Any], args: list[Any], kwargs: dict[str, Any], *names: str
-) -> Any:
+) -> object:
     generator = function(*args, **kwargs)
     generator.__name__, generator.__qualname__ = names
     return generator

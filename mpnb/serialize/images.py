@@ -14,7 +14,7 @@ from mpnb.serialize.calls import NOT_IMPLEMENTED, Reduction
 _PIXEL_ATTRIBUTES = "_im", "im", "map", "pyaccess"
 
 
-def reduce_image_file(pickler: BasePickler, image: Any) -> Reduction:
+def reduce_image_file(pickler: BasePickler, image: object) -> Reduction:
     """Reduce a global image with all its attributes.
 
     An image that has not been read yet stays so, and the worker reads it from its own open file.
@@ -29,7 +29,7 @@ def reduce_image_file(pickler: BasePickler, image: Any) -> Reduction:
     return object.__new__, (type(image),), (pixels, attributes), None, None, _fill
 
 
-def _fill(image: Any, state: tuple[Any, dict[str, Any]]) -> None:
+def _fill(image: Any, state: tuple[object, dict[str, object]]) -> None:
     pixels, attributes = state
     if pixels:
         image.tile = []

@@ -17,6 +17,7 @@ from mpnb.serialize.calls import Reduction
 from mpnb.serialize.recursion import RecursivePickler
 
 if TYPE_CHECKING:
+    from _typeshed import ReadableBuffer
     from torch import Tensor
 
 SMALL = 128 << 10
@@ -75,7 +76,7 @@ class Digest:
     def __init__(self, limit: int | None = SMALL) -> None:
         self.hash, self.size, self.limit = hashlib.blake2b(digest_size=16), 0, limit
 
-    def write(self, data: Any) -> None:
+    def write(self, data: ReadableBuffer) -> None:
         self.size += memoryview(data).nbytes
         if self.limit and self.size > self.limit:
             raise TooLarge
@@ -93,7 +94,7 @@ class Fingerprinter(RecursivePickler):
         super().__init__(digest, protocol, **options)
         self.protocol, self._limit = protocol, digest.limit
         self.fast = True  # With a memo, the bytes would depend on which strings are one object.
-        self.seen: dict[int, Any] = {}
+        self.seen: dict[int, object] = {}
         # The ids of types that have been through the checks below, which later instances skip.
         self._plain: set[int] = set()  # Their instances are read through `vars`.
         self._reduced: set[int] = set()  # Their instances are read through `__reduce_ex__`.
@@ -170,7 +171,7 @@ class Fingerprinter(RecursivePickler):
             return list, ((value.shape, value.tobytes()),)
         return list, ((bytes(memory.bytes_at(storage.data_ptr(), storage.nbytes())),),)
 
-    def large_memory(self, storage: Any, address: int, value: object) -> Reduction:
+    def large_memory(self, storage: object, address: int, value: object) -> Reduction:
         """Give up on a large array or tensor. A subclass may reduce it instead."""
         raise TooLarge
 

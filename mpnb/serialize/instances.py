@@ -22,8 +22,8 @@ from mpnb.serialize.base_pickler import BasePickler
 from mpnb.serialize.calls import NOT_IMPLEMENTED, Reduction
 from mpnb.serialize.classes import native
 
-_IMMUTABLE: tuple[Any, ...] = (tuple, frozenset, str, bytes, int, float)
-_MAPPINGS: tuple[Any, ...] = (collections.OrderedDict, collections.defaultdict, dict)
+_IMMUTABLE: tuple[object, ...] = (tuple, frozenset, str, bytes, int, float)
+_MAPPINGS: tuple[object, ...] = (collections.OrderedDict, collections.defaultdict, dict)
 _BASES = (*_IMMUTABLE, *_MAPPINGS, list, set, collections.deque, object)
 _PLAIN = (*_BASES, bool, type(None))
 _PICKLE_METHODS = [
@@ -138,7 +138,7 @@ def _reduce_as_it_is(pickler: BasePickler, value: Any) -> Reduction:
     if base is object and new and new.co_argcount == 1 and not pickler.is_state:
         return NOT_IMPLEMENTED  # Such as a singleton: as an argument it becomes the worker's own.
     own, slots = _attributes(value)
-    seed: tuple[Any, ...] = ()  # The arguments of an immutable base's `__new__`.
+    seed: tuple[object, ...] = ()  # The arguments of an immutable base's `__new__`.
     items: object = None  # A mutable base's contents, and its `default_factory` or `maxlen`.
     if base is frozenset:
         seed = (list(base.__iter__(value)),)
@@ -200,7 +200,7 @@ def _may_be_handle(item: object) -> bool:
     return type(item) not in _PLAIN and type(item).__module__ not in ("numpy", "builtins")
 
 
-def _fill_checking_length(value: Any, packed: tuple[dict[str, Any], int]) -> None:
+def _fill_checking_length(value: Any, packed: tuple[dict[str, object], int]) -> None:
     state, length = packed
     set_state = getattr(value, "__setstate__", vars(value).update)
     set_state(state)
@@ -209,7 +209,7 @@ def _fill_checking_length(value: Any, packed: tuple[dict[str, Any], int]) -> Non
         raise UnpicklingError(f"{kind}'s own pickling gave {len(value)} items of its {length}")
 
 
-def _make(cls: type, base: type, seed: tuple[Any, ...], early: dict[str, Any]) -> Any:
+def _make(cls: type, base: type, seed: tuple[object, ...], early: dict[str, object]) -> object:
     value = base.__new__(cls, *seed)
     for name, item in early.items():
         with contextlib.suppress(AttributeError):
@@ -270,7 +270,7 @@ def _is_left_to_each_worker(item: object, owner: object) -> bool:
     return is_generator and identity.is_importable(type(owner))
 
 
-def _fill_dropped(value: Any, packed: tuple[dict[str, Any], dict[str, Any]]) -> None:
+def _fill_dropped(value: Any, packed: tuple[dict[str, object], dict[str, object]]) -> None:
     state, dropped = packed
     own = _attributes(value)[0]
     if hasattr(type(value), "__setstate__"):
@@ -293,7 +293,7 @@ def reduce_enum_member(_pickler: BasePickler, member: enum.Enum) -> Reduction:
         return NOT_IMPLEMENTED
     base = cls._member_type_
     if base is object:
-        arguments: tuple[Any, ...] = ()
+        arguments: tuple[object, ...] = ()
     elif hasattr(base, "__getnewargs__"):
         arguments = base.__getnewargs__(member)
     else:
@@ -302,7 +302,9 @@ def reduce_enum_member(_pickler: BasePickler, member: enum.Enum) -> Reduction:
     return _make_member, key, vars(member), None, None, _fill_member
 
 
-def _make_member(cls: Any, name: str | None, value: object, arguments: tuple[Any, ...]) -> Any:
+def _make_member(
+    cls: Any, name: str | None, value: object, arguments: tuple[object, ...]
+) -> object:
     if "_member_map_" in vars(cls):  # The enum is whole already.
         return cls._member_map_[name] if name in cls._member_map_ else cls(value)
     base = next(b for b in cls.__mro__ if not issubclass(b, enum.Enum) and "__new__" in vars(b))
@@ -311,7 +313,7 @@ def _make_member(cls: Any, name: str | None, value: object, arguments: tuple[Any
     return member
 
 
-def _fill_member(member: enum.Enum, attributes: dict[str, Any]) -> None:
+def _fill_member(member: enum.Enum, attributes: dict[str, object]) -> None:
     for name, value in attributes.items():
         vars(member).setdefault(name, value)
 
@@ -334,14 +336,14 @@ def reduce_exception(pickler: BasePickler, error: BaseException) -> Reduction:
     return _make_exception, (cls, arguments), attributes, None, None, _fill_exception
 
 
-def _make_exception(cls: type, arguments: tuple[Any, ...]) -> Any:
+def _make_exception(cls: type, arguments: tuple[object, ...]) -> object:
     error = native(cls, "__new__")(cls, *arguments)
     with contextlib.suppress(TypeError):
         native(cls, "__init__")(error, *arguments)
     return error
 
 
-def _fill_exception(error: BaseException, attributes: dict[str, Any]) -> None:
+def _fill_exception(error: BaseException, attributes: dict[str, object]) -> None:
     if isinstance(type(error).__setstate__, FunctionType):
         error.__setstate__(attributes)
         return

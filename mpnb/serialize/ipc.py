@@ -40,7 +40,7 @@ def reduce_connection(pickler: BasePickler, connection: Connection) -> Reduction
     return _make_connection, (type(connection), lent, *flags)
 
 
-def _make_connection(cls: type, handle: Handle | None, readable: bool, writable: bool) -> Any:
+def _make_connection(cls: type, handle: Handle | None, readable: bool, writable: bool) -> object:
     connection = cls(handle.detach() if handle else 0, readable, writable)
     if handle is None:
         connection._handle = None
@@ -68,7 +68,9 @@ def reduce_socket(pickler: BasePickler, socket: Any) -> Reduction:
     return _make_socket, (type(socket), socket.family, socket.type, lent, socket.gettimeout())
 
 
-def _make_socket(cls: type, family: int, kind: int, handle: Handle, timeout: float | None) -> Any:
+def _make_socket(
+    cls: type, family: int, kind: int, handle: Handle, timeout: float | None
+) -> object:
     socket = cls(family, kind, 0, handle.detach())
     socket.settimeout(timeout)
     return socket

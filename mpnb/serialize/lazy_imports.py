@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import gc
-from typing import Any
 
 from mpnb.serialize.base_pickler import BasePickler
 from mpnb.serialize.calls import Reduction
 
 
-def reduce_lazy_import(_pickler: BasePickler, lazy: Any) -> Reduction:
+def reduce_lazy_import(_pickler: BasePickler, lazy: object) -> Reduction:
     """Reduce a lazy import to the statement that declares it.
 
     The object has no attributes, so the garbage collector is asked what it holds: either a module's

@@ -20,7 +20,7 @@ def _open_paths() -> list[str]:
     return [entry.path for entry in psutil.Process().open_files()]
 
 
-def path_of(descriptor: int, name: Any) -> str:
+def path_of(descriptor: int, name: object) -> str:
     """Return the absolute path of the file that is open as `descriptor`, trying `name` first."""
     status = os.fstat(descriptor)
 

@@ -12,12 +12,15 @@ import gc
 import os
 import sys
 import weakref
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from mpnb.base.patching import Stock
 from mpnb.serialize.spans import Span
 from mpnb.system import machine
 from mpnb.system.janitor import janitor
+
+if TYPE_CHECKING:
+    from multiprocessing.shared_memory import SharedMemory
 
 
 def bytes_at(address: int, size: int) -> Any:
@@ -25,18 +28,18 @@ def bytes_at(address: int, size: int) -> Any:
     return (ctypes.c_ubyte * size).from_address(address)
 
 
-def address_of(buffer: Any) -> int:
+def address_of(buffer: object) -> int:
     return int(sys.modules["numpy"].frombuffer(buffer, "uint8").__array_interface__["data"][0])
 
 
 # `SharedMemory` blocks and `numpy.memmap` arrays, by id, so that an address can be traced to one.
-_mappings: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+_mappings: weakref.WeakValueDictionary[int, object] = weakref.WeakValueDictionary()
 _types_to_search: list[
     type
 ] = []  # From `track_mappings_of`, until `shared_span` has searched for them.
 FileId = tuple[int, int]  # A device and an inode.
 # The file that each `memmap`'s `mmap` was made from.
-_mapped_files: weakref.WeakKeyDictionary[Any, FileId | None] = weakref.WeakKeyDictionary()
+_mapped_files: weakref.WeakKeyDictionary[object, FileId | None] = weakref.WeakKeyDictionary()
 
 
 def track_mappings_of(kind: type) -> None:
@@ -44,7 +47,7 @@ def track_mappings_of(kind: type) -> None:
     _types_to_search.append(kind)
 
 
-def note_shared_block(stock: Stock, shared: Any, *args: Any, **kwargs: Any) -> None:
+def note_shared_block(stock: Stock, shared: Any, *args: object, **kwargs: object) -> None:
     """Replace `SharedMemory.__init__`: note the block, and have the janitor watch a new one."""
     stock(shared, *args, **kwargs)
     _mappings[id(shared)] = shared
@@ -56,13 +59,13 @@ def note_shared_block(stock: Stock, shared: Any, *args: Any, **kwargs: Any) -> N
         janitor.watch(f"{machine.SHARED_MEMORY}/{shared.name}")
 
 
-def note_unlinked(stock: Stock, shared: Any) -> None:
+def note_unlinked(stock: Stock, shared: SharedMemory) -> None:
     """Replace `SharedMemory.unlink`: the janitor need no longer remove the block."""
     stock(shared)
     janitor.forget(f"{machine.SHARED_MEMORY}/{shared.name}")
 
 
-def note_memmap(stock: Stock, *args: Any, **kwargs: Any) -> Any:
+def note_memmap(stock: Stock, *args: object, **kwargs: object) -> object:
     """Make a `numpy.memmap`, and note it along with the identity of its file."""
     array = stock(*args, **kwargs)
     _mappings[id(array)] = array
@@ -71,7 +74,7 @@ def note_memmap(stock: Stock, *args: Any, **kwargs: Any) -> Any:
     return array
 
 
-def file_id(path: Any) -> FileId | None:
+def file_id(path: str | os.PathLike[str]) -> FileId | None:
     try:
         status = os.stat(path)
     except OSError:
@@ -79,7 +82,7 @@ def file_id(path: Any) -> FileId | None:
     return status.st_dev, status.st_ino
 
 
-def _is_replaced(mapping: Any) -> bool:
+def _is_replaced(mapping: object) -> bool:
     """Whether the file of a mapping that was made before mpnb was loaded has been deleted.
 
     Only `/proc` can tell. Windows cannot replace a mapped file.
@@ -123,7 +126,7 @@ def shared_span(start: int, end: int) -> Span | None:
     return None
 
 
-def note_mapping(holder: Any, mapping: Any) -> None:
+def note_mapping(holder: Any, mapping: object) -> None:
     """Note shared memory that this worker was given, so that it can send it to its own workers."""
     holder._mmap = mapping
     _mappings[id(holder)] = holder

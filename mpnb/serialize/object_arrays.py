@@ -30,10 +30,10 @@ class Items(NamedTuple):
         return 2 * len(self.ids)
 
 
-_known: dict[Any, Items] = blocks.object_items  # By address and layout.
+_known: dict[object, Items] = blocks.object_items  # By address and layout.
 
 
-def _order(array: ndarray) -> Any:
+def _order(array: ndarray) -> object:
     return "F" if array.flags.fnc else "C"
 
 
@@ -66,14 +66,14 @@ def reduce(array: ndarray, owner: object) -> Reduction:
     return _make_empty, (array.shape, order), (found.items, order), None, None, _fill
 
 
-def _make_empty(shape: tuple[int, ...], order: Any) -> Any:
+def _make_empty(shape: tuple[int, ...], order: object) -> object:
     """Make the array without its items, since an item may refer to it."""
     import numpy
 
     return numpy.empty(shape, object, order)
 
 
-def _fill(array: ndarray, state: tuple[tuple[object, ...], Any]) -> None:
+def _fill(array: ndarray, state: tuple[tuple[object, ...], object]) -> None:
     import numpy
 
     items, order = state

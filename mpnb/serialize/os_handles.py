@@ -49,7 +49,7 @@ class Lender:
         """Return a stand-in that arrives as the number of a duplicate of this descriptor."""
         return Call(_detach, self.lend(self.duplicate(value)))
 
-    def DupFd(self, duplicate: Call) -> Any:
+    def DupFd(self, duplicate: Call) -> object:
         """Unwrap the result of `duplicate_for_child`, as the receiver will call `detach` itself."""
         _, (lent,) = duplicate.reduction
         return lent
@@ -63,7 +63,7 @@ def _detach(handle: Handle) -> int:
     return int(handle.detach())
 
 
-def with_handles(handles: Sequence[Handle], load: Callable[..., Any], *arguments: Any) -> Any:
+def with_handles(handles: Sequence[Handle], load: Callable[..., object], *arguments: object) -> Any:
     """Call `load` to unpickle, with the handles that came beside the bytes."""
     outer = getattr(_unpacking, "handles", ())
     _unpacking.handles = handles
@@ -87,11 +87,11 @@ class HoldHandle(Request[Any]):
 
     handle: Handle
 
-    def answer(self) -> Any:
+    def answer(self) -> object:
         return hold(self.handle)
 
 
-def hold(handle: Handle) -> Any:
+def hold(handle: Handle) -> object:
     """Have the kernel hold a handle, and return a ticket that any process can redeem once.
 
     The ticket is multiprocessing's own.

@@ -138,7 +138,7 @@ class Failure:
     """
 
     def __init__(
-        self, headline: str, cause: str | None, fix: str, culprit: Any, error: Exception
+        self, headline: str, cause: str | None, fix: str, culprit: object, error: Exception
     ) -> None:
         self.headline, self.cause, self.fix, self.culprit = headline, cause, fix, culprit
         # The `TransferError` will be an instance of this too, as the error would be without mpnb.
@@ -159,7 +159,7 @@ WIDGET = "only the kernel can talk to a widget"
 WITHOUT_WORKERS = "or run without workers: %mpnb single on"
 
 
-def explain(error: Exception, culprit: Any, roots: Roots, downward: bool) -> Refused:
+def explain(error: Exception, culprit: object, roots: Roots, downward: bool) -> Refused:
     """Turn a pickler's error into a `Refused` that names the part at fault and gives advice.
 
     `culprit` is the last object that the pickler was given.

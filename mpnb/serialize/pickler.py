@@ -56,9 +56,9 @@ class Pickler(BasePickler):
     object. Subclasses set the route, and say which definitions the receiver can find by itself.
     """
 
-    persistent_id: Callable[[Any], Any] | None = None
+    persistent_id: Callable[[Any], object] | None = None
     _outer_popens: list[tuple[Any, Any]] | None = None  # What `_pose_as_popen` has replaced.
-    _last: Any = None  # The latest object to be reduced, which is blamed for a failure.
+    _last: object = None  # The latest object to be reduced, which is blamed for a failure.
     # The latest type that needed no reducer, as there may be a long run of it.
     _left_to_pickle: type | None = None
 

@@ -33,7 +33,7 @@ class PlainPickler(RecursivePickler):
         self._arrays: arrays.PlainArrays | None = None
         super().__init__(SimpleNamespace(write=self._pieces.append))
 
-    def reducer_override(self, value: Any) -> Any:
+    def reducer_override(self, value: object) -> Any:
         """Leave a plain object to pickle, or raise `NotPlain`. This is written for speed."""
         kind = type(value)
         if self._arrays and kind is self._arrays.ndarray:

@@ -32,7 +32,7 @@ def _depth() -> int:
 class _DepthCheck:
     """Checks the depth now and then, as a pickler's `persistent_id`, which sees every object."""
 
-    def __init__(self, inner: Callable[[Any], Any] | None) -> None:
+    def __init__(self, inner: Callable[[Any], object] | None) -> None:
         self.inner, self.max_depth = inner, 0
         self._is_due = itertools.cycle([False] * _CHECK_EVERY + [True]).__next__
 

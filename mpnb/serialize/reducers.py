@@ -16,7 +16,7 @@ import weakref
 from collections.abc import Callable
 from pickle import PicklingError
 from types import MethodType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from mpnb.namespace import identity
 from mpnb.serialize import (
@@ -34,10 +34,16 @@ from mpnb.serialize import (
 from mpnb.serialize.base_pickler import BasePickler
 from mpnb.serialize.calls import NOT_IMPLEMENTED, Reduction
 
+if TYPE_CHECKING:
+    import functools
+    from collections.abc import Mapping
+    from concurrent.futures import ThreadPoolExecutor
+
+
 Reducer = Callable[[BasePickler, Any], Reduction]
 
 
-def _method(_pickler: BasePickler, method: Any) -> Reduction:
+def _method(_pickler: BasePickler, method: MethodType) -> Reduction:
     owner, name = method.__self__, getattr(method.__func__, "__name__", "")
     if type(owner).__name__ == "OutStream":  # In a worker, the stream is of another class.
         return getattr, (owner, name)
@@ -49,12 +55,12 @@ def _method(_pickler: BasePickler, method: Any) -> Reduction:
     return _bind, (method.__func__, owner)
 
 
-def _bind_by_name(cls: type, name: str, owner: Any) -> object:
+def _bind_by_name(cls: type, name: str, owner: object) -> object:
     found = getattr(cls, name)
     return MethodType(getattr(found, "__func__", found), owner)
 
 
-def _bind(function: Callable[..., Any], owner: Any) -> Any:
+def _bind(function: Callable[..., object], owner: object) -> object:
     return MethodType(function, owner)
 
 
@@ -62,30 +68,30 @@ def _in_class(cls: type, name: str) -> object:
     return vars(cls)[name]
 
 
-def _thread_local(_pickler: BasePickler, local: Any) -> Reduction:
+def _thread_local(_pickler: BasePickler, local: object) -> Reduction:
     return _make_thread_local, (type(local),), dict(vars(local))
 
 
-def _make_thread_local(cls: type[threading.local]) -> Any:
+def _make_thread_local(cls: type[threading.local]) -> object:
     return cls.__new__(cls)
 
 
-def _new_lock() -> Any:
+def _new_lock() -> object:
     return threading.Lock()
 
 
-def _thread_pool(_pickler: BasePickler, pool: Any) -> Reduction:
+def _thread_pool(_pickler: BasePickler, pool: ThreadPoolExecutor) -> Reduction:
     setup = getattr(pool, "_initializer", None), getattr(pool, "_initargs", ())
     return type(pool), (pool._max_workers, pool._thread_name_prefix, *setup)
 
 
-def _weak_reference(_pickler: BasePickler, reference: Any) -> Any:
+def _weak_reference(_pickler: BasePickler, reference: object) -> Any:
     if type(reference) is not weakref.ref:
         return NotImplemented
     return _make_weak_reference, (reference(),)
 
 
-def _make_weak_reference(target: Any) -> Any:
+def _make_weak_reference(target: object) -> object:
     """Make a weak reference to `target`, or a dead one if that is None."""
     return weakref.ref(set() if target is None else target)
 
@@ -94,11 +100,11 @@ def _weak_proxy(_pickler: BasePickler, proxy: Any) -> Reduction:
     return weakref.proxy, (proxy.__repr__.__self__,)
 
 
-def _weak_mapping(_pickler: BasePickler, mapping: Any) -> Reduction:
+def _weak_mapping(_pickler: BasePickler, mapping: Mapping[object, object]) -> Reduction:
     return type(mapping), (), None, None, iter(list(mapping.items()))
 
 
-def _context_variable(_pickler: BasePickler, variable: Any) -> Reduction:
+def _context_variable(_pickler: BasePickler, variable: contextvars.ContextVar[object]) -> Reduction:
     """Reduce a context variable to its default and its value, each a list of one item or none."""
 
     def value_in(context: contextvars.Context) -> list[object]:
@@ -111,15 +117,15 @@ def _context_variable(_pickler: BasePickler, variable: Any) -> Reduction:
     return _make_context_variable, (variable.name, default, current)
 
 
-def _make_context_variable(name: str, default: list[Any], current: list[Any]) -> Any:
+def _make_context_variable(name: str, default: list[object], current: list[object]) -> object:
     options = {"default": default[0]} if default else {}
-    variable: Any = contextvars.ContextVar(name, **options)
+    variable: contextvars.ContextVar[object] = contextvars.ContextVar(name, **options)
     for value in current:
         variable.set(value)
     return variable
 
 
-def _counter(_pickler: BasePickler, counter: Any) -> Any:
+def _counter(_pickler: BasePickler, counter: object) -> Any:
     if sys.version_info < (3, 12):
         return NotImplemented
     numbers = re.findall(r"[^(, )]+", repr(counter))[1:]  # Python 3.14 no longer pickles it.
@@ -157,11 +163,11 @@ def _make_sentinel(kind: type, name: str, text: str, module: str) -> object:
     return marker
 
 
-def _cached_property(_pickler: BasePickler, cached: Any) -> Reduction:
+def _cached_property(_pickler: BasePickler, cached: functools.cached_property[object]) -> Reduction:
     return type(cached), (cached.func,), {"attrname": cached.attrname}
 
 
-def _property(_pickler: BasePickler, descriptor: Any) -> Reduction:
+def _property(_pickler: BasePickler, descriptor: property) -> Reduction:
     parts = descriptor.fget, descriptor.fset, descriptor.fdel, descriptor.__doc__
     return _make_property, (type(descriptor), parts), getattr(descriptor, "__dict__", None)
 
@@ -181,11 +187,11 @@ def whole_dictionary(pickler: BasePickler, value: object) -> Any:
     return new, (type(value),), dict(vars(value)), None, None, _fill_dictionary
 
 
-def _fill_dictionary(value: object, state: dict[str, Any]) -> None:
+def _fill_dictionary(value: object, state: dict[str, object]) -> None:
     vars(value).update(state)
 
 
-def _codec_stream(pickler: BasePickler, stream: Any) -> Any:
+def _codec_stream(pickler: BasePickler, stream: object) -> Any:
     if any(base.__module__ == "_multibytecodec" for base in type(stream).__mro__):
         raise PicklingError("its codec keeps its state in C; use the built-in open()")
     return whole_dictionary(pickler, stream)
@@ -197,7 +203,7 @@ def _global_generator(module: str, name: str) -> Reducer:
     That generator is what `random.random` or `numpy.random.rand` is bound to.
     """
 
-    def reduce(_pickler: BasePickler, generator: Any) -> Reduction:
+    def reduce(_pickler: BasePickler, generator: object) -> Reduction:
         is_global = generator is getattr(sys.modules.get(module), name, None)
         return (getattr, (sys.modules[module], name)) if is_global else NotImplemented
 

@@ -28,7 +28,7 @@ _libc: Any = ctypes.CDLL(None) if sys.platform == "linux" else None
 _CAN_PLACE = hasattr(_libc, "gnu_get_libc_version")
 
 # Each living lock, by the id of its inner semaphore.
-_locks: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+_locks: weakref.WeakValueDictionary[int, object] = weakref.WeakValueDictionary()
 # Each table's memory, by token. It is never unmapped: a bound `acquire` can outlive its lock.
 _mapped: dict[bytes, Any] = {}
 

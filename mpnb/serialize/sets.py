@@ -31,7 +31,7 @@ class _InOrder:
     _order: list[Any]
     _base: Any
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[object]:
         is_member = self._base.__contains__.__get__(self)
         kept = list(filter(is_member, self._order))
         if len(kept) < self._base.__len__(self):  # The worker has added some.
@@ -76,10 +76,10 @@ class _FrozenSet(_InOrder, frozenset[Any]):
 
 
 # Each type of set, with the built-in type that it passes for.
-SETS: dict[type, Any] = {set: set, frozenset: frozenset, _Set: set, _FrozenSet: frozenset}
+SETS: dict[type, object] = {set: set, frozenset: frozenset, _Set: set, _FrozenSet: frozenset}
 
 
-def in_order(base: Any, members: list[Any]) -> Any:
+def in_order(base: Any, members: list[object]) -> object:
     """Make a set or frozenset that iterates as `members` does. Use a subclass only if needed."""
     plain = base(members)
     if all(one is other for one, other in zip(plain, members, strict=False)):
@@ -89,7 +89,7 @@ def in_order(base: Any, members: list[Any]) -> Any:
     return ordered
 
 
-def _fill(ordered: _Set, members: list[Any]) -> None:
+def _fill(ordered: _Set, members: list[object]) -> None:
     ordered.update(members)
     ordered._order = members
 
@@ -97,7 +97,7 @@ def _fill(ordered: _Set, members: list[Any]) -> None:
 class _Filled(Call):
     """A stand-in for a set that is made before its members, because they may refer to it."""
 
-    def __init__(self, members: list[Any]) -> None:
+    def __init__(self, members: list[object]) -> None:
         self._members = members
 
     def __reduce__(self) -> Reduction:
@@ -137,7 +137,7 @@ def _is_users_holder(kind: type) -> bool:
     return ownership.is_users_code(kind)
 
 
-def _parts_of(definition: Any) -> list[object]:
+def _parts_of(definition: object) -> list[object]:
     """List what a function or class holds, if it is the user's and is sent by value."""
     if not ownership.is_users_code(definition) or identity.is_importable(definition):
         return []

@@ -13,12 +13,16 @@ import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from pickle import PicklingError
-from typing import Any, NamedTuple, NoReturn
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 from mpnb.base import journal
 from mpnb.base.errors import TransferError, message
 from mpnb.serialize.base_pickler import BasePickler
 from mpnb.serialize.calls import Reduction
+
+if TYPE_CHECKING:
+    import sqlite3
+
 
 Query = Callable[[str], list[Any]]
 
@@ -56,14 +60,14 @@ class Options(NamedTuple):
 
     addresses: dict[str, str]
     detect_types: int
-    pragmas: dict[str, Any]
+    pragmas: dict[str, object]
     limits: list[int]
     switches: dict[int, bool]
     functions: list[Extension]
 
 
 @contextlib.contextmanager
-def _querying(connection: Any) -> Iterator[Query]:
+def _querying(connection: sqlite3.Connection) -> Iterator[Query]:
     """Give a function that runs a statement without the user's row and text factories."""
     cursor = sys.modules["sqlite3"].Cursor(connection)
     factory, connection.text_factory = connection.text_factory, str
@@ -123,7 +127,7 @@ def _stock_extensions() -> set[Extension]:
         return _extensions(lambda statement: connection.execute(statement).fetchall())
 
 
-def _has_callback(connection: Any) -> bool:
+def _has_callback(connection: sqlite3.Connection) -> bool:
     """Whether a connection has an authorizer, a progress handler or a trace callback."""
     known = [type(connection), connection.row_factory, connection.text_factory]
     known += getattr(connection, "__dict__", {}).values()
@@ -188,7 +192,7 @@ def reduce_connection(_pickler: BasePickler, connection: Any) -> Reduction:
     return _connect, (type(connection), options), (getattr(connection, "__dict__", None), state)
 
 
-def _connect(cls: type, options: Options) -> Any:
+def _connect(cls: type, options: Options) -> object:
     sqlite3 = importlib.import_module("sqlite3")
     connection = sqlite3.Connection.__new__(cls)
     named = {"detect_types": options.detect_types, "uri": True, "check_same_thread": False}
@@ -221,7 +225,7 @@ def _refuse_call(name: str, *_: object) -> NoReturn:
     raise TransferError(text)  # SQLite drops the text, and fails the query.
 
 
-def reduce_cursor(_pickler: BasePickler, cursor: Any) -> Reduction:
+def reduce_cursor(_pickler: BasePickler, cursor: sqlite3.Cursor) -> Reduction:
     sqlite3 = sys.modules["sqlite3"]
     # A cursor steps one row ahead, and lets go of its statement when there is none.
     is_active = any(type(part).__name__ == "Statement" for part in gc.get_referents(cursor))
@@ -240,7 +244,9 @@ def reduce_cursor(_pickler: BasePickler, cursor: Any) -> Reduction:
     return _make_cursor, (cls, cursor.connection, last, is_closed), state
 
 
-def _make_cursor(cls: type, connection: Any, last: dict[str, Any], is_closed: bool) -> object:
+def _make_cursor(
+    cls: type, connection: sqlite3.Connection, last: dict[str, object], is_closed: bool
+) -> object:
     stock = sys.modules["sqlite3"].Cursor
     cursor = stock.__new__(_cursor_with_last_result(cls) if last else cls)
     stock.__init__(cursor, connection)
@@ -252,7 +258,7 @@ def _make_cursor(cls: type, connection: Any, last: dict[str, Any], is_closed: bo
 
 
 @functools.cache
-def _cursor_with_last_result(cls: type) -> Any:
+def _cursor_with_last_result(cls: type) -> object:
     """Make a subclass of a cursor that reports what the sender's last statement left.
 
     `description`, `lastrowid` and `rowcount` cannot be assigned, so the subclass gives them until
@@ -263,8 +269,8 @@ def _cursor_with_last_result(cls: type) -> Any:
     def attribute(name: str) -> property:
         return property(lambda self: self._mpnb_last.get(name, getattr(super(made, self), name)))
 
-    def forgetting(method: str, *names: str) -> Any:
-        def run(self: Any, *args: Any, **kwargs: Any) -> Any:
+    def forgetting(method: str, *names: str) -> object:
+        def run(self: Any, *args: object, **kwargs: object) -> object:
             for name in _ROWS_LEFT, *names:
                 self._mpnb_last.pop(name, None)
             return getattr(cls, method)(self, *args, **kwargs)
@@ -272,7 +278,7 @@ def _cursor_with_last_result(cls: type) -> Any:
         return run
 
     def fetching(method: str) -> Any:
-        def run(self: Any, *args: Any, **kwargs: Any) -> Any:
+        def run(self: Any, *args: object, **kwargs: object) -> object:
             if _ROWS_LEFT in self._mpnb_last:
                 headline = "The rows left in an SQLite cursor cannot be sent to another process."
                 fix = "fetch them in the notebook, or execute the query in the worker"
@@ -281,10 +287,10 @@ def _cursor_with_last_result(cls: type) -> Any:
 
         return run
 
-    members: dict[str, Any] = {name: attribute(name) for name in _NEW_CURSOR}
+    members: dict[str, object] = {name: attribute(name) for name in _NEW_CURSOR}
     members |= {name: fetching(name) for name in ("fetchone", "fetchmany", "fetchall", "__next__")}
     members["execute"] = forgetting("execute", *_NEW_CURSOR)
     members["executemany"] = forgetting("executemany", "description", "rowcount")
     members.update(__module__=cls.__module__, _mpnb_stands_for=cls)
-    made: Any = type(cls.__name__, (cls,), members)
+    made: object = type(cls.__name__, (cls,), members)
     return made

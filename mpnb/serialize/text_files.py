@@ -7,7 +7,7 @@ import contextlib
 import gc
 import io
 from pickle import PicklingError
-from typing import Any
+from typing import Any, BinaryIO
 
 _PIECE = 1 << 20
 _NEWLINES = ("", "\n", "\r", "\r\n")
@@ -50,7 +50,7 @@ def _decoded(text: io.TextIOWrapper) -> str:
     return _rule_and_text(text)[1]
 
 
-def _can_tell(text: Any) -> bool:
+def _can_tell(text: io.TextIOWrapper[BinaryIO]) -> bool:
     """Whether `tell` gives the true position.
 
     `next` turns `tell` off. A `flush` makes it answer again, but as if nothing had been read ahead.
@@ -61,14 +61,14 @@ def _can_tell(text: Any) -> bool:
         return False
 
 
-def position_of(text: Any) -> int:
+def position_of(text: io.TextIOWrapper[BinaryIO]) -> int:
     """Return the file's position, in the form that `seek` takes."""
     if not _can_tell(text):
         _find_position(text)
     return int(text.tell())
 
 
-def _find_position(text: Any) -> None:
+def _find_position(text: io.TextIOWrapper[BinaryIO]) -> None:
     """Read the file again up to where it is, so that `tell` works."""
     end, decoded = text.buffer.tell(), _decoded(text)
     try:
@@ -86,7 +86,7 @@ def _find_position(text: Any) -> None:
         count -= len(piece)
 
 
-def _decode_until(text: Any, end: int, kept: int) -> tuple[int, str]:
+def _decode_until(text: io.TextIOWrapper[BinaryIO], end: int, kept: int) -> tuple[int, str]:
     """Return how many characters come before the byte `end`, and the last `kept` of them."""
     decoder: Any = codecs.getincrementaldecoder(text.encoding)(text.errors or "strict")
     if not (newline := newline_of(text)):

@@ -53,7 +53,7 @@ class CellModule:
         self._inputs: dict[str, tuple[serials.Witness, bytes | None]] = {}  # What they read.
         self._fingerprints: dict[str, bytes | None] = {}  # Of `_values`.
         # The earlier values of names that a setup cell read, and then assigned.
-        self._overwritten: dict[str, Any] = {}
+        self._overwritten: dict[str, object] = {}
 
     def compile(self, node: ast.stmt) -> CodeType:
         tree = ast.Module([node], [])
@@ -112,7 +112,7 @@ class CellModule:
         self.take_stock()
         self._before = {}
 
-    def replaced(self, names: set[str]) -> dict[str, Any]:
+    def replaced(self, names: set[str]) -> dict[str, object]:
         """Return what these names held before the cell, for those that it has rebound."""
         now = host.main_namespace
         return {n: old for n, old in self._before.items() if n in names and now.get(n) is not old}
@@ -205,7 +205,7 @@ class CellModule:
         )
         return run, reads
 
-    def recipe(self, name: str, culprit: Any) -> tuple[Call, Reads] | str:
+    def recipe(self, name: str, culprit: object) -> tuple[Call, Reads] | str:
         """Return a call that makes a value again, or the reason why that would give another one.
 
         `culprit` is the part of the value that cannot be copied.

@@ -39,7 +39,7 @@ def recipe(name: str) -> tuple[Call, Reads] | None:
 
 
 @functools.cache
-def _top_level(file: str) -> dict[str, Any]:
+def _top_level(file: str) -> dict[str, object]:
     """Run a script as stock spawn would, once, and return its globals."""
     process: Any = multiprocessing.current_process()
     process._inheriting = True  # So that code outside the guard cannot start workers for ever.

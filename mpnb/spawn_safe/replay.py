@@ -25,7 +25,8 @@ from mpnb.state.receiver import global_value, receiver
 # What this worker ran and made again, so that workers of its own can do the same.
 runs: dict[str, Run] = {}
 recipes: dict[str, tuple[Call, Reads]] = {}
-_rebuilt: dict[str, tuple[int, Any]] = {}  # By name: the version of its cell module, and the value.
+# By name: the version of its cell module, and the value.
+_rebuilt: dict[str, tuple[int, object]] = {}
 
 
 class NotebookView(ModuleType):
@@ -43,7 +44,7 @@ class NotebookView(ModuleType):
         return sorted({*vars(self), *self.__notebook_names__})
 
 
-def publish(name: str, file: str, names: set[str], pinned: dict[str, Any]) -> None:
+def publish(name: str, file: str, names: set[str], pinned: dict[str, object]) -> None:
     """Put a cell's module in `sys.modules`, or bring the one that is there up to date.
 
     `pinned` are objects of the module that a failed run of its cell replaced in the notebook.
@@ -62,7 +63,7 @@ def publish(name: str, file: str, names: set[str], pinned: dict[str, Any]) -> No
     )
 
 
-def _execute(statement: CodeType, local: dict[str, Any] | None = None) -> None:
+def _execute(statement: CodeType, local: dict[str, object] | None = None) -> None:
     """Run one statement in the notebook's namespace, and wait for it if it has an `await`."""
     outcome = eval(statement, host.main_namespace, local)
     if inspect.iscoroutine(outcome):
@@ -82,11 +83,11 @@ class Run:
     setup: bool
     statements: list[CodeType]
     reads: set[str]  # The globals that must be bound before the statements run.
-    inputs: dict[str, Any]  # Values from earlier cells that the cell reads and then overwrites.
+    inputs: dict[str, object]  # Values from earlier cells that the cell reads and then overwrites.
     tokens: dict[str, str]  # Of the cell's classes and functions, by name.
     own: dict[str, int]  # The serial numbers of the names that are made here, and not sent.
     began: int = 0  # When the cell did, by the clock of `serials`.
-    made: list[Any] = field(default_factory=list)  # Keeps the adopted definitions alive.
+    made: list[object] = field(default_factory=list)  # Keeps the adopted definitions alive.
     failure: Exception | None = None
 
     def __call__(self) -> None:
@@ -147,7 +148,7 @@ class Run:
         if replaced:
             receiver.after_delivery.append(gc.collect)  # Or `__subclasses__` would list both.
 
-    def _adopt(self, made: dict[str, Any]) -> bool:
+    def _adopt(self, made: dict[str, object]) -> bool:
         """Give the new definitions the notebook's tokens. Returns whether any replaced a class."""
         replaced = False
         for name, token in self.tokens.items():
@@ -179,11 +180,11 @@ class Run:
         return replace(self, own=self.own_bindings(), began=0, made=[]), reads
 
 
-def rebuild(statement: CodeType, name: str, version: int, reads: set[str]) -> Any:
+def rebuild(statement: CodeType, name: str, version: int, reads: set[str]) -> object:
     """Make a value that cannot be copied, by running its assignment once for each version."""
     if _rebuilt.get(name, (None,))[0] != version:
         receiver.bind_with_all_they_read(reads - {name})
-        made: dict[str, Any] = {}
+        made: dict[str, object] = {}
         try:
             _execute(statement, made)
         except NameError:

@@ -65,7 +65,7 @@ class GlobalPickler(Pickler):
 
     def __init__(
         self,
-        root: Any,
+        root: object,
         name: paths.Naming,
         serial: int,
         sent: SentGlobals,
@@ -91,16 +91,16 @@ class GlobalPickler(Pickler):
 
     def _start_again(self) -> None:
         super()._start_again()
-        self.met: dict[int, Any] = {}  # The objects that later pickles may refer to, by id.
+        self.met: dict[int, object] = {}  # The objects that later pickles may refer to, by id.
         self.needs: set[PickledGlobal] = set()
-        self.definitions: dict[str, Any] = {}
+        self.definitions: dict[str, object] = {}
         self.borrowed: dict[str, object] = {}
         self._stand_ins: dict[int, Call] = {}
         self._containers: dict[int, PackedContainer] = {}
         self._nested: list[PackedContainer] = []
         self._interned: dict[str, bytes] = {}
         self._may_alias: dict[PickledGlobal, bool] = {}
-        self._watched: list[tuple[Any, Any]] | None = None  # Containers, each with a copy.
+        self._watched: list[tuple[object, object]] | None = None  # Containers, each with a copy.
 
     def _write(self, writer: Writer) -> None:
         """Write the value, and then the list of the objects in it."""
@@ -161,7 +161,7 @@ class GlobalPickler(Pickler):
         self.met[key] = value
         return None
 
-    def _keeps_order(self, value: Any) -> bool:
+    def _keeps_order(self, value: object) -> bool:
         """Whether a set must be rebuilt so that it iterates in the same order in a worker."""
         if self.follows_pickle or not sets.has_own_order(value):
             return False
@@ -169,7 +169,7 @@ class GlobalPickler(Pickler):
             self._users_sets = sets.held_by_the_user(self.root)
         return id(value) in self._users_sets
 
-    def _long_container(self, value: Any) -> Call | None:
+    def _long_container(self, value: object) -> Call | None:
         """Return the stand-in for a long container that is packed apart. None if it is not."""
         key = id(value)
         if key not in self.met and not (self.dry or self.limit):

@@ -14,10 +14,10 @@ from mpnb.serialize import definitions
 from mpnb.serialize.classes import MADE_WITH_THE_CLASS, native
 
 # Each attribute that `overlay` has replaced, with its old value. `after_task` empties it.
-_overlaid: list[tuple[type, str, Any]] = []
+_overlaid: list[tuple[type, str, object]] = []
 
 
-def overlay(cls: type, attributes: dict[str, Any]) -> None:
+def overlay(cls: type, attributes: dict[str, object]) -> None:
     """Give the worker's class the attributes of a pickled copy of it, until the task ends.
 
     The copy's methods share their globals with the other functions in the same pickle.

@@ -39,7 +39,7 @@ class Payload(NamedTuple):
 
     data: bytes
     handles: list[Handle]
-    kept: Any = None  # Must stay alive until the message has been unpacked.
+    kept: object = None  # Must stay alive until the message has been unpacked.
     shares: bool = False  # Whether it holds a lock, a queue or a shared value.
     head: bytes | None = None  # If set, the pickle of the task, and `data` is only its arguments.
     size: int = 0  # Of the shared memory that its handles stand for.
@@ -73,7 +73,7 @@ def unpack(data: bytes, handles: list[Handle], what: str) -> Any:
         del failure  # A cycle would keep the data and its handles.
 
 
-def call_roots(function: object, args: Any, kwargs: dict[str, Any]) -> paths.Roots:
+def call_roots(function: object, args: Any, kwargs: dict[str, object]) -> paths.Roots:
     """Name a call's arguments after the function's parameters, for use in error messages."""
     names = []
     if inspect.isfunction(function):
@@ -93,7 +93,7 @@ class TaskCall(NamedTuple):
     arguments: Any
 
 
-def perform(function: Callable[..., Any], way: int, arguments: Any) -> Any:
+def perform(function: Callable[..., object], way: int, arguments: Any) -> Any:
     """Call a task's function in the given way, and return its result or the list of them."""
     __tracebackhide__ = True
     if way == ONCE:
@@ -103,7 +103,7 @@ def perform(function: Callable[..., Any], way: int, arguments: Any) -> Any:
     return [function(*item) for item in arguments]
 
 
-def _task_roots(function: Callable[..., Any], way: int, arguments: Any) -> paths.Roots:
+def _task_roots(function: Callable[..., object], way: int, arguments: Any) -> paths.Roots:
     if way == ONCE:
         return call_roots(function, *arguments)
     if way == FOR_EACH_CALL:
@@ -230,7 +230,7 @@ def _globals_behind(names: set[str]) -> dict[str, tuple[int, list[object]]]:
 
     Each has its serial number, and a list that holds its value if that is as small as a number.
     """
-    wanted: dict[str, tuple[int, list[Any]]] = {}
+    wanted: dict[str, tuple[int, list[object]]] = {}
     waiting = list(names)
     while waiting:
         if (name := waiting.pop()) not in wanted and serials.is_user_name(name):
@@ -243,8 +243,8 @@ def _globals_behind(names: set[str]) -> dict[str, tuple[int, list[object]]]:
 
 
 def _unpack_queue_item(
-    sender_pid: int, wanted: dict[str, tuple[int, list[Any]]], data: bytes
-) -> Any:
+    sender_pid: int, wanted: dict[str, tuple[int, list[object]]], data: bytes
+) -> object:
     require(sender_pid, wanted)
     return pickle.loads(data)
 

@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Sequence
 from functools import cached_property
 from types import FunctionType
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 from mpnb.base.host import place
 from mpnb.namespace import bytecode, scripts, serials
@@ -28,8 +28,8 @@ class PickledGlobal:
         pickler: BasePickler,
         data: bytes,
         needs: set[PickledGlobal],
-        definitions: dict[str, Any],
-        objects: list[Any],
+        definitions: dict[str, object],
+        objects: list[object],
         containers: list[PackedContainer],
         borrowed: dict[str, object],
         submit: int,
@@ -201,7 +201,7 @@ class CellModules(Protocol):
     def recipe(self, name: str, failure: paths.Failure) -> tuple[Call, Reads] | None: ...
 
     def without_uncopyable(
-        self, definition: object, parts: dict[str, Any]
+        self, definition: object, parts: dict[str, object]
     ) -> dict[str, object]: ...
 
 

@@ -137,7 +137,7 @@ class _Unpickler(pickle.Unpickler):
 class _AskingLocals(dict[str, Any]):
     """The locals of a frame, in which any of the notebook's globals can be looked up."""
 
-    def __missing__(self, name: str) -> Any:
+    def __missing__(self, name: str) -> object:
         return global_value(name)
 
 
@@ -146,7 +146,7 @@ def _was_caused_by_a_name(error: BaseException) -> bool:
     return cause is not None and (type(cause) is NameError or _was_caused_by_a_name(cause))
 
 
-def _unpickle(data: bytes, handles: list[Handle]) -> tuple[Any, list[Any]]:
+def _unpickle(data: bytes, handles: list[Handle]) -> tuple[object, list[object]]:
     """Return the pickled value, and the list of the objects in it."""
     load = _Unpickler(io.BytesIO(data)).load
     try:
@@ -181,7 +181,7 @@ class GlobalsReceiver:
         self.protected: set[str] = set()  # What the initializer set.
         self.refused: dict[str, str] = {}  # Why a withheld name cannot be had, if it cannot.
         self.withheld: set[str] = set()
-        self.loaded: dict[int, tuple[Any, list[Any]]] = {}  # Each pickle's value and objects.
+        self.loaded: dict[int, tuple[object, list[object]]] = {}  # Each pickle's value and objects.
         self.labels: dict[int, Label] = {}
         self.due: dict[str, Bound] = {}  # The names that this delivery has yet to bind.
         # The actions in the first two of these lists run once, and the others every time.
@@ -192,7 +192,7 @@ class GlobalsReceiver:
         self.pinned: set[int] = set()  # Pickles that are kept whether or not a manifest lists them.
         self.is_running_steps = False
         self._bound: dict[str, int] = {}  # The key of the pickle that each name came from.
-        self._requested: dict[int, tuple[Any, list[Any]]] = {}  # Classes, kept for good.
+        self._requested: dict[int, tuple[object, list[object]]] = {}  # Classes, kept for good.
         self._steps_run: set[int] = set()
         self._contents: Contents = {}  # The bytes that have come during this delivery.
         self._loading: set[int] = set()
@@ -218,7 +218,7 @@ class GlobalsReceiver:
 
     def receive(
         self, manifest: Manifest, contents: Contents | None = None, then: int | None = None
-    ) -> Any:
+    ) -> object:
         """Bring the namespace up to a snapshot. Returns the object of the pickle `then`."""
         with self.unpacking():
             self._contents |= contents or {}
@@ -493,7 +493,7 @@ class GlobalsReceiver:
 
 
 receiver = GlobalsReceiver()  # `become_worker` empties it in place, as other modules import it.
-_scraps: list[Any] = []  # Keeps scratch definitions alive until they have been filled again.
+_scraps: list[object] = []  # Keeps scratch definitions alive until they have been filled again.
 
 
 def global_value(name: str) -> object:
@@ -503,7 +503,7 @@ def global_value(name: str) -> object:
     return variables[name]
 
 
-def resolve(token: str | None, qualname: str) -> Any:
+def resolve(token: str | None, qualname: str) -> object:
     """Return this process's own version of a class or a function. Pickles call this."""
     found = identity.find(token)
     if found is not None and token not in identity.unfilled:
@@ -523,7 +523,7 @@ def resolve(token: str | None, qualname: str) -> Any:
     return found
 
 
-def require(sender_pid: int, wanted: dict[str, tuple[int, list[Any]]]) -> None:
+def require(sender_pid: int, wanted: dict[str, tuple[int, list[object]]]) -> None:
     """Bring the globals of a function from a queue up to what they were when it was put.
 
     `wanted` has each name's serial number, and a list that holds its value if that is small.
@@ -562,7 +562,7 @@ class _AskingBuiltins(dict[str, Any]):
 
     prefix = ""  # Of the script whose functions use it.
 
-    def __missing__(self, name: str) -> Any:
+    def __missing__(self, name: str) -> object:
         if name in vars(builtins) and self.prefix + name not in receiver.withheld:
             return vars(builtins)[name]
         return global_value(self.prefix + name)
@@ -585,7 +585,7 @@ def _mentions(code: CodeType, names: set[str]) -> bool:
     return not names.isdisjoint(code.co_names) or any(inner)
 
 
-def _builtins_for(code: CodeType, prefix: str) -> dict[str, Any] | None:
+def _builtins_for(code: CodeType, prefix: str) -> dict[str, object] | None:
     """Choose the built-ins of a function that is being unpickled. None if no choice is needed."""
     # If a global that is still to come fails to unpack, a built-in must not take its place.
     lacking = receiver.withheld | (receiver.due.keys() & vars(builtins).keys())
@@ -606,7 +606,7 @@ class Main(ModuleType):
         raise AttributeError(f"module '__main__' has no attribute {name!r}")
 
 
-def _prefix_of(namespace: dict[str, Any]) -> str:
+def _prefix_of(namespace: dict[str, object]) -> str:
     script = scripts.of_namespace(namespace)
     return script.prefix if script else ""
 

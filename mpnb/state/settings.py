@@ -61,9 +61,9 @@ _NEVER_RESTORED = {"virtual subclasses"}
 # In a worker: the value of each setting that it was last given, or began with.
 _applied: dict[str, Any] = {}
 # The settings of libraries that a worker imported late, as they were at first.
-first_values: dict[str, Any] = {}
+first_values: dict[str, object] = {}
 # The values in this process's template, and the last module that it imported. `apply` takes them.
-_in_template: list[tuple[dict[str, Any], str]] = []
+_in_template: list[tuple[dict[str, object], str]] = []
 
 
 def accessors(module: str, getter: str, setter: str, *, spread: bool = False) -> Setting:
@@ -245,7 +245,7 @@ def _apply_entries(entries: Entries, module: ModuleType, before: Any, now: Any) 
             entries.put(module, key, value)
 
 
-def differs(one: Any, other: Any) -> bool:
+def differs(one: object, other: object) -> bool:
     try:
         return one is not other and (type(one) is not type(other) or bool(one != other))
     except (TypeError, ValueError):  # An array has no single answer.

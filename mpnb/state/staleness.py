@@ -144,7 +144,7 @@ class _Digester(inspection.Fingerprinter):
         if self._containers:
             self.persistent_id = self._containers.persistent_id  # type: ignore[method-assign]
 
-    def reducer_override(self, value: Any) -> Any:
+    def reducer_override(self, value: object) -> Any:
         if (state_of := _STATE_OF.get(id(type(value)))) and id(value) not in self.seen:
             self.seen[id(value)] = value
             return list, (state_of(value),)
@@ -284,7 +284,7 @@ class StalenessCheck:
         self.sent_values: dict[str, SentValue] = {}
         self._rest_until = 0.0
 
-    def changed(self, values: dict[str, Any], *, idle: bool, since: float) -> list[str]:
+    def changed(self, values: dict[str, object], *, idle: bool, since: float) -> list[str]:
         """Return the names of those values that differ from what was sent.
 
         `since` is when the caller began to gather the values, which counts as comparing.

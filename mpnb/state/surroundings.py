@@ -45,7 +45,7 @@ of_parent: dict[str, Difference] = {}  # In a worker or a warm process, by modul
 _added_dll_folders: list[Any] = []  # What `os.add_dll_directory` has given the user's code.
 
 
-def _add_dll_directory(stock: Stock, path: str) -> Any:
+def _add_dll_directory(stock: Stock, path: str) -> object:
     added = stock(path)
     if ownership.is_users_frame(sys._getframe(2)):  # A library adds its own again in a worker.
         _added_dll_folders.append(added)

@@ -74,7 +74,7 @@ _GUARDED: dict[str, dict[str, Callable[..., list[object]]]] = {
 }
 
 
-def _refuse_changes(paths_of: Callable[..., list[object]], *args: Any, **kwargs: Any) -> None:
+def _refuse_changes(paths_of: Callable[..., list[object]], *args: object, **kwargs: object) -> None:
     """Raise `Refused` if a call would change a user's file, and note who was importing."""
     if _guard.is_on and any(map(is_users_file, paths_of(*args, **kwargs))):
         frames = traceback.walk_stack(sys._getframe())

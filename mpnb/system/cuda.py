@@ -6,10 +6,9 @@ import contextlib
 import ctypes
 import os
 import sys
-from typing import Any
 
 
-def _loaded_driver() -> Any:
+def _loaded_driver() -> ctypes.CDLL | None:
     if sys.platform == "win32":
         is_loaded = ctypes.WinDLL("kernel32").GetModuleHandleW("nvcuda.dll")
         return ctypes.WinDLL("nvcuda.dll") if is_loaded else None

@@ -203,7 +203,7 @@ def _unnamed_file(on_disk: bool) -> Handle:
         return Handle.duplicate(file.fileno())
 
 
-def create_memory(size: int, contents: Any = None, *, on_disk: bool = False) -> Handle:
+def create_memory(size: int, contents: object = None, *, on_disk: bool = False) -> Handle:
     """Make `size` bytes of shared memory, holding `contents` or zeros."""
     handle = _unnamed_file(on_disk)
     if contents is None:

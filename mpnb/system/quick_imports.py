@@ -54,10 +54,10 @@ class _Listings:
         entry = self._entry(path)
         return entry.stat() if entry else stock(path)
 
-    def exists(self, stock: Stock, path: Any) -> bool:
+    def exists(self, stock: Stock, path: object) -> bool:
         return self._is_source(path) or stock(path)
 
-    def realpath(self, stock: Stock, path: Any, **options: Any) -> Any:
+    def realpath(self, stock: Stock, path: Any, **options: object) -> object:
         if not self._is_source(path):
             return stock(path, **options)
         folder, name = os.path.split(path)

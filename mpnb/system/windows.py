@@ -305,7 +305,7 @@ def create_memory(size: int, contents: Any = None, *, on_disk: bool = False) -> 
     return handle
 
 
-def append_memory(handle: Handle, contents: object) -> int:
+def append_memory(handle: Handle, contents: Any) -> int:
     raise OSError("A mapping cannot grow. Nor need it: a process may have millions of handles.")
 
 

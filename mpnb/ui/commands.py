@@ -15,7 +15,7 @@ Request = dict[str, Any]
 _CRASHES = ("worker_crash", "out_of_memory", "shared_memory_full")
 
 
-def _count(_: Request) -> dict[str, Any]:
+def _count(_: Request) -> dict[str, object]:
     """Summarise the workers and the running jobs, which is cheaper than a snapshot.
 
     A crashed worker is counted only while there is an active finding for a crash.
@@ -73,7 +73,7 @@ _COMMANDS: dict[str, Callable[[Request], object]] = {
 }
 
 
-def answer(request: object) -> dict[str, Any]:
+def answer(request: object) -> dict[str, object]:
     """Carry out a request. Gives `{"result": …}` or `{"error": text}`, and never raises."""
     if not isinstance(request, dict):
         return {"error": "A request must be an object with a 'command'."}

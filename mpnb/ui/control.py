@@ -15,7 +15,7 @@ from mpnb.ui import commands, feed
 _CARRIER = "kernel_info_request"
 
 
-def is_installed(kernel: Any) -> bool:
+def is_installed(kernel: object) -> bool:
     handler = getattr(kernel, "control_handlers", {}).get(_CARRIER)
     return getattr(handler, "__module__", None) == __name__
 
@@ -43,7 +43,7 @@ def install(kernel: Any) -> None:
             and "mpnb" in message.get("content", ())
         )
 
-    def handle(stream: Any, ident: Any, message: Any) -> Any:
+    def handle(stream: object, ident: object, message: Any) -> object:
         if not is_mpnb_file(message):
             return stock_handler(stream, ident, message)
         request = message["content"]["mpnb"]
@@ -53,7 +53,7 @@ def install(kernel: Any) -> None:
         kernel.session.send(stream, "kernel_info_reply", content, message, ident)
         return None
 
-    def publish_status(status: str, channel: str, *args: Any, **kwargs: Any) -> None:
+    def publish_status(status: str, channel: str, *args: object, **kwargs: object) -> None:
         # Up to 4.4 at least, JupyterLab takes the "idle" after any request for the end of the cell.
         if channel != "control" or not is_mpnb_file(kernel.get_parent("control")):
             stock_publish(status, channel, *args, **kwargs)

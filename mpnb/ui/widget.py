@@ -35,11 +35,11 @@ class Dashboard(anywidget.AnyWidget):  # type: ignore[misc]
     def __repr__(self) -> str:
         return monitor.render_text(monitor.status())
 
-    def _repr_mimebundle_(self, **kwargs: Any) -> Any:
+    def _repr_mimebundle_(self, **kwargs: object) -> object:
         host.origin.has_dashboard = True
         return self.as_display(**kwargs)
 
-    def as_display(self, **kwargs: Any) -> Any:
+    def as_display(self, **kwargs: object) -> Any:
         """Return the data and the metadata of a display, with the table as it is now."""
         snapshot = monitor.status()
         self._snapshot = dict(snapshot)

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import itertools
 from types import FunctionType
-from typing import Any
 
 from mpnb.base.patching import Stock
 from mpnb.namespace import scripts
@@ -17,7 +16,7 @@ _LOOK_AT_START, _LOOK_LATER = 200, 20_000  # Objects. Beyond them, any pipe is a
 _numbers = itertools.count()
 
 
-def numbered_pipe(stock: Stock, *args: object, **kwargs: object) -> Any:
+def numbered_pipe(stock: Stock, *args: object, **kwargs: object) -> object:
     """Stand in for `Pipe`, and give both ends one number, by which they can be matched."""
     ends, number = stock(*args, **kwargs), next(_numbers)
     for end in ends:

@@ -77,7 +77,7 @@ def should_join_raise() -> bool:
     return True
 
 
-def in_slices(attempt: Callable[[float], Any], timed_out: type[Exception]) -> Any:
+def in_slices(attempt: Callable[[float], object], timed_out: type[Exception]) -> object:
     """Repeat `attempt(seconds)` until it does not time out, and check for Stop in between.
 
     This is for a wait with no timeout, which loses nothing by being tried again.
@@ -91,7 +91,7 @@ def in_slices(attempt: Callable[[float], Any], timed_out: type[Exception]) -> An
         check()
 
 
-def join(stock: Stock, process: Any, *args: Any, **kwargs: Any) -> None:
+def join(stock: Stock, process: Any, *args: object, **kwargs: object) -> None:
     """Stand in for `Process.join`, and raise if Stop ended that process."""
     __tracebackhide__ = True
     stock(process, *args, **kwargs)
@@ -100,7 +100,7 @@ def join(stock: Stock, process: Any, *args: Any, **kwargs: Any) -> None:
         raise WorkerCrash(f"{worker.name} was stopped by the user before {worker.task} finished.")
 
 
-def wait(stock: Stock, condition: Any, timeout: float | None = None) -> Any:
+def wait(stock: Stock, condition: Any, timeout: float | None = None) -> object:
     """Stand in for `Condition.wait`, and raise after Stop.
 
     `Event.wait`, `Barrier.wait` and `JoinableQueue.join` all come to this.
@@ -129,7 +129,9 @@ def _is_plain_queue(proxy: Any) -> bool:
     return registry.get(proxy._token.typeid, [None])[0] is queue.Queue
 
 
-def call_method(stock: Stock, proxy: Any, methodname: str, *args: Any, **kwargs: Any) -> Any:
+def call_method(
+    stock: Stock, proxy: Any, methodname: str, *args: object, **kwargs: object
+) -> object:
     """Stand in for a manager proxy's `_callmethod`, so that Stop can end a blocking call."""
     __tracebackhide__ = True
     if methodname not in _MAY_BLOCK or not _is_in_cell():
@@ -141,7 +143,7 @@ def call_method(stock: Stock, proxy: Any, methodname: str, *args: Any, **kwargs:
         proxy._connect()
     connection = proxy._tls.connection
 
-    def receive() -> Any:
+    def receive() -> object:
         __tracebackhide__ = True
         while not connection_ready(connection, _SLICE):
             if _was_stopped():

@@ -112,7 +112,7 @@ def uninterrupted() -> Iterator[None]:
             raise KeyboardInterrupt
 
 
-def install_waiter(stock: Stock, futures: Any, *args: Any) -> object:
+def install_waiter(stock: Stock, futures: Any, *args: object) -> object:
     """Have `as_completed` and `wait` wait in slices, if any of their futures does."""
     waiter = stock(futures, *args)
     if any(type(future._condition) is _SlicedCondition for future in futures):

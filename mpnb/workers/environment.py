@@ -62,7 +62,7 @@ def thread_limits(group: Group) -> tuple[int | None, int | None]:
 
 
 # Caches a threadpoolctl controller, and the name of the last module that was loaded before it.
-_found_pools: list[Any] = []
+_found_pools: list[object] = []
 
 
 def native_thread_pools() -> Any:
@@ -86,7 +86,7 @@ class WorkerEnvironment:
     """The settings of one worker's process."""
 
     variables: dict[str, str]
-    limits: dict[str, Any]  # What a process that was started ahead of time may have missed.
+    limits: dict[str, object]  # What a process that was started ahead of time may have missed.
     seeds: dict[str, int]
     pool_threads: int | None
     torch_threads: int | None
@@ -117,7 +117,7 @@ class WorkerEnvironment:
 
 
 def _read_limits() -> dict[str, object]:
-    limits: dict[str, Any] = {"temporary": tempfile.tempdir}
+    limits: dict[str, object] = {"temporary": tempfile.tempdir}
     if sys.platform != "win32":
         import resource
 

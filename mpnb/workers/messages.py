@@ -6,7 +6,6 @@ Requests that concern a lower layer are beside the code that sends them: each is
 from __future__ import annotations
 
 import re
-from typing import Any
 
 from mpnb.base.host import FrontEnd
 from mpnb.base.messages import Message, Request
@@ -86,7 +85,7 @@ class StartupData(Message):
     package: str
     kind: str
     parent: int
-    preparation: dict[str, Any]
+    preparation: dict[str, object]
     options: Options
     environment: WorkerEnvironment
     slot: Handle

@@ -13,7 +13,7 @@ import itertools
 import weakref
 from collections.abc import Iterable, Iterator
 from types import FunctionType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from mpnb.base import journal
 from mpnb.base.host import Origin, host
@@ -23,6 +23,10 @@ from mpnb.namespace.scripts import variables
 from mpnb.serialize import reducers
 from mpnb.serialize.inspection import survey
 from mpnb.serialize.paths import ATOMS
+
+if TYPE_CHECKING:
+    from mpnb.channel.messaging import WorkerRecord
+
 
 _GENERATORS = {
     ("random", "Random"), ("numpy.random.mtrand", "RandomState"),
@@ -35,7 +39,7 @@ _MOST_BLOCKS = 256  # Of a Mersenne Twister's 624 words, that are drawn to follo
 _seeded_by_the_work: set[str] = set()
 
 
-def globals_read_by(value: object) -> dict[str, Any]:
+def globals_read_by(value: object) -> dict[str, object]:
     """Return the notebook's variables that a value's code reads, itself or through helpers."""
     found: dict[str, Any] = {}
     waiting = sorted(survey(value).reads.names)
@@ -47,7 +51,7 @@ def globals_read_by(value: object) -> dict[str, Any]:
     return {scripts.bare(name): value for name, value in found.items()}
 
 
-def _parts_of(path: str, value: Any) -> Iterable[tuple[str, Any]]:
+def _parts_of(path: str, value: Any) -> Iterable[tuple[str, object]]:
     kind = type(value)
     if kind is list or kind is tuple:
         return [(f"{path}[{n}]", item) for n, item in enumerate(value[:_MOST_ITEMS])]
@@ -61,7 +65,7 @@ def _parts_of(path: str, value: Any) -> Iterable[tuple[str, Any]]:
     return [(f"{path}.{name}", item) for name, item in attributes.items()]
 
 
-def _generators_in(roots: dict[str, Any]) -> Iterator[tuple[str, Any]]:
+def _generators_in(roots: dict[str, object]) -> Iterator[tuple[str, object]]:
     """Yield the generators that these values hold, nearest first, each with its path."""
     waiting, seen = list(roots.items()), set[int]()
     for path, value in itertools.islice(waiting, _MOST_OBJECTS):
@@ -89,7 +93,7 @@ def _state_of(generator: Any) -> tuple[object, object]:
     return repr(parts.get("inc", parts.get("key", parts))), repr(state)
 
 
-def _has_moved_on(start: Any, generator: Any) -> bool:
+def _has_moved_on(start: object, generator: object) -> bool:
     """Whether it has been drawn from since it was as `start` is, and not seeded afresh.
 
     `start` is a copy, which is used up.
@@ -110,7 +114,7 @@ def _has_moved_on(start: Any, generator: Any) -> bool:
 class Draws:
     """In a worker: the generators that its work holds, as they were before that work."""
 
-    def __init__(self, roots: dict[str, Any]) -> None:
+    def __init__(self, roots: dict[str, object]) -> None:
         self._unused = [
             (path, generator, _state_of(generator), copy.deepcopy(generator))
             for path, generator in _generators_in(roots)
@@ -142,7 +146,7 @@ class DrewFrom(messaging.WorkerRequest[None]):
     path: str
     start: bytes
 
-    def answer_for(self, worker: Any) -> None:
+    def answer_for(self, worker: WorkerRecord) -> None:
         # Each epoch of a loader has its own group of workers. Two pools are two experiments.
         is_loader = worker.kind == "loader"
         key = self.start, worker.subject if is_loader else worker.title

@@ -94,7 +94,7 @@ def _seed_torch(torch: ModuleType, seed: int) -> None:
     (torch if has_devices else torch.default_generator).manual_seed(seed)
 
 
-def _plain(state: dict[str, Any]) -> list[Any]:
+def _plain(state: dict[str, object]) -> list[object]:
     return [value.tobytes() if hasattr(value, "tobytes") else value for value in state.values()]
 
 
@@ -165,7 +165,7 @@ def _watch_numpy(module: ModuleType) -> None:
     patcher.record("numpy.random's bit generator", lambda: convert(MT19937, stock))
 
 
-def _torch_seeded(stock: Stock, *args: Any, **kwargs: Any) -> Any:
+def _torch_seeded(stock: Stock, *args: object, **kwargs: object) -> object:
     _workers_seeded["torch"] = 0
     return stock(*args, **kwargs)
 

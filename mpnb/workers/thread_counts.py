@@ -60,13 +60,15 @@ def _note_default(torch: ModuleType) -> None:
         _torch_default.append(torch.get_num_threads())
 
 
-def _set_torch(stock: Stock, *args: Any) -> None:
+def _set_torch(stock: Stock, *args: object) -> None:
     global _torch_was_set
     stock(*args)
     _torch_was_set = True
 
 
-def _limit(stock: Stock, limiter: Any, controller: Any, *args: Any, **kwargs: Any) -> None:
+def _limit(
+    stock: Stock, limiter: object, controller: object, *args: object, **kwargs: object
+) -> None:
     """Note each library's default, before threadpoolctl first limits it."""
     for library in getattr(controller, "lib_controllers", ()):
         if library.filepath not in _pool_defaults:

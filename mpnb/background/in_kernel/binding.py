@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-from typing import Any
 
 from mpnb.base.host import host
 from mpnb.namespace import serials, syntax
@@ -55,7 +54,7 @@ class Binder:
         is_new = name not in self._unassigned and serials.is_user_name(name)
         return is_new or name in self._assigned
 
-    def bind(self, values: dict[str, Any], deleted: list[str]) -> list[str]:
+    def bind(self, values: dict[str, object], deleted: list[str]) -> list[str]:
         """Bind the values and delete those names. Returns what the user must be told."""
         self.catch_up()
         namespace, notices = host.main_namespace, []

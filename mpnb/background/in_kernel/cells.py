@@ -6,7 +6,6 @@ import ast
 import os
 import sys
 from types import ModuleType
-from typing import Any
 
 from mpnb.background.compiling import CompiledCell
 from mpnb.background.in_kernel import reading
@@ -37,7 +36,7 @@ def start(
     tree: ast.Module,
     code: CompiledCell,
     asked_for: list[str],
-    saving: tuple[str, Any] | None,
+    saving: tuple[str, object] | None,
 ) -> None:
     """Start a cell, unless it is running already. `key` says which cell it is."""
     __tracebackhide__ = True

@@ -26,7 +26,7 @@ from mpnb.state.staleness import SentValue
 _UNCHANGING = paths.ATOMS | {ModuleType}
 
 
-def _data_of(value: Any) -> object:
+def _data_of(value: object) -> object:
     """Return what counts as a variable's contents. A loader also keeps its workers' state."""
     is_loader = any(base.__name__ == "DataLoader" for base in type(value).__mro__)
     return getattr(value, "dataset", None) if is_loader else value
@@ -117,7 +117,9 @@ def _lasting(value: Any) -> object:
     return value
 
 
-def _deliver(values: dict[str, Any], modules: list[ModuleType], own: Container[str]) -> str | None:
+def _deliver(
+    values: dict[str, object], modules: list[ModuleType], own: Container[str]
+) -> str | None:
     """Give these variables to the kernel, in place of any before. Returns why not, if it fails."""
     assert host.ask
     pickler = _Pickler((values, modules), lambda: list(values.items()) or [("modules", None)])
@@ -129,7 +131,9 @@ def _deliver(values: dict[str, Any], modules: list[ModuleType], own: Container[s
     return host.ask(Deliver(data, pickler.handles))
 
 
-def _deliver_all_that_can_be(values: dict[str, Any], modules: list[ModuleType]) -> dict[str, str]:
+def _deliver_all_that_can_be(
+    values: dict[str, object], modules: list[ModuleType]
+) -> dict[str, str]:
     """Deliver the variables together, and return the reason for each that had to be left out."""
     refused = {}
     if not _deliver(values, modules, values):

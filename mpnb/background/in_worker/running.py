@@ -26,7 +26,7 @@ class _WorkersCell(Origin):
     def can_clear(self) -> bool:
         return display.is_rich()
 
-    def send(self, kind: str, content: dict[str, Any]) -> None:
+    def send(self, kind: str, content: dict[str, object]) -> None:
         display.show(kind, content)
 
 

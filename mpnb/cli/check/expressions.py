@@ -7,7 +7,6 @@ import enum
 import operator
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
 
 from mpnb.cli.check.findings import Place
 from mpnb.cli.check.values import (
@@ -37,7 +36,7 @@ from mpnb.cli.check.values import (
 MAX_STEPS_PER_CELL = 50_000
 MAX_CALL_DEPTH = 12
 
-OPERATORS: dict[type[ast.AST], Callable[..., Any]] = {
+OPERATORS: dict[type[ast.AST], Callable[..., object]] = {
     ast.Add: operator.add,
     ast.Sub: operator.sub,
     ast.Mult: operator.mul,
@@ -73,7 +72,7 @@ class Guard(enum.IntEnum):
         return cls.MACHINE if condition is MACHINE else cls.DATA
 
 
-def fold(function: Callable[..., Any], operands: Sequence[Value]) -> Value:
+def fold(function: Callable[..., object], operands: Sequence[Value]) -> Value:
     """Apply a pure function if its operands are all known.
 
     Otherwise, or if it raises or its result is long, the value is `UNKNOWN` or `MACHINE`.

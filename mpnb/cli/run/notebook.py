@@ -31,7 +31,7 @@ class _PlainDisplayHook(DisplayHook):  # type: ignore[misc]
     def finish_displayhook(self) -> None:
         self._is_active = False
 
-    def write_format_data(self, data: dict[str, Any], *_: object, **__: object) -> None:
+    def write_format_data(self, data: dict[str, object], *_: object, **__: object) -> None:
         if self.is_shown and "text/plain" in data:
             print(data["text/plain"])
 
@@ -42,14 +42,16 @@ class _Shell(InteractiveShell):  # type: ignore[misc]
     def system(self, command: str) -> None:
         self.user_ns["_exit_code"] = magics.system(self.var_expand(command, depth=1))
 
-    def should_run_async(self, cell: str, *, transformed_cell: str | None = None, **_: Any) -> bool:
+    def should_run_async(
+        self, cell: str, *, transformed_cell: str | None = None, **_: object
+    ) -> bool:
         with contextlib.suppress(SyntaxError, ValueError), warnings.catch_warnings(action="ignore"):
             return needs_a_loop(transformed_cell or "")
         return False
 
     def enable_gui(self, gui: str | None = None) -> None: ...
 
-    def enable_matplotlib(self, gui: str | None = None) -> Any:
+    def enable_matplotlib(self, gui: str | None = None) -> object:
         return super().enable_matplotlib(
             "inline" if (gui or "") in magics.IN_PAGE_BACKENDS else gui
         )
@@ -59,12 +61,12 @@ class _Shell(InteractiveShell):  # type: ignore[misc]
         for name in "exit", "quit":  # IPython's own only ask a front end to leave.
             self.user_ns[name] = self.user_ns_hidden[name] = sys.exit
 
-    def showtraceback(self, *args: Any, **options: Any) -> None:
+    def showtraceback(self, *args: object, **options: object) -> None:
         if not isinstance(sys.exception(), SystemExit):
             with contextlib.redirect_stdout(sys.stderr):
                 super().showtraceback(*args, **options)
 
-    def showsyntaxerror(self, *args: Any, **options: Any) -> None:
+    def showsyntaxerror(self, *args: object, **options: object) -> None:
         with contextlib.redirect_stdout(sys.stderr):
             super().showsyntaxerror(*args, **options)
 
@@ -105,7 +107,7 @@ def _start_shell() -> Any:
 def _run(cells: list[Cell]) -> int:
     """Run the cells up to the first error that is not expected, and return the exit status."""
     shell = _start_shell()
-    results: list[Any] = []  # Those of one cell, and before it of any cells that it ran.
+    results: list[object] = []  # Those of one cell, and before it of any cells that it ran.
     shell.events.register("post_run_cell", results.append)
     for cell in cells:
         # Tracebacks name a cell by its count and mpnb by the history. Both get its position.

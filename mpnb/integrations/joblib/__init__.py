@@ -51,7 +51,7 @@ from mpnb.serialize.calls import NOT_IMPLEMENTED, Reduction
 from mpnb.state.payloads import pack_queue_item
 
 
-def _pickle_definitions(stock: Stock, pickler: Any, *args: Any, **kwargs: Any) -> None:
+def _pickle_definitions(stock: Stock, pickler: Any, *args: object, **kwargs: object) -> None:
     """Teach the pickler of joblib's `multiprocessing` pool to send the notebook's code.
 
     That pool's queues use plain pickle, which would send a function or a class only by name.

@@ -39,7 +39,7 @@ class MpnbBackend(LokyBackend):  # type: ignore[misc]
     the backend is turned off, making one gives a plain `LokyBackend`.
     """
 
-    parallel: Any = None
+    parallel: object = None
     _call: ParallelCall | None = None
     _effective_batch_size: int
 
@@ -50,7 +50,7 @@ class MpnbBackend(LokyBackend):  # type: ignore[misc]
         super().__init__(**arguments)
         self._arguments = arguments
 
-    def _init_arguments(self) -> dict[str, Any]:
+    def _init_arguments(self) -> dict[str, object]:
         threads = self.inner_max_num_threads
         return self._arguments | {
             "nesting_level": self.nesting_level,
@@ -61,7 +61,7 @@ class MpnbBackend(LokyBackend):  # type: ignore[misc]
         """Pickle as loky's backend, which differs only in its workers, so as not to need mpnb."""
         return copy.copy, (LokyBackend(**self._init_arguments()),)
 
-    def configure(self, n_jobs: int = 1, parallel: Any = None, **given: Any) -> int:
+    def configure(self, n_jobs: int = 1, parallel: object = None, **given: Any) -> int:
         """Take on one `Parallel` and return its number of workers, or name another backend."""
         # A backend that `parallel_config` holds may be given several calls at once. Each call
         # after the first gets a backend of its own.
@@ -129,7 +129,7 @@ class MpnbBackend(LokyBackend):  # type: ignore[misc]
         if call and call.failure:
             raise call.failure
 
-    def retrieve_result_callback(self, out: Outcome) -> Any:
+    def retrieve_result_callback(self, out: Outcome) -> object:
         __tracebackhide__ = True
         if not out.succeeded:
             raise out.value

@@ -103,7 +103,7 @@ class ParallelCall:
     progress: Progress  # From its first batch on.
 
     def __init__(
-        self, parallel: Any, spec: workers.WorkerSpec, arrays: Memmaps, nested: Any, idle: float
+        self, parallel: Any, spec: workers.WorkerSpec, arrays: Memmaps, nested: object, idle: float
     ) -> None:
         self.origin, self.checkpoint = host.origin, active.current()
         self.last_was_restored = False  # Of the batch that joblib is being called back for.

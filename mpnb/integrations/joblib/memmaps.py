@@ -66,7 +66,7 @@ def _usual_folder(size: int) -> str:
     return tempfile.gettempdir()
 
 
-def _remove(folder: str, mapping: list[Any], pid: int) -> None:
+def _remove(folder: str, mapping: list[object], pid: int) -> None:
     """Unmap an array's file, and delete its folder unless this process is a forked child."""
     mapping.clear()
     if os.getpid() == pid:
@@ -103,7 +103,7 @@ class _File:
 class Memmaps:
     """Pickles the arrays among the arguments of one call, and owns the files that this needs."""
 
-    def __init__(self, max_nbytes: int | None, mode: str | None, parent: Any) -> None:
+    def __init__(self, max_nbytes: int | None, mode: str | None, parent: object) -> None:
         self._max_nbytes, self._mode = max_nbytes, mode
         self._parent = parent or os.environ.get("JOBLIB_TEMP_FOLDER")
         self._written: dict[int, _File] = {}  # By the id of the array.
@@ -140,7 +140,7 @@ class Memmaps:
                     return reduced
         return reduce_result(pickler, array)
 
-    def _file_for(self, array: ndarray, order: Any) -> _File:
+    def _file_for(self, array: ndarray, order: object) -> _File:
         """Return a file that holds the array: an earlier call's if it still matches, or a new one.
 
         The file is kept for later calls, unless the user has chosen its folder or tasks may write
@@ -169,8 +169,8 @@ class Memmaps:
 
 
 def _map(
-    path: str, offset: int, shape: tuple[int, ...], dtype: Any, order: Any, mode: str | None
-) -> Any:
+    path: str, offset: int, shape: tuple[int, ...], dtype: object, order: object, mode: str | None
+) -> object:
     """Map an argument's file, in the worker.
 
     `numpy.memmap` does not make the array, or a result would refer to a file that is about to go.

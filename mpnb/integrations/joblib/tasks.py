@@ -38,7 +38,7 @@ _VARIABLES = {
 class Runner:
     """Calls one item. `nested` is the backend for any `Parallel` inside it."""
 
-    def __init__(self, nested: Any, arguments: memmaps.Memmaps | None = None) -> None:
+    def __init__(self, nested: object, arguments: memmaps.Memmaps | None = None) -> None:
         self.nested, self.memmaps = nested, arguments
 
     def __call__(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
@@ -55,7 +55,7 @@ class Runner:
 class UniformRunner(Runner):
     """Calls items that share one function and have no keywords, so only arguments are sent."""
 
-    def __init__(self, nested: Any, arguments: memmaps.Memmaps | None, function: Any) -> None:
+    def __init__(self, nested: object, arguments: memmaps.Memmaps | None, function: Any) -> None:
         super().__init__(nested, arguments)
         self.function, self.__name__ = function, popen.name_of(function)
 
@@ -98,11 +98,11 @@ class _BatchScope:
     """
 
     def __init__(self) -> None:
-        self.nested: Any = None
+        self.nested: object = None
         self._manifest: Manifest | None = None
         self._undo = contextlib.ExitStack()
 
-    def nest(self, backend: Any) -> None:
+    def nest(self, backend: object) -> None:
         """Make this the backend for any `Parallel` in the rest of the batch."""
         self.nested = backend
         self._undo.enter_context(parallel_config(backend=backend, n_jobs=None))
@@ -142,7 +142,10 @@ def _set_threads(count: int, library: Any) -> None:
 
 
 def initialize(
-    parent: int, variables: dict[str, str], initializer: Callable[..., object] | None, *given: Any
+    parent: int,
+    variables: dict[str, str],
+    initializer: Callable[..., object] | None,
+    *given: object,
 ) -> None:
     """Set up a worker for joblib's rules, and then run the user's initializer."""
     if os.getpid() != parent:  # In single-process mode, this runs in the kernel.

@@ -12,9 +12,12 @@ import itertools
 import math
 import operator
 from types import GeneratorType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from mpnb.base import log
+
+if TYPE_CHECKING:
+    from types import FrameType
 
 
 class _Indexed:
@@ -81,7 +84,7 @@ def _total_of_expression(generator: Any, taken: int) -> int | None:
     return None if total is None else total * for_each_outer
 
 
-def _length_of(code: list[dis.Instruction], frame: Any) -> int | None:
+def _length_of(code: list[dis.Instruction], frame: FrameType) -> int | None:
     """Return the length of an inner loop over a name, a constant, or a `range` or `len` of those.
 
     Any other expression may run the user's code, or depend on the outer loop's variable.

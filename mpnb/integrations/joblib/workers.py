@@ -14,7 +14,7 @@ import threading
 import time
 import weakref
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from mpnb.base import threads
 from mpnb.base.options import options
@@ -217,7 +217,7 @@ def dismiss() -> None:
         _changed.notify_all()
 
 
-def shut_down(stock: Stock, *args: Any, **kwargs: Any) -> None:
+def shut_down(stock: Stock, *args: object, **kwargs: object) -> None:
     """End mpnb's workers along with loky's.
 
     `get_reusable_executor().shutdown()` is how people end joblib's workers.

@@ -56,7 +56,7 @@ class _Output:
     cost: float  # In characters for text, and in displays otherwise.
 
 
-def _display_id(content: Content) -> Any:
+def _display_id(content: Content) -> object:
     return content.get("transient", {}).get("display_id")
 
 
@@ -78,7 +78,7 @@ class OutputArea:
         self._places: dict[int, int] = {}  # A worker that has cleared keeps its place in the cell.
         self._clearing: set[int] = set()  # Sources that are to be cleared at their next output.
         self._unsent: dict[str, str] = {}  # Text, by stream.
-        self._updates: dict[Any, tuple[Content, float]] = {}  # With their cost, by display id.
+        self._updates: dict[object, tuple[Content, float]] = {}  # With their cost, by display id.
         self._needs_redraw = False  # Whether the cell needs a redraw.
         self.forget()
 
@@ -89,7 +89,7 @@ class OutputArea:
     def forget(self) -> None:
         """Drop what was kept for redrawing, once no worker is left that could clear the cell."""
         self._kept: collections.deque[_Output] = collections.deque()
-        self._by_id: dict[Any, list[_Output]] = {}
+        self._by_id: dict[object, list[_Output]] = {}
         self._kept_cost = {"stream": 0.0, "display_data": 0.0}
         self._last_position = -1
 
@@ -200,7 +200,7 @@ class OutputArea:
             if not self._by_id[name]:
                 del self._by_id[name]
 
-    def _replace(self, name: Any, content: Content) -> None:
+    def _replace(self, name: object, content: Content) -> None:
         for output in self._by_id.get(name, ()):
             output.content = content
 

@@ -16,7 +16,7 @@ def disconnect(kernel: Any) -> None:
     patcher.set(kernel, "_input_request", _no_input)
 
 
-def _send(_socket: object, message: Any, content: Any = None, *_: Any, **details: Any) -> None:
+def _send(_socket: object, message: Any, content: Any = None, *_: object, **details: Any) -> None:
     """Stand in for `Session.send`: pass output on to the parent, and drop any other message."""
     if isinstance(message, str):
         kind, content = message, content or {}

@@ -5,7 +5,7 @@ from __future__ import annotations
 import builtins
 import sys
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING
 
 from mpnb.base.host import FrontEnd, host
 from mpnb.base.patching import patcher
@@ -13,6 +13,9 @@ from mpnb.channel import messaging
 from mpnb.channel.slot import Slot
 from mpnb.output import prompts
 from mpnb.output.in_worker import forked_kernel
+
+if TYPE_CHECKING:
+    from types import FrameType
 
 
 def enter(
@@ -40,19 +43,21 @@ def enter(
             forked_kernel.disconnect(kernel)
 
 
-def get_ipython() -> Any:
+def get_ipython() -> object:
     from mpnb.output.in_worker import shell
 
     return shell.get()
 
 
-def display(*objects: object, **options: Any) -> Any:
+def display(*objects: object, **options: object) -> object:
     import IPython.display
 
     return IPython.display.display(*objects, **options)
 
 
-def _set_trace(frame: Any = None, *_: object, header: str | None = None, **__: object) -> None:
+def _set_trace(
+    frame: FrameType | None = None, *_: object, header: str | None = None, **__: object
+) -> None:
     from mpnb.output import debugger
 
     return debugger.set_trace(frame or sys._getframe(1), header)
@@ -72,7 +77,7 @@ class LeftFigures:
         self._cell, self._kept = 0, self._open()
 
     @staticmethod
-    def _open() -> list[Any]:
+    def _open() -> list[object]:
         helpers = sys.modules.get("matplotlib._pylab_helpers")
         return list(helpers.Gcf.get_all_fig_managers()) if helpers else []
 

@@ -40,11 +40,12 @@ _FIGURE_TYPES = {
 }  # fmt: skip
 
 _lock = threading.RLock()
-_shell: list[Any] = []  # This worker's one shell, once `get` has made it or `adopt` has taken it.
+# This worker's one shell, once `get` has made it or `adopt` has taken it.
+_shell: list[object] = []
 
 
 class _Publisher(DisplayPublisher):  # type: ignore[misc]
-    def publish(self, data: Any, metadata: Any = None, *_: Any, **options: Any) -> None:
+    def publish(self, data: Any, metadata: Any = None, *_: object, **options: Any) -> None:
         self._validate_data(data, metadata)
         transient, update = options.get("transient") or {}, bool(options.get("update"))
         display.publish(data, metadata or {}, transient, update=update)
@@ -93,21 +94,21 @@ def _make() -> None:
     follow_figure_formats()
 
 
-def adopt(shell: Any) -> None:
+def adopt(shell: object) -> None:
     """Use the copy of its parent's shell that a forked worker has."""
     if shell not in _shell:
         _shell[:] = [shell]
         _adapt(shell)
 
 
-def _adapt(shell: Any) -> None:
+def _adapt(shell: object) -> None:
     """Send a shell's displays to the cell, and hook its magics and its expansion of variables."""
     patcher.set(shell, "display_pub", _publisher)
     for name, replacement in ("_find_with_lazy_load", _find_magic), ("var_expand", _expand):
         patcher.set(shell, name, functools.partial(replacement, getattr(shell, name)))
 
 
-def _find_magic(stock: Stock, kind: str, name: str) -> Any:
+def _find_magic(stock: Stock, kind: str, name: str) -> object:
     """Look a magic up, as IPython does just before it runs one, and refuse a kernel-only one."""
     magic = stock(kind, name)
     home = str(getattr(magic, "__module__", ""))
@@ -136,7 +137,7 @@ def _refusal(magic: str, *, is_known: bool) -> str:
     )
 
 
-def _expand(stock: Stock, command: str, depth: int = 0, *rest: Any, **options: Any) -> Any:
+def _expand(stock: Stock, command: str, depth: int = 0, *rest: object, **options: object) -> object:
     """Fetch the globals that a command names, and then let IPython expand it.
 
     IPython would leave `{name}` in the command, in silence, if the worker lacked that global.
@@ -159,7 +160,7 @@ def _names_in(expression: str) -> list[str]:
 class FigureFormats(Request[tuple[list[str], dict[str, Any]]]):
     """Asks for the formats that the kernel would show a figure in, and its `savefig` options."""
 
-    def answer(self) -> tuple[list[str], dict[str, Any]]:
+    def answer(self) -> tuple[list[str], dict[str, object]]:
         if host.ask:
             return host.ask(self)
         shell = InteractiveShell.instance()

@@ -170,7 +170,7 @@ class _StandIn(StandIn):
     def close(self) -> None: ...
 
 
-def init(stock: Stock, executor: Any, *args: Any, **kwargs: Any) -> None:
+def init(stock: Stock, executor: Any, *args: object, **kwargs: object) -> None:
     """Wrap the executor's constructor: swap its queues and manager thread for a scheduler."""
     stock(executor, *args, **kwargs)
     context = executor._mp_context
@@ -194,7 +194,7 @@ def init(stock: Stock, executor: Any, *args: Any, **kwargs: Any) -> None:
     weakref.finalize(executor, scheduler.close).atexit = False
 
 
-def spawn(stock: Stock, executor: Any) -> None:
+def spawn(stock: Stock, executor: process.ProcessPoolExecutor) -> None:
     """Start one more worker. Libraries such as torch's Inductor ask for that to warm a pool up."""
     __tracebackhide__ = True
     if isinstance(stand_in := getattr(executor, "_work_ids", None), _StandIn):
@@ -203,7 +203,13 @@ def spawn(stock: Stock, executor: Any) -> None:
         stock(executor)
 
 
-def map_(stock: Stock, executor: Any, fn: Any, *iterables: Iterable[Any], **kwargs: Any) -> Any:
+def map_(
+    stock: Stock,
+    executor: process.ProcessPoolExecutor,
+    fn: object,
+    *iterables: Iterable[object],
+    **kwargs: object,
+) -> object:
     """Wrap `map`, so that its progress has a total from the start if the inputs have lengths."""
     __tracebackhide__ = True
     progress = _mapping.progress = Progress(popen.name_of(fn))
@@ -221,7 +227,9 @@ def map_(stock: Stock, executor: Any, fn: Any, *iterables: Iterable[Any], **kwar
             progress.close()
 
 
-def leave(stock: Stock, executor: Any, kind: type | None, *details: Any) -> Any:
+def leave(
+    stock: Stock, executor: process.ProcessPoolExecutor, kind: type | None, *details: Any
+) -> object:
     """Wrap `__exit__`: after an interrupt, end the work.
 
     Stock would go on to wait for every task that the user has just interrupted.

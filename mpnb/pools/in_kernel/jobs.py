@@ -21,7 +21,6 @@ from mpnb.state.pickled_globals import GlobalsSnapshot
 from mpnb.workers.in_kernel.worker import Running
 
 if TYPE_CHECKING:
-    from mpnb.checkpoints.block import OpenCheckpoint
     from mpnb.checkpoints.resuming import ResumedJob
     from mpnb.checkpoints.saved import Chunk
 
@@ -51,7 +50,7 @@ class Job:
     first = chunk_size = 0  # In a map, task `n` begins at item `first + n * chunk_size`.
     call_prefix = ""  # How the text of an input begins.
     # A job that is saved has these. See `restoring`.
-    checkpoint: OpenCheckpoint | None = None
+    checkpoint: active.OpenBlock | None = None
     record: ResumedJob | None = None
     has_restored = False
     chunks: dict[int, Chunk]  # By task, until each is pickled.
@@ -67,7 +66,7 @@ class Job:
         if active.blocks:
             self.save_in(active.current())
 
-    def save_in(self, checkpoint: OpenCheckpoint | None) -> None:
+    def save_in(self, checkpoint: active.OpenBlock | None) -> None:
         self.checkpoint, self.restored_tasks = checkpoint, collections.deque()
 
     def users_call(self, call: TaskCall) -> TaskCall:
@@ -219,7 +218,7 @@ def _unpack(payload: Payload | None, call: Any) -> TaskCall:
     return TaskCall(*call)
 
 
-def _run(payload: Payload | None, call: TaskCall | None, position: int | None) -> Any:
+def _run(payload: Payload | None, call: TaskCall | None, position: int | None) -> object:
     __tracebackhide__ = True
     function, way, arguments = _unpack(payload, call)
     if way != ONCE and position is not None:

@@ -42,7 +42,7 @@ class PoolJob(Job):
         progress: Progress,
         count: int | None,
         result: Any,
-        cache: dict[int, Any],
+        cache: dict[int, object],
         module: ModuleType,
     ) -> None:
         super().__init__(progress, count)
@@ -215,7 +215,7 @@ def init(
     initializer: Callable[..., object] | None = None,
     initargs: Iterable[object] = (),
     maxtasksperchild: int | None = None,
-    context: Any = None,
+    context: BaseContext | None = None,
 ) -> None:
     """Replace `Pool.__init__`: set the pool up on a scheduler, and start its workers.
 
@@ -280,7 +280,7 @@ def repopulate(stock: Stock, pool: Any) -> None:
     scheduler.start_workers(0 if fallback_hooks.is_on() else scheduler.group.size)
 
 
-def wait_for_call(stock: Stock, pool: Pool, *args: Any, **kwargs: Any) -> Any:
+def wait_for_call(stock: Stock, pool: Pool, *args: object, **kwargs: object) -> object:
     """Wrap `map`, `starmap` and `apply`, so that an interrupt also stops their tasks.
 
     Once such a call is interrupted, no one can get its results.

@@ -10,7 +10,7 @@ import functools
 import math
 import time
 import weakref
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from mpnb.namespace.serials import MISSING
 from mpnb.pools.in_kernel.jobs import Job
@@ -18,12 +18,13 @@ from mpnb.pools.in_kernel.task_queue import TaskQueue
 from mpnb.state.payloads import ONCE, TaskCall
 
 if TYPE_CHECKING:
+    from mpnb.checkpoints.active import OpenBlock
     from mpnb.checkpoints.dependencies import Dependencies
     from mpnb.checkpoints.resuming import ResumedJob
     from mpnb.checkpoints.saved import Chunk
 
 
-def _fail_jobs(queue: weakref.ref[TaskQueue], checkpoint: object, error: Exception) -> bool:
+def _fail_jobs(queue: weakref.ref[TaskQueue], checkpoint: OpenBlock, error: Exception) -> bool:
     """Fail the checkpoint's jobs, whose results can no longer be saved."""
     if (living := queue()) is None:
         return False
@@ -55,7 +56,9 @@ def _record_of(queue: TaskQueue, job: Job) -> ResumedJob:
     return checkpoint.job(job.progress, queue.users_initializer, outdated)
 
 
-def look_up(queue: TaskQueue, job: Job, function: Any, calls: list[tuple[int, TaskCall]]) -> None:
+def look_up(
+    queue: TaskQueue, job: Job, function: object, calls: list[tuple[int, TaskCall]]
+) -> None:
     """Find the saved items of these tasks, for `leave_out_saved`.
 
     This raises if the code has changed. For a lazy job there are no tasks yet, only its function.

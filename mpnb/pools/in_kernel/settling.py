@@ -57,7 +57,7 @@ def _keep(task: Task, position: int, piece: Piece) -> None:
         job.partial_results.add(offset + place, [value])
 
 
-def _read_if_possible(piece: Piece) -> list[Any]:
+def _read_if_possible(piece: Piece) -> list[object]:
     with contextlib.suppress(Exception):  # The task fails with it as its pieces are joined.
         return partial.read(piece)
     return []
@@ -98,10 +98,10 @@ def task_returned(queue: TaskQueue, task: Task, value: Any, pickled: bytes | Non
     return True
 
 
-def _join_pieces(task: Task, pieces: dict[int, Piece], last: list[Any]) -> list[Any]:
+def _join_pieces(task: Task, pieces: dict[int, Piece], last: list[object]) -> list[object]:
     """Return a chunk's results, from those that were sent ahead and those of its last outcome."""
     job, begins = task.job, task.stop - len(last)
-    values: list[Any] = []
+    values: list[object] = []
     for start, piece in pieces.items():
         if start < begins:
             values += partial.read(piece)

@@ -38,7 +38,7 @@ def watch(pool: Any, size: int, fail_jobs: Callable[[Any, BaseException], None])
         if worker.ended.is_set():
             on_end(worker)
 
-    def make_process(context: Any, **arguments: Any) -> Any:
+    def make_process(context: Any, **arguments: object) -> object:
         process = factory(context, **arguments)
         group = Group("process", 1, context.get_start_method())
         group.sharing_cores = size

@@ -106,7 +106,7 @@ class Submitter:
         else:
             self._start_workers()
 
-    def _submit_to_workers(self, job: Job, function: Callable[..., Any], calls: Calls) -> None:
+    def _submit_to_workers(self, job: Job, function: Callable[..., object], calls: Calls) -> None:
         """Refresh the pickled globals, queue the tasks, and warn of globals that are stale."""
         sender = self.queue.group.sender
         named: set[str] = set()

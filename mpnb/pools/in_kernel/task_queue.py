@@ -133,7 +133,7 @@ class TaskQueue:
                 self.waiting = collections.deque(sorted([*tasks, *self.waiting], key=_sequence_of))
                 self.changed.notify_all()
 
-    def deliver(self, action: Callable[..., object], *arguments: Any) -> None:
+    def deliver(self, action: Callable[..., object], *arguments: object) -> None:
         """Call a job's method that may run the user's callbacks, and print any error of theirs."""
         with self.delivering:
             try:

@@ -61,7 +61,7 @@ class _DataFingerprinter(Fingerprinter):
     An array that does not own its memory is left out too, since the notebook may share that.
     """
 
-    def reducer_override(self, value: Any) -> Any:
+    def reducer_override(self, value: object) -> Any:
         is_data = str(type(value).__module__).partition(".")[0] in _DATA_PACKAGES
         if is_data and not is_foreign_memory(value):
             return super().reducer_override(value)
@@ -96,7 +96,7 @@ def watch(function: FunctionType) -> Callable[[list[Any]], None] | None:
     names = _only_written(code).intersection(plain) - receiver.protected
     before = {name: _state_of(namespace[name]) for name in sorted(names)}
 
-    def check(results: list[Any]) -> None:
+    def check(results: list[object]) -> None:
         if all(result is None for result in results):
             for name, state in before.items():
                 if _is_plain(value := namespace.get(name)) and _state_of(value) != state:

@@ -39,7 +39,9 @@ class Inspector:
     def __init__(self) -> None:
         self._cell = self._tasks = 0
 
-    def before(self, call: tuple[Any, int, Any], cell: int) -> Callable[[list[Any]], None] | None:
+    def before(
+        self, call: tuple[object, int, object], cell: int
+    ) -> Callable[[list[Any]], None] | None:
         """Return what to call with the task's results, if this is a task to look at."""
         self._tasks = tasks = self._tasks + 1 if cell == self._cell else 1
         self._cell = cell
@@ -51,7 +53,7 @@ class Inspector:
         return None
 
 
-def _after(check: Callable[[list[Any]], None] | None, draws: Draws, results: list[Any]) -> None:
+def _after(check: Callable[[list[Any]], None] | None, draws: Draws, results: list[object]) -> None:
     with log.ignoring(Exception, doing="comparing a task's globals"):
         draws.report()
         if check:

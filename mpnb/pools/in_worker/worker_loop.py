@@ -46,14 +46,14 @@ def _as_encoding_error(refusal: TransferError, value: object) -> TransferError:
     return error
 
 
-def _initialize(function: Callable[..., object], arguments: tuple[Any, ...]) -> None:
+def _initialize(function: Callable[..., object], arguments: tuple[object, ...]) -> None:
     """Run the initializer. The notebook's values never overwrite the globals that it sets."""
     stores = scripts.reads_of(function).stores if type(function) is FunctionType else set()
     with protecting(stores):
         function(*arguments)
 
 
-def _share_parts(values: list[Any]) -> bool:
+def _share_parts(values: list[object]) -> bool:
     """Return whether a sample of these results hold the same mutable object."""
     seen: set[int] = set()
     for value in values[:: len(values) // 64 + 1]:
@@ -115,7 +115,7 @@ class _TaskRunner:
         self._running = was_running
         self.on_interrupt()
 
-    def _final_results(self, values: list[Any]) -> list[Any]:
+    def _final_results(self, values: list[object]) -> list[object]:
         """Choose the results for a chunk's last outcome: all, or those not yet sent.
 
         Results that share an object, or one that changed later, must be pickled together.

@@ -44,7 +44,7 @@ class ExitHandlers:
     def __init__(self, shut_down: set[str]) -> None:
         """The packages that register a handler are added to `shut_down`."""
         self._shut_down, self._importing = shut_down, _Importing()
-        self._finalized: list[weakref.ref[Any]] = []
+        self._finalized: list[weakref.ref[object]] = []
 
     def watch(self) -> None:
         """Watch for exit handlers, audit hooks and fork hooks, until the reset undoes this."""
@@ -57,15 +57,15 @@ class ExitHandlers:
         is_importing = self._importing.is_lazy or self._importing.for_task
         return bool(is_importing) and not import_hook.is_in_own_import()
 
-    def _unless_importing(self, stock: Stock, *args: Any, **kwargs: Any) -> Any:
+    def _unless_importing(self, stock: Stock, *args: object, **kwargs: object) -> object:
         """Add a hook that cannot be removed. Only a library's import may, if reuse is to go on."""
         if self._is_in_library_import():
             return stock(*args, **kwargs)
         return irreversibly(stock, *args, **kwargs)
 
     def _register(
-        self, stock: Stock, function: Callable[..., Any], /, *args: Any, **kwargs: Any
-    ) -> Any:
+        self, stock: Stock, function: Callable[..., object], /, *args: object, **kwargs: object
+    ) -> object:
         """Stand in for `atexit.register`."""
         home = exclusions.home_of(function)
         if home in ("weakref", "multiprocessing", "multiprocess", "logging"):

@@ -101,7 +101,7 @@ def check_finalizers(with_finalizer: list[object]) -> None:
     The reset would run it. A forked worker never does, and it may remove files.
     """
     wanted = {id(value) for value in with_finalizer if _has_users_finalizer(value)}
-    waiting: list[Any] = [receiver.loaded] if wanted else []
+    waiting: list[object] = [receiver.loaded] if wanted else []
     seen = set()
     for value in waiting:
         if id(value) in wanted:
@@ -112,7 +112,7 @@ def check_finalizers(with_finalizer: list[object]) -> None:
             waiting += gc.get_referents(value)
 
 
-def users_definitions(objects: list[Any]) -> list[Any]:
+def users_definitions(objects: list[Any]) -> list[object]:
     """Pick out the functions and classes that are a cell's, or from the user's modules."""
     verdicts: dict[object, bool] = {}
     found = []

@@ -33,7 +33,7 @@ IMPORT_IT = "import it in a cell too, so that workers have it from the start"
 _SEARCH_LIMIT = 20_000  # Objects.
 
 
-def held_by(roots: Iterable[object]) -> Iterator[Any]:
+def held_by(roots: Iterable[object]) -> Iterator[object]:
     """Yield these objects and what they refer to, nearest first, up to a limit.
 
     The search does not go through code, modules or frames.
@@ -133,7 +133,7 @@ class Libraries:
         self.shut_down.clear()
 
     def _restore_package(
-        self, package: Package, touched: list[tuple[Any, accessors.Accessor]]
+        self, package: Package, touched: list[tuple[object, accessors.Accessor]]
     ) -> None:
         """Put back the chosen changes to a package, skipping what is as the last reset left it."""
         parts = [
@@ -182,7 +182,9 @@ class Libraries:
             self._put_back_slots(owner, accessor, of_object)
 
     @staticmethod
-    def _put_back_slots(owner: Any, accessor: accessors.Accessor, of_object: list[Change]) -> None:
+    def _put_back_slots(
+        owner: object, accessor: accessors.Accessor, of_object: list[Change]
+    ) -> None:
         """Restore a list whole, or the changed entries of a table, in their imported order."""
         imported: Any = baseline.original(owner, accessor)
         if isinstance(imported, list):

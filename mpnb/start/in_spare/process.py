@@ -190,7 +190,7 @@ class ProcessState:
                     abc.ABCMeta.register(cls, subclass)
         self._token = abc.get_cache_token()
 
-    def _changed_settings(self) -> dict[str, Any]:
+    def _changed_settings(self) -> dict[str, object]:
         now = self._read_settings()
         return {
             name: now[name][1]

@@ -6,7 +6,6 @@ Integrations import this in every process, but only a spare acts on what is note
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
 
 from mpnb.base.host import host
 from mpnb.base.patching import Stock
@@ -35,7 +34,7 @@ def rule_out(reason: str, fix: str = KEEP_WORKERS) -> None:
         obstacles.append(Irreversible(reason, fix))
 
 
-def irreversibly(stock: Stock, *args: Any, **kwargs: Any) -> Any:
+def irreversibly(stock: Stock, *args: object, **kwargs: object) -> object:
     """Rule out reuse, then call `stock`. Wraps a function whose effect cannot be undone."""
     rule_out(f"{stock.__name__} was called")
     return stock(*args, **kwargs)

@@ -133,7 +133,7 @@ def _redirect(output: list[Handle]) -> None:
         os.close(source)
 
 
-def _make_arena(stock: Stock, arena: Any, *args: Any, **kwargs: Any) -> None:
+def _make_arena(stock: Stock, arena: object, *args: object, **kwargs: object) -> None:
     """Make the memory of a `Value` or a `Barrier`, and close its descriptor when it is freed.
 
     Stock leaves that to the process's end.
@@ -298,7 +298,7 @@ class Checkpoint:
             self._take_snapshots()
         gc.freeze()  # What is left is the libraries', and data that is kept.
 
-    def _inspect(self) -> tuple[list[weakref.ref[Any]], bool]:
+    def _inspect(self) -> tuple[list[weakref.ref[object]], bool]:
         """Raise `Irreversible` if the worker has done something that rules a reset out.
 
         Returns weak references to the user's functions and classes, and whether any object has a
@@ -333,7 +333,7 @@ class Checkpoint:
                 vars(sys.modules[parent]).setdefault(child, sys.modules[name])
         del displaced  # Only now may its finalizers run.
 
-    def _check_survivors(self, definitions: list[weakref.ref[Any]]) -> None:
+    def _check_survivors(self, definitions: list[weakref.ref[object]]) -> None:
         """Raise if a definition of the user's, or a finalised object, survives clearing the caches.
 
         Native code that holds a definition may call it, or refuse another in its place.

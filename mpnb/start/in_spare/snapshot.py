@@ -53,12 +53,12 @@ class Snapshot:
 
     # Taking it.
 
-    def _add(self, values: list[Any]) -> None:
+    def _add(self, values: list[object]) -> None:
         """Copy the state of these objects, and of the modules that are new."""
         new = sys.modules.keys() - self._names
         self._names |= new
         modules = (sys.modules.get(name) for name in new if self._covers(name))
-        read: dict[Accessor, list[tuple[Any, Contents]]] = collections.defaultdict(list)
+        read: dict[Accessor, list[tuple[object, Contents]]] = collections.defaultdict(list)
         for module in modules:
             if issubclass(type(module), ModuleType) and id(module) not in self.seen:
                 self.seen[id(module)] = module
@@ -107,7 +107,7 @@ class Snapshot:
         # Each worker runs in a context of its own.
         return tuple(a for a in accessors.of_instances(kind) if a is not accessors.CONTEXT_VALUE)
 
-    def _is_anothers(self, value: Any) -> bool:
+    def _is_anothers(self, value: object) -> bool:
         """Whether this is a module's namespace, or the baseline watches it for another module."""
         if type(value) is dict and "__spec__" in value:
             name = value.get("__name__")
@@ -187,7 +187,7 @@ class Snapshot:
         return displaced
 
 
-def _merged(saved: Any, then: Any, now: Any) -> list[Any]:
+def _merged(saved: Any, then: Any, now: Any) -> list[object]:
     """Return a saved list, with the additions and removals that led from `then` to `now`."""
     had, has, was_saved = (set(map(id, each)) for each in (then, now, saved))
     of_the_worker = had - was_saved

@@ -14,7 +14,6 @@ import re
 import sys
 from collections.abc import Callable, Iterable
 from types import CodeType, FrameType, FunctionType
-from typing import Any
 
 from mpnb.base.patching import Observed, patcher
 from mpnb.namespace import ownership
@@ -63,7 +62,7 @@ def observe(module: str, name: str, action: Callable[[], object]) -> None:
                 patcher.set(owner, name, observed)
 
 
-def _look_up_in_library(library: Any, name: str) -> Any:
+def _look_up_in_library(library: object, name: str) -> object:
     """Stand in for `CDLL.__getattribute__`, to see the user's code reach for a C function."""
     if _is_for_user(sys._getframe(1)):
         rule_out("your code called C through ctypes")

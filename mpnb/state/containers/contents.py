@@ -89,7 +89,7 @@ class Survey(NamedTuple):
         return data if all(map(Watch.matches, self.watches, items, lengths)) else None
 
 
-def survey(root: Any) -> Survey | None:
+def survey(root: object) -> Survey | None:
     """Walk a container, one depth at a time, and watch the mutable containers in it.
 
     Returns None unless it holds only numbers, text, paths, dates, and containers of them with no
@@ -99,7 +99,7 @@ def survey(root: Any) -> Survey | None:
     level = {dict if isinstance(root, dict) else type(root): {id(root): root}}
     count, needs_pickle, has_sets_of_text = 0, False, False
     for _ in range(_MAX_DEPTH):
-        below: dict[type, dict[int, Any]] = {}
+        below: dict[type, dict[int, object]] = {}
         for kind, by_id in level.items():
             containers = list(by_id.values())
             if kind in MUTABLE:

@@ -20,7 +20,7 @@ def _is_record(kind: type) -> bool:
     return is_simple and not hasattr(kind, "__slots__")
 
 
-def _parts_of(rows: list[Any], kinds: set[type]) -> list[list[Any]] | None:
+def _parts_of(rows: list[Any], kinds: set[type]) -> list[list[object]] | None:
     """Return the rows' lengths, keys and items. None if they are of several types, or not flat."""
     if len(kinds) > 1:
         return None

@@ -68,7 +68,7 @@ class PackedContainer:
         is_open = type(self.data) is not Stored or self.data.file.value >= 0  # Not after a fork.
         return others > 0 and is_open and len(self.root) == self._length
 
-    def copy(self) -> Any:
+    def copy(self) -> object:
         """Return a copy of the container as it was when it was packed."""
         data = self.data.read() if isinstance(self.data, Stored) else self.data
         return unpacked.unpack(self.label, data)[0]
@@ -89,7 +89,7 @@ _packed: dict[int, PackedContainer] = blocks.packed_containers  # By id. The lat
 _memory_limit = functools.cache(machine.memory_limit)
 
 
-def _pack(root: Any, survey: Survey) -> PackedContainer | None:
+def _pack(root: object, survey: Survey) -> PackedContainer | None:
     """Write a container and the list of its mutable parts.
 
     Returns None if another thread changed it meanwhile, or if dill's bytes in it read globals.
@@ -106,7 +106,7 @@ def _pack(root: Any, survey: Survey) -> PackedContainer | None:
     return None if data is None or dilled.reads_in(data) else PackedContainer(root, survey, data)
 
 
-def find_or_pack(root: Any, are_free: AskById, are_any_known: AskById) -> PackedContainer | None:
+def find_or_pack(root: object, are_free: AskById, are_any_known: AskById) -> PackedContainer | None:
     """Return the packed form of a container, using the earlier one if nothing has changed.
 
     Returns None for what is left to pickle: it is small, or not plain, or a part of it must become

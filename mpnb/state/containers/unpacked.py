@@ -56,13 +56,13 @@ _worth_keeping: Container[str] = ()  # The tokens in the latest manifest.
 _is_reusable = False  # Whether this process may run another worker after this one.
 
 
-def unpack(label: Label, data: Any) -> Unpacked:
+def unpack(label: Label, data: object) -> Unpacked:
     with gc_paused():
         unpacked: Unpacked = (pickle if label.is_pickle else marshal).loads(data)
     return unpacked
 
 
-def take(label: Label, data: Any) -> list[Any]:
+def take(label: Label, data: object) -> list[object]:
     """Return a container's mutable parts, in the order of their places, and then the container.
 
     Pickles call this. A copy that was kept serves if it is unchanged, and otherwise `data` is read.

@@ -66,7 +66,7 @@ class Accessor:
     machinery: frozenset[str] = frozenset()  # Keys that Python keeps there for itself.
 
     # These tell `SavedSlots` how to check many owners without reading each.
-    table: Callable[[Any], dict[Any, Any]] | None = None  # Gives the dict that has the slots.
+    table: Callable[[Any], dict[object, object]] | None = None  # Gives the dict that has the slots.
     base: Any = None  # The built-in type that can iterate over the owner.
     shows_in_referents = False  # Any change alters `gc.get_referents(owner)`.
 
@@ -77,18 +77,18 @@ class Accessor:
     def __reduce__(self) -> Reduction:
         return named, (self.name,)
 
-    def read(self, owner: Any) -> Contents:
+    def read(self, owner: object) -> Contents:
         """Return a shallow copy of the owner's slots."""
         raise NotImplementedError
 
     def get(self, owner: Any, key: Any) -> Any:
         return self.read(owner)[key]
 
-    def put(self, owner: Any, key: object, value: object) -> None:
+    def put(self, owner: object, key: object, value: object) -> None:
         """Set one slot. A list is set as a whole, with the key None."""
         raise NotImplementedError
 
-    def drop(self, owner: Any, key: object) -> None:
+    def drop(self, owner: object, key: object) -> None:
         """Remove one slot."""
         raise NotImplementedError
 
@@ -112,16 +112,16 @@ class _Namespace(Accessor):
         super().__init__(name)
         self.table = self._namespace = namespace
 
-    def read(self, owner: Any) -> dict[Any, Any]:
+    def read(self, owner: object) -> dict[Any, Any]:
         return dict.copy(self._namespace(owner))
 
-    def get(self, owner: Any, key: object) -> Any:
+    def get(self, owner: object, key: object) -> Any:
         return self._namespace(owner)[key]
 
-    def put(self, owner: Any, key: object, value: object) -> None:
+    def put(self, owner: object, key: object, value: object) -> None:
         self._namespace(owner)[key] = value
 
-    def drop(self, owner: Any, key: object) -> None:
+    def drop(self, owner: object, key: object) -> None:
         self._namespace(owner).pop(key, None)
 
 
@@ -142,7 +142,7 @@ class _ClassAttributes(_Namespace):
         "__classdictcell__", "__doc__", "__firstlineno__", "__static_attributes__",
     })  # fmt: skip
 
-    def put(self, owner: Any, key: object, value: object) -> None:
+    def put(self, owner: object, key: object, value: object) -> None:
         classes.native(type(owner), "__setattr__")(owner, key, value)
 
     def drop(self, owner: Any, key: object) -> None:
@@ -178,7 +178,7 @@ class _DictItems(Accessor):
             raise KeyError(key)
         return dict.__getitem__(owner, key)
 
-    def put(self, owner: Any, key: object, value: object) -> None:
+    def put(self, owner: object, key: object, value: object) -> None:
         classes.native(type(owner), "__setitem__")(owner, key, value)
 
     def drop(self, owner: Any, key: object) -> None:
@@ -197,14 +197,14 @@ class _OrderedItems(_DictItems):
 class _Sequence(Accessor):
     """The elements of a list or a deque."""
 
-    def __init__(self, name: str, base: Any) -> None:
+    def __init__(self, name: str, base: object) -> None:
         super().__init__(name)
         self.base = base
 
-    def read(self, owner: Any) -> list[Any]:
+    def read(self, owner: object) -> list[Any]:
         return list(self.base.__iter__(owner))
 
-    def put(self, owner: Any, key: object, value: object) -> None:
+    def put(self, owner: object, key: object, value: object) -> None:
         self.base.clear(owner)
         self.base.extend(owner, value)
 
@@ -232,7 +232,7 @@ class _SlotAttributes(Accessor):
 
     is_named = shows_in_referents = True
 
-    def read(self, owner: Any) -> dict[Any, Any]:
+    def read(self, owner: object) -> dict[Any, Any]:
         contents = {}
         for name, slot in _slot_descriptors(type(owner)).items():
             try:  # noqa: SIM105 - this loop is hot.
@@ -241,10 +241,10 @@ class _SlotAttributes(Accessor):
                 pass
         return contents
 
-    def put(self, owner: Any, key: object, value: object) -> None:
+    def put(self, owner: object, key: object, value: object) -> None:
         _slot_descriptors(type(owner))[key].__set__(owner, value)
 
-    def drop(self, owner: Any, key: object) -> None:
+    def drop(self, owner: object, key: object) -> None:
         with contextlib.suppress(AttributeError):
             _slot_descriptors(type(owner))[key].__delete__(owner)
 
@@ -261,7 +261,7 @@ class _FunctionParts(Accessor):
             "__kwdefaults__": owner.__kwdefaults__,
         }
 
-    def put(self, owner: Any, key: Any, value: object) -> None:
+    def put(self, owner: object, key: Any, value: object) -> None:
         setattr(owner, key, value)
 
 
@@ -285,7 +285,7 @@ class _Cell(Accessor):
 
 # By context variable, the token of the first `put`, with which `drop` can unset it.
 # A spare clears this when it is reset.
-first_tokens: dict[contextvars.ContextVar[Any], contextvars.Token[Any]] = {}
+first_tokens: dict[contextvars.ContextVar[object], contextvars.Token[object]] = {}
 
 
 class _ContextValue(Accessor):
@@ -317,7 +317,7 @@ class _Dispatch(Accessor):
     def put(self, owner: Any, key: object, value: object) -> None:
         owner.register(key, value)
 
-    def drop(self, owner: Any, key: object) -> None:
+    def drop(self, owner: object, key: object) -> None:
         """Do nothing, since `singledispatch` has no way to unregister."""
 
 
@@ -326,10 +326,10 @@ class _Class(Accessor):
 
     shows_in_referents = True
 
-    def read(self, owner: Any) -> dict[Any, Any]:
+    def read(self, owner: object) -> dict[Any, Any]:
         return {None: type(owner)}
 
-    def put(self, owner: Any, key: object, value: object) -> None:
+    def put(self, owner: object, key: object, value: object) -> None:
         vars(object)["__class__"].__set__(owner, value)
 
 
@@ -342,7 +342,7 @@ class _FixedAttributes(Accessor):
         super().__init__(name)
         self._parts = {part: vars(base)[part].__get__ for part in parts}
 
-    def read(self, owner: Any) -> Contents:
+    def read(self, owner: object) -> Contents:
         return {part: get(owner) for part, get in self._parts.items()}
 
     def text(self, key: object) -> str:
@@ -373,7 +373,7 @@ class _Proxied(Accessor):
 
     is_fixed = True
 
-    def read(self, owner: Any) -> dict[Any, Any]:
+    def read(self, owner: object) -> dict[Any, Any]:
         return {None: gc.get_referents(owner)[0]}
 
 
@@ -416,7 +416,7 @@ _OF_BASE: dict[type, Accessor | None] = {
 _DISPATCHER = functools.singledispatch(len).__code__  # type: ignore[attr-defined]
 
 
-def per_type(work_out: Callable[..., Any]) -> Any:
+def per_type(work_out: Callable[..., object]) -> Any:
     """Cache a function of one class.
 
     Unlike `functools.cache`, this lets classes be freed, and calls no metaclass's `__hash__`.
@@ -425,7 +425,7 @@ def per_type(work_out: Callable[..., Any]) -> Any:
     _per_type_caches.append(found)
 
     @functools.wraps(work_out)
-    def cached(kind: type) -> Any:
+    def cached(kind: type) -> object:
         try:
             return found[id(kind)][0]
         except KeyError:

@@ -80,7 +80,7 @@ def features_of(value: Any) -> object:
     return features_of(kind), tuple(sorted(texts)[:_MOST_FEATURES])
 
 
-def as_imported(owner: Any, accessor: Accessor) -> Any:
+def as_imported(owner: object, accessor: Accessor) -> Any:
     """Return the original of this accessor or, if there is none, what the owner holds now."""
     before = baseline.original(owner, accessor)
     return accessor.read(owner) if before is None else before
@@ -109,7 +109,7 @@ def address_of(value: object) -> Address | None:
     return Address(module_place.key, tuple(reversed(steps)), tuple(dict.fromkeys(after)))
 
 
-def _find_element(elements: list[Any], step: Step) -> Any:
+def _find_element(elements: list[object], step: Step) -> object:
     """Find an element by its features, first at its index. Raise `ValueError` unless one fits."""
     elements = list(map(baseline.dereference, elements))
     if step.key < len(elements) and features_of(elements[step.key]) == step.features:
@@ -118,7 +118,7 @@ def _find_element(elements: list[Any], step: Step) -> Any:
     return found
 
 
-def take(owner: Any, step: Step) -> Any:
+def take(owner: object, step: Step) -> object:
     """Take one step: return what this process's import put there, even if it has been replaced."""
     try:
         before = as_imported(owner, step.accessor)
@@ -130,9 +130,9 @@ def take(owner: Any, step: Step) -> Any:
         raise LookupError from None
 
 
-def resolve(address: Address, kind: str | None = None) -> Any:
+def resolve(address: Address, kind: str | None = None) -> object:
     """Return a worker's own object at this address. `kind` is the name its class must have."""
-    value: Any = importlib.import_module(address.module)
+    value: object = importlib.import_module(address.module)
     for name in address.after:
         imports.import_quietly(name)
     try:
@@ -145,7 +145,7 @@ def resolve(address: Address, kind: str | None = None) -> Any:
     return value
 
 
-def resolve_in_update(package: str, address: Address, kind: str) -> Any:
+def resolve_in_update(package: str, address: Address, kind: str) -> object:
     """Do as `resolve` does, but note a failure in `unresolved` and return a placeholder.
 
     To raise would lose the rest of the pickle, which other pickles may need.
@@ -167,7 +167,7 @@ class _Missing:
         raise LookupError(self._reason)
 
 
-def resolve_as_now(address: Address) -> Any:
+def resolve_as_now(address: Address) -> object:
     """Return what a worker has at this address once the module has been given its changes."""
     value = importlib.import_module(address.module)
     for step in address.steps:

@@ -45,7 +45,7 @@ class Effect(NamedTuple):
     maker: str
     owner: Any
     accessor: Accessor
-    keys: list[Any]
+    keys: list[object]
 
 
 class Package:
@@ -85,7 +85,7 @@ class Heavy(NamedTuple):
 lock = threading.RLock()
 packages: dict[str, Package] = {}  # By top-level name.
 files: list[Weak] = []  # The files that imports opened.
-locks: list[Any] = []  # The thread locks that installed modules hold.
+locks: list[object] = []  # The thread locks that installed modules hold.
 # By id: each placed object, or a `Weak` to it, with its holder. A module's holder is its name.
 placements: dict[int, tuple[Any, Any]] = {}
 # By accessor and the owner's id: the original, or the batch that has it.
@@ -97,7 +97,7 @@ heavy_slots: dict[int, Heavy] = {}  # By the id of the value.
 is_placed = placements.__contains__  # It takes an id.
 
 
-def places_any(ids: dict[int, Any]) -> bool:
+def places_any(ids: dict[int, object]) -> bool:
     """Whether any of the objects with these ids is placed."""
     return not ids.keys().isdisjoint(placements.keys())
 
@@ -106,7 +106,7 @@ def own_packages() -> list[Package]:
     return [package for package in list(packages.values()) if package.is_own]
 
 
-def dereference(value: Any) -> Any:
+def dereference(value: object) -> object:
     """Return the object that a slot of an original stands for, or `UNKNOWN` if it is freed."""
     if type(value) is not Weak:
         return value
@@ -119,7 +119,7 @@ def placed_object(key: int) -> Any:
     return dereference(placements.get(key, (UNKNOWN,))[0])
 
 
-def holder_of(value: object) -> Any:
+def holder_of(value: object) -> object:
     """Return the object under which this one is placed. For a module, return its name."""
     return placements.get(id(value), (None, None))[1]
 
@@ -129,7 +129,7 @@ def made_by_imports(value: object) -> tuple[str, ...]:
     return makers.get(id(value), ())
 
 
-def original(owner: Any, accessor: Accessor) -> Contents | None:
+def original(owner: object, accessor: Accessor) -> Contents | None:
     """Return what this accessor held as the import ended, or None if it is not watched."""
     if accessor.is_fixed:
         return accessor.read(owner) if id(owner) in placements else None
@@ -195,7 +195,7 @@ def _accessors_of_instances(kind: type) -> tuple[Accessor, ...]:
 # What has changed.
 
 
-def differences(owner: Any, accessor: Accessor) -> list[Change]:
+def differences(owner: object, accessor: Accessor) -> list[Change]:
     """Return the changes to one accessor of an object since its import."""
     before = original(owner, accessor)
     return [] if before is None else changes.between(owner, accessor, before, accessor.read(owner))
@@ -208,7 +208,7 @@ def keep(package: Package, batches: Iterable[SavedSlots]) -> None:
         _originals[batch.accessor].update(dict.fromkeys(map(id, batch.owners), batch))
 
 
-def keep_single(package: Package, owner: Any, accessor: Accessor, contents: Contents) -> None:
+def keep_single(package: Package, owner: object, accessor: Accessor, contents: Contents) -> None:
     """Store an original that is to be compared on its own."""
     package.singles[id(owner), accessor] = owner
     _originals[accessor][id(owner)] = contents
@@ -224,7 +224,7 @@ def _split(package: Package, batch: SavedSlots, *, gone: Iterable[int] = ()) -> 
     package.batches.remove(batch)
 
 
-def poll(package: Package) -> list[tuple[Any, Accessor]]:
+def poll(package: Package) -> list[tuple[object, Accessor]]:
     """Compare a package with its baseline, and return `touched`. Call with `lock` held."""
     for batch in [batch for batch in package.batches if not batch.is_unchanged()]:
         _split(package, batch)
@@ -250,7 +250,7 @@ def drop_key(tables: Iterable[dict[int, Any]], key: int, _reference: object) -> 
         table.pop(key, None)
 
 
-def revise(package: Package, owner: Any, accessor: Accessor, contents: Contents) -> None:
+def revise(package: Package, owner: object, accessor: Accessor, contents: Contents) -> None:
     """Replace one original with `contents`."""
     before = _originals[accessor][id(owner)]
     keep_single(package, owner, accessor, contents)
@@ -261,7 +261,7 @@ def revise(package: Package, owner: Any, accessor: Accessor, contents: Contents)
 # Forgetting.
 
 
-def _forget(package: Package, values: list[Any]) -> dict[int, Any]:
+def _forget(package: Package, values: list[object]) -> dict[int, object]:
     """Take these objects, and all that is placed under them, out of the baseline.
 
     They are not what a fresh import makes. Returns them all, by id.
@@ -290,7 +290,7 @@ def _forget(package: Package, values: list[Any]) -> dict[int, Any]:
     return gone
 
 
-def correct(owner: Any, accessor: Accessor, slots: dict[Any, Any]) -> dict[int, Any]:
+def correct(owner: object, accessor: Accessor, slots: dict[Any, Any]) -> dict[int, object]:
     """Record what a fresh import has in some slots: `ABSENT`, or `UNKNOWN` for something else.
 
     Whatever they hold now is a change from then on. Returns the objects that lost their places.
@@ -327,8 +327,8 @@ def take_back(effects: list[Change]) -> None:
 
 
 def holders_of(
-    objects: dict[int, Any], among: Iterable[Package]
-) -> Iterator[tuple[Any, list[str]]]:
+    objects: dict[int, object], among: Iterable[Package]
+) -> Iterator[tuple[object, list[str]]]:
     """Yield each module whose import left any of these objects in variables, with their names."""
     for package in among if objects else ():
         for module, _ in list(package.modules.values()):
@@ -386,7 +386,7 @@ def release() -> None:
                 correct(heavy.place.owner, heavy.place.accessor, {heavy.place.key: UNKNOWN})
 
 
-def per_thread_parts() -> list[tuple[Any, Accessor]]:
+def per_thread_parts() -> list[tuple[object, Accessor]]:
     """Return the watched objects that read differently in each thread, with their accessors."""
     per_thread = accessors.THREAD_LOCAL, accessors.CONTEXT_VALUE
     return [

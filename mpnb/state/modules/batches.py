@@ -24,7 +24,7 @@ def _are_identical(one: Iterable[object], other: Iterable[object]) -> bool:
     return all(map(operator.is_, one, other))
 
 
-def _last_keys(tables: list[dict[Any, Any]]) -> Iterator[object]:
+def _last_keys(tables: list[dict[object, object]]) -> Iterator[object]:
     """Yield the last key of each dict, or None for an empty one."""
     return map(next, map(dict.__reversed__, tables), repeat(None))
 
@@ -71,7 +71,7 @@ class SavedSlots:
         start = sum(self._lengths[:index])
         return self._slice(start, start + self._lengths[index])
 
-    def items(self) -> Iterator[tuple[Any, Contents]]:
+    def items(self) -> Iterator[tuple[object, Contents]]:
         """Yield each owner, with what it held."""
         start = 0
         for owner, length in zip(self.owners, self._lengths, strict=True):

@@ -17,8 +17,9 @@ from mpnb.state.modules.accessors import Accessor, Contents
 # slots share the name None, since they are sent together.
 Slot = tuple[int, Accessor, Any]
 
-ABSENT: Any = object()  # The value of a slot that is not there.
-UNKNOWN: Any = object()  # In a baseline: what a fresh import has, and this process no longer does.
+ABSENT: object = object()  # The value of a slot that is not there.
+# In a baseline: what a fresh import has, and this process no longer does.
+UNKNOWN: object = object()
 
 
 class Weak(weakref.ref[Any]):
@@ -51,7 +52,7 @@ class Change(NamedTuple):
     def is_list(self) -> bool:
         return bool(self.accessor.base) and type(self.new) is list
 
-    def leaves(self, value: Any) -> bool:
+    def leaves(self, value: object) -> bool:
         """Whether this change leaves that value in its slot."""
         return _same_elements(value, self.new) if self.is_list else same(value, self.new)
 
@@ -99,7 +100,7 @@ def _identity_of(key: object) -> object:
 
 
 def between(
-    owner: Any, accessor: Accessor, old: Contents, new: Contents, *, with_machinery: bool = False
+    owner: object, accessor: Accessor, old: Contents, new: Contents, *, with_machinery: bool = False
 ) -> list[Change]:
     """Return the changes that turn one reading of an accessor into another.
 
@@ -117,7 +118,7 @@ def between(
 
 
 def _compare_by_key(
-    owner: Any, accessor: Accessor, old: dict[Any, Any], new: dict[Any, Any]
+    owner: object, accessor: Accessor, old: dict[object, object], new: dict[object, object]
 ) -> list[Change]:
     """Compare two dicts in which keys may have gone or moved."""
     before = {_identity_of(key): (n, key, value) for n, (key, value) in enumerate(old.items())}
@@ -134,7 +135,7 @@ def _compare_by_key(
 
 
 def _compare_in_step(
-    owner: Any, accessor: Accessor, old: dict[Any, Any], new: dict[Any, Any]
+    owner: object, accessor: Accessor, old: dict[object, object], new: dict[object, object]
 ) -> list[Change]:
     """Compare two dicts, where `new` begins with all the keys of `old`, in the same order.
 
@@ -161,7 +162,7 @@ def reversed_(changes: list[Change]) -> list[Change]:
     return [c._replace(old=c.new, new=c.old, moved=False) for c in reversed(changes)]
 
 
-def put_back(owner: Any, accessor: Accessor, saved: Contents) -> bool:
+def put_back(owner: object, accessor: Accessor, saved: Contents) -> bool:
     """Make an object hold what it held before. Returns whether anything differed."""
     found = between(owner, accessor, accessor.read(owner), saved, with_machinery=True)
     for change in found:

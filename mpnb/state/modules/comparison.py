@@ -113,7 +113,11 @@ def _was_changed(package: Package, change: Change, ours: Summary, theirs: Summar
 
 
 def _correct(
-    package: Package, owner: Any, accessor: Accessor, slots: dict[Any, Any], unplaced: Unplaced
+    package: Package,
+    owner: object,
+    accessor: Accessor,
+    slots: dict[object, object],
+    unplaced: Unplaced,
 ) -> None:
     package.corrections += 1
     unplaced.update(baseline.correct(owner, accessor, slots))
@@ -142,7 +146,7 @@ def _settle(
 
 
 def _settle_slots(
-    package: Package, owner: Any, difference: Difference, unplaced: Unplaced, *, is_late: bool
+    package: Package, owner: object, difference: Difference, unplaced: Unplaced, *, is_late: bool
 ) -> list[Change]:
     """Do the work of `_settle` for a difference that lists its slots one by one."""
     _, accessor, ours, theirs = difference

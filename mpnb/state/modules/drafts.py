@@ -20,7 +20,7 @@ from mpnb.state.staleness import SentValue
 _SHORT = 1000  # Bytes. A smaller constant goes in the update itself.
 
 
-def _held_by(change: Change) -> list[Any]:
+def _held_by(change: Change) -> list[object]:
     """Return the objects that are sent for a change. For a list, that is every element."""
     return list(change.new) if change.is_list else changes.new_values(change)
 
@@ -164,7 +164,7 @@ def _changes_by(effect: Effect) -> list[Change]:
     ]
 
 
-def _can_be_told_apart(elements: list[Any]) -> bool:
+def _can_be_told_apart(elements: list[object]) -> bool:
     """Whether a worker could find each placed element by its features, whatever their order."""
     features = [addresses.features_of(e) for e in elements if baseline.is_placed(id(e))]
     return len(set(features)) == len(features)

@@ -51,7 +51,7 @@ if TYPE_CHECKING:
 
     from mpnb.base.patching import Stock
 
-_bootstrap: Any = importlib._bootstrap
+_bootstrap: ModuleType = importlib._bootstrap
 
 _SELDOM = 1 << 20  # A threshold at which full collections all but stop.
 _LOCK_TIMEOUT = 5  # Seconds. The thread that has the lock may be waiting for this import.
@@ -424,7 +424,7 @@ def importing_all(names: list[str]) -> Iterator[None]:
                     walk.absorb(package, of_object, lacking[-1])
 
 
-def _find_and_load(stock: Stock, name: str, *rest: Any) -> Any:
+def _find_and_load(stock: Stock, name: str, *rest: object) -> object:
     _current.depth += 1
     try:
         module = stock(name, *rest)
@@ -437,7 +437,7 @@ def _find_and_load(stock: Stock, name: str, *rest: Any) -> Any:
     return module
 
 
-def _load_unlocked(stock: Stock, spec: ModuleSpec) -> Any:
+def _load_unlocked(stock: Stock, spec: ModuleSpec) -> object:
     is_own = ownership.is_users_file(spec.name, spec.origin if spec.has_location else None)
     if spec.name in _known:
         runs_again[spec.name] += 1
@@ -521,7 +521,7 @@ def _is_unwatched(name: str) -> bool:
     return not (is_cell or baseline.is_placed(id(module)))
 
 
-def _exec(stock: Stock, spec: ModuleSpec, module: ModuleType) -> Any:
+def _exec(stock: Stock, spec: ModuleSpec, module: ModuleType) -> object:
     """Wrap `importlib.reload`. A worker imports the new text, so that is the baseline now."""
     runs_again[spec.name] += 1
     package = baseline.package_holding(module) if _switches.is_on and not _current.depth else None
@@ -553,12 +553,12 @@ def _names_at_top_level(spec: ModuleSpec) -> tuple[str, ...]:
     return ()
 
 
-def _hook(name: str, replacement: Callable[..., Any]) -> None:
+def _hook(name: str, replacement: Callable[..., object]) -> None:
     """Replace one of importlib's functions. `replacement` is passed the stock one first."""
     stock = getattr(_bootstrap, name)
 
     @as_importlib
-    def hooked(*arguments: Any) -> object:
+    def hooked(*arguments: object) -> object:
         return replacement(stock, *arguments)
 
     as_importlib(replacement)

@@ -61,7 +61,7 @@ def _is_small(value: Any) -> bool:
 class _Bytes(Accessor):
     """The contents of a small buffer. One that has outgrown the limit reads as None."""
 
-    def read(self, owner: Any) -> dict[Any, Any]:
+    def read(self, owner: object) -> dict[Any, Any]:
         return {None: _bytes_of(owner) if _is_small(owner) else None}
 
     def put(self, owner: Any, key: object, value: Any) -> None:
@@ -144,7 +144,7 @@ class Generator(Accessor):
     def __init__(
         self,
         name: str,
-        get_state: Callable[[Any], Any],
+        get_state: Callable[[Any], object],
         set_state: Callable[[Any, Any], object],
         seed: Callable[[Any, int], object],
         summary: Callable[[Any], object] = lambda state: state,
@@ -153,10 +153,10 @@ class Generator(Accessor):
         self.get_state, self.set_state = get_state, set_state
         self._seed, self._summary = seed, summary
 
-    def read(self, owner: Any) -> dict[Any, Any]:
+    def read(self, owner: object) -> dict[Any, Any]:
         return {None: _digest(pickle.dumps(self._summary(self.get_state(owner))))}
 
-    def put(self, owner: Any, key: object, value: Any) -> None:
+    def put(self, owner: object, key: object, value: Any) -> None:
         digest = _digest(b"%d " % worker_number[0] + value)
         self._seed(owner, int.from_bytes(digest) >> 1)
 
@@ -214,7 +214,7 @@ class _CacheUse(Accessor):
         info = owner.cache_info()
         return {None: info.misses if info.currsize else 0}
 
-    def put(self, owner: Any, key: object, value: Any) -> None:
+    def put(self, owner: object, key: object, value: Any) -> None:
         caches.fill(owner, value)
 
 
@@ -225,7 +225,7 @@ class Use(Accessor):
         super().__init__(name)
         self._sign = sign
 
-    def read(self, owner: Any) -> dict[Any, Any]:
+    def read(self, owner: object) -> dict[Any, Any]:
         return {None: self._sign(owner)}
 
 

@@ -128,16 +128,16 @@ def _defaults_of(kind: type) -> frozenset[int]:
 # The kernel's side.
 
 
-def _compared_accessors(owner: Any, *, is_late: bool) -> list[Accessor]:
+def _compared_accessors(owner: object, *, is_late: bool) -> list[Accessor]:
     if type(owner) is FunctionType and not (is_late or owner.__closure__ or owner.__defaults__):
         return []
     left_out = (accessors.CLASS,) if is_late else (accessors.CLASS, native_state.CACHE)
     return [accessor for accessor in baseline.watched_accessors(owner) if accessor not in left_out]
 
 
-def _objects_in(module: ModuleType, *, is_late: bool) -> list[tuple[Any, int, Step | None]]:
+def _objects_in(module: ModuleType, *, is_late: bool) -> list[tuple[object, int, Step | None]]:
     """List the objects that a module's own import made, each with its holder's number and step."""
-    objects: list[tuple[Any, int, Step | None]] = [(module, 0, None)]
+    objects: list[tuple[object, int, Step | None]] = [(module, 0, None)]
     seen = set[int]()
     for number, (owner, _, _) in enumerate(objects):
         for accessor in _compared_accessors(owner, is_late=is_late):
@@ -270,9 +270,9 @@ def compare(outlines: bytes, known: dict[str, int]) -> dict[str, list[Difference
     return news
 
 
-def _counterparts(name: str, entries: list[Entry]) -> list[Any]:
+def _counterparts(name: str, entries: list[Entry]) -> list[object]:
     """Return this process's object for each entry, or `UNKNOWN` where it has none."""
-    found: list[Any] = []
+    found: list[object] = []
     for _, holder, step, *_ in entries:
         try:
             found.append(addresses.take(found[holder], step) if step else sys.modules[name])

@@ -143,7 +143,7 @@ def is_process_bound(change: Change) -> bool:
 class _SlotUsage:
     """How the package's code uses one slot. Each answer is worked out on first use."""
 
-    def __init__(self, package: Package, owner: Any, accessor: Accessor, key: object) -> None:
+    def __init__(self, package: Package, owner: object, accessor: Accessor, key: object) -> None:
         places = baseline.lineage(owner)[:-1]  # The last is the module's own.
         self.package = package
         # These lists go from the slot outwards, and end at the module and its variable.

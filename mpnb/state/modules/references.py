@@ -68,7 +68,7 @@ class References:
     def may_know_any(self, keys: dict[int, Any]) -> bool:
         return baseline.places_any(keys) and (not self._copied or any(map(self.may_know, keys)))
 
-    def stand_in(self, value: Any, package: Package | None) -> Call | None:
+    def stand_in(self, value: object, package: Package | None) -> Call | None:
         """Return a call that finds the worker's own version, or None to pickle it as usual."""
         kind = type(value)
         is_definition = identity.is_definition(value)
@@ -109,7 +109,7 @@ class References:
             return False
         if issubclass(type(definition), type) and identity.is_native(definition):
             return False
-        holder: Any = sys.modules[definition.__module__]
+        holder: object = sys.modules[definition.__module__]
         for name in definition.__qualname__.split("."):
             accessor = VARIABLES if issubclass(type(holder), ModuleType) else CLASS_ATTRIBUTES
             if not _is_unchanged(Place(holder, accessor, name)):
@@ -128,7 +128,7 @@ def needs_its_module(value: object, package: Package) -> bool:
     return is_code or is_handle or not can_cross(value)
 
 
-def _is_tied_to_a_cell(definition: Any) -> bool:
+def _is_tied_to_a_cell(definition: object) -> bool:
     """Whether this is a class that no import made, and that holds the user's code.
 
     A metaclass may make such a helper for a cell's class, and keep it in its own module.

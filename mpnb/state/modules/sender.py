@@ -395,7 +395,7 @@ class ModulesSender:
             content = Call(operator.getitem, Reference(unit.source[0]), unit.source[1])
         elif not unit.is_inherited:
             content = unit.content()
-        expects: tuple[Any, ...] = ()
+        expects: tuple[object, ...] = ()
         is_deep_table = change.accessor is ITEMS and len(address.steps) >= _DEEP
         if is_deep_table and not (package.is_own or policy.is_configured(package, change)):
             keys = addresses.as_imported(change.owner, change.accessor)

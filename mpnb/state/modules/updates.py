@@ -19,7 +19,7 @@ import sys
 import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from mpnb.base import log
 from mpnb.base.errors import one_line
@@ -49,8 +49,8 @@ class Content(NamedTuple):
     """What has changed in one variable, attribute or container. A list has the one key None."""
 
     put: list[tuple[Any, Any]]
-    dropped: list[Any]
-    order: list[Any] | None = None  # Of all the keys, if some have moved.
+    dropped: list[object]
+    order: list[object] | None = None  # Of all the keys, if some have moved.
 
 
 class Edit(NamedTuple):
@@ -62,7 +62,7 @@ class Edit(NamedTuple):
     content: Content | None  # None if it is as it was when the worker was forked.
     since: int = NEVER  # The first of the user's imports that saw it, by `import_hook`'s clock.
     until: str | None = None  # The module or setup cell that makes it for itself, if it is run.
-    expects: tuple[Any, ...] = ()  # Keys by which to know the worker's own table.
+    expects: tuple[object, ...] = ()  # Keys by which to know the worker's own table.
 
 
 class Update(NamedTuple):
@@ -108,10 +108,10 @@ class _Overwrite(Accessor):
     If that cannot be done in place, the kernel's copy takes the object's slot in its holder.
     """
 
-    def read(self, owner: Any) -> Contents:
+    def read(self, owner: object) -> Contents:
         return {None: owner}
 
-    def put(self, owner: Any, key: object, value: object) -> None:
+    def put(self, owner: object, key: object, value: object) -> None:
         if native_state.overwrite(owner, value) or not (place := baseline.place_of(owner)):
             return
         holder, accessor, name = place
@@ -143,13 +143,13 @@ class _Given:
         edit = self.edit_of(key)
         return edit.until if edit else None
 
-    def own_keys(self) -> set[Any]:
+    def own_keys(self) -> set[object]:
         """Return the keys of the slots that the worker has changed itself."""
         now = self.accessor.read(self.owner)
         found = changes.between(self.owner, self.accessor, self.expected, now)
         return {change.key for change in found if not change.moved}
 
-    def as_imported(self, key: object) -> Any:
+    def as_imported(self, key: object) -> object:
         """Return what to write to put a slot back as the import left it, or `UNKNOWN`."""
         before = baseline.original(self.owner, self.accessor)
         if isinstance(before, list):
@@ -164,7 +164,7 @@ class _Given:
     def is_native(self) -> bool:
         return self.accessor is DATA or self.accessor in native_state.of_instances(type(self.owner))
 
-    def write(self, slots: dict[Any, Any]) -> None:
+    def write(self, slots: dict[object, object]) -> None:
         """Write these slots, and expect them from now on. `ABSENT` removes and `UNKNOWN` skips."""
         owner, accessor = self.owner, self.accessor
         slots = {key: value for key, value in slots.items() if value is not UNKNOWN}
@@ -181,7 +181,7 @@ class _Given:
             written = [Change(owner, accessor, key, None, new) for key, new in slots.items()]
             self.expected = changes.applied(self.expected, written)
 
-    def current(self, keys: Any) -> dict[Any, Any]:
+    def current(self, keys: Any) -> dict[object, object]:
         """Return what these slots hold now, in the form that `write` takes."""
         now = self.accessor.read(self.owner)
         return {key: now if isinstance(now, list) else now.get(key, ABSENT) for key in keys}
@@ -206,9 +206,17 @@ class _State:
         self.has_begun = False  # See `note_started`.
 
 
+if TYPE_CHECKING:
+
+    class Sender(Protocol):
+        """What a forked worker uses of its sender, whose module imports this one."""
+
+        def inherited(self, module: str) -> list[list[changes.Change]]: ...
+
+
 _state = _State()  # `begin` resets it for each worker.
 # The senders that have had workers forked. Such a worker asks its copy what changes it inherited.
-senders: weakref.WeakValueDictionary[tuple[int, int], Any] = weakref.WeakValueDictionary()
+senders: weakref.WeakValueDictionary[tuple[int, int], Sender] = weakref.WeakValueDictionary()
 
 
 # Applying one package's updates.
@@ -247,7 +255,7 @@ def _is_counterpart(edit: Edit, owner: object) -> bool:
     return not edit.expects or set(addresses.as_imported(owner, edit.accessor)) >= set(edit.expects)
 
 
-def _reorder(given: _Given, order: list[Any]) -> None:
+def _reorder(given: _Given, order: list[object]) -> None:
     now: Any = given.accessor.read(given.owner)
     order = [key for key in order if key in now]
     if list(filter(set(order).__contains__, now)) != order:
@@ -274,7 +282,7 @@ def _apply(module: str, update: Update, undo: contextlib.ExitStack) -> None:
 def _apply_to(given: _Given, edits: list[Edit], undo: contextlib.ExitStack) -> None:
     """Make one object hold what these edits say, in place of what earlier ones said."""
     wanted: dict[Any, Any] = {}
-    made_here: set[Any] = set()
+    made_here: set[object] = set()
     for edit in edits:
         if edit.content is None:
             wanted |= {k: v for k, v in given.slots.items() if edit.name in (None, k)}

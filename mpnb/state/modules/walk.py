@@ -80,7 +80,9 @@ class _Walk:
         self._heavy: list[object] = []  # What the baseline must not keep alive for long.
         self._weakened: Contents | None = None  # The last reading to get a weak reference.
 
-    def place(self, owner: Any, accessor: Accessor, contents: Any, keys: Any = None) -> list[Any]:
+    def place(
+        self, owner: object, accessor: Accessor, contents: Any, keys: Any = None
+    ) -> list[object]:
         """Place the values under `keys`, or all of them. Return the new ones to be visited.
 
         Large data is replaced in `contents` by a weak reference.
@@ -126,7 +128,7 @@ class _Walk:
             contents[key] = held
             self._weakened = contents
 
-    def _place_data(self, value: Any, owner: Any) -> None:
+    def _place_data(self, value: object, owner: object) -> None:
         """Place an array, a tensor or a frame. Only a small buffer is watched."""
         key = id(value)
         is_foreign = native_state.is_foreign_memory(value)
@@ -144,7 +146,7 @@ class _Walk:
             self.package.data[key] = self._module
         self._heavy.append(owner if can_be_weak else value)
 
-    def _add(self, owner: Any, accessor: Accessor, contents: Contents) -> None:
+    def _add(self, owner: object, accessor: Accessor, contents: Contents) -> None:
         """Queue an original for the next batch."""
         self._owners[accessor].append(owner)
         self._contents[accessor].append(contents)
@@ -157,7 +159,7 @@ class _Walk:
         owners, contents = self._owners.pop(accessor), self._contents.pop(accessor)
         baseline.keep(self.package, batches.batches_of(accessor, owners, contents))
 
-    def visit(self, module: str, waiting: list[Any]) -> None:
+    def visit(self, module: str, waiting: list[object]) -> None:
         """Keep the originals of these placed objects, and of what they hold in turn."""
         self._module = module
         is_own = self.package.is_own
@@ -176,12 +178,12 @@ class _Walk:
                     self._note_resources(owner, kind)
         self.package.size += len(waiting)
 
-    def _visit_function_briefly(self, function: Any) -> list[Any]:
+    def _visit_function_briefly(self, function: Any) -> list[object]:
         """Visit only the parts that a function has, and none of a wrapper's.
 
         Most of a native package's objects are inside its decorators.
         """
-        new: list[Any] = []
+        new: list[object] = []
         if (attributes := vars(function)) and "__wrapped__" in attributes:
             return new
         if function.__defaults__ or function.__kwdefaults__:
@@ -192,7 +194,7 @@ class _Walk:
             new += self._visit_accessor(function, accessors.CLOSURE, has_room=True)
         return new
 
-    def _visit_accessor(self, owner: Any, accessor: Accessor, *, has_room: bool) -> list[Any]:
+    def _visit_accessor(self, owner: object, accessor: Accessor, *, has_room: bool) -> list[object]:
         """Keep one original, and return the objects in it that are newly placed."""
         try:
             contents = accessor.read(owner)
@@ -212,7 +214,7 @@ class _Walk:
             self._add(owner, accessor, contents)
         return new
 
-    def _visit_class_of(self, owner: Any, kind: type) -> list[Any]:
+    def _visit_class_of(self, owner: object, kind: type) -> list[object]:
         """Watch which class an object has, and place that class if it is a local one.
 
         A class that was made for one object holds part of that object's state.
@@ -247,7 +249,7 @@ class _Walk:
         self.package.data[id(owner)] = self._module
         self._heavy.append(owner)
 
-    def _visit_long(self, owner: Any, accessor: Accessor, contents: Any) -> None:
+    def _visit_long(self, owner: object, accessor: Accessor, contents: Any) -> None:
         """Watch a long container without placing its entries, or else count it as data."""
         values = contents if type(contents) is list else contents.values()
         kinds = set(map(id, map(type, values)))
@@ -397,7 +399,7 @@ def absorb(package: Package, effects: list[Change], maker: str) -> bool:
     return True
 
 
-def rehome(objects: dict[int, Any]) -> None:
+def rehome(objects: dict[int, object]) -> None:
     """Place these objects again, under other modules that hold them."""
     for module, names in baseline.holders_of(objects, list(baseline.packages.values())):
         if package := baseline.package_holding(module):

@@ -18,7 +18,7 @@ from mpnb.state.sender import GlobalsSender
 
 _MAX_ROWS = 60
 # For a type whose objects stay in the notebook, as loaders do: the parts that workers get, by name.
-PARTS: dict[type, Callable[[Any], dict[str, Any]]] = {}
+PARTS: dict[type, Callable[[Any], dict[str, object]]] = {}
 
 
 @dataclass(frozen=True)
@@ -78,7 +78,7 @@ class Report:
         return f"<p>{html.escape(self._headline())}</p><table>{''.join(rows)}</table>{problems}"
 
 
-def why(obj: Any, name: str | None = None) -> Report:
+def why(obj: object, name: str | None = None) -> Report:
     """Report what a worker would be sent along with `obj`. Nothing is sent or changed."""
     bound = _public_name_of(obj)
     subject = name or bound or getattr(obj, "__qualname__", None) or "This object"
@@ -125,7 +125,7 @@ def _public_name_of(obj: object) -> str | None:
     return None
 
 
-def _parts_sent(obj: object) -> dict[str, Any] | None:
+def _parts_sent(obj: object) -> dict[str, object] | None:
     for kind, parts_of in PARTS.items():
         if isinstance(obj, kind):
             return parts_of(obj)

@@ -45,7 +45,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from mpnb.base import journal, threads
 from mpnb.base.errors import TransferError, one_line
@@ -234,7 +234,7 @@ class Worker:
             name = f"{self.task} in {self.name}"
             crash.last_failure[:] = [crash.Failure(name, None, crashed, self.cell)]
 
-    def _reply(self, number: int, request: Request[Any]) -> messaging.Reply:
+    def _reply(self, number: int, request: Request[object]) -> messaging.Reply:
         """Answer a request, turning any failure into a `TransferError` for the worker to raise."""
         try:
             return messaging.Reply(number, self._answer(request))
@@ -246,7 +246,7 @@ class Worker:
         # The error is raised inside the user's code, which might swallow one of another type.
         return messaging.Reply(number, None, TransferError(text))
 
-    def _answer(self, request: Request[Any]) -> object:
+    def _answer(self, request: Request[object]) -> object:
         match request:
             case FetchGlobals():
                 return self._fetch_globals(request)

@@ -204,8 +204,8 @@ def run_process(
     channel: Channel,
     startup: StartupData,
     sentinel: int,
-    process: Any = None,
-    inherited: Any = None,
+    process: BaseProcess | None = None,
+    inherited: dict[str, int] | None = None,
 ) -> NoReturn:
     """Run a worker and exit. `crash.stack_text` knows this function's frame by its name."""
     exit_with(run_worker(channel, startup, sentinel, process, inherited))
@@ -227,7 +227,7 @@ def run_worker(
     startup: StartupData,
     sentinel: int,
     process: Any = None,
-    inherited: Any = None,
+    inherited: dict[str, int] | None = None,
     *,
     lasts: bool = False,
 ) -> int:
