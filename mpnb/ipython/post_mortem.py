@@ -109,7 +109,9 @@ def _show_briefly(stock: Stock, exc_tuple: Any = None, *rest: object, **options:
         if is_in_task and tracebacks.is_plumbing(filename) and entry is not entries[0]:
             left_out += 1
         else:
-            kept = TracebackType(kept, entry.tb_frame, entry.tb_lasti, entry.tb_lineno)
+            # An interrupt can fall on an instruction that has no line.
+            line = entry.tb_lineno or entry.tb_frame.f_code.co_firstlineno
+            kept = TracebackType(kept, entry.tb_frame, entry.tb_lasti, line)
             is_in_task |= filename in host.cell_numbers
     return stock((kind, error, kept) if left_out else exc_tuple, *rest, **options)
 

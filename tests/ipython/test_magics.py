@@ -14,6 +14,7 @@ COMMANDS = [
     "why",
     "stacks",
     "stop",
+    "wait",
     "debug",
     "tune",
     "doctor",

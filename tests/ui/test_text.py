@@ -13,7 +13,7 @@ def table(**fields):
 def job(function, state, **fields):
     counts = {"done": 4, "failed": 0, "total": 4, "started": 10.0, "ended": 12.5}
     unknown = dict.fromkeys(["rate", "eta_seconds", "waiting_share"])
-    rest = {"cell": 3, "in_kernel": False, "slowest": []}
+    rest = {"kind": "pool", "restored": 0, "cell": 3, "in_kernel": False, "slowest": []}
     return {"function": function, "state": state, **counts, **unknown, **rest, **fields}
 
 

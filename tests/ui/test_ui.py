@@ -4,6 +4,7 @@ import os
 import re
 import subprocess
 import sys
+import time
 
 import pytest
 
@@ -121,7 +122,8 @@ def test_unloading_unhooks_the_control_channel_and_ends_feeds(kernel):
     assert "mpnb" not in ask_kernel_info(kernel, mpnb={"command": "count"})["content"]
     wait_until(lambda: not kernel.value(FEEDING))
     kernel.run("%load_ext mpnb")
-    assert ask(kernel, "count") == {"states": {}, "jobs": [], "single_process": False}
+    idle = {"states": {}, "jobs": [], "single_process": False}
+    assert ask(kernel, "count") == idle | {"time": pytest.approx(time.time(), abs=100)}
 
 
 def test_kernel_without_the_hooks_gets_a_warning():
