@@ -111,3 +111,16 @@ def test_a_saved_dashboard_has_the_work_of_later_cells(kernel):
     screen = front_end.run(kernel, "%mpnb")
     kernel.run("mp.Pool(1).map(abs, [1, 2, 3])")
     assert "3/3" in screen.outputs[0].data["text/plain"]
+
+
+def test_stop_reaches_a_job_whose_arguments_are_still_being_pickled(kernel):
+    kernel.run("""
+        class Slow:
+            def __reduce__(self):
+                stopper = threading.Thread(target=mpnb.monitor.stop)
+                stopper.start(), stopper.join()
+                return str, ("stuck",)
+        with Executor(1) as executor:
+            assert "stopped by the user" in str(error_of(executor.submit(stick, Slow()).result))
+            assert executor.submit(abs, -1).result() == 1
+    """)

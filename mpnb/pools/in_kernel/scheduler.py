@@ -158,7 +158,8 @@ class Scheduler(TaskQueue):
     def stop(self) -> None:
         """Fail every job because the user pressed Stop. The caller ends the workers."""
         error = self.stop_error(f"The workers of {self.group.title} were stopped by the user.")
-        for job in self.jobs():
+        jobs = list(dict.fromkeys([*self.submitter.submitting.copy(), *self.jobs()]))
+        for job in jobs:
             if not job.is_over:
                 job.progress.outcome = "stopped"
                 if (
@@ -166,7 +167,7 @@ class Scheduler(TaskQueue):
                 ):  # Else the waiter gets the error.
                     self._stopped_in = host.origin
                 self._stopped_a_map |= bool(job.partial_results)
-        self.abandon(self.jobs(), error, "stopped")
+        self.abandon(jobs, error, "stopped")
 
     def terminate(self) -> None:
         """Drop all unfinished tasks and end the workers."""

@@ -56,6 +56,7 @@ class Submitter:
         self._refused: collections.deque[tuple[Job, int, int, TransferError]] = collections.deque()
         self._last_function: _PickledFunction | None = None
         self._results_seen = 0
+        self.submitting: set[Job] = set()  # They are shown as running, but may have no task yet.
         self._plain = payloads.PlainPickler()
         self._progress: dict[tuple[Origin, str], Progress] = {}
 
@@ -78,9 +79,10 @@ class Submitter:
         """
         __tracebackhide__ = True
         job.is_lazy, job.call_prefix = lazy, items.call_prefix(function)
-        if job.progress.id not in progress.listed:
-            job.progress.enlist(self.queue.group.kind, self.queue.group.title)
         try:
+            self.submitting.add(job)
+            if job.progress.id not in progress.listed:
+                job.progress.enlist(self.queue.group.kind, self.queue.group.title)
             if job.checkpoint:
                 known = [] if lazy else list(calls)
                 restoring.look_up(self.queue, job, function, known)
@@ -95,6 +97,8 @@ class Submitter:
         except BaseException as error:
             job.give_up("failed" if isinstance(error, Exception) else "stopped", error)
             raise
+        finally:
+            self.submitting.discard(job)
         self._deliver_refusals()
         if job.checkpoint and job.restored_tasks:
             if job.has_callback and not in_kernel:  # It must not run inside the call that gave it.
