@@ -132,3 +132,24 @@ def test_a_task_moves_the_cells_bar_and_shows_only_its_own_plot(lab):
     output = lab.page.locator(".jp-CodeCell").nth(index).locator(".jp-OutputArea").first
     expect(output.locator("img")).to_have_count(1)
     assert lab.run("bar.n") == "2"
+
+
+def test_time_left_counts_running_items_and_goes_when_they_are_overdue(lab):
+    lab.run(WORK + "def work(name):\n    time.sleep(3)\n    wait(name)\nalone = mp.Pool(1)")
+    index = lab.start("alone.map(work, ['free', 'held'], 1);")
+    line = lab.page.locator(".jp-CodeCell").nth(index).locator(".jp-OutputArea-output")
+    expect(line).to_have_text(re.compile(r"1 / 2, 1 s left"))
+    expect(line).to_have_text(re.compile(r"1 / 2\s*$"))
+    lab.command("mpnb:stop")
+    lab.finish(index)
+
+
+def test_tune_names_a_bad_sample(lab):
+    lab.run("""
+        from torch.utils.data import DataLoader
+        class Scans:
+            def __len__(self): return 8
+            def __getitem__(self, n): return 1 / (n - 3)
+    """)
+    said = lab.finish(lab.start("%mpnb tune DataLoader(Scans())"))
+    assert "ZeroDivisionError" in said and "sample 3" in said and len(said.splitlines()) < 6
