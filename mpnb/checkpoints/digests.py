@@ -33,7 +33,6 @@ from mpnb.serialize.pickler import cloudpickles_reducer, registered_reducer
 Namespace = dict[str, Any]
 
 _BY_VALUE = 2  # Later versions of marshal's format depend on reference counts.
-_ATOM_IDS = frozenset(map(id, paths.ATOMS))  # By id, since a metaclass may make classes unhashable.
 _SIGNATURE_FLAGS = (
     inspect.CO_VARARGS | inspect.CO_VARKEYWORDS | inspect.CO_GENERATOR | inspect.CO_COROUTINE
 )
@@ -75,7 +74,7 @@ class Reached:
 
 
 def are_atoms(values: Any) -> bool:
-    return _ATOM_IDS.issuperset(map(id, map(type, values)))
+    return paths.ATOM_IDS.issuperset(map(id, map(type, values)))
 
 
 def _hash(*pieces: bytes | memoryview) -> bytes:
@@ -147,7 +146,7 @@ class Digester:
         return b"@%d." % number
 
     def _token(self, value: Any) -> bytes:
-        if id(type(value)) in _ATOM_IDS:
+        if id(type(value)) in paths.ATOM_IDS:
             return marshal.dumps(value, _BY_VALUE)
         key = id(value)
         if known := self._tokens.get(key):

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 Definition = ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef
 Import = ast.Import | ast.ImportFrom
 _Function = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
-_Comprehension = ast.ListComp | ast.SetComp | ast.DictComp | ast.GeneratorExp
+Comprehension = ast.ListComp | ast.SetComp | ast.DictComp | ast.GeneratorExp
 
 
 def dotted(node: ast.AST) -> tuple[str, ...] | None:
@@ -55,7 +55,7 @@ def names_bound(node: ast.AST) -> set[str]:
         return {node.asname or node.name.partition(".")[0]}
     if isinstance(node, ast.Name):
         return {node.id} if isinstance(node.ctx, ast.Store) else set()
-    if isinstance(node, _Comprehension | ast.Lambda):
+    if isinstance(node, Comprehension | ast.Lambda):
         return set()
     return set().union(*map(names_bound, ast.iter_child_nodes(node)))
 

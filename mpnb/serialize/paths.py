@@ -21,6 +21,7 @@ Naming = str | Callable[[], Roots]  # What the user calls a value, or its parts 
 Trail = tuple[str, Any, "Trail | None"]  # A step, the object that it reaches, and the steps before.
 
 ATOMS = frozenset({str, int, float, bool, complex, bytes, type(None)})
+ATOM_IDS = frozenset(map(id, ATOMS))  # By id, since a metaclass may make its classes unhashable.
 # What objects raise when they will not be pickled, besides what `TransferError` always is.
 _REFUSALS = NotImplementedError, RecursionError, RuntimeError, AttributeError, ValueError
 _TRANSPARENT = ("_parameters", "_buffers", "_modules")  # torch shows their items as attributes.

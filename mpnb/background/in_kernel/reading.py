@@ -9,7 +9,6 @@ from mpnb.namespace import scripts, syntax
 from mpnb.namespace.scripts import variables
 
 _FIRST = "generators", "iter", "value"  # The fields that are evaluated before a node's others.
-_COMPREHENSIONS = ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp
 
 
 def _visit(node: ast.AST, bound: set[str], read: set[str]) -> None:
@@ -23,7 +22,7 @@ def _visit(node: ast.AST, bound: set[str], read: set[str]) -> None:
     elif not isinstance(node, ast.Lambda):
         if isinstance(node, ast.AugAssign):
             read |= syntax.names_bound(node.target) - bound
-        scope = set(bound) if isinstance(node, _COMPREHENSIONS) else bound
+        scope = set(bound) if isinstance(node, syntax.Comprehension) else bound
         fields = dict(ast.iter_fields(node))
         first = [name for name in _FIRST if name in fields]
         for name in dict.fromkeys([*first, *fields]):

@@ -25,14 +25,13 @@ from mpnb.pools.in_kernel import losses
 from mpnb.pools.in_kernel.jobs import Job
 from mpnb.pools.in_kernel.progress import Progress
 from mpnb.pools.partial import PartialResults
-from mpnb.serialize.paths import ATOMS
+from mpnb.serialize.paths import ATOM_IDS
 from mpnb.start.in_kernel import popen
 from mpnb.state.payloads import FOR_EACH_CALL, FOR_EACH_TUPLE, TaskCall, is_stateless
 from mpnb.waits import waiting
 
 _SHORT_BATCH = 16  # A longer batch has tiny items, so the time to pickle each of them matters.
 _GENERATORS_BYTES = 16 << 20  # Of results that are kept. A generator is chosen to save memory.
-_ATOM_IDS = frozenset(map(id, ATOMS))  # By id, since a metaclass may make its classes unhashable.
 
 
 class Outcome(NamedTuple):
@@ -155,7 +154,7 @@ class ParallelCall:
         if len(arguments) == len(items):
             # This runs for every argument of every item, so the loop is left to C.
             kinds = map(id, map(type, itertools.chain.from_iterable(arguments)))
-            if _ATOM_IDS.issuperset(kinds) and is_stateless(first):
+            if ATOM_IDS.issuperset(kinds) and is_stateless(first):
                 # The runner is kept, because the same object is packed only once.
                 if not self._atom_runner or self._atom_runner.function is not first:
                     self._atom_runner = AtomRunner(self._runner.nested, self._arrays, first)

@@ -46,7 +46,6 @@ _METHODS = {FunctionType, property, staticmethod, classmethod}
 # These sets hold the ids of types, since a metaclass may have no hash.
 _UNPLACED = frozenset(map(id, [*_CONSTANTS, ModuleType]))
 _UNPLACED_IN_A_CLASS = _UNPLACED | frozenset(map(id, _METHODS))
-_ATOMS = frozenset(map(id, paths.ATOMS))
 _SIZED_CONSTANTS = frozenset(map(id, [str, bytes, tuple, frozenset]))
 
 
@@ -106,7 +105,7 @@ class _Walk:
             ):
                 continue
             if kind is tuple:
-                if _ATOMS.issuperset(map(id, map(type, value))):
+                if paths.ATOM_IDS.issuperset(map(id, map(type, value))):
                     continue
             elif kind is FunctionType or issubclass(kind, type):
                 if _belongs_elsewhere(value, package):
@@ -253,7 +252,7 @@ class _Walk:
         """Watch a long container without placing its entries, or else count it as data."""
         values = contents if type(contents) is list else contents.values()
         kinds = set(map(id, map(type, values)))
-        if self.package.is_own and (id(float) in kinds or not kinds <= _ATOMS):
+        if self.package.is_own and (id(float) in kinds or not kinds <= paths.ATOM_IDS):
             self._note_data(owner)
             return
         self._heavy.append(owner)
@@ -342,7 +341,7 @@ def _register(name: str, module: ModuleType) -> Package:
     baseline.placements[id(module)] = module, name
     for key in exclusions.LEFT_ALONE.get(name, ()):  # Placed, so that they are not walked.
         value = namespace.get(key)
-        if id(type(value)) not in _ATOMS:
+        if id(type(value)) not in paths.ATOM_IDS:
             baseline.placements.setdefault(id(value), (value, module))
     if top not in sys.stdlib_module_names:
         kinds = set(map(id, map(type, list(namespace.values()))))
