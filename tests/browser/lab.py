@@ -43,7 +43,8 @@ class Lab:
         self.sidebar = page.locator("#mpnb-workers")
         self.widget = page.locator(".mpnb-widget")
         self.count = page.locator(".mpnb-status-count")
-        self.progress = page.locator(".mpnb-status-job")
+        # While it is hidden, it keeps the text of the last job, which may be an earlier test's.
+        self.progress = page.locator(".mpnb-status-job:visible")
         self.requests = []
         self.errors = []
         page.set_default_timeout(60_000)
