@@ -11,6 +11,7 @@ The package's map. Imports run from top to bottom only, as `pyproject.toml` enfo
     background      cells that run in a worker
     monitor         the snapshot, and the findings that come from watching
     integrations    one file for each library: its settings, reducers and patches
+    clusters        pools whose workers are on a Dask cluster
     pytorch         tensors, loaders and launch
     fallback        the single-process switch
     pools           `Pool` and executors: submitting, scheduling, and the worker's loop
@@ -33,6 +34,7 @@ Within a package, a folder's name says which process runs its code:
     in_kernel       the process that starts workers: the kernel, or a worker that starts its own
     in_worker       a worker
     in_spare        a spare: a process that runs one worker after another, and is reset in between
+    in_dask         one of Dask's worker processes, on a cluster's machine
 
 Files beside those folders run on both sides, unless their docstrings say otherwise.
 
@@ -49,6 +51,7 @@ from mpnb.base.errors import TaskTimeout, TransferError, WorkerCrash
 
 if TYPE_CHECKING:
     from mpnb.checkpoints.block import checkpoint
+    from mpnb.clusters.in_kernel.block import cluster
     from mpnb.fallback import single_process
     from mpnb.ipython.extension import dashboard
     from mpnb.monitor import status
@@ -63,6 +66,7 @@ __all__ = [
     "TransferError",
     "WorkerCrash",
     "checkpoint",
+    "cluster",
     "dashboard",
     "enable",
     "launch",
@@ -74,6 +78,7 @@ __all__ = [
 
 _MODULE_OF = {
     "checkpoint": "mpnb.checkpoints.block",
+    "cluster": "mpnb.clusters.in_kernel.block",
     "dashboard": "mpnb.ipython.extension",
     "enable": "mpnb.script.enabling",
     "launch": "mpnb.pytorch.launcher",

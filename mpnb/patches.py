@@ -38,6 +38,7 @@ def _patch_multiprocessing(package: str) -> None:
         wrap("context", f"{classes[method]}._Popen", functools.partial(popen.popen, method))
     wrap("pool", "Pool.__init__", pool.init)
     wrap("pool", "Pool._repopulate_pool", pool.repopulate)
+    wrap("pool", "Pool._map_async", pool.map_async)
     for name in "map", "starmap", "apply":
         wrap("pool", f"Pool.{name}", pool.wait_for_call)
     wrap("reduction", "ForkingPickler.dumps", items.dumps)

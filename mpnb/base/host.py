@@ -10,11 +10,12 @@ import itertools
 import os
 import sys
 from threading import get_ident
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 from mpnb.base.messages import Ask
 
 FrontEnd = Literal["notebook", "terminal", "script"]
+Block = TypeVar("Block")
 
 _origin_ids = itertools.count(1)
 
@@ -76,6 +77,8 @@ class Host:
         self.cell_numbers: dict[str, int] = {}  # By the file name that the shell made up for each.
         # In a worker: sends a request to the process that started it, and returns the answer.
         self.ask: Ask | None = None
+        # In a worker on a cluster: the folder in which its machine keeps the kernel's large data.
+        self.cluster_folder: str | None = None
 
     @property
     def origin(self) -> Origin:
@@ -90,6 +93,25 @@ class Host:
     @property
     def in_worker(self) -> bool:
         return self.ask is not None
+
+    @property
+    def on_cluster(self) -> bool:
+        """Whether this is a worker whose parent is on another machine."""
+        return self.cluster_folder is not None
+
+    @property
+    def ask_here(self) -> Ask | None:
+        """`ask`, for a request about processes, files or handles, which mean nothing elsewhere."""
+        return None if self.on_cluster else self.ask
+
+    def innermost(self, blocks: list[tuple[Block, int]]) -> Block | None:
+        """Return the last of these `with` blocks, each with its thread, that covers this thread.
+
+        A block covers helper threads too, but not a cell that another subshell is running.
+        """
+        thread = get_ident()
+        covering = (b for b, owner in blocks[::-1] if owner == thread or thread not in self.origins)
+        return next(covering, None)
 
 
 host = Host()

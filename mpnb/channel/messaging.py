@@ -18,6 +18,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 from mpnb.base.host import host
 from mpnb.base.messages import Answer, Message, Request
 from mpnb.serialize.os_handles import Lender, with_handles
+from mpnb.serialize.regions import Region
 from mpnb.system import Channel, Handle
 
 _SENT_AT_ONCE = 4000  # Bytes. An interrupt does not split a message this small.
@@ -45,14 +46,23 @@ def _uninterrupted_if_large(size: int) -> Iterator[None]:
 
 
 def send(channel: Channel, message: Message) -> None:
-    """Pickle a message and send it. The receiver gets its own copy of each `Handle` in it."""
+    """Pickle a message and send it. The receiver gets its own copy of each `Handle` in it.
+
+    A `Region` is for the channel to deliver, and arrives in the message as None.
+    """
+    regions: list[Region] = []
+
+    def set_aside(region: Region) -> object:
+        regions.append(region)
+        return type(None), ()
+
     lender, file = Lender(), io.BytesIO()
     pickler = pickle.Pickler(file, pickle.HIGHEST_PROTOCOL)
-    lend: Any = {Handle: lambda handle: lender.lend(handle).reduction}
+    lend: Any = {Handle: lambda handle: lender.lend(handle).reduction, Region: set_aside}
     pickler.dispatch_table = copyreg.dispatch_table | lend
     pickler.dump(message)
     with _uninterrupted_if_large(file.tell()):
-        channel.send(file.getvalue(), lender.handles)
+        channel.send(file.getvalue(), [*lender.handles, *regions])
 
 
 def receive(channel: Channel) -> Message:

@@ -37,14 +37,8 @@ if sys.platform != "win32":
 
 
 def current() -> OpenBlock | None:
-    """Return the block that saves a job which this thread submits now, or None.
-
-    A block covers helper threads too, but not a cell that another subshell is running.
-    """
-    if not blocks or (thread := get_ident()) in _paused:
-        return None
-    candidates = (b for b, owner in blocks[::-1] if owner == thread or thread not in host.origins)
-    return next(candidates, None)
+    """Return the block that saves a job which this thread submits now, or None."""
+    return host.innermost(blocks) if blocks and get_ident() not in _paused else None
 
 
 @contextlib.contextmanager

@@ -11,7 +11,7 @@ from typing import Any
 
 from mpnb.serialize.base_pickler import BasePickler
 from mpnb.serialize.calls import NOT_IMPLEMENTED, Reduction
-from mpnb.serialize.locating import NOT_ON_DISK, WRITABLE, path_of
+from mpnb.serialize.locating import NOT_ON_DISK, WRITABLE, path_of, require_same_machine
 from mpnb.state.settings import Entries, Table
 
 
@@ -19,6 +19,7 @@ def _reduce_hdf5(_pickler: BasePickler, node: Any) -> Reduction:
     """Pickle a file, or a node of one, as the file's path and options and the node's name."""
     if type(node).__module__.partition(".")[0] != "h5py":
         return NOT_IMPLEMENTED
+    require_same_machine()
     file = node.file
     if file.mode != "r":
         raise PicklingError(WRITABLE)

@@ -11,7 +11,7 @@ from mpnb.base.patching import Stock, patcher
 from mpnb.serialize import arrow
 from mpnb.serialize.base_pickler import BasePickler
 from mpnb.serialize.calls import Reduction
-from mpnb.serialize.locating import NOT_ON_DISK
+from mpnb.serialize.locating import NOT_ON_DISK, require_same_machine
 from mpnb.state.imports import file_version
 from mpnb.state.settings import Table, accessors, threads, unless_default
 from mpnb.system import machine
@@ -45,6 +45,7 @@ def _note_parquet(stock: Stock, file: object, source: object, **options: object)
 
 
 def _reduce_parquet(_pickler: BasePickler, file: Any) -> Reduction:
+    require_same_machine()
     if file not in _opened or file.closed:
         raise PicklingError(f"{NOT_ON_DISK}, or it was opened before mpnb was loaded")
     path, options, version = _opened[file]

@@ -135,14 +135,17 @@ def _put_limit(_: object, number: int, limits: tuple[int, int]) -> None:
     resource.setrlimit(number, (soft, hard))
 
 
-def _read_locale(_: object) -> dict[int, str]:
+def _read_locale(_: object) -> dict[str, str]:
+    """Return each category's locale. The keys are names, as the numbers differ between systems."""
     locale = importlib.import_module("_locale")  # Built in. It rules `time.strftime` too.
-    numbers = (getattr(locale, name) for name in _CATEGORIES if hasattr(locale, name))
-    return {number: locale.setlocale(number) for number in numbers}
+    known = (name for name in _CATEGORIES if hasattr(locale, name))
+    return {name: locale.setlocale(getattr(locale, name)) for name in known}
 
 
-def _put_locale(_: object, category: int, name: str) -> None:
-    importlib.import_module("_locale").setlocale(category, name)
+def _put_locale(_: object, category: str, name: str) -> None:
+    locale = importlib.import_module("_locale")
+    if hasattr(locale, category):
+        locale.setlocale(getattr(locale, category), name)
 
 
 def _decimal(context_of: Callable[[Any], object], *, flags: bool = False) -> Entries:

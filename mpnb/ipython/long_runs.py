@@ -1,9 +1,10 @@
-"""Carries out `%%background` and `%%checkpoint`, for a shell or for an exported script."""
+"""Carries out `%%background`, `%%checkpoint` and `%%cluster`, for a shell or an exported script."""
 
 from __future__ import annotations
 
 import ast
 import linecache
+import re
 from typing import TYPE_CHECKING
 
 from mpnb.base.host import host
@@ -13,6 +14,25 @@ from mpnb.namespace.cells import record
 
 if TYPE_CHECKING:
     from IPython.core.interactiveshell import InteractiveShell
+
+CLUSTER_IN_BACKGROUND = (
+    "%%cluster cannot go with %%background. In that cell, write: with mpnb.cluster(address):"
+)
+_ADDRESS = re.compile(r"\w+://\S+|[\w.-]+:\d+")
+
+
+def begin_cluster(line: str, running: RunningCell) -> None:
+    """Open a cluster's block for the rest of the running cell."""
+    __tracebackhide__ = True
+    from mpnb.clusters.in_kernel.block import cluster
+
+    bare = line.partition("#")[0].strip()
+    if not bare or _ADDRESS.fullmatch(bare):
+        block = cluster(bare or None)
+    else:
+        block = cluster(eval(line.strip(), host.main_namespace))
+    block.__enter__()
+    running.at_end.append(lambda _: block.__exit__(None, running.error, None))
 
 
 def begin_checkpoint(line: str, running: RunningCell) -> None:

@@ -34,7 +34,7 @@ from mpnb.state import settings
 if TYPE_CHECKING:
     from IPython.core.interactiveshell import InteractiveShell
 
-CELL_MAGICS = ("spawn_safe", "single_process", "checkpoint", "background")
+CELL_MAGICS = ("spawn_safe", "single_process", "checkpoint", "cluster", "background")
 # What a rewritten magic is given in place of its cell's text.
 _THE_REST_OF_THIS_CELL = "(the rest of this cell)"
 
@@ -187,6 +187,19 @@ class Magics:
             with _as_usage_errors():
                 long_runs.begin_checkpoint(line, running)
 
+    def cluster(self, line: str, cell: str) -> None:
+        """%%cluster [EXPR]
+
+        Run this cell's pools, executors and joblib calls on a Dask cluster. EXPR gives a client or
+        a scheduler's address. Without it, the current client is used.
+        """
+        __tracebackhide__ = True
+        if running := self._cell_of_magic("cluster", line, cell):
+            with _as_usage_errors():
+                long_runs.begin_cluster(line, running)
+
+    cluster._ipython_magic_no_var_expand = True  # type: ignore[attr-defined]
+
     def background(self, line: str, cell: str) -> None:
         """%%background [NAME ...]
 
@@ -201,6 +214,8 @@ class Magics:
             return
         running, lines = self.tracker.running[-1], cell.splitlines(keepends=True)
         others = _leading_magics(lines)
+        if "cluster" in dict(others):
+            raise UsageError(long_runs.CLUSTER_IN_BACKGROUND)
         if [name for name, _ in others] not in ([], ["checkpoint"]):
             raise UsageError("Of mpnb's magics, only one %%checkpoint can go with %%background.")
         if "".join(lines[len(others) :]).lstrip().startswith("%%capture"):
@@ -316,6 +331,7 @@ class Magics:
         rows |= {f"%mpnb {name} {c.argument}": c.summary for name, c in self._commands.items()}
         rows["%%background [NAME ...]"] = "run this cell in a worker, and leave the notebook free"
         rows["%%checkpoint FILE"] = "save this cell's finished items, and skip those that are saved"
+        rows["%%cluster [EXPR]"] = "run this cell's pools, executors and joblib calls on Dask"
         rows["%%single_process"] = "run this cell's tasks in the kernel"
         rows["%%spawn_safe"] = "write this cell to a module that workers import"
         width = max(map(len, rows)) + 2

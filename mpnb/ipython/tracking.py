@@ -196,14 +196,15 @@ class Tracker:
         pump.before_cell_ends()
         try:
             self._end(running, succeeded=bool(result and result.success))
-        except (OSError, ValueError) as late:  # As when a checkpoint's last commit fails.
+        # As when a checkpoint's last commit fails, or the wait for a cluster's work is broken off.
+        except (OSError, ValueError, KeyboardInterrupt) as late:
             self._fail_cell(result, late)
         if self.running:
             host.origin = host.origins[threading.get_ident()] = running.outer_origin
         else:
             self._leave_thread()
 
-    def _fail_cell(self, result: Any, error: Exception) -> None:
+    def _fail_cell(self, result: Any, error: BaseException) -> None:
         """Make a cell that has run to its end count as failed."""
         result.error_in_exec = error
         self.shell.showtraceback((type(error), error, None))

@@ -33,7 +33,7 @@ def stacks() -> str:
         stack = "  idle" if is_idle else worker.stack(deadline) or "  starting, or not answering"
         doing = f", {text}" if (text := worker.input) else ""
         by_stack.setdefault(stack, []).append(
-            f"{worker.name} (pid {worker.pid}, {worker.title}{doing})"
+            f"{worker.name} ({worker.process}, {worker.title}{doing})"
         )
     parts = ["\n".join([*names, stack]) for stack, names in by_stack.items()]
     return "\n\n".join(parts) or "No workers are running."

@@ -75,12 +75,34 @@ class Gauge:
         return {}
 
 
+class _RemoteGauge(Gauge):
+    """The readings of a worker on a cluster, which its machine takes."""
+
+    def __init__(self, worker: Worker) -> None:
+        super().__init__(worker)
+        self._worker: Worker = weakref.proxy(worker)
+
+    def cpu_seconds(self, *, with_children: bool = False) -> float:
+        return self._worker.usage.cpu_seconds
+
+    def cpu_percent(self) -> float:
+        return self._worker.usage.cpu_percent
+
+    def read_memory(self) -> int:
+        self.memory, self.memory_read_at = self._worker.usage.memory, time.monotonic()
+        return self.memory
+
+    def thread_seconds(self) -> dict[int, float]:
+        return {}
+
+
 # Each is made on first use, and goes with its worker.
 _gauges: weakref.WeakKeyDictionary[Worker, Gauge] = weakref.WeakKeyDictionary()
 
 
 def gauge(worker: Worker) -> Gauge:
-    return _gauges.get(worker) or _gauges.setdefault(worker, Gauge(worker))
+    kind = _RemoteGauge if worker.host else Gauge
+    return _gauges.get(worker) or _gauges.setdefault(worker, kind(worker))
 
 
 def refresh_memory(workers: list[Worker]) -> None:

@@ -22,6 +22,7 @@ class Crash(TypedDict):
 class Worker(TypedDict):
     id: int  # A process that is used again keeps its pid, but not this.
     pid: int
+    host: str | None  # Its machine, if it is on a cluster.
     name: str
     kind: str
     group: str

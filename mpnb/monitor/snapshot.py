@@ -44,6 +44,7 @@ def _describe(worker: Worker, gpu_memory: dict[int, int]) -> schema.Worker:
     return {
         "id": worker.id,
         "pid": worker.pid,
+        "host": worker.host,
         "name": worker.name,
         "kind": worker.kind,
         "group": worker.title,
@@ -62,7 +63,7 @@ def _describe(worker: Worker, gpu_memory: dict[int, int]) -> schema.Worker:
         "tasks_done": slot.done,
         "cpu_percent": gauge.cpu_percent() if alive else 0.0,
         "memory_bytes": gauge.memory if alive else 0,
-        "gpu_memory_bytes": gpu_memory.get(worker.pid) if alive else None,
+        "gpu_memory_bytes": gpu_memory.get(worker.key) if alive else None,
         "exit_code": worker.exit_code,
         "ending": worker.ending,
         "report": worker.report or (str(worker.start_error) if worker.start_error else None),

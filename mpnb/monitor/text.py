@@ -120,7 +120,8 @@ def _workers(workers: list[schema.Worker]) -> str:
         cpu = f"{w['cpu_percent']:.0f}%" if alive else ""
         if id(w) not in hidden:
             task = w["input"] or w["task"]
-            rows.append([w["group"], w["pid"], w["cell"], state, task, cpu, memory])
+            process = f"{w['pid']} on {w['host']}" if w["host"] else w["pid"]
+            rows.append([w["group"], process, w["cell"], state, task, cpu, memory])
     note = f"\n…and {len(hidden)} that ended earlier" if hidden else ""
     return _table("Group PID Cell State Task CPU Memory", rows) + note
 

@@ -17,6 +17,7 @@ from mpnb.base.messages import Request
 _WORD = re.compile(r"[^\W\d]\w*")
 _AT_WORD = re.compile(r"@([^\W\d]\w*)")
 _LOADS = {"LOAD_GLOBAL", "LOAD_NAME", "DELETE_GLOBAL", "LOAD_FROM_DICT_OR_GLOBALS"}
+_IMPORT_ERRORS = "ImportError", "ModuleNotFoundError", "Exception"
 
 # Ways of reading a global that bytecode does not spell out.
 EVALUATES, INDEXES_GLOBALS, QUERIES, LISTS_SUBCLASSES = "eval", "globals", "query", "subclasses"
@@ -40,6 +41,7 @@ class Reads:
     lookups: set[str] = field(default_factory=set)  # `EVALUATES` and the like.
     queried: set[str] = field(default_factory=set)  # Words after an `@`, as in a pandas query.
     packages: set[str] = field(default_factory=set)  # That it needs, of which the user's matter.
+    optional: set[str] = field(default_factory=set)  # Those that it is ready to do without.
 
     def add(self, other: Reads) -> None:
         self.names |= other.names
@@ -48,6 +50,7 @@ class Reads:
         self.lookups |= other.lookups
         self.queried |= other.queried
         self.packages |= other.packages
+        self.optional |= other.optional
 
     def add_text(self, constant: object, *, words: bool = True) -> None:
         """Take the words in a constant's strings as candidates.
@@ -96,6 +99,8 @@ def reads_of(code: CodeType) -> Reads:
                 reads.lookups.add(lookup)
         elif operation in ("LOAD_CONST", "RETURN_CONST"):  # Which a docstring never is.
             reads.add_text(argument, words=indexes)
+    if not reads.names.isdisjoint(_IMPORT_ERRORS):
+        reads.optional |= reads.packages
     if "__name__" in reads.names and "modules" in code.co_names:  # `sys.modules[__name__]`
         reads.lookups.add(INDEXES_GLOBALS)
     for constant in code.co_consts:

@@ -39,6 +39,7 @@ from mpnb.pytorch import devices
 from mpnb.serialize import arrays, blocks, loans
 from mpnb.serialize.base_pickler import BasePickler, Route
 from mpnb.serialize.calls import Call, Reduction
+from mpnb.serialize.locating import require_same_machine
 from mpnb.serialize.spans import LARGE, Span, Spans
 from mpnb.system import Handle, create_memory, machine, map_memory
 from mpnb.workers import crash
@@ -64,6 +65,8 @@ def transport(pickler: BasePickler, storage: UntypedStorage) -> str:
         return COPY
     if storage.is_shared() and _can_be_shared_again(storage):
         return SHARED
+    if pickler.is_remote:
+        return COPY
     is_message = pickler.route is Route.TASK or (pickler.is_queue_item and not host.in_worker)
     is_argument = is_message and pickler.hands_over
     return SHARED if is_argument and not pickler.is_marked(storage) else COPY
@@ -80,6 +83,8 @@ def _device_transport(pickler: BasePickler, storage: UntypedStorage) -> str:
         spans, address = pickler.once(_exportable_memory, _exportable_memory), storage.data_ptr()
         return spans.holding(address, address + storage.nbytes()) is not None
 
+    if pickler.is_remote:
+        return devices.HOST_COPY
     return devices.transport(
         platform=machine.platform_kind(),
         device_type=storage.device.type,
@@ -113,6 +118,8 @@ def reduce_storage(pickler: BasePickler, storage: UntypedStorage) -> Reduction:
     if storage.device.type == "meta":
         return _make_meta, (storage.nbytes(),)
     how = transport(pickler, storage)
+    if how == SHARED:
+        require_same_machine()
     if pickler.dry:
         pickler.size += storage.nbytes() * (how != SHARED)
         return tuple, ()

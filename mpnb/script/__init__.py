@@ -12,6 +12,7 @@ from mpnb.script.cells import (
     background,
     cell,
     checkpoint,
+    cluster,
     command,
     display,
     end,
@@ -36,7 +37,7 @@ from mpnb.script.magics import (
 )
 
 __all__ = [
-    "background", "capture", "cd", "cell", "checkpoint", "command", "display", "end", "env",
-    "matplotlib", "may_fail", "pip", "run_async", "run_with", "shell", "shell_output",
+    "background", "capture", "cd", "cell", "checkpoint", "cluster", "command", "display", "end",
+    "env", "matplotlib", "may_fail", "pip", "run_async", "run_with", "shell", "shell_output",
     "single_process", "spawn_safe", "time", "timeit", "unload", "writefile",
 ]  # fmt: skip

@@ -44,7 +44,7 @@ def cell(number: int) -> None:
 
 
 def end() -> None:
-    """End the last cell, which closes its checkpoint, and wait for the background cells.
+    """End the last cell, which closes its checkpoint or cluster, and wait for the background cells.
 
     An exit handler could not do this, as it has no say in the exit status.
     """
@@ -118,6 +118,11 @@ def single_process() -> None:
 def checkpoint(arguments: str) -> None:
     """Do what `%%checkpoint ARGUMENTS` does, for the rest of this cell."""
     long_runs.begin_checkpoint(expand(arguments), _running("%%checkpoint"))
+
+
+def cluster(expression: str = "") -> None:
+    """Do what `%%cluster EXPRESSION` does, for the rest of this cell."""
+    long_runs.begin_cluster(expression, _running("%%cluster"))
 
 
 def background(names: str, code: str, *, checkpoint: str | None = None) -> None:

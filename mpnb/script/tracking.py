@@ -147,7 +147,7 @@ class ScriptTracker(Tracker):
             running.error = getattr(sys, "last_value", None) or SystemExit()
         self.stop()
 
-    def _fail_cell(self, result: object, error: Exception) -> None:
+    def _fail_cell(self, result: object, error: BaseException) -> None:
         raise error
 
     def _line(self) -> int:

@@ -45,6 +45,7 @@ The files:
     arrays, object_arrays       NumPy arrays; long ones that hold Python objects
     arrow, images               Arrow's buffers; Pillow's images
     blocks                      large memory, written once for workers to map
+    regions                     such memory on its way to another machine
     memory, spans               which memory is already shared; which views overlap
 
     os_handles                  how descriptors and handles travel beside a pickle

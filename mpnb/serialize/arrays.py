@@ -22,6 +22,7 @@ from typing import TYPE_CHECKING, Any
 from mpnb.serialize import blocks, memory, object_arrays
 from mpnb.serialize.base_pickler import BasePickler, Route
 from mpnb.serialize.calls import NOT_IMPLEMENTED, Call, Reduction
+from mpnb.serialize.locating import require_same_machine
 from mpnb.serialize.spans import LARGE, Span
 
 if TYPE_CHECKING:
@@ -132,7 +133,7 @@ def is_mapped(array: ndarray) -> bool:
 
 def reduce_mapped(pickler: BasePickler, array: ndarray) -> Reduction:
     """Reduce a view of a file's `memmap` to a view of the same file."""
-    if not is_mapped(array):
+    if pickler.is_remote or not is_mapped(array):
         return NOT_IMPLEMENTED
     first, start, end = _bounds(array)
     span = memory.shared_span(start, end)
@@ -143,21 +144,28 @@ def reduce_mapped(pickler: BasePickler, array: ndarray) -> Reduction:
     return _as_memmap(span.holder, _view(array, shared.holder, first - shared.start))
 
 
-def reduce_repeated(pickler: BasePickler, array: ndarray) -> Reduction:
-    """Reduce an array that many tasks are given, so that each gets a copy of one shared block.
+def reduce_on_block(pickler: BasePickler, array: ndarray, *, writeable: bool) -> Call | None:
+    """Return a stand-in that arrives as a view of a shared block, or None if none can be had.
 
     The bytes are written once, and for later tasks only compared.
     """
     first, start, end = _bounds(array)
     if end - start > 2 * array.nbytes:  # Most of the block would be the gaps between its items.
-        return NOT_IMPLEMENTED
+        return None
     try:
         file, offset = blocks.write_or_reuse(_bases(array)[0], start, end - start)
     except OSError:  # There is no room for the block.
-        return NOT_IMPLEMENTED
+        return None
     block = blocks.mapped(pickler, file, offset, end - start)
-    view = Call(_make_view, block, array.shape, array.dtype, first - start, array.strides, False)
-    return type(array).copy, (view, "F" if array.flags.fnc else "C")
+    layout = array.shape, array.dtype, first - start, array.strides, writeable
+    return Call(_make_view, block, *layout)
+
+
+def reduce_repeated(pickler: BasePickler, array: ndarray) -> Reduction:
+    """Reduce an array that many tasks are given, so that each gets a copy of one shared block."""
+    if view := reduce_on_block(pickler, array, writeable=False):
+        return type(array).copy, (view, "F" if array.flags.fnc else "C")
+    return NOT_IMPLEMENTED
 
 
 def _view(array: ndarray, buffer: object, offset: int) -> tuple[object, ...]:
@@ -295,6 +303,7 @@ def shared_holder(pickler: BasePickler, start: int, end: int) -> Span | None:
     if array.mode == "c" or (file := memory.file_mapped_by(array)) is None:
         return None  # Its contents are this process's own, or the file has no name any more.
     offset = array.offset - array.offset % mmap.ALLOCATIONGRANULARITY
+    require_same_machine()
     arguments = os.fspath(array.filename), file, array.mode, offset, span.end - span.start
     return span._replace(holder=pickler.once(array._mmap, lambda: Call(_map_file, *arguments)))
 

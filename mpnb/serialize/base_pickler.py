@@ -11,6 +11,7 @@ from mpnb.namespace import ownership
 from mpnb.namespace.bytecode import Reads
 from mpnb.serialize import paths
 from mpnb.serialize.calls import Call, Reduction
+from mpnb.serialize.locating import require_same_machine
 from mpnb.serialize.os_handles import Lender, lend_once
 from mpnb.serialize.spans import Span, Spans
 from mpnb.system import Handle
@@ -59,6 +60,7 @@ class BasePickler:
     dry = False  # Only measuring: copy no memory and move no tensor.
     follows_pickle = False  # Globals arrive as `__getstate__` has it, and not as under fork.
     local = False  # The pickle will be unpacked in this same process.
+    is_remote = False  # The pickle goes to a cluster's machine, or comes from one.
     hands_over = False  # Its tensors are arguments or items, which torch shares with the receiver.
     array_reducer: Callable[[BasePickler, Any], Reduction] | None = None  # A library's own rules.
     # A function that goes by value, and reads one of these module variables, takes copies along.
@@ -128,6 +130,7 @@ class BasePickler:
 
     def lend(self, handle: Handle) -> Call:
         """Return a stand-in that arrives as the receiver's own copy of this handle."""
+        require_same_machine()
         if self.is_queue_item and not self.dry:
             return lend_once(handle)
         return self.lender.lend(handle)
@@ -147,8 +150,8 @@ class BasePickler:
         self.functions.append(function)
 
     def note_module(self, name: str) -> None:
-        """Note a module that the receiver will import, if it is the user's and goes to a worker."""
-        if self.downward and ownership.is_users(name):
+        """Note a module that a worker will import, if it is the user's or could be missing."""
+        if self.downward and (self.is_remote or ownership.is_users(name)):
             self.reads.packages.add(name.partition(".")[0])
 
     def note_class(self, cls: type) -> None:

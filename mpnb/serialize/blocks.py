@@ -40,6 +40,7 @@ from mpnb.base.log import logger
 from mpnb.serialize.base_pickler import BasePickler
 from mpnb.serialize.calls import Call
 from mpnb.serialize.memory import bytes_at
+from mpnb.serialize.regions import Region
 from mpnb.serialize.spans import LARGE, Span, Spans
 from mpnb.system import Handle, append_memory, create_memory, machine, map_memory
 
@@ -172,7 +173,7 @@ class Copies:
 
     def __init__(self, lent: Iterable[Handle]) -> None:
         self._spans = Spans()
-        handles = set(map(id, lent))
+        handles = {id(each.file if isinstance(each, Region) else each) for each in lent}
         if not handles:
             return
         for (address, size), written in _written.copy().items():
@@ -208,8 +209,11 @@ def write(data: bytes) -> tuple[Handle, int]:
 
 def mapped(pickler: BasePickler, file: Handle, offset: int, size: int) -> Call:
     """Return a stand-in that arrives as a mapping of a block that has been written."""
-    lent = pickler.once(file, lambda: pickler.lend(file))
     pickler.size += size
+    if pickler.is_remote:
+        pickler.lender.handles.append(region := Region(file, offset, size))
+        return region.stand_in()
+    lent = pickler.once(file, lambda: pickler.lend(file))
     # Only one process will ever read a result, so its pages need no copy when it writes.
     return Call(_map, lent, size, offset, pickler.downward)
 
@@ -225,9 +229,10 @@ def block(
     if pickler.dry:
         pickler.size += size
         return None
-    if size >= large:
+    if size >= large and (pickler.downward or not pickler.is_remote):
         try:
-            if pickler.is_state:
+            # An argument that many tasks are given must not cross the network for each.
+            if pickler.is_state or pickler.is_remote:
                 file, offset = write_or_reuse(owner, address, size)
             else:
                 files_of_message = pickler.once(key=Files, make=Files)

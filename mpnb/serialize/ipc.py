@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 from mpnb.serialize import loans
 from mpnb.serialize.base_pickler import BasePickler
 from mpnb.serialize.calls import NOT_IMPLEMENTED, Call, Reduction
+from mpnb.serialize.locating import require_same_machine
 from mpnb.system import Handle
 
 if TYPE_CHECKING:
@@ -60,6 +61,7 @@ def _share(socket: Any, pid: int) -> Call:
 
 
 def reduce_socket(pickler: BasePickler, socket: Any) -> Reduction:
+    require_same_machine()
     if pickler.is_queue_item or type(socket).__module__ != "socket":
         return NOT_IMPLEMENTED
     if not pickler.is_state and sys.platform == "win32":

@@ -15,6 +15,7 @@ from mpnb.base.host import host
 from mpnb.base.messages import Request
 from mpnb.serialize.base_pickler import BasePickler
 from mpnb.serialize.calls import Call
+from mpnb.serialize.locating import require_same_machine
 
 Ticket = tuple[int, int]  # The lender's pid, and a serial number.
 Share = Callable[[Any, int], Call]  # Given the object and a pid, makes what that process calls.
@@ -27,6 +28,7 @@ _numbers = itertools.count()
 
 def lend(pickler: BasePickler, value: object, share: Share) -> Call:
     """Return a stand-in that arrives as `value`, which `share` shares with each receiver."""
+    require_same_machine()
     ticket = os.getpid(), next(_numbers)
     _lent[ticket] = value
     if pickler.is_queue_item:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import sys
+import threading
 from collections.abc import Iterator
 from pathlib import Path
 from pickle import PicklingError
@@ -12,6 +13,20 @@ from typing import Any
 
 WRITABLE = "it is open for writing"
 NOT_ON_DISK = "it is not a file on disk, or the file has been removed"
+OF_THIS_MACHINE = "it belongs to one machine, and the work is on a cluster"
+
+
+class _Destination(threading.local):
+    is_remote = False  # Whether the pickle that this thread is making is for another machine.
+
+
+destination = _Destination()
+
+
+def require_same_machine() -> None:
+    """Refuse to pickle something that only a process on this machine could use."""
+    if destination.is_remote:
+        raise PicklingError(OF_THIS_MACHINE)
 
 
 def _open_paths() -> list[str]:
@@ -22,6 +37,7 @@ def _open_paths() -> list[str]:
 
 def path_of(descriptor: int, name: object) -> str:
     """Return the absolute path of the file that is open as `descriptor`, trying `name` first."""
+    require_same_machine()
     status = os.fstat(descriptor)
 
     def candidates() -> Iterator[Any]:
@@ -42,6 +58,7 @@ def path_named(name: str) -> str:
 
     This is for a library that keeps its descriptor to itself.
     """
+    require_same_machine()
     if sys.platform == "win32" and os.path.isfile(name):
         return os.path.abspath(name)  # There the list of open files is slow, and has gaps.
     held = set(_open_paths())

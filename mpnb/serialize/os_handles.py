@@ -96,8 +96,8 @@ def hold(handle: Handle) -> object:
 
     The ticket is multiprocessing's own.
     """
-    if host.ask:
-        return host.ask(HoldHandle(handle))
+    if ask := host.ask_here:
+        return ask(HoldHandle(handle))
     if sys.platform == "win32":
         return reduction.DupHandle(handle.value, 0xF001F)  # All access to shared memory.
     else:

@@ -14,7 +14,7 @@ from typing import Any
 from mpnb.base.errors import message, one_line
 from mpnb.base.host import host
 from mpnb.namespace import identity, serials
-from mpnb.serialize.locating import WRITABLE
+from mpnb.serialize.locating import OF_THIS_MACHINE, WRITABLE
 
 Roots = list[tuple[str, Any]]
 Naming = str | Callable[[], Roots]  # What the user calls a value, or its parts with their names.
@@ -188,6 +188,11 @@ def _advice(
     error: Exception, cause: str | None, name: str | None, *, to_worker: bool, is_global: bool
 ) -> str:
     """Say what to do about an error. `is_global` means that the value sent was `name` itself."""
+    if cause == OF_THIS_MACHINE and to_worker:
+        return (
+            "pass plain data in its place, have each worker make its own in an initializer,\n"
+            "or make this pool outside the cluster's block"
+        )
     if isinstance(error, MemoryError) or getattr(error, "errno", 0) in (errno.ENOSPC, errno.ENOMEM):
         fix = "free some memory or temporary disk space"
     elif cause == WRITABLE and to_worker:

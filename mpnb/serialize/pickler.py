@@ -22,6 +22,7 @@ from mpnb.serialize import (
     classes,
     definitions,
     dilled,
+    locating,
     paths,
     reducers,
 )
@@ -63,7 +64,7 @@ class Pickler(BasePickler):
     _left_to_pickle: type | None = None
 
     def can_cross(self, value: object, taken_for_granted: object) -> bool:
-        return can_cross(value, taken_for_granted, route=self.route)
+        return can_cross(value, taken_for_granted, route=self.route, is_remote=self.is_remote)
 
     def refer(self, definition: object) -> Reduction | None:
         """Return a reduction that finds a definition in the receiver, or None to send it whole."""
@@ -87,6 +88,7 @@ class Pickler(BasePickler):
             self._pose_as_popen()
         custom = registered_reducer(kind)
         if shared:
+            locating.require_same_machine()
             self.shares = True
             self.kept.append(value)
         if own and (not custom or _gives_way(custom)):
@@ -146,9 +148,11 @@ class Pickler(BasePickler):
         writer.reducer_override = self._reduce
         if self.persistent_id:
             writer.persistent_id = self.persistent_id
+        was_remote, locating.destination.is_remote = locating.destination.is_remote, self.is_remote
         try:
             self._write(writer)
         finally:
+            locating.destination.is_remote = was_remote
             if self._outer_popens is not None:
                 for context, outer in self._outer_popens:
                     context.set_spawning_popen(outer)
@@ -257,13 +261,16 @@ class Probe(Pickler):
         return super()._reduce(value)
 
     def can_cross(self, value: object, taken_for_granted: object) -> bool:
-        return can_cross(value, *self.taken_for_granted, taken_for_granted, route=self.route)
+        granted = *self.taken_for_granted, taken_for_granted
+        return can_cross(value, *granted, route=self.route, is_remote=self.is_remote)
 
 
-def can_cross(value: object, *taken_for_granted: object, route: Route = Route.STATE) -> bool:
+def can_cross(
+    value: object, *taken_for_granted: object, route: Route = Route.STATE, is_remote: bool = False
+) -> bool:
     """Whether `value` can be pickled, without looking into the objects `taken_for_granted`."""
     probe = Probe(value, "value")
-    probe.taken_for_granted, probe.route = taken_for_granted, route
+    probe.taken_for_granted, probe.route, probe.is_remote = taken_for_granted, route, is_remote
     try:
         probe.pack()
     except paths.Refused:

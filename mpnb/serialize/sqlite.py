@@ -19,6 +19,7 @@ from mpnb.base import journal
 from mpnb.base.errors import TransferError, message
 from mpnb.serialize.base_pickler import BasePickler
 from mpnb.serialize.calls import Reduction
+from mpnb.serialize.locating import require_same_machine
 
 if TYPE_CHECKING:
     import sqlite3
@@ -170,6 +171,7 @@ def _pragmas(query: Query, databases: list[str]) -> dict[str, object]:
 
 def reduce_connection(_pickler: BasePickler, connection: Any) -> Reduction:
     sqlite3 = sys.modules["sqlite3"]
+    require_same_machine()
     if _has_callback(connection):
         raise PicklingError("it has an authorizer, a progress handler or a trace callback")
     with _querying(connection) as query:

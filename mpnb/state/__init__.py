@@ -18,6 +18,7 @@ In a worker:
 On both sides (the kernel reads or packs, and a worker applies or unpacks):
     payloads            tasks, results and queue items
     imports             which modules the cells imported, and from which files
+    module_sources      the source of the user's modules, for a worker on another machine
     surroundings        the environment and the folders that each import had
     modules/            what has changed in each module since its import
     settings            state that is reached only through a library's getters and setters

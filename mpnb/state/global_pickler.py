@@ -76,6 +76,7 @@ class GlobalPickler(Pickler):
         self.serial, self.sent = serial, sent
         self._modules, self._cell_modules = modules, cell_modules
         self.dry, self.follows_pickle = sent.dry, sent.follows_pickle
+        self.is_remote = sent.is_remote
         self._knows = modules.references.may_know  # Whether an id may be of an import's object.
         self._is_update = type(root) is Values
         self._start_again()

@@ -25,14 +25,19 @@ from typing import Any, NamedTuple
 
 from mpnb.base import log
 from mpnb.base.host import host
+from mpnb.base.messages import Request
 from mpnb.base.patching import patcher
 from mpnb.namespace import identity, scripts
 from mpnb.namespace.cells import record
 from mpnb.namespace.ownership import file_of, is_users
-from mpnb.state import hashes, surroundings, write_guard
+from mpnb.state import hashes, module_sources, surroundings, write_guard
+from mpnb.state.module_sources import ModuleSource
 from mpnb.system.quick_imports import quick_imports
 
 _MAX_SOURCE = 1 << 20
+_CLUSTER_CLIENTS = re.compile(
+    r"(distributed|dask\.distributed|dask_(jobqueue|kubernetes|gateway|cloudprovider)|coiled)\b"
+)
 
 
 class Location(NamedTuple):
@@ -204,6 +209,15 @@ def _is_imported_at_start(name: str) -> bool:
     return not is_users(name) or not (file_of(sys.modules[name]) or "").endswith((".py", ".pyc"))
 
 
+def is_installed(name: str) -> bool:
+    """Whether a top-level module, imported or not, is here and yet cannot be sent as source."""
+    if name in sys.modules and not identity.is_importable_module(name):
+        return False
+    is_here = name in sys.modules or importlib.util.find_spec(name) is not None
+    is_cell = name in sys.modules and hasattr(sys.modules[name], "__notebook_names__")
+    return is_here and not is_cell and module_sources.read(name, b"") is None
+
+
 def is_made_by_hand(name: str) -> bool:
     """Whether something that is in `sys.modules` without an import is no part of a library."""
     top, module = name.partition(".")[0], sys.modules.get(name)
@@ -216,16 +230,19 @@ def is_made_by_hand(name: str) -> bool:
 class Plan(NamedTuple):
     """The step that gives a worker the notebook's `sys.path` and imports."""
 
-    path: list[str]
+    path: list[str] | None  # None for a worker on a cluster, which keeps its machine's.
     locations: dict[str, Location]
     modules: list[str]
     surroundings: dict[str, surroundings.Difference]
     kernels_hash: int
     main: dict[str, str]  # Under `python -m`, relative imports need `__package__`.
+    to_fetch: frozenset[str] = frozenset()  # On a cluster: the top-level names to ask for.
 
     def __call__(self) -> None:
         """In the worker: import the libraries, and reload what the parent has reloaded."""
-        sys.path[:] = self.path
+        if self.path is not None:
+            sys.path[:] = self.path
+        _finder.to_fetch = self.to_fetch
         host.main_namespace.update(self.main)
         outdated = [
             name for name, new in self.locations.items() if _run_of(name) not in (None, new.run)
@@ -236,7 +253,7 @@ class Plan(NamedTuple):
         hashes.adopt(self.kernels_hash)
         surroundings.of_parent = self.surroundings
         patcher.insert("the finder of the user's modules", lambda: sys.meta_path, 0, _finder)
-        for folder in self.path:  # A warm worker may have listed it before a module was added.
+        for folder in sys.path:  # A warm worker may have listed it before a module was added.
             sys.path_importer_cache.pop(folder, None)
         record.imports = dict.fromkeys(self.modules)
         with quick_imports():
@@ -309,7 +326,34 @@ def plan() -> Plan:
     path, namespace = [p for p in sys.path if isinstance(p, str)], host.main_namespace
     main = {n: namespace[n] for n in ("__package__", "__doc__") if type(namespace.get(n)) is str}
     locations, modules = _locations(), list(filter(_is_imported_at_start, _imported()))
-    return Plan(path, locations, modules, surroundings.differences(), hashes.kernels(), main)
+    differences = surroundings.differences()
+    return Plan(path, locations, modules, differences, hashes.kernels(), main, _finder.to_fetch)
+
+
+def plan_for_cluster() -> Plan:
+    """In the kernel: describe the imports for workers that cannot see this machine's files."""
+    local = plan()
+    own = {name.partition(".")[0] for name in local.locations} | module_sources.names_on_path()
+    return local._replace(
+        path=None,
+        locations={name: place._replace(source=None) for name, place in local.locations.items()},
+        # The cluster's client takes a second to import, and is of no use to a worker.
+        modules=[name for name in local.modules if not _CLUSTER_CLIENTS.match(name)],
+        surroundings=surroundings.differences_for_cluster(),
+        to_fetch=frozenset(own),
+    )
+
+
+class FetchModule(Request[ModuleSource | None]):
+    """A cluster worker's request for the source of one of the user's modules."""
+
+    name: str
+
+    def answer(self) -> ModuleSource | None:
+        if host.on_cluster and host.ask:  # This is such a worker, and has started its own.
+            return host.ask(self)
+        noted = _users_modules.get(self.name)
+        return module_sources.read(self.name, noted.location.source if noted else None)
 
 
 class _SavedSourceLoader(SourceFileLoader):
@@ -327,9 +371,13 @@ class _Finder:
     def __init__(self) -> None:
         self.locations: dict[str, Location] = {}
         self.packages: set[str] = set()  # That hold any of those.
+        self.to_fetch = frozenset[str]()
         self.reloading = ""  # The module that is being run again because the notebook's was.
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
+        if host.ask and name.partition(".")[0] in self.to_fetch:
+            source = host.ask(FetchModule(name))
+            return source and module_sources.spec_for(name, source)
         if (location := self.locations.get(name)) is None:
             return None
         loader = None

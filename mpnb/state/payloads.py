@@ -149,6 +149,7 @@ class TaskPickler(Pickler):
 
     def __init__(self, call: TaskCall, sender: GlobalsSender, named: set[str]) -> None:
         self.root, self.sender, self.named = tuple(call), sender, named
+        self.is_remote = sender.is_remote
 
     def roots(self) -> paths.Roots:
         return _task_roots(*self.root)
@@ -175,6 +176,7 @@ def pack_task(call: TaskCall, sender: GlobalsSender, named: set[str]) -> Payload
     thread_objects.warn_of_copies(call.function, _sample_of_arguments(call.way, call.arguments))
     if "reads" in pickler.__dict__:
         named |= pickler.reads.names
+        sender.tasks_packages |= pickler.reads.packages - pickler.reads.optional
         sender.reach(pickler.reads, functions=pickler.functions)
     if bytecode.QUERIES in sender.lookups and b"@" in data[: inspection.SMALL]:
         sender.reach(bytecode.Reads(names=sender.names_in_queries(data[: inspection.SMALL])))
@@ -213,6 +215,7 @@ class ResultPickler(Pickler):
 
 def pack_result(value: object, name: Naming) -> Payload:
     pickler = ResultPickler(value, name)
+    pickler.is_remote = host.on_cluster
     try:
         return _payload(pickler, pickler.pack())
     except paths.Refused as refused:

@@ -6,14 +6,16 @@ import itertools
 from collections.abc import Sequence
 from functools import cached_property
 from types import FunctionType
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from mpnb.base.host import place
 from mpnb.namespace import bytecode, scripts, serials
 from mpnb.namespace.bytecode import Reads
-from mpnb.serialize import inspection, paths
+from mpnb.serialize import blocks, inspection, paths
 from mpnb.serialize.base_pickler import BasePickler
 from mpnb.serialize.calls import Call
+from mpnb.serialize.regions import Region
+from mpnb.serialize.spans import LARGE
 from mpnb.state.containers.packed import PackedContainer, tokens_for_workers
 from mpnb.state.receiver import Bound, Contents, Label, Manifest, Pickle, Withheld
 
@@ -36,6 +38,10 @@ class PickledGlobal:
     ) -> None:
         self.key = next(_keys)
         self.data, self.handles, self.size = data, pickler.handles, len(data) + pickler.size
+        self._sent: Any = data
+        if pickler.is_remote and len(data) >= LARGE:  # It then goes to each machine only once.
+            region = Region(*blocks.write(data), len(data))
+            self._sent, self.handles = region.stand_in(), [*self.handles, region]
         self.duplicates = pickler.lender.duplicates
         self.needs = needs  # The earlier pickles that it refers to.
         self.definitions = definitions  # The classes and functions that it holds, by token.
@@ -57,7 +63,7 @@ class PickledGlobal:
 
     @property
     def contents(self) -> Pickle:
-        return Pickle(self.data, self.handles)
+        return Pickle(self._sent, self.handles)
 
     def label(self) -> Label:
         needs = tuple(pickled.key for pickled in self.needs)
@@ -168,6 +174,7 @@ class SentGlobals:
         self.device_paths: list[str] = []  # Of the tensors in it that are not on the CPU.
         self.replayed: set[str] = set()  # The tokens of definitions that workers run themselves.
         self.follows_pickle = False  # As joblib's workers do, whose reference is loky and not fork.
+        self.is_remote = False  # Whether the workers are on a cluster.
 
     def inherits(self, name: str) -> bool:
         """Whether workers have the name's present value without being sent it."""

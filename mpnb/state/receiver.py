@@ -36,6 +36,7 @@ import contextlib
 import io
 import os
 import pickle
+import platform
 import sys
 import threading
 import traceback
@@ -64,7 +65,7 @@ class Pickle(NamedTuple):
 
     @property
     def is_small(self) -> bool:
-        return len(self.data) < 1 << 16 and not self.handles
+        return not self.handles and len(self.data) < 1 << 16
 
 
 Contents = dict[int, Pickle]  # By key.
@@ -166,7 +167,12 @@ def unpack_failure(what: str, error: BaseException, *, is_global: bool = False) 
     fix = "send plain data in its place, or give its class a `__reduce__` that works"
     if is_global:
         fix = "make it in the worker, with a cell that starts with %%spawn_safe --setup"
-    headline = f"{what} could not be unpacked in the {'worker' if host.in_worker else 'notebook'}."
+    where = "worker" if host.in_worker else "notebook"
+    if host.on_cluster:
+        where = f"worker on {platform.node()}"
+        if isinstance(error, ModuleNotFoundError):
+            fix = f"install {error.name} on the cluster's machines"
+    headline = f"{what} could not be unpacked in the {where}."
     return TransferError(message(headline, because=one_line(error), to_fix_it=fix))
 
 

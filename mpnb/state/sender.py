@@ -101,6 +101,7 @@ class GlobalsSender(SentGlobals):
         self.steps: list[PickledGlobal] = []
         self.bindings: dict[str, Binding] = {}
         self.lookups: set[str] = set()  # The indirect ways in which the code sent reads globals.
+        self.tasks_packages: set[str] = set()  # Those that the tasks' own pickles need.
         self.by_key: weakref.WeakValueDictionary[int, PickledGlobal] = weakref.WeakValueDictionary()
         self._snapshot: GlobalsSnapshot | None = None
         self._revision: int | None = None  # Until `prepare`, workers are not kept up to date.
@@ -145,7 +146,7 @@ class GlobalsSender(SentGlobals):
                 m.version for m in self._cell_modules.current() if forked and not m.setup
             }
         if not forked:
-            plan = imports.plan()
+            plan = self._plan()
             self._add_step(
                 plan if self.imports_libraries else plan._replace(modules=[]), "the imports"
             )
@@ -157,6 +158,9 @@ class GlobalsSender(SentGlobals):
                 self._strays = {name: sys.modules.get(name) for name in import_hook.strays}
             self._add_cell_modules(self.consider_cell_modules() if runs_cell_modules else [])
         self._revision, self._cell_count = record.revision, len(record.cells)
+
+    def _plan(self) -> imports.Plan:
+        return imports.plan_for_cluster() if self.is_remote else imports.plan()
 
     def consider_cell_modules(self) -> list[CellModule]:
         """Learn what workers will make for themselves. Returns the modules that are new."""
@@ -246,6 +250,8 @@ class GlobalsSender(SentGlobals):
         If they cannot be pickled together, each is tried alone, so that one does not stop the rest.
         """
         had, self._settings = self._settings, settings.read()
+        if self.is_remote:
+            self._settings = settings.for_another_machine(self._settings)
         values = {
             name: line
             for name, line in self._settings.items()
@@ -531,7 +537,7 @@ class GlobalsSender(SentGlobals):
         moment = record.revision, len(record.cells)
         if self._revision is not None and (self._revision, self._cell_count) != moment:
             if self._revision != record.revision:
-                self._add_step(imports.plan(), "the imports")
+                self._add_step(self._plan(), "the imports")
             self._catch_up_with_process()
             self._merge_imports()
             self._revision, self._cell_count = moment
@@ -573,7 +579,7 @@ class GlobalsSender(SentGlobals):
                 self._disown(pickled)
             self.definers = {t: pickled for t, pickled in self.definers.items() if pickled in kept}
             self._staleness.sent_values.clear()
-            self.lookups, self._sends_everything = set(), False
+            self.lookups, self._sends_everything, self.tasks_packages = set(), False, set()
             self._snapshot, self._cell_count = None, -1
             self._unreached.clear()
             self._unreached += ((p.reads, p, False) for p in self.snapshot.pickles.values())
@@ -622,6 +628,15 @@ class GlobalsSender(SentGlobals):
                     seen.add(pickled)
                     waiting += pickled.reads.names
         return found
+
+    def needed_packages(self) -> set[str]:
+        """Return the packages without which the work that has been packed could not run."""
+        needed = set(self.tasks_packages)
+        bindings = (b for name, b in self.bindings.items() if not name.startswith(_UPDATE))
+        pickles = [binding.pickled for binding in bindings if not binding.candidate]
+        for pickled in filter(None, [*pickles, *self._module_steps.values(), *self._on_request]):
+            needed |= pickled.reads.packages - pickled.reads.optional
+        return needed
 
     def stale(self, roots: Iterable[str], *, idle: bool) -> list[str]:
         """Return the names, reached from these, that were changed in place or deleted once sent.

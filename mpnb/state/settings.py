@@ -21,6 +21,7 @@ from mpnb.base import journal
 from mpnb.base.errors import one_line
 from mpnb.base.options import options
 from mpnb.base.patching import Action, is_lazy, patcher
+from mpnb.state import surroundings
 
 
 class Setting(NamedTuple):
@@ -57,6 +58,12 @@ _CHANGE_NOTHING = sys.stdlib_module_names | {"mpnb", "__mp_main__"}
 
 # The settings that `kept` does not even read. An import can only add to them, and that must stay.
 _NEVER_RESTORED = {"virtual subclasses"}
+
+# These describe the machine, so a worker on a cluster keeps its own.
+_MACHINES_OWN = {
+    "resource limits", "umask", "DLL folders", "dlopen flags", "folder for bytecode",
+    "writing of bytecode", "matplotlib fonts", "OpenCV threads",
+}  # fmt: skip
 
 # In a worker: the value of each setting that it was last given, or began with.
 _applied: dict[str, Any] = {}
@@ -145,6 +152,18 @@ def read(but: Container[str] = ()) -> dict[str, Any]:
                 )
                 journal.finding("state_not_sent", text, fix, about=name)
     return values
+
+
+def for_another_machine(values: dict[str, Any]) -> dict[str, Any]:
+    """Return what `read` gave, without what is this machine's and not the notebook's choice."""
+    kept = {name: line for name, line in values.items() if name not in _MACHINES_OWN}
+    if "TZ" not in surroundings.set_by_notebook():
+        kept.pop("time zone", None)
+    if "locale" in kept:  # Python starts with all categories at "C", except that of characters.
+        module, categories = kept["locale"]
+        chosen = {k: name for k, name in categories.items() if name != "C" and k != "LC_CTYPE"}
+        kept["locale"] = module, chosen
+    return kept
 
 
 def _read_values(but: Container[str] = ()) -> dict[str, Any]:

@@ -7,6 +7,7 @@ notes them at each import, and a worker puts them back for the length of its own
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import re
 import sys
@@ -20,6 +21,12 @@ from mpnb.namespace import ownership
 # workers, so a worker's import has them as they are now.
 READ_AT_START = re.compile(
     r"PYTHON|LD_|DYLD_|LANG|LC_|MALLOC_|.*_(NUM_THREADS|MAXIMUM_THREADS|VISIBLE_DEVICES|ALLOC_CONF)$"
+)
+# These stay behind when work goes to a cluster. They name this machine's folders, or are set by the
+# kernel and by a local Dask cluster.
+_OF_THIS_MACHINE = re.compile(
+    r"(PYTHON|LD_LIBRARY_|DYLD_.*)?PATH$|TMPDIR$|TE?MP$|(OLD)?PWD$|PYTHONHASHSEED$|DASK_|JPY_|PYDEVD"
+    r"|MALLOC_TRIM_THRESHOLD_$|(GIT_)?PAGER$|TERM$|CLICOLOR|FORCE_COLOR$"
 )
 
 
@@ -115,6 +122,23 @@ def read_at_start() -> dict[str, str]:
     return found
 
 
+@functools.cache
+def _at_start() -> dict[str, str]:
+    """Return the environment with which this process began, which may be long before mpnb."""
+    if sys.platform == "win32":  # There `os.environ` is a copy of this, which never changes.
+        return {name.upper(): value for name, value in sys.modules["nt"].environ.items()}
+    import psutil
+
+    return psutil.Process().environ()
+
+
+def set_by_notebook() -> dict[str, str]:
+    """Return the variables that the notebook has set, and that may go to another machine."""
+    by_libraries = {(name, value) for name, (_, value) in _set_by_libraries.items()}
+    changed = os.environ.copy().items() - _at_start().items() - by_libraries
+    return {name: value for name, value in changed if not _OF_THIS_MACHINE.match(name)}
+
+
 def _difference(then: Surroundings, now: Surroundings) -> Difference:
     names = {name for name, _ in then.variables.items() ^ now.variables.items()}
     variables = {
@@ -135,6 +159,19 @@ def differences() -> dict[str, Difference]:
     return of_parent | {
         name: found[id(then)] for name, then in noted.items() if any(found[id(then)])
     }
+
+
+def differences_for_cluster() -> dict[str, Difference]:
+    """Return `differences`, with no folders, and only the values that the notebook has set."""
+    at_start, found = _at_start(), {}
+    for module, difference in differences().items():
+        pairs = {
+            name: tuple(None if value == at_start.get(name) else value for value in pair)
+            for name, pair in difference.variables.items()
+            if not _OF_THIS_MACHINE.match(name)
+        }
+        found[module] = Difference({n: (then, now) for n, (then, now) in pairs.items()}, None, ())
+    return found
 
 
 def _set(name: str, value: str | None) -> None:

@@ -3,8 +3,8 @@
 No handler runs after SIGKILL, so the janitor waits for its channel to close instead. Each of its
 duties is a pid to end (negative for all that the process leads, as `kill` has it) or a glob
 pattern of paths to remove. `main` runs in the janitor, and
-`Janitor` is the kernel's side. A worker has no janitor of its own, and passes its duties to its
-parent.
+`Janitor` is the kernel's side. A worker passes its duties to its parent, unless that is on
+another machine.
 """
 
 from __future__ import annotations
@@ -80,8 +80,8 @@ class Janitor:
 
     def watch(self, duty: int | str) -> None:
         """Have a process that we started ended, or paths removed, when the kernel ends."""
-        if host.ask:
-            host.ask(Watch(duty, time.time()))
+        if ask := host.ask_here:
+            ask(Watch(duty, time.time()))
             return
         with self._lock:
             if duty in self._duties and isinstance(duty, str):
@@ -94,9 +94,9 @@ class Janitor:
 
     def forget(self, duty: int | str) -> None:
         """Undo one `watch`. The duty is dropped when no one watches it any more."""
-        if host.ask:
+        if ask := host.ask_here:
             with log.ignoring(OSError, EOFError, doing="telling the janitor"):
-                host.ask(Forget(duty))
+                ask(Forget(duty))
             return
         with self._lock:
             self._watchers[duty] -= 1
@@ -154,8 +154,8 @@ class Janitor:
 
     def folder(self) -> str:
         """Return this kernel's private temporary folder, making it if need be."""
-        if host.ask:
-            return host.ask(FetchFolder())
+        if ask := host.ask_here:
+            return ask(FetchFolder())
         with self._lock:
             if self._folder is None or not os.path.isdir(self._folder):
                 self._folder = os.path.abspath(tempfile.mkdtemp(prefix="mpnb-"))

@@ -6,6 +6,7 @@ Most of this runs in the kernel. `describe` runs in a worker.
 from __future__ import annotations
 
 import linecache
+import platform
 import re
 import signal
 from collections.abc import Callable
@@ -13,16 +14,18 @@ from typing import NamedTuple
 
 from mpnb.base import journal
 from mpnb.base.errors import size_text
-from mpnb.base.host import is_mpnb_file, place
+from mpnb.base.host import host, is_mpnb_file, place
 from mpnb.namespace import identity
 from mpnb.output import tracebacks
 from mpnb.system import describe_exit, machine
+from mpnb.workers import inputs
 
 _FRAME = re.compile(r'File "(.*)", line (\d+) in (.*)')
 _ESCAPE = re.compile(r"\\x([89a-f][0-9a-f])|\\u([0-9a-f]{4})")
 _PLUMBING = re.compile(r"multiprocess(ing)?[/\\](process|pool|popen_fork|context)\.py$|^<string>$")
 _SHARED_MEMORY_ERROR = re.compile(r"shared memory|/torch_\w+|shm", re.IGNORECASE)
 _CUDA_AFTER_FORK = re.compile("re-initialize CUDA in forked|CUDA error: initialization error")
+_OWN_FILES = "has its own files and packages, and is sent only your Python modules"
 
 FIXES = {
     "worker_crash": "look at the line in the report; %mpnb debug runs it again in the kernel",
@@ -146,6 +149,8 @@ def describe(error: BaseException) -> tuple[BaseException, str]:
         journal.finding(
             "fork_after_cuda", text, "run %mpnb method spawn, and start the workers again"
         )
+    elif host.on_cluster and isinstance(error, ModuleNotFoundError | FileNotFoundError):
+        inputs.add_note(error, f"That was on {platform.node()}, which {_OWN_FILES}.")
     return tracebacks.describe(error)
 
 

@@ -8,6 +8,8 @@ from __future__ import annotations
 import contextlib
 import itertools
 import os
+import time
+from collections.abc import Callable
 from pathlib import Path
 
 from mpnb.base import log
@@ -36,6 +38,15 @@ def read(path: str) -> str:
     with contextlib.suppress(OSError):
         return Path(path).read_text("utf-8", "replace")[-_MAX_CHARACTERS:]
     return ""
+
+
+def read_when_whole(path: str, deadline: float, has_ended: Callable[[], bool]) -> str:
+    """Read a dump that has been asked for, once it has stopped growing or the deadline is past."""
+    seen, text = None, read(path)
+    while not (has_ended() or (text and text == seen)) and time.monotonic() < deadline:
+        time.sleep(0.005)
+        seen, text = text, read(path)
+    return text
 
 
 def clear(path: str) -> None:

@@ -92,7 +92,7 @@ class WorkerEnvironment:
     torch_threads: int | None
     hash_seed: str
     number: int
-    is_inherited: bool = False  # The worker was forked, so `variables` are only those to add.
+    is_inherited: bool = False  # The worker has a fork's or a machine's variables, and adds these.
 
     def enter(self) -> None:
         """In the worker, apply the environment variables and the resource limits."""
@@ -155,6 +155,21 @@ def device_of(worker_environment: WorkerEnvironment, group: Group) -> str | None
     """Return the one of `worker_devices` that this worker was given, if any."""
     is_dealt = options.worker_devices and group.kind != "helper"
     return worker_environment.variables["CUDA_VISIBLE_DEVICES"] if is_dealt else None
+
+
+def for_cluster(index: int, variables: dict[str, str]) -> WorkerEnvironment:
+    """Make the environment of the worker that is at `index` on its machine.
+
+    It stands for one of Dask's threads, so its libraries get one each unless the notebook chose.
+    """
+    chosen = options.threads_per_worker or thread_counts.chosen_for_native_pools()
+    pools = chosen or (1 if variables.keys().isdisjoint(THREAD_VARIABLES) else None)
+    torch = options.threads_per_worker or thread_counts.chosen_for_torch() or pools
+    if devices := options.worker_devices:
+        variables = variables | {"CUDA_VISIBLE_DEVICES": devices[index % len(devices)]}
+    return WorkerEnvironment(
+        variables, {}, seeds.deal(), pools, torch, hash_seed[0], next(_numbers), is_inherited=True
+    )
 
 
 def for_worker(group: Group, index: int, variables: dict[str, str]) -> WorkerEnvironment:

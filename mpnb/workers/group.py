@@ -51,6 +51,8 @@ class Group:
         self.sharing_cores = size if kind in ("pool", "executor", "rank") else 1
         self.started = 0  # How many of its workers have been started.
         self.follows_pickle = False
+        self.is_remote = False  # Its workers are on a cluster.
+        self.is_unlimited = False  # No size was asked for, so on a cluster it takes all there is.
         self.is_manager = self.is_background_cell = False
         self.on_fetch: Callable[[list[str]], object] | None = None  # Given the globals asked for.
         # If False, its workers import only the libraries that they meet.
@@ -67,7 +69,7 @@ class Group:
             sender = GlobalsSender(
                 cell_modules, serials.stamp_all() if self.forked else None, lasting=self.lasting
             )
-            sender.follows_pickle = self.follows_pickle
+            sender.follows_pickle, sender.is_remote = self.follows_pickle, self.is_remote
             sender.imports_libraries = self.needs_libraries
             sender.prepare(forked=self.forked, runs_cell_modules=self.kind != "helper")
             self._sender = sender

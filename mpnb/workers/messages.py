@@ -98,6 +98,7 @@ class StartupData(Message):
     script: Heading | None  # The heading of the script that `%run` is running.
     dills_main: Heading | tuple[()] | None
     front_end: FrontEnd
+    cluster_folder: str | None = None  # See `host.cluster_folder`.
 
 
 # To the parent.

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from IPython.core.inputtransformer2 import TransformerManager
 
-MPNB_MAGICS = {"spawn_safe", "single_process", "checkpoint", "background"}
+MPNB_MAGICS = {"spawn_safe", "single_process", "checkpoint", "cluster", "background"}
 # Cell magics whose body is Python that runs in the notebook's namespace.
 PYTHON_MAGICS = {"time", "timeit", "capture", "prun", "debug", *MPNB_MAGICS}
 # In a cell of one line, IPython accepts a magic without its percent sign.

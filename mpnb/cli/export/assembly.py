@@ -16,7 +16,7 @@ from mpnb.namespace import syntax
 
 _IPYTHON_NAMES = re.compile(r"get_ipython|In|Out|_{1,3}|_i{1,3}|_i?\d+|_[iod]h|_exit_code")
 # The functions of `mpnb.script` that leave something to do after the last cell.
-_LONG_RUNS = "background", "checkpoint"
+_LONG_RUNS = "background", "checkpoint", "cluster"
 _NEED_MPNB = "command", "spawn_safe", "single_process", "unload", *_LONG_RUNS
 _HEADING = """\
 # Written by `mpnb export`. Run it with python; it needs no main guard.

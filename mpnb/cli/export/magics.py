@@ -17,7 +17,7 @@ from mpnb.ipython import spawn_safe
 from mpnb.ipython.config import check_name
 
 # Each of these cell magics becomes a call at the top of its cell, and lasts until the cell ends.
-WHOLE_CELL_MAGICS = "spawn_safe", "single_process", "checkpoint"
+WHOLE_CELL_MAGICS = "spawn_safe", "single_process", "checkpoint", "cluster"
 _SHELL_ALIASES = "ls", "cat", "cp", "mv", "rm", "mkdir", "rmdir"
 _TIMEIT = re.compile(r"(?s)((?:-[nr] ?\d+(?:\s+|$))*)(.*)")
 _PAGE_SETTINGS = re.compile(r"(InlineBackend|Completer|IPCompleter)\.")
@@ -185,6 +185,8 @@ def cell_magic(name: str, line: str, body: str) -> tuple[str, bool]:
     line, words = line.strip(), line.partition("#")[0].split()
     if name == "checkpoint":
         return _call(name, _checkpoint_line(line)), True
+    if name == "cluster":
+        return _call(name, *_if_given(line)), True
     if name in WHOLE_CELL_MAGICS:
         if name == "single_process" and line:
             raise CannotExport("`%%single_process` takes no arguments")

@@ -170,6 +170,8 @@ class _Translator:
         if "single_process" in lines:  # The cell runs in place.
             others = [f"%%{name} {line}\n" for name, line in own if name != "background"]
             return self.cell("".join([*others, body]))
+        if "cluster" in lines:
+            raise CannotExport("`%%cluster` cannot go with `%%background`")
         if len(lines) < len(own):
             raise CannotExport("only one `%%checkpoint` can go with one `%%background`")
         inner = _Translator(in_background=True)

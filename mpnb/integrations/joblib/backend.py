@@ -16,7 +16,9 @@ from mpnb.base.patching import patcher
 from mpnb.integrations.joblib import workers
 from mpnb.integrations.joblib.calls import Outcome, ParallelCall
 from mpnb.integrations.joblib.memmaps import Memmaps
+from mpnb.pools.in_kernel import placement
 from mpnb.serialize.calls import Reduction
+from mpnb.state import surroundings
 from mpnb.system import machine
 
 NAME = "mpnb"
@@ -61,6 +63,14 @@ class MpnbBackend(LokyBackend):  # type: ignore[misc]
         """Pickle as loky's backend, which differs only in its workers, so as not to need mpnb."""
         return copy.copy, (LokyBackend(**self._init_arguments()),)
 
+    def effective_n_jobs(self, n_jobs: int | None) -> int:
+        """Count a negative number back from the threads of the cluster, if there is one."""
+        cluster = placement.current_cluster()
+        if cluster and n_jobs and n_jobs < 0:
+            # With one, joblib would run the items in the kernel.
+            return max(cluster.threads + 1 + n_jobs, 2)
+        return int(super().effective_n_jobs(n_jobs))
+
     def configure(self, n_jobs: int = 1, parallel: object = None, **given: Any) -> int:
         """Take on one `Parallel` and return its number of workers, or name another backend."""
         # A backend that `parallel_config` holds may be given several calls at once. Each call
@@ -70,7 +80,8 @@ class MpnbBackend(LokyBackend):  # type: ignore[misc]
         if (size := int(self.effective_n_jobs(n_jobs))) == 1:
             raise FallbackToBackend(SequentialBackend(nesting_level=self.nesting_level))
         self.parallel = parallel
-        self._size = size
+        self._size, self._cluster = size, placement.current_cluster()
+        self._is_unlimited = bool(self._cluster) and n_jobs == -1
         self._given = self._arguments | given
         if "timeout" in self._given:
             raise ValueError("Give `timeout` to Parallel, or `idle_worker_timeout` to the backend.")
@@ -92,6 +103,10 @@ class MpnbBackend(LokyBackend):  # type: ignore[misc]
 
     def _thread_limits(self) -> dict[str, str]:
         """Return the environment variables that limit the threads of each worker."""
+        if self._cluster:  # Each stands for one of Dask's threads, whatever this machine has.
+            count = self.inner_max_num_threads or options.threads_per_worker or 1
+            chosen = {} if self.inner_max_num_threads else surroundings.set_by_notebook()
+            return {name: chosen.get(name, str(count)) for name in self.MAX_NUM_THREADS_VARS}
         names = *self.MAX_NUM_THREADS_VARS, self.TBB_ENABLE_IPC_VAR, "LOKY_MAX_CPU_COUNT"
         key = self._size, self.inner_max_num_threads, machine.cores(), *map(os.getenv, names)
         if key not in _limits:  # loky reads files to count cores, which would slow a small call.
@@ -104,7 +119,12 @@ class MpnbBackend(LokyBackend):  # type: ignore[misc]
     def start_call(self) -> None:
         given = self._given
         spec = workers.WorkerSpec(
-            self._size, self._thread_limits(), given.get("initializer"), given.get("initargs", ())
+            self._size,
+            self._thread_limits(),
+            given.get("initializer"),
+            given.get("initargs", ()),
+            self._cluster,
+            self._is_unlimited,
         )
         memmaps = Memmaps(given["max_nbytes"], given["mmap_mode"], given["temp_folder"])
         if (idle := given.get("idle_worker_timeout")) is None:

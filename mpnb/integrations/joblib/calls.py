@@ -109,7 +109,7 @@ class ParallelCall:
         # The batches whose callbacks are due. None only wakes the reader, as the call ends.
         self.finished: queue.SimpleQueue[tuple[Callback, Outcome] | None] = queue.SimpleQueue()
         self._parallel = parallel
-        self._spec = spec
+        self._spec, self._size = spec, spec.size
         self._idle_timeout = idle
         self._arrays = arrays
         self._runner = Runner(nested, arrays)
@@ -190,10 +190,20 @@ class ParallelCall:
             self.last_was_restored = outcome.is_restored
             callback(outcome)
             self._unfinished -= 1
+            if self._spec.is_unlimited:
+                self._keep_up_with_cluster()
             if self._has_dispatched_all():
                 self.progress.total = self.progress.submitted
                 self.progress.close()
         return bool(finished)
+
+    def _keep_up_with_cluster(self) -> None:
+        """Have joblib submit two more batches for each thread that the cluster has gained."""
+        size = self._workers.scheduler.group.size if self._workers else 0
+        for _ in range(2 * (size - self._size)):
+            if getattr(self._parallel, "_original_iterator", None) is not None:
+                self._parallel.dispatch_next()
+        self._size = max(size, self._size)
 
     def _has_dispatched_all(self) -> bool:
         is_spent = getattr(self._parallel, "_original_iterator", True) is None

@@ -20,6 +20,7 @@ from typing import TYPE_CHECKING, Any
 from mpnb.serialize import arrays, blocks
 from mpnb.serialize.base_pickler import BasePickler
 from mpnb.serialize.calls import NOT_IMPLEMENTED, Reduction
+from mpnb.serialize.locating import require_same_machine
 from mpnb.system import machine
 from mpnb.system.janitor import janitor
 
@@ -115,8 +116,12 @@ class Memmaps:
         """Pickle an argument: as a mapped file if it is over `max_nbytes`, or else as a copy."""
         if not _follows_joblibs_rules(array):
             return NOT_IMPLEMENTED
+        if arrays.is_mapped(array) and getattr(array, "mode", None) in _SHARED_MODES:
+            require_same_machine()  # Writes to a copy would be lost.
         if self._max_nbytes is None or array.nbytes <= max(self._max_nbytes, 0):
             return self._reduce_copy(pickler, array)
+        if pickler.is_remote:
+            return self._reduce_for_cluster(pickler, array)
         if (mapped := arrays.reduce_mapped(pickler, array)) is not NOT_IMPLEMENTED:
             return mapped
         order = "F" if array.flags.fnc else "C"
@@ -125,6 +130,13 @@ class Memmaps:
         file = self._written[key]
         self._in_use.add(file)
         return _map, (file.path, file.offset, array.shape, array.dtype, order, self._mode)
+
+    def _reduce_for_cluster(self, pickler: BasePickler, array: ndarray) -> Reduction:
+        """Pickle a large argument as a view of a block, which goes to each machine once."""
+        if self._mode in _SHARED_MODES:
+            require_same_machine()
+        view = arrays.reduce_on_block(pickler, array, writeable=self._mode not in _READ_ONLY_MODES)
+        return view.reduction if view else reduce_result(pickler, array)
 
     def _reduce_copy(self, pickler: BasePickler, array: ndarray) -> Reduction:
         """Pickle a copy. A sizeable array that several tasks get goes through shared memory."""

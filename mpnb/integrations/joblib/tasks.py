@@ -14,6 +14,7 @@ from typing import Any
 
 from joblib.parallel import parallel_config
 
+from mpnb.base.host import host
 from mpnb.integrations.joblib import memmaps
 from mpnb.pools.in_worker import mistakes, worker_loop
 from mpnb.serialize import arrays, reducers
@@ -148,7 +149,7 @@ def initialize(
     *given: object,
 ) -> None:
     """Set up a worker for joblib's rules, and then run the user's initializer."""
-    if os.getpid() != parent:  # In single-process mode, this runs in the kernel.
+    if os.getpid() != parent or host.on_cluster:  # In single-process mode, this runs in the kernel.
         _limit_threads(variables)
         arrays.result_reducers[:] = [memmaps.reduce_result]
         _scope[:] = [_BatchScope()]

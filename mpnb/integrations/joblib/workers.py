@@ -21,6 +21,7 @@ from mpnb.base.options import options
 from mpnb.base.patching import Stock
 from mpnb.integrations.joblib import tasks
 from mpnb.pools.in_kernel.jobs import Job
+from mpnb.pools.in_kernel.placement import Cluster
 from mpnb.pools.in_kernel.scheduler import Scheduler
 from mpnb.pools.in_kernel.task_queue import OPEN, fallback_hooks
 from mpnb.pools.protocol import Initializer
@@ -39,12 +40,14 @@ _LEAK_BYTES, _LEAK_CHECK_SECONDS = 300_000_000, 1.0  # As loky's.
 
 
 class WorkerSpec(NamedTuple):
-    """The workers that a call needs: how many, their environment, and their initializer."""
+    """The workers that a call needs: how many, their environment, initializer and place."""
 
     size: int
     variables: dict[str, str]
     initializer: Callable[..., object] | None
     arguments: tuple[object, ...]
+    cluster: Cluster | None
+    is_unlimited: bool  # They are to grow with that cluster.
 
     def key(self) -> object:
         """Return what must be equal for workers to be used again.
@@ -52,22 +55,13 @@ class WorkerSpec(NamedTuple):
         It includes mpnb's options, because workers read them only as they start.
         """
         given = self.initializer, list(map(id, self.arguments))
-        return self.size, self.variables, given, repr(options)
+        size = None if self.is_unlimited else self.size
+        return size, self.variables, given, self.cluster, repr(options)
 
 
 class _MemoryUse(NamedTuple):
     first: float  # The bytes that a worker used after its first task.
     read_at: float
-
-
-class _Scheduler(Scheduler):
-    """A scheduler that counts the user's stops, so that a call can notice one between batches."""
-
-    stops = 0
-
-    def stop(self) -> None:
-        self.stops += 1
-        super().stop()
 
 
 class Workers:
@@ -77,9 +71,9 @@ class Workers:
         self.key = spec.key()
         # loky never forks, so code that runs on it need not be safe to fork.
         self._group = Group("executor", spec.size, "spawn", "joblib")
-        self._group.follows_pickle = True
+        self._group.follows_pickle, self._group.is_unlimited = True, spec.is_unlimited
         arguments = os.getpid(), spec.variables, spec.initializer, *spec.arguments
-        self.scheduler = _Scheduler(
+        self.scheduler = (spec.cluster.scheduler if spec.cluster else Scheduler)(
             self._group,
             multiprocessing.get_context("spawn").Process,
             Initializer(tasks.initialize, arguments),
@@ -108,7 +102,7 @@ class Workers:
         last = self._memory_use.get(worker)
         if last and now < last.read_at + _LEAK_CHECK_SECONDS:
             return False
-        used = machine.footprint(worker.pid).resident
+        used = worker.usage.memory if worker.host else machine.footprint(worker.pid).resident
         self._memory_use[worker] = _MemoryUse(last.first if last else used, now)
         return last is not None and used > last.first + _LEAK_BYTES
 
@@ -119,7 +113,7 @@ class Workers:
         """
         if self._calls:
             return
-        pids = {worker.pid for worker in self.scheduler.workers}
+        pids = {worker.pid for worker in self.scheduler.workers if not worker.host}
         self._close()
         waiting.wait_in_slices(
             lambda seconds: all(d.finished.wait(seconds) for d in self.scheduler.dispatchers), None
@@ -129,7 +123,7 @@ class Workers:
     def prepare(self) -> None:
         """Get ready for a call: forget the last call's globals, and start any missing workers."""
         __tracebackhide__ = True
-        if self.scheduler.dispatchers:
+        if self._group.first_snapshot:
             self._group.sender.forget_globals()
         # They start before any task is packed. Otherwise each worker that later replaces one of
         # them would start with this call's globals.

@@ -34,10 +34,17 @@ class Stream:
         self.in_mid_line = False
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
 
+    @property
+    def is_open(self) -> bool:
+        return self.reader.value >= 0
+
+    def _read_available(self) -> bytes | None:
+        return read_available(self.reader)
+
     def read(self) -> bool:
         """Take in what is waiting. Returns whether there was any."""
         for count in range(4):
-            data = read_available(self.reader)
+            data = self._read_available()
             if data is None:
                 self.reader.close()
             if not data:
@@ -107,9 +114,7 @@ class Pump:
         shown = 0.0
         while True:
             with self._lock:
-                streams = self._streams = [
-                    s for s in self._streams if s.reader.value >= 0 or s.text
-                ]
+                streams = self._streams = [s for s in self._streams if s.is_open or s.text]
                 if not streams:
                     for area in list(self._areas.values()):
                         area.flush(redraw=True, update=True)
@@ -170,7 +175,7 @@ class Pump:
         if self._streams or self._areas:
             with self._lock:
                 self._catch_up(self._streams)
-                in_use = {stream.origin for stream in self._streams if stream.reader.value >= 0}
+                in_use = {stream.origin for stream in self._streams if stream.is_open}
                 for origin, area in list(self._areas.items()):
                     area.finish()
                     if origin not in in_use:

@@ -7,7 +7,8 @@ import sys
 from types import ModuleType
 from typing import TYPE_CHECKING
 
-from mpnb.base.host import FrontEnd, host
+from mpnb.base.errors import message
+from mpnb.base.host import FrontEnd, host, place
 from mpnb.base.patching import patcher
 from mpnb.channel import messaging
 from mpnb.channel.slot import Slot
@@ -58,9 +59,15 @@ def display(*objects: object, **options: object) -> object:
 def _set_trace(
     frame: FrameType | None = None, *_: object, header: str | None = None, **__: object
 ) -> None:
+    frame = frame or sys._getframe(1)
+    if host.on_cluster:  # It would hold a shared machine for as long as no one answered.
+        where = place(frame.f_code.co_filename, frame.f_lineno)
+        headline = f"The breakpoint at {where} cannot open the debugger on a cluster."
+        fix = "run this item in the kernel with %mpnb debug, or the cell with %mpnb single on"
+        raise RuntimeError(message(headline, to_fix_it=fix))
     from mpnb.output import debugger
 
-    return debugger.set_trace(frame or sys._getframe(1), header)
+    return debugger.set_trace(frame, header)
 
 
 def _replace_set_trace(module: ModuleType) -> None:

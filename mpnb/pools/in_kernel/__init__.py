@@ -3,6 +3,7 @@
 pool, executor   put the stock classes on top of a scheduler
 stock_pool       watches a `Pool` subclass that keeps queues of its own
 scheduler        owns the parts below; starts, interrupts and ends the workers
+placement        chooses between this machine and a cluster
 jobs             `Job` and `Task`
 submitter        pickles tasks and queues them
 restoring        leaves out the items that a checkpoint has saved

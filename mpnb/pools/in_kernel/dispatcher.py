@@ -59,12 +59,11 @@ from mpnb.pools.partial import Piece
 from mpnb.pools.protocol import NOTABLE, TaskBatch
 from mpnb.start.in_kernel import popen
 from mpnb.state.pickled_globals import GlobalsSnapshot
-from mpnb.system import HUNG_UP, Channel, Handle, nudge
+from mpnb.system import HUNG_UP, Channel, Handle
 from mpnb.workers import crash, outcomes
 from mpnb.workers.in_kernel.worker import Running, Worker, end_all
 from mpnb.workers.outcomes import Returned
 
-_BATCH_SECONDS = 0.005  # Very short tasks are sent in batches that take about this long.
 _MAX_BATCH, _MAX_BATCH_BYTES = 256, 1 << 16
 _SLOW = 0.02  # Seconds that a task may run before those behind it are taken back.
 _INTERRUPT_PATIENCE = 1.0  # Seconds that an interrupted worker has to stop, before it is killed.
@@ -72,6 +71,9 @@ _INTERRUPT_PATIENCE = 1.0  # Seconds that an interrupted worker has to stop, bef
 
 class Dispatcher:
     """One place in a pool: its thread, its current worker, and the tasks that worker holds."""
+
+    _batch_seconds = 0.005  # Very short tasks are sent in batches that take about this long.
+    _starts_in_own_thread = False  # Or else whoever makes it calls `start_worker`.
 
     def __init__(
         self,
@@ -112,7 +114,7 @@ class Dispatcher:
         return self.queue.is_terminated or (self.queue.state == CLOSED and not self.queue.is_busy)
 
     def _run(self) -> None:
-        replace_at_once = False
+        replace_at_once = self._starts_in_own_thread
         while self.worker or self._restart(replace_at_once):
             replace_at_once = self._use_worker()
         self.finished.set()
@@ -128,6 +130,10 @@ class Dispatcher:
             self.batch.clear()
             self.finished.set()
 
+    def _claim_place(self) -> bool:
+        """Whether there is somewhere to start a worker. Call with `changed` held."""
+        return True
+
     def _restart(self, at_once: bool) -> bool:
         """Start a new worker, `at_once` or when a task waits. Return False if the pool is over.
 
@@ -136,7 +142,8 @@ class Dispatcher:
         queue = self.queue
 
         def needs_worker() -> bool:
-            return not queue.handing_over and (at_once or bool(queue.waiting))
+            is_wanted = not queue.handing_over and (at_once or bool(queue.waiting))
+            return is_wanted and self._claim_place()
 
         while True:
             with queue.changed:
@@ -149,8 +156,11 @@ class Dispatcher:
                 self.start_worker()
                 return True
             except Exception as error:
-                queue.could_not_start(error)
+                self._could_not_start(error)
                 at_once = False
+
+    def _could_not_start(self, error: Exception) -> None:
+        self.queue.could_not_start(error)
 
     def _use_worker(self) -> bool:
         """Give the worker tasks until it ends. Return whether to replace it at once."""
@@ -184,7 +194,7 @@ class Dispatcher:
         elif was_ready:
             self._after_exit(worker)
         if queue.on_break and worker.ended_by == "terminate" and not queue.is_terminated:
-            queue.on_break(WorkerCrash(f"{worker.name} (pid {worker.pid}) was terminated."))
+            queue.on_break(WorkerCrash(f"{worker.name} ({worker.process}) was terminated."))
         self.worker = self._process = self._channel = self._snapshot = None
         self._wake()
         return was_ready and worker.ended_by in (None, "interrupt", *losses.FOR_ONE_ITEM)
@@ -310,7 +320,7 @@ class Dispatcher:
                         self._give_back(0)
                 continue
             if data[0] == protocol.HEADER:
-                header = protocol.read_header(data)
+                header = self._read_header(data)
                 if quick:
                     strip.add_quick(since, max(since, header.finished.began), quick)
                 quick, since = 0, header.finished.ended
@@ -333,10 +343,13 @@ class Dispatcher:
             self._tasks_run, header = self._tasks_run + 1, None
         if quick:
             strip.add_quick(since, time.time(), quick)
-        # The next batch is sized to take `_BATCH_SECONDS`, but may at most double.
-        fitting = int(count * _BATCH_SECONDS / max(time.monotonic() - began, 1e-6))
+        # The next batch is sized to take `_batch_seconds`, but may at most double.
+        fitting = int(count * self._batch_seconds / max(time.monotonic() - began, 1e-6))
         most = min(2 * max(count, self._batch_size // 2), _MAX_BATCH)
         self._last_name, self._batch_size = job.name, max(1, min(fitting, most))
+
+    def _read_header(self, data: bytes) -> protocol.ResultHeader:
+        return protocol.read_header(data)
 
     def _pop_first(self, is_finished: bool) -> None:
         """Remove the first task from `batch`, and queue it again unless it is finished."""
@@ -441,10 +454,10 @@ class Dispatcher:
         """Interrupt the worker if its task's job is over, and kill it if it does not stop."""
         worker, number = self.worker, self._batch_number
         tasks = self.batch.copy()
-        if not (worker and tasks and tasks[0].job.is_over and (child := worker.child)):
+        if not (worker and tasks and tasks[0].job.is_over and worker.child):
             return
         worker.slot.revoked = worker.slot.interrupted = number
-        nudge(child, "interrupt")
+        worker.nudge("interrupt")
 
         def kill_if_still_running() -> None:
             if self.batch and self._batch_number == number:
@@ -464,7 +477,11 @@ class Dispatcher:
             is_over = losses.after_death(queue, worker, first, self.running())
             if first:
                 self._pop_first(is_over or queue.is_terminated)
-        with queue.changed:
-            if queue.is_terminated:
+        self._return_batch()
+
+    def _return_batch(self) -> None:
+        """Queue again all that is left in `batch`, now that its worker has gone."""
+        with self.queue.changed:
+            if self.queue.is_terminated:
                 self.batch.clear()
             self._give_back(-1)

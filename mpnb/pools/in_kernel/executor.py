@@ -15,7 +15,7 @@ from typing import Any
 
 from mpnb.base.errors import WorkerCrash, one_line
 from mpnb.base.patching import Stock
-from mpnb.pools.in_kernel import losses
+from mpnb.pools.in_kernel import losses, placement
 from mpnb.pools.in_kernel.jobs import Job
 from mpnb.pools.in_kernel.progress import Progress
 from mpnb.pools.in_kernel.scheduler import Scheduler, StandIn
@@ -179,8 +179,9 @@ def init(stock: Stock, executor: Any, *args: object, **kwargs: object) -> None:
     group = Group("executor", executor._max_workers, method)
     limit = executor._max_tasks_per_child
     initializer = Initializer(executor._initializer, tuple(executor._initargs))
-    scheduler = Scheduler(group, context.Process, initializer, limit)
-    stand_in = _StandIn(executor, scheduler)
+    group.is_unlimited = (args[0] if args else kwargs.get("max_workers")) is None
+    scheduler = placement.scheduler_for(group, context.Process, initializer, limit)
+    stand_in, executor._max_workers = _StandIn(executor, scheduler), group.size
     for unused in executor._executor_manager_thread_wakeup, executor._result_queue:
         unused.close()
     executor._result_queue = None

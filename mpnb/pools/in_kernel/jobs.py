@@ -138,6 +138,7 @@ class Task:
     start = 0
     number = 0  # Given by the dispatcher that takes it.
     attempts = 0  # How many workers have died with it first in their batch.
+    losses = 0  # How many of a cluster's machines have been lost with it so.
     later: tuple[tuple[int, int], ...] = ()  # The ranges that follow items which were lost.
     pieces: dict[int, Piece] | None = None  # Results that were sent ahead, by position.
     error: BaseException | None = None  # What it is to fail with, once the rest has run.

@@ -111,7 +111,7 @@ def after_death(
     goes_on = options.replace_crashed_workers and not worker.ended_by
     on_break = None if goes_on or worker.ended_by == "stop" else queue.on_break
     error = WorkerCrash(
-        worker.report or f"{worker.name} (pid {worker.pid}) was ended before its task was."
+        worker.report or f"{worker.name} ({worker.process}) was ended before its task was."
     )
     is_over = False
     if task:

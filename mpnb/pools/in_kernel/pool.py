@@ -9,14 +9,16 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
+import math
 import os
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sized
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, Literal
 
+from mpnb.base import journal
 from mpnb.base.patching import Stock
-from mpnb.pools.in_kernel import stock_pool
+from mpnb.pools.in_kernel import placement, stock_pool
 from mpnb.pools.in_kernel.jobs import Job
 from mpnb.pools.in_kernel.progress import Progress
 from mpnb.pools.in_kernel.scheduler import Scheduler, StandIn
@@ -32,6 +34,8 @@ from mpnb.workers.group import Group
 if TYPE_CHECKING:
     from multiprocessing.context import BaseContext
     from multiprocessing.pool import Pool
+
+_FEWEST_CLUSTER_CHUNKS = 128
 
 
 class PoolJob(Job):
@@ -188,6 +192,12 @@ class _NoProcessYet:
         return False
 
 
+def _list_process(processes: list[object], index: int, process: object) -> None:
+    """Put a worker in `pool._pool`, which grows as machines join a cluster."""
+    processes += [_NoProcessYet()] * (index + 1 - len(processes))
+    processes[index] = process
+
+
 def _make_process(factory: Callable[..., Any], context: BaseContext, **arguments: Any) -> Any:
     process = factory(context, **arguments)
     process.name = process.name.replace("Process", "PoolWorker")
@@ -237,20 +247,26 @@ def init(
         return
     size = processes or getattr(os, "process_cpu_count", os.cpu_count)() or 1
     if stock_pool.has_own_queues(pool, module) and not fallback_hooks.is_on():
+        if placement.current_cluster():
+            journal.say(
+                f"A {type(pool).__name__} has queues of its own, so it stays on this machine."
+            )
         stock_pool.watch(pool, size, functools.partial(_fail_jobs, module))
         stock(pool, processes, initializer, initargs, maxtasksperchild, context)
         return
     # `range` refuses a size that is not an integer, as it does in stock code.
     group = Group("pool", len(range(size)), chosen.get_start_method())
+    group.is_unlimited = processes is None
     factory = functools.partial(_make_process, pool.Process, chosen)
-    scheduler = Scheduler(
+    scheduler = placement.scheduler_for(
         group, factory, Initializer(initializer, tuple(initargs)), maxtasksperchild
     )
+    size = group.size
     pool._ctx, pool._processes, pool._cache = chosen, size, {}
     pool._initializer, pool._initargs = initializer, initargs
     pool._maxtasksperchild = maxtasksperchild
     pool._pool = [_NoProcessYet()] * size
-    scheduler.on_process = pool._pool.__setitem__
+    scheduler.on_process = functools.partial(_list_process, pool._pool)
     stand_in = _StandIn(scheduler, pool._cache, module)
     pool._taskqueue = pool._change_notifier = stand_in
     pool._worker_handler = pool._task_handler = pool._result_handler = stand_in
@@ -263,6 +279,26 @@ def init(
         pool._terminate()
         raise
     pool._state = module.RUN
+
+
+def map_async(
+    stock: Stock,
+    pool: Any,
+    func: object,
+    iterable: Iterable[object],
+    mapper: object,
+    chunksize: int | None = None,
+    *callbacks: object,
+    **named: object,
+) -> object:
+    """Wrap `Pool._map_async`: on a cluster, cut enough chunks for machines that are yet to join."""
+    __tracebackhide__ = True
+    stand_in = getattr(pool, "_taskqueue", None)
+    group = stand_in.scheduler.group if isinstance(stand_in, _StandIn) else None
+    if chunksize is None and group and group.is_remote and group.is_unlimited:
+        iterable = iterable if isinstance(iterable, Sized) else list(iterable)
+        chunksize = math.ceil(len(iterable) / max(4 * group.size, _FEWEST_CLUSTER_CHUNKS))
+    return stock(pool, func, iterable, mapper, chunksize, *callbacks, **named)
 
 
 def repopulate(stock: Stock, pool: Any) -> None:

@@ -70,6 +70,7 @@ class Scheduler(TaskQueue):
         self.on_process: Callable[[int, BaseProcess], object] = lambda index, process: None
         self.submitter = Submitter(self, self.start_workers_for_queue)
         self.stop_error: type[WorkerCrash] = WorkerCrash
+        self.stops = 0  # Counted, so that joblib's call can notice one between its batches.
         self.variables: dict[str, str] = {}  # Added to the workers' environment.
         # The cell in which Stop dropped work that no one was waiting for, so `join` must raise.
         self._stopped_in: Origin | None = None
@@ -92,10 +93,14 @@ class Scheduler(TaskQueue):
             )
         return self._shared
 
-    def _start_process(self, index: int) -> BaseProcess:
+    def _new_process(self) -> BaseProcess:
         __tracebackhide__ = True
         arguments = self._shared_initializer(), self.group.kind == "executor"
-        process = self._make_process(target=serve, args=arguments)
+        return self._make_process(target=serve, args=arguments)
+
+    def _start_process(self, index: int) -> BaseProcess:
+        __tracebackhide__ = True
+        process = self._new_process()
         details = {"variables": self.variables, "frees_memory": bool(self.tasks_per_worker)}
         popen.enlist(process, self.group, index, with_channel=True, **details)
         process.start()
@@ -157,6 +162,7 @@ class Scheduler(TaskQueue):
 
     def stop(self) -> None:
         """Fail every job because the user pressed Stop. The caller ends the workers."""
+        self.stops += 1
         error = self.stop_error(f"The workers of {self.group.title} were stopped by the user.")
         jobs = list(dict.fromkeys([*self.submitter.submitting.copy(), *self.jobs()]))
         for job in jobs:

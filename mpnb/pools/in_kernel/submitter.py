@@ -80,6 +80,7 @@ class Submitter:
         __tracebackhide__ = True
         job.is_lazy, job.call_prefix = lazy, items.call_prefix(function)
         try:
+            self.queue.check_open()
             self.submitting.add(job)
             if job.progress.id not in progress.listed:
                 job.progress.enlist(self.queue.group.kind, self.queue.group.title)

@@ -97,6 +97,9 @@ class TaskQueue:
             fed = (feed.job for feed in self.feeds)
             return list(dict.fromkeys([*self.jobs_in_kernel, *(t.job for t in tasks), *fed]))
 
+    def check_open(self) -> None:
+        """Raise if no job can be taken any more, for a reason that the stock class cannot know."""
+
     def put(self, tasks: list[Task]) -> None:
         if not tasks:
             return

@@ -123,7 +123,7 @@ def starting_soon(group: Group, count: int) -> contextlib.AbstractContextManager
 
     The template then forks while the kernel packs.
     """
-    if group.forked:
+    if group.forked or group.is_remote:
         return contextlib.nullcontext()
     return warm.forking_ahead(count, lambda: group.sender)
 
@@ -153,7 +153,7 @@ def _process_roots(process: BaseProcess) -> paths.Roots:
     return [*call_roots(target, args, getattr(process, "_kwargs", {})), ("process", process)]
 
 
-def _snapshot_for(process: BaseProcess, group: Group) -> tuple[GlobalsSnapshot, int | None]:
+def snapshot_for(process: BaseProcess, group: Group) -> tuple[GlobalsSnapshot, int | None]:
     """Pack the process with the globals that it needs.
 
     Returns the snapshot, and the key of the pickle that holds the `Process`. A forked worker
@@ -177,7 +177,7 @@ def _snapshot_for(process: BaseProcess, group: Group) -> tuple[GlobalsSnapshot, 
     return snapshot.with_bindings(own), pickled.key
 
 
-def _preparation(package: str, process: Any) -> dict[str, object]:
+def preparation_for(package: str, process: Any) -> dict[str, object]:
     """Build the data for `spawn.prepare`, in place of stock's `get_preparation_data`.
 
     Stock's needs a working folder and `__main__.__spec__`, and has the worker run `__file__`.
@@ -240,8 +240,8 @@ class Popen:
         is_first = group.kind != "executor" and group.started < group.size
         began = group.made_at if is_first else time.monotonic()
         self.method, package = group.method, package_of(process)
-        preparation = {} if group.forked else _preparation(package, process)
-        snapshot, key = _snapshot_for(process, group)
+        preparation = {} if group.forked else preparation_for(package, process)
+        snapshot, key = snapshot_for(process, group)
         worker_environment = environment.for_worker(group, index, variables or {})
         if not index:
             environment.warn_of_crowding(group, worker_environment)

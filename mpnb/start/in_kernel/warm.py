@@ -474,7 +474,7 @@ class WarmStart:
 
 
 def _is_any_worker_starting() -> bool:
-    return any(worker.slot.state == STARTING for worker in list(living.values()))
+    return any(w.slot.state == STARTING and not w.host for w in list(living.values()))
 
 
 def _is_basic(name: str) -> bool:

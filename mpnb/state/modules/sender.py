@@ -61,6 +61,7 @@ class _Globals(Protocol):
 
     dry: bool  # It packs only to report, and sends nothing.
     lasting: bool  # It is a pool's, so it must notice later changes.
+    is_remote: bool
 
     def pack_for_module(self, root: object, roots: paths.Naming) -> PickledGlobal: ...
 
@@ -306,7 +307,9 @@ class ModulesSender:
             try:
                 return self._pack(draft, sent, units)
             except paths.Refused as refused:
-                selection = _after_refusal(package, selection.follow, refused)
+                selection = _after_refusal(
+                    package, selection.follow, refused, is_remote=self._globals.is_remote
+                )
 
     def _warn(self, package: Package, selection: Selection) -> None:
         if warned := selection.warned:
@@ -437,12 +440,14 @@ def _is_current(package: Package, sent: Unit, now: Unit) -> bool:
     return not sent.sent_value.differs(sent.copied_values(), thorough=is_thorough)
 
 
-def _after_refusal(package: Package, tried: list[Change], refused: paths.Refused) -> Selection:
+def _after_refusal(
+    package: Package, tried: list[Change], refused: paths.Refused, *, is_remote: bool
+) -> Selection:
     """Choose what is left to send, after these changes could not be pickled together."""
-    culprits = [change for change in tried if not can_cross(Unit([change]).copied_values())]
+    culprits = [c for c in tried if not can_cross(Unit([c]).copied_values(), is_remote=is_remote)]
     culprits = culprits or tried
     selection = policy.without(package, tried, culprits, refused.failure.headline)
-    if not selection.warned:  # To find out again would slow every pool.
+    if not (selection.warned or is_remote):  # To find out again would slow every pool.
         _refused.update({change.slot: id(change.new) for change in culprits})
     return selection
 

@@ -45,7 +45,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterable
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from mpnb.base import journal, threads
 from mpnb.base.errors import TransferError, one_line
@@ -71,7 +71,7 @@ from mpnb.workers import crash, dumps
 from mpnb.workers.group import Group
 from mpnb.workers.messages import Imported, Ready, StartFailed, StartupData, TargetRaised
 
-# `living` (by pid) and `history` (the latest to have ended) are emptied in a forked child.
+# `living` (by `key`) and `history` (the latest to have ended) are emptied in a forked child.
 living: dict[int, Worker] = {}
 history: collections.deque[Worker] = collections.deque(maxlen=128)
 # Listeners. The extension fills `on_start` and clears it at unload; `warm` adds to `on_import`.
@@ -84,6 +84,7 @@ _inherited_history: list[Worker] = []
 _ENDINGS = {
     "stop": "stopped by the user", "hand-over": "handed over", "interrupt": "interrupted",
     "task timeout": "timed out", "item": "ended with its item", "terminate": "terminated",
+    "lost machine": "lost with its machine",
 }  # fmt: skip
 
 
@@ -96,12 +97,25 @@ class Running(NamedTuple):
     quick: int  # How many items before it have finished, and are not yet counted.
 
 
+class Usage(NamedTuple):
+    """What a worker on a cluster has used, as its machine last said."""
+
+    cpu_seconds: float = 0.0  # With its children's.
+    cpu_percent: float = 0.0
+    memory: int = 0
+
+
 def _nothing() -> None:
     return None
 
 
 class Worker:
-    """The kernel's record of one worker, while it runs and after it has ended."""
+    """The kernel's record of one worker, while it runs and after it has ended.
+
+    `mpnb.clusters` has a subclass for a worker on another machine.
+    """
+
+    host: str | None = None  # The name of that machine.
 
     def __init__(
         self, name: str, group: Group, child: Child, channel: Channel, slot: Slot, task: str | None
@@ -113,7 +127,7 @@ class Worker:
         self.cell = group.origin.cell
         self.started = time.time()
         self.streams: list[Stream] = []
-        self.dump_path = dumps.path_for(self.pid)
+        self.dump_path = "" if self.host else dumps.path_for(self.pid)
         self.reach: Reach | None = None
         self.work: Channel | None = None  # The channel for tasks or batches.
         self.exit_code: int | None = None
@@ -138,6 +152,21 @@ class Worker:
         self._thread = 0
         self._is_ready = False
 
+    @property
+    def key(self) -> int:
+        """Its key in `living`. On this machine that is its pid, which elsewhere may repeat."""
+        return -self.id if self.host else self.pid
+
+    @property
+    def usage(self) -> Usage:
+        """What it has used, if it is on a cluster. Here `mpnb.monitor` asks the system instead."""
+        return Usage()
+
+    @property
+    def process(self) -> str:
+        """Its process, as messages name it."""
+        return f"pid {self.pid}" + (f" on {self.host}" if self.host else "")
+
     def connect(self, output: list[Handle], work: Channel | None, label: str) -> None:
         """Take the pipes of the worker's stdout and stderr, and its work channel."""
         assert self.group
@@ -154,11 +183,12 @@ class Worker:
         The `StartupData` comes in a list, so that it can be freed as soon as it has been sent.
         """
         self._startup_snapshot = snapshot
-        living[self.pid] = self
+        living[self.key] = self
         if not threads.in_mpnb_thread():
             stopping.note_start()
         pump.add(self.streams)
-        janitor.watch(self.pid)
+        if not self.host:
+            janitor.watch(self.pid)
         sent = threading.Event()
         serve = functools.partial(self._serve, startup, sent)
         threads.Thread("mpnb worker", serve, self._fail).start_or_raise()
@@ -326,10 +356,13 @@ class Worker:
         """Pass on all that the worker has printed so far."""
         pump.drain(self.streams)
 
-    def ask_for_stack(self) -> None:
+    def nudge(self, request: Literal["stack", "interrupt"]) -> None:
         if child := self.child:
-            dumps.clear(self.dump_path)
-            nudge(child, "stack")
+            nudge(child, request)
+
+    def ask_for_stack(self) -> None:
+        dumps.clear(self.dump_path)
+        self.nudge("stack")
 
     def stack(self, deadline: float | None = None) -> str:
         """Return the worker's stack as text, once its dump has stopped growing.
@@ -339,11 +372,7 @@ class Worker:
         if deadline is None:
             self.ask_for_stack()
             deadline = time.monotonic() + 1
-        seen, text = None, dumps.read(self.dump_path)
-        while self.child and not (text and text == seen) and time.monotonic() < deadline:
-            time.sleep(0.005)
-            seen, text = text, dumps.read(self.dump_path)
-        return crash.stack_text(text)
+        return crash.stack_text(dumps.read_when_whole(self.dump_path, deadline, self.ended.is_set))
 
     @property
     def sample(self) -> str | None:
@@ -417,8 +446,8 @@ class Worker:
             self.work.hang_up()
         if self.kind != "helper":
             history.append(self)
-        if living.get(self.pid) is self:
-            del living[self.pid]
+        if living.get(self.key) is self:
+            del living[self.key]
         on_end = self.on_end
         self.ended.set()
         self.child = self.group = self.work = self.on_end = None
@@ -426,14 +455,20 @@ class Worker:
         self.streams = []
         if on_end:
             on_end()
-        janitor.forget(self.pid)
+        if not self.host:
+            janitor.forget(self.pid)
 
-    def _report_crash(self, exit_code: int, group: Group) -> None:
-        """Write `report` from the exit code, the slot and the dump, and record a finding."""
+    def _last_traces(self, exit_code: int, group: Group) -> tuple[str, str, str]:
+        """Return a dead worker's dump, the code of the finding for its death, and the cause."""
         dump = dumps.read(self.dump_path)
         finding, cause = crash.cause(exit_code, dump, group.out_of_memory_kills)
         if finding == "out_of_memory":
             group.out_of_memory_kills += 1  # Each kill explains one death.
+        return dump, finding, cause
+
+    def _report_crash(self, exit_code: int, group: Group) -> None:
+        """Write `report` from the exit code, the slot and the dump, and record a finding."""
+        dump, finding, cause = self._last_traces(exit_code, group)
         named = self.input
         # It is marked idle just before it sends its last result, and clears `since` just after.
         may_be_idle = self.slot.state == IDLE or not self.slot.since
@@ -445,7 +480,7 @@ class Worker:
             doing = "while idle"
         else:
             doing = f"while running {self.task}"
-        headline = f"{self.name} (pid {self.pid}) died {doing}: {cause}."
+        headline = f"{self.name} ({self.process}) died {doing}: {cause}."
         if named and not self.sample:
             headline += f"\nThe input was {named}"
         stack = crash.stack_text(dump)

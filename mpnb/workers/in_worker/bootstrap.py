@@ -39,6 +39,7 @@ from mpnb.system import (
     adopt_standard_streams,
     answer_nudges,
     flush_native_streams,
+    lead_descendants,
 )
 from mpnb.workers import crash, dumps
 from mpnb.workers.environment import WorkerEnvironment
@@ -135,6 +136,9 @@ def _set_up(
         this_worker.work.peer = startup.parent
     host.origins.clear()
     host.ask, host.origin = this_worker.parent.ask, Origin()
+    host.cluster_folder = startup.cluster_folder
+    if host.on_cluster:
+        lead_descendants()  # So that all that it starts can be ended with it.
     vars(options).update(vars(startup.options))
     if inherited is not None:
         open_streams(forked=True)

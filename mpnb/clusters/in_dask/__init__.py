@@ -1,0 +1,1 @@
+"""What runs in Dask's worker process. It patches nothing, and unpickles none of the user's data."""
