@@ -9,7 +9,7 @@ import sys
 import time
 
 import mpnb
-from benchmarks import data, everyday, idle, joblib_calls, long_runs, overhead, scaling
+from benchmarks import clusters, data, everyday, idle, joblib_calls, long_runs, overhead, scaling
 from benchmarks.workloads import GOALS, OURS, POOL_TOOLS, POOLS, WORKLOADS
 from tests.kernel import METHODS, Kernel
 
@@ -207,6 +207,7 @@ def main():
     everything = [
         *everyday.NOTEBOOKS,
         *WORKLOADS,
+        "cluster",
         "data",
         "idle",
         "long-runs",
@@ -236,6 +237,8 @@ def main():
     is_all = "everyday" in arguments.only
     if names := [name for name in everyday.NOTEBOOKS if is_all or name in arguments.only]:
         met &= report_ratios(everyday.measure(names))
+    if "cluster" in arguments.only:
+        met &= report_ratios(clusters.measure())
     if "data" in arguments.only:
         met &= report_ratios(data.measure())
     if "idle" in arguments.only:

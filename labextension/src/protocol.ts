@@ -16,6 +16,8 @@ export interface Crash {
 export interface Worker {
   id: number;
   pid: number;
+  /** Its machine, if it is on a cluster. */
+  host: string | null;
   name: string;
   kind: string;
   group: string;

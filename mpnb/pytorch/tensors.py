@@ -34,9 +34,10 @@ from mpnb.base import journal
 from mpnb.base.errors import TransferError
 from mpnb.base.host import host
 from mpnb.base.options import options
+from mpnb.pools.in_worker import lost_changes
 from mpnb.pytorch import devices, storages
 from mpnb.serialize import paths
-from mpnb.serialize.base_pickler import BasePickler
+from mpnb.serialize.base_pickler import BasePickler, Route
 from mpnb.serialize.calls import NOT_IMPLEMENTED, Call, Reduction
 from mpnb.serialize.spans import LARGE
 
@@ -62,6 +63,8 @@ def reduce_tensor(pickler: BasePickler, tensor: Tensor) -> Reduction:
         extras = _extras(pickler, tensor)
         if how and not (pickler.dry or pickler.local):
             extras["crossing"] = _note_crossing(pickler, tensor, how)
+        if pickler.is_remote and pickler.hands_over and pickler.route is Route.TASK:
+            extras["would_be_shared"] = True
         extras = {name: value for name, value in extras.items() if value is not None}
         return _make, (kind, data, tensor.requires_grad), extras or None, None, None, _fill
 
@@ -212,6 +215,8 @@ def _fill(tensor: Tensor, extras: dict[str, Any]) -> None:
         tensor._post_accumulate_grad_hooks = extras["late_hooks"]
     if "has_graph" in extras:
         tensor.register_hook(_refuse_backward)
+    if "would_be_shared" in extras and host.on_cluster and not tensor.is_inference():
+        lost_changes.copied_tensors.append((tensor, tensor._version))
     if "crossing" in extras and not host.in_worker:
         crossing = journal.Crossing(*extras["crossing"])
         with torch._C.DisableTorchFunctionSubclass():

@@ -52,6 +52,7 @@ The files:
     loans                       what must be shared anew with each process that gets it
     ipc, semaphores             pipes and sockets; multiprocessing's locks
     files, text_files           open files; the position and newline rule of a text file
+    remote_logs                 log files, for a worker on another machine
     locating                    the path of an open file
     sqlite                      SQLite's connections and cursors
 

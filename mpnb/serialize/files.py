@@ -14,7 +14,7 @@ import sys
 from pickle import PicklingError, UnpicklingError
 from typing import TYPE_CHECKING, Any
 
-from mpnb.serialize import text_files
+from mpnb.serialize import remote_logs, text_files
 from mpnb.serialize.base_pickler import BasePickler
 from mpnb.serialize.calls import NOT_IMPLEMENTED, Call, Reduction
 from mpnb.serialize.locating import NOT_ON_DISK, path_of
@@ -193,6 +193,8 @@ def _load_library(cls: type, name: str, uses_errno: bool, signatures: dict[str, 
 
 def reduce_log_handler(pickler: BasePickler, handler: logging.Handler) -> Reduction:
     """Reduce a log handler, with a new lock. A `FileHandler` shares its open file if it can."""
+    if pickler.is_remote and pickler.downward and isinstance(handler, logging.FileHandler):
+        return remote_logs.reduce_handler(handler)
     state = {name: value for name, value in vars(handler).items() if name != "lock"}
     file = None
     if isinstance(handler, logging.FileHandler):

@@ -36,8 +36,9 @@ def names_on_path() -> set[str]:
     """Return the top-level names that may be modules of the user's, imported yet or not."""
     names = set()
     for folder in sys.path:
-        if isinstance(folder, str) and is_users_file("", os.path.abspath(folder) + os.sep):
-            with contextlib.suppress(OSError), os.scandir(folder or os.curdir) as entries:
+        with contextlib.suppress(OSError):
+            if isinstance(folder, str) and is_users_file("", os.path.abspath(folder) + os.sep):
+                entries = list(os.scandir(folder or os.curdir))
                 found = (e.name for e in entries if e.name.endswith(".py") or e.is_dir())
                 names |= {name.removesuffix(".py") for name in found}
     return set(filter(str.isidentifier, names))

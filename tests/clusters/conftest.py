@@ -22,7 +22,12 @@ def _notebook(dask):
 def notebook(dask, _notebook):
     """One kernel for a whole file. Each test must leave nothing on the cluster."""
     yield _notebook
-    _notebook.run("%mpnb single off\nuntil(lambda: not client.who_has(), 20)")
+    _notebook.run("""
+        %mpnb single off
+        while blocks := sys.modules["mpnb.pools.in_kernel.placement"].blocks:  # After a failure.
+            blocks.pop()[0].close(wait=False)
+        until(lambda: not client.who_has(), 20)
+    """)
     wait_until(dask.is_clean)
 
 

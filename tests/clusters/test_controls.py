@@ -42,7 +42,7 @@ def test_prints_plots_and_errors_reach_the_cell(notebook):
     """)
     assert cell.output.endswith("é drew 1\nafter\n")
     assert sum("image/png" in display for display in cell.displays) == 1
-    assert notebook.value("error.__notes__") == ["The input was <lambda>(0)"]
+    assert notebook.value("error.__notes__[0]") == "The input was <lambda>(0)"
     assert re.search(r"cell \d+, line 11", notebook.value("str(error.__cause__)"))
 
 

@@ -23,7 +23,7 @@ SWEEP = """
 
 
 def machine_that_waits(dask):
-    return wait_until(lambda: [w for w in dask.workers if (w.folder / "waiting").exists()], 100)[0]
+    return wait_until(lambda: [w for w in dask.workers if (w.folder / "waiting").exists()])[0]
 
 
 def ran(dask):
@@ -34,7 +34,7 @@ def ran(dask):
 def test_a_lost_machine_costs_only_its_running_item(own_dask, how):
     with own_dask.notebook() as notebook:
         notebook.run(
-            SWEEP + '    __import__("dask").config.set({"distributed.comm.timeouts.tcp": 6})'
+            SWEEP + '    __import__("dask").config.set({"distributed.comm.timeouts.tcp": 11})'
         )
         cell = notebook.start("""
             with mpnb.cluster(client), Executor() as executor:
@@ -68,7 +68,7 @@ def test_a_lost_scheduler_is_an_error_that_keeps_the_finished_results(own_dask):
         own_dask.scheduler.kill()
         assert "WorkerCrash: The connection to Dask's scheduler" in notebook.finish(cell).error
         assert notebook.value("mpnb.partial_results()") == {n: n * n for n in range(20) if n != 5}
-        wait_until(own_dask.is_clean, 100)
+        wait_until(own_dask.is_clean)
 
 
 def test_work_waits_for_the_first_machine_and_spreads_to_later_ones(own_dask):

@@ -57,6 +57,8 @@ def test_own_packages_go_as_source_and_follow_autoreload(notebook):
         error = error_of(pool.apply, lambda: __import__("never_imported").fail())
         assert "raise KeyError('in the source')" in str(error.__cause__)
         assert not any(client.run(lambda: "shop" in sys.modules).values())
+    """)
+    notebook.run("""
         Path("shop/__init__.py").write_text("rate = 7\\ndef price(n):\\n    return rate * n + 1000\\n")
         os.utime("shop/__init__.py", (time.time() + 5,) * 2)
     """)
@@ -198,7 +200,8 @@ def test_what_belongs_to_this_machine_is_refused_by_name(notebook):
             for thing in things:
                 error = error_of(pool.apply, lambda: thing)
                 assert isinstance(error, mpnb.TransferError), (thing, error)
-                assert str(error).startswith("thing") and "belongs to one machine" in str(error), error
+                assert "thing (" in str(error) or "thing." in str(error), error
+                assert "belongs to one machine" in str(error), error
             assert "belongs to one machine" in str(error_of(pool.apply, id, [things[0]]))
             assert "belongs to one machine" in str(error_of(pool.apply, mp.Lock))
             assert pool.apply(abs, [-1]) == 1

@@ -109,8 +109,9 @@ class WorkerRow implements Row<Entry> {
     this.worker = worker;
     setAttribute(this.node, 'data-state', worker?.state ?? '');
     setText(this.mark, worker ? MARKS[worker.state] : '');
-    setText(this.name, name);
-    setAttribute(this.name, 'title', worker ? `${name}, pid ${worker.pid}` : name);
+    const label = worker?.host ? `${name} on ${worker.host}` : name;
+    setText(this.name, label);
+    setAttribute(this.name, 'title', worker ? `${label}, pid ${worker.pid}` : label);
     setText(this.state, worker ? stateText(worker) : '');
     setShown(this.timeline.node, strip !== undefined);
     if (strip) this.timeline.update(strip.spans, strip.period);

@@ -19,6 +19,8 @@ import weakref
 from collections.abc import Awaitable
 from typing import Any
 
+from distributed import Actor, get_worker
+
 from mpnb.base import threads
 from mpnb.clusters import packages, protocol
 from mpnb.clusters.in_dask.hosted import HostedWorker
@@ -35,7 +37,7 @@ class _Hosting:
     """The workers and the files of one block. It is apart from the actor, which it outlives."""
 
     def __init__(self, token: str) -> None:
-        self._token = token
+        self._token, self._dask = token, get_worker()
         self.janitor = Janitor()  # It clears up if Dask's process is killed.
         self.folder = self.janitor.folder()
         self.workers: dict[int, HostedWorker] = {}  # Each stays until its end has been reported.
@@ -94,9 +96,11 @@ class _Hosting:
         return os.path.join(self.folder, key)
 
     def _watch(self) -> None:
-        """Keep the workers' pipes from filling up, and measure the workers now and then."""
+        """Keep the workers' pipes from filling up, measure them now and then, and end with Dask."""
         measured_at = 0.0
         while not self._is_closed:
+            if self._dask.status.name in ("closing", "closed", "failed"):
+                self.close()  # Dask would wait for the turns to end, and it keeps its actors.
             workers = [w for w in self.workers.copy().values() if not w.ended.is_set()]
             if time.monotonic() > measured_at + _MEASURE_EVERY:
                 for worker in workers:
@@ -200,8 +204,6 @@ class Agent:
 
     async def copy_region(self, key: str, offset: int, size: int, address: str, actor: str) -> None:
         """Fetch a part of a region from the agent at that address, which has that key in Dask."""
-        from distributed import Actor
-
         peer: Any = Actor(Agent, address, actor)
         part: Awaitable[bytes] = peer.read_region(key, offset, size)
         await self.write_region(key, offset, await part)

@@ -200,5 +200,7 @@ class Machine:
                 time.sleep(0.002)
 
         with contextlib.suppress(MachineLost):
-            return functools.partial(wait, self._begin_call("close"))
+            closing = self._begin_call("close")
+            self._actor = None  # A later call could find the agent gone, and Dask would log that.
+            return functools.partial(wait, closing)
         return lambda: None

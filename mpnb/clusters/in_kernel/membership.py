@@ -156,7 +156,8 @@ class OpenCluster:
                 scheduler = None  # type: ignore[assignment]
                 machine.listen()
         finally:
-            machine.lose()
+            if not self._closed.is_set():  # Or else `close` does, once the agent has cleared up.
+                machine.lose()
 
     def _admit(self, machine: Machine, *, is_checked: bool) -> bool:
         """Connect to a machine and check it. If it is unfit, say so and leave it out for good."""

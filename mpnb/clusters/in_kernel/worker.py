@@ -269,7 +269,11 @@ class RemotePopen(popen.Popen):
             "orig_dir": theirs.working_folder,
             "start_method": "spawn",
         }
-        snapshot, pickle_key = popen.snapshot_for(process, group)
+        ours, process._parent_pid = process._parent_pid, theirs.pid
+        try:
+            snapshot, pickle_key = popen.snapshot_for(process, group)
+        finally:
+            process._parent_pid = ours
         settings = environment.for_cluster(index, variables)
         contents = {key: pickled.contents for key, pickled in snapshot.pickles.items()}
         script = scripts.running()

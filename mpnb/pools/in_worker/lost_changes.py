@@ -30,6 +30,9 @@ _MUTATORS = {"append", "appendleft", "extend", "insert", "add", "update", "setde
 _STORES, _DROPS = ("STORE_SUBSCR", "STORE_SLICE", "STORE_GLOBAL"), ("POP_TOP", "RETURN_")
 _OTHER_ENDS = "STORE_", "POP_JUMP", "JUMP_IF", "FOR_ITER"
 
+# On a cluster: the tensors among the running task's arguments, each with its version on arrival.
+copied_tensors: list[tuple[Any, int]] = []
+
 
 @functools.lru_cache(maxsize=64)
 def _only_written(code: CodeType) -> frozenset[str]:
@@ -103,6 +106,17 @@ def watch(function: FunctionType) -> Callable[[list[Any]], None] | None:
                     _report(function.__name__, name)
 
     return check if before else None
+
+
+def check_copied_tensors() -> None:
+    """Report a task that has written to a tensor which, on one machine, would have been shared."""
+    if any(tensor._version != version for tensor, version in copied_tensors):
+        text = (
+            "A task changed a tensor that it was given. On a cluster that is a copy, so the "
+            "notebook's stays as it was."
+        )
+        journal.finding("change_not_returned", text, "if the notebook needs it, return the tensor")
+    copied_tensors.clear()
 
 
 def _report(function: str, name: str) -> None:

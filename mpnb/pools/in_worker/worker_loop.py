@@ -18,7 +18,7 @@ from mpnb.channel.slot import BUSY, IDLE
 from mpnb.namespace import scripts
 from mpnb.output.in_worker.like_a_cell import LeftFigures
 from mpnb.pools import partial, protocol
-from mpnb.pools.in_worker import mistakes
+from mpnb.pools.in_worker import lost_changes, mistakes
 from mpnb.pools.items import FinishedItems, ItemRunner
 from mpnb.pools.protocol import NOTABLE, Initializer, TaskBatch
 from mpnb.state import other_picklers
@@ -166,6 +166,8 @@ class _TaskRunner:
         finally:
             run.values = []
             other_picklers.after_task()
+            if lost_changes.copied_tensors:
+                lost_changes.check_copied_tensors()
 
     def _failed_items(self, size: int) -> FinishedItems:
         """Return the unsent items up to the one that is to blame, or none if that is not known."""

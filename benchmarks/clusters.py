@@ -1,0 +1,104 @@
+"""`mpnb.cluster` against code that is written for Dask, on one cluster of two machines."""
+
+import statistics
+
+from tests.clusters.dask_cluster import DaskCluster
+
+_REPEATS = 7
+_SETUP = """
+import joblib, numpy as np
+from sklearn.datasets import make_classification
+from sklearn.ensemble import RandomForestClassifier
+from sklearn.model_selection import GridSearchCV
+
+X, y = make_classification(2000, 20, random_state=0)
+
+def timed(function, *arguments):
+    began = time.perf_counter()
+    result = function(*arguments)
+    return time.perf_counter() - began, result
+
+def in_new_block(function):
+    with mpnb.cluster(client), mp.Pool() as pool:
+        return function(pool)
+
+def double(n):
+    return 2 * n
+
+def tiny(pool):
+    return sum(pool.map(double, range(10_000), chunksize=1))
+
+def tiny_by_hand():
+    return sum(client.gather(client.map(double, range(10_000), pure=False)))
+
+def read(n):
+    return float(table[n::32].sum())
+
+def read_by_hand(n, given):
+    return float(given[n::32].sum())
+
+def large(pool):
+    return pool.map(read, range(32))
+
+def large_by_hand():
+    scattered = client.scatter(table, broadcast=True, hash=False)
+    return client.gather(client.map(read_by_hand, range(32), given=scattered, pure=False))
+
+def search(pool=None):
+    forest = RandomForestClassifier(50, random_state=0)
+    grid = {"max_depth": [4, 8, 16], "max_features": [2, 4]}
+    return GridSearchCV(forest, grid, cv=3, n_jobs=-1, refit=False).fit(X, y).best_score_
+
+def search_by_hand():
+    with joblib.parallel_config(backend="dask"):
+        return search()
+
+def search_in_new_block():
+    with mpnb.cluster(client):
+        return search()
+
+def kernels_cpu(function, *arguments):
+    began = time.process_time()
+    function(*arguments)
+    return time.process_time() - began
+"""
+# A new array for each step, so that neither side can use what it sent before.
+_NEW_TABLE = "table = np.ones(32_000_000)"
+
+
+def _medians(kernel, *calls, before="pass"):
+    """Time these calls in turns, after one round that warms them up, and check that they agree."""
+    rounds = []
+    for _ in range(_REPEATS + 1):
+        steps = [kernel.run(before) and kernel.value(f"timed({call})") for call in calls]
+        assert len({repr(result) for _, result in steps}) == 1, steps
+        rounds.append([seconds for seconds, _ in steps])
+    return [statistics.median(column) for column in zip(*rounds[1:], strict=True)]
+
+
+def measure():
+    """Return rows for `report_ratios`. Dask's own workers are always started already."""
+    rows = []
+    with DaskCluster() as cluster, cluster.notebook() as kernel:
+        kernel.run("%config Mpnb.warm_start = False")  # No local worker is needed.
+        kernel.run(_SETUP)
+        kernel.run("block = mpnb.cluster(client); block.__enter__(); pool = mp.Pool()")
+        for title, name, peer, goal in (
+            ("10,000 tiny tasks", "tiny", "client.map", 0.5),
+            ("A map that reads a 256 MB global", "large", "scatter", 1.25),
+            ("A grid search of 18 fits", "search", "joblib's Dask backend", 1.1),
+        ):
+            cold = "search_in_new_block" if name == "search" else f"in_new_block, {name}"
+            calls = f"{name}, pool", cold, f"{name}_by_hand"
+            before = _NEW_TABLE if name == "large" else "pass"
+            living, new, theirs = _medians(kernel, *calls, before=before)
+            rows.append((f"{title}, living workers", peer, living, theirs, goal))
+            rows.append((f"{title}, with a new block", peer, new, theirs, None))
+        ours, theirs = kernel.value("kernels_cpu(tiny, pool), kernels_cpu(tiny_by_hand)")
+        rows.append(("The kernel's CPU for the tiny tasks", "client.map", ours, theirs, None))
+        one = "lambda: [pool.apply(double, [n]) for n in range(100)]"
+        by_hand = "lambda: [client.submit(double, n, pure=False).result() for n in range(100)]"
+        rows.append(
+            ("100 tasks, one after another", "client.submit", *_medians(kernel, one, by_hand), None)
+        )
+    return rows
