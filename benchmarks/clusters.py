@@ -2,9 +2,11 @@
 
 import statistics
 
+import psutil
+
 from tests.clusters.dask_cluster import DaskCluster
 
-_REPEATS = 7
+_REPEATS = 3
 _SETUP = """
 import joblib, numpy as np
 from sklearn.datasets import make_classification
@@ -47,7 +49,7 @@ def large_by_hand():
 def search(pool=None):
     forest = RandomForestClassifier(50, random_state=0)
     grid = {"max_depth": [4, 8, 16], "max_features": [2, 4]}
-    return GridSearchCV(forest, grid, cv=3, n_jobs=-1, refit=False).fit(X, y).best_score_
+    return float(GridSearchCV(forest, grid, cv=3, n_jobs=-1, refit=False).fit(X, y).best_score_)
 
 def search_by_hand():
     with joblib.parallel_config(backend="dask"):
@@ -57,13 +59,17 @@ def search_in_new_block():
     with mpnb.cluster(client):
         return search()
 
-def kernels_cpu(function, *arguments):
-    began = time.process_time()
-    function(*arguments)
-    return time.process_time() - began
+def one_by_one():
+    return [pool.apply(double, [n]) for n in range(200)]
+
+def one_by_one_by_hand():
+    return [client.submit(double, n, pure=False).result() for n in range(200)]
 """
-# A new array for each step, so that neither side can use what it sent before.
-_NEW_TABLE = "table = np.ones(32_000_000)"
+_BEFORE = {
+    "large": "table = np.ones(32_000_000)",  # So that neither side can use what it sent before.
+    # joblib keeps one set of workers, which the step with a new block has replaced.
+    "search": "joblib.Parallel(-1)(joblib.delayed(time.sleep)(1) for _ in range(4))",
+}
 
 
 def _medians(kernel, *calls, before="pass"):
@@ -74,6 +80,29 @@ def _medians(kernel, *calls, before="pass"):
         assert len({repr(result) for _, result in steps}) == 1, steps
         rounds.append([seconds for seconds, _ in steps])
     return [statistics.median(column) for column in zip(*rounds[1:], strict=True)]
+
+
+def _cpu_seconds(processes, kernel, code):
+    before = [sum(process.cpu_times()[:2]) for process in processes]
+    kernel.run(code)
+    return [sum(p.cpu_times()[:2]) - then for p, then in zip(processes, before, strict=True)]
+
+
+def _cpu_rows(cluster, kernel):
+    """What the two processes that all work passes through spend on it."""
+    processes = [psutil.Process(pid) for pid in (kernel.process.pid, cluster.scheduler.pid)]
+    for work, ours, theirs in (
+        ("10,000 tiny tasks", "tiny(pool)", "tiny_by_hand()"),
+        ("200 tasks, one by one", "one_by_one()", "one_by_one_by_hand()"),
+        (
+            "20 tasks of 1 s",
+            "pool.map(time.sleep, [1] * 20, 1)",
+            "client.gather(client.map(time.sleep, [1] * 20, pure=False))",
+        ),
+    ):
+        both = [_cpu_seconds(processes, kernel, code) for code in (ours, theirs)]
+        for who, *seconds in zip(("kernel", "scheduler"), *both, strict=True):
+            yield f"The {who}'s CPU for {work}", "Dask alone", *seconds, None
 
 
 def measure():
@@ -90,15 +119,9 @@ def measure():
         ):
             cold = "search_in_new_block" if name == "search" else f"in_new_block, {name}"
             calls = f"{name}, pool", cold, f"{name}_by_hand"
-            before = _NEW_TABLE if name == "large" else "pass"
-            living, new, theirs = _medians(kernel, *calls, before=before)
+            living, new, theirs = _medians(kernel, *calls, before=_BEFORE.get(name, "pass"))
             rows.append((f"{title}, living workers", peer, living, theirs, goal))
             rows.append((f"{title}, with a new block", peer, new, theirs, None))
-        ours, theirs = kernel.value("kernels_cpu(tiny, pool), kernels_cpu(tiny_by_hand)")
-        rows.append(("The kernel's CPU for the tiny tasks", "client.map", ours, theirs, None))
-        one = "lambda: [pool.apply(double, [n]) for n in range(100)]"
-        by_hand = "lambda: [client.submit(double, n, pure=False).result() for n in range(100)]"
-        rows.append(
-            ("100 tasks, one after another", "client.submit", *_medians(kernel, one, by_hand), None)
-        )
-    return rows
+        serial = _medians(kernel, "one_by_one", "one_by_one_by_hand")
+        rows.append(("200 tasks, one by one", "client.submit", *serial, None))
+        return [*rows, *_cpu_rows(cluster, kernel)]

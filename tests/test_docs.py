@@ -13,7 +13,7 @@ from tests.manual import ROOT, cells_in, page
 
 
 @pytest.mark.parametrize(
-    "name", ["tutorial.md", "spawn_safe.md", "background.md", "checkpoints.md"]
+    "name", ["tutorial.md", "spawn_safe.md", "background.md", "checkpoints.md", "clusters.md"]
 )
 def test_the_code_runs(name):
     cells = cells_in(name)

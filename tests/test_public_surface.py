@@ -14,6 +14,7 @@ from mpnb.monitor import schema
 
 SIGNATURES = {
     "checkpoint": "(path, on_change='error')",
+    "cluster": "(client=None)",
     "dashboard": "()",
     "enable": "(**settings)",
     "launch": "(fn, /, *args, nprocs=None, nnodes=1, node_rank=None, rdzv_endpoint=None, rdzv_id='none', rdzv_timeout=600, max_restarts=0)",
@@ -48,7 +49,7 @@ SETTINGS = {
 }
 FIELDS = {
     schema.Snapshot: "version start_method single_process time workers tensors findings helpers reusable_bytes left_running jobs tensors_cut",
-    schema.Worker: "pid name kind group cell state task sample busy_seconds tasks_done cpu_percent memory_bytes gpu_memory_bytes exit_code report id job input item item_seconds ending crash at_breakpoint",
+    schema.Worker: "pid name kind group cell state task sample busy_seconds tasks_done cpu_percent memory_bytes gpu_memory_bytes exit_code report id job input item item_seconds ending crash at_breakpoint host",
     schema.Tensor: "path shape dtype bytes count direction source_device target_device transport owner",
     schema.Job: "id kind group cell function unit state in_kernel done restored failed total rate eta_seconds waiting_share started ended strips slowest",
     schema.Finding: "code message fix id time active",
@@ -99,7 +100,7 @@ def test_errors_and_no_unlisted_name():
 
 
 def test_what_exported_scripts_call():
-    released = "capture cd cell command env matplotlib may_fail pip run_async run_with shell shell_output single_process spawn_safe time timeit unload writefile"
+    released = "background capture cd cell checkpoint cluster command end env matplotlib may_fail pip run_async run_with shell shell_output single_process spawn_safe time timeit unload writefile"
     assert all(callable(getattr(mpnb.script, name)) for name in released.split())
 
 

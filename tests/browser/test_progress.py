@@ -1,5 +1,6 @@
 """The line of progress, and the dashboard around breakpoints, long inputs and a reopened page."""
 
+import platform
 import re
 
 import pytest
@@ -114,6 +115,18 @@ def test_an_executor_and_a_persistent_loader_work_after_stop(lab):
     lab.command("mpnb:stop")
     assert "stopped by the user" in lab.finish(index)
     assert lab.run("executor.submit(abs, -1).result(), list(loader)") == "(1, [0, 1, 2, 3])"
+
+
+def test_a_worker_on_a_cluster_is_shown_with_its_host(lab):
+    lab.run(WORK + "import mpnb\nfrom distributed import Client")
+    lab.run("client = Client(n_workers=1, processes=False, dashboard_address=None)")
+    lab.command("mpnb:show")
+    index = lab.start("%%cluster\nmp.Pool(1).map(wait, ['held'])")
+    busy = lab.sidebar.locator(".mpnb-worker[data-state=busy]")
+    expect(busy.locator(".mpnb-worker-name")).to_contain_text(f" on {platform.node()}")
+    expect(busy).to_contain_text("wait('held')")
+    lab.command("mpnb:stop")
+    assert "stopped by the user" in lab.finish(index)
 
 
 def test_a_task_moves_the_cells_bar_and_shows_only_its_own_plot(lab):

@@ -1,4 +1,4 @@
-"""Background cells and checkpoints, in an exported script and under the other commands."""
+"""Background cells, checkpoints and clusters, in an exported script and under the other commands."""
 
 import contextlib
 import pickle
@@ -27,6 +27,14 @@ def run(way, console, *cells, status=0):
         return console.mpnb("run", notebook, status=status)
     assert cli.main(["export", str(notebook)]) == 0
     return console.python("work.py", status=status)
+
+
+def test_an_exported_script_runs_a_cell_on_a_cluster(console):
+    pytest.importorskip("distributed")
+    client = "from distributed import Client\nclient = Client(n_workers=1, processes=False, dashboard_address=None)"
+    show = "import mpnb\nprint(got, all(w['host'] for w in mpnb.status()['workers']))"
+    done = run("export", console, client, f"%%cluster client\n{SWEEP}", show)
+    assert done.stdout == "[1, 2] True\n"
 
 
 def test_an_exported_script_does_what_the_magics_did(console):

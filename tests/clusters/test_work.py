@@ -179,7 +179,9 @@ def test_tensors_are_copied_and_loaders_stay_here(dask):
             weights, argument = torch.ones(600_000), torch.ones(3)
             with mpnb.cluster(client), mp.Pool(1) as pool:
                 assert pool.apply(lambda x: weights * x.sum(), [argument]).equal(weights * 3)
-                assert not argument.is_shared()
+                assert not argument.is_shared() and "change_not_returned" not in codes()
+                pool.apply(torch.Tensor.zero_, [argument])
+                assert "change_not_returned" in codes()
                 assert "one machine" in str(error_of(pool.apply, len, [argument.share_memory_()]))
                 loader = torch.utils.data.DataLoader([0], None, num_workers=1, collate_fn=lambda _: os.getcwd())
                 assert list(loader) == [os.getcwd()]
