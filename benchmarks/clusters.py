@@ -8,12 +8,7 @@ from tests.clusters.dask_cluster import DaskCluster
 
 _REPEATS = 3
 _SETUP = """
-import joblib, numpy as np
-from sklearn.datasets import make_classification
-from sklearn.ensemble import RandomForestClassifier
-from sklearn.model_selection import GridSearchCV
-
-X, y = make_classification(2000, 20, random_state=0)
+import numpy as np
 
 def timed(function, *arguments):
     began = time.perf_counter()
@@ -67,8 +62,15 @@ def one_by_one_by_hand():
 """
 _BEFORE = {
     "large": "table = np.ones(32_000_000)",  # So that neither side can use what it sent before.
-    # joblib keeps one set of workers, which the step with a new block has replaced.
-    "search": "joblib.Parallel(-1)(joblib.delayed(time.sleep)(1) for _ in range(4))",
+    # This also starts joblib's one set of workers, which the step with a new block has replaced.
+    "search": """
+        import joblib
+        from sklearn.datasets import make_classification
+        from sklearn.ensemble import RandomForestClassifier
+        from sklearn.model_selection import GridSearchCV
+        X, y = make_classification(2000, 20, random_state=0)
+        joblib.Parallel(-1)(joblib.delayed(time.sleep)(0.5) for _ in range(4))
+    """,
 }
 
 
@@ -121,7 +123,7 @@ def measure():
             calls = f"{name}, pool", cold, f"{name}_by_hand"
             living, new, theirs = _medians(kernel, *calls, before=_BEFORE.get(name, "pass"))
             rows.append((f"{title}, living workers", peer, living, theirs, goal))
-            rows.append((f"{title}, with a new block", peer, new, theirs, None))
+            rows.append((f"{title}, with a new block", peer, new, theirs, goal))
         serial = _medians(kernel, "one_by_one", "one_by_one_by_hand")
         rows.append(("200 tasks, one by one", "client.submit", *serial, None))
         return [*rows, *_cpu_rows(cluster, kernel)]

@@ -32,6 +32,7 @@ happens, and the agent then ends its workers and removes its files.
     in_kernel/shipping      gets large data to each machine once
     in_kernel/worker        the kernel's record of a worker there
     in_kernel/turns         asks Dask for a thread, and gives it back
+    in_kernel/backlog       tells an adaptive cluster how much work is waiting
     in_kernel/scheduler     a pool's scheduler and dispatchers for such workers
 
     in_dask/agent           the actor, and the turn's task

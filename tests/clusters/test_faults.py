@@ -8,7 +8,8 @@ from pathlib import Path
 import pytest
 
 import mpnb
-from tests.kernel import posix_only, wait_until, with_path
+from mpnb.cli.kernel import running
+from tests.kernel import command_of, linux_only, posix_only, wait_until, with_path
 
 # Each item leaves a mark, in a folder that all the machines see. Item 5 waits for the test.
 SWEEP = """
@@ -22,15 +23,17 @@ SWEEP = """
 """
 
 
-def machine_that_waits(dask):
-    return wait_until(lambda: [w for w in dask.workers if (w.folder / "waiting").exists()])[0]
+def machine_that_waits(dask, marker="waiting"):
+    return wait_until(lambda: [w for w in dask.workers if (w.folder / marker).exists()])[0]
 
 
 def ran(dask):
     return sorted(map(int, (dask.root / "ran").read_text().split()))
 
 
-@pytest.mark.parametrize("how", ["killed", pytest.param("silent", marks=posix_only)])
+@pytest.mark.parametrize(
+    "how", ["killed", *(pytest.param(how, marks=posix_only) for how in ("silent", "preempted"))]
+)
 def test_a_lost_machine_costs_only_its_running_item(own_dask, how):
     with own_dask.notebook() as notebook:
         notebook.run(
@@ -43,7 +46,13 @@ def test_a_lost_machine_costs_only_its_running_item(own_dask, how):
         """)
         lost = machine_that_waits(own_dask)
         wait_until(lambda: ran(own_dask) == list(range(20)))
-        lost.kill() if how == "killed" else lost.process.send_signal(signal.SIGSTOP)
+        if how == "preempted":  # As SLURM ends a job, with the worker first to go.
+            [worker] = [child for child in lost.children() if "mpnb.entry" in command_of(child)]
+            worker.terminate()
+            wait_until(lambda: not running(worker))
+            lost.process.terminate()
+        else:
+            lost.process.send_signal(signal.SIGSTOP) if how == "silent" else lost.kill()
         (own_dask.root / "go").touch()
         assert not notebook.finish(cell).error, cell.traceback
         assert ran(own_dask) == sorted([5, *range(20)])
@@ -114,6 +123,53 @@ def test_an_item_that_ends_every_machine_is_given_up(own_dask):
                 assert "running on 3 machines" in str(error_of(pool.apply, end_machine, [0]))
                 assert pool.apply(abs, [-1]) == 1
         """)
+
+
+def test_a_machine_that_is_busy_with_other_work_is_moved_from_and_may_be_lost(own_dask):
+    with own_dask.notebook() as notebook:
+        notebook.run("""
+            names = {name: address for address, name in client.run(machine).items()}
+            with mpnb.cluster(client), mp.Pool(1) as pool:
+                first = pool.apply(machine)
+                hog = client.submit(stick, workers=[names[first]])
+                until(lambda: any(client.run(os.path.exists, "stuck").values()))
+                assert pool.apply(machine) != first
+            block = mpnb.cluster(client)
+            block.__enter__()
+        """)
+        machine_that_waits(own_dask, "stuck").kill()  # Its agent is still waiting for a thread.
+        notebook.run("""
+            until(lambda: sys.modules["mpnb.pools.in_kernel.placement"].current_cluster().threads == 1)
+            assert mp.Pool().apply(machine) != first and "machine_left_out" not in codes()
+        """)
+
+
+@linux_only
+def test_a_machine_with_no_room_for_a_global_is_named(own_dask):
+    for worker in own_dask.workers:
+        worker.kill()
+    own_dask.add_worker(wrapper=["prlimit", "--fsize=1000000"])
+    with own_dask.notebook() as notebook:
+        error = notebook.fail("""
+            until(lambda: len(client.nthreads()) == 1)
+            table = bytes(3_000_000)
+            with mpnb.cluster(client), mp.Pool() as pool:
+                pool.apply(lambda: len(table))
+        """).error
+    assert "cannot store 3.0 MB in " in error
+    assert "TMPDIR" in error
+
+
+def test_an_adaptive_cluster_grows_from_nothing_to_meet_the_work(kernel):
+    pytest.importorskip("distributed")
+    kernel.run("""
+        from distributed import Client, LocalCluster
+        with LocalCluster(0, 1, False, dashboard_address=None) as local, Client(local):
+            local.adapt(minimum=0, maximum=3, interval="200ms", target_duration="1s")
+            with mpnb.cluster(), mp.Pool() as pool:
+                pool.map_async(time.sleep, [1] * 200, 1)
+                until(lambda: [w["state"] for w in mpnb.status()["workers"]].count("busy") == 3)
+    """)
 
 
 def installed(folder, name, version):

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.clusters.dask_cluster import can_hide_folders
-from tests.kernel import needs_torch, wait_until
+from tests.kernel import linux_only, needs_torch, wait_until
 
 
 def test_a_pool_uses_every_machine_and_a_number_limits_it(notebook):
@@ -108,6 +108,18 @@ def test_the_machine_keeps_its_environment_folder_and_path(dask):
                 secret, chosen, key = pool.apply(look)
             assert (secret, chosen) == (None, "in a cell") and key != mp.current_process().authkey
             assert not set(codes()) - {"slow_start"}, mpnb.status()["findings"]
+        """)
+
+
+@linux_only
+def test_variables_stay_behind_though_the_first_environment_is_overwritten(dask):
+    with dask.notebook(env={"SECRET": "of the laptop"}) as notebook:
+        notebook.run("""
+            from unittest import mock
+            os.environ["CHOSEN"] = "in a cell"
+            blank = mock.patch("psutil.Process.environ", return_value={})  # As setproctitle leaves it.
+            with blank, mpnb.cluster(), mp.Pool(1) as pool:
+                assert pool.map(os.getenv, ["SECRET", "CHOSEN"]) == [None, "in a cell"]
         """)
 
 
@@ -272,6 +284,7 @@ def test_a_pool_is_of_no_use_after_its_block(notebook):
         assert late.get(0) == [1, 2]
         assert "block has ended" in str(error_of(pool.apply, abs, [1]))
     """)
+    assert "Nothing ran on the cluster" in notebook.run("%%cluster\npass").output
 
 
 def test_two_notebooks_do_not_see_each_others_state(dask, notebook):

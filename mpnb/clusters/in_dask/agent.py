@@ -72,6 +72,8 @@ class _Hosting:
         """Return all that is new. A worker's slot and output come before its messages."""
         with self._reporting:
             reports, self._reports = self._reports, []
+        if self._is_closed:  # The kernel would take the workers' ends for crashes.
+            return []
         news = [report for worker in self.workers.copy().values() for report in worker.news()]
         for report in reports:
             if type(report) is protocol.Ended:
@@ -119,7 +121,7 @@ class _Hosting:
             del _hostings[self._token]
             workers = list(self.workers.copy().values())
             for worker in workers:
-                worker.child.kill()
+                worker.kill()
             for worker in workers:
                 worker.ended.wait(10)
             self.janitor.remove_folder()

@@ -10,6 +10,7 @@ import contextlib
 import functools
 import os
 import queue
+import signal
 import sys
 import threading
 import time
@@ -34,6 +35,9 @@ from mpnb.system.janitor import Janitor, python_command
 from mpnb.workers import dumps
 
 _MOST_UNREPORTED = 1 << 20  # Bytes of one stream. Beyond this, a worker that prints has to wait.
+# A batch system ends a job by terminating all its processes. So a worker's death by that signal is
+# reported only after so many seconds, by when it would count as the loss of the whole machine.
+_GRACE = 3.0
 
 
 class HostedWorker:
@@ -69,6 +73,7 @@ class HostedWorker:
         self._lock = threading.Lock()  # For the output and the slot.
         self._turn_changed = threading.Condition()
         self._last_ended_turn = 0.0
+        self._was_dismissed = threading.Event()  # mpnb itself is ending it.
         self.ended = threading.Event()
 
     def start_threads(self) -> None:
@@ -105,6 +110,8 @@ class HostedWorker:
             self._read("control")
         finally:
             exit_code = self.child.wait() or 0
+            if exit_code == -signal.SIGTERM:
+                self._was_dismissed.wait(_GRACE)
             self._janitor.end_descendants(self.child.pid)
             for handle in self._startup_handles.copy():
                 handle.close()
@@ -138,13 +145,18 @@ class HostedWorker:
                 time.sleep(0.001)
         match command.action:
             case "terminate":
+                self._was_dismissed.set()
                 self.child.terminate()
             case "kill":
-                self.child.kill()
+                self.kill()
             case "interrupt":
                 nudge(self.child, "interrupt")
             case "stack":
                 self._start(self._report_stack)
+
+    def kill(self) -> None:
+        self._was_dismissed.set()
+        self.child.kill()
 
     def _report_stack(self) -> None:
         dumps.clear(self.dump_path)

@@ -76,15 +76,15 @@ class Machine:
     def connect(self) -> None:
         """Have Dask make the agent, as soon as the machine has a thread free, and greet it."""
         place = {"workers": [self.address], "allow_other_workers": False}
-        self._future = self.client.submit(
+        future = self._future = self.client.submit(
             Agent, self.token, actor=True, key=self.actor_key, **place
         )
-        while not self._future.done():
-            if self.is_lost:
-                raise MachineLost
+        while not (future.done() or self.is_lost):
             time.sleep(0.005)
-        if self._future.status == "error":
-            raise self._future.exception()
+        if future.status == "error":
+            raise future.exception()
+        if self.is_lost or future.status != "finished":
+            raise MachineLost
         with self.client.as_current():  # An actor's handle binds itself to the current client.
             self._actor = Actor(Agent, self.address, self.actor_key)
         self.description, self.versions = self.call("describe"), self.call("versions")

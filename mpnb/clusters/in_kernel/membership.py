@@ -3,21 +3,19 @@
 An open block has two threads, and each machine two more (see `machine`):
 
     "mpnb cluster"          asks Dask which workers it has. On a dead network it blocks for long.
-    "mpnb cluster pulse"    never blocks. It gives up on a silent machine or scheduler, and ends
-                            the turns of idle workers.
+    "mpnb cluster pulse"    never blocks. It gives up on a silent machine or scheduler, and has
+                            each pool review its workers' turns.
 """
 
 from __future__ import annotations
 
 import contextlib
 import functools
-import os
 import threading
 import time
 import weakref
 from collections.abc import Callable
 from multiprocessing.process import BaseProcess
-from typing import Any
 
 import dask
 from dask.utils import parse_timedelta
@@ -26,6 +24,7 @@ from distributed import Client
 from mpnb.base import journal, log, threads
 from mpnb.base.errors import WorkerCrash, message
 from mpnb.clusters.in_kernel import checks
+from mpnb.clusters.in_kernel.backlog import Backlog
 from mpnb.clusters.in_kernel.machine import Machine, MachineLost
 from mpnb.clusters.in_kernel.scheduler import ClusterScheduler
 from mpnb.clusters.in_kernel.shipping import Shipper
@@ -35,6 +34,7 @@ from mpnb.workers.group import Group
 
 _PULSE = 0.1  # Seconds between two rounds of the pulse thread.
 _ASK_EVERY = 0.5  # Seconds between two lists of Dask's workers.
+_RETRY_AFTER = 3.0  # Seconds before a lost machine that Dask still lists is tried again.
 _SETTLING = 1.0  # Seconds that a new block waits for its agents, so that workers spread evenly.
 _EXIT_PATIENCE = 5.0  # Seconds that idle workers have for their exit handlers.
 
@@ -45,7 +45,7 @@ class OpenCluster:
     def __init__(self, client: Client, *, closes_client: bool) -> None:
         self._client, self._closes_client = client, closes_client
         self._address = client.scheduler.address
-        self.shipper = Shipper()
+        self.shipper = Shipper(self._leave_out)
         self._machines: dict[str, Machine] = {}  # By address. It is replaced, and never changed.
         self._left_out: set[str] = set()  # The addresses of those that cannot do the work.
         self._schedulers: weakref.WeakSet[ClusterScheduler] = weakref.WeakSet()
@@ -55,7 +55,9 @@ class OpenCluster:
         self._rounds_unanswered = 0
         # Dask's own limit on a silent connection.
         self._patience = parse_timedelta(dask.config.get("distributed.comm.timeouts.tcp")) / _PULSE
-        self._summons: Any = None
+        self._backlog = Backlog(client)
+        self._lost_at: dict[str, float] = {}  # By address.
+        self._has_had_pool = False
         self._lock = threading.RLock()
 
     def open(self) -> None:
@@ -104,6 +106,7 @@ class OpenCluster:
             self.check_open()
             made = ClusterScheduler(self, group, make_process, initializer, tasks_per_worker)
             self._schedulers.add(made)
+            self._has_had_pool = True
         return made
 
     def require(self, packages: set[str]) -> None:
@@ -126,6 +129,9 @@ class OpenCluster:
                 listed = self._client.nthreads()
                 self._rounds_unanswered = 0
                 self._update(listed)
+                with self._lock:
+                    if not self._closed.is_set():
+                        self._backlog.update(sum(s.backlog for s in self._pools()), self.threads)
 
     def _update(self, listed: dict[str, int], *, are_checked: bool = False) -> None:
         """Bring the machines into line with Dask's list of addresses and numbers of threads."""
@@ -136,13 +142,12 @@ class OpenCluster:
             if self._closed.is_set():
                 return
             kept = {address: m for address, m in self._machines.items() if not m.is_lost}
-            addresses = listed.keys() - kept.keys() - self._left_out
+            now = time.monotonic()
+            self._lost_at |= dict.fromkeys(self._machines.keys() - kept.keys(), now)
+            self._lost_at = {a: at for a, at in self._lost_at.items() if now < at + _RETRY_AFTER}
+            addresses = listed.keys() - kept.keys() - self._left_out - self._lost_at.keys()
             new = {a: Machine(self._client, a, listed[a]) for a in sorted(addresses)}
             self._machines = kept | new
-            if listed:
-                self._summons = None
-            elif self._summons is None:  # An adaptive cluster starts a worker only for a task.
-                self._summons = self._client.submit(os.getpid, pure=False)
         for machine in new.values():
             attend = functools.partial(self._attend, machine, is_checked=are_checked)
             threads.start("cluster machine", attend, self._fail_for)
@@ -169,7 +174,7 @@ class OpenCluster:
         except MachineLost:
             return False
         except Exception as error:
-            if not (self._closed.is_set() or self._client.status != "running"):
+            if self._client.status == "running" and not (self._closed.is_set() or machine.is_lost):
                 self._leave_out(machine, error)
             return False
         if self._needed:
@@ -194,7 +199,7 @@ class OpenCluster:
             for machine in self._machines.values():
                 machine.check_pulse(self._patience)
             for scheduler in self._pools():
-                scheduler.end_unused_turns()
+                scheduler.review_turns()
             scheduler = None  # type: ignore[assignment]
 
     def _fail_for(self, error: RuntimeError) -> None:
@@ -218,6 +223,8 @@ class OpenCluster:
         try:
             if wait:
                 self._finish_work()
+                if not self._has_had_pool:
+                    journal.say("Nothing ran on the cluster: only pools made in its block do.")
         finally:
             with self._lock:
                 self._closed.set()
@@ -246,7 +253,8 @@ class OpenCluster:
         for scheduler in self._pools():
             scheduler.abandon(scheduler.jobs(), error, "stopped")
             scheduler.terminate_soon()
-        machines, self._machines, self._summons = list(self._machines.values()), {}, None
+        machines, self._machines = list(self._machines.values()), {}
+        self._backlog.clear()
         try:
             for wait in [machine.begin_closing() for machine in machines]:
                 wait()

@@ -57,7 +57,9 @@ class ClusterDispatcher(Dispatcher):
     queue: ClusterScheduler
     _starts_in_own_thread = True  # A start takes a round trip, and there may be hundreds.
     place: tuple[Machine, int] | None = None  # Its machine, and its number among the pool's there.
+    next_place: tuple[Machine, int] | None = None  # Where it is moving to.
     remote: RemoteProcess | None = None
+    _patience = 3.0  # Seconds of waiting for a turn before it moves. They double with each move.
 
     @property
     def has_ready_worker(self) -> bool:
@@ -89,8 +91,20 @@ class ClusterDispatcher(Dispatcher):
         with self.queue.changed:
             if self.remote:
                 self.remote.turns.end()
-            self.place = self.remote = None
+            self.place, self.next_place, self.remote = self.next_place, None, None
             self.queue.changed.notify_all()
+
+    def move_if_kept_waiting(self) -> None:
+        """Leave a machine that is busy with Dask's other work, if the pool has a place elsewhere.
+
+        Call with `changed` held.
+        """
+        remote, worker = self.remote, self.worker
+        if not (remote and worker and remote.turns.seconds_waited > self._patience):
+            return
+        if not self.next_place and (place := self.queue.free_place(but=remote.machine)):
+            self.next_place, self._patience = place, 2 * self._patience
+            worker.end("hand-over")
 
     def _use_worker(self) -> bool:
         try:
@@ -207,14 +221,14 @@ class ClusterScheduler(Scheduler):
         self.on_process(index, process)
         return process
 
-    def free_place(self) -> tuple[Machine, int] | None:
+    def free_place(self, but: Machine | None = None) -> tuple[Machine, int] | None:
         """Choose a place for a worker, on the machine that has the most room."""
-        taken = {dispatcher.place for dispatcher in self.dispatchers}
+        taken = {place for d in self.dispatchers for place in (d.place, d.next_place)}
         best, least = None, (2.0, 0.0)
         for machine in self.cluster.ready_machines():
             free = [n for n in range(machine.thread_count) if (machine, n) not in taken]
             load = 1 - len(free) / machine.thread_count, len(machine.processes)
-            if free and load < least:
+            if free and load < least and machine is not but:
                 best, least = (machine, free[0]), load
         return best
 
@@ -233,11 +247,22 @@ class ClusterScheduler(Scheduler):
     def dispatchers_left(self) -> bool:
         return any(dispatcher.finished.is_set() for dispatcher in self.dispatchers)
 
-    def end_unused_turns(self) -> None:
+    @property
+    def backlog(self) -> int:
+        """How many tasks wait that more machines would help with."""
+        can_grow = self.group.is_unlimited or self.cluster.threads < self.group.size
+        return len(self.waiting) if can_grow else 0
+
+    def review_turns(self) -> None:
+        """End the turns of idle workers, and move those that wait too long for one."""
         with self.changed:
-            idle = [d.remote for d in self.dispatchers if d.remote and not d.batch]
-            if any([remote.turns.end_if_unused() for remote in idle]) and self.waiting:  # noqa: C419
-                self.changed.notify_all()
+            for dispatcher in self.dispatchers:
+                if not (remote := dispatcher.remote) or dispatcher.batch:
+                    continue
+                if remote.turns.end_if_unused() and self.waiting:
+                    self.changed.notify_all()
+                if self.waiting:
+                    dispatcher.move_if_kept_waiting()
 
     def terminate_soon(self) -> None:
         """Mark the pool and its workers as terminated, for the agents to end them all at once."""

@@ -11,10 +11,12 @@ import collections
 import random
 import threading
 import weakref
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from mpnb.base import log
-from mpnb.clusters.in_kernel.machine import Machine
+from mpnb.base.errors import message, size_text
+from mpnb.clusters.in_kernel.machine import Machine, MachineLost
 from mpnb.clusters.protocol import DropRegion
 from mpnb.serialize.regions import Region
 
@@ -39,11 +41,26 @@ class _Copies:
 class Shipper:
     """Knows which of one cluster's machines have each region."""
 
-    def __init__(self) -> None:
+    def __init__(self, on_unfit: Callable[[Machine, Exception], object]) -> None:
+        """`on_unfit` is told of a machine that cannot store a region, which is then given up."""
+        self._on_unfit = on_unfit
         self._copies: dict[str, _Copies] = {}
         self._random = random.Random()  # The global generator is the user's.
 
     def ship(self, region: Region, machine: Machine) -> None:
+        try:
+            self._ship(region, machine)
+        except MachineLost:
+            raise
+        except OSError as error:
+            size, folder = size_text(region.size), machine.description.folder
+            headline = f"{machine.title} cannot store {size} in {folder}: {error.strerror}."
+            fix = "start Dask's workers with TMPDIR set to a folder that has room"
+            self._on_unfit(machine, OSError(message(headline, to_fix_it=fix)))
+            machine.lose()
+            raise MachineLost from None
+
+    def _ship(self, region: Region, machine: Machine) -> None:
         new = _Copies()
         copies = self._copies.setdefault(region.key, new)
         if copies is new:

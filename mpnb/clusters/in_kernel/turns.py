@@ -10,6 +10,7 @@ from mpnb.clusters.in_dask.agent import take_turn
 from mpnb.clusters.in_kernel.machine import Machine
 from mpnb.clusters.protocol import EndTurn
 
+TASK_NAME = "mpnb-turn"
 _SECONDS = 2.0  # After this long, a turn ends with the batch that is running.
 _ROUND_TRIPS = 50  # Or after this many, if that is longer, since a new turn costs two.
 
@@ -22,11 +23,18 @@ class Turns:
         self._number = 0
         self._future: Any = None  # Of the turn that has been asked for, until it is ended.
         self._began: tuple[int, float] = 0, 0.0  # The latest to have begun, and when.
+        self._asked_at = 0.0
         self._was_used = False  # Since `end_if_unused` last looked.
 
     @property
     def _is_held(self) -> bool:
         return self._future is not None and self._began[0] == self._number
+
+    @property
+    def seconds_waited(self) -> float:
+        """For how long Dask has kept the worker from the turn that it has asked for."""
+        is_waiting = self._future is not None and not self._is_held
+        return time.monotonic() - self._asked_at if is_waiting else 0.0
 
     def begin(self, number: int) -> None:
         """Note that Dask has begun this turn."""
@@ -46,9 +54,9 @@ class Turns:
 
     def _ask(self) -> None:
         machine = self._machine
-        self._number += 1
+        self._number, self._asked_at = self._number + 1, time.monotonic()
         arguments = machine.token, self._worker, self._number
-        key = "mpnb-turn", *arguments
+        key = TASK_NAME, *arguments
         with log.ignoring(Exception, doing="asking for a turn"):  # The cluster is being lost.
             self._future = machine.client.submit(
                 take_turn, *arguments, key=key, workers=[machine.address], fifo_timeout="0 ms"
