@@ -13,8 +13,10 @@ from mpnb.background.compiling import CompiledCell
 from mpnb.background.in_worker.returns import Variables, flush_files
 from mpnb.background.protocol import Report
 from mpnb.base.host import Origin, host
+from mpnb.namespace import bytecode
 from mpnb.namespace.cells import record
 from mpnb.output import display
+from mpnb.serialize.calls import Call
 from mpnb.system import lead_descendants
 from mpnb.waits import waiting
 
@@ -46,6 +48,9 @@ class CellRun:
     def __init__(
         self, name: str, cell: CompiledCell, asked_for: list[str], saving: tuple[str, Any] | None
     ) -> None:
+        # This is unpickled first, which spares the worker a request for the cell's text.
+        files = [statement.__code__.co_filename for statement in cell.statements[:1]]
+        self._source = [Call(bytecode.adopt_source, bytecode.source_of(file)) for file in files]
         self.__name__, self._cell, self._asked_for, self._saving = name, cell, asked_for, saving
 
     def __call__(self) -> Report | None:
