@@ -19,7 +19,8 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent.parent
 HOME = Path(os.environ.get("MPNB_MATRIX", ROOT / ".matrix")).resolve()
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
-TEST_TOOLS = PROJECT["optional-dependencies"]["test"]
+# Dask needs later releases than the `oldest` row pins, so the one notebook that uses it is skipped.
+TEST_TOOLS = [tool for tool in PROJECT["optional-dependencies"]["test"] if tool != "distributed"]
 NOT_BUILT_FOR = {"3.15": ["h5py"]}  # The cases that need these are skipped.
 
 

@@ -31,13 +31,16 @@ def is_quick(test_id):
     return any(part in test_id for part in QUICK) and "[forkserver" not in test_id
 
 
-# What `--brief` leaves out. Each repeats a test that stays, under another start method or with
-# other random cases.
+# What `--brief` leaves out. Each repeats a test that stays: under another start method, with other
+# random cases, or on a cluster. Or it is a demo or a long trial, whose parts have their own tests.
 REPEATS = re.compile(
     r"""[\[-]forkserver[\]-]
-    | test_notebook\[(parity|beyond|like_a_cell)/.*-fork\]
-    | right_or_warned\[[2-9] | as_without_mpnb\[[1-9] | test_kills.py.*\[(imap|submits|joblib)
+    | test_notebook\[(parity|beyond|like_a_cell|exact|own)/.*-fork\]
+    | right_or_warned\[[1-9] | as_without_mpnb\[[1-9] | test_kills.py.*\[(imap|submits|joblib)
+    | same_results\[installed-before
+    | on_a_cluster\[(?!.*(logger_configured|task_tensor|global_lock|own_module|folder_deleted))
     | test_a_lost_kernel_ends_the_other_node\[1 | test_ddp_ranks_share | test_the_code_about_launch
+    | test_digits_learns | test_model_service_loads | test_repetition.py::test_pools_and_epochs
     """,
     re.VERBOSE,
 )

@@ -116,7 +116,7 @@ def test_notebook(path, method, request):
     if sys.version_info >= (3, 15) and "dill.dumps" in text:
         pytest.skip("dill cannot pickle a function on this Python, with or without mpnb")
     for package in re.findall(
-        r"^(?:import|from) (torch|h5py|multiprocess|dill|joblib|mpmath|rich|matplotlib|networkx|loguru)\b",
+        r"^(?:import|from) (torch|h5py|multiprocess|dill|joblib|mpmath|rich|matplotlib|networkx|loguru|distributed)\b",
         text,
         flags=re.MULTILINE,
     ):
