@@ -159,6 +159,7 @@ class Agent:
 
     def __init__(self, token: str) -> None:
         self._hosting = _Hosting(token)
+        self._deadline = 0.0  # Of the poll that is under way.
         weakref.finalize(self, threads.start, "agent", self._hosting.close, None).atexit = False
 
     async def describe(self) -> protocol.Description:
@@ -186,10 +187,10 @@ class Agent:
 
     async def poll(self) -> bytes:
         """Wait a while for reports, and return the list of them, pickled."""
-        hosting, deadline = self._hosting, time.monotonic() + _LONGEST_POLL
+        hosting, self._deadline = self._hosting, time.monotonic() + _LONGEST_POLL
         while True:
             hosting.has_reports.clear()
-            if (reports := hosting.take_reports()) or time.monotonic() > deadline:
+            if (reports := hosting.take_reports()) or time.monotonic() > self._deadline:
                 return pickle.dumps(reports, pickle.HIGHEST_PROTOCOL)
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(hosting.has_reports.wait(), _LOOK_EVERY)
@@ -211,4 +212,6 @@ class Agent:
         await self.write_region(key, offset, await part)
 
     async def close(self) -> None:
+        self._deadline = 0.0  # Dask would log a poll that is cut short as its client closes.
+        self._hosting.has_reports.set()
         await asyncio.to_thread(self._hosting.close)
