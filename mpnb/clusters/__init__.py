@@ -30,7 +30,8 @@ happens, and the agent then ends its workers and removes its files.
     in_kernel/checks        whether a machine has the right Python, mpnb and packages
     in_kernel/machine       the link to one agent
     in_kernel/shipping      gets large data to each machine once
-    in_kernel/worker        the kernel's record of a worker there
+    in_kernel/process       stand-ins for a worker's process, channels and output
+    in_kernel/worker        starts a worker there, and is the kernel's record of it
     in_kernel/turns         asks Dask for a thread, and gives it back
     in_kernel/backlog       tells an adaptive cluster how much work is waiting
     in_kernel/scheduler     a pool's scheduler and dispatchers for such workers

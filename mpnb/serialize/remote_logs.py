@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import numbers
 import weakref
 
 from mpnb.base.host import host
@@ -26,6 +27,15 @@ class _HandleRecord(Request[None]):
             handler.handle(logging.makeLogRecord(self.fields))
 
 
+def _plain(value: object) -> object:
+    """Return a field of a record as something that needs no class, and formats as it would."""
+    if type(value) in paths.ATOMS:
+        return value
+    if isinstance(value, numbers.Real):
+        return int(value) if isinstance(value, numbers.Integral) else float(value)
+    return str(value)
+
+
 class _Forwarder(logging.Handler):
     """Stands for one of the kernel's handlers, which does the filtering and the formatting."""
 
@@ -36,7 +46,7 @@ class _Forwarder(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         try:
             self.format(record)  # Which fills in `message` and `exc_text`.
-            plain = {k: v if type(v) in paths.ATOMS else str(v) for k, v in vars(record).items()}
+            plain = {name: _plain(value) for name, value in vars(record).items()}
             fields = plain | {"msg": record.message, "args": None, "exc_info": None}
             if host.ask:
                 host.ask(_HandleRecord(self.handler, fields))

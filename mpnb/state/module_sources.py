@@ -51,10 +51,16 @@ def _find(name: str) -> ModuleSpec | None:
         with contextlib.suppress(ValueError):  # It has no spec.
             return importlib.util.find_spec(name)
         return None
-    outer = _find(parent)
-    folders = outer and outer.submodule_search_locations
+    folders = _folders_of(_find(parent))
     # Under its last name alone, as a namespace package would look for its parent in `sys.modules`.
-    return PathFinder.find_spec(name.rpartition(".")[2], list(folders)) if folders else None
+    return PathFinder.find_spec(name.rpartition(".")[2], folders) if folders else None
+
+
+def _folders_of(spec: ModuleSpec | None) -> list[str] | None:
+    if spec is None or (locations := spec.submodule_search_locations) is None:
+        return None
+    # To iterate over a namespace package's folders could look for them again, under the short name.
+    return [os.path.abspath(folder) for folder in getattr(locations, "_path", locations)]
 
 
 def read(name: str, imported_text: bytes | None) -> ModuleSource | None:
@@ -64,9 +70,7 @@ def read(name: str, imported_text: bytes | None) -> ModuleSource | None:
     """
     if (spec := _find(name)) is None:
         return None
-    locations = spec.submodule_search_locations
-    # Iterating over a namespace package's folders would look for them again, under the short name.
-    folders = locations and [os.path.abspath(f) for f in getattr(locations, "_path", locations)]
+    folders = _folders_of(spec)
     file = os.path.abspath(spec.origin) if spec.origin and spec.has_location else None
     places = [file] if file else folders
     if not (places and all(is_users_file(name, place) for place in places)):

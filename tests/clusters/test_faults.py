@@ -9,6 +9,7 @@ import pytest
 
 import mpnb
 from mpnb.cli.kernel import running
+from mpnb.clusters.in_kernel import checks
 from tests.kernel import command_of, linux_only, posix_only, wait_until, with_path
 
 # Each item leaves a mark, in a folder that all the machines see. Item 5 waits for the test.
@@ -244,6 +245,17 @@ def test_other_versions_warn_once_and_another_mpnb_is_refused(own_dask, tmp_path
         error = notebook.fail("with mpnb.cluster(client): print('ran')").error
         assert f"has mpnb 0.0.1, and the notebook has {mpnb.__version__}" in error
         assert f"pip install mpnb=={mpnb.__version__}" in error
+
+
+def test_another_python_and_no_mpnb_are_named_with_their_fixes():
+    ours = checks._Installation("laptop", "cpython 3.11", "1.0", 7)
+    assert checks._mismatch("tcp://node:1", ours._replace(host="node"), ours) is None
+    other_python = checks._mismatch(
+        "tcp://node:1", ours._replace(host="node", python="cpython 3.12"), ours
+    )
+    assert "node (tcp://node:1) has Python 3.12, and the notebook has 3.11" in other_python
+    assert "pip install mpnb==1.0" in checks._mismatch("", ours._replace(mpnb=None), ours)
+    assert "another build of mpnb 1.0" in checks._mismatch("", ours._replace(checksum=8), ours)
 
 
 def test_with_no_client_the_error_shows_how_to_make_one(kernel):

@@ -71,6 +71,7 @@ def test_own_packages_go_as_source_and_follow_autoreload(notebook):
 
 def test_settings_setup_cells_and_initializers_follow(notebook):
     notebook.run("%%spawn_safe --setup\nSET_UP_IN = os.getpid()")
+    notebook.run("%%spawn_safe shapes\ndef area(side):\n    return side * side")
     notebook.run("""
         import decimal, numpy as np
         decimal.getcontext().prec = 5
@@ -85,6 +86,7 @@ def test_settings_setup_cells_and_initializers_follow(notebook):
 
         with mpnb.cluster(client), mp.Pool(1, start, ["x"]) as pool:
             assert pool.apply(look) == ("0.33333", "raise", "x", True)
+            assert pool.apply(lambda: __import__("shapes").area(3)) == 9
         np.seterr(divide="warn")
     """)
 

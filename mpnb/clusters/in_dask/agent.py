@@ -1,7 +1,7 @@
 """The Dask actor that hosts one `mpnb.cluster` block's workers on one machine.
 
 Its methods are coroutines, so they run on Dask's event loop and need none of its threads, which
-turns may be holding. Whatever could block is passed to another thread.
+turns may be holding. Whatever could take over a moment is passed to another thread.
 """
 
 from __future__ import annotations
@@ -9,6 +9,7 @@ from __future__ import annotations
 import asyncio
 import atexit
 import contextlib
+import functools
 import os
 import pickle
 import platform
@@ -82,8 +83,7 @@ class _Hosting:
 
     def obey(self, command: Command) -> None:
         if type(command) is protocol.DropRegion:
-            with contextlib.suppress(OSError):  # Windows keeps a mapped file until the block ends.
-                os.unlink(self.path_of(command.key))
+            threads.start("agent", functools.partial(_remove, self.path_of(command.key)), None)
             return
         worker = self.workers.get(command.worker)  # type: ignore[union-attr]
         match command:
@@ -139,10 +139,12 @@ def take_turn(token: str, worker: int, turn: int) -> None:
         hosted.take_turn(turn)
 
 
+def _remove(path: str) -> None:
+    with contextlib.suppress(OSError):  # Windows keeps a mapped file until the block ends.
+        os.unlink(path)
+
+
 def _write(path: str, offset: int, data: bytes) -> None:
-    if not offset:
-        with contextlib.suppress(FileNotFoundError):  # It may be a link to another agent's file.
-            os.unlink(path)
     with open(path, "ab") as file:
         file.truncate(offset)
         file.write(data)
@@ -209,7 +211,12 @@ class Agent:
         """Fetch a part of a region from the agent at that address, which has that key in Dask."""
         peer: Any = Actor(Agent, address, actor)
         part: Awaitable[bytes] = peer.read_region(key, offset, size)
-        await self.write_region(key, offset, await part)
+        # Under another name, as the kernel may give this copy up and upload the region meanwhile.
+        await self.write_region(f"{key}.copy", offset, await part)
+
+    async def finish_copy(self, key: str) -> None:
+        path = self._hosting.path_of(key)
+        os.replace(f"{path}.copy", path)
 
     async def close(self) -> None:
         self._deadline = 0.0  # Dask would log a poll that is cut short as its client closes.

@@ -139,10 +139,8 @@ class HostedWorker:
         with self._lock:
             is_revoking = self._slot.revoked != command.revoked
             self._slot.revoked, self._slot.interrupted = command.revoked, command.interrupted
-            if (
-                is_revoking
-            ):  # The pause of `Dispatcher.give_back_if_slow`, before the next `Status`.
-                time.sleep(0.001)
+            if is_revoking:
+                time.sleep(0.001)  # See `Dispatcher.give_back_if_slow`.
         match command.action:
             case "terminate":
                 self._was_dismissed.set()

@@ -46,13 +46,8 @@ class _Installation(NamedTuple):
     checksum: int | None
 
 
-@functools.cache
-def _own_installation() -> _Installation:
-    return _Installation(*eval(_PROBE, {}))
-
-
-def _mismatch(address: str, theirs: _Installation) -> str | None:
-    ours, name = _own_installation(), f"The machine {theirs.host} ({address})"
+def _mismatch(address: str, theirs: _Installation, ours: _Installation) -> str | None:
+    name = f"The machine {theirs.host} ({address})"
     install = f"install the notebook's mpnb there, as with: pip install mpnb=={ours.mpnb}"
     if theirs.python != ours.python:
         headline = f"{name} has Python {theirs.python}, and the notebook has {ours.python}."
@@ -60,7 +55,7 @@ def _mismatch(address: str, theirs: _Installation) -> str | None:
         return message(headline, to_fix_it=fix).replace("cpython ", "")
     if not theirs.mpnb:
         return message(f"{name} does not have mpnb.", to_fix_it=install)
-    if theirs.checksum != ours.checksum:
+    if (theirs.mpnb, theirs.checksum) != (ours.mpnb, ours.checksum):
         other = "another build of " if theirs.mpnb == ours.mpnb else ""
         headline = f"{name} has {other}mpnb {theirs.mpnb}, and the notebook has {ours.mpnb}."
         return message(headline, to_fix_it=f"{install},\nand restart Dask's workers")
@@ -72,7 +67,8 @@ def check_installations(client: Client, addresses: list[str]) -> None:
     if not addresses:  # Dask would take that for all of them.
         return
     found = client.run(eval, _PROBE, {}, workers=addresses, on_error="ignore")
-    problems = (_mismatch(address, _Installation(*each)) for address, each in found.items())
+    ours = _Installation(*eval(_PROBE, {}))
+    problems = (_mismatch(address, _Installation(*each), ours) for address, each in found.items())
     if wrong := list(filter(None, problems)):
         more = f"\n{len(wrong) - 1} more of the machines differ too." if len(wrong) > 1 else ""
         raise RuntimeError(wrong[0] + more)

@@ -111,11 +111,12 @@ class Machine:
         """
         future = self._begin_call(method, *arguments)
         while True:
+            was_done = future.done()
             try:
-                return future.result(_SLICE)
+                return future.result(None if was_done else _SLICE)
             except TimeoutError:
-                if future.done():
-                    return future.result()
+                if was_done:  # The method itself raised this.
+                    raise
                 if self.is_lost or (needs and needs.is_lost):
                     raise MachineLost from None
             except OSError as error:
@@ -144,6 +145,7 @@ class Machine:
                 commands = [self._commands.get()]
                 commands += [self._commands.get() for _ in range(self._commands.qsize())]
                 self.call("obey", pickle.dumps(list(filter(None, commands))))
+                del commands
 
     def listen(self) -> None:
         """Hand on the agent's reports, until the machine is lost or released."""

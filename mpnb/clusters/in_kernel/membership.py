@@ -3,8 +3,8 @@
 An open block has two threads, and each machine two more (see `machine`):
 
     "mpnb cluster"          asks Dask which workers it has. On a dead network it blocks for long.
-    "mpnb cluster pulse"    never blocks. It gives up on a silent machine or scheduler, and has
-                            each pool review its workers' turns.
+    "mpnb cluster pulse"    waits for no answer. It gives up on a silent machine or scheduler, and
+                            has each pool review its workers' turns.
 """
 
 from __future__ import annotations
@@ -59,6 +59,7 @@ class OpenCluster:
         self._lost_at: dict[str, float] = {}  # By address.
         self._has_had_pool = False
         self._lock = threading.RLock()
+        self._admitting = threading.Lock()  # So that every ready machine has all that is needed.
 
     def open(self) -> None:
         """Check the machines that are there now, connect to them, and start the threads."""
@@ -112,9 +113,11 @@ class OpenCluster:
     def require(self, packages: set[str]) -> None:
         """Raise if a machine lacks one of these packages, and warn of other versions."""
         __tracebackhide__ = True
-        if not packages <= self._needed or not self._needed:
-            checks.check_packages(self.ready_machines(), packages)
-            self._needed |= packages | {"mpnb"}
+        packages = packages | {"mpnb"}  # So the first pool compares versions, whatever it needs.
+        if not packages <= self._needed:
+            with self._admitting:
+                checks.check_packages(self.ready_machines(), packages)
+                self._needed = self._needed | packages
             checks.warn_of_versions(self.ready_machines(), self._needed)
 
     def _pools(self) -> list[ClusterScheduler]:
@@ -170,7 +173,10 @@ class OpenCluster:
             if not is_checked:
                 checks.check_installations(self._client, [machine.address])
             machine.connect()
-            checks.check_packages([machine], self._needed)
+            while not (machine.is_ready or machine.is_lost):
+                checks.check_packages([machine], needed := self._needed)
+                with self._admitting:
+                    machine.is_ready = needed is self._needed and not machine.is_lost
         except MachineLost:
             return False
         except Exception as error:
@@ -179,7 +185,6 @@ class OpenCluster:
             return False
         if self._needed:
             checks.warn_of_versions([machine], self._needed)
-        machine.is_ready = not machine.is_lost
         return machine.is_ready
 
     def _leave_out(self, machine: Machine, error: Exception) -> None:
@@ -262,8 +267,8 @@ class OpenCluster:
             for machine in machines:
                 machine.lose()
             self.shipper.clear()
-        for scheduler in self._pools():
-            scheduler.terminate()
-        if self._closes_client:
-            with contextlib.suppress(OSError):
-                self._client.close()
+            for scheduler in self._pools():
+                scheduler.terminate()
+            if self._closes_client:
+                with contextlib.suppress(OSError):
+                    self._client.close()

@@ -17,8 +17,9 @@ from mpnb.base.errors import WorkerCrash
 from mpnb.channel.slot import STARTING
 from mpnb.clusters.in_kernel import checks
 from mpnb.clusters.in_kernel.machine import Machine, MachineLost
+from mpnb.clusters.in_kernel.process import RemoteProcess
 from mpnb.clusters.in_kernel.shipping import Shipper
-from mpnb.clusters.in_kernel.worker import LOST, RemotePopen, RemoteProcess, RemoteWorker
+from mpnb.clusters.in_kernel.worker import LOST, RemotePopen, RemoteWorker
 from mpnb.namespace.cells import record
 from mpnb.pools import protocol
 from mpnb.pools.in_kernel import settling
@@ -238,13 +239,13 @@ class ClusterScheduler(Scheduler):
             is_full = self._wanted >= self.group.size
             self.group.size = self.cluster.threads
             self._wanted = self.group.size if is_full else self._wanted
-        if self.group.first_snapshot and not (self.is_terminated or self.dispatchers_left):
+        if self.group.first_snapshot and not (self.is_terminated or self._is_winding_up):
             self._add_dispatchers()
         with self.changed:
             self.changed.notify_all()
 
     @property
-    def dispatchers_left(self) -> bool:
+    def _is_winding_up(self) -> bool:
         return any(dispatcher.finished.is_set() for dispatcher in self.dispatchers)
 
     @property

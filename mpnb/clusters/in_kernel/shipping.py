@@ -48,8 +48,11 @@ class Shipper:
         self._random = random.Random()  # The global generator is the user's.
 
     def ship(self, region: Region, machine: Machine) -> None:
+        if (copies := self._copies.get(region.key)) and machine in copies.holders:
+            return
+        data = region.read()  # An error in this is the kernel's, and not the machine's.
         try:
-            self._ship(region, machine)
+            self._ship(region, data, machine)
         except MachineLost:
             raise
         except OSError as error:
@@ -60,23 +63,21 @@ class Shipper:
             machine.lose()
             raise MachineLost from None
 
-    def _ship(self, region: Region, machine: Machine) -> None:
+    def _ship(self, region: Region, data: memoryview, machine: Machine) -> None:
         new = _Copies()
         copies = self._copies.setdefault(region.key, new)
         if copies is new:
             weakref.finalize(region.file, _drop, self._copies, region.key).atexit = False
-        if machine in copies.holders:
-            return
         with copies.fetching[machine.host]:
             if machine in copies.holders:
                 return
             with copies.uploading:
                 if not (holders := copies.living()):
-                    _upload(region, machine)
+                    _upload(region, data, machine)
                     copies.holders.append(machine)
                     return
             if not (_link(region, machine, holders) or self._copy(region, machine, holders)):
-                _upload(region, machine)
+                _upload(region, data, machine)
             copies.holders.append(machine)
 
     def _copy(self, region: Region, machine: Machine, holders: list[Machine]) -> bool:
@@ -85,6 +86,7 @@ class Shipper:
             for offset in range(0, region.size, _PART):
                 part = region.key, offset, _PART
                 machine.call("copy_region", *part, peer.address, peer.actor_key, needs=peer)
+            machine.call("finish_copy", region.key)
             return True
         return False
 
@@ -92,8 +94,7 @@ class Shipper:
         self._copies.clear()
 
 
-def _upload(region: Region, machine: Machine) -> None:
-    data = region.read()
+def _upload(region: Region, data: memoryview, machine: Machine) -> None:
     for offset in range(0, region.size, _PART):
         machine.call("write_region", region.key, offset, data[offset : offset + _PART])
 

@@ -9,7 +9,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
-import math
 import os
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sized
@@ -297,7 +296,7 @@ def map_async(
     group = stand_in.scheduler.group if isinstance(stand_in, _StandIn) else None
     if chunksize is None and group and group.is_remote and group.is_unlimited:
         iterable = iterable if isinstance(iterable, Sized) else list(iterable)
-        chunksize = math.ceil(len(iterable) / max(4 * group.size, _FEWEST_CLUSTER_CHUNKS))
+        chunksize = len(iterable) // max(4 * group.size, _FEWEST_CLUSTER_CHUNKS) or 1
     return stock(pool, func, iterable, mapper, chunksize, *callbacks, **named)
 
 

@@ -186,8 +186,10 @@ class Scheduler(TaskQueue):
             self.waiting.clear()
             self.in_kernel.clear()
             self.changed.notify_all()
-        if threads.in_mpnb_thread() and spares.can_come_back(self.workers):
-            # The pool was collected here, and this may be the thread that tells a worker to leave.
+        if threads.in_mpnb_thread() and (
+            self.group.is_remote or spares.can_come_back(self.workers)
+        ):
+            # The pool was collected here, and this may be the thread that a worker's end needs.
             threads.start("terminate", self._end_workers, None)
         else:
             self._end_workers()
