@@ -1,5 +1,6 @@
 """One browser tab on JupyterLab or Notebook, worked as a user would."""
 
+import itertools
 import re
 import textwrap
 import uuid
@@ -110,8 +111,22 @@ class Lab:
 
     def finish(self, index):
         """What the cell printed, gave or raised."""
-        outputs = self.page.wait_for_function(_CELL_ENDED, arg=index).json_value()["outputs"]
-        return "".join(map(_text_of, outputs)).strip()
+        try:
+            ended = self.page.wait_for_function(_CELL_ENDED, arg=index)
+        except Exception as error:
+            error.add_note(self.describe())
+            raise
+        return "".join(map(_text_of, ended.json_value()["outputs"])).strip()
+
+    def describe(self):
+        """What the page shows and has asked for, to explain a cell that did not end."""
+        commands = re.findall(r'"command":"(\w+)"', "".join(self.requests))
+        runs = [f"{len(list(run))} {name}" for name, run in itertools.groupby(commands)]
+        log = (self.server.home / "server.log").read_text(errors="replace")
+        return (
+            f"The kernel is {self.kernel_status()}. The last requests: {runs[-8:]}\n"
+            f"The page:\n{self.page.locator('body').inner_text()}\nThe server's log:\n{log[-2000:]}"
+        )
 
     def run(self, code):
         output = self.finish(self.start(code))

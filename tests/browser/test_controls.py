@@ -90,6 +90,19 @@ def test_status_bar_and_palette_work_with_the_sidebar_closed(lab):
     expect(lab.sidebar.get_by_role("switch")).to_be_checked()
 
 
+def test_stop_in_the_palette_works_when_the_kernel_gives_no_snapshot(lab):
+    lab.run("""
+        import mpnb.ui.commands
+        mpnb.ui.commands._COMMANDS["status"] = lambda request: 1 / 0
+    """)
+    cell = lab.start(cells.STUCK_POOL)
+    expect(lab.count).to_have_text("2 workers")
+    expect(lab.progress).to_contain_text("square")
+    lab.command("mpnb:stop")
+    assert "stopped by the user" in lab.finish(cell)
+    expect(lab.sidebar).to_contain_text("mpnb cannot read its workers")
+
+
 def test_auto_show_puts_a_working_switch_under_the_stuck_cell(lab):
     lab.run("%config Mpnb.auto_show = True")
     cell = lab.start(cells.STUCK_POOL)
