@@ -27,7 +27,7 @@ from mpnb.monitor.snapshot import start_method
 from mpnb.namespace.cells import Cell, record
 from mpnb.output.in_kernel.pump import pump
 from mpnb.pools import partial
-from mpnb.pools.in_kernel import progress, unheard
+from mpnb.pools.in_kernel import placement, progress, unheard
 from mpnb.pools.in_kernel.scheduler import schedulers
 from mpnb.serialize import blocks
 from mpnb.start.in_kernel.warm import warm
@@ -176,7 +176,8 @@ class Tracker:
         warm.release_data()
         import_hook.collect_if_due()
         self._warm_up()
-        if not warm.is_on:  # Nothing else would ever release them.
+        # They are kept for ready processes and for a cluster. Else nothing would ever release them.
+        if not (warm.is_on or placement.blocks):
             blocks.forget_written()
 
     def _finish_cell(self, running: RunningCell, result: Any) -> None:

@@ -128,6 +128,7 @@ def test_variables_stay_behind_though_the_first_environment_is_overwritten(dask)
 def test_a_large_global_is_one_file_that_each_worker_maps_privately(dask, notebook):
     notebook.run("""
         import numpy as np
+        %config Mpnb.warm_start = False
         table, words = np.arange(3_000_000), [f"word {n}".encode() + bytes(300) for n in range(9000)]
 
         def read(n):
@@ -151,7 +152,7 @@ def test_a_large_global_is_one_file_that_each_worker_maps_privately(dask, notebo
     assert len(set(tables())) == 1
     notebook.run("del table, words, pool")
     wait_until(lambda: notebook.run("__import__('gc').collect()") and not tables())
-    notebook.run("block.__exit__(None, None, None)")
+    notebook.run("block.__exit__(None, None, None)\n%config Mpnb.warm_start = True")
 
 
 def test_a_machine_on_another_host_copies_data_from_its_peer(notebook):
