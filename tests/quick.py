@@ -36,8 +36,8 @@ def is_quick(test_id):
 REPEATS = re.compile(
     r"""[\[-]forkserver[\]-]
     | test_notebook\[(parity|beyond|like_a_cell|exact|own)/.*-fork\]
-    | four_cases_of_five | right_or_warned\[[1-9] | as_without_mpnb\[[1-9] | test_kills.py.*\[(imap|submits|joblib)
-    | same_results\[installed-before
+    | right_or_warned\[[1-9] | as_without_mpnb\[[1-9] | test_kills.py.*\[(imap|submits|joblib)
+    | four_cases_of_five | same_results\[installed-before
     | on_a_cluster\[(?!.*(logger_configured|task_tensor|global_lock|own_module|folder_deleted))
     | test_a_lost_kernel_ends_the_other_node\[1 | test_ddp_ranks_share | test_the_code_about_launch
     | test_digits_learns | test_model_service_loads | test_repetition.py::test_pools_and_epochs

@@ -35,7 +35,9 @@ Contents = dict[Any, Any] | list[Any]
 FUNCTION_PARTS = "__code__", "__defaults__", "__kwdefaults__"
 
 _by_name: dict[str, Accessor] = {}  # Every accessor, for unpickling. It is never cleared.
-_per_type_caches: list[dict[int, Any]] = []  # For `forget_types`.
+_per_type_caches: list[dict[int, Any]] = []
+# By id, each class that is in any of those caches. Its reference takes it out when it is freed.
+_cached_types: dict[int, weakref.ref[type]] = {}
 class_dict, module_dict = identity.class_dict, identity.module_dict
 
 
@@ -421,26 +423,31 @@ def per_type(work_out: Callable[..., object]) -> Any:
 
     Unlike `functools.cache`, this lets classes be freed, and calls no metaclass's `__hash__`.
     """
-    found: dict[int, tuple[Any, object]] = {}
+    found: dict[int, object] = {}
     _per_type_caches.append(found)
 
     @functools.wraps(work_out)
     def cached(kind: type) -> object:
         try:
-            return found[id(kind)][0]
+            return found[id(kind)]
         except KeyError:
             key = id(kind)
-            found[key] = work_out(kind), weakref.ref(kind, lambda _: found.pop(key, None))
-            return found[key][0]
+            if key not in _cached_types:
+                _cached_types[key] = weakref.ref(kind, lambda _, key=key: _forget_type(key))  # type: ignore[misc]
+            return found.setdefault(key, work_out(kind))
 
     return cached
 
 
+def _forget_type(key: int) -> None:
+    for table in *_per_type_caches, _cached_types:
+        table.pop(key, None)
+
+
 def forget_types(kinds: Iterable[type]) -> None:
     """Drop what `per_type` knows of these classes, as an answer may refer to its class."""
-    for key in map(id, kinds):
-        for found in _per_type_caches:
-            found.pop(key, None)
+    for kind in kinds:
+        _forget_type(id(kind))
 
 
 def bases_of(kind: type) -> tuple[type, ...]:

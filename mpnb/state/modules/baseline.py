@@ -86,20 +86,27 @@ lock = threading.RLock()
 packages: dict[str, Package] = {}  # By top-level name.
 files: list[Weak] = []  # The files that imports opened.
 locks: list[object] = []  # The thread locks that installed modules hold.
-# By id: each placed object, or a `Weak` to it, with its holder. A module's holder is its name.
-placements: dict[int, tuple[Any, Any]] = {}
+# By id: each placed object, or a `Weak` to it, and its holder. A module's holder is its name. There
+# are two tables, since a pair for each of so many objects would take more memory.
+placed: dict[int, Any] = {}
+holders: dict[int, Any] = {}
 # By accessor and the owner's id: the original, or the batch that has it.
 _originals: dict[Accessor, dict[int, SavedSlots | Contents]] = collections.defaultdict(dict)
 # By id: the modules whose imports put an object in another module, or added to a list there.
 makers: dict[int, tuple[str, ...]] = {}
 heavy_slots: dict[int, Heavy] = {}  # By the id of the value.
 
-is_placed = placements.__contains__  # It takes an id.
+is_placed = placed.__contains__  # It takes an id.
+
+
+def put_in_place(key: int, value: object, holder: object) -> None:
+    """Record that the object with this id, or a `Weak` to it, was first found in `holder`."""
+    holders[key], placed[key] = holder, value
 
 
 def places_any(ids: dict[int, object]) -> bool:
     """Whether any of the objects with these ids is placed."""
-    return not ids.keys().isdisjoint(placements.keys())
+    return not ids.keys().isdisjoint(placed.keys())
 
 
 def own_packages() -> list[Package]:
@@ -116,12 +123,12 @@ def dereference(value: object) -> object:
 
 def placed_object(key: int) -> Any:
     """Return the placed object that has this id, or `UNKNOWN`."""
-    return dereference(placements.get(key, (UNKNOWN,))[0])
+    return dereference(placed.get(key, UNKNOWN))
 
 
 def holder_of(value: object) -> object:
     """Return the object under which this one is placed. For a module, return its name."""
-    return placements.get(id(value), (None, None))[1]
+    return holders.get(id(value))
 
 
 def made_by_imports(value: object) -> tuple[str, ...]:
@@ -132,7 +139,7 @@ def made_by_imports(value: object) -> tuple[str, ...]:
 def original(owner: object, accessor: Accessor) -> Contents | None:
     """Return what this accessor held as the import ended, or None if it is not watched."""
     if accessor.is_fixed:
-        return accessor.read(owner) if id(owner) in placements else None
+        return accessor.read(owner) if id(owner) in placed else None
     found = _originals[accessor].get(id(owner))
     return found.contents_of(owner) if isinstance(found, SavedSlots) else found
 
@@ -282,7 +289,7 @@ def _forget(package: Package, values: list[object]) -> dict[int, object]:
     }
     for batch in stale_batches.values():
         _split(package, batch, gone=gone)
-    tables: list[dict[int, Any]] = [*_originals.values(), placements, makers, heavy_slots]
+    tables: list[dict[int, Any]] = [*_originals.values(), placed, holders, makers, heavy_slots]
     for key in gone:
         drop_key([*tables, package.data, package.random], key, None)
     package.singles = {part: o for part, o in package.singles.items() if part[0] not in gone}

@@ -97,7 +97,7 @@ class _Walk:
             kind = type(value)
             if id(kind) in skipped:
                 continue
-            if id(value) in baseline.placements:
+            if id(value) in baseline.placed:
                 self._weaken(contents, value, key)
                 continue
             if accessor.is_named and (
@@ -116,13 +116,13 @@ class _Walk:
                 self._place_data(value, owner)
                 self._weaken(contents, value, key)
                 continue
-            baseline.placements[id(value)] = value, owner
+            baseline.put_in_place(id(value), value, owner)
             new.append(value)
         return new
 
     def _weaken(self, contents: Any, value: object, key: object) -> None:
         """Put a weak reference in this slot of a reading, if that is how the value was placed."""
-        held = baseline.placements[id(value)][0]
+        held = baseline.placed[id(value)]
         if type(held) is Weak:
             contents[key] = held
             self._weakened = contents
@@ -132,15 +132,15 @@ class _Walk:
         key = id(value)
         is_foreign = native_state.is_foreign_memory(value)
         if not is_foreign and native_state.is_watchable(value):
-            baseline.placements[key] = value, owner
+            baseline.put_in_place(key, value, owner)
             if type(owner) is ModuleType:
                 self.package.with_data.add(self._module)
             self._add(value, native_state.BYTES, native_state.BYTES.read(value))
             return
-        tables = baseline.placements, self.package.data, baseline.makers
+        tables = baseline.placed, baseline.holders, self.package.data, baseline.makers
         can_be_weak = type(value).__weakrefoffset__
         on_freed = functools.partial(baseline.drop_key, tables, key)
-        baseline.placements[key] = (Weak(value, on_freed) if can_be_weak else value), owner
+        baseline.put_in_place(key, Weak(value, on_freed) if can_be_weak else value, owner)
         if not is_foreign:
             self.package.data[key] = self._module
         self._heavy.append(owner if can_be_weak else value)
@@ -321,7 +321,7 @@ def _is_watchable(name: str, module: object) -> bool:
     return (
         issubclass(type(module), ModuleType)
         and exclusions.package_of(name) not in exclusions.KERNEL_PACKAGES
-        and id(module) not in baseline.placements
+        and not baseline.is_placed(id(module))
         and "__notebook_names__" not in module_dict(module)
         and identity.is_importable_module(name)
     )
@@ -338,11 +338,11 @@ def _register(name: str, module: ModuleType) -> Package:
         baseline.remove(package, {name})
     namespace = module_dict(module)
     package.modules[name] = module, namespace.get("__spec__")
-    baseline.placements[id(module)] = module, name
+    baseline.put_in_place(id(module), module, name)
     for key in exclusions.LEFT_ALONE.get(name, ()):  # Placed, so that they are not walked.
         value = namespace.get(key)
-        if id(type(value)) not in paths.ATOM_IDS:
-            baseline.placements.setdefault(id(value), (value, module))
+        if id(type(value)) not in paths.ATOM_IDS and not baseline.is_placed(id(value)):
+            baseline.put_in_place(id(value), value, module)
     if top not in sys.stdlib_module_names:
         kinds = set(map(id, map(type, list(namespace.values()))))
         package.is_native = package.is_native or _has_native_code(module, kinds, package)
