@@ -29,7 +29,7 @@ _KINDS = tuple(_SHARED_FORM)
 _MAX_BUNDLE = 16
 
 
-def warn_of_copies(function: object, arguments: Iterable[Any]) -> None:
+def warn_of_copies(function: object, arguments: Iterable[Any], *, is_remote: bool = False) -> None:
     """Record a finding for each argument that works between threads only.
 
     A short tuple, list or dict counts as several arguments, since `map` passes only one.
@@ -43,13 +43,17 @@ def warn_of_copies(function: object, arguments: Iterable[Any]) -> None:
             parts = argument.values() if kind is dict else argument
         for part in parts:
             if issubclass(type(part), _KINDS) and not reducers.for_type(type(part))[1]:
-                _warn(getattr(function, "__name__", "a task"), part)
+                _warn(getattr(function, "__name__", "a task"), part, is_remote=is_remote)
 
 
-def _warn(function: str, value: object) -> None:
+def _warn(function: str, value: object, *, is_remote: bool) -> None:
     form = next(name for kind, name in _SHARED_FORM.items() if isinstance(value, kind))
     text = (
         f"A {paths.type_name(value)} given to {function} works between threads only. "
         "Each worker gets a copy, and no other process sees what is done to it."
     )
-    journal.finding("copied_not_shared", text, f"use multiprocessing.Manager().{form}() instead")
+    if is_remote:  # A manager's objects are refused there.
+        fix = "workers on a cluster share nothing, so have each task return what it has to report"
+    else:
+        fix = f"use multiprocessing.Manager().{form}() instead"
+    journal.finding("copied_not_shared", text, fix)

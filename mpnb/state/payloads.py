@@ -173,7 +173,8 @@ def pack_task(call: TaskCall, sender: GlobalsSender, named: set[str]) -> Payload
         data = pickler.pack()
     except paths.Refused as refused:
         raise transfer_error(refused) from None
-    thread_objects.warn_of_copies(call.function, _sample_of_arguments(call.way, call.arguments))
+    sample = _sample_of_arguments(call.way, call.arguments)
+    thread_objects.warn_of_copies(call.function, sample, is_remote=sender.is_remote)
     if "reads" in pickler.__dict__:
         named |= pickler.reads.names
         sender.tasks_packages |= pickler.reads.packages - pickler.reads.optional

@@ -125,6 +125,16 @@ def test_variables_stay_behind_though_the_first_environment_is_overwritten(dask)
         """)
 
 
+def test_the_fix_for_a_threads_queue_is_not_a_manager(notebook):
+    cell = notebook.run("""
+        import queue
+        with mpnb.cluster(client), mp.Pool(1) as pool:
+            assert pool.apply(queue.Queue.qsize, [queue.Queue()]) == 0
+    """)
+    assert "works between threads only" in cell.output
+    assert "have each task return" in cell.output and "Manager" not in cell.output
+
+
 def test_a_large_global_is_one_file_that_each_worker_maps_privately(dask, notebook):
     notebook.run("""
         import numpy as np

@@ -87,7 +87,7 @@ class Scheduler(TaskQueue):
         """Pickle the initializer once for all workers, and return what stands for it."""
         if self._shared is None:
             function, arguments = self.initializer
-            warn_of_copies(function, arguments)
+            warn_of_copies(function, arguments, is_remote=self.group.is_remote)
             self._shared = self.group.share(
                 self.initializer, lambda: call_roots(function, arguments, {})
             )
