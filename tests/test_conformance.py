@@ -34,8 +34,13 @@ CAUSED_BY_FORK = {
 }
 
 
-# Under Wine, Gloo's `all_reduce` never returns, with or without mpnb.
-PREVENTED_BY_WINE = {"ddp_gloo_matches_one_process", "ranks_return_their_results"}
+# These fail under Wine, with or without mpnb.
+PREVENTED_BY_WINE = {
+    "ddp_gloo_matches_one_process": "Gloo's `all_reduce` never returns",
+    "ranks_return_their_results": "Gloo's `all_reduce` never returns",
+    "joblib_keeps_every_version_of_module_data": "psutil cannot read private memory",
+    "joblib_workers_load_unused_modules_array": "psutil cannot read private memory",
+}
 
 
 def applies(path, method):
@@ -105,7 +110,7 @@ def test_notebook(path, method, request):
     if path.parent.name in ("fake_device", "like_a_cell") and os.environ.get("MPNB_TEST_SHELL"):
         pytest.skip("needs a kernel")
     if UNDER_WINE and path.stem in PREVENTED_BY_WINE:
-        pytest.skip("Wine cannot run Gloo")
+        pytest.skip(f"under Wine, {PREVENTED_BY_WINE[path.stem]}")
     if path.parent.name == "windows" and sys.platform != "win32":
         pytest.skip("needs Windows")
     if sys.platform == "win32" and path.stem == "reused_worker_keeps_peak_memory":
