@@ -35,9 +35,9 @@ Contents = dict[Any, Any] | list[Any]
 FUNCTION_PARTS = "__code__", "__defaults__", "__kwdefaults__"
 
 _by_name: dict[str, Accessor] = {}  # Every accessor, for unpickling. It is never cleared.
-_per_type_caches: list[dict[int, Any]] = []
-# By id, each class that is in any of those caches. Its reference takes it out when it is freed.
+# By id, each class that `per_type` has seen. When it is freed, it leaves all of `_type_tables`.
 _cached_types: dict[int, weakref.ref[type]] = {}
+_type_tables: list[dict[int, Any]] = [_cached_types]  # And each of `per_type`'s caches.
 class_dict, module_dict = identity.class_dict, identity.module_dict
 
 
@@ -418,13 +418,19 @@ _OF_BASE: dict[type, Accessor | None] = {
 _DISPATCHER = functools.singledispatch(len).__code__  # type: ignore[attr-defined]
 
 
+def drop_key(tables: Iterable[dict[int, Any]], key: int, _reference: object) -> None:
+    """Remove an id from these tables. The last argument lets this be a weak callback."""
+    for table in tables:
+        table.pop(key, None)
+
+
 def per_type(work_out: Callable[..., object]) -> Any:
     """Cache a function of one class.
 
     Unlike `functools.cache`, this lets classes be freed, and calls no metaclass's `__hash__`.
     """
     found: dict[int, object] = {}
-    _per_type_caches.append(found)
+    _type_tables.append(found)
 
     @functools.wraps(work_out)
     def cached(kind: type) -> object:
@@ -433,21 +439,17 @@ def per_type(work_out: Callable[..., object]) -> Any:
         except KeyError:
             key = id(kind)
             if key not in _cached_types:
-                _cached_types[key] = weakref.ref(kind, lambda _, key=key: _forget_type(key))  # type: ignore[misc]
+                on_freed = functools.partial(drop_key, _type_tables, key)
+                _cached_types[key] = weakref.ref(kind, on_freed)
             return found.setdefault(key, work_out(kind))
 
     return cached
 
 
-def _forget_type(key: int) -> None:
-    for table in *_per_type_caches, _cached_types:
-        table.pop(key, None)
-
-
 def forget_types(kinds: Iterable[type]) -> None:
     """Drop what `per_type` knows of these classes, as an answer may refer to its class."""
     for kind in kinds:
-        _forget_type(id(kind))
+        drop_key(_type_tables, id(kind), None)
 
 
 def bases_of(kind: type) -> tuple[type, ...]:

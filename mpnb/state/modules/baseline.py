@@ -251,12 +251,6 @@ def changes_in(package: Package) -> list[Change]:
         ]
 
 
-def drop_key(tables: Iterable[dict[int, Any]], key: int, _reference: object) -> None:
-    """Remove an id from these tables. The last argument lets this be a weak callback."""
-    for table in tables:
-        table.pop(key, None)
-
-
 def revise(package: Package, owner: object, accessor: Accessor, contents: Contents) -> None:
     """Replace one original with `contents`."""
     before = _originals[accessor][id(owner)]
@@ -291,7 +285,7 @@ def _forget(package: Package, values: list[object]) -> dict[int, object]:
         _split(package, batch, gone=gone)
     tables: list[dict[int, Any]] = [*_originals.values(), placed, holders, makers, heavy_slots]
     for key in gone:
-        drop_key([*tables, package.data, package.random], key, None)
+        accessors.drop_key([*tables, package.data, package.random], key, None)
     package.singles = {part: o for part, o in package.singles.items() if part[0] not in gone}
     package.effects = [effect for effect in package.effects if id(effect.owner) not in gone]
     return gone

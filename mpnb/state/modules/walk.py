@@ -139,7 +139,7 @@ class _Walk:
             return
         tables = baseline.placed, baseline.holders, self.package.data, baseline.makers
         can_be_weak = type(value).__weakrefoffset__
-        on_freed = functools.partial(baseline.drop_key, tables, key)
+        on_freed = functools.partial(accessors.drop_key, tables, key)
         baseline.put_in_place(key, Weak(value, on_freed) if can_be_weak else value, owner)
         if not is_foreign:
             self.package.data[key] = self._module
