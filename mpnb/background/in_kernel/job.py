@@ -90,9 +90,8 @@ class BackgroundCell(Job):
         self.key, self.names = key, cell.assigns.union(asked_for).difference(imported_already)
         self.output = self.origin = KeptOutput(host.origin)
         self.timeout = self.checkpoint = None
-        # It is there from the start until the variables have been bound, or the cell has failed.
-        self.binder: Binder | None = None
-        self._may_replace = {*asked_for, *(cell.assigns & cell.reads)}
+        # It is None once the variables have been bound, or the cell has failed.
+        self.binder: Binder | None = Binder({*asked_for, *(cell.assigns & cell.reads)})
         self._asked_for = asked_for
         self.ended = threading.Event()
         self.error: BaseException | None = None
@@ -111,8 +110,7 @@ class BackgroundCell(Job):
         self.progress.close()
         try:
             with popen.starting_soon(group, 1):
-                scheduler.start_workers(1)  # It starts up while the variables are read.
-            self.binder = Binder(self._may_replace)
+                scheduler.start_workers(1)  # It starts up while the variables are pickled.
             with group.sender.lock:
                 group.sender.reach(Reads(names=set(filter(serials.is_user_name, reads))))
             scheduler.submitter.submit(self, run, iter([(0, TaskCall(run, ONCE, ((), {})))]))
