@@ -186,14 +186,17 @@ def package_holding(value: object) -> Package | None:
 
 def accessors_of(value: object) -> tuple[Accessor, ...]:
     """Return the accessors by which the baseline would watch this object."""
-    kind = type(value)
-    if kind is FunctionType or issubclass(kind, type):
-        return accessors.of_definition(value)
-    return (VARIABLES,) if issubclass(kind, ModuleType) else _accessors_of_instances(kind)
+    found = accessors_of_instances(type(value))
+    return accessors.of_definition(value) if found is None else found
 
 
 @accessors.per_type
-def _accessors_of_instances(kind: type) -> tuple[Accessor, ...]:
+def accessors_of_instances(kind: type) -> tuple[Accessor, ...] | None:
+    """Return the accessors that all of a type's instances have, or None for definitions."""
+    if kind is FunctionType or issubclass(kind, type):
+        return None
+    if issubclass(kind, ModuleType):
+        return (VARIABLES,)
     if exclusions.is_machinery(kind) or native_state.is_data_type(kind):
         return ()
     return (*accessors.of_instances(kind), *native_state.of_instances(kind))

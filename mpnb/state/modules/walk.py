@@ -8,11 +8,10 @@ process, it skips more.
 from __future__ import annotations
 
 import _thread
-import collections
 import ctypes
 import functools
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from importlib.machinery import EXTENSION_SUFFIXES
 from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
 from typing import Any
@@ -47,6 +46,8 @@ _METHODS = {FunctionType, property, staticmethod, classmethod}
 _UNPLACED = frozenset(map(id, [*_CONSTANTS, ModuleType]))
 _UNPLACED_IN_A_CLASS = _UNPLACED | frozenset(map(id, _METHODS))
 _SIZED_CONSTANTS = frozenset(map(id, [str, bytes, tuple, frozenset]))
+_are_atoms = paths.ATOM_IDS.issuperset  # It takes the ids of types.
+_qualified_name = vars(type)["__qualname__"].__get__
 
 
 def _belongs_elsewhere(definition: Any, package: Package) -> bool:
@@ -64,8 +65,28 @@ def _belongs_elsewhere(definition: Any, package: Package) -> bool:
     return home in sys.modules and not (package.is_own and not identity.is_importable(definition))
 
 
+class _Kind:
+    """What the walk must know of one type, so that it need not ask for each instance."""
+
+    __slots__ = "accessors", "is_class", "is_data", "is_local", "is_resource", "is_unplaced"
+
+    def __init__(self, kind: type) -> None:
+        self.is_class = issubclass(kind, type)
+        self.is_unplaced = kind is Weak or issubclass(kind, ModuleType)
+        self.is_data = native_state.is_data_type(kind)
+        self.is_local = "<locals>" in _qualified_name(kind)
+        self.is_resource = issubclass(kind, FILE) or kind is _thread.LockType or kind is _thread.RLock
+        self.accessors = baseline.accessors_of_instances(kind)
+
+
+_kind_of: Callable[[type], _Kind] = accessors.per_type(_Kind)
+
+
 class _Walk:
-    """Places what effects objects of one package hold, and keeps their originals."""
+    """Places what the objects of one package hold, and keeps their originals.
+
+    It sees every object of every import, so its loops make as few calls as they can.
+    """
 
     def __init__(self, package: Package) -> None:
         self.package = package
@@ -73,59 +94,57 @@ class _Walk:
         self._is_shallow = package.name in exclusions.PROCESS_PACKAGES
         self._is_thorough = package.is_own or not (package.is_native or self._is_shallow)
         self._limit = _OBJECTS_PER_OWN_MODULE if package.is_own else _OBJECTS_PER_MODULE
-        # The originals that have yet to be put in batches.
-        self._owners: dict[Accessor, list[Any]] = collections.defaultdict(list)
-        self._contents: dict[Accessor, list[Contents]] = collections.defaultdict(list)
+        self._skipped = _UNPLACED_IN_A_CLASS if self._is_shallow else _UNPLACED
+        # `%autoreload` changes methods in place. In a library, they are most of its objects.
+        self._skipped_in_a_class = self._skipped if package.is_own else _UNPLACED_IN_A_CLASS
+        # The originals that have yet to be put in batches, with their owners.
+        self._queues: dict[Accessor, tuple[list[Any], list[Contents]]] = {}
         self._heavy: list[object] = []  # What the baseline must not keep alive for long.
-        self._weakened: Contents | None = None  # The last reading to get a weak reference.
 
     def place(
-        self, owner: object, accessor: Accessor, contents: Any, keys: Any = None
-    ) -> list[object]:
-        """Place the values under `keys`, or all of them. Return the new ones to be visited.
+        self, owner: object, accessor: Accessor, contents: Any, new: list[object], keys: Any = None
+    ) -> bool:
+        """Place the values under `keys`, or all of them, and add to `new` those to be visited.
 
-        Large data is replaced in `contents` by a weak reference.
+        Large data is replaced in `contents` by a weak reference. Returns whether any was.
         """
-        package = self.package
-        new = []
+        placed, holders, machinery = baseline.placed, baseline.holders, accessor.machinery
         in_class = accessor is CLASS_ATTRIBUTES
-        # `%autoreload` changes methods in place. In a library, they are most of its objects.
-        skips_methods = (in_class and not package.is_own) or self._is_shallow
-        skipped = _UNPLACED_IN_A_CLASS if skips_methods else _UNPLACED
-        slots = accessors.slots_of(contents) if keys is None else ((k, contents[k]) for k in keys)
-        for key, value in slots:  # This loop is hot: it sees every slot of every import.
-            kind = type(value)
-            if id(kind) in skipped:
+        skipped = self._skipped_in_a_class if in_class else self._skipped
+        is_weakened = False
+        if keys is not None:
+            slots: Any = ((key, contents[key]) for key in keys)
+        else:
+            slots = contents.items() if type(contents) is dict else enumerate(contents)
+        for key, value in slots:
+            if id(type(value)) in skipped or (machinery and key in machinery):
                 continue
-            if id(value) in baseline.placed:
-                self._weaken(contents, value, key)
-                continue
-            if accessor.is_named and (
-                key in accessor.machinery or (in_class and accessors.describes_class(key, value))
-            ):
-                continue
-            if kind is tuple:
-                if paths.ATOM_IDS.issuperset(map(id, map(type, value))):
+            address = id(value)
+            if address not in placed:
+                if in_class and accessors.describes_class(key, value):
                     continue
-            elif kind is FunctionType or issubclass(kind, type):
-                if _belongs_elsewhere(value, package):
+                kind = type(value)
+                if kind is tuple:
+                    if _are_atoms(map(id, map(type, value))):
+                        continue
+                elif kind is FunctionType:
+                    if _belongs_elsewhere(value, self.package):
+                        continue
+                elif kind is not list and kind is not dict:
+                    known = _kind_of(kind)
+                    if known.is_unplaced or value is UNKNOWN:
+                        continue
+                    if known.is_class and _belongs_elsewhere(value, self.package):
+                        continue
+                    if known.is_data:
+                        self._place_data(value, owner)
+                if address not in placed:
+                    holders[address], placed[address] = owner, value
+                    new.append(value)
                     continue
-            elif issubclass(kind, ModuleType) or kind is Weak or value is UNKNOWN:
-                continue
-            elif native_state.is_data_type(kind):
-                self._place_data(value, owner)
-                self._weaken(contents, value, key)
-                continue
-            baseline.put_in_place(id(value), value, owner)
-            new.append(value)
-        return new
-
-    def _weaken(self, contents: Any, value: object, key: object) -> None:
-        """Put a weak reference in this slot of a reading, if that is how the value was placed."""
-        held = baseline.placed[id(value)]
-        if type(held) is Weak:
-            contents[key] = held
-            self._weakened = contents
+            if type(placed[address]) is Weak:
+                contents[key], is_weakened = placed[address], True
+        return is_weakened
 
     def _place_data(self, value: object, owner: object) -> None:
         """Place an array, a tensor or a frame. Only a small buffer is watched."""
@@ -147,86 +166,81 @@ class _Walk:
 
     def _add(self, owner: object, accessor: Accessor, contents: Contents) -> None:
         """Queue an original for the next batch."""
-        self._owners[accessor].append(owner)
-        self._contents[accessor].append(contents)
+        owners, originals = self._queues.get(accessor) or self._queues.setdefault(accessor, ([], []))
+        owners.append(owner)
+        originals.append(contents)
         # A full batch is made at once. Many readings would take memory that the process keeps.
-        size = _MODULES_IN_A_BATCH if accessor is VARIABLES else batches.SIZE
-        if len(self._owners[accessor]) == size:
+        if len(owners) == (_MODULES_IN_A_BATCH if accessor is VARIABLES else batches.SIZE):
             self._flush(accessor)
 
     def _flush(self, accessor: Accessor) -> None:
-        owners, contents = self._owners.pop(accessor), self._contents.pop(accessor)
-        baseline.keep(self.package, batches.batches_of(accessor, owners, contents))
+        baseline.keep(self.package, batches.batches_of(accessor, *self._queues.pop(accessor)))
 
-    def visit(self, module: str, waiting: list[object]) -> None:
+    def visit(self, module: str, waiting: list[Any]) -> None:
         """Keep the originals of these placed objects, and of what they hold in turn."""
         self._module = module
-        is_own = self.package.is_own
+        is_own, limit, visit_accessor = self.package.is_own, self._limit, self._visit_accessor
         for count, owner in enumerate(waiting):  # It grows as the loop goes.
             kind = type(owner)
-            has_room = is_own or len(waiting) < self._limit
             if kind is FunctionType and not self._is_thorough:
-                waiting += self._visit_function_briefly(owner)
-            elif count > self._limit and is_own and _is_container(owner):
+                # Most of a native package's objects are inside its decorators, so skip wrappers.
+                if "__wrapped__" not in (attributes := owner.__dict__):
+                    if owner.__defaults__ or owner.__kwdefaults__:
+                        visit_accessor(owner, accessors.FUNCTION, waiting, True)
+                    if attributes:
+                        visit_accessor(owner, accessors.FUNCTION_ATTRIBUTES, waiting, True)
+                    if owner.__closure__:
+                        visit_accessor(owner, accessors.CLOSURE, waiting, True)
+            elif is_own and count > limit and _is_container(owner):
                 self._note_data(owner)
             elif owner is not exclusions.FINALIZERS:
-                for accessor in baseline.accessors_of(owner):
-                    waiting += self._visit_accessor(owner, accessor, has_room=has_room)
-                if kind is not FunctionType:
-                    waiting += self._visit_class_of(owner, kind)
+                known, has_room = _kind_of(kind), is_own or len(waiting) < limit
+                parts = known.accessors
+                for accessor in accessors.of_definition(owner) if parts is None else parts:
+                    visit_accessor(owner, accessor, waiting, has_room)
+                if known.is_local or (is_own and kind is not FunctionType):
+                    self._visit_class_of(owner, kind, waiting)
+                if known.is_resource or (is_own and kind is not FunctionType):
                     self._note_resources(owner, kind)
         self.package.size += len(waiting)
 
-    def _visit_function_briefly(self, function: Any) -> list[object]:
-        """Visit only the parts that a function has, and none of a wrapper's.
-
-        Most of a native package's objects are inside its decorators.
-        """
-        new: list[object] = []
-        if (attributes := vars(function)) and "__wrapped__" in attributes:
-            return new
-        if function.__defaults__ or function.__kwdefaults__:
-            new += self._visit_accessor(function, accessors.FUNCTION, has_room=True)
-        if attributes:
-            new += self._visit_accessor(function, accessors.FUNCTION_ATTRIBUTES, has_room=True)
-        if function.__closure__:
-            new += self._visit_accessor(function, accessors.CLOSURE, has_room=True)
-        return new
-
-    def _visit_accessor(self, owner: object, accessor: Accessor, *, has_room: bool) -> list[object]:
-        """Keep one original, and return the objects in it that are newly placed."""
+    def _visit_accessor(
+        self, owner: object, accessor: Accessor, new: list[object], has_room: bool
+    ) -> None:
+        """Keep one original, and add to `new` the objects in it that are newly placed."""
         try:
             contents = accessor.read(owner)
         except Exception:  # A half-made object, or one that another thread is changing.
-            return []
-        if len(contents) >= baseline.LONG and not accessor.is_named:
-            self._visit_long(owner, accessor, contents)
-            return []
-        is_open = has_room and (self._is_thorough or accessor.is_named or len(contents) < _TABLE)
-        new = self.place(owner, accessor, contents) if is_open and contents else []
+            return
+        is_open = has_room
+        if not accessor.is_named and len(contents) >= _TABLE:
+            if len(contents) >= baseline.LONG:
+                self._visit_long(owner, accessor, contents)
+                return
+            is_open = has_room and self._is_thorough
+        is_weakened = is_open and contents and self.place(owner, accessor, contents, new)
+        if accessor.is_fixed:
+            return
         if type(accessor) is native_state.Generator:
             self.package.random[id(owner)] = self._module
             self.package.with_data.add(self._module)
-        if contents is self._weakened and not accessor.is_fixed:
+        if is_weakened:
             baseline.keep_single(self.package, owner, accessor, contents)
-        elif not accessor.is_fixed:
+        else:
             self._add(owner, accessor, contents)
-        return new
 
-    def _visit_class_of(self, owner: object, kind: type) -> list[object]:
+    def _visit_class_of(self, owner: object, kind: type, new: list[object]) -> None:
         """Watch which class an object has, and place that class if it is a local one.
 
         A class that was made for one object holds part of that object's state.
         """
-        is_local = _is_local(kind) and not baseline.is_placed(id(kind))
-        if not (is_local or self.package.is_own):
-            return []
-        if exclusions.home_of_class(kind) != self.package.name:
-            return []
-        contents = accessors.CLASS.read(owner)
-        new = self.place(owner, accessors.CLASS, contents) if is_local else []
-        self._add(owner, accessors.CLASS, contents)
-        return new
+        is_local = _kind_of(kind).is_local and not baseline.is_placed(id(kind))
+        is_watched = is_local or self.package.is_own
+        if is_watched and exclusions.home_of_class(kind) == self.package.name:
+            contents = accessors.CLASS.read(owner)
+            if is_local:
+                self.place(owner, accessors.CLASS, contents, new)
+            self._add(owner, accessors.CLASS, contents)
 
     def _note_resources(self, owner: Any, kind: type) -> None:
         """Note an object that is a file, a library's lock, or something heavy of the user's."""
@@ -261,7 +275,7 @@ class _Walk:
 
     def finish(self) -> None:
         """Store the last batches, and note the slots that lead to heavy objects."""
-        for accessor in list(self._owners):
+        for accessor in list(self._queues):
             self._flush(accessor)
         for value in self._heavy:
             _note_heavy(value)
@@ -269,11 +283,6 @@ class _Walk:
 
 def _is_container(value: object) -> bool:
     return type(value) is list or type(value) is dict or type(value) is set
-
-
-@accessors.per_type
-def _is_local(kind: type) -> bool:
-    return "<locals>" in vars(type)["__qualname__"].__get__(kind)
 
 
 @accessors.per_type
@@ -388,7 +397,8 @@ def absorb(package: Package, effects: list[Change], maker: str) -> bool:
         None if isinstance(after, list) else [c.key for c in effects if c.new is not changes.ABSENT]
     )
     walk = _Walk(package)
-    new = walk.place(owner, accessor, after, keys)
+    new: list[object] = []
+    walk.place(owner, accessor, after, new, keys)
     baseline.revise(package, owner, accessor, after)
     made = [*new, owner] if isinstance(after, list) else new
     for value in made:
@@ -403,6 +413,7 @@ def rehome(objects: dict[int, object]) -> None:
     for module, names in baseline.holders_of(objects, list(baseline.packages.values())):
         if package := baseline.package_holding(module):
             walk = _Walk(package)
-            new = walk.place(module, VARIABLES, baseline.original(module, VARIABLES), names)
+            new: list[object] = []
+            walk.place(module, VARIABLES, baseline.original(module, VARIABLES), new, names)
             walk.visit(baseline.module_of(module), new)
             walk.finish()
