@@ -38,7 +38,8 @@ Within a package, a folder's name says which process runs its code:
 
 Files beside those folders run on both sides, unless their docstrings say otherwise.
 
-Public names load on first use, so that importing mpnb costs a worker next to nothing.
+Public names load on first use, so that importing mpnb costs a worker next to nothing. In a kernel,
+so does all that only workers need: see `base.deferred`.
 """
 
 from __future__ import annotations
@@ -96,7 +97,9 @@ def __getattr__(name: str) -> Any:
         return importlib.import_module("mpnb.script")
     if name not in _MODULE_OF:
         raise AttributeError(f"module 'mpnb' has no attribute {name!r}")
-    with gc_paused():  # The first use imports most of the package.
+    with gc_paused():  # The first use imports much of the package.
+        if not name.endswith("_ipython_extension"):
+            importlib.import_module("mpnb.base.deferred").load()
         return getattr(importlib.import_module(_MODULE_OF[name]), name)
 
 

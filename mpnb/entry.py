@@ -12,6 +12,7 @@ import sys
 import traceback
 
 from mpnb import patches
+from mpnb.base import deferred
 from mpnb.channel import messaging
 from mpnb.start import template
 from mpnb.system import Channel, Handle, parent_sentinel
@@ -40,6 +41,7 @@ def _serve() -> None:
     if sys.platform != "win32":
         os.set_inheritable(int(sys.argv[1]), False)
     channel, sentinel = Channel(Handle(int(sys.argv[1]))), parent_sentinel(sys.argv[2])
+    deferred.load()
     patches.install()
     while True:
         try:

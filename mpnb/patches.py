@@ -13,58 +13,66 @@ from collections.abc import Callable
 from types import ModuleType
 
 from mpnb import integrations
+from mpnb.base import deferred
 from mpnb.base.host import host
 from mpnb.base.patching import Stock, patcher
-from mpnb.pools import partial
-from mpnb.pools.in_kernel import executor, pool
-from mpnb.queues import items
-from mpnb.serialize import memory, semaphores
-from mpnb.serialize.pickler import PACKAGES
-from mpnb.start.in_kernel import popen
+from mpnb.base.start_methods import PACKAGES
+from mpnb.serialize import semaphores
 from mpnb.state import surroundings
 from mpnb.state.modules import import_hook
 from mpnb.waits import reach, stopping, waiting
 from mpnb.workers import seeds, thread_counts
 
+_POOL, _EXECUTOR = "mpnb.pools.in_kernel.pool", "mpnb.pools.in_kernel.executor"
+_ITEMS, _MEMORY = "mpnb.queues.items", "mpnb.serialize.memory"
+
 
 def _patch_multiprocessing(package: str) -> None:
     """Patch `multiprocessing`, or its fork `multiprocess`, which has the same layout."""
 
-    def wrap(module: str, path: str, replacement: Callable[..., object]) -> None:
+    def wrap(module: str, path: str, replacement: Callable[..., object] | str) -> None:
+        if isinstance(replacement, str):
+            replacement = deferred.replacement(replacement)
         patcher.wrap(f"{package}.{module}", path, replacement)
 
     classes = {"spawn": "SpawnProcess", "forkserver": "ForkServerProcess", "fork": "ForkProcess"}
     for method in ["spawn"] if sys.platform == "win32" else classes:
-        wrap("context", f"{classes[method]}._Popen", functools.partial(popen.popen, method))
-    wrap("pool", "Pool.__init__", pool.init)
-    wrap("pool", "Pool._repopulate_pool", pool.repopulate)
-    wrap("pool", "Pool._map_async", pool.map_async)
+        wrap("context", f"{classes[method]}._Popen", f"mpnb.start.in_kernel.popen:by_{method}")
+    wrap("pool", "Pool.__init__", f"{_POOL}:init")
+    wrap("pool", "Pool._repopulate_pool", f"{_POOL}:repopulate")
+    wrap("pool", "Pool._map_async", f"{_POOL}:map_async")
     for name in "map", "starmap", "apply":
-        wrap("pool", f"Pool.{name}", pool.wait_for_call)
-    wrap("reduction", "ForkingPickler.dumps", items.dumps)
-    wrap("queues", "Queue.put", items.put)
-    wrap("queues", "JoinableQueue.put", items.put)
-    wrap("queues", "Queue.get", items.get_from_queue)
-    wrap("queues", "SimpleQueue.get", items.get)
+        wrap("pool", f"Pool.{name}", f"{_POOL}:wait_for_call")
+    wrap("reduction", "ForkingPickler.dumps", f"{_ITEMS}:dumps")
+    wrap("queues", "Queue.put", f"{_ITEMS}:put")
+    wrap("queues", "JoinableQueue.put", f"{_ITEMS}:put")
+    wrap("queues", "Queue.get", f"{_ITEMS}:get_from_queue")
+    wrap("queues", "SimpleQueue.get", f"{_ITEMS}:get")
     wrap("process", "BaseProcess.join", stopping.join)
     wrap("synchronize", "Condition.wait", stopping.wait)
     wrap("managers", "BaseProxy._callmethod", stopping.call_method)
     wrap("connection", "Pipe", reach.numbered_pipe)
     wrap("util", "get_temp_dir", _temporary_folder)
-    wrap("connection", "_ConnectionBase.send", items.send)
-    wrap("connection", "_ConnectionBase.recv", items.receive)
-    wrap("connection", "Listener.accept", items.marking_foreign(lambda listener: listener.address))
+    wrap("connection", "_ConnectionBase.send", f"{_ITEMS}:send")
+    wrap("connection", "_ConnectionBase.recv", f"{_ITEMS}:receive")
+    wrap("connection", "Listener.accept", f"{_ITEMS}:accept")
     clients = ["SocketClient", "PipeClient"] if sys.platform == "win32" else ["SocketClient"]
     for client in clients:
-        wrap("connection", client, items.marking_foreign(lambda address: address))
+        wrap("connection", client, f"{_ITEMS}:connect")
     wrap("synchronize", "SemLock.__init__", semaphores.make_lock)
-    wrap("shared_memory", "SharedMemory.__init__", memory.note_shared_block)
-    wrap("shared_memory", "SharedMemory.unlink", memory.note_unlinked)
+    wrap("shared_memory", "SharedMemory.__init__", f"{_MEMORY}:note_shared_block")
+    wrap("shared_memory", "SharedMemory.unlink", f"{_MEMORY}:note_unlinked")
     if shared := sys.modules.get(f"{package}.shared_memory"):
-        memory.track_mappings_of(shared.SharedMemory)
+        deferred.when_loaded("the search for shared memory", functools.partial(_track, shared))
     patcher.when_imported(f"{package}.process", "the clean-up of semaphores", _name_semaphores)
     if sys.platform == "win32":
         patcher.when_imported(f"{package}.connection", "the widening of pipes", _widen_pipes)
+
+
+def _track(shared_memory: ModuleType) -> None:
+    from mpnb.serialize import memory
+
+    memory.track_mappings_of(shared_memory.SharedMemory)
 
 
 def _temporary_folder(stock: Stock) -> str:
@@ -98,11 +106,10 @@ def _name_semaphores(module: ModuleType) -> None:
 
 
 def _patch_futures() -> None:
-    patcher.wrap("concurrent.futures.process", "ProcessPoolExecutor.__init__", executor.init)
-    patcher.wrap("concurrent.futures.process", "ProcessPoolExecutor.__exit__", executor.leave)
-    patcher.wrap("concurrent.futures.process", "ProcessPoolExecutor.map", executor.map_)
-    patcher.wrap("concurrent.futures.process", "ProcessPoolExecutor._spawn_process", executor.spawn)
-    patcher.record("the partial results", partial.last.clear)
+    methods = {"__init__": "init", "__exit__": "leave", "map": "map_", "_spawn_process": "spawn"}
+    for method, ours in methods.items():
+        replacement = deferred.replacement(f"{_EXECUTOR}:{ours}")
+        patcher.wrap("concurrent.futures.process", f"ProcessPoolExecutor.{method}", replacement)
     patcher.wrap("concurrent.futures._base", "_create_and_install_waiters", waiting.install_waiter)
 
 

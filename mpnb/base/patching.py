@@ -66,11 +66,18 @@ class _Hook(NamedTuple):
     is_scoped: bool
 
     def run(self, module: ModuleType) -> None:
-        try:
+        with failing_alone(self.feature):
             self.action(module)
-        except Exception as error:  # A failing hook must not break the library's import.
-            logger.exception("Could not set up %s.", self.feature)
-            journal.say(f"Warning: {self.feature} failed, and is off ({one_line(error)}).")
+
+
+@contextlib.contextmanager
+def failing_alone(feature: str) -> Iterator[None]:
+    """Turn an error in setting up a feature into a warning, so that the user's code goes on."""
+    try:
+        yield
+    except Exception as error:
+        logger.exception("Could not set up %s.", feature)
+        journal.say(f"Warning: {feature} failed, and is off ({one_line(error)}).")
 
 
 def as_importlib(function: Callable[..., object]) -> object:

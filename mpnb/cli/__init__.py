@@ -25,8 +25,10 @@ from mpnb.cli import autoload, check, demo, export, run
 
 def _doctor(arguments: argparse.Namespace) -> int:
     from mpnb import patches
+    from mpnb.base import deferred
     from mpnb.monitor import doctor
 
+    deferred.load()
     patches.install()
     works, text = doctor.report()
     print(text, flush=True)

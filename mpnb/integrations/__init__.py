@@ -52,9 +52,10 @@ from __future__ import annotations
 import functools
 import importlib
 from types import ModuleType
+from typing import Any
 
+from mpnb.base import deferred
 from mpnb.base.patching import patcher
-from mpnb.serialize import reducers
 from mpnb.state import settings
 
 LIBRARIES = (
@@ -66,12 +67,19 @@ LIBRARIES = (
 )  # fmt: skip
 
 
+def _add_reducers(table: dict[str, Any]) -> None:
+    from mpnb.serialize import reducers
+
+    reducers.extend(table)
+
+
 def _load(library: str, _module: ModuleType) -> None:
     """Import a library's file, register its settings and reducers, and call its `patch`."""
     file = "stdlib" if library == "sys" else library.lower()
     integration = importlib.import_module(f"{__name__}.{file}")
     settings.SETTINGS.update(getattr(integration, "SETTINGS", {}))
-    reducers.extend(getattr(integration, "REDUCERS", {}))
+    if table := getattr(integration, "REDUCERS", None):
+        deferred.when_loaded(f"the copying of {library}'s objects", lambda: _add_reducers(table))
     if patch := getattr(integration, "patch", None):
         patch()
 

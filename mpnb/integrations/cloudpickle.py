@@ -16,8 +16,6 @@ from mpnb.base.errors import TransferError
 from mpnb.base.host import host
 from mpnb.base.patching import Stock, patcher
 from mpnb.namespace import identity
-from mpnb.state.other_picklers import overlay
-from mpnb.state.receiver import receiver
 
 _TRACKER_ID = re.compile(r"([0-9a-f]{10}\.\d+)/(\d+)")  # A token, and the process that pickled it.
 # By id, the classes that `_make_skeleton` has found and `_set_class_state` has yet to be given.
@@ -40,6 +38,8 @@ def _make_skeleton(stock: Stock, *args: Any) -> object:
     if match and int(match[2]) != os.getpid():
         cls = identity.find(match[1])
         if cls is None and host.in_worker:
+            from mpnb.state.receiver import receiver
+
             with log.ignoring(TransferError, doing="fetching a notebook's class"):
                 cls = receiver.definition(match[1])
         if cls is not None:
@@ -53,6 +53,8 @@ def _set_class_state(stock: Stock, cls: type, state: Any) -> object:
     if _recognised.pop(id(cls), None) is None:
         return stock(cls, state)
     if host.in_worker:  # A worker's changes to a class stay in that worker.
+        from mpnb.state.other_picklers import overlay
+
         overlay(cls, state[0])
     return cls
 

@@ -17,12 +17,13 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from mpnb.base.patching import Stock, patcher
-from mpnb.serialize.base_pickler import BasePickler
 from mpnb.serialize.calls import NOT_IMPLEMENTED, Reduction
 from mpnb.state.imports import file_version
 
 if TYPE_CHECKING:
     from ssl import SSLContext
+
+    from mpnb.serialize.base_pickler import BasePickler
 
 
 _READ_FILES = {  # The methods that read files, each with its parameters that are paths.

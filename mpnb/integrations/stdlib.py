@@ -11,11 +11,11 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
+from mpnb.base import deferred
 from mpnb.namespace.cells import record
 from mpnb.namespace.ownership import is_users_code
-from mpnb.serialize import lazy_imports, reducers
+from mpnb.serialize import lazy_imports
 from mpnb.state import surroundings
-from mpnb.state.modules import addresses
 from mpnb.state.settings import Entries, Setting, Table, accessors, attribute
 from mpnb.system import machine
 
@@ -245,6 +245,13 @@ SETTINGS: Table = {
 }
 
 
-REDUCERS = dict.fromkeys(
-    ["builtins.builtin_function_or_method", reducers.REPLACED_CLASS], addresses.reduce_replaced
-)
+def _add_reducers() -> None:
+    from mpnb.serialize import reducers
+    from mpnb.state.modules import addresses
+
+    kinds = "builtins.builtin_function_or_method", reducers.REPLACED_CLASS
+    reducers.extend(dict.fromkeys(kinds, addresses.reduce_replaced))
+
+
+def patch() -> None:
+    deferred.when_loaded("the copying of replaced built-ins", _add_reducers)

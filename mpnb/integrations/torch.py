@@ -9,8 +9,8 @@ from collections.abc import Iterable
 from types import ModuleType
 from typing import Any
 
+from mpnb.base import deferred
 from mpnb.base.patching import patcher
-from mpnb.serialize import reducers
 from mpnb.start.in_spare import reuse
 from mpnb.state.settings import Entries, Setting, Table, accessors, threads
 from mpnb.system import Handle, machine
@@ -205,11 +205,20 @@ def _close_handle(watchdog: object) -> None:
     Handle(getattr(watchdog, "manager_handle", -1)).close()
 
 
-def _install(torch: ModuleType) -> None:
-    """Register the reducers, the hooks for reuse, and the patches to `DataLoader`."""
-    from mpnb.pytorch import fetching, loaders, metering, support  # Each of them imports torch.
+def _add_reducers() -> None:
+    from mpnb.pytorch import support  # It imports torch.
+    from mpnb.serialize import reducers
 
     reducers.extend(support.REDUCERS)
+
+
+def _install(torch: ModuleType) -> None:
+    """Register the reducers, the hooks for reuse, and the patches to `DataLoader`."""
+
+    def wrap(module: str, path: str, replacement: str) -> None:
+        patcher.wrap(module, path, deferred.replacement(f"mpnb.pytorch.{replacement}"))
+
+    deferred.when_loaded("the copying of tensors", _add_reducers)
     patcher.insert("the check for torch's GPUs", lambda: reuse.checks, 0, _gpu_in_use)
     patcher.insert("the reset of a loader's worker", lambda: reuse.cleanups, 0, _forget_loader)
     patcher.wrap("torch", "set_num_interop_threads", reuse.irreversibly)
@@ -217,15 +226,15 @@ def _install(torch: ModuleType) -> None:
         patcher.set(torch.utils.data._utils.worker.ManagerWatchdog, "__del__", _close_handle)
     data = "torch.utils.data"
     iterator = "_MultiProcessingDataLoaderIter"
-    patcher.wrap(f"{data}.dataloader", f"{iterator}.__init__", loaders.init)
+    wrap(f"{data}.dataloader", f"{iterator}.__init__", "loaders:init")
     iterator = "_SingleProcessDataLoaderIter"
-    patcher.wrap(f"{data}.dataloader", f"{iterator}.__init__", metering.init_without_workers)
-    patcher.wrap(f"{data}.dataloader", f"{iterator}._next_data", metering.next_without_workers)
-    patcher.wrap(f"{data}._utils.fetch", "_MapDatasetFetcher.fetch", fetching.fetch_samples)
+    wrap(f"{data}.dataloader", f"{iterator}.__init__", "metering:init_without_workers")
+    wrap(f"{data}.dataloader", f"{iterator}._next_data", "metering:next_without_workers")
+    wrap(f"{data}._utils.fetch", "_MapDatasetFetcher.fetch", "fetching:fetch_samples")
     for fetcher in "_MapDatasetFetcher", "_IterableDatasetFetcher":
-        patcher.wrap(f"{data}._utils.fetch", f"{fetcher}.fetch", fetching.fetch_watching_generators)
-    patcher.wrap(f"{data}._utils.worker", "ExceptionWrapper.__init__", fetching.wrap_error)
-    patcher.wrap("torch.storage", "TypedStorage._new_shared", fetching.allocate_batch)
+        wrap(f"{data}._utils.fetch", f"{fetcher}.fetch", "fetching:fetch_watching_generators")
+    wrap(f"{data}._utils.worker", "ExceptionWrapper.__init__", "fetching:wrap_error")
+    wrap("torch.storage", "TypedStorage._new_shared", "fetching:allocate_batch")
 
 
 def patch() -> None:

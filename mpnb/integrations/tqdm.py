@@ -17,11 +17,11 @@ from mpnb.base.host import host
 from mpnb.base.patching import Stock, patcher
 from mpnb.channel import messaging
 from mpnb.output import display
-from mpnb.serialize.base_pickler import BasePickler
 from mpnb.serialize.calls import NOT_IMPLEMENTED, Reduction
 
 if TYPE_CHECKING:
     from mpnb.channel.messaging import WorkerRecord
+    from mpnb.serialize.base_pickler import BasePickler
 
 
 _FOR_NOTEBOOKS = {"tqdm.notebook", "tqdm.asyncio"}  # In a worker, `tqdm.auto` gives the second.

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from mpnb.base.patching import Stock, patcher
@@ -12,8 +12,8 @@ from mpnb.base.patching import Stock, patcher
 if TYPE_CHECKING:
     from IPython.core.interactiveshell import InteractiveShell
 
-# For each command, the choices for its argument, or None if it takes an expression.
-Commands = Mapping[str, Sequence[str] | None]
+# It gives the choices for each command's argument, or None for one that takes an expression.
+Commands = Callable[[], Mapping[str, Sequence[str] | None]]
 
 _LINE = re.compile(r"\s*%mpnb +(?:(\S+) +)?(.*)")
 
@@ -26,7 +26,7 @@ def _choices(commands: Commands, line: str) -> tuple[list[str] | None, str] | No
     if not (match := _LINE.fullmatch(line)):
         return None
     command, typed = match.groups()
-    choices = commands.get(command, ()) if command else commands
+    choices = commands().get(command, ()) if command else commands()
     if choices is None:
         return None, typed
     return [choice for choice in choices if choice.startswith(typed)], typed

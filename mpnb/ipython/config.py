@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import difflib
 from typing import TYPE_CHECKING, Any
 
 from traitlets import Bool, Enum, Float, Int, List, TraitError, validate
 from traitlets.config import Config, Configurable
 
-from mpnb.base import journal
+from mpnb.base import deferred, journal
 from mpnb.base.options import Options, options
-from mpnb.start.in_kernel.warm import warm
 
 if TYPE_CHECKING:
     from IPython.core.interactiveshell import InteractiveShell
@@ -93,7 +91,9 @@ class Mpnb(Configurable):
 def publish(name: str, value: object) -> None:
     """Set an option, and restart the processes that were started ahead if it affects them."""
     setattr(options, name, value)
-    if name in ("warm_start", "worker_devices", "reuse_workers"):
+    if name in ("warm_start", "worker_devices", "reuse_workers") and deferred.is_loaded():
+        from mpnb.start.in_kernel.warm import warm
+
         was_on = warm.is_on
         warm.release()
         if was_on:
@@ -103,6 +103,8 @@ def publish(name: str, value: object) -> None:
 def check_name(name: str) -> None:
     """Raise `TypeError`, with a suggestion, if mpnb has no setting of this name."""
     if name not in _NAMES:
+        import difflib
+
         nearest = difflib.get_close_matches(name.lower(), _NAMES, 1, 0.5)
         hint = f"Did you mean {nearest[0]!r}?" if nearest else f"It has: {', '.join(_NAMES)}."
         raise TypeError(f"mpnb has no setting {name!r}. {hint}")

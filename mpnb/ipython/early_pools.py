@@ -9,7 +9,7 @@ from concurrent.futures import ProcessPoolExecutor
 from mpnb.base import journal
 from mpnb.base.errors import message
 from mpnb.base.host import host
-from mpnb.serialize.pickler import PACKAGES
+from mpnb.base.start_methods import PACKAGES
 
 
 def _with_subclasses(cls: type) -> set[type]:

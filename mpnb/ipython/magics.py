@@ -8,49 +8,25 @@ registers what must happen when it ends. Only `%%background` takes the text, to 
 from __future__ import annotations
 
 import contextlib
-import difflib
-import multiprocessing
-import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
 from IPython.core.error import UsageError
-from IPython.display import display
 
-import mpnb
-from mpnb import monitor
-from mpnb.base.errors import one_line
+from mpnb.base import deferred
 from mpnb.base.host import host
 from mpnb.base.patching import patcher
-from mpnb.fallback import single_process, switch
-from mpnb.ipython import completion, long_runs, shown_dashboards, spawn_safe
-from mpnb.ipython.breakpoints import Breakpoints
-from mpnb.ipython.post_mortem import PostMortem
-from mpnb.ipython.tracking import RunningCell, Tracker, background_cells
-from mpnb.monitor.snapshot import start_method
-from mpnb.serialize.pickler import PACKAGES
-from mpnb.state import settings
+from mpnb.ipython import completion, long_runs
+from mpnb.ipython.tracking import RunningCell, Tracker
 
 if TYPE_CHECKING:
     from IPython.core.interactiveshell import InteractiveShell
 
+    from mpnb.ipython.commands import Commands
+
 CELL_MAGICS = ("spawn_safe", "single_process", "checkpoint", "cluster", "background")
 # What a rewritten magic is given in place of its cell's text.
 _THE_REST_OF_THIS_CELL = "(the rest of this cell)"
-
-
-class _Command(NamedTuple):
-    """One subcommand of `%mpnb`."""
-
-    run: Callable[..., object]
-    summary: str
-    argument: str = ""  # As the help shows it. Empty if the command takes none.
-    choices: Sequence[str] | None = ()  # None for an expression.
-
-
-def _suggestion(word: str, choices: Iterable[str]) -> str:
-    found = difflib.get_close_matches(word.lower(), list(choices), n=1)
-    return f" Did you mean {found[0]!r}?" if found else ""
 
 
 def _split_first_word(text: str) -> tuple[str, str]:
@@ -72,6 +48,13 @@ def _leading_magics(lines: list[str]) -> list[tuple[str, str]]:
     return found
 
 
+def _is_single_process() -> bool:
+    deferred.load()
+    from mpnb.fallback import switch
+
+    return switch.is_on()
+
+
 @contextlib.contextmanager
 def _as_usage_errors() -> Iterator[None]:
     """Show a complaint about a magic's line without a traceback."""
@@ -86,22 +69,20 @@ class Magics:
 
     def __init__(self, shell: InteractiveShell, tracker: Tracker) -> None:
         self.shell, self.tracker = shell, tracker
-        self._breakpoints = Breakpoints(shell, tracker)
-        self._post_mortem = PostMortem(shell)
-        methods = multiprocessing.get_all_start_methods()
-        self._commands = {
-            "status": _Command(self._status, "jobs, workers, tensors and findings, as text"),
-            "method": _Command(self._method, "show or set the start method", "[NAME]", methods),
-            "single": _Command(self._single, "run tasks in the kernel", "on|off", ("on", "off")),
-            "why": _Command(self._why, "what is sent to a worker with this object", "EXPR", None),
-            "stacks": _Command(lambda: print(monitor.stacks()), "where every worker is now"),
-            "stop": _Command(self._stop, "end this kernel's workers"),
-            "wait": _Command(self._wait, "wait for background cells, and raise their errors"),
-            "debug": _Command(self._debug, "run the latest failure again, in the debugger"),
-            "tune": _Command(self._tune, "time a few settings of a DataLoader", "LOADER", None),
-            "doctor": _Command(self._doctor, "check the environment", "[--full]", ("--full",)),
-            "help": _Command(self._help, "this list"),
-        }
+        self._commands: Commands | None = None
+
+    def connect_commands(self, undo: contextlib.ExitStack) -> None:
+        from mpnb.ipython.commands import Commands
+
+        self._commands = Commands(self.shell, self.tracker)
+        self._commands.connect(undo)
+
+    @property
+    def commands(self) -> Commands:
+        deferred.load()
+        if self._commands is None:
+            raise UsageError("%mpnb could not be set up. Try %reload_ext mpnb.")
+        return self._commands
 
     def register(self) -> None:
         self.shell.register_magic_function(self.mpnb, "line", "mpnb")
@@ -110,13 +91,10 @@ class Magics:
         transformers = self.shell.input_transformers_cleanup
         name = "the shell's input transformers"
         patcher.insert(name, lambda: transformers, len(transformers), self._rewrite_cell_magics)
-        completion.install(self.shell, {name: c.choices for name, c in self._commands.items()})
+        completion.install(self.shell, lambda: self.commands.choices())
         host.front_end = "notebook" if getattr(self.shell, "kernel", None) else "terminal"
-        self._breakpoints.start()
-        self._post_mortem.start()
 
     def unregister(self) -> None:
-        self._breakpoints.stop()
         magics = self.shell.magics_manager.magics
         magics["line"].pop("mpnb", None)
         for name in CELL_MAGICS:
@@ -129,7 +107,7 @@ class Magics:
         numbers.
         """
         names = [name for name, _ in _leading_magics(lines)]
-        if "background" in names and not (switch.is_on() or "single_process" in names):
+        if "background" in names and not (_is_single_process() or "single_process" in names):
             first = names.index("background")  # It is given the other magics as part of its text.
             return [lines[first], *lines[:first], *lines[first + 1 :]]
         calls = [
@@ -149,6 +127,7 @@ class Magics:
 
         If the magic was called directly, with a cell's text, run that as a cell and return None.
         """
+        deferred.load()
         if cell != _THE_REST_OF_THIS_CELL:
             result = self.shell.run_cell(f"%%{name} {line}\n{cell}")
             if not result.success:
@@ -167,6 +146,8 @@ class Magics:
         imports and definitions; with --setup, each runs the whole cell once, before anything else.
         """
         if running := self._cell_of_magic("spawn_safe", line, cell):
+            from mpnb.ipython import spawn_safe
+
             spawn_safe.begin(line, running)
 
     def single_process(self, line: str, cell: str) -> None:
@@ -174,6 +155,8 @@ class Magics:
         if line.strip():
             raise UsageError("%%single_process takes no arguments.")
         if running := self._cell_of_magic("single_process", line, cell):
+            from mpnb.fallback import single_process
+
             block = single_process()
             running.at_end.append(lambda _: block.__exit__())
 
@@ -209,7 +192,7 @@ class Magics:
         __tracebackhide__ = True
         if cell == _THE_REST_OF_THIS_CELL:  # Single-process mode is on, so it runs here.
             return
-        if switch.is_on() or not self.tracker.running:
+        if _is_single_process() or not self.tracker.running:
             self._cell_of_magic("background", line, cell)
             return
         running, lines = self.tracker.running[-1], cell.splitlines(keepends=True)
@@ -228,119 +211,7 @@ class Magics:
 
     def mpnb(self, line: str) -> None:
         """Show the dashboard, or run a command. `%mpnb help` lists them."""
-        name, rest = _split_first_word(line)
-        if not name or name.startswith("#"):
-            show_dashboard(self.shell)
-            return
-        name = "help" if name in ("-h", "--help") else name
-        if not (command := self._commands.get(name)):
-            raise UsageError(
-                f"%mpnb has no command {name!r}.{_suggestion(name, self._commands)} "
-                f"It has: {', '.join(self._commands)}."
-            )
-        if command.choices is not None:  # An expression may hold a `#`.
-            rest = rest.partition("#")[0]
-        if command.argument:
-            command.run(rest.strip())
-        elif rest.strip():
-            raise UsageError(f"%mpnb {name} takes no argument.")
-        else:
-            command.run()
+        __tracebackhide__ = True
+        self.commands.run(line)
 
     mpnb._ipython_magic_no_var_expand = True  # type: ignore[attr-defined]
-
-    def _method(self, name: str) -> None:
-        available = multiprocessing.get_all_start_methods()
-        if not name:
-            print(start_method())
-            return
-        if name not in available:
-            raise UsageError(
-                f"{name!r} is not a start method here.{_suggestion(name, available)} "
-                f"Choose from: {', '.join(available)}."
-            )
-        for package in PACKAGES:
-            settings.when_imported(package, lambda m: m.set_start_method(name, force=True))
-        self.tracker.method_changed()
-
-    def _single(self, position: str) -> None:
-        if position not in ("on", "off", ""):
-            raise UsageError(f"%mpnb single takes on or off, not {position!r}.")
-        if position:
-            single_process(position == "on")
-        else:
-            print("on" if switch.is_on() else "off")
-
-    def _evaluate(self, command: str, expression: str, example: str) -> object:
-        if not expression:
-            raise UsageError(
-                f"%mpnb {command} needs something to look at, as in: %mpnb {command} {example}"
-            )
-        try:
-            return self.shell.ev(expression)
-        except Exception as error:
-            raise UsageError(
-                f"%mpnb {command} could not evaluate {expression!r}: {one_line(error)}"
-            ) from None
-
-    def _why(self, expression: str) -> None:
-        display(mpnb.why(self._evaluate("why", expression, "dataset"), expression))
-
-    def _status(self) -> None:
-        print(monitor.render_text(monitor.status()))
-
-    def _stop(self) -> None:
-        count = monitor.stop()
-        noun = "worker" if count == 1 else "workers"
-        print(f"Stopped {count} {noun}.")
-
-    def _wait(self) -> None:
-        __tracebackhide__ = True
-        for cells in background_cells:
-            cells.wait()
-
-    def _doctor(self, option: str) -> None:
-        from mpnb.monitor import doctor
-
-        if option not in ("", "--full"):
-            raise UsageError("%mpnb doctor takes no argument but --full.")
-        print(doctor.report()[1])
-        if option and not doctor.show_self_test():
-            raise UsageError("The self-test failed. Please report the lines above.")
-
-    def _debug(self) -> None:
-        self._breakpoints.in_force = True
-        try:
-            self._post_mortem.debug()
-        finally:
-            self._breakpoints.in_force = False
-
-    def _tune(self, expression: str) -> None:
-        loader = self._evaluate("tune", expression, "loader")
-        if "torch" not in sys.modules:
-            raise UsageError(f"%mpnb tune takes a DataLoader, and {expression} is not one.")
-        from mpnb.pytorch.tuning import tune  # type: ignore[import-untyped,unused-ignore]
-
-        try:
-            tune(loader, expression)
-        except (TypeError, ValueError) as error:
-            raise UsageError(str(error)) from None
-
-    def _help(self) -> None:
-        rows = {"%mpnb": "show the dashboard"}
-        rows |= {f"%mpnb {name} {c.argument}": c.summary for name, c in self._commands.items()}
-        rows["%%background [NAME ...]"] = "run this cell in a worker, and leave the notebook free"
-        rows["%%checkpoint FILE"] = "save this cell's finished items, and skip those that are saved"
-        rows["%%cluster [EXPR]"] = "run this cell's pools, executors and joblib calls on Dask"
-        rows["%%single_process"] = "run this cell's tasks in the kernel"
-        rows["%%spawn_safe"] = "write this cell to a module that workers import"
-        width = max(map(len, rows)) + 2
-        print("\n".join(usage.ljust(width) + summary for usage, summary in rows.items()))
-
-
-def show_dashboard(shell: InteractiveShell) -> None:
-    """Display the dashboard, or print the status as text in a terminal."""
-    if getattr(shell, "kernel", None) is None:
-        print(monitor.render_text(monitor.status()))
-    else:
-        shown_dashboards.show()

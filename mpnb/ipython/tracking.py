@@ -16,28 +16,21 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Protocol
 
-from mpnb.base import journal, log
+from mpnb.base import deferred, journal, log
 from mpnb.base.host import Origin, host
 from mpnb.base.patching import patcher
-from mpnb.ipython import shown_dashboards
+from mpnb.base.start_methods import start_method
 from mpnb.ipython.numbering import cell_numbers
 from mpnb.ipython.origins import CellOrigin
-from mpnb.monitor import progress_line
-from mpnb.monitor.snapshot import start_method
 from mpnb.namespace.cells import Cell, record
-from mpnb.output.in_kernel.pump import pump
-from mpnb.pools import partial
-from mpnb.pools.in_kernel import placement, progress, unheard
-from mpnb.pools.in_kernel.scheduler import schedulers
-from mpnb.serialize import blocks
-from mpnb.start.in_kernel.warm import warm
-from mpnb.state import imports, sender
-from mpnb.state.modules import comparison, import_hook
+from mpnb.state import imports
+from mpnb.state.modules import baseline, import_hook, late
 
 if TYPE_CHECKING:
     from IPython.core.interactiveshell import InteractiveShell
 
     from mpnb.background.in_kernel.job import BackgroundCell
+    from mpnb.ipython.runtime import Runtime
 
     class BackgroundCells(Protocol):
         """The module `mpnb.background.in_kernel.cells`, which is imported on first use."""
@@ -84,6 +77,7 @@ class Tracker:
 
     def __init__(self, shell: InteractiveShell) -> None:
         self.shell = shell
+        self.runtime: Runtime | None = None  # From the first use of anything to do with workers.
         self._running: dict[int, list[RunningCell]] = {}  # By thread.
         self._warmed_at = -1  # The revision of the record of cells at the last warm-up.
 
@@ -112,7 +106,7 @@ class Tracker:
                 record.read(ast.parse(source))
             record.end(cell)
         imports.note_early_imports()
-        comparison.note_early_use()
+        late.note_early_use()
         host.origin = CellOrigin(shell, len(history) - 1)
         last = len(shell.ast_transformers)
         patcher.insert("the shell's AST transformers", lambda: shell.ast_transformers, last, self)
@@ -128,7 +122,7 @@ class Tracker:
             while running:
                 self._end(running.pop(), succeeded=False)
         host.origins.clear()
-        sender.after_cell()  # No event will report the end of the cell that is unloading mpnb.
+        self._release_values()  # No event will report the end of the cell that is unloading mpnb.
 
     def visit(self, tree: ast.AST) -> ast.AST:
         """Record a cell's syntax tree. IPython calls this, as it does for any AST transformer."""
@@ -137,6 +131,8 @@ class Tracker:
                 record.read(tree)
                 for cells in background_cells:
                     cells.warn_of_early_use(tree)
+            if record.looks_parallel:  # So that the first workers need not wait for it.
+                deferred.load()
         return tree
 
     def _before_cell(self, info: Any) -> None:
@@ -168,38 +164,37 @@ class Tracker:
             self._finish_cell(running, result)
             if running.is_hidden:
                 return
-        else:  # The cell's start was not seen, as for the one that loaded mpnb.
-            pump.before_cell_ends()
+        elif self.runtime:  # The cell's start was not seen, as for the one that loaded mpnb.
+            self.runtime.flush_output()
         self._bind_background_cells()
         imports.watch_modules()
-        sender.after_cell()
-        warm.release_data()
+        self._release_values()
         import_hook.collect_if_due()
         self._warm_up()
-        # They are kept for ready processes and for a cluster. Else nothing would ever release them.
-        if not (warm.is_on or placement.blocks):
-            blocks.forget_written()
+        if self.runtime:
+            self.runtime.release_blocks()
+
+    def _release_values(self) -> None:
+        """Let go of the values that the notebook has deleted or rebound."""
+        if self.runtime:
+            self.runtime.release_values()
+        baseline.release()
 
     def _finish_cell(self, running: RunningCell, result: Any) -> None:
         """Note how a cell ended, flush its workers' output, and stop sending output to it."""
         error = running.error = (result and result.error_in_exec) or None
         if error or (result and result.error_before_exec):
             running.cell.failed_at = _line_in_cell(error)
-        if isinstance(error, KeyboardInterrupt):
-            _interrupt_jobs(error)
         if isinstance(error, NameError) and _frames_in_cells(error) > 1:
             for cells in background_cells:  # The cell's own text did not show this use.
                 cells.tell_of_unreturned({error.name})
-        unheard.tell_all()
-        progress.close_epochs()
-        progress_line.finish(host.origin)
-        shown_dashboards.save_state()
-        pump.before_cell_ends()
+        if self.runtime:
+            self.runtime.finish_cell(error)
         try:
             self._end(running, succeeded=bool(result and result.success))
         # As when a checkpoint's last commit fails, or the wait for a cluster's work is broken off.
-        except (OSError, ValueError, KeyboardInterrupt) as late:
-            self._fail_cell(result, late)
+        except (OSError, ValueError, KeyboardInterrupt) as failure:
+            self._fail_cell(result, failure)
         if self.running:
             host.origin = host.origins[threading.get_ident()] = running.outer_origin
         else:
@@ -222,34 +217,33 @@ class Tracker:
             for action in running.at_end:
                 actions.callback(action, succeeded)
 
+    def _expects_workers(self) -> bool:
+        is_spawned = record.looks_parallel and start_method() != "fork"
+        return is_spawned or record.looks_like_joblib or bool(self.runtime and self.runtime.is_warm)
+
+    def _prepare_workers(self, importing: str | None = None) -> None:
+        deferred.load()
+        if self.runtime:
+            self.runtime.warm_up(importing)
+
     def _warm_up(self) -> None:
         """Have processes started ahead, if workers are expected and the cells have changed."""
-        if self._warmed_at != record.revision and _expects_workers():
+        if self._warmed_at != record.revision and self._expects_workers():
             self._warmed_at = record.revision
-            warm.prepare()
+            self._prepare_workers()
 
     def before_library_import(self, library: str) -> None:
         """Have the processes that are started ahead import a library while the notebook does.
 
         Under Run All there is no pause in which to catch up with the notebook's imports.
         """
-        if _expects_workers() and threading.current_thread() is threading.main_thread():
+        if self._expects_workers() and threading.current_thread() is threading.main_thread():
             self._warmed_at = -1
-            warm.prepare(importing=library)
+            self._prepare_workers(library)
 
     def method_changed(self) -> None:
         """Warm up again after this cell, because the start method has changed."""
         self._warmed_at = -1
-
-
-def _interrupt_jobs(error: KeyboardInterrupt) -> None:
-    """Interrupt the current cell's jobs, and mention partial results if a map has left some."""
-    host.origin.was_interrupted = True
-    left_results = [
-        scheduler.interrupt(lambda job: job.origin is host.origin) for scheduler in list(schedulers)
-    ]
-    if any(left_results) and partial.NOTE not in getattr(error, "__notes__", ()):
-        journal.say(partial.NOTE)
 
 
 def _is_front_end_request(shell: InteractiveShell, running: RunningCell) -> bool:
@@ -258,11 +252,6 @@ def _is_front_end_request(shell: InteractiveShell, running: RunningCell) -> bool
     A notebook's cell would have an id. A request that begins with a magic counts as the user's too.
     """
     return bool(getattr(shell, "kernel", None)) and not (running.cell_id or "%" in running.text[:2])
-
-
-def _expects_workers() -> bool:
-    is_spawned = record.looks_parallel and start_method() != "fork"
-    return warm.is_on or is_spawned or record.looks_like_joblib
 
 
 def _frames_in_cells(error: BaseException) -> int:

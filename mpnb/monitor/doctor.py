@@ -15,7 +15,8 @@ from collections.abc import Iterator
 import mpnb
 from mpnb.base import log
 from mpnb.base.errors import one_line, size_text
-from mpnb.monitor import gauges, snapshot
+from mpnb.base.start_methods import start_method
+from mpnb.monitor import gauges
 from mpnb.system import machine
 from mpnb.system.janitor import python_command
 
@@ -55,7 +56,7 @@ def _versions() -> Iterator[Line]:
 
 
 def _limits() -> Iterator[Line]:
-    yield "start method", snapshot.start_method()
+    yield "start method", start_method()
     yield "cores", f"{machine.cores()} usable, of {os.cpu_count()}"
     yield (
         "memory limit",
@@ -119,7 +120,7 @@ def _round_trip() -> tuple[bool, str]:
     """Run a closure in a pool of one. Returns whether that worked, and a line about it."""
     began, word = time.perf_counter(), "echo"
     try:
-        with multiprocessing.get_context(snapshot.start_method()).Pool(1) as pool:
+        with multiprocessing.get_context(start_method()).Pool(1) as pool:
             answer, pid = pool.apply_async(lambda: (word, os.getpid())).get(_ROUND_TRIP_SECONDS)
     except Exception as error:
         return False, f"failed: {one_line(error)}"

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import multiprocessing
 import time
 from typing import cast
 
 import mpnb
 from mpnb.base import journal
+from mpnb.base.start_methods import start_method
 from mpnb.channel.slot import BUSY
 from mpnb.fallback import switch
 from mpnb.monitor import gauges, job_rows, schema
@@ -19,12 +19,6 @@ from mpnb.workers.in_kernel.worker import Worker, history, living
 
 # Indexed by a slot's `state`.
 _STATES: tuple[schema.WorkerState, ...] = ("starting", "idle", "busy")
-
-
-def start_method() -> str:
-    """Return the start method without fixing it, as `get_start_method()` would fix it."""
-    chosen = multiprocessing.get_start_method(allow_none=True)
-    return chosen or multiprocessing.get_all_start_methods()[0]
 
 
 def _state(worker: Worker) -> schema.WorkerState:

@@ -93,6 +93,15 @@ def is_native(cls: type) -> bool:
     return cls.__flags__ & (_FROM_A_STATEMENT | _IMMUTABLE) != _FROM_A_STATEMENT
 
 
+def native_method(kind: type, method: str) -> Any:
+    """Return the nearest version of a method in the class's MRO that is not written in Python."""
+    for base in kind.__mro__:
+        found = vars(base).get(method)
+        if found and not isinstance(getattr(found, "__func__", found), FunctionType):
+            return getattr(base, method)
+    raise AttributeError(method)
+
+
 def keeps_state_in_c(cls: type) -> bool:
     """Whether a class itself, and not through a base, keeps its instances' state in C.
 

@@ -197,16 +197,17 @@ def _is_private_address(address: object) -> bool:
     )
 
 
-def marking_foreign(address_of: Callable[[Any], object]) -> Any:
-    """Return a wrapper for `Client` or `Listener.accept` that marks foreign connections.
+def _marked(connection: Any, address: object) -> object:
+    """Mark a connection at a real address, where a program without mpnb must get stock pickles."""
+    connection._mpnb_foreign = not _is_private_address(address)
+    return connection
 
-    At a real address there may be a program without mpnb, which must get stock pickles.
-    `address_of` finds the address from the call's first argument.
-    """
 
-    def connect(stock: Stock, first: object, *args: object, **kwargs: object) -> object:
-        connection = stock(first, *args, **kwargs)
-        connection._mpnb_foreign = not _is_private_address(address_of(first))
-        return connection
+def connect(stock: Stock, address: object, *args: object, **kwargs: object) -> object:
+    """Wrap the functions behind `Client`, to mark a foreign connection."""
+    return _marked(stock(address, *args, **kwargs), address)
 
-    return connect
+
+def accept(stock: Stock, listener: Any, *args: object, **kwargs: object) -> object:
+    """Wrap `Listener.accept`, to mark a foreign connection."""
+    return _marked(stock(listener, *args, **kwargs), listener.address)

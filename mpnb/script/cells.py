@@ -142,10 +142,10 @@ def background(names: str, code: str, *, checkpoint: str | None = None) -> None:
 
 def command(line: str = "") -> None:
     """Run `%mpnb LINE`."""
-    from mpnb.ipython.magics import Magics
+    from mpnb.ipython.commands import Commands
 
     _running("%mpnb")
-    Magics(tracker.shell, tracker).mpnb(line)
+    Commands(tracker.shell, tracker).run(line)
 
 
 def unload() -> None:

@@ -10,7 +10,7 @@ import threading
 from multiprocessing import util
 
 from mpnb import monitor
-from mpnb.base import journal
+from mpnb.base import deferred, journal
 from mpnb.base.host import host
 from mpnb.base.options import options
 from mpnb.checkpoints import active
@@ -57,6 +57,7 @@ def _enable_in_script(settings: dict[str, object]) -> None:
             config.publish(name, value)
     if not tracker.is_on:
         host.limits_output = False
+        deferred.load()
         activation.activate(tracker)
     if not _exit_is_watched:
         _exit_is_watched = True

@@ -22,7 +22,7 @@ from mpnb.ipython.tracking import RunningCell, Tracker, background_cells
 from mpnb.namespace import syntax
 from mpnb.namespace.cells import ASYNC_CELL, Cell, record
 from mpnb.state import imports
-from mpnb.state.modules import comparison
+from mpnb.state.modules import late
 
 
 class _Part(NamedTuple):
@@ -110,7 +110,7 @@ class ScriptTracker(Tracker):
         # Only what has run can have changed a library behind mpnb's back.
         self._read([node for node in part.statements if node.lineno <= line])
         imports.note_early_imports()
-        comparison.note_early_use()
+        late.note_early_use()
         self._read([node for node in part.statements if node.lineno > line])
 
     def stop(self) -> None:

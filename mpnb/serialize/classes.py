@@ -15,11 +15,12 @@ import operator
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from types import FunctionType, GetSetDescriptorType, MemberDescriptorType
+from types import GetSetDescriptorType, MemberDescriptorType
 from typing import Any
 
 from mpnb.base.patching import patcher
 from mpnb.namespace import identity
+from mpnb.namespace.identity import native_method
 from mpnb.serialize import definitions
 from mpnb.serialize.base_pickler import BasePickler
 from mpnb.serialize.calls import Call
@@ -72,15 +73,6 @@ def reduce_class(pickler: BasePickler, cls: type, token: str) -> tuple[object, .
     return _make_class, arguments, state, None, None, _fill_class
 
 
-def native(kind: type, method: str) -> Any:
-    """Return the nearest version of a method in the class's MRO that is not written in Python."""
-    for base in kind.__mro__:
-        found = vars(base).get(method)
-        if found and not isinstance(getattr(found, "__func__", found), FunctionType):
-            return getattr(base, method)
-    raise AttributeError(method)
-
-
 _making = threading.RLock()
 
 
@@ -104,7 +96,7 @@ def _without_subclass_hooks(bases: tuple[type, ...]) -> Iterator[None]:
 
     def put(owner: type, hook: Callable[..., object]) -> None:
         with contextlib.suppress(TypeError):  # An immutable type, whose hook is harmless.
-            native(type(owner), "__setattr__")(owner, "__init_subclass__", hook)
+            native_method(type(owner), "__setattr__")(owner, "__init_subclass__", hook)
 
     with patcher.temporary() as patches:
         for owner, hook in hooks.items():
@@ -134,8 +126,8 @@ def _make_class(
                 identity.adopt(known, token)
                 return known
         with _without_subclass_hooks(bases):
-            cls = native(meta, "__new__")(meta, name, bases, dict(body))
-        native(meta, "__init__")(cls, name, bases, dict(body))
+            cls = native_method(meta, "__new__")(meta, name, bases, dict(body))
+        native_method(meta, "__init__")(cls, name, bases, dict(body))
         if isinstance(cls, abc.ABCMeta):
             abc._abc_init(cls)  # type: ignore[attr-defined]
         definitions.register(cls, *head)
@@ -147,7 +139,7 @@ def _fill_class(cls: Any, state: tuple[str, dict[str, Any], list[Any]]) -> None:
     token, attributes, virtual_subclasses = state
     if not definitions.wants_filling(token):
         return
-    set_attribute = native(type(cls), "__setattr__")
+    set_attribute = native_method(type(cls), "__setattr__")
     for name, value in attributes.items():
         # A ctypes structure takes its `_fields_` once, and may have them from a `%%spawn_safe` run.
         if name != "_fields_" or name not in vars(cls):

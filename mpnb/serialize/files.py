@@ -27,7 +27,6 @@ if TYPE_CHECKING:
 
 _COMPRESSED_FILE_PARTS = "fileobj", "myfileobj", "_fp", "_buffer", "_closefp", "_lock"
 _USES_ERRNO = 8  # ctypes' `FUNCFLAG_USE_ERRNO`.
-FILE: Any = io.IOBase.__base__  # The real base class: checking against the abstract one is slow.
 
 
 def reduce_stream(pickler: BasePickler, stream: Any) -> Reduction:

@@ -6,10 +6,12 @@ Their own pickling keeps the pixels of one frame, and little else.
 from __future__ import annotations
 
 import importlib
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from mpnb.serialize.base_pickler import BasePickler
 from mpnb.serialize.calls import NOT_IMPLEMENTED, Reduction
+
+if TYPE_CHECKING:
+    from mpnb.serialize.base_pickler import BasePickler
 
 _PIXEL_ATTRIBUTES = "_im", "im", "map", "pyaccess"
 

@@ -17,10 +17,10 @@ from types import FunctionType
 from typing import Any
 
 from mpnb.namespace import identity, ownership
+from mpnb.namespace.identity import native_method
 from mpnb.serialize import paths
 from mpnb.serialize.base_pickler import BasePickler
 from mpnb.serialize.calls import NOT_IMPLEMENTED, Reduction
-from mpnb.serialize.classes import native
 
 _IMMUTABLE: tuple[object, ...] = (tuple, frozenset, str, bytes, int, float)
 _MAPPINGS: tuple[object, ...] = (collections.OrderedDict, collections.defaultdict, dict)
@@ -308,7 +308,7 @@ def _make_member(
     if "_member_map_" in vars(cls):  # The enum is whole already.
         return cls._member_map_[name] if name in cls._member_map_ else cls(value)
     base = next(b for b in cls.__mro__ if not issubclass(b, enum.Enum) and "__new__" in vars(b))
-    member = native(base, "__new__")(cls, *arguments)
+    member = native_method(base, "__new__")(cls, *arguments)
     vars(member).update(_name_=name, _value_=value)
     return member
 
@@ -337,9 +337,9 @@ def reduce_exception(pickler: BasePickler, error: BaseException) -> Reduction:
 
 
 def _make_exception(cls: type, arguments: tuple[object, ...]) -> object:
-    error = native(cls, "__new__")(cls, *arguments)
+    error = native_method(cls, "__new__")(cls, *arguments)
     with contextlib.suppress(TypeError):
-        native(cls, "__init__")(error, *arguments)
+        native_method(cls, "__init__")(error, *arguments)
     return error
 
 

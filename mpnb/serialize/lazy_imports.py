@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import gc
+from typing import TYPE_CHECKING
 
-from mpnb.serialize.base_pickler import BasePickler
 from mpnb.serialize.calls import Reduction
+
+if TYPE_CHECKING:
+    from mpnb.serialize.base_pickler import BasePickler
 
 
 def reduce_lazy_import(_pickler: BasePickler, lazy: object) -> Reduction:

@@ -6,6 +6,7 @@ import collections
 import contextlib
 import errno
 import functools
+import io
 import itertools
 from collections.abc import Callable, Iterator
 from types import FunctionType, MemberDescriptorType, MethodType, ModuleType
@@ -20,6 +21,7 @@ Roots = list[tuple[str, Any]]
 Naming = str | Callable[[], Roots]  # What the user calls a value, or its parts with their names.
 Trail = tuple[str, Any, "Trail | None"]  # A step, the object that it reaches, and the steps before.
 
+FILE: Any = io.IOBase.__base__  # The real base class: checking against the abstract one is slow.
 ATOMS = frozenset({str, int, float, bool, complex, bytes, type(None)})
 ATOM_IDS = frozenset(map(id, ATOMS))  # By id, since a metaclass may make its classes unhashable.
 # What objects raise when they will not be pickled, besides what `TransferError` always is.

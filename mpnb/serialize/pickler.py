@@ -15,6 +15,7 @@ from types import BuiltinFunctionType, FunctionType
 from typing import Any
 
 from mpnb.base.host import host
+from mpnb.base.start_methods import PACKAGES
 from mpnb.namespace import identity
 from mpnb.serialize import (
     arrays,
@@ -32,7 +33,6 @@ from mpnb.serialize.iterative import IterativePickler, is_race
 from mpnb.serialize.recursion import RecursivePickler
 from mpnb.serialize.spans import plan_overlaps
 
-PACKAGES = ("multiprocessing", "multiprocess")
 _STOCK_REDUCERS: dict[type, Any] = ForkingPickler._extra_reducers  # type: ignore[attr-defined]
 
 

@@ -18,6 +18,7 @@ from pickle import PicklingError
 from types import MethodType
 from typing import TYPE_CHECKING, Any
 
+from mpnb.base import deferred
 from mpnb.namespace import identity
 from mpnb.serialize import (
     arrays,
@@ -309,6 +310,7 @@ def for_type(kind: type) -> tuple[Reducer | None, bool, bool, object]:
     """
     key = id(kind)
     if (found := _PER_TYPE.get(key)) is None:
+        deferred.load()  # It adds the libraries' reducers.
         names = _names(kind)
         shared_prefixes = tuple(f"multiprocessing.{module}." for module in _SHARED_MODULES)
         if "enum.Enum" in names:  # Whatever else it derives from.

@@ -13,13 +13,15 @@ import itertools
 import os
 import sys
 import weakref
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from mpnb.base import log
 from mpnb.base.patching import Stock
-from mpnb.serialize.base_pickler import BasePickler
 from mpnb.serialize.calls import NOT_IMPLEMENTED, Reduction
 from mpnb.system import Handle, create_memory, map_memory
+
+if TYPE_CHECKING:
+    from mpnb.serialize.base_pickler import BasePickler
 
 _SEMAPHORE_BYTES, _TABLE_BYTES = 64, 1 << 20
 

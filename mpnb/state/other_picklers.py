@@ -10,8 +10,9 @@ import sys
 from typing import Any
 
 from mpnb.namespace import scripts, serials
+from mpnb.namespace.identity import native_method
 from mpnb.serialize import definitions
-from mpnb.serialize.classes import MADE_WITH_THE_CLASS, native
+from mpnb.serialize.classes import MADE_WITH_THE_CLASS
 
 # Each attribute that `overlay` has replaced, with its old value. `after_task` empties it.
 _overlaid: list[tuple[type, str, object]] = []
@@ -28,7 +29,7 @@ def overlay(cls: type, attributes: dict[str, object]) -> None:
         if name not in MADE_WITH_THE_CLASS and not is_layout:
             if not any(c is cls and n == name for c, n, _ in _overlaid):
                 _overlaid.append((cls, name, old))
-            native(type(cls), "__setattr__")(cls, name, value)
+            native_method(type(cls), "__setattr__")(cls, name, value)
 
 
 def after_task() -> None:
@@ -36,9 +37,9 @@ def after_task() -> None:
     while _overlaid:
         cls, name, old = _overlaid.pop()
         if old is not serials.MISSING:
-            native(type(cls), "__setattr__")(cls, name, old)
+            native_method(type(cls), "__setattr__")(cls, name, old)
         elif name in vars(cls):
-            native(type(cls), "__delattr__")(cls, name)
+            native_method(type(cls), "__delattr__")(cls, name)
 
 
 def dills_main() -> scripts.Heading | tuple[()] | None:

@@ -56,7 +56,7 @@ from mpnb.serialize.spans import Spans
 from mpnb.state import imports, settings
 from mpnb.state.containers.packed import release_unwanted
 from mpnb.state.global_pickler import GlobalPickler
-from mpnb.state.modules import baseline, import_hook, updates
+from mpnb.state.modules import import_hook, updates
 from mpnb.state.modules.sender import ModulesSender
 from mpnb.state.pickled_globals import (
     Binding,
@@ -724,6 +724,5 @@ def after_cell() -> None:
                 sender._release_rebound()
             finally:
                 sender.lock.release()
-    baseline.release()
     serials.release(everything=not senders)
     release_unwanted()

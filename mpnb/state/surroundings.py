@@ -46,7 +46,7 @@ class Difference(NamedTuple):
 
 _of_imports: dict[str, Surroundings] = {}  # By module.
 _set_by_libraries: dict[str, tuple[str | None, str]] = {}  # Each as it was, and as one set it.
-_at_load = os.environ.copy()
+at_load = os.environ.copy()
 of_parent: dict[str, Difference] = {}  # In a worker or a warm process, by module.
 
 
@@ -132,8 +132,8 @@ def _at_start() -> dict[str, str]:
 
     found = psutil.Process().environ()
     # setproctitle writes over it, and every variable would then seem to be the notebook's.
-    is_intact = 2 * len(found.items() & _at_load.items()) > len(_at_load)
-    return found if is_intact else _at_load
+    is_intact = 2 * len(found.items() & at_load.items()) > len(at_load)
+    return found if is_intact else at_load
 
 
 def set_by_notebook() -> dict[str, str]:

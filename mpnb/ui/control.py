@@ -6,11 +6,13 @@ control channel has a thread of its own. A command rides on a `kernel_info_reque
 as activity, so an open sidebar does not keep an idle kernel from being culled.
 """
 
+import time
 import warnings
 from typing import Any
 
+from mpnb.base import deferred
 from mpnb.base.patching import patcher
-from mpnb.ui import commands, feed
+from mpnb.ui import feed
 
 _CARRIER = "kernel_info_request"
 
@@ -18,6 +20,16 @@ _CARRIER = "kernel_info_request"
 def is_installed(kernel: object) -> bool:
     handler = getattr(kernel, "control_handlers", {}).get(_CARRIER)
     return getattr(handler, "__module__", None) == __name__
+
+
+def _answer(request: object) -> dict[str, object]:
+    # The sidebar asks every kernel for its count, which is no reason to import the rest of mpnb.
+    if not deferred.is_loaded() and request == {"command": "count"}:
+        return {"result": {"states": {}, "jobs": [], "single_process": False, "time": time.time()}}
+    deferred.load()
+    from mpnb.ui import commands
+
+    return commands.answer(request)
 
 
 def install(kernel: Any) -> None:
@@ -49,7 +61,7 @@ def install(kernel: Any) -> None:
         request = message["content"]["mpnb"]
         if isinstance(request, dict) and isinstance(widget := request.get("widget"), str):
             feed.stop(widget)  # That widget can ask for snapshots, so it needs no feed.
-        content = {"status": "ok", **kernel.kernel_info, "mpnb": commands.answer(request)}
+        content = {"status": "ok", **kernel.kernel_info, "mpnb": _answer(request)}
         kernel.session.send(stream, "kernel_info_reply", content, message, ident)
         return None
 

@@ -15,7 +15,7 @@ from typing import Any
 
 from mpnb.base import journal, log
 from mpnb.base.options import options
-from mpnb.state import settings
+from mpnb.state import settings, surroundings
 from mpnb.system import machine
 from mpnb.workers import seeds, thread_counts
 from mpnb.workers.group import Group
@@ -26,7 +26,7 @@ THREAD_VARIABLES = (
 THREADS_FIX = "use fewer workers, or fewer threads in each: %config Mpnb.threads_per_worker = 1"
 _LIMITS = ("RLIMIT_NOFILE", "RLIMIT_AS", "RLIMIT_CORE", "RLIMIT_CPU", "RLIMIT_DATA", "RLIMIT_FSIZE")
 
-_own_seed = os.environ.get("PYTHONHASHSEED", "")
+_own_seed = surroundings.at_load.get("PYTHONHASHSEED", "")
 # The `PYTHONHASHSEED` of every interpreter that this process starts. A worker takes its parent's.
 hash_seed = [_own_seed if _own_seed.isdigit() else str(int.from_bytes(os.urandom(3)) + 1)]
 _devices_dealt, _numbers = itertools.count(), itertools.count()

@@ -21,7 +21,7 @@ from mpnb.background.protocol import Report
 from mpnb.base import journal
 from mpnb.base.errors import WorkerCrash, message
 from mpnb.base.host import host
-from mpnb.monitor.snapshot import start_method
+from mpnb.base.start_methods import start_method
 from mpnb.monitor.text import duration
 from mpnb.namespace import serials
 from mpnb.namespace.bytecode import Reads

@@ -48,7 +48,6 @@ from typing import Any
 from mpnb.base.patching import Stock, patcher
 from mpnb.namespace import identity
 from mpnb.serialize.calls import NOT_IMPLEMENTED, Reduction
-from mpnb.state.payloads import pack_queue_item
 
 
 def _pickle_definitions(stock: Stock, pickler: Any, *args: object, **kwargs: object) -> None:
@@ -63,6 +62,8 @@ def _pickle_definitions(stock: Stock, pickler: Any, *args: object, **kwargs: obj
 def _reduce_definition(value: object) -> Reduction:
     if not identity.is_definition(value) or identity.is_importable(value):
         return NOT_IMPLEMENTED
+    from mpnb.state.payloads import pack_queue_item
+
     return pickle.loads, (pack_queue_item(value),)
 
 

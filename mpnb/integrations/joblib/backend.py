@@ -4,22 +4,24 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import importlib
 import os
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from joblib import parallel as registry
 from joblib.parallel import FallbackToBackend, LokyBackend, SequentialBackend
 
+from mpnb.base import deferred
 from mpnb.base.options import options
 from mpnb.base.patching import patcher
-from mpnb.integrations.joblib import workers
-from mpnb.integrations.joblib.calls import Outcome, ParallelCall
-from mpnb.integrations.joblib.memmaps import Memmaps
-from mpnb.pools.in_kernel import placement
 from mpnb.serialize.calls import Reduction
 from mpnb.state import surroundings
 from mpnb.system import machine
+
+if TYPE_CHECKING:
+    from mpnb.integrations.joblib.calls import Outcome, ParallelCall
+    from mpnb.pools.in_kernel.placement import Cluster
 
 NAME = "mpnb"
 _IDLE_SECONDS = 300  # As loky's.
@@ -32,6 +34,14 @@ _limits: dict[tuple[object, ...], dict[str, str]] = {}
 
 def _is_on() -> bool:
     return options.joblib and NAME in registry.BACKENDS
+
+
+def _current_cluster() -> Cluster | None:
+    if not deferred.is_loaded():  # scikit-learn asks for the number of jobs in many a plain fit.
+        return None
+    from mpnb.pools.in_kernel import placement
+
+    return placement.current_cluster()
 
 
 class MpnbBackend(LokyBackend):  # type: ignore[misc]
@@ -65,7 +75,7 @@ class MpnbBackend(LokyBackend):  # type: ignore[misc]
 
     def effective_n_jobs(self, n_jobs: int | None) -> int:
         """Count a negative number back from the threads of the cluster, if there is one."""
-        cluster = placement.current_cluster()
+        cluster = _current_cluster()
         if cluster and n_jobs and n_jobs < 0:
             # With one, joblib would run the items in the kernel.
             return max(cluster.threads + 1 + n_jobs, 2)
@@ -79,8 +89,9 @@ class MpnbBackend(LokyBackend):  # type: ignore[misc]
             raise FallbackToBackend(type(self)(**self._init_arguments()))
         if (size := int(self.effective_n_jobs(n_jobs))) == 1:
             raise FallbackToBackend(SequentialBackend(nesting_level=self.nesting_level))
+        deferred.load()
         self.parallel = parallel
-        self._size, self._cluster = size, placement.current_cluster()
+        self._size, self._cluster = size, _current_cluster()
         self._is_unlimited = bool(self._cluster) and n_jobs == -1
         self._given = self._arguments | given
         if "timeout" in self._given:
@@ -117,6 +128,10 @@ class MpnbBackend(LokyBackend):  # type: ignore[misc]
         return variables
 
     def start_call(self) -> None:
+        from mpnb.integrations.joblib import workers
+        from mpnb.integrations.joblib.calls import ParallelCall
+        from mpnb.integrations.joblib.memmaps import Memmaps
+
         given = self._given
         spec = workers.WorkerSpec(
             self._size,
@@ -167,6 +182,13 @@ class MpnbBackend(LokyBackend):  # type: ignore[misc]
         self.reset_batch_stats()
 
 
+def _connect_workers() -> None:
+    importlib.import_module("mpnb.integrations.joblib.calls")
+    from mpnb.integrations.joblib import workers
+
+    patcher.record("joblib's workers", workers.dismiss)
+
+
 def register() -> None:
     """Register the backend, and make it the default unless the user has registered another."""
 
@@ -174,13 +196,13 @@ def register() -> None:
         registry.BACKENDS.pop(NAME, None)
         if registry.DEFAULT_BACKEND == NAME:
             registry.DEFAULT_BACKEND = "loky"
-        workers.dismiss()
 
     is_loky = registry.BACKENDS[registry.DEFAULT_BACKEND] is LokyBackend
     registry.register_parallel_backend(NAME, MpnbBackend, make_default=is_loky)
     patcher.record("joblib's default backend", undo)
+    deferred.when_loaded("mpnb's workers for joblib", _connect_workers)
     patcher.wrap(
         "joblib.externals.loky.reusable_executor",
         "_ReusablePoolExecutor.shutdown",
-        workers.shut_down,
+        deferred.replacement("mpnb.integrations.joblib.workers:shut_down"),
     )

@@ -89,7 +89,7 @@ def _runs_manager(target: object, package: str) -> bool:
     return bool(is_manager) and name_of(target) == "_run_server"
 
 
-def popen(method: str, stock: Stock, process: Any) -> Any:
+def _popen(method: str, stock: Stock, process: Any) -> Any:
     """Start a process that was not enlisted, as a group of one. Replaces `Process._Popen`."""
     __tracebackhide__ = True
     target = target_of(process)
@@ -116,6 +116,9 @@ def popen(method: str, stock: Stock, process: Any) -> Any:
         group.needs_libraries = any(map(ownership.is_users_code, served))
     with starting_soon(group, 1):
         return Popen(process, group)
+
+
+by_spawn, by_forkserver, by_fork = (functools.partial(_popen, method) for method in METHODS)
 
 
 def starting_soon(group: Group, count: int) -> contextlib.AbstractContextManager[None]:

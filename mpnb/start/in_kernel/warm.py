@@ -39,10 +39,10 @@ from mpnb.base import log, threads
 from mpnb.base.host import without_debugger
 from mpnb.base.log import logger
 from mpnb.base.options import options
+from mpnb.base.start_methods import PACKAGES
 from mpnb.channel.slot import STARTING
 from mpnb.namespace import ownership
 from mpnb.serialize import blocks
-from mpnb.serialize.pickler import PACKAGES
 from mpnb.start import slow_starts
 from mpnb.start.in_kernel import loans
 from mpnb.start.in_kernel.interpreters import (

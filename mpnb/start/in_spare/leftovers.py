@@ -19,8 +19,8 @@ from typing import Any
 import psutil
 
 from mpnb.base.errors import size_text
+from mpnb.base.start_methods import PACKAGES
 from mpnb.namespace import identity, ownership
-from mpnb.serialize.pickler import PACKAGES
 from mpnb.start.in_spare import user_calls
 from mpnb.start.in_spare.reuse import Irreversible, rule_out
 from mpnb.state.modules import accessors, exclusions

@@ -42,11 +42,11 @@ from typing import Any, NoReturn
 from mpnb.base import journal, log
 from mpnb.base.host import host
 from mpnb.base.patching import Stock, patcher
+from mpnb.base.start_methods import PACKAGES
 from mpnb.channel import messaging
 from mpnb.namespace import identity, ownership
 from mpnb.serialize import blocks, paths
-from mpnb.serialize.files import FILE
-from mpnb.serialize.pickler import PACKAGES
+from mpnb.serialize.paths import FILE
 from mpnb.start import template
 from mpnb.start.in_spare import leftovers, managers, reuse, user_calls
 from mpnb.start.in_spare.exits import ExitHandlers

@@ -27,7 +27,7 @@ from types import (
 from typing import Any
 
 from mpnb.namespace import identity
-from mpnb.serialize import classes
+from mpnb.namespace.identity import native_method
 from mpnb.serialize.calls import Reduction
 
 Contents = dict[Any, Any] | list[Any]
@@ -145,11 +145,11 @@ class _ClassAttributes(_Namespace):
     })  # fmt: skip
 
     def put(self, owner: object, key: object, value: object) -> None:
-        classes.native(type(owner), "__setattr__")(owner, key, value)
+        native_method(type(owner), "__setattr__")(owner, key, value)
 
     def drop(self, owner: Any, key: object) -> None:
         if key in class_dict(owner):
-            classes.native(type(owner), "__delattr__")(owner, key)
+            native_method(type(owner), "__delattr__")(owner, key)
 
 
 class _Attributes(_Namespace):
@@ -181,11 +181,11 @@ class _DictItems(Accessor):
         return dict.__getitem__(owner, key)
 
     def put(self, owner: object, key: object, value: object) -> None:
-        classes.native(type(owner), "__setitem__")(owner, key, value)
+        native_method(type(owner), "__setitem__")(owner, key, value)
 
     def drop(self, owner: Any, key: object) -> None:
         if dict.__contains__(owner, key):
-            classes.native(type(owner), "__delitem__")(owner, key)
+            native_method(type(owner), "__delitem__")(owner, key)
 
 
 class _OrderedItems(_DictItems):

@@ -5,14 +5,12 @@ It also says which package a module or an object belongs to.
 
 from __future__ import annotations
 
-import copyreg
 import weakref
 from types import FunctionType, MethodType
 from typing import Any
 
 from mpnb.base.host import host
-from mpnb.serialize import reducers
-from mpnb.state.modules.accessors import bases_of, class_dict, names_of, per_type
+from mpnb.state.modules.accessors import bases_of, names_of, per_type
 
 # These packages are not watched: they serve the kernel, and not the user's computation.
 KERNEL_PACKAGES = frozenset({
@@ -160,16 +158,6 @@ def is_machinery(kind: type) -> bool:
     """Whether this class's instances are not to be looked into."""
     bases = [base for base in bases_of(kind) if base.__name__ not in ("Generic", "Protocol")]
     return any(home_of_class(base) in _MACHINERY for base in bases)
-
-
-@per_type
-def owns_a_resource(kind: type) -> bool:
-    """Whether this class has a finalizer in Python, and no pickling of its own."""
-    hooks = {"__reduce__", "__reduce_ex__", "__getstate__"}
-    tables = [class_dict(base) for base in bases_of(kind)[:-1]]
-    has_finalizer = any(type(table.get("__del__")) is FunctionType for table in tables)
-    is_prepared = any(hooks & table.keys() for table in tables) or kind in copyreg.dispatch_table
-    return has_finalizer and not is_prepared and not reducers.is_opaque(kind)
 
 
 @per_type

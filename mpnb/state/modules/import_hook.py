@@ -34,7 +34,7 @@ from dataclasses import dataclass, field
 from types import FrameType, ModuleType
 from typing import TYPE_CHECKING, Any
 
-from mpnb.base import journal, log
+from mpnb.base import deferred, journal, log
 from mpnb.base.errors import one_line
 from mpnb.base.patching import as_importlib, patcher
 from mpnb.namespace import ownership
@@ -292,7 +292,8 @@ def _scope_of(stage: Stage) -> Scope:
     is_lazy = importer and not (
         importer.is_own or _current.is_by_attribute or _switches.compares_all
     )
-    if not _current.stages and (is_kernels or is_lazy):
+    is_deferred = name == "mpnb" and not deferred.is_loaded()
+    if not _current.stages and (is_kernels or is_lazy or is_deferred):
         return lambda package: package.name in (name, _current.importer)
     return _is_stdlib if name in sys.stdlib_module_names or name == "mpnb" else _everything
 
@@ -346,7 +347,7 @@ def _end(stage: Stage) -> None:
     _known.update(name for name in new if name in sys.modules)
     for action in after_baseline:
         action()
-    if stage.name not in sys.modules:
+    if stage.name not in sys.modules or top == "mpnb":
         return
     importer = baseline.packages.get(_current.importer)
     if importer and not (importer.is_own or _current.stages):
@@ -383,11 +384,12 @@ def _staged(stage: Stage) -> Iterator[None]:
         _run_safely(_begin, stage)
         if not stage.is_own:
             stack.enter_context(_fewer_collections())
-            _announce(stage.name)
         is_noted = package_of(stage.name) not in sys.stdlib_module_names
         at_start = surroundings.current() if is_noted else None
         _current.stages.append(stage)
         try:
+            if not stage.is_own:
+                _announce(stage.name)  # What a listener imports is then a part of this stage.
             with contextlib.ExitStack() as inner:
                 for around_it in around_stage:
                     inner.enter_context(around_it(stage))

@@ -11,6 +11,7 @@ Only what was configured is worth a warning. The rest, a worker makes for itself
 
 from __future__ import annotations
 
+import copyreg
 import functools
 import itertools
 import sys
@@ -21,7 +22,7 @@ from typing import Any, NamedTuple
 from mpnb.base import journal
 from mpnb.namespace import identity, ownership
 from mpnb.namespace.cells import record
-from mpnb.serialize import caches, paths
+from mpnb.serialize import caches, paths, reducers
 from mpnb.serialize.pickler import can_cross
 from mpnb.state.modules import accessors, baseline, exclusions, library_code, native_state
 from mpnb.state.modules.accessors import VARIABLES, Accessor
@@ -136,8 +137,18 @@ def is_process_bound(change: Change) -> bool:
     """
     kinds = (type(part) for part in _parts_of(change) if not baseline.is_placed(id(part)))
     return isinstance(change.accessor, native_state.Use) or any(
-        exclusions.is_running(kind) or exclusions.owns_a_resource(kind) for kind in kinds
+        exclusions.is_running(kind) or _owns_a_resource(kind) for kind in kinds
     )
+
+
+@accessors.per_type
+def _owns_a_resource(kind: type) -> bool:
+    """Whether this class has a finalizer in Python, and no pickling of its own."""
+    hooks = {"__reduce__", "__reduce_ex__", "__getstate__"}
+    tables = [accessors.class_dict(base) for base in accessors.bases_of(kind)[:-1]]
+    has_finalizer = any(type(table.get("__del__")) is FunctionType for table in tables)
+    is_prepared = any(hooks & table.keys() for table in tables) or kind in copyreg.dispatch_table
+    return has_finalizer and not is_prepared and not reducers.is_opaque(kind)
 
 
 class _SlotUsage:

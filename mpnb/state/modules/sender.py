@@ -33,6 +33,7 @@ from mpnb.state.modules import (
     baseline,
     comparison,
     import_hook,
+    late,
     outlines,
     policy,
     updates,
@@ -164,7 +165,7 @@ class ModulesSender:
             self._due = [package.name for package in packages if self._may_be_behind(package)]
             self._polled = set(self._due)
             for name in self._due:
-                comparison.note_use(baseline.packages[name])
+                late.note_use(baseline.packages[name])
             self._uncompared = outlines.due()
         self._make_catalogue()
         self.send_due()

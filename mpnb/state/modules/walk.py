@@ -8,10 +8,11 @@ process, it skips more.
 from __future__ import annotations
 
 import _thread
+import collections
 import ctypes
 import functools
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from importlib.machinery import EXTENSION_SUFFIXES
 from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
 from typing import Any
@@ -19,7 +20,7 @@ from typing import Any
 from mpnb.base.collector import gc_paused
 from mpnb.namespace import identity, ownership
 from mpnb.serialize import paths
-from mpnb.serialize.files import FILE
+from mpnb.serialize.paths import FILE
 from mpnb.state.modules import accessors, baseline, batches, changes, exclusions, native_state
 from mpnb.state.modules.accessors import (
     CLASS_ATTRIBUTES,
@@ -29,6 +30,7 @@ from mpnb.state.modules.accessors import (
     module_dict,
 )
 from mpnb.state.modules.baseline import Package, Place
+from mpnb.state.modules.batches import Readings, SavedSlots
 from mpnb.state.modules.changes import UNKNOWN, Change, Weak
 
 _MODULES_IN_A_BATCH = 32
@@ -46,6 +48,7 @@ _METHODS = {FunctionType, property, staticmethod, classmethod}
 _UNPLACED = frozenset(map(id, [*_CONSTANTS, ModuleType]))
 _UNPLACED_IN_A_CLASS = _UNPLACED | frozenset(map(id, _METHODS))
 _SIZED_CONSTANTS = frozenset(map(id, [str, bytes, tuple, frozenset]))
+_LOCKS = id(_thread.LockType), id(_thread.RLock)
 _are_atoms = paths.ATOM_IDS.issuperset  # It takes the ids of types.
 _qualified_name = vars(type)["__qualname__"].__get__
 
@@ -75,7 +78,7 @@ class _Kind:
         self.is_unplaced = kind is Weak or issubclass(kind, ModuleType)
         self.is_data = native_state.is_data_type(kind)
         self.is_local = "<locals>" in _qualified_name(kind)
-        self.is_resource = issubclass(kind, FILE) or kind is _thread.LockType or kind is _thread.RLock
+        self.is_resource = issubclass(kind, FILE) or id(kind) in _LOCKS
         self.accessors = baseline.accessors_of_instances(kind)
 
 
@@ -97,8 +100,7 @@ class _Walk:
         self._skipped = _UNPLACED_IN_A_CLASS if self._is_shallow else _UNPLACED
         # `%autoreload` changes methods in place. In a library, they are most of its objects.
         self._skipped_in_a_class = self._skipped if package.is_own else _UNPLACED_IN_A_CLASS
-        # The originals that have yet to be put in batches, with their owners.
-        self._queues: dict[Accessor, tuple[list[Any], list[Contents]]] = {}
+        self._unbatched: dict[Accessor, Readings] = collections.defaultdict(Readings)
         self._heavy: list[object] = []  # What the baseline must not keep alive for long.
 
     def place(
@@ -165,16 +167,13 @@ class _Walk:
         self._heavy.append(owner if can_be_weak else value)
 
     def _add(self, owner: object, accessor: Accessor, contents: Contents) -> None:
-        """Queue an original for the next batch."""
-        owners, originals = self._queues.get(accessor) or self._queues.setdefault(accessor, ([], []))
-        owners.append(owner)
-        originals.append(contents)
-        # A full batch is made at once. Many readings would take memory that the process keeps.
-        if len(owners) == (_MODULES_IN_A_BATCH if accessor is VARIABLES else batches.SIZE):
+        """Put an original in the next batch."""
+        count = self._unbatched[accessor].add(owner, contents)
+        if count == (_MODULES_IN_A_BATCH if accessor is VARIABLES else batches.SIZE):
             self._flush(accessor)
 
     def _flush(self, accessor: Accessor) -> None:
-        baseline.keep(self.package, batches.batches_of(accessor, *self._queues.pop(accessor)))
+        baseline.keep(self.package, [SavedSlots(accessor, self._unbatched.pop(accessor))])
 
     def visit(self, module: str, waiting: list[Any]) -> None:
         """Keep the originals of these placed objects, and of what they hold in turn."""
@@ -247,7 +246,7 @@ class _Walk:
         if issubclass(kind, FILE):
             baseline.files.append(Weak(owner))
         if not self.package.is_own:
-            if kind is _thread.LockType or kind is _thread.RLock:
+            if id(kind) in _LOCKS:
                 baseline.locks.append(owner)
             return
         if issubclass(kind, ModuleType):
@@ -271,11 +270,11 @@ class _Walk:
             return
         self._heavy.append(owner)
         if not accessor.is_fixed:
-            baseline.keep(self.package, [batches.SavedSlots(accessor, [owner], [contents])])
+            baseline.keep(self.package, batches.batches_of(accessor, [owner], [contents]))
 
     def finish(self) -> None:
         """Store the last batches, and note the slots that lead to heavy objects."""
-        for accessor in list(self._queues):
+        for accessor in list(self._unbatched):
             self._flush(accessor)
         for value in self._heavy:
             _note_heavy(value)
@@ -312,12 +311,14 @@ def is_extension(value: object) -> bool:
     return type(file) is str and file.endswith(tuple(EXTENSION_SUFFIXES))
 
 
-def _has_native_code(module: ModuleType, kinds: set[int], package: Package) -> bool:
-    """Whether a module is an extension, or the Python face of one or of a shared library.
+def _kinds_in(module: ModuleType) -> Iterator[int]:
+    """Yield the id of the type of each of a module's variables."""
+    return map(id, map(type, list(module_dict(module).values())))
 
-    `kinds` has the ids of the types of its variables.
-    """
-    if is_extension(module) or not _SHARED_LIBRARIES.isdisjoint(kinds):
+
+def _has_native_code(module: ModuleType, package: Package) -> bool:
+    """Whether a module is an extension, or the Python face of one or of a shared library."""
+    if is_extension(module) or not _SHARED_LIBRARIES.isdisjoint(_kinds_in(module)):
         return True
     return not package.is_own and any(
         is_extension(value) and exclusions.package_of(value.__name__) not in sys.stdlib_module_names
@@ -352,11 +353,8 @@ def _register(name: str, module: ModuleType) -> Package:
         value = namespace.get(key)
         if id(type(value)) not in paths.ATOM_IDS and not baseline.is_placed(id(value)):
             baseline.put_in_place(id(value), value, module)
-    if top not in sys.stdlib_module_names:
-        kinds = set(map(id, map(type, list(namespace.values()))))
-        package.is_native = package.is_native or _has_native_code(module, kinds, package)
-        if id(float) in kinds:
-            package.with_data.add(name)
+    if not (package.is_native or top in sys.stdlib_module_names):
+        package.is_native = _has_native_code(module, package)
     return package
 
 
@@ -373,7 +371,10 @@ def add(names: Iterable[str]) -> None:
                     new[name] = _register(name, module)  # type: ignore[arg-type]
             walks = {package: _Walk(package) for package in new.values()}
             for name, package in sorted(new.items(), key=lambda pair: pair[1].is_own):
-                walks[package].visit(name, [package.modules[name][0]])
+                module, _ = package.modules[name]
+                if package.name not in sys.stdlib_module_names and id(float) in _kinds_in(module):
+                    package.with_data.add(name)
+                walks[package].visit(name, [module])
             for walk in walks.values():
                 walk.finish()
         except BaseException:

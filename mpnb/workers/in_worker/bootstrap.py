@@ -29,7 +29,7 @@ from mpnb.channel import messaging
 from mpnb.channel import slot as slots
 from mpnb.channel.messaging import ParentConnection
 from mpnb.output.in_worker import like_a_cell
-from mpnb.serialize.files import FILE
+from mpnb.serialize.paths import FILE
 from mpnb.state import other_picklers, settings
 from mpnb.state.modules import baseline, import_hook, native_state, updates
 from mpnb.state.receiver import become_worker, receiver, unpack_failure
