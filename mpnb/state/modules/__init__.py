@@ -80,6 +80,7 @@ In the kernel and in workers:
 In the kernel (a spare also uses the first two, to choose what a reset puts back):
     policy         which changes follow, and which are warned of
     library_code   what a package's bytecode does with a name, for `policy` and `comparison`
+    lookahead      whether one import follows another with no code between
     late           which modules may have been changed before their baseline
     comparison     which differences between two imports follow
     drafts         one package's changes, gathered into units

@@ -7,10 +7,11 @@ their baselines, so an address still leads to an object that has since been repl
 from __future__ import annotations
 
 import enum
+import functools
 import importlib
 import sys
 from types import FunctionType, ModuleType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from mpnb.namespace import identity
 from mpnb.serialize import paths
@@ -42,7 +43,7 @@ class Address(NamedTuple):
 
     module: str
     steps: tuple[Step, ...] = ()
-    after: tuple[str, ...] = ()  # Other modules whose imports put the objects on the way there.
+    after: tuple[str, ...] = ()  # Other modules whose imports may have put the objects there.
 
     def __str__(self) -> str:
         return self.module + "".join(step.accessor.text(step.key) for step in self.steps)
@@ -130,14 +131,27 @@ def take(owner: object, step: Step) -> object:
         raise LookupError from None
 
 
+def _follow(module: ModuleType, address: Address) -> object:
+    """Import the modules that an address comes after, and take its steps.
+
+    Not every library that it names need have had a part in it. So one whose import writes the
+    user's files is imported only if the address leads nowhere without it.
+    """
+    for name in address.after:
+        (imports.import_quietly if name in imports.own_modules() else imports.import_ahead)(name)
+    try:
+        return functools.reduce(take, address.steps, cast(object, module))
+    except LookupError:
+        for name in address.after:
+            imports.import_quietly(name)
+        return functools.reduce(take, address.steps, cast(object, module))
+
+
 def resolve(address: Address, kind: str | None = None) -> object:
     """Return a worker's own object at this address. `kind` is the name its class must have."""
-    value: object = importlib.import_module(address.module)
-    for name in address.after:
-        imports.import_quietly(name)
+    module = importlib.import_module(address.module)
     try:
-        for step in address.steps:
-            value = take(value, step)
+        value = _follow(module, address)
     except LookupError:
         raise LookupError(f"a fresh import makes no {address}") from None
     if kind is not None and type(value).__name__ != kind:

@@ -10,6 +10,9 @@ imports:
         import torch      a stage: a library that an own module imports
             import numpy  a part of torch's stage
 
+A cell's imports of libraries often follow one another, with no other code between. Such a *series*
+of stages is compared only at its two ends, and its effects are put down to all of them.
+
 Three of importlib's functions are wrapped: `_find_and_load`, `_load_unlocked` and `_exec`. Their
 replacements here must have the same names. An import statement that finds its module in
 `sys.modules` reaches none of them.
@@ -36,11 +39,12 @@ from typing import TYPE_CHECKING, Any
 
 from mpnb.base import deferred, journal, log
 from mpnb.base.errors import one_line
+from mpnb.base.host import host
 from mpnb.base.patching import as_importlib, patcher
 from mpnb.namespace import ownership
 from mpnb.namespace.cells import record
 from mpnb.state import surroundings
-from mpnb.state.modules import baseline, changes, exclusions, walk
+from mpnb.state.modules import baseline, changes, exclusions, lookahead, walk
 from mpnb.state.modules.accessors import VARIABLES, Contents, module_dict
 from mpnb.state.modules.baseline import Effect, Package, Part
 from mpnb.state.modules.changes import ABSENT, Change, Slot
@@ -142,10 +146,12 @@ class _ThreadImport(threading.local):
     time = 0  # By `_clock`.
     has_ended_a_stage = False  # So `after_import` is due.
     is_by_attribute = False  # The user's code asked a library for a name, which it imports lazily.
+    awaited = ""  # The module with which the series is to go on.
     is_one_of_many = False  # See `importing_all`.
 
     def __init__(self) -> None:
         self.stages: list[Stage] = []  # Outermost first.
+        self.series: list[Stage] = []  # Stages that have ended, and whose effects are not absorbed.
 
 
 class _Switches:
@@ -306,7 +312,7 @@ def _absorb(scope: Scope, stage: Stage) -> None:
         # done to them is put down to the outermost.
         is_blurred = stage.is_own and not _is_small_and_own(package)
         maker = [*own_imports_under_way(), stage.name][0] if is_blurred else stage.name
-        if walk.absorb(package, of_object, maker):
+        if walk.absorb(package, of_object, [*(each.name for each in _current.series), maker]):
             if stage.is_own:
                 keys = [change.key for change in of_object]
                 package.effects.append(
@@ -316,17 +322,46 @@ def _absorb(scope: Scope, stage: Stage) -> None:
                 listener(of_object, stage)
 
 
+def _next_in_series(stage: Stage) -> str | None:
+    """Return the module that a cell is sure to load straight after this stage, if there is one."""
+    is_compared_whole = _current.series or _scope_of(stage) is _everything
+    if _current.stages or stage.is_own or host.in_worker or not is_compared_whole:
+        return None
+    frame, package = next(_calling_frames(), (None, ""))
+    is_statement = package == "__main__" and stage.name in sys.modules
+    return lookahead.next_import(frame) if frame and is_statement else None
+
+
+def _end_series() -> None:
+    """End this thread's series, and absorb the effects of its stages."""
+    last = _current.series.pop()
+    try:
+        # If another thread got to the awaited module first, the cell's own code may have run since.
+        if _current.awaited == last.name or _current.awaited not in sys.modules:
+            _absorb(_everything, last)
+    finally:
+        _current.series, _current.awaited, _current.recording = [], "", None
+
+
+def break_series() -> None:
+    """End this thread's series, if it has one, since the import that it awaits will not come."""
+    if _current.series and not _current.stages:
+        _run_safely(lambda _: _end_series() if _current.series else None, _current.series[-1])
+
+
 def _begin(stage: Stage) -> None:
     """Start recording or, inside another stage, absorb that stage's effects so far."""
     if _current.stages and _current.recording:
         _absorb(_scope_of(stage), _current.stages[-1])
     else:
+        if _current.series and (stage.is_own or stage.name != _current.awaited):
+            _end_series()
         if not _is_another_importing():
             _note_strays()
         _current.importer = _importer()
         _current.is_by_attribute = _is_by_attribute()
         _current.time = next(_clock)
-        if stage.is_own or not _current.is_one_of_many:
+        if stage.is_own or not (_current.is_one_of_many or _current.series):
             _current.recording = Recording(_scope_of(stage))
             for change in _current.recording.earlier if stage.is_own else ():
                 changed_since.setdefault(change.slot, _current.time)
@@ -336,7 +371,13 @@ def _begin(stage: Stage) -> None:
 
 def _end(stage: Stage) -> None:
     """Absorb a stage's effects, take the baseline of its new modules, and note who imported it."""
-    if _current.recording:
+    if _current.recording and (awaited := _next_in_series(stage)):
+        _current.awaited = awaited
+        _current.series.append(stage)
+    elif _current.series and not _current.stages:
+        _current.series.append(stage)
+        _end_series()
+    elif _current.recording:
         _absorb(_scope_of(stage), stage)
     is_alone = not (_current.stages or _is_another_importing())
     new = dict.fromkeys([*stage.loaded, *(_new_modules() if is_alone else ())])
@@ -403,7 +444,7 @@ def _staged(stage: Stage) -> Iterator[None]:
                 top_level = [name for name in stage.loaded if "." not in name]
                 surroundings.note([stage.name, *top_level], at_start)
             _run_safely(_end, stage)
-            if not _current.stages:
+            if not (_current.stages or _current.series):
                 _current.recording = None
 
 
@@ -423,13 +464,16 @@ def importing_all(names: list[str]) -> Iterator[None]:
         if recording:
             with baseline.lock:
                 for package, of_object in recording.take():
-                    walk.absorb(package, of_object, lacking[-1])
+                    walk.absorb(package, of_object, lacking[-1:])
 
 
 def _find_and_load(stock: Stock, name: str, *rest: object) -> object:
     _current.depth += 1
     try:
         module = stock(name, *rest)
+    except BaseException:
+        break_series()
+        raise
     finally:
         _current.depth -= 1
     if _current.has_ended_a_stage:

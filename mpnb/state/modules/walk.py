@@ -383,8 +383,8 @@ def add(names: Iterable[str]) -> None:
             raise
 
 
-def absorb(package: Package, effects: list[Change], maker: str) -> bool:
-    """Make what the import of `maker` did to one object a part of its baseline.
+def absorb(package: Package, effects: list[Change], makers: list[str]) -> bool:
+    """Make what the imports of `makers` did to one object a part of its baseline.
 
     Returns whether that could be done.
     """
@@ -403,7 +403,7 @@ def absorb(package: Package, effects: list[Change], maker: str) -> bool:
     baseline.revise(package, owner, accessor, after)
     made = [*new, owner] if isinstance(after, list) else new
     for value in made:
-        baseline.makers[id(value)] = (*baseline.made_by_imports(value), maker)
+        baseline.makers[id(value)] = (*baseline.made_by_imports(value), *makers)
     walk.visit(baseline.module_of(owner), new)
     walk.finish()
     return True
