@@ -13,8 +13,8 @@ anything that the notebook can change, such as the environment.
 from __future__ import annotations
 
 import collections
+import importlib
 import os
-import pkgutil
 import sys
 import threading
 from collections.abc import Callable
@@ -67,7 +67,8 @@ def replacement(name: str) -> Callable[..., object]:
     If that cannot be imported, the calls go to the original function.
     """
     found: list[Callable[..., object]] = []
-    when_loaded(name, lambda: found.append(pkgutil.resolve_name(name)))
+    module, _, function = name.partition(":")
+    when_loaded(name, lambda: found.append(getattr(importlib.import_module(module), function)))
 
     def call(stock: Stock, *args: object, **kwargs: object) -> object:
         __tracebackhide__ = True

@@ -135,6 +135,8 @@ def _is_tied_to_a_cell(definition: object) -> bool:
     """
     if baseline.is_placed(id(definition)) or not issubclass(type(definition), type):
         return False
+    if exclusions.home_of(definition) == "mpnb":  # Every pickle has some, and the search is slow.
+        return False
     module = sys.modules[definition.__module__]
     return policy.holds_users_code(Change(module, VARIABLES, None, ABSENT, definition))
 
