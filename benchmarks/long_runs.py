@@ -5,7 +5,7 @@ import time
 
 from tests.kernel import Kernel
 
-_REPEATS = 15
+_REPEATS, _STARTS = 15, 45
 _SETUP = """
 import contextlib, multiprocessing, time, tracemalloc
 from pathlib import Path
@@ -13,9 +13,6 @@ import mpnb
 
 def nothing(n):
     return n
-
-def now():
-    return time.time()
 
 def ten_milliseconds(n):
     end = time.perf_counter() + 0.01
@@ -44,12 +41,18 @@ def peak_bytes(*arguments):
     return peak
 """
 _BACKGROUND = "%%background\nstarted = time.time()"
-_POOL = "with multiprocessing.Pool(1) as pool:\n    started = pool.apply(now)"
+# Both cells bring the code that their worker runs.
+_POOL = """
+def now():
+    return time.time()
+with multiprocessing.Pool(1) as pool:
+    started = pool.apply(now)
+"""
 
 
-def _medians(*measures):
+def _medians(*measures, repeats=_REPEATS):
     """Take the measures in turns."""
-    rounds = [[measure() for measure in measures] for _ in range(_REPEATS)]
+    rounds = [[measure() for measure in measures] for _ in range(repeats)]
     return [statistics.median(column) for column in zip(*rounds, strict=True)]
 
 
@@ -90,6 +93,8 @@ def measure():
         ]
         for path, setting in ("default", "True"), ("spares", '"spares"'):
             kernel.run(f"%config Mpnb.warm_start = {setting}")
-            starts = _medians(lambda: _start(kernel, _BACKGROUND), lambda: _start(kernel, _POOL))
+            starts = _medians(
+                lambda: _start(kernel, _BACKGROUND), lambda: _start(kernel, _POOL), repeats=_STARTS
+            )
             rows.append((f"Starting a background cell, {path}", "a new pool of one", *starts, 1))
     return rows

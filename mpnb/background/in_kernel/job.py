@@ -2,20 +2,18 @@
 
 from __future__ import annotations
 
-import multiprocessing
-import multiprocessing.util
 import threading
 import time
 import traceback
 import weakref
 from collections.abc import Callable
-from multiprocessing.process import BaseProcess
 from typing import Any
 
 from mpnb.background import protocol
 from mpnb.background.compiling import CompiledCell, reached_from
 from mpnb.background.in_kernel.binding import Binder, names_text
 from mpnb.background.in_kernel.output import KeptOutput
+from mpnb.background.in_kernel.scheduling import CellScheduler
 from mpnb.background.in_worker.running import CellRun
 from mpnb.background.protocol import Report
 from mpnb.base import journal
@@ -28,12 +26,9 @@ from mpnb.namespace.bytecode import Reads
 from mpnb.pools.in_kernel.jobs import Job
 from mpnb.pools.in_kernel.progress import Progress
 from mpnb.pools.in_kernel.scheduler import Scheduler
-from mpnb.pools.protocol import Initializer
 from mpnb.start.in_kernel import popen
 from mpnb.state.payloads import ONCE, TaskCall
 from mpnb.system import cuda
-from mpnb.system.janitor import janitor
-from mpnb.workers.group import Group
 from mpnb.workers.in_kernel.worker import end_all
 
 KIND = "background"
@@ -50,30 +45,6 @@ def _start_method(reads: set[str]) -> str:
         return method
     modules = (type(value).__module__ for value in reached_from(reads).values())
     return "spawn" if cuda.has_context() or not _NOT_FOR_A_FORK.isdisjoint(modules) else method
-
-
-class _Scheduler(Scheduler):
-    """Has one worker for one task. Whatever that worker has started ends with it."""
-
-    def __init__(self, title: str, method: str) -> None:
-        group = Group("executor", 1, method, title)
-        process = multiprocessing.get_context(method).Process  # type: ignore[attr-defined]
-        super().__init__(group, process, Initializer(None, ()), tasks_per_worker=1)
-        self.on_process = self._watch
-        self._leaders: list[int] = []
-        # Or the interpreter's exit would wait for the cell.
-        self._at_exit = multiprocessing.util.Finalize(None, self.terminate, exitpriority=15)
-
-    def _watch(self, _index: int, process: BaseProcess) -> None:
-        if process.pid:
-            self._leaders.append(process.pid)
-            janitor.watch_descendants(process.pid)
-
-    def _release(self) -> None:
-        super()._release()
-        self._at_exit.cancel()
-        while self._leaders:
-            janitor.end_descendants(self._leaders.pop())
 
 
 class BackgroundCell(Job):
@@ -102,7 +73,7 @@ class BackgroundCell(Job):
     def start(self, run: CellRun, reads: set[str]) -> None:
         """Pickle the variables that the cell reads, and start its worker."""
         __tracebackhide__ = True
-        scheduler = _Scheduler(self.name.capitalize(), _start_method(reads))
+        scheduler = CellScheduler(self.name.capitalize(), _start_method(reads))
         group, self._scheduler = scheduler.group, weakref.ref(scheduler)
         group.origin, group.is_background_cell = self.output, True
         group.on_fetch = self._tell_of_late_reads
@@ -114,6 +85,7 @@ class BackgroundCell(Job):
             with group.sender.lock:
                 group.sender.reach(Reads(names=set(filter(serials.is_user_name, reads))))
             scheduler.submitter.submit(self, run, iter([(0, TaskCall(run, ONCE, ((), {})))]))
+            scheduler.wait_until_sent()
         except BaseException:
             self.give_up("stopped", None)
             scheduler.terminate()

@@ -58,6 +58,8 @@ if sys.platform != "win32":
 class Scheduler(TaskQueue):
     """The queue of a pool or an executor, with its submitter and its dispatchers."""
 
+    dispatcher_class = Dispatcher
+
     def __init__(
         self,
         group: Group,
@@ -116,7 +118,9 @@ class Scheduler(TaskQueue):
             with self._starting, uninterrupted():
                 if len(self.dispatchers) < self.group.size:
                     start_process = functools.partial(self._start_process, len(self.dispatchers))
-                    dispatcher = Dispatcher(self, self.dispatchers, start_process, self._release)
+                    dispatcher = self.dispatcher_class(
+                        self, self.dispatchers, start_process, self._release
+                    )
                     self.dispatchers.append(dispatcher)
                     try:
                         dispatcher.start_worker()
