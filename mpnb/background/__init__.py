@@ -16,13 +16,14 @@ What must always hold:
 - They are bound only by a cell's own thread: between cells, or in `%mpnb wait`.
 - One value that cannot come back costs no other.
 
-    compiling           a cell's statements as code that can be sent, and the names in them
-    protocol            what the worker sends back
-    in_kernel/cells     the list of background cells: starting, waiting and binding
-    in_kernel/job       one cell's job and its worker
-    in_kernel/output    its output, which is kept in case its cell has not shown it
-    in_kernel/reading   which names another cell is about to read
-    in_kernel/binding   putting its variables in the notebook
-    in_worker/running   running the cell
-    in_worker/returns   choosing and sending its variables
+    compiling             a cell's statements as code that can be sent, and the names in them
+    protocol              what the worker sends back
+    in_kernel/cells       the list of background cells: starting, waiting and binding
+    in_kernel/job         one cell's job
+    in_kernel/scheduling  its worker, and the handing over of the cell
+    in_kernel/output      its output, which is kept in case its cell has not shown it
+    in_kernel/reading     which names another cell is about to read
+    in_kernel/binding     putting its variables in the notebook
+    in_worker/running     running the cell
+    in_worker/returns     choosing and sending its variables
 """

@@ -15,19 +15,17 @@ from mpnb.system.janitor import janitor
 from mpnb.workers.group import Group
 from mpnb.workers.in_kernel.worker import Worker
 
-_SENDING_SECONDS = (
-    0.02  # A large task can take longer, and is then sent behind the notebook's back.
-)
+_SENDING_SECONDS = 0.02  # A large task can take longer, and goes on being sent afterwards.
 
 
 class _EagerDispatcher(Dispatcher):
-    """Sends the task while the worker is still starting, as no other worker could take it sooner."""
+    """Sends the task while the worker is still starting, as there is no other to take it."""
 
     queue: CellScheduler
     _is_sent = False  # Whether the worker has been sent `batch`.
 
     def _await_initializer(self, channel: Channel) -> BaseException | None:
-        is_ready = False
+        is_ready = self._is_sent = False
         try:
             if self.worker and self._take_batch(self.worker):
                 self._send_batch(self.worker, channel)
@@ -37,7 +35,6 @@ class _EagerDispatcher(Dispatcher):
             return failure
         finally:
             if not is_ready:  # The task never began, and fails with the reason for that.
-                self._is_sent = False
                 self._return_batch()
 
     def _take_batch(self, worker: Worker) -> bool:
