@@ -186,6 +186,7 @@ class Shell:
 
     def wait_until_warm(self):
         warm = '__import__("sys").modules["mpnb.start.in_kernel.warm"].warm'
+        self.run('__import__("sys").modules["mpnb.base.deferred"].load()')
         self.run(f"assert {warm}.prepare() or {warm}.settled.wait({TIMEOUT})")
 
     def assert_that_nothing_outlives_it(self):

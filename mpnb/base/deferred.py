@@ -72,7 +72,7 @@ def replacement(name: str) -> Callable[..., object]:
 
     def call(stock: Stock, *args: object, **kwargs: object) -> object:
         __tracebackhide__ = True
-        if not found:
+        if not (found and _is_loaded):  # Another thread may be halfway through.
             load()
         return found[0](stock, *args, **kwargs) if found else stock(*args, **kwargs)
 

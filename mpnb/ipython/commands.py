@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import difflib
 import multiprocessing
 import sys
 import threading
@@ -42,6 +41,8 @@ class _Command(NamedTuple):
 
 
 def _suggestion(word: str, choices: Iterable[str]) -> str:
+    import difflib
+
     found = difflib.get_close_matches(word.lower(), list(choices), n=1)
     return f" Did you mean {found[0]!r}?" if found else ""
 

@@ -306,3 +306,29 @@ def test_what_it_started_ends_with_a_killed_kernel():
             stick()
         """)
         kernel.wait_for_file("stuck")
+
+
+def test_it_starts_though_the_next_cell_holds_the_gil(any_kernel):
+    any_kernel.run("""
+        import ctypes
+        from mpnb.background.in_kernel import scheduling
+        scheduling._SENDING_SECONDS = 100  # A slow machine must not decide this.
+        access = ctypes.PyDLL("msvcrt" if os.name == "nt" else None)["_access" if os.name == "nt" else "access"]
+    """)
+    any_kernel.run("""
+        interval = sys.getswitchinterval()
+        get_ipython().run_cell_magic("background", "", "open('begun', 'w').close()")
+        sys.setswitchinterval(100)
+        deadline = time.monotonic() + 50
+        while (is_waiting := access(b"begun", 0)) and time.monotonic() < deadline:
+            pass
+        sys.setswitchinterval(interval)
+        assert not is_waiting
+    """)
+    any_kernel.run("%mpnb wait")
+
+
+def test_a_worker_that_cannot_start_fails_the_cell_with_the_reason(kernel):
+    kernel.run("%%spawn_safe --setup\nassert os.getpid() == KERNEL, 'not in a worker'")
+    kernel.run("%%background\nnever = 1")
+    assert "not in a worker" in kernel.fail("%mpnb wait").error
