@@ -9,8 +9,8 @@ import weakref
 from typing import TYPE_CHECKING, Any
 
 from mpnb.base import log
-from mpnb.start.in_kernel.interpreters import starting
 from mpnb.system import machine
+from mpnb.system.starts import starting
 from mpnb.workers.in_kernel.worker import Worker
 
 if TYPE_CHECKING:

@@ -25,6 +25,7 @@ from mpnb.base import log
 from mpnb.base.host import host, without_debugger
 from mpnb.base.messages import Request
 from mpnb.system import Channel, Child, Handle, end_descendants, machine, start_detached
+from mpnb.system.starts import starting
 
 _REMOVAL_PATIENCE = 10.0
 _PACKAGE_PARENT = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
@@ -88,9 +89,14 @@ class Janitor:
                 return
             self._duties[duty] = time.time()
             self._watchers[duty] += 1
-            if not self._tell([Watch(duty, self._duties[duty])]):
+            if self._tell([Watch(duty, self._duties[duty])]):
+                return
+        # A fork would keep `subprocess`'s pipes open, and the start would then wait for its end.
+        with starting, self._lock:
+            duties: list[Watch | Forget] = [Watch(*known) for known in self._duties.items()]
+            if not self._tell(duties):  # Unless another thread has started one meanwhile.
                 self._start()
-                self._tell([Watch(*known) for known in self._duties.items()])
+                self._tell(duties)
 
     def forget(self, duty: int | str) -> None:
         """Undo one `watch`. The duty is dropped when no one watches it any more."""
@@ -157,11 +163,12 @@ class Janitor:
         if ask := host.ask_here:
             return ask(FetchFolder())
         with self._lock:
-            if self._folder is None or not os.path.isdir(self._folder):
-                self._folder = os.path.abspath(tempfile.mkdtemp(prefix="mpnb-"))
-                atexit.register(self.remove_folder)
-                self.watch(glob.escape(self._folder))
-            return self._folder
+            if self._folder and os.path.isdir(self._folder):
+                return self._folder
+            folder = self._folder = os.path.abspath(tempfile.mkdtemp(prefix="mpnb-"))
+            atexit.register(self.remove_folder)
+        self.watch(glob.escape(folder))  # Without the lock, since `starting` must be taken first.
+        return folder
 
     def remove_folder(self) -> None:
         if self._folder:

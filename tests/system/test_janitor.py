@@ -39,3 +39,25 @@ def test_one_that_has_been_stopped_is_replaced(at_work):
     at_work.run(f"until(lambda: __import__('psutil').Process({stopped.pid}).status() == 'stopped')")
     assert at_work.value("mp.Pool(1).apply(task)") == 1
     assert janitor_of(at_work) != stopped
+
+
+def test_no_other_thread_can_fork_while_it_is_being_started():
+    with Kernel("fork") as kernel:
+        kernel.run(PRELUDE)
+        kernel.run("""
+            from concurrent.futures import ThreadPoolExecutor
+            from mpnb.system import janitor, starts
+            start, could_fork = janitor.start_detached, []
+            def try_to_fork():
+                if is_free := starts.starting.acquire(blocking=False):
+                    starts.starting.release()
+                return is_free
+            def watched(*arguments):
+                with ThreadPoolExecutor(1) as other:
+                    could_fork.append(other.submit(try_to_fork).result())
+                return start(*arguments)
+            janitor.start_detached = watched
+            with mp.Pool(1) as pool:
+                pool.apply(int)
+        """)
+        assert kernel.value("could_fork") == [False]

@@ -35,6 +35,7 @@ from mpnb.system import (
     start_python,
 )
 from mpnb.system.janitor import janitor, python_command
+from mpnb.system.starts import starting
 from mpnb.workers import environment
 from mpnb.workers.in_kernel.worker import living
 from mpnb.workers.messages import (
@@ -47,11 +48,6 @@ from mpnb.workers.messages import (
 )
 
 _PATIENCE = 5.0  # Seconds, for a template that has stopped answering.
-
-# Held while a new process's handles are made, as a fork must not copy those of a half-done start.
-starting = threading.RLock()
-if sys.platform != "win32":
-    os.register_at_fork(after_in_child=starting._at_fork_reinit)  # type: ignore[attr-defined]
 
 
 class Started(NamedTuple):

@@ -29,13 +29,14 @@ from mpnb.serialize import paths
 from mpnb.serialize.calls import Reduction
 from mpnb.serialize.thread_objects import warn_of_copies
 from mpnb.start import slow_starts
-from mpnb.start.in_kernel.interpreters import Started, pipes, start_cold, starting
+from mpnb.start.in_kernel.interpreters import Started, pipes, start_cold
 from mpnb.start.in_kernel.warm import warm
 from mpnb.state import other_picklers
 from mpnb.state.payloads import call_roots, transfer_error
 from mpnb.state.pickled_globals import Binding, GlobalsSnapshot
 from mpnb.system import Channel, Child, Handle
 from mpnb.system.janitor import janitor
+from mpnb.system.starts import starting
 from mpnb.waits.reach import Reach
 from mpnb.waits.waiting import uninterrupted
 from mpnb.workers import environment

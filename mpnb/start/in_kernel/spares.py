@@ -26,12 +26,13 @@ from mpnb.base.log import logger
 from mpnb.channel import messaging
 from mpnb.channel.slot import BUSY, IDLE, STARTING
 from mpnb.start import slow_starts
-from mpnb.start.in_kernel.interpreters import Started, WarmProcess, pipes, starting
+from mpnb.start.in_kernel.interpreters import Started, WarmProcess, pipes
 from mpnb.state import imports
 from mpnb.state.containers import packed
 from mpnb.state.modules import comparison, outlines
 from mpnb.system import HUNG_UP, Channel, Child, Flag, Handle, as_descriptor, read_available
 from mpnb.system.janitor import janitor
+from mpnb.system.starts import starting
 from mpnb.workers.in_kernel.worker import Worker
 from mpnb.workers.messages import (
     BecomeSpare,
