@@ -11,10 +11,11 @@ RECORDS = []
 def load():
     RECORDS.extend(map(Record, range(1_000_000)))
 """
+_LIBRARIES = ["torch", "pandas", "sklearn.linear_model", "matplotlib.pyplot"]
 _IMPORTS = """
 import gc, time, psutil
 began = time.perf_counter()
-import {first}torch, pandas, sklearn.linear_model, matplotlib.pyplot
+{imports}
 gc.collect()  # Or one that mpnb has put off would not be counted.
 spent = time.perf_counter() - began, psutil.Process().memory_info().rss
 """
@@ -32,21 +33,22 @@ def median_call():
 """
 
 
-def _import_cost(first, load):
+def _import_cost(imports, load):
     with Kernel(load=load) as kernel:
         (kernel.folder / "table.py").write_text(_ARRAY)
         kernel.run("%config Mpnb.warm_start = False" if load else "pass")
-        kernel.run(_IMPORTS.format(first=first))
+        kernel.run(_IMPORTS.format(imports=imports))
         return kernel.value("spent")
 
 
-def _imports(title, first, repeats):
+def _imports(title, modules, repeats, *, between="\n", most=1.1):
     """The best of several, taken in turns, since noise only ever adds."""
-    pairs = [[_import_cost(first, load) for load in (True, False)] for _ in range(repeats)]
+    imports = between.join(f"import {module}" for module in modules)
+    pairs = [[_import_cost(imports, load) for load in (True, False)] for _ in range(repeats)]
     ours, stock = (
         [min(figures) for figures in zip(*side, strict=True)] for side in zip(*pairs, strict=True)
     )
-    yield f"{title}: time", "no mpnb", ours[0], stock[0], 1.1
+    yield f"{title}: time", "no mpnb", ours[0], stock[0], most
     yield f"{title}: the kernel's memory", "no mpnb", ours[1], stock[1], 1.05, "memory"
 
 
@@ -60,8 +62,13 @@ def _joblib_call():
     return "A small joblib call beside a million unused records", "none", after, before, 1.25
 
 
-def measure(repeats=5):
+def measure(repeats=7):
     """Rows of a title, a peer, mpnb's figure, the peer's, and the most that their ratio may be."""
-    yield from _imports("Importing torch, pandas, scikit-learn and matplotlib", "", repeats)
-    yield from _imports("The same, after a module with a 1 GB array", "table, ", repeats)
+    yield from _imports("Importing torch, pandas, scikit-learn and matplotlib", _LIBRARIES, repeats)
+    yield from _imports(
+        "The same, after a module with a 1 GB array", ["table", *_LIBRARIES], repeats
+    )
+    yield from _imports(
+        "The same four, with code between them", _LIBRARIES, repeats, between="\nint()\n", most=None
+    )
     yield _joblib_call()

@@ -3,7 +3,8 @@
 A file is named after its library, in lower case (`stdlib` is the one for `sys`). It is loaded just
 before the library's own code runs, or at once if that has happened, so a library that is never
 imported costs nothing. Since the file runs first, it must not import a third-party library at its
-top.
+top. Nor should it import much of mpnb there, since the notebook may never start a worker: see
+`mpnb.base.deferred`.
 
 To add a library, add its file, and put its import name in `LIBRARIES`. The file may have:
 

@@ -37,6 +37,7 @@ original   What one accessor of a placed object held when the import ended. The 
            the places and originals, and a *change* is a slot that differs from its original.
 stage      One module's import, with those that it sets off, taken as a single step. What a stage
            does to other modules is an *effect*. It joins their baselines, and is not a change.
+series     Stages that follow one another in a cell with no code between, and share a comparison.
 late       A module is late if it may have been changed before its baseline was taken, as when it
            was used before mpnb was loaded. Only a fresh import elsewhere can show what changed.
 unit       The changes to one variable, one attribute or one whole container. It is pickled again
@@ -72,6 +73,9 @@ In the kernel and in workers:
     baseline       the places and originals
     walk           taking a module's baseline
     import_hook    doing that as each import ends, and finding the import's effects
+    recording      collecting the changes that are made during an import
+    callers        whose code has asked for an import
+    lookahead      whether a cell's next import follows with no other code between
     addresses      finding another process's version of a placed object
     outlines       where the kernel's import and another process's differ
     exclusions     what is not watched, since it describes the process or follows another way
@@ -80,7 +84,6 @@ In the kernel and in workers:
 In the kernel (a spare also uses the first two, to choose what a reset puts back):
     policy         which changes follow, and which are warned of
     library_code   what a package's bytecode does with a name, for `policy` and `comparison`
-    lookahead      whether one import follows another with no code between
     late           which modules may have been changed before their baseline
     comparison     which differences between two imports follow
     drafts         one package's changes, gathered into units

@@ -30,11 +30,10 @@ import importlib
 import itertools
 import sys
 import threading
-import traceback
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from types import FrameType, ModuleType
+from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from mpnb.base import deferred, journal, log
@@ -44,11 +43,12 @@ from mpnb.base.patching import as_importlib, patcher
 from mpnb.namespace import ownership
 from mpnb.namespace.cells import record
 from mpnb.state import surroundings
-from mpnb.state.modules import baseline, changes, exclusions, lookahead, walk
-from mpnb.state.modules.accessors import VARIABLES, Contents, module_dict
-from mpnb.state.modules.baseline import Effect, Package, Part
+from mpnb.state.modules import baseline, callers, exclusions, lookahead, walk
+from mpnb.state.modules.accessors import VARIABLES, module_dict
+from mpnb.state.modules.baseline import Effect, Package
 from mpnb.state.modules.changes import ABSENT, Change, Slot
 from mpnb.state.modules.exclusions import package_of
+from mpnb.state.modules.recording import Recording, Scope, everything
 
 if TYPE_CHECKING:
     from importlib.machinery import ModuleSpec
@@ -60,8 +60,6 @@ _bootstrap: ModuleType = importlib._bootstrap
 _SELDOM = 1 << 20  # A threshold at which full collections all but stop.
 _LOCK_TIMEOUT = 5  # Seconds. The thread that has the lock may be waiting for this import.
 _SMALL_PACKAGE = 5000  # Objects. A larger one of the user's is imported as a library is.
-
-Scope = Callable[[Package], bool]  # Picks the packages to compare.
 
 # Listeners, which other parts of mpnb add and remove.
 after_import: list[Callable[[], object]] = []  # When a stage's import has returned its module.
@@ -84,47 +82,12 @@ imported_at: dict[str, int] = {}  # When each own module was imported.
 changed_since: dict[Slot, int] = {}  # The first of those times at which a slot was found changed.
 
 
-def _everything(_package: Package) -> bool:
-    return True
-
-
 def _is_stdlib(package: Package) -> bool:
     return package.name in sys.stdlib_module_names
 
 
 def _is_small_and_own(package: Package) -> bool:
     return package.is_own and package.size < _SMALL_PACKAGE
-
-
-class Recording:
-    """Collects the changes that are made from now on to the packages in a scope."""
-
-    def __init__(self, scope: Scope = _everything, *, is_polled: bool = False) -> None:
-        """Start recording. `is_polled` says that nothing has changed since the last poll."""
-        self._scope = scope
-        self._before: dict[Part, Contents] = {}
-        found = self.take(is_polled=is_polled)
-        # The changes that had been made before the recording began.
-        self.earlier = [change for _, of_object in found for change in of_object]
-
-    def take(
-        self, scope: Scope = _everything, *, is_polled: bool = False
-    ) -> list[tuple[Package, list[Change]]]:
-        """Return the changes since the last call, as a list for each object, with its package."""
-        found = []
-        with baseline.lock:
-            for package in list(baseline.packages.values()):
-                if not (self._scope(package) and scope(package)):
-                    continue
-                touched = baseline.touched(package) if is_polled else baseline.poll(package)
-                for owner, accessor in touched:
-                    part = id(owner), accessor
-                    now = accessor.read(owner)
-                    before: Any = self._before.get(part, baseline.original(owner, accessor))
-                    if of_object := changes.between(owner, accessor, before, now):
-                        found.append((package, of_object))
-                        self._before[part] = now
-        return found
 
 
 @dataclass
@@ -193,49 +156,6 @@ def compare_all_packages() -> None:
     _switches.compares_all = True
 
 
-def _calling_frames() -> Iterator[tuple[FrameType, str]]:
-    """Yield the frames that led to this import, innermost first, each with its package."""
-    for frame, _ in traceback.walk_stack(sys._getframe()):
-        package = package_of(frame.f_globals.get("__name__"))
-        if package not in ("importlib", "mpnb", "contextlib"):
-            yield frame, package
-
-
-def _importer() -> str:
-    return next((package for _, package in _calling_frames()), "")
-
-
-def _is_users(package: str) -> bool:
-    return package == "__main__" or ownership.is_users(package)
-
-
-def _is_by_user() -> bool:
-    """Whether the code that asked importlib for this import is the user's."""
-    for frame, _ in traceback.walk_stack(sys._getframe()):
-        if frame.f_globals is globals():
-            continue
-        if package_of(frame.f_globals.get("__name__")) != "importlib":
-            return ownership.is_users_frame(frame)
-    return False
-
-
-def _is_by_attribute() -> bool:
-    """Whether the user's code has only named an attribute, as `from library import Model` does."""
-    called_by_user = None
-    for frame, package in _calling_frames():
-        if _is_users(package):
-            break
-        called_by_user = frame
-    return called_by_user is not None and called_by_user.f_code.co_name == "__getattr__"
-
-
-def _names_in_use(package: str) -> set[str]:
-    """Return the names that are used by this package's functions on the stack."""
-    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
-    own = (f for f in frames if package_of(f.f_globals.get("__name__")) == package)
-    return {name for frame in own for name in frame.f_code.co_names}
-
-
 @contextlib.contextmanager
 def _fewer_collections() -> Iterator[None]:
     """Put off full garbage collections during a library's import.
@@ -293,7 +213,7 @@ def _scope_of(stage: Stage) -> Scope:
     name = package_of(stage.name)
     importer = baseline.packages.get(_current.importer)
     if stage.is_own:
-        return _is_small_and_own if own_imports_under_way() else _everything
+        return _is_small_and_own if own_imports_under_way() else everything
     is_kernels = _current.importer != "__main__" and _current.importer in exclusions.KERNEL_PACKAGES
     is_lazy = importer and not (
         importer.is_own or _current.is_by_attribute or _switches.compares_all
@@ -301,7 +221,7 @@ def _scope_of(stage: Stage) -> Scope:
     is_deferred = name == "mpnb" and not deferred.is_loaded()
     if not _current.stages and (is_kernels or is_lazy or is_deferred):
         return lambda package: package.name in (name, _current.importer)
-    return _is_stdlib if name in sys.stdlib_module_names or name == "mpnb" else _everything
+    return _is_stdlib if name in sys.stdlib_module_names or name == "mpnb" else everything
 
 
 def _absorb(scope: Scope, stage: Stage) -> None:
@@ -324,10 +244,10 @@ def _absorb(scope: Scope, stage: Stage) -> None:
 
 def _next_in_series(stage: Stage) -> str | None:
     """Return the module that a cell is sure to load straight after this stage, if there is one."""
-    is_compared_whole = _current.series or _scope_of(stage) is _everything
+    is_compared_whole = _current.series or _scope_of(stage) is everything
     if _current.stages or stage.is_own or host.in_worker or not is_compared_whole:
         return None
-    frame, package = next(_calling_frames(), (None, ""))
+    frame, package = next(callers.frames(), (None, ""))
     is_statement = package == "__main__" and stage.name in sys.modules
     return lookahead.next_import(frame) if frame and is_statement else None
 
@@ -338,7 +258,7 @@ def _end_series() -> None:
     try:
         # If another thread got to the awaited module first, the cell's own code may have run since.
         if _current.awaited == last.name or _current.awaited not in sys.modules:
-            _absorb(_everything, last)
+            _absorb(everything, last)
     finally:
         _current.series, _current.awaited, _current.recording = [], "", None
 
@@ -358,8 +278,8 @@ def _begin(stage: Stage) -> None:
             _end_series()
         if not _is_another_importing():
             _note_strays()
-        _current.importer = _importer()
-        _current.is_by_attribute = _is_by_attribute()
+        _current.importer = callers.importer()
+        _current.is_by_attribute = callers.is_by_attribute()
         _current.time = next(_clock)
         if stage.is_own or not (_current.is_one_of_many or _current.series):
             _current.recording = Recording(_scope_of(stage))
@@ -392,7 +312,7 @@ def _end(stage: Stage) -> None:
         return
     importer = baseline.packages.get(_current.importer)
     if importer and not (importer.is_own or _current.stages):
-        importer.lazy_imports[stage.name] = _names_in_use(importer.name)
+        importer.lazy_imports[stage.name] = callers.names_in_use(importer.name)
         if _current.is_by_attribute:
             record.note_import(stage.name)
     elif _current.stages or importer or _current.importer == "__main__":
@@ -488,7 +408,7 @@ def _load_unlocked(stock: Stock, spec: ModuleSpec) -> object:
     if spec.name in _known:
         runs_again[spec.name] += 1
     is_stage = _is_stage(spec, is_own=is_own)
-    stage = Stage(spec.name, is_own, _is_by_user()) if is_stage else None
+    stage = Stage(spec.name, is_own, callers.is_by_user()) if is_stage else None
     with _staged(stage) if stage else contextlib.nullcontext():
         module = stock(spec)
         if _current.stages:
@@ -501,7 +421,7 @@ def _announce(name: str) -> None:
     package = package_of(name)
     if package in sys.stdlib_module_names or package in exclusions.KERNEL_PACKAGES:
         return
-    if _is_users(_current.importer) or _current.is_by_attribute:
+    if callers.is_users(_current.importer) or _current.is_by_attribute:
         for listener in before_library:
             with log.ignoring(Exception, doing=f"announcing the import of {name}"):
                 listener(name)
@@ -580,7 +500,7 @@ def _exec(stock: Stock, spec: ModuleSpec, module: ModuleType) -> object:
         baseline.remove(package, {name})
     _current.depth += 1
     try:
-        with _staged(Stage(name, package.is_own, _is_by_user(), [name])):
+        with _staged(Stage(name, package.is_own, callers.is_by_user(), [name])):
             result = stock(spec, module)
     finally:
         _current.depth -= 1

@@ -8,6 +8,7 @@ from __future__ import annotations
 from mpnb.state.modules import changes, import_hook
 from mpnb.state.modules.baseline import Part
 from mpnb.state.modules.changes import Change
+from mpnb.state.modules.recording import Recording
 
 
 class Effects:
@@ -15,7 +16,7 @@ class Effects:
 
     def __init__(self) -> None:
         import_hook.catch_up()
-        self._recording: import_hook.Recording | None = import_hook.Recording()
+        self._recording: Recording | None = Recording()
         self._recording.earlier.clear()
         self._changes: dict[Part, list[Change]] = {}
 
