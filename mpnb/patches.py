@@ -7,6 +7,7 @@ Runs in the kernel and in every new interpreter. `patcher.names()` lists what is
 from __future__ import annotations
 
 import functools
+import importlib
 import os
 import sys
 from collections.abc import Callable
@@ -115,6 +116,7 @@ def _patch_futures() -> None:
 
 def install() -> None:
     """Make every patch. Those for a module that is not imported yet wait for its import."""
+    importlib.import_module("mpnb.serialize.stock")
     for package in PACKAGES:
         _patch_multiprocessing(package)
     _patch_futures()

@@ -7,45 +7,65 @@ and a cell that looks set to start workers. Workers, scripts and the command lin
 all, so in them nothing is put off.
 
 A deferred module may be imported at any time, and on any thread. So it must not read, at its top,
-anything that the notebook can change, such as the environment.
+anything that a notebook may well have changed: the environment, or what `serialize.stock` keeps.
 """
 
 from __future__ import annotations
 
 import collections
+import contextvars
+import functools
 import importlib
 import os
 import sys
 import threading
 from collections.abc import Callable
 
+from mpnb.base import threads
 from mpnb.base.collector import gc_paused
 from mpnb.base.patching import Stock, failing_alone
 
-_lock = threading.RLock()
+_PATIENCE = 60  # Seconds. The loader might be waiting for an import that its caller is in.
+
+_lock = threading.RLock()  # Held while the actions run.
 _waiting: collections.deque[tuple[str, Callable[[], object]]] = collections.deque()
 _is_loaded = False  # Modules stay imported, so this is kept across unloading.
+_loading_thread: int | None = None
 
 
 def is_loaded() -> bool:
     return _is_loaded
 
 
-def load() -> None:
-    """Run the actions that wait for the first use, if there are any."""
-    global _is_loaded
-    if _is_loaded and not _waiting:
-        return
-    with _lock, gc_paused():
-        while _waiting:
-            feature, action = _waiting.popleft()
-            try:
+def _run_waiting() -> None:
+    global _is_loaded, _loading_thread
+    with _lock:
+        _loading_thread = threading.get_ident()
+        try:
+            while _waiting:
+                feature, action = _waiting.popleft()
                 with failing_alone(feature):
                     action()
-            except KeyboardInterrupt:
-                _waiting.appendleft((feature, action))
-                raise
-        _is_loaded = True
+            _is_loaded = True
+        finally:
+            _loading_thread = None
+
+
+def load() -> None:
+    """Run the actions that wait for the first use, and return when they are done.
+
+    They run on a thread of their own. The caller may be deep in a recursion, or be cut short by an
+    interrupt or a signal's handler, and that must not leave mpnb half loaded.
+    """
+    if (_is_loaded and not _waiting) or _loading_thread == threading.get_ident():
+        return
+    if not (_waiting or _loading_thread):
+        _run_waiting()
+        return
+    # The context tells the kernel which cell is running. At exit, no thread can be started.
+    work = functools.partial(contextvars.copy_context().run, _run_waiting)
+    with gc_paused():
+        threads.start("loader", work, lambda _: _run_waiting()).join(_PATIENCE)
 
 
 def when_loaded(feature: str, action: Callable[[], object]) -> None:
@@ -79,5 +99,10 @@ def replacement(name: str) -> Callable[..., object]:
     return found[0] if found else call
 
 
+# A child that was forked halfway through would wait for ever on the loader's import locks.
 if sys.platform != "win32":
-    os.register_at_fork(after_in_child=_lock._at_fork_reinit)  # type: ignore[attr-defined]
+    os.register_at_fork(
+        before=_lock.acquire,
+        after_in_parent=_lock.release,
+        after_in_child=_lock._at_fork_reinit,  # type: ignore[attr-defined]
+    )

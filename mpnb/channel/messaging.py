@@ -19,6 +19,7 @@ from mpnb.base.host import host
 from mpnb.base.messages import Answer, Message, Request
 from mpnb.serialize.os_handles import Lender, with_handles
 from mpnb.serialize.regions import Region
+from mpnb.serialize.stock import Pickler
 from mpnb.system import Channel, Handle
 
 _SENT_AT_ONCE = 4000  # Bytes. An interrupt does not split a message this small.
@@ -57,7 +58,7 @@ def send(channel: Channel, message: Message) -> None:
         return type(None), ()
 
     lender, file = Lender(), io.BytesIO()
-    pickler = pickle.Pickler(file, pickle.HIGHEST_PROTOCOL)
+    pickler = Pickler(file, pickle.HIGHEST_PROTOCOL)
     lend: Any = {Handle: lambda handle: lender.lend(handle).reduction, Region: set_aside}
     pickler.dispatch_table = copyreg.dispatch_table | lend
     pickler.dump(message)

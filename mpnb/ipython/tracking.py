@@ -158,7 +158,7 @@ class Tracker:
                 cells.bind_finished()
 
     def _after_cell(self, result: object) -> None:
-        import_hook.break_series()
+        import_hook.drop_series()  # An interrupt may have fallen between two imports.
         text = getattr(getattr(result, "info", None), "raw_cell", None)
         if self.running and (result is None or self.running[-1].text == text):
             running = self.running.pop()

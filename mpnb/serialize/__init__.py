@@ -31,6 +31,7 @@ The files:
     pickler, base_pickler       `Pickler` and `Probe`; `BasePickler` and the routes of a pickle
     recursion, iterative        `RecursivePickler`; `IterativePickler`
     plain                       `PlainPickler`
+    stock                       the parts of pickle that they build on, as Python made them
     inspection                  `Fingerprinter`, and a survey of the globals that a value needs
     reducers                    the table from a type to its reducer, and the small reducers
     calls                       a value that the receiver makes by calling a function

@@ -7,6 +7,8 @@ import re
 from collections.abc import Callable, Iterable
 from typing import Any, ClassVar
 
+from mpnb.serialize.stock import PYTHON_SAVERS
+
 MAX_DEPTH = 500_000
 
 _CHANGED = re.compile(r"(changed|changed size|mutated) during iteration")
@@ -36,7 +38,7 @@ class IterativePickler(pickle._Pickler):
     object's parts are only listed as steps. A loop takes those steps afterwards.
     """
 
-    dispatch: ClassVar[dict[type, Any]] = dict(pickle._Pickler.dispatch)
+    dispatch: ClassVar[dict[type, Any]] = dict(PYTHON_SAVERS)
 
     def save(self, obj: object, save_persistent_id: bool = True) -> None:
         own: Any = self

@@ -10,7 +10,6 @@ import io
 import sys
 import threading
 from collections.abc import Callable
-from multiprocessing.reduction import ForkingPickler
 from types import BuiltinFunctionType, FunctionType
 from typing import Any
 
@@ -32,9 +31,7 @@ from mpnb.serialize.calls import NOT_IMPLEMENTED, Reduction
 from mpnb.serialize.iterative import IterativePickler, is_race
 from mpnb.serialize.recursion import RecursivePickler
 from mpnb.serialize.spans import plan_overlaps
-
-_STOCK_REDUCERS: dict[type, Any] = ForkingPickler._extra_reducers  # type: ignore[attr-defined]
-
+from mpnb.serialize.stock import FORKING_REDUCERS
 
 Writer = RecursivePickler | IterativePickler
 
@@ -209,7 +206,7 @@ _CLOUDPICKLE_MODULES = {"builtins", "logging", "typing", "dataclasses", "abc", "
 
 def registered_reducer(kind: type) -> Callable[[Any], Reduction] | None:
     """Return the reducer that `ForkingPickler` or `copyreg` has for this type, if any."""
-    found = _STOCK_REDUCERS.get(kind) or copyreg.dispatch_table.get(kind)
+    found = FORKING_REDUCERS.get(kind) or copyreg.dispatch_table.get(kind)
     if not found and (other := sys.modules.get("multiprocess.reduction")):
         found = other.ForkingPickler._extra_reducers.get(kind)
     return found

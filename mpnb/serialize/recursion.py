@@ -7,11 +7,12 @@ lower the limit would reach the user's other threads, so the depth is checked as
 from __future__ import annotations
 
 import itertools
-import pickle
 import re
 import sys
 from collections.abc import Callable
 from typing import Any
+
+from mpnb.serialize.stock import Pickler
 
 _SAFE_DEPTH = 3000  # The recursion limit that jedi sets. Up to this, no check is needed.
 _CHECK_EVERY = 256  # Objects.
@@ -42,7 +43,7 @@ class _DepthCheck:
         return self.inner(value) if self.inner else None
 
 
-class RecursivePickler(pickle.Pickler):
+class RecursivePickler(Pickler):
     """The C pickler, made to raise `RecursionError` on deep data rather than crash."""
 
     if sys.version_info < (3, 12):
@@ -53,4 +54,4 @@ class RecursivePickler(pickle.Pickler):
                 self.persistent_id = check = _DepthCheck(check)  # type: ignore[method-assign]
             if type(check) is _DepthCheck:
                 check.max_depth = _depth() + _SAFE_DEPTH // 2
-            pickle.Pickler.dump(self, obj)
+            Pickler.dump(self, obj)

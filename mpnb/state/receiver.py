@@ -35,7 +35,6 @@ import builtins
 import contextlib
 import io
 import os
-import pickle
 import platform
 import sys
 import threading
@@ -52,6 +51,7 @@ from mpnb.namespace import identity, scripts, serials
 from mpnb.namespace.scripts import variables
 from mpnb.serialize import definitions
 from mpnb.serialize.os_handles import with_handles
+from mpnb.serialize.stock import Unpickler
 from mpnb.state import hashes
 from mpnb.state.containers import unpacked
 from mpnb.system import Handle
@@ -120,7 +120,7 @@ class FetchPickles(Request[Contents]):
     keys: list[int]
 
 
-class _Unpickler(pickle.Unpickler):
+class _Unpickler(Unpickler):
     """Resolves the references that `GlobalPickler.persistent_id` writes."""
 
     def persistent_load(self, reference: Any) -> object:

@@ -3,7 +3,7 @@
 import pytest
 
 from mpnb.base import deferred
-from tests.kernel import METHODS, Kernel, needs_torch
+from tests.kernel import METHODS, Kernel, needs_torch, posix_only
 
 # No cell here shows a sign of workers, which would bring the rest of mpnb in before it is used.
 QUIET = """
@@ -112,28 +112,75 @@ def test_a_reload_before_the_first_use_connects_once():
         assert sum(name.endswith(".showtraceback") for name in names) == 1
 
 
+# `upset` runs at a moment when the first use is halfway through.
+UPSETS = {
+    "an interrupt": "signal.raise_signal(signal.SIGINT)",
+    "a handler's error": "raise TimeoutError",
+    "a handler that sends": "finish.set(); sender.send(2)",
+    "a fork": """threading.Timer(0.2, finish.set).start()
+        if not (pid := os.fork()):
+            signal.alarm(100)
+            os._exit(in_a_pool())
+        assert os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]) == 6""",
+}
+
+
+@posix_only
+@pytest.mark.parametrize("upset", UPSETS)
+def test_the_first_use_is_finished_whatever_happens_to_its_caller(upset):
+    with Kernel() as kernel:
+        quiet(kernel)
+        kernel.run(f"""if True:
+    import signal
+    receiver, sender = mp.Pipe()
+    finish, main = threading.Event(), threading.get_ident()
+    def upset(*_):
+        {UPSETS[upset]}
+    def halfway():
+        signal.pthread_kill(main, signal.SIGUSR1)
+        finish.wait()
+    signal.signal(signal.SIGUSR1, upset)
+    deferred._waiting.insert(3, ("a slow part", halfway))
+        """)
+        cell = kernel.finish(kernel.start("sender.send(1)"))
+        errors = {"an interrupt": "KeyboardInterrupt", "a handler's error": "TimeoutError"}
+        assert cell.error.partition(":")[0] == errors.get(upset, "")
+        cell = kernel.run("finish.set()\ngot = in_a_pool()")
+        assert (kernel.value("got"), cell.output) == (6, "")
+
+
+def test_the_first_use_may_be_deep_in_a_recursion():
+    with Kernel() as kernel:
+        quiet(kernel)
+        cell = kernel.run("""
+            import inspect
+            receiver, sender = mp.Pipe()
+            def descend(levels):
+                return descend(levels - 1) if levels else sender.send(1)
+            descend(sys.getrecursionlimit() - len(inspect.stack(0)) - 60)
+        """)
+        assert (kernel.value("receiver.recv(), in_a_pool()"), cell.output) == ((1, 6), "")
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        "pickle.Unpickler = functools.partial(pickle.Unpickler, encoding='latin1')",
+        "pickle.Pickler = pickle._Pickler",
+        "pathlib.WindowsPath = pathlib.PosixPath = type(pathlib.Path())",
+    ],
+)
+def test_the_notebook_may_have_replaced_a_class_of_the_standard_library(change):
+    with Kernel() as kernel:
+        kernel.run(f"import functools, pathlib, pickle\n{change}")
+        quiet(kernel)
+        assert kernel.value("in_a_pool()") == 6
+
+
 @pytest.fixture
 def not_loaded(monkeypatch):
     monkeypatch.setattr(deferred, "_is_loaded", False)
     monkeypatch.setattr(deferred, "_waiting", type(deferred._waiting)())
-
-
-@pytest.mark.usefixtures("not_loaded")
-def test_an_interrupted_load_goes_on_at_the_next_use():
-    done, interrupts = [], [KeyboardInterrupt]
-
-    def slow():
-        if interrupts:
-            raise interrupts.pop()
-        done.append("slow")
-
-    for action in lambda: done.append("first"), slow:
-        deferred.when_loaded("a feature", action)
-    with pytest.raises(KeyboardInterrupt):
-        deferred.load()
-    assert not deferred.is_loaded()
-    deferred.load()
-    assert done == ["first", "slow"] and deferred.is_loaded()
 
 
 @pytest.mark.usefixtures("not_loaded")

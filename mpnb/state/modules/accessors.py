@@ -504,9 +504,10 @@ def _slot_descriptors(kind: type) -> dict[str, Any]:
 @per_type
 def of_instances(kind: type) -> tuple[Accessor, ...]:
     """Return the accessors of this class's instances."""
-    of_base = _OF_BASE.get(native_base(kind))
+    base = native_base(kind)
+    of_base, is_listed = _OF_BASE.get(base), kind is base and base in _OF_BASE
     found = [of_base] if of_base else []
-    has_dict = _dict_getter(kind) and kind not in _OF_BASE and of_base is not THREAD_LOCAL
+    has_dict = _dict_getter(kind) and not is_listed and of_base is not THREAD_LOCAL
     if has_dict or kind is SimpleNamespace:
         found.append(ATTRIBUTES)
     if _slot_descriptors(kind):

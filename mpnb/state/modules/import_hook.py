@@ -200,12 +200,16 @@ def _run_safely(action: Callable[[Stage], None], stage: Stage) -> None:
                 action(stage)
                 raise
     except Exception as error:
-        why = f"it could not be read as it was imported ({one_line(error)})."
-        journal.finding(
-            "state_not_sent",
-            f"Workers may not get changes to {stage.name}: {why}",
-            "make them in a cell that starts with %%spawn_safe --setup",
-        )
+        _warn_of_unread(stage.name, error)
+
+
+def _warn_of_unread(module: str, error: Exception) -> None:
+    why = f"it could not be read as it was imported ({one_line(error)})."
+    journal.finding(
+        "state_not_sent",
+        f"Workers may not get changes to {module}: {why}",
+        "make them in a cell that starts with %%spawn_safe --setup",
+    )
 
 
 def _scope_of(stage: Stage) -> Scope:
@@ -260,13 +264,13 @@ def _end_series() -> None:
         if _current.awaited == last.name or _current.awaited not in sys.modules:
             _absorb(everything, last)
     finally:
+        drop_series()
+
+
+def drop_series() -> None:
+    """Give up this thread's series. Whatever has happened in it counts as a change."""
+    if not _current.stages:
         _current.series, _current.awaited, _current.recording = [], "", None
-
-
-def break_series() -> None:
-    """End this thread's series, if it has one, since the import that it awaits will not come."""
-    if _current.series and not _current.stages:
-        _run_safely(lambda _: _end_series() if _current.series else None, _current.series[-1])
 
 
 def _begin(stage: Stage) -> None:
@@ -392,7 +396,8 @@ def _find_and_load(stock: Stock, name: str, *rest: object) -> object:
     try:
         module = stock(name, *rest)
     except BaseException:
-        break_series()
+        if _current.series and not _current.stages:  # The awaited import has failed.
+            _run_safely(lambda _: _end_series() if _current.series else None, _current.series[-1])
         raise
     finally:
         _current.depth -= 1
@@ -464,10 +469,23 @@ def catch_up() -> None:
                 baseline.remove(package, names)
                 walk.add(names)
         if late := [name for name in strays if _is_unwatched(name)]:
-            walk.add(late)
+            _add_each_that_can_be(late)
             for package in baseline.own_packages():
                 package.late |= package.modules.keys() & late
         strays.intersection_update([name for name in strays if _is_unwatched(name)])
+
+
+def _add_each_that_can_be(names: list[str]) -> None:
+    """Take the baseline of these modules. One that cannot be read must not stop workers."""
+    try:
+        walk.add(names)
+    except Exception as error:
+        if len(names) == 1:
+            _warn_of_unread(names[0], error)
+            strays.discard(names[0])
+            return
+        for name in names:
+            _add_each_that_can_be([name])
 
 
 def _replaced(package: Package) -> set[str]:

@@ -55,7 +55,8 @@ def next_import(frame: FrameType) -> str | None:
                 return None
         variables = vars(sys.modules[module])
         if name and name not in variables:
-            if "__getattr__" in variables or "__path__" not in variables:
+            is_computed = "__getattr__" in variables or hasattr(ModuleType, name)
+            if is_computed or "__path__" not in variables:
                 return None
             if (submodule := f"{module}.{name}") not in sys.modules:
                 return submodule

@@ -377,8 +377,19 @@ def test_an_object_that_cannot_be_looked_at_breaks_no_import_and_no_pool(any_ker
         THING, RATE = Thing(), 1
     """)  # fmt: skip
     kernel.run("import shop\nshop.RATE = 5")
-    rate = kernel.value("in_worker(lambda: shop.RATE)")
-    assert rate == 5 or any("shop" in message for message in not_sent(kernel))
+    assert kernel.value("in_worker(lambda: shop.RATE)") == 5
+
+
+def test_a_module_that_cannot_be_read_is_named_and_stops_no_pool(kernel):
+    write(kernel, "shop.py", "RATE = 1")
+    kernel.run("""
+        from mpnb.state.modules import walk
+        stock = walk._register
+        walk._register = lambda name, module: 1 / 0 if name == "shop" else stock(name, module)
+        import shop
+    """)
+    assert kernel.value("in_worker(lambda: shop.RATE)") == 1
+    assert ["changes to shop" in message for message in not_sent(kernel)] == [True]
 
 
 def test_an_interrupt_as_an_import_ends_loses_no_later_change(kernel):

@@ -52,6 +52,7 @@ def test_a_series_is_compared_twice_and_its_effects_are_not_sent(libraries, cell
         "for name in 'ab':\n    import first\n    core.LEVEL = 1\nimport second",
         "import first\nfrom hooked import anything\nimport second",
         "from first import NAME\nimport lazy\nimport second",
+        "import first\nfrom first import __dict__ as _\ncore.LEVEL = 1\nimport second",
         "import first\nimport own\nimport second",
     ],
 )
