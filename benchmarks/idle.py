@@ -1,5 +1,7 @@
 """What mpnb costs for things that no worker uses: imports, and a module's data."""
 
+import statistics
+
 from tests.kernel import Kernel
 
 _ARRAY = "import numpy\nTABLE = numpy.ones(125_000_000)\n"
@@ -42,11 +44,12 @@ def _import_cost(imports, load):
 
 
 def _imports(title, modules, repeats, *, between="\n", most=1.1):
-    """The best of several, taken in turns, since noise only ever adds."""
+    """Medians of kernels that take turns, since the machine's speed drifts."""
     imports = between.join(f"import {module}" for module in modules)
     pairs = [[_import_cost(imports, load) for load in (True, False)] for _ in range(repeats)]
     ours, stock = (
-        [min(figures) for figures in zip(*side, strict=True)] for side in zip(*pairs, strict=True)
+        [statistics.median(figures) for figures in zip(*side, strict=True)]
+        for side in zip(*pairs, strict=True)
     )
     yield f"{title}: time", "no mpnb", ours[0], stock[0], most
     yield f"{title}: the kernel's memory", "no mpnb", ours[1], stock[1], 1.05, "memory"
@@ -62,7 +65,7 @@ def _joblib_call():
     return "A small joblib call beside a million unused records", "none", after, before, 1.25
 
 
-def measure(repeats=7):
+def measure(repeats=15):
     """Rows of a title, a peer, mpnb's figure, the peer's, and the most that their ratio may be."""
     yield from _imports("Importing torch, pandas, scikit-learn and matplotlib", _LIBRARIES, repeats)
     yield from _imports(

@@ -5,7 +5,7 @@ import time
 
 from tests.kernel import Kernel
 
-_REPEATS, _STARTS = 15, 45
+_REPEATS, _STARTS = 15, 100
 _SETUP = """
 import contextlib, multiprocessing, time, tracemalloc
 from pathlib import Path
@@ -51,9 +51,12 @@ with multiprocessing.Pool(1) as pool:
 
 
 def _medians(*measures, repeats=_REPEATS):
-    """Take the measures in turns."""
-    rounds = [[measure() for measure in measures] for _ in range(repeats)]
-    return [statistics.median(column) for column in zip(*rounds, strict=True)]
+    """Take the measures in turns, and in the opposite order every other round."""
+    figures = {measure: [] for measure in measures}
+    for number in range(repeats):
+        for measure in measures[:: -1 if number % 2 else 1]:
+            figures[measure].append(measure())
+    return list(map(statistics.median, figures.values()))
 
 
 def _start(kernel, cell):

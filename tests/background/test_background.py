@@ -312,7 +312,7 @@ def test_it_starts_though_the_next_cell_holds_the_gil(any_kernel):
     any_kernel.run("""
         import ctypes
         from mpnb.background.in_kernel import scheduling
-        scheduling._SENDING_SECONDS = 100  # A slow machine must not decide this.
+        scheduling._STARTING_SECONDS = 100  # A slow machine must not decide this.
         access = ctypes.PyDLL("msvcrt" if os.name == "nt" else None)["_access" if os.name == "nt" else "access"]
     """)
     any_kernel.run("""

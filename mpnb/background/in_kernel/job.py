@@ -85,7 +85,7 @@ class BackgroundCell(Job):
             with group.sender.lock:
                 group.sender.reach(Reads(names=set(filter(serials.is_user_name, reads))))
             scheduler.submitter.submit(self, run, iter([(0, TaskCall(run, ONCE, ((), {})))]))
-            scheduler.wait_until_sent()
+            scheduler.wait_until_started()
         except BaseException:
             self.give_up("stopped", None)
             scheduler.terminate()

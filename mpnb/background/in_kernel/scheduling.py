@@ -15,7 +15,7 @@ from mpnb.system.janitor import janitor
 from mpnb.workers.group import Group
 from mpnb.workers.in_kernel.worker import Worker
 
-_SENDING_SECONDS = 0.02  # A large task can take longer, and goes on being sent afterwards.
+_STARTING_SECONDS = 0.02  # Enough for a ready process. A cold one is not waited for.
 
 
 class _EagerDispatcher(Dispatcher):
@@ -29,11 +29,11 @@ class _EagerDispatcher(Dispatcher):
         try:
             if self.worker and self._take_batch(self.worker):
                 self._send_batch(self.worker, channel)
-            self.queue.has_sent.set()
             failure = super()._await_initializer(channel)
             is_ready = failure is None
             return failure
         finally:
+            self.queue.has_started.set()
             if not is_ready:  # The task never began, and fails with the reason for that.
                 self._return_batch()
 
@@ -56,7 +56,7 @@ class CellScheduler(Scheduler):
         process = multiprocessing.get_context(method).Process  # type: ignore[attr-defined]
         super().__init__(group, process, Initializer(None, ()), tasks_per_worker=1)
         self.on_process = self._watch
-        self.has_sent = threading.Event()
+        self.has_started = threading.Event()
         self._leaders: list[int] = []
         # Or the interpreter's exit would wait for the cell.
         self._at_exit = multiprocessing.util.Finalize(None, self.terminate, exitpriority=15)
@@ -66,9 +66,12 @@ class CellScheduler(Scheduler):
         _ = self.group.sender  # Making it can be slow, and here it can still be interrupted.
         return self.initializer
 
-    def wait_until_sent(self) -> None:
-        """Wait briefly for the task to go, since the next cell may hold the GIL for a long time."""
-        self.has_sent.wait(_SENDING_SECONDS)
+    def wait_until_started(self) -> None:
+        """Wait briefly for the worker, which needs our threads until it has its task.
+
+        The next cell may hold the GIL for a long time.
+        """
+        self.has_started.wait(_STARTING_SECONDS)
 
     def _watch(self, _index: int, process: BaseProcess) -> None:
         if process.pid:
