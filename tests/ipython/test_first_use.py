@@ -81,7 +81,7 @@ def test_the_first_use_changes_no_module_and_imports_none_that_a_users_file_coul
     with Kernel() as kernel:
         quiet(kernel)
         kernel.run("before = set(sys.modules)\nreport = str(__import__('mpnb').why(scaled))")
-        new = kernel.value("[name for name in sys.modules if name not in before]")
+        new = kernel.value("sys.modules.keys() - before - {*sys.builtin_module_names}")
         assert {name.partition(".")[0] for name in new} == {"mpnb", "multiprocessing"}
         assert "module state" not in kernel.value("report")
 
