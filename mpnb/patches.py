@@ -116,7 +116,7 @@ def _patch_futures() -> None:
 
 def install() -> None:
     """Make every patch. Those for a module that is not imported yet wait for its import."""
-    importlib.import_module("mpnb.serialize.stock")
+    importlib.import_module("mpnb.serialize.stock")  # Before a cell can change what it keeps.
     for package in PACKAGES:
         _patch_multiprocessing(package)
     _patch_futures()

@@ -89,10 +89,9 @@ class Commands:
         """Return the choices for each command's argument, or None for an expression."""
         return {name: command.choices for name, command in self._commands.items()}
 
-    def run(self, line: str) -> None:
-        """Carry out what follows `%mpnb` on its line."""
+    def run(self, name: str, rest: str) -> None:
+        """Carry out a command, given the first word after `%mpnb` and the rest of the line."""
         __tracebackhide__ = True
-        name, rest = [*line.split(None, 1), "", ""][:2]
         if not name or name.startswith("#"):
             self._show_dashboard()
             return

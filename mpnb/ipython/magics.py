@@ -29,7 +29,7 @@ CELL_MAGICS = ("spawn_safe", "single_process", "checkpoint", "cluster", "backgro
 _THE_REST_OF_THIS_CELL = "(the rest of this cell)"
 
 
-def _split_first_word(text: str) -> tuple[str, str]:
+def split_first_word(text: str) -> tuple[str, str]:
     """Return the first word and the rest. Either may be empty."""
     parts = text.split(None, 1)
     first = parts[0] if parts else ""
@@ -41,7 +41,7 @@ def _leading_magics(lines: list[str]) -> list[tuple[str, str]]:
     """Return the name and the arguments of each of mpnb's cell magics at the top of a cell."""
     found = []
     for line in lines:
-        name, arguments = _split_first_word(line.strip().removeprefix("%%"))
+        name, arguments = split_first_word(line.strip().removeprefix("%%"))
         if not (line.startswith("%%") and name in CELL_MAGICS):
             break
         found.append((name, arguments))
@@ -212,6 +212,6 @@ class Magics:
     def mpnb(self, line: str) -> None:
         """Show the dashboard, or run a command. `%mpnb help` lists them."""
         __tracebackhide__ = True
-        self.commands.run(line)
+        self.commands.run(*split_first_word(line))
 
     mpnb._ipython_magic_no_var_expand = True  # type: ignore[attr-defined]

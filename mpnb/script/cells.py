@@ -143,9 +143,10 @@ def background(names: str, code: str, *, checkpoint: str | None = None) -> None:
 def command(line: str = "") -> None:
     """Run `%mpnb LINE`."""
     from mpnb.ipython.commands import Commands
+    from mpnb.ipython.magics import split_first_word
 
     _running("%mpnb")
-    Commands(tracker.shell, tracker).run(line)
+    Commands(tracker.shell, tracker).run(*split_first_word(line))
 
 
 def unload() -> None:

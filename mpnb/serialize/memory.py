@@ -15,6 +15,7 @@ import weakref
 from typing import TYPE_CHECKING, Any
 
 from mpnb.base.patching import Stock
+from mpnb.base.start_methods import PACKAGES
 from mpnb.serialize.spans import Span
 from mpnb.system import machine
 from mpnb.system.janitor import janitor
@@ -116,7 +117,7 @@ def shared_span(start: int, end: int) -> Span | None:
     holders: list[tuple[Any, Any]] = [
         (value, getattr(value, "_mmap", None)) for value in list(_mappings.values())
     ]
-    for package in ("multiprocessing", "multiprocess"):
+    for package in PACKAGES:
         if heap := sys.modules.get(f"{package}.heap"):
             holders += [(arena, arena.buffer) for arena in heap.BufferWrapper._heap._arenas]
     for holder, mapping in holders:

@@ -183,7 +183,7 @@ class MpnbBackend(LokyBackend):  # type: ignore[misc]
 
 
 def _connect_workers() -> None:
-    importlib.import_module("mpnb.integrations.joblib.calls")
+    importlib.import_module("mpnb.integrations.joblib.calls")  # Along with the rest, not in a call.
     from mpnb.integrations.joblib import workers
 
     patcher.record("joblib's workers", workers.dismiss)

@@ -110,6 +110,7 @@ class _Walk:
 
         Large data is replaced in `contents` by a weak reference. Returns whether any was.
         """
+        # `slots_of` and `put_in_place` are written out here, as calling them slows the whole walk.
         placed, holders, machinery = baseline.placed, baseline.holders, accessor.machinery
         in_class = accessor is CLASS_ATTRIBUTES
         skipped = self._skipped_in_a_class if in_class else self._skipped
