@@ -21,7 +21,7 @@ from mpnb.base.start_methods import PACKAGES
 from mpnb.serialize import semaphores
 from mpnb.state import surroundings
 from mpnb.state.modules import import_hook
-from mpnb.waits import reach, stopping, waiting
+from mpnb.waits import stopping, waiting
 from mpnb.workers import seeds, thread_counts
 
 _POOL, _EXECUTOR = "mpnb.pools.in_kernel.pool", "mpnb.pools.in_kernel.executor"
@@ -52,7 +52,7 @@ def _patch_multiprocessing(package: str) -> None:
     wrap("process", "BaseProcess.join", stopping.join)
     wrap("synchronize", "Condition.wait", stopping.wait)
     wrap("managers", "BaseProxy._callmethod", stopping.call_method)
-    wrap("connection", "Pipe", reach.numbered_pipe)
+    wrap("connection", "Pipe", "mpnb.waits.reach:numbered_pipe")
     wrap("util", "get_temp_dir", _temporary_folder)
     wrap("connection", "_ConnectionBase.send", f"{_ITEMS}:send")
     wrap("connection", "_ConnectionBase.recv", f"{_ITEMS}:receive")

@@ -1,7 +1,8 @@
 """The bottom layer, which every other package may use, in the kernel and in workers.
 
 errors         the public exceptions, and the layout of messages for the user
-journal        findings, and the record of the tensors that were sent
+journal        findings: the problems that have been noticed
+crossings      the record of the tensors that were sent
 log            the `mpnb` logger
 options        the user's settings, as plain data
 host           what differs between a kernel, a worker and a script

@@ -1,22 +1,18 @@
-"""Record findings, and the tensors that were sent between processes.
+"""Record findings: the problems that mpnb has noticed, each with advice on how to fix it.
 
-A finding is a problem that mpnb has noticed, with advice on how to fix it. It is active until its
-cause has gone. A crossing is one tensor's transfer to or from a worker. Both records are bounded in
-size, and both are kept in the kernel: a worker passes each new finding on to its parent.
+A finding is active until its cause has gone. The record is bounded in size, and is kept in the
+kernel: a worker passes each new finding on to its parent.
 """
 
 from __future__ import annotations
 
 import itertools
 import math
-import os
-import sys
-import threading
 import time
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 from mpnb.base.errors import message
 from mpnb.base.host import Origin, host
@@ -24,36 +20,8 @@ from mpnb.base.log import logger
 from mpnb.base.messages import Request
 
 MAX_FINDINGS = 100
-MAX_CROSSINGS = 1000  # Of CPU tensors, and as many again of device tensors.
-_MAX_ROWS_PER_PATH = 8  # Batches of varying length must not push out all other paths.
-_MAX_CUT_OWNERS = 100
 # These describe the kernel's state rather than one run, and are not looked for a second time.
 _LASTING = ("state_not_sent", "stale_value")
-
-Direction = Literal["to_worker", "from_worker"]
-
-
-class Crossing(NamedTuple):
-    """One tensor's transfer to or from a worker."""
-
-    path: str
-    shape: tuple[int, ...]
-    dtype: str
-    bytes: int
-    direction: Direction
-    source_device: str
-    target_device: str
-    transport: str
-    owner: str  # The name that the path starts with.
-
-
-class Cut(NamedTuple):
-    """The total of one owner's crossings whose rows were dropped to keep the table small."""
-
-    owner: str
-    direction: Direction
-    count: int  # type: ignore[assignment]
-    bytes: int
 
 
 class Finding(NamedTuple):
@@ -109,8 +77,7 @@ def finding(
 
     A finding is recorded and shown once for each thing that it is `about`, which by default is its
     text. A worker pickles that. `subject` is what `resolve` knows it by, in this process only.
-    `show=False` is for a finding that also reaches
-    the user as an exception.
+    `show=False` is for a finding that also reaches the user as an exception.
     """
     key = code, text if about is None else about
     cell = _cells.get(origin or host.origin)
@@ -184,71 +151,3 @@ def findings() -> list[Finding]:
 def say(text: str, origin: Origin | None = None) -> None:
     """Print a line from mpnb on the cell's standard error."""
     (origin or host.origin).write("stderr", f"mpnb: {text}\n")
-
-
-class _Table:
-    """Counts how often each tensor has crossed, by path, oldest first."""
-
-    def __init__(self) -> None:
-        self.paths: dict[tuple[str, Direction], dict[Crossing, int]] = {}
-        self._rows = 0
-
-    def add(self, crossing: Crossing) -> None:
-        key = crossing.path, crossing.direction
-        counts = self.paths.setdefault(key, {})
-        if crossing not in counts:
-            self._rows += 1
-        counts[crossing] = counts.get(crossing, 0) + 1
-        if len(counts) > _MAX_ROWS_PER_PATH:
-            self._cut_oldest(key)
-        elif self._rows > MAX_CROSSINGS:
-            self._cut_oldest(next(iter(self.paths)))
-
-    def _cut_oldest(self, key: tuple[str, Direction]) -> None:
-        """Drop this path's oldest row, and add its count and bytes to its owner's total."""
-        counts = self.paths[key]
-        crossing = next(iter(counts))
-        count = counts.pop(crossing)
-        self._rows -= 1
-        if not counts:
-            del self.paths[key]
-        whose = crossing.owner, crossing.direction
-        if whose not in _cut and len(_cut) >= _MAX_CUT_OWNERS:
-            whose = "…", crossing.direction
-        total = _cut.get(whose, Cut(*whose, 0, 0))
-        _cut[whose] = Cut(*whose, total.count + count, total.bytes + count * crossing.bytes)
-
-
-# The crossings of CPU tensors, those of device tensors, and the totals of the rows that either
-# table has dropped. All are bounded, and nothing clears them.
-_on_host, _on_device = _Table(), _Table()
-_cut: dict[tuple[str, Direction], Cut] = {}
-_lock = threading.RLock()
-
-
-def record_crossing(crossing: Crossing) -> None:
-    """Count one transfer of a tensor."""
-    with _lock:
-        is_on_host = crossing.source_device == crossing.target_device == "cpu"
-        (_on_host if is_on_host else _on_device).add(crossing)
-
-
-def crossings() -> list[tuple[Crossing, int]]:
-    """Return each recorded crossing with the number of times that it has happened."""
-    with _lock:
-        paths = [*_on_device.paths.values(), *_on_host.paths.values()]
-        return [row for counts in paths for row in counts.items()]
-
-
-def cut_crossings() -> list[Cut]:
-    return list(_cut.values())
-
-
-def _renew_lock() -> None:
-    """Replace the lock in a forked child, where the thread that held it does not exist."""
-    global _lock
-    _lock = threading.RLock()
-
-
-if sys.platform != "win32":
-    os.register_at_fork(after_in_child=_renew_lock)

@@ -14,7 +14,7 @@ from mpnb.base.host import host
 from mpnb.checkpoints import sources
 from mpnb.checkpoints.digests import Digester, Namespace, Reached, are_atoms, home_of
 from mpnb.checkpoints.keys import Callee
-from mpnb.namespace import identity, ownership, scripts, serials
+from mpnb.namespace import bytecode, identity, ownership, scripts, serials
 from mpnb.namespace.bytecode import Reads
 from mpnb.namespace.serials import MISSING
 from mpnb.serialize import inspection
@@ -56,7 +56,7 @@ class Dependencies:
         self.edited_at: dict[str, float] = {}  # Of the modules that only workers import.
         function, arguments = initializer
         # Workers have their own values of these, whatever the notebook's are.
-        reads = scripts.reads_of(function) if type(function) is FunctionType else Reads()
+        reads = bytecode.reads_of_function(function) if type(function) is FunctionType else Reads()
         self._own = reads.stores - reads.names
         self._fingerprints: dict[str, tuple[object, bytes]] = {}  # Of the small values.
         self._digester = Digester(self.reached, as_global=True)

@@ -12,7 +12,7 @@ from mpnb.serialize import arrow
 from mpnb.serialize.base_pickler import BasePickler
 from mpnb.serialize.calls import Reduction
 from mpnb.serialize.locating import NOT_ON_DISK, require_same_machine
-from mpnb.state.imports import file_version
+from mpnb.state.own_files import file_version
 from mpnb.state.settings import Table, accessors, threads, unless_default
 from mpnb.system import machine
 

@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from mpnb.base.patching import Stock, patcher
 from mpnb.serialize.calls import NOT_IMPLEMENTED, Reduction
-from mpnb.state.imports import file_version
+from mpnb.state.own_files import file_version
 
 if TYPE_CHECKING:
     from ssl import SSLContext

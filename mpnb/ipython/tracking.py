@@ -23,7 +23,7 @@ from mpnb.base.start_methods import start_method
 from mpnb.ipython.numbering import cell_numbers
 from mpnb.ipython.origins import CellOrigin
 from mpnb.namespace.cells import Cell, record
-from mpnb.state import imports
+from mpnb.state import own_files
 from mpnb.state.modules import baseline, import_hook, late
 
 if TYPE_CHECKING:
@@ -105,7 +105,7 @@ class Tracker:
             with contextlib.suppress(SyntaxError, ValueError, RecursionError):
                 record.read(ast.parse(source))
             record.end(cell)
-        imports.note_early_imports()
+        own_files.note_early_imports()
         late.note_early_use()
         host.origin = CellOrigin(shell, len(history) - 1)
         last = len(shell.ast_transformers)
@@ -168,7 +168,7 @@ class Tracker:
         elif self.runtime:  # The cell's start was not seen, as for the one that loaded mpnb.
             self.runtime.flush_output()
         self._bind_background_cells()
-        imports.watch_modules()
+        own_files.watch_modules()
         self._release_values()
         import_hook.collect_if_due()
         self._warm_up()

@@ -6,7 +6,7 @@ import time
 from typing import cast
 
 import mpnb
-from mpnb.base import journal
+from mpnb.base import crossings, journal
 from mpnb.base.start_methods import start_method
 from mpnb.channel.slot import BUSY
 from mpnb.fallback import switch
@@ -71,7 +71,7 @@ def _left_running() -> list[str]:
     return [text for title, text in switch.left_running.copy().items() if title in titles]
 
 
-def _tensor(crossing: journal.Crossing, count: int) -> schema.Tensor:
+def _tensor(crossing: crossings.Crossing, count: int) -> schema.Tensor:
     return {
         "path": crossing.path,
         "owner": crossing.owner,
@@ -125,8 +125,8 @@ def status() -> schema.Snapshot:
         "time": time.time(),
         "workers": [_describe(worker, gpu_memory) for worker in workers],
         "jobs": job_rows.describe(with_strips=True),
-        "tensors": [_tensor(*entry) for entry in journal.crossings()],
-        "tensors_cut": [cast(schema.CutTensors, cut._asdict()) for cut in journal.cut_crossings()],
+        "tensors": [_tensor(*entry) for entry in crossings.rows()],
+        "tensors_cut": [cast(schema.CutTensors, cut._asdict()) for cut in crossings.cuts()],
         "findings": [cast(schema.Finding, finding._asdict()) for finding in journal.findings()],
         "helpers": _helpers(),
         "reusable_bytes": blocks.reusable_bytes(),

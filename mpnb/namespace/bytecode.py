@@ -7,12 +7,14 @@ import itertools
 import linecache
 import re
 import weakref
+from collections.abc import Iterable
 from dataclasses import dataclass, field
-from types import CodeType
+from types import CodeType, FunctionType
 from typing import NamedTuple
 
 from mpnb.base.host import host
 from mpnb.base.messages import Request
+from mpnb.namespace import scripts
 
 _WORD = re.compile(r"[^\W\d]\w*")
 _AT_WORD = re.compile(r"@([^\W\d]\w*)")
@@ -66,6 +68,25 @@ class Reads:
             for part in constant:
                 self.add_text(part, words=words)
 
+    def in_script(self, script: scripts.Script) -> Reads:
+        """Return these reads with a script's prefix on each name.
+
+        Code that uses `eval` or `globals()` is taken to read all of the script's names.
+        """
+
+        def qualified(names: Iterable[str]) -> set[str]:
+            return {script.prefix + name for name in names}
+
+        blind = self.lookups & {EVALUATES, INDEXES_GLOBALS}
+        return Reads(
+            names=qualified(self.names) | (script.names() if blind else set()),
+            candidates=qualified(self.candidates),
+            stores=qualified(self.stores),
+            lookups=self.lookups - blind,
+            queried=qualified(self.queried),
+            packages=self.packages,
+        )
+
 
 def query_names(text: str) -> list[str]:
     """Return the variables in a pandas expression such as `amount > @cutoff`."""
@@ -108,6 +129,14 @@ def reads_of(code: CodeType) -> Reads:
             reads.add(reads_of(constant))
     _reads[code] = reads
     return reads
+
+
+def reads_of_function(function: FunctionType) -> Reads:
+    """Return what a function reads from the notebook or its script. Do not change the result."""
+    if function.__globals__ is host.main_namespace:
+        return reads_of(function.__code__)
+    script = scripts.of_function(function)
+    return reads_of(function.__code__).in_script(script) if script else Reads()
 
 
 def line_reading(code: CodeType, name: str) -> int | None:

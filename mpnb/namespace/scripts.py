@@ -17,8 +17,6 @@ from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 from mpnb.base.host import host
-from mpnb.namespace import bytecode
-from mpnb.namespace.bytecode import Reads
 
 Namespace = dict[str, Any]
 
@@ -83,25 +81,6 @@ class Script:
 
     def names(self) -> set[str]:
         return {self.prefix + name for name in list(self.namespace) if not is_special(name)}
-
-    def qualify(self, reads: Reads) -> Reads:
-        """Return `reads` with this script's prefix on each name.
-
-        Code that uses `eval` or `globals()` is taken to read all of the script's names.
-        """
-
-        def qualified(names: Iterable[str]) -> set[str]:
-            return {self.prefix + name for name in names}
-
-        blind = reads.lookups & {bytecode.EVALUATES, bytecode.INDEXES_GLOBALS}
-        return Reads(
-            names=qualified(reads.names) | (self.names() if blind else set()),
-            candidates=qualified(reads.candidates),
-            stores=qualified(reads.stores),
-            lookups=reads.lookups - blind,
-            queried=qualified(reads.queried),
-            packages=reads.packages,
-        )
 
 
 class View:
@@ -198,14 +177,6 @@ def discover() -> None:
                 for part in list(vars(cls).values()):
                     if type(part) is FunctionType:
                         of_function(part)
-
-
-def reads_of(function: FunctionType) -> Reads:
-    """Return what a function reads from the notebook or its script. Do not change the result."""
-    if function.__globals__ is host.main_namespace:
-        return bytecode.reads_of(function.__code__)
-    script = of_function(function)
-    return script.qualify(bytecode.reads_of(function.__code__)) if script else Reads()
 
 
 def module_for(prefix: str, basics: Namespace) -> Any:

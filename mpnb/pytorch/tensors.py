@@ -19,7 +19,7 @@ What must always hold:
 - The autograd graph never crosses. In a worker's state, a tensor that had one raises if a
   gradient reaches it, so that none is dropped in silence.
 
-Each crossing is also entered in the kernel's journal, for the dashboard's table of tensors.
+Each crossing is also counted in the kernel, for the dashboard's table of tensors.
 """
 
 from __future__ import annotations
@@ -30,7 +30,7 @@ from typing import Any
 import torch
 from torch import Tensor, UntypedStorage
 
-from mpnb.base import journal
+from mpnb.base import crossings
 from mpnb.base.errors import TransferError
 from mpnb.base.host import host
 from mpnb.base.options import options
@@ -139,7 +139,7 @@ def _strided(pickler: BasePickler, tensor: Tensor) -> tuple[Call, str | None]:
                 )
                 offset, size = offset - start // item, end - start
         if how == storages.COPY and size >= storages.inline_limit(pickler) and host.in_worker:
-            how = storages.SHARED  # Only for the journal: the copy travels in shared memory.
+            how = storages.SHARED  # Only for the record: the copy travels in shared memory.
     layout = tensor.dtype, offset, tuple(tensor.shape), tensor.stride()
     return Call(_view, storage, *layout, tensor.is_conj(), tensor.is_neg()), how
 
@@ -218,9 +218,9 @@ def _fill(tensor: Tensor, extras: dict[str, Any]) -> None:
     if "would_be_shared" in extras and host.on_cluster and not tensor.is_inference():
         lost_changes.copied_tensors.append((tensor, tensor._version))
     if "crossing" in extras and not host.in_worker:
-        crossing = journal.Crossing(*extras["crossing"])
+        crossing = crossings.Crossing(*extras["crossing"])
         with torch._C.DisableTorchFunctionSubclass():
-            journal.record_crossing(crossing._replace(target_device=str(tensor.device)))
+            crossings.record(crossing._replace(target_device=str(tensor.device)))
 
 
 def _is_tensor(value: object) -> bool:
@@ -251,9 +251,9 @@ class _Names:
 
 
 def _note_crossing(pickler: BasePickler, tensor: Tensor, how: str) -> tuple[object, ...] | None:
-    """Arrange for a tensor's entry in the journal.
+    """Arrange for a tensor's entry among the `crossings`.
 
-    The kernel keeps the journal, so in a worker this returns the entry, for the tensor to carry.
+    The kernel keeps those, so in a worker this returns the entry, for the tensor to carry.
     """
     if host.in_worker and pickler.downward:
         return None
@@ -264,14 +264,14 @@ def _note_crossing(pickler: BasePickler, tensor: Tensor, how: str) -> tuple[obje
     source = target = str(tensor.device)
     if tensor.is_cuda and options.worker_devices:
         target = "cuda:0"
-    direction: journal.Direction = "from_worker" if host.in_worker else "to_worker"
+    direction: crossings.Direction = "from_worker" if host.in_worker else "to_worker"
     size = tensor.numel() * tensor.element_size()
     dtype = str(tensor.dtype).removeprefix("torch.")
     shape = tuple(tensor.shape)
-    entry = journal.Crossing(path, shape, dtype, size, direction, source, target, how, owner)
+    entry = crossings.Crossing(path, shape, dtype, size, direction, source, target, how, owner)
     if host.in_worker:
         return tuple(entry)
-    pickler.on_packed.append(lambda: journal.record_crossing(entry))
+    pickler.on_packed.append(lambda: crossings.record(entry))
     if source != "cpu" and pickler.is_state and id(tensor) not in names.gradients:
         pickler.note_device_tensor(path)
     return None

@@ -21,7 +21,7 @@ from mpnb.base.host import Origin, host
 from mpnb.ipython.tracking import RunningCell, Tracker, background_cells
 from mpnb.namespace import syntax
 from mpnb.namespace.cells import ASYNC_CELL, Cell, record
-from mpnb.state import imports
+from mpnb.state import own_files
 from mpnb.state.modules import late
 
 
@@ -109,7 +109,7 @@ class ScriptTracker(Tracker):
         self._begin(part)
         # Only what has run can have changed a library behind mpnb's back.
         self._read([node for node in part.statements if node.lineno <= line])
-        imports.note_early_imports()
+        own_files.note_early_imports()
         late.note_early_use()
         self._read([node for node in part.statements if node.lineno > line])
 

@@ -223,7 +223,7 @@ def reduce_function(
         reads = bytecode.Reads()
         reads.add(bytecode.reads_of(function.__code__))
         reads.add_text(tuple(attributes["__annotations__"].values()))
-        pickler.note_function(function, script.qualify(reads))
+        pickler.note_function(function, reads.in_script(script))
     else:
         home = _other_namespace(pickler, namespace)
         own_globals = {name: namespace[name] for name in reads.names if name in namespace}

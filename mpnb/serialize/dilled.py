@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from types import CodeType, FunctionType
 
-from mpnb.namespace import scripts
+from mpnb.namespace import bytecode
 from mpnb.namespace.bytecode import Reads
 
 _REMEMBERED = 256  # For any other, the worker asks when it loads the function.
@@ -14,7 +14,7 @@ _saved: dict[CodeType, Reads] = {}  # The functions that dill has pickled, the l
 def note_dilled(function: FunctionType) -> None:
     """Remember which globals a function reads, as dill pickles it."""
     _saved.pop(function.__code__, None)
-    if (reads := scripts.reads_of(function)).names:
+    if (reads := bytecode.reads_of_function(function)).names:
         _saved[function.__code__] = reads
     if len(_saved) > _REMEMBERED:
         oldest = next(iter(_saved.copy()))

@@ -10,7 +10,7 @@ from types import FunctionType, ModuleType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from mpnb.base.host import host
-from mpnb.namespace import bytecode, identity, scripts
+from mpnb.namespace import bytecode, identity
 from mpnb.serialize import arrays, arrow, memory, reducers
 from mpnb.serialize.base_pickler import TooLarge
 from mpnb.serialize.calls import Reduction
@@ -58,7 +58,7 @@ def survey(value: Any) -> Survey:
         if is_shared or (hasattr(kind, "_type_") and hasattr(value, "_wrapper")):  # A `RawArray`.
             shares = True
         if kind is FunctionType:
-            reads.add(scripts.reads_of(value))
+            reads.add(bytecode.reads_of_function(value))
             parts = [value.__closure__, value.__defaults__, value.__kwdefaults__, vars(value)]
         elif reducers.is_opaque(kind):
             continue

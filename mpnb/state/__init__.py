@@ -7,6 +7,7 @@ In the kernel:
     sender              chooses the globals that a group of workers needs, and pickles each once
     global_pickler      pickles one global, with references to the objects in earlier pickles
     pickled_globals     those pickles, and the snapshot of them that a task keeps
+    own_files           the user's modules' files, as they were when imported
     staleness           notices a value that was changed in place after it was sent
 
 In a worker:
@@ -45,7 +46,7 @@ cannot, or not cheaply enough:
                             came out differently        identities cannot be compared.
     settings                a getter gives another      The state may be in C, where no look at
                             value                       Python's objects can see it.
-    imports.file_version    a module's file was edited  The change is on disk, and not in memory.
+    own_files.file_version  a module's file was edited  The change is on disk, and not in memory.
     cells.Record.revision   a cell may have imported    It is one counter, which spares most
     (in mpnb.namespace)     something                   submits a new plan of the imports.
 """

@@ -1,16 +1,13 @@
 """Has workers import what the cells imported, from the same files, as those files were.
 
-The kernel notes the source of each of the user's modules as soon as it has been imported, since the
-file may be edited afterwards. `plan` gathers that and the list of libraries into a `Plan`, which is
-a worker's first step. The worker imports the libraries at once, and the user's modules when its
-work needs them, through `_Finder`.
+`plan` gathers the list of libraries, and what `own_files` has noted of the user's modules, into a
+`Plan`, which is a worker's first step. The worker imports the libraries at once, and the user's
+modules when its work needs them, through `_Finder`.
 """
 
 from __future__ import annotations
 
 import ast
-import contextlib
-import functools
 import importlib
 import importlib.util
 import itertools
@@ -19,7 +16,7 @@ import os
 import re
 import sys
 from collections.abc import Callable, Iterable
-from importlib.machinery import ExtensionFileLoader, ModuleSpec, SourceFileLoader
+from importlib.machinery import ModuleSpec, SourceFileLoader
 from types import CodeType, ModuleType
 from typing import Any, NamedTuple
 
@@ -30,113 +27,24 @@ from mpnb.base.patching import patcher
 from mpnb.namespace import identity, scripts
 from mpnb.namespace.cells import record
 from mpnb.namespace.ownership import file_of, is_users
-from mpnb.state import hashes, module_sources, surroundings, write_guard
+from mpnb.state import hashes, module_sources, own_files, surroundings, write_guard
 from mpnb.state.module_sources import ModuleSource
+from mpnb.state.own_files import Location
 from mpnb.system.quick_imports import quick_imports
 
-_MAX_SOURCE = 1 << 20
 _CLUSTER_CLIENTS = re.compile(
     r"(distributed|dask\.distributed|dask_(jobqueue|kubernetes|gateway|cloudprovider)|coiled)\b"
 )
 
 
-class Location(NamedTuple):
-    """Where a worker finds one of the user's modules."""
-
-    file: str
-    folders: list[str] | None
-    source: bytes | None  # Only if the file no longer holds what the notebook is running.
-    run: tuple[int, int]  # Differs each time that the module is run: a process's id, and a count.
-
-
-class _UsersModule(NamedTuple):
-    """One of the user's modules, as it was when this process first saw it imported."""
-
-    spec: ModuleSpec  # A reload gives the module a new one.
-    location: Location
-    version: tuple[int, int] | None  # Of its file.
-
-
 # These describe the imports of the whole process, so they last as long as it does.
-_seen: set[str] = set()  # The names in `sys.modules` at the last `watch_modules`.
-_runs = itertools.count()
 _needed: dict[str, None] = {}  # What `note_needed` has been given, in order.
 _scripts_read: set[str] = set()  # By prefix.
 on_reload: list[Callable[[str], object]] = []  # In a worker: called for what the parent reloaded.
-_users_modules: dict[str, _UsersModule] = {}
-
-
-def file_version(file: str) -> tuple[int, int] | None:
-    """Return a file's time of change and size, or None if it cannot be found."""
-    try:
-        status = os.stat(file)
-    except OSError:
-        return None
-    return status.st_mtime_ns, status.st_size
-
-
-def _note_module(name: str) -> None:
-    """Record the file and source of one of the user's modules, if an ordinary loader made it."""
-    module = sys.modules[name]
-    namespace = identity.module_dict(module)
-    spec, file = namespace.get("__spec__"), os.path.abspath(file_of(module) or "")
-    if "__notebook_names__" in namespace or not (spec and spec.name == name):
-        return
-    source, version = None, file_version(file)
-    if type(spec.loader) is SourceFileLoader and version and version[1] < _MAX_SOURCE:
-        with contextlib.suppress(OSError), open(file, "rb") as text:
-            source = text.read()
-    elif type(spec.loader) not in (SourceFileLoader, ExtensionFileLoader):
-        return
-    folders = spec.submodule_search_locations
-    run = os.getpid(), next(_runs)
-    location = Location(file, folders and list(map(os.path.abspath, folders)), source, run)
-    _users_modules[name] = _UsersModule(spec, location, version)
-    record.revision += 1  # No `import` may have shown it, as with `%%cython`.
-
-
-def watch_modules() -> None:
-    """Note the user's modules as soon as they are imported or reloaded, before any edit."""
-    if len(_seen) != len(sys.modules):
-        new = set(sys.modules) - _seen
-        _seen.intersection_update(sys.modules)
-        _seen.update(new)
-        for name in filter(is_users, new):
-            _note_module(name)
-    for name, noted in list(_users_modules.items()):
-        if (
-            not is_users(name)
-            or identity.module_dict(sys.modules[name]).get("__spec__") is not noted.spec
-        ):
-            del _users_modules[name]
-            if is_users(name):
-                _note_module(name)
 
 
 def own_modules() -> list[str]:
-    return list(_users_modules.keys() | _finder.locations.keys())
-
-
-def _sources_of(package: str) -> list[bytes]:
-    modules = list(_users_modules.items())
-    found = (m.location.source for name, m in modules if name.partition(".")[0] == package)
-    return list(filter(None, found))
-
-
-@functools.lru_cache(maxsize=4096)
-def _words_in_imports(source: bytes) -> frozenset[str]:
-    lines = re.findall(rb"\b(?:import|from) [\w., ]+", source)
-    return frozenset(map(bytes.decode, re.findall(rb"\w+", b" ".join(lines))))
-
-
-def imported_by(package: str) -> set[str]:
-    """Return the names that one of the user's packages may import. A worker asks for any other."""
-    return set().union(*map(_words_in_imports, _sources_of(package)))
-
-
-def mentions(package: str, word: bytes) -> bool:
-    """Whether a word occurs in the source of one of the user's packages."""
-    return any(word in source for source in _sources_of(package))
+    return list(own_files.noted.keys() | _finder.locations.keys())
 
 
 def _read_scripts() -> None:
@@ -149,17 +57,7 @@ def _read_scripts() -> None:
                 log.ignoring(OSError, SyntaxError, ValueError, doing=f"reading {file}"),
                 open(file, "rb") as text,
             ):
-                record.read_imports(ast.parse(text.read(_MAX_SOURCE)))
-
-
-def _locations() -> dict[str, Location]:
-    """Return where the user's modules are, with the source of those whose files have changed."""
-    watch_modules()
-    found = {}
-    for name, (_, location, version) in list(_users_modules.items()):
-        unchanged = file_version(location.file) == version
-        found[name] = location._replace(source=None) if unchanged else location
-    return found | _finder.locations
+                record.read_imports(ast.parse(text.read(own_files.MAX_SOURCE)))
 
 
 def _imported() -> list[str]:
@@ -173,17 +71,6 @@ def _imported() -> list[str]:
         if type(value) is ModuleType and name not in host.hidden and name[:2] != "__":
             names[value.__name__] = None
     return [name for name in names if identity.is_importable_module(name)]
-
-
-def note_early_imports() -> None:
-    """As mpnb is loaded: record the libraries that the user's modules have already imported."""
-    watch_modules()
-    for own in list(_users_modules):
-        for value in list(identity.module_dict(sys.modules[own]).values()):
-            if type(value) is ModuleType:
-                record.note_import(value.__name__)
-            elif identity.is_definition(value) and identity.is_importable(value):
-                record.note_import(value.__module__)
 
 
 def note_needed(names: Iterable[str]) -> None:
@@ -271,7 +158,7 @@ def _run_of(name: str) -> tuple[int, int] | None:
         return None
     if location := _finder.locations.get(name):
         return location.run
-    noted = _users_modules.get(name)
+    noted = own_files.noted.get(name)
     return noted.location.run if noted and noted.location.run[0] != os.getpid() else None
 
 
@@ -325,7 +212,8 @@ def plan() -> Plan:
     """In the kernel: describe the imports as they are now."""
     path, namespace = [p for p in sys.path if isinstance(p, str)], host.main_namespace
     main = {n: namespace[n] for n in ("__package__", "__doc__") if type(namespace.get(n)) is str}
-    locations, modules = _locations(), list(filter(_is_imported_at_start, _imported()))
+    locations = own_files.locations() | _finder.locations
+    modules = list(filter(_is_imported_at_start, _imported()))
     differences = surroundings.differences()
     return Plan(path, locations, modules, differences, hashes.kernels(), main, _finder.to_fetch)
 
@@ -352,7 +240,7 @@ class FetchModule(Request[ModuleSource | None]):
     def answer(self) -> ModuleSource | None:
         if host.on_cluster and host.ask:  # This is such a worker, and has started its own.
             return host.ask(self)
-        noted = _users_modules.get(self.name)
+        noted = own_files.noted.get(self.name)
         return module_sources.read(self.name, noted.location.source if noted else None)
 
 

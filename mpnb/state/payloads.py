@@ -20,7 +20,7 @@ from typing import Any, NamedTuple
 from mpnb.base import journal
 from mpnb.base.errors import TransferError, transfer_error_like
 from mpnb.base.host import host
-from mpnb.namespace import bytecode, identity, scripts, serials
+from mpnb.namespace import bytecode, identity, serials
 from mpnb.namespace.scripts import variables
 from mpnb.serialize import dilled, inspection, paths, thread_objects
 from mpnb.serialize.base_pickler import Route
@@ -242,7 +242,7 @@ def _globals_behind(names: set[str]) -> dict[str, tuple[int, list[object]]]:
             small = type(value) in paths.ATOMS and value.__sizeof__() < 1000
             wanted[name] = serials.serial(name), [value] if small else []
             if inspect.isfunction(value):
-                waiting += scripts.reads_of(value).names
+                waiting += bytecode.reads_of_function(value).names
     return wanted
 
 

@@ -215,7 +215,7 @@ class CellModules(Protocol):
 def needed_by(name: str, functions: Sequence[FunctionType]) -> str | None:
     """Describe, for an error message, the first of these functions to read the global."""
     for function in functions:
-        if name not in scripts.reads_of(function).names:
+        if name not in bytecode.reads_of_function(function).names:
             continue
         if line := bytecode.line_reading(function.__code__, scripts.bare(name)):
             return f"{function.__qualname__}, {place(function.__code__.co_filename, line)}"

@@ -19,12 +19,13 @@ from mpnb.namespace import ownership
 
 # What the interpreter or a native library reads once, as it loads. People set these for the sake of
 # workers, so a worker's import has them as they are now.
-READ_AT_START = re.compile(
-    r"PYTHON|LD_|DYLD_|LANG|LC_|MALLOC_|.*_(NUM_THREADS|MAXIMUM_THREADS|VISIBLE_DEVICES|ALLOC_CONF)$"
+_READ_AT_START = (
+    r"PYTHON|LD_|DYLD_|LANG|LC_|MALLOC_"
+    r"|.*_(NUM_THREADS|MAXIMUM_THREADS|VISIBLE_DEVICES|ALLOC_CONF)$"
 )
 # These stay behind when work goes to a cluster. They name this machine's folders, or are set by the
 # kernel and by a local Dask cluster.
-_OF_THIS_MACHINE = re.compile(
+_OF_THIS_MACHINE = (
     r"(PYTHON|LD_LIBRARY_|DYLD_.*)?PATH$|TMPDIR$|TE?MP$|(OLD)?PWD$|PYTHONHASHSEED$|DASK_|JPY_|PYDEVD"
     r"|MALLOC_TRIM_THRESHOLD_$|(GIT_)?PAGER$|TERM$|CLICOLOR|FORCE_COLOR$"
 )
@@ -114,7 +115,7 @@ def read_at_start() -> dict[str, str]:
     What libraries' imports have set is left out, since that process makes the same imports.
     """
     found = {}
-    for name in filter(READ_AT_START.match, list(os.environ)):
+    for name in filter(re.compile(_READ_AT_START).match, list(os.environ)):
         was, set_to = _set_by_libraries.get(name, (None, None))
         now = os.environ.get(name)
         value = was if now == set_to else now
@@ -140,7 +141,7 @@ def set_by_notebook() -> dict[str, str]:
     """Return the variables that the notebook has set, and that may go to another machine."""
     by_libraries = {(name, value) for name, (_, value) in _set_by_libraries.items()}
     changed = os.environ.copy().items() - _at_start().items() - by_libraries
-    return {name: value for name, value in changed if not _OF_THIS_MACHINE.match(name)}
+    return {name: value for name, value in changed if not re.match(_OF_THIS_MACHINE, name)}
 
 
 def _difference(then: Surroundings, now: Surroundings) -> Difference:
@@ -148,7 +149,7 @@ def _difference(then: Surroundings, now: Surroundings) -> Difference:
     variables = {
         name: (then.variables.get(name), now.variables.get(name))
         for name in sorted(names)
-        if not READ_AT_START.match(name)
+        if not re.match(_READ_AT_START, name)
     }
     return Difference(
         variables, None if then.folder == now.folder else then.folder, then.dll_folders
@@ -172,7 +173,7 @@ def differences_for_cluster() -> dict[str, Difference]:
         pairs = {
             name: tuple(None if value == at_start.get(name) else value for value in pair)
             for name, pair in difference.variables.items()
-            if not _OF_THIS_MACHINE.match(name)
+            if not re.match(_OF_THIS_MACHINE, name)
         }
         found[module] = Difference({n: (then, now) for n, (then, now) in pairs.items()}, None, ())
     return found

@@ -9,7 +9,7 @@ import itertools
 from types import FunctionType
 
 from mpnb.base.patching import Stock
-from mpnb.namespace import scripts
+from mpnb.namespace import bytecode, scripts
 from mpnb.serialize import paths
 
 _LOOK_AT_START, _LOOK_LATER = 200, 20_000  # Objects. Beyond them, any pipe is assumed.
@@ -50,7 +50,7 @@ class Reach:
         for count, (_, value, _) in enumerate(paths.walk(roots, limit, stop_at=_is_end), 1):
             self._is_partial |= count == limit
             if type(value) is FunctionType:
-                self._names |= scripts.reads_of(value).names
+                self._names |= bytecode.reads_of_function(value).names
             elif _is_end(value):
                 self._pipes.add(_pipe_of(value))
 

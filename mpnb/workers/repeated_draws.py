@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING, Any
 from mpnb.base import journal
 from mpnb.base.host import Origin, host
 from mpnb.channel import messaging
-from mpnb.namespace import identity, scripts
+from mpnb.namespace import bytecode, identity, scripts
 from mpnb.namespace.scripts import variables
 from mpnb.serialize import reducers
 from mpnb.serialize.inspection import survey
@@ -47,7 +47,7 @@ def globals_read_by(value: object) -> dict[str, object]:
         if name not in found and name in variables:
             found[name] = variables[name]
             if type(found[name]) is FunctionType:
-                waiting += sorted(scripts.reads_of(found[name]).names)
+                waiting += sorted(bytecode.reads_of_function(found[name]).names)
     return {scripts.bare(name): value for name, value in found.items()}
 
 

@@ -2,16 +2,16 @@
 
 import pytest
 
-from mpnb.base import journal
+from mpnb.base import crossings, journal
 from mpnb.base.host import Origin
 
 
 @pytest.fixture(autouse=True)
 def empty_journal(monkeypatch):
-    for name in ("_findings", "_cut"):
-        monkeypatch.setattr(journal, name, {})
+    monkeypatch.setattr(journal, "_findings", {})
+    monkeypatch.setattr(crossings, "_cut", {})
     for name in ("_on_host", "_on_device"):
-        monkeypatch.setattr(journal, name, journal._Table())
+        monkeypatch.setattr(crossings, name, crossings._Table())
 
 
 def report(code="stalled", text="text", **options):
@@ -67,9 +67,7 @@ def test_past_findings_are_forgotten_before_active_ones():
 
 def send(owner, rest="", length=1, device="cpu"):
     route = "to_worker", device, device, "copy"
-    journal.record_crossing(
-        journal.Crossing(owner + rest, (length,), "uint8", length, *route, owner)
-    )
+    crossings.record(crossings.Crossing(owner + rest, (length,), "uint8", length, *route, owner))
 
 
 def test_every_crossing_is_in_a_row_or_said_to_be_cut():
@@ -78,8 +76,8 @@ def test_every_crossing_is_in_a_row_or_said_to_be_cut():
         send(f"name_{number}")
         send("batch", length=number)
         send("table", f"[{number}]", length=3)
-    rows, cut = journal.crossings(), journal.cut_crossings()
-    assert rows[0][0].path == "scale" and len(rows) == 1 + journal.MAX_CROSSINGS
+    rows, cut = crossings.rows(), crossings.cuts()
+    assert rows[0][0].path == "scale" and len(rows) == 1 + crossings.MAX_ROWS
     assert sum(row.path == "batch" for row, _ in rows) <= 8 and len(cut) <= 101
     assert sum(count for _, count in rows) + sum(each.count for each in cut) == 4501
     listed = sum(row.bytes * count for row, count in rows)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 from types import FunctionType
 
-from mpnb.namespace import scripts, syntax
+from mpnb.namespace import bytecode, syntax
 from mpnb.namespace.scripts import variables
 
 _FIRST = "generators", "iter", "value"  # The fields that are evaluated before a node's others.
@@ -38,7 +38,7 @@ def _with_all_it_reads(name: str) -> set[str]:
         if (name := waiting.pop()) not in found:
             found.add(name)
             if type(value := variables.get(name)) is FunctionType:
-                waiting += scripts.reads_of(value).names
+                waiting += bytecode.reads_of_function(value).names
     return found
 
 

@@ -13,7 +13,7 @@ from mpnb.base import journal
 from mpnb.base.errors import message
 from mpnb.clusters import packages
 from mpnb.namespace import identity, ownership
-from mpnb.state import imports
+from mpnb.state import imports, own_files
 from mpnb.state.sender import GlobalsSender
 
 if TYPE_CHECKING:
@@ -76,7 +76,7 @@ def check_installations(client: Client, addresses: list[str]) -> None:
 
 def _imported_with(package: str) -> set[str]:
     """Return the packages that the top module of one of the user's surely imports."""
-    if imports.mentions(package, b"ImportError") or imports.mentions(package, b"NotFoundError"):
+    if own_files.mentions(package, b"ImportError") or own_files.mentions(package, b"NotFoundError"):
         return set()
     names = set()
     for value in list(identity.module_dict(sys.modules[package]).values()):
@@ -84,7 +84,7 @@ def _imported_with(package: str) -> set[str]:
             names.add(value.__name__)
         elif identity.is_definition(value) and identity.is_importable(value):
             names.add(value.__module__)
-    return {name.partition(".")[0] for name in names} & imports.imported_by(package)
+    return {name.partition(".")[0] for name in names} & own_files.imported_by(package)
 
 
 def needed_packages(sender: GlobalsSender) -> set[str]:

@@ -15,7 +15,7 @@ from typing import Any
 
 from mpnb.base.errors import TransferError, transfer_error_like
 from mpnb.channel.slot import BUSY, IDLE
-from mpnb.namespace import scripts
+from mpnb.namespace import bytecode
 from mpnb.output.in_worker.like_a_cell import LeftFigures
 from mpnb.pools import partial, protocol
 from mpnb.pools.in_worker import lost_changes, mistakes
@@ -48,7 +48,9 @@ def _as_encoding_error(refusal: TransferError, value: object) -> TransferError:
 
 def _initialize(function: Callable[..., object], arguments: tuple[object, ...]) -> None:
     """Run the initializer. The notebook's values never overwrite the globals that it sets."""
-    stores = scripts.reads_of(function).stores if type(function) is FunctionType else set()
+    stores = (
+        bytecode.reads_of_function(function).stores if type(function) is FunctionType else set()
+    )
     with protecting(stores):
         function(*arguments)
 

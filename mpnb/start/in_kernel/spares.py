@@ -27,7 +27,7 @@ from mpnb.channel import messaging
 from mpnb.channel.slot import BUSY, IDLE, STARTING
 from mpnb.start import slow_starts
 from mpnb.start.in_kernel.interpreters import Started, WarmProcess, pipes
-from mpnb.state import imports
+from mpnb.state import own_files
 from mpnb.state.containers import packed
 from mpnb.state.modules import comparison, outlines
 from mpnb.system import HUNG_UP, Channel, Child, Flag, Handle, as_descriptor, read_available
@@ -180,7 +180,7 @@ class Spare(WarmProcess):
         files = self._tasks_libraries
         if files and self._variables != os.environ:
             return False
-        is_current = all(imports.file_version(file) == version for file, version in files.items())
+        is_current = all(own_files.file_version(file) == version for file, version in files.items())
         return is_current and super().is_usable(under)
 
     def preload(self, modules: list[str], *, checkpoint: bool) -> None:
@@ -280,7 +280,7 @@ class Spare(WarmProcess):
                     self.changed.notify_all()
             case Reset(files):
                 for file in set(files) - self._tasks_libraries.keys():
-                    self._tasks_libraries[file] = imports.file_version(file)
+                    self._tasks_libraries[file] = own_files.file_version(file)
                     # An initializer may set what that library reads as it is imported.
                     self.initializers = self.initializers or ()
                 with self.changed:

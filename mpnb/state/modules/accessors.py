@@ -39,6 +39,11 @@ _by_name: dict[str, Accessor] = {}  # Every accessor, for unpickling. It is neve
 _cached_types: dict[int, weakref.ref[type]] = {}
 _type_tables: list[dict[int, Any]] = [_cached_types]  # And each of `per_type`'s caches.
 class_dict, module_dict = identity.class_dict, identity.module_dict
+# These read a class without running its metaclass's code. The first includes the class itself.
+bases_of: Callable[[type], tuple[type, ...]] = vars(type)["__mro__"].__get__
+module_of_class: Callable[[type], object] = vars(type)["__module__"].__get__
+name_of_class: Callable[[type], str] = vars(type)["__name__"].__get__
+qualified_name_of: Callable[[type], str] = vars(type)["__qualname__"].__get__
 
 
 def slots_of(contents: Contents) -> Iterable[tuple[Any, Any]]:
@@ -452,16 +457,15 @@ def forget_types(kinds: Iterable[type]) -> None:
         drop_key(_type_tables, id(kind), None)
 
 
-def bases_of(kind: type) -> tuple[type, ...]:
-    """Return a class and its bases, without running its metaclass's code."""
-    return vars(type)["__mro__"].__get__(kind)  # type: ignore[no-any-return]
+@per_type
+def _full_name(cls: type) -> str:
+    has_module = identity.is_native(cls) or "__module__" in class_dict(cls)
+    return f"{module_of_class(cls)}.{name_of_class(cls)}" if has_module else ""
 
 
 def names_of(kind: type) -> set[str]:
     """Return the full names of a class and its bases."""
-    module, name = (vars(type)[part].__get__ for part in ("__module__", "__name__"))
-    named = (b for b in bases_of(kind) if identity.is_native(b) or "__module__" in class_dict(b))
-    return {f"{module(base)}.{name(base)}" for base in named}
+    return set(map(_full_name, bases_of(kind)))
 
 
 @per_type

@@ -70,7 +70,7 @@ def features_of(value: Any) -> object:
     if kind is FunctionType:
         return value.__code__.co_qualname, value.__code__.co_firstlineno
     if issubclass(kind, type):
-        return vars(type)["__qualname__"].__get__(value)
+        return accessors.qualified_name_of(value)
     if kind is tuple:
         return tuple(map(features_of, value[:_MOST_FEATURES]))
     texts: list[tuple[str, str]] = []

@@ -10,7 +10,7 @@ from __future__ import annotations
 import gc
 import operator
 from collections.abc import Callable, Iterable, Iterator
-from itertools import accumulate, chain, repeat
+from itertools import chain, repeat
 from typing import Any
 
 from mpnb.state.modules import accessors, changes
@@ -29,58 +29,25 @@ def _last_keys(tables: list[dict[object, object]]) -> Iterator[object]:
     return map(next, map(dict.__reversed__, tables), repeat(None))
 
 
-class Readings:
-    """Gathers what one accessor has read from several owners.
-
-    The slots lie end to end, since a dict for each owner would take twice the memory.
-    """
-
-    __slots__ = "is_list", "keys", "lengths", "owners", "values"
-
-    def __init__(self) -> None:
-        self.owners: list[Any] = []
-        self.lengths: list[int] = []
-        self.keys: list[object] = []
-        self.values: list[object] = []
-        self.is_list = False
-
-    def add(self, owner: object, contents: Any) -> int:
-        """Add one owner's reading, and return how many owners there are."""
-        if type(contents) is list:
-            self.is_list = True
-            self.values += contents
-        elif contents:
-            self.keys += contents
-            self.values += contents.values()
-        self.lengths.append(len(contents))
-        self.owners.append(owner)
-        return len(self.owners)
-
-
 class SavedSlots:
     """What one accessor read from each of a batch of owners, at one moment.
 
     What is saved never changes: `split` makes new batches.
     """
 
-    def __init__(self, accessor: Accessor, readings: Readings) -> None:
-        owners = readings.owners
+    def __init__(self, accessor: Accessor, owners: list[Any], contents: list[Any]) -> None:
         self.accessor, self.owners = accessor, owners
-        self._is_list, self._lengths = readings.is_list, readings.lengths
-        self._keys, self._values = tuple(readings.keys), tuple(readings.values)
+        # The slots lie end to end, since a dict for each owner would take twice the memory.
+        self._lengths = list(map(len, contents))
+        self._is_list = type(contents[0]) is list
+        self._keys = () if self._is_list else tuple(chain.from_iterable(contents))
+        values = contents if self._is_list else map(dict.values, contents)
+        self._values = tuple(chain.from_iterable(values))
         self._tables = list(map(accessor.table, owners)) if accessor.table else None
         is_namespace = accessor.is_named and accessor.table
-        self._last_keys = self._last_saved_keys() if is_namespace else None
+        self._last_keys = list(_last_keys(contents)) if is_namespace else None
         self._referents = tuple(gc.get_referents(*owners)) if accessor.shows_in_referents else None
-        # The collector lists a dict's values in half the time that iterating takes. But it lists
-        # keys that are not text too, so it can serve only where there are none.
-        self._referents_are_values = self._tables is not None and self._refer_to(
-            self._tables, self._values
-        )
-
-    def _last_saved_keys(self) -> list[object]:
-        ends = zip(accumulate(self._lengths), self._lengths, strict=True)
-        return [self._keys[end - 1] if length else None for end, length in ends]
+        self._referents_are_values = True  # Until a check finds otherwise.
 
     @staticmethod
     def _refer_to(containers: list[Any], referents: tuple[object, ...]) -> bool:
@@ -155,8 +122,11 @@ class SavedSlots:
             has_same_keys = _are_identical(keys, self._keys)
         else:  # A name that takes the place of another comes last, so the last is enough.
             has_same_keys = _are_identical(_last_keys(tables), self._last_keys)
-        if self._referents_are_values:
-            return has_same_keys and self._refer_to(tables, self._values)
+        # The collector lists a dict's values in half the time that iterating takes. But it lists
+        # keys that are not text too, so it can serve only where there are none.
+        if self._referents_are_values and self._refer_to(tables, self._values):
+            return has_same_keys
+        self._referents_are_values = False
         values = chain.from_iterable(map(dict.values, tables))
         return has_same_keys and _are_identical(values, self._values)
 
@@ -188,7 +158,4 @@ def batches_of(
         order = sorted(range(len(owners)), key=has_slots.__getitem__)
         owners, contents = [owners[n] for n in order], [contents[n] for n in order]
     for start in range(0, len(owners), size):
-        readings = Readings()
-        for number in range(start, min(start + size, len(owners))):
-            readings.add(owners[number], contents[number])
-        yield SavedSlots(accessor, readings)
+        yield SavedSlots(accessor, owners[start : start + size], contents[start : start + size])

@@ -10,7 +10,7 @@ from types import FunctionType, MethodType
 from typing import Any
 
 from mpnb.base.host import host
-from mpnb.state.modules.accessors import bases_of, names_of, per_type
+from mpnb.state.modules.accessors import bases_of, module_of_class, names_of, per_type
 
 # These packages are not watched: they serve the kernel, and not the user's computation.
 KERNEL_PACKAGES = frozenset({
@@ -148,7 +148,7 @@ def home_of(value: Any) -> str:
 
 def home_of_class(cls: type) -> str:
     try:
-        return package_of(vars(type)["__module__"].__get__(cls))
+        return package_of(module_of_class(cls))
     except AttributeError:
         return ""
 
@@ -157,7 +157,7 @@ def home_of_class(cls: type) -> str:
 def is_machinery(kind: type) -> bool:
     """Whether this class's instances are not to be looked into."""
     bases = [base for base in bases_of(kind) if base.__name__ not in ("Generic", "Protocol")]
-    return any(home_of_class(base) in _MACHINERY for base in bases)
+    return not _MACHINERY.isdisjoint(map(home_of_class, bases))
 
 
 @per_type

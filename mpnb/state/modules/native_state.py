@@ -27,7 +27,7 @@ worker_number = [0]  # Set as a worker starts. No two of a kernel's workers have
 # Arrays, tensors and frames.
 
 _BUFFERS = {"builtins.bytearray", "array.array", "numpy.ndarray"}
-_DATA = {"torch.Tensor", "pandas.core.generic.NDFrame"}
+_DATA = {*_BUFFERS, "torch.Tensor", "pandas.core.generic.NDFrame"}
 
 
 def _is_numpy(value: object) -> bool:
@@ -246,7 +246,7 @@ def of_instances(kind: type) -> tuple[Accessor, ...]:
 @per_type
 def is_data_type(kind: type) -> bool:
     """Whether this class's instances are buffers, arrays, tensors or frames."""
-    return not names_of(kind).isdisjoint(_BUFFERS | _DATA)
+    return not _DATA.isdisjoint(names_of(kind))
 
 
 @per_type

@@ -83,7 +83,7 @@ def summary(value: Any, numbers: dict[int, int]) -> Summary:
     if kind is float or kind is bool or kind is complex:
         return kind.__name__, repr(value)
     if issubclass(kind, type):
-        return "code", vars(type)["__name__"].__get__(value)
+        return "code", accessors.name_of_class(value)
     if kind is BuiltinFunctionType:
         return "code", value.__name__
     if issubclass(kind, ModuleType):

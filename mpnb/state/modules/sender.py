@@ -27,7 +27,7 @@ from mpnb.namespace import identity
 from mpnb.serialize import paths
 from mpnb.serialize.calls import Call
 from mpnb.serialize.pickler import can_cross
-from mpnb.state import imports
+from mpnb.state import imports, own_files
 from mpnb.state.modules import (
     addresses,
     baseline,
@@ -123,7 +123,7 @@ class ModulesSender:
     def inherit(self) -> None:
         """Record the current changes as sent, for workers that are about to be forked."""
         updates.senders[self._token] = self
-        imports.watch_modules()
+        own_files.watch_modules()
         import_hook.catch_up()
         for package in list(baseline.packages.values()):
             # The fork is exact regardless. `catch_up` reports what cannot be compared.
@@ -155,7 +155,7 @@ class ModulesSender:
 
     def catch_up(self) -> None:
         """Pack what the workers lack of installed packages, and of own ones that they need."""
-        imports.watch_modules()
+        own_files.watch_modules()
         import_hook.catch_up()
         self._per_thread = {}
         with baseline.lock:
@@ -188,8 +188,8 @@ class ModulesSender:
             if package and package.is_own and name not in self.reached:
                 self.reached.add(name)
                 self._due.append(name)
-                waiting += imports.imported_by(name)
-                self.lists_subclasses |= imports.mentions(name, b"__subclasses__")
+                waiting += own_files.imported_by(name)
+                self.lists_subclasses |= own_files.mentions(name, b"__subclasses__")
 
     def listed_classes(self) -> list[type]:
         """Return the reached packages' classes, with the notebook's subclasses of them.

@@ -26,11 +26,9 @@ from mpnb.state.modules.accessors import (
     CLASS_ATTRIBUTES,
     VARIABLES,
     Accessor,
-    Contents,
     module_dict,
 )
 from mpnb.state.modules.baseline import Package, Place
-from mpnb.state.modules.batches import Readings, SavedSlots
 from mpnb.state.modules.changes import UNKNOWN, Change, Weak
 
 _MODULES_IN_A_BATCH = 32
@@ -50,7 +48,6 @@ _UNPLACED_IN_A_CLASS = _UNPLACED | frozenset(map(id, _METHODS))
 _SIZED_CONSTANTS = frozenset(map(id, [str, bytes, tuple, frozenset]))
 _LOCKS = id(_thread.LockType), id(_thread.RLock)
 _are_atoms = paths.ATOM_IDS.issuperset  # It takes the ids of types.
-_qualified_name = vars(type)["__qualname__"].__get__
 
 
 def _belongs_elsewhere(definition: Any, package: Package) -> bool:
@@ -77,7 +74,7 @@ class _Kind:
         self.is_class = issubclass(kind, type)
         self.is_unplaced = kind is Weak or issubclass(kind, ModuleType)
         self.is_data = native_state.is_data_type(kind)
-        self.is_local = "<locals>" in _qualified_name(kind)
+        self.is_local = "<locals>" in accessors.qualified_name_of(kind)
         self.is_resource = issubclass(kind, FILE) or id(kind) in _LOCKS
         self.accessors = baseline.accessors_of_instances(kind)
 
@@ -100,7 +97,8 @@ class _Walk:
         self._skipped = _UNPLACED_IN_A_CLASS if self._is_shallow else _UNPLACED
         # `%autoreload` changes methods in place. In a library, they are most of its objects.
         self._skipped_in_a_class = self._skipped if package.is_own else _UNPLACED_IN_A_CLASS
-        self._unbatched: dict[Accessor, Readings] = collections.defaultdict(Readings)
+        # Each owner, followed by its original.
+        self._unbatched: dict[Accessor, list[Any]] = collections.defaultdict(list)
         self._heavy: list[object] = []  # What the baseline must not keep alive for long.
 
     def place(
@@ -114,19 +112,22 @@ class _Walk:
         placed, holders, machinery = baseline.placed, baseline.holders, accessor.machinery
         in_class = accessor is CLASS_ATTRIBUTES
         skipped = self._skipped_in_a_class if in_class else self._skipped
+        commonest = FunctionType if skipped is _UNPLACED_IN_A_CLASS else int  # After `str`.
         is_weakened = False
         if keys is not None:
             slots: Any = ((key, contents[key]) for key in keys)
         else:
             slots = contents.items() if type(contents) is dict else enumerate(contents)
         for key, value in slots:
-            if id(type(value)) in skipped or (machinery and key in machinery):
+            kind = type(value)
+            if kind is str or kind is commonest or id(kind) in skipped:
+                continue
+            if machinery and key in machinery:
                 continue
             address = id(value)
             if address not in placed:
                 if in_class and accessors.describes_class(key, value):
                     continue
-                kind = type(value)
                 if kind is tuple:
                     if _are_atoms(map(id, map(type, value))):
                         continue
@@ -157,7 +158,7 @@ class _Walk:
             baseline.put_in_place(key, value, owner)
             if type(owner) is ModuleType:
                 self.package.with_data.add(self._module)
-            self._add(value, native_state.BYTES, native_state.BYTES.read(value))
+            self._unbatched[native_state.BYTES] += value, native_state.BYTES.read(value)
             return
         tables = baseline.placed, baseline.holders, self.package.data, baseline.makers
         can_be_weak = type(value).__weakrefoffset__
@@ -167,14 +168,14 @@ class _Walk:
             self.package.data[key] = self._module
         self._heavy.append(owner if can_be_weak else value)
 
-    def _add(self, owner: object, accessor: Accessor, contents: Contents) -> None:
-        """Put an original in the next batch."""
-        count = self._unbatched[accessor].add(owner, contents)
-        if count == (_MODULES_IN_A_BATCH if accessor is VARIABLES else batches.SIZE):
-            self._flush(accessor)
-
-    def _flush(self, accessor: Accessor) -> None:
-        baseline.keep(self.package, [SavedSlots(accessor, self._unbatched.pop(accessor))])
+    def _make_batches(self, *, only_full: bool) -> None:
+        """Store the originals that have gathered, since they take less memory in batches."""
+        for accessor, pairs in self._unbatched.items():
+            size = _MODULES_IN_A_BATCH if accessor is VARIABLES else batches.SIZE
+            if end := len(pairs) - (len(pairs) % (2 * size) if only_full else 0):
+                made = batches.batches_of(accessor, pairs[:end:2], pairs[1:end:2], size)
+                baseline.keep(self.package, made)
+                del pairs[:end]
 
     def visit(self, module: str, waiting: list[Any]) -> None:
         """Keep the originals of these placed objects, and of what they hold in turn."""
@@ -203,6 +204,7 @@ class _Walk:
                 if known.is_resource or (is_own and kind is not FunctionType):
                     self._note_resources(owner, kind)
         self.package.size += len(waiting)
+        self._make_batches(only_full=True)
 
     def _visit_accessor(
         self, owner: object, accessor: Accessor, new: list[object], has_room: bool
@@ -227,7 +229,7 @@ class _Walk:
         if is_weakened:
             baseline.keep_single(self.package, owner, accessor, contents)
         else:
-            self._add(owner, accessor, contents)
+            self._unbatched[accessor] += owner, contents
 
     def _visit_class_of(self, owner: object, kind: type, new: list[object]) -> None:
         """Watch which class an object has, and place that class if it is a local one.
@@ -240,7 +242,7 @@ class _Walk:
             contents = accessors.CLASS.read(owner)
             if is_local:
                 self.place(owner, accessors.CLASS, contents, new)
-            self._add(owner, accessors.CLASS, contents)
+            self._unbatched[accessors.CLASS] += owner, contents
 
     def _note_resources(self, owner: Any, kind: type) -> None:
         """Note an object that is a file, a library's lock, or something heavy of the user's."""
@@ -275,8 +277,7 @@ class _Walk:
 
     def finish(self) -> None:
         """Store the last batches, and note the slots that lead to heavy objects."""
-        for accessor in list(self._unbatched):
-            self._flush(accessor)
+        self._make_batches(only_full=False)
         for value in self._heavy:
             _note_heavy(value)
 
