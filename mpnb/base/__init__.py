@@ -11,5 +11,5 @@ patching       the one way to patch Python or a library
 deferred       putting off the import of what only workers need
 start_methods  the packages that start processes, and the method in force
 threads        the one way to start a thread
-collector      pausing the garbage collector
+collector      holding back the garbage collector
 """

@@ -1,4 +1,4 @@
-"""Pause the garbage collector for a block of code."""
+"""Hold back the garbage collector for a block of code."""
 
 from __future__ import annotations
 
@@ -6,6 +6,10 @@ import contextlib
 import gc
 import threading
 from collections.abc import Iterator
+
+_SELDOM = 1 << 20  # A threshold at which full collections all but stop.
+
+_has_put_off = False
 
 
 @contextlib.contextmanager
@@ -23,3 +27,32 @@ def gc_paused() -> Iterator[None]:
     finally:
         if is_paused:
             gc.enable()
+
+
+@contextlib.contextmanager
+def fewer_collections() -> Iterator[None]:
+    """Put off full garbage collections during a library's import.
+
+    Such an import makes little garbage, and each full collection would walk the modules' baseline.
+    """
+    global _has_put_off
+    young, middle, old = gc.get_threshold()
+    if old >= _SELDOM:  # Another thread's import has seen to it.
+        yield
+        return
+    gc.set_threshold(young, middle, _SELDOM)
+    try:
+        yield
+    finally:
+        _has_put_off = True
+        young, middle, now = gc.get_threshold()
+        gc.set_threshold(young, middle, old if now >= _SELDOM else now)
+
+
+def collect_if_due() -> None:
+    """Let the collections that imports put off run as a cell ends, and not in the first pool."""
+    global _has_put_off
+    if _has_put_off:
+        _has_put_off = False
+        # Allocate enough to set off a collection. Python decides whether a full one is due.
+        [[] for _ in range(min(gc.get_threshold()[0], 10_000) + 100)]

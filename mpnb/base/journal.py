@@ -43,7 +43,7 @@ class ReportFinding(Request[None]):
     show: bool
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class _Entry:
     """A finding, with what decides when it stops being active or listed."""
 

@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 
 @dataclass
 class Options:
+    """One field for each setting, with its default."""
+
     warm_start: bool | str = True
     device_transport: str = "auto"
     threads_per_worker: int | None = None

@@ -16,7 +16,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Protocol
 
-from mpnb.base import deferred, journal, log
+from mpnb.base import collector, deferred, journal, log
 from mpnb.base.host import Origin, host
 from mpnb.base.patching import patcher
 from mpnb.base.start_methods import start_method
@@ -52,7 +52,7 @@ if TYPE_CHECKING:
 background_cells: list[BackgroundCells] = []
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class RunningCell:
     """A cell that has begun, and not yet ended."""
 
@@ -170,7 +170,7 @@ class Tracker:
         self._bind_background_cells()
         own_files.watch_modules()
         self._release_values()
-        import_hook.collect_if_due()
+        collector.collect_if_due()
         self._warm_up()
         if self.runtime:
             self.runtime.release_blocks()

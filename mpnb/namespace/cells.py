@@ -23,7 +23,7 @@ _SIGNS_OF_WORKERS = {
 }  # fmt: skip
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Cell:
     """One run of a cell."""
 

@@ -56,7 +56,7 @@ from mpnb.serialize.spans import Spans
 from mpnb.state import imports, settings
 from mpnb.state.containers.packed import release_unwanted
 from mpnb.state.global_pickler import GlobalPickler
-from mpnb.state.modules import import_hook, updates
+from mpnb.state.modules import strays, updates
 from mpnb.state.modules.sender import ModulesSender
 from mpnb.state.pickled_globals import (
     Binding,
@@ -155,7 +155,7 @@ class GlobalsSender(SentGlobals):
             if self.lasting:
                 self.modules.inherit()
                 self._settings = settings.read()
-                self._strays = {name: sys.modules.get(name) for name in import_hook.strays}
+                self._strays = {name: sys.modules.get(name) for name in strays.unwatched}
             self._add_cell_modules(self.consider_cell_modules() if runs_cell_modules else [])
         self._revision, self._cell_count = record.revision, len(record.cells)
 
@@ -185,7 +185,7 @@ class GlobalsSender(SentGlobals):
 
     def _add_strays(self) -> None:
         """Add a step for each module that was put in `sys.modules` by hand, such as a mock."""
-        for name in sorted(filter(imports.is_made_by_hand, import_hook.strays)):
+        for name in sorted(filter(imports.is_made_by_hand, strays.unwatched)):
             module = sys.modules.get(name)
             if module is not None and self._strays.get(name) is not module:
                 self._strays[name] = module

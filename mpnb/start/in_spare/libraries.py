@@ -23,6 +23,7 @@ from mpnb.state.modules import (
     import_hook,
     native_state,
     policy,
+    strays,
     updates,
 )
 from mpnb.state.modules.accessors import Contents
@@ -199,7 +200,7 @@ class Libraries:
             for name in package.modules:
                 sys.modules.pop(name, None)
         baseline.remove_own_packages()
-        import_hook.forget_removed()
+        strays.forget_removed()
 
     def clear_caches_holding(self, is_unwanted: Callable[[object], bool]) -> None:
         """Clear each `lru_cache` that holds an unwanted object.

@@ -73,6 +73,7 @@ In the kernel and in workers:
     baseline       the places and originals
     walk           taking a module's baseline
     import_hook    doing that as each import ends, and finding the import's effects
+    strays         doing it for modules that came without an import
     recording      collecting the changes that are made during an import
     callers        whose code has asked for an import
     lookahead      whether a cell's next import follows with no other code between

@@ -178,8 +178,7 @@ def _is_worth_saying(package: Package, change: Change) -> bool:
     if not (is_setting and module in package.late and policy.is_public(package, change)):
         return False
     if change.accessor not in (VARIABLES, accessors.CLASS_ATTRIBUTES):
-        # Instances often number themselves, so this counts only if a cell names it.
-        return policy.cell_of(package, [change]) is not None
+        return not library_code.labels_itself(change.owner, change.key)
     return not library_code.has_varying_import(module)
 
 

@@ -25,7 +25,6 @@ from __future__ import annotations
 
 import collections
 import contextlib
-import gc
 import importlib
 import itertools
 import sys
@@ -36,14 +35,14 @@ from dataclasses import dataclass, field
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
-from mpnb.base import deferred, journal, log
-from mpnb.base.errors import one_line
+from mpnb.base import deferred, log
+from mpnb.base.collector import fewer_collections
 from mpnb.base.host import host
 from mpnb.base.patching import as_importlib, patcher
 from mpnb.namespace import ownership
 from mpnb.namespace.cells import record
 from mpnb.state import surroundings
-from mpnb.state.modules import baseline, callers, exclusions, lookahead, walk
+from mpnb.state.modules import baseline, callers, exclusions, lookahead, strays, walk
 from mpnb.state.modules.accessors import VARIABLES, module_dict
 from mpnb.state.modules.baseline import Effect, Package
 from mpnb.state.modules.changes import ABSENT, Change, Slot
@@ -57,7 +56,6 @@ if TYPE_CHECKING:
 
 _bootstrap: ModuleType = importlib._bootstrap
 
-_SELDOM = 1 << 20  # A threshold at which full collections all but stop.
 _LOCK_TIMEOUT = 5  # Seconds. The thread that has the lock may be waiting for this import.
 _SMALL_PACKAGE = 5000  # Objects. A larger one of the user's is imported as a library is.
 
@@ -70,9 +68,7 @@ around_stage: list[Callable[[Stage], AbstractContextManager[object]]] = []  # En
 on_effect: list[Callable[[list[Change], Stage], object]] = []  # For each object that it changed.
 
 # The history of this process's imports.
-strays: set[str] = set()  # Modules in `sys.modules` that no import put there.
 runs_again: collections.Counter[str] = collections.Counter()  # How often each module has.
-_known: set[str] = set()  # The names in `sys.modules` that have been seen.
 _importing: set[int] = set()  # The threads that are in a stage.
 
 # The clock ticks at each outermost stage. With these times, a worker lets an own module's import
@@ -90,7 +86,7 @@ def _is_small_and_own(package: Package) -> bool:
     return package.is_own and package.size < _SMALL_PACKAGE
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class Stage:
     """The import of one module, with those that it imports in turn."""
 
@@ -119,7 +115,6 @@ class _ThreadImport(threading.local):
 
 class _Switches:
     is_on = False
-    has_put_off_gc = False  # See `collect_if_due`.
     compares_all = False  # See `compare_all_packages`.
 
 
@@ -139,12 +134,7 @@ def is_in_own_import() -> bool:
 
 def lasting_tables() -> list[object]:
     """Return the state that must outlast a spare's reset, as the process's imports do."""
-    return [_known, _current, _importing, _switches]
-
-
-def forget_removed() -> None:
-    """Forget the modules that have been taken out of `sys.modules`."""
-    _known.intersection_update(sys.modules)
+    return [strays.seen, _current, _importing, _switches]
 
 
 def compare_all_packages() -> None:
@@ -154,33 +144,6 @@ def compare_all_packages() -> None:
     change.
     """
     _switches.compares_all = True
-
-
-@contextlib.contextmanager
-def _fewer_collections() -> Iterator[None]:
-    """Put off full garbage collections during a library's import.
-
-    Such an import makes little garbage, and each full collection would walk the baseline.
-    """
-    young, middle, old = gc.get_threshold()
-    if old >= _SELDOM:  # Another thread's import has seen to it.
-        yield
-        return
-    gc.set_threshold(young, middle, _SELDOM)
-    try:
-        yield
-    finally:
-        _switches.has_put_off_gc = True
-        young, middle, now = gc.get_threshold()
-        gc.set_threshold(young, middle, old if now >= _SELDOM else now)
-
-
-def collect_if_due() -> None:
-    """Let the collections that imports put off run as a cell ends, and not in the first pool."""
-    if _switches.has_put_off_gc:
-        _switches.has_put_off_gc = False
-        # Allocate enough to set off a collection. Python decides whether a full one is due.
-        [[] for _ in range(min(gc.get_threshold()[0], 10_000) + 100)]
 
 
 def _run_safely(action: Callable[[Stage], None], stage: Stage) -> None:
@@ -200,16 +163,7 @@ def _run_safely(action: Callable[[Stage], None], stage: Stage) -> None:
                 action(stage)
                 raise
     except Exception as error:
-        _warn_of_unread(stage.name, error)
-
-
-def _warn_of_unread(module: str, error: Exception) -> None:
-    why = f"it could not be read as it was imported ({one_line(error)})."
-    journal.finding(
-        "state_not_sent",
-        f"Workers may not get changes to {module}: {why}",
-        "make them in a cell that starts with %%spawn_safe --setup",
-    )
+        strays.warn_of_unread(stage.name, error)
 
 
 def _scope_of(stage: Stage) -> Scope:
@@ -281,7 +235,7 @@ def _begin(stage: Stage) -> None:
         if _current.series and (stage.is_own or stage.name != _current.awaited):
             _end_series()
         if not _is_another_importing():
-            _note_strays()
+            strays.note()
         _current.importer = callers.importer()
         _current.is_by_attribute = callers.is_by_attribute()
         _current.time = next(_clock)
@@ -304,12 +258,12 @@ def _end(stage: Stage) -> None:
     elif _current.recording:
         _absorb(_scope_of(stage), stage)
     is_alone = not (_current.stages or _is_another_importing())
-    new = dict.fromkeys([*stage.loaded, *(_new_modules() if is_alone else ())])
+    new = dict.fromkeys([*stage.loaded, *(strays.unseen() if is_alone else ())])
     top = package_of(stage.name)
     if is_alone and top in baseline.packages:  # A library may put another module in its own place.
         new[top] = None
     walk.add(new)
-    _known.update(name for name in new if name in sys.modules)
+    strays.seen.update(name for name in new if name in sys.modules)
     for action in after_baseline:
         action()
     if stage.name not in sys.modules or top == "mpnb":
@@ -348,7 +302,7 @@ def _staged(stage: Stage) -> Iterator[None]:
         stack.enter_context(surroundings.of_import(stage.name))
         _run_safely(_begin, stage)
         if not stage.is_own:
-            stack.enter_context(_fewer_collections())
+            stack.enter_context(fewer_collections())
         is_noted = package_of(stage.name) not in sys.stdlib_module_names
         at_start = surroundings.current() if is_noted else None
         _current.stages.append(stage)
@@ -410,7 +364,7 @@ def _find_and_load(stock: Stock, name: str, *rest: object) -> object:
 
 def _load_unlocked(stock: Stock, spec: ModuleSpec) -> object:
     is_own = ownership.is_users_file(spec.name, spec.origin if spec.has_location else None)
-    if spec.name in _known:
+    if spec.name in strays.seen:
         runs_again[spec.name] += 1
     is_stage = _is_stage(spec, is_own=is_own)
     stage = Stage(spec.name, is_own, callers.is_by_user()) if is_stage else None
@@ -439,70 +393,6 @@ def _is_another_importing() -> bool:
     """
     others = _importing - {threading.get_ident()}
     return bool(others and others & sys._current_frames().keys())  # A fork has no others.
-
-
-def _new_modules() -> set[str]:
-    """Return the modules that have not been seen, but for those still being imported."""
-
-    def is_whole(name: str) -> bool:
-        module = sys.modules.get(name)
-        spec = module_dict(module).get("__spec__") if issubclass(type(module), ModuleType) else None
-        return not getattr(spec, "_initializing", False)
-
-    # This loop over all of `sys.modules` runs at every outermost stage, so it is kept in C.
-    new = list(itertools.filterfalse(_known.__contains__, sys.modules))
-    return set(filter(is_whole, new))
-
-
-def _note_strays() -> None:
-    new = _new_modules()
-    _known.update(new)
-    strays.update(new)
-
-
-def catch_up() -> None:
-    """Take in the modules that came, went or ran again without an import statement."""
-    with baseline.lock:
-        _note_strays()
-        for package in baseline.own_packages():
-            if names := _replaced(package):
-                baseline.remove(package, names)
-                walk.add(names)
-        if late := [name for name in strays if _is_unwatched(name)]:
-            _add_each_that_can_be(late)
-            for package in baseline.own_packages():
-                package.late |= package.modules.keys() & late
-        strays.intersection_update([name for name in strays if _is_unwatched(name)])
-
-
-def _add_each_that_can_be(names: list[str]) -> None:
-    """Take the baseline of these modules. One that cannot be read must not stop workers."""
-    try:
-        walk.add(names)
-    except Exception as error:
-        if len(names) == 1:
-            _warn_of_unread(names[0], error)
-            strays.discard(names[0])
-            return
-        for name in names:
-            _add_each_that_can_be([name])
-
-
-def _replaced(package: Package) -> set[str]:
-    """Return the package's modules that have been removed, replaced or given another spec."""
-    return {
-        name
-        for name, (module, spec) in package.modules.items()
-        if sys.modules.get(name) is not module or module_dict(module).get("__spec__") is not spec
-    }
-
-
-def _is_unwatched(name: str) -> bool:
-    module = sys.modules.get(name)
-    if module is None or package_of(name) in exclusions.KERNEL_PACKAGES:
-        return False
-    is_cell = issubclass(type(module), ModuleType) and "__notebook_names__" in module_dict(module)
-    return not (is_cell or baseline.is_placed(id(module)))
 
 
 def _exec(stock: Stock, spec: ModuleSpec, module: ModuleType) -> object:
@@ -555,8 +445,8 @@ def install() -> None:
         _hook(replacement.__name__, replacement)
     _switches.is_on = True
     patcher.record("the taking of baselines", _stop)
-    new = [name for name in list(sys.modules) if name not in _known]
-    _known.update(new)
+    new = [name for name in list(sys.modules) if name not in strays.seen]
+    strays.seen.update(new)
     walk.add(new)
 
 

@@ -52,13 +52,15 @@ class CodeFacts(NamedTuple):
     assigns: set[str]  # The globals, attributes and closure variables that it sets or deletes.
     edits: set[str]  # Names in statements that change a container.
     stores_locals_in: set[str]  # Those names of either kind whose statements use a local variable.
+    computes: dict[str, set[str]]  # For each name that it assigns, those that the statement reads.
     returns_no_result: bool  # It returns None, or one of its arguments as a decorator does.
 
 
 @functools.lru_cache(maxsize=4096)
 def facts_of(code: CodeType) -> CodeFacts:
     """Read one code object, statement by statement, leaving out the code that is nested in it."""
-    assigns, edits, stores_locals_in = set[str](), set[str](), set[str]()
+    edits, stores_locals_in = set[str](), set[str]()
+    computes: dict[str, set[str]] = {}
     returns_no_result = True
     names, uses_local = set[str](), False  # Of the statement so far.
     last = None
@@ -78,7 +80,7 @@ def facts_of(code: CodeType) -> CodeFacts:
             names.add(instruction.argval)
         elif operation in _ASSIGNING:
             written = {instruction.argval}
-            assigns |= written
+            computes.setdefault(instruction.argval, set()).update(names)
         elif operation.startswith("RETURN_") or operation == "YIELD_VALUE":
             source = instruction if operation == "RETURN_CONST" else last or instruction
             is_none = "CONST" in source.opname and source.argval is None
@@ -94,7 +96,7 @@ def facts_of(code: CodeType) -> CodeFacts:
             if "JUMP" not in operation and "LOAD" not in operation:
                 names, uses_local = set(), False
         last = instruction
-    return CodeFacts(assigns, edits, stores_locals_in, returns_no_result)
+    return CodeFacts(set(computes), edits, stores_locals_in, computes, returns_no_result)
 
 
 def _with_nested(code: CodeType) -> Iterator[CodeType]:
@@ -277,6 +279,22 @@ def uses_a_handle(function: Function, nearby: list[Function], depth: int = 2) ->
 
 def assigners_of(name: str, nearby: list[Function]) -> list[Function]:
     return [f for f in _mentioning(name, nearby) if name in facts_of(f.code).assigns]
+
+
+def _makes_a_label(function: Function, attribute: str) -> bool:
+    computes = facts_of(function.code).computes
+    is_drawn = not computes[attribute].isdisjoint({"next", *_VARYING_NAMES})
+    advances_a_counter = any(name in read for name, read in computes.items() if name != attribute)
+    return is_drawn or advances_a_counter
+
+
+def labels_itself(instance: object, attribute: str) -> bool:
+    """Whether this attribute is a serial number or a token, which differs at each import.
+
+    That is so if each function that assigns it draws it, or advances a counter.
+    """
+    assigners = assigners_of(attribute, functions_near([instance]))
+    return bool(assigners) and all(_makes_a_label(each, attribute) for each in assigners)
 
 
 def _module_code(name: str) -> CodeType | None:

@@ -36,6 +36,7 @@ from mpnb.state.modules import (
     late,
     outlines,
     policy,
+    strays,
     updates,
 )
 from mpnb.state.modules.accessors import ITEMS, VARIABLES, Contents
@@ -124,7 +125,7 @@ class ModulesSender:
         """Record the current changes as sent, for workers that are about to be forked."""
         updates.senders[self._token] = self
         own_files.watch_modules()
-        import_hook.catch_up()
+        strays.catch_up()
         for package in list(baseline.packages.values()):
             # The fork is exact regardless. `catch_up` reports what cannot be compared.
             try:
@@ -156,7 +157,7 @@ class ModulesSender:
     def catch_up(self) -> None:
         """Pack what the workers lack of installed packages, and of own ones that they need."""
         own_files.watch_modules()
-        import_hook.catch_up()
+        strays.catch_up()
         self._per_thread = {}
         with baseline.lock:
             self._read_per_thread()

@@ -5,7 +5,7 @@ Workers run those cells themselves, so what the cells did is not sent.
 
 from __future__ import annotations
 
-from mpnb.state.modules import changes, import_hook
+from mpnb.state.modules import changes, strays
 from mpnb.state.modules.baseline import Part
 from mpnb.state.modules.changes import Change
 from mpnb.state.modules.recording import Recording
@@ -15,7 +15,7 @@ class Effects:
     """The changes that one cell makes to modules, from its start to its end."""
 
     def __init__(self) -> None:
-        import_hook.catch_up()
+        strays.catch_up()
         self._recording: Recording | None = Recording()
         self._recording.earlier.clear()
         self._changes: dict[Part, list[Change]] = {}

@@ -1,5 +1,7 @@
 """What a worker imports, under what conditions, and what it keeps of its own import."""
 
+import re
+
 import pytest
 
 from tests.state.modules.support import StateKernel
@@ -349,3 +351,37 @@ def work(n):
         for _ in range(2):
             assert kernel.value("tool.work(1), pool.apply(tool.work, [2])") == (2, 4)
         assert not kernel.not_sent()
+
+
+@pytest.mark.parametrize(
+    ("change", "warned_of"),
+    [
+        ("pass", None),
+        ("def never_called(x): x.token = x.serial = x.ticket = 1", None),
+        ("tool.client.timeout = 5", "tool.client.timeout"),
+        ("setattr(tool.client, 'time' + 'out', 5)", "tool.client.timeout"),
+    ],
+)
+def test_after_a_late_load_a_librarys_code_tells_a_setting_from_a_label(change, warned_of):
+    with StateKernel() as kernel:
+        write(kernel, f"{INSTALLED}/tool.py", """
+            import itertools, os, uuid
+            _tickets = itertools.count(os.getpid())
+            class Client:
+                def __init__(self, timeout):
+                    self.timeout = timeout
+                    self.token = str(uuid.uuid4())
+                    self.ticket = next(_tickets)
+            class Symbol:
+                _count = os.getpid()
+                def __init__(self):
+                    serial = Symbol._count
+                    Symbol._count += 1
+                    self.serial = serial
+            client, symbol = Client(len("abc") * 100), Symbol()
+        """)  # fmt: skip
+        kernel.run(f"import sys; sys.path.append({INSTALLED!r}); import tool\n{change}")
+        kernel.load()
+        kernel.run("import multiprocessing\nmultiprocessing.Pool(1).apply(lambda: tool.symbol)")
+        said = re.findall(r"their own (.*?): ", str(kernel.not_sent()))
+        assert said == ([warned_of] if warned_of else [])
