@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import importlib
+import itertools
 import os
 import sys
 from collections.abc import Callable
@@ -26,6 +27,7 @@ from mpnb.workers import seeds, thread_counts
 
 _POOL, _EXECUTOR = "mpnb.pools.in_kernel.pool", "mpnb.pools.in_kernel.executor"
 _ITEMS, _MEMORY = "mpnb.queues.items", "mpnb.serialize.memory"
+_pipe_numbers = itertools.count()
 
 
 def _patch_multiprocessing(package: str) -> None:
@@ -52,7 +54,7 @@ def _patch_multiprocessing(package: str) -> None:
     wrap("process", "BaseProcess.join", stopping.join)
     wrap("synchronize", "Condition.wait", stopping.wait)
     wrap("managers", "BaseProxy._callmethod", stopping.call_method)
-    wrap("connection", "Pipe", "mpnb.waits.reach:numbered_pipe")
+    wrap("connection", "Pipe", _numbered_pipe)
     wrap("util", "get_temp_dir", _temporary_folder)
     wrap("connection", "_ConnectionBase.send", f"{_ITEMS}:send")
     wrap("connection", "_ConnectionBase.recv", f"{_ITEMS}:receive")
@@ -74,6 +76,14 @@ def _track(shared_memory: ModuleType) -> None:
     from mpnb.serialize import memory
 
     memory.track_mappings_of(shared_memory.SharedMemory)
+
+
+def _numbered_pipe(stock: Stock, *args: object, **kwargs: object) -> object:
+    """Stand in for `Pipe`, and give both ends one number, by which `waits.reach` matches them."""
+    ends, number = stock(*args, **kwargs), next(_pipe_numbers)
+    for end in ends:
+        end._mpnb_pipe = number
+    return ends
 
 
 def _temporary_folder(stock: Stock) -> str:

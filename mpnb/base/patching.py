@@ -221,7 +221,7 @@ class Patcher:
         self.record(f"{_title(owner)}.{name}", undo)
 
     def set_item(
-        self, name: str, table: MutableMapping[str, object], key: str, value: object
+        self, name: str, table: MutableMapping[Any, Any], key: object, value: object
     ) -> None:
         """Set an item of `table`, which `name` stands for in the list of patches."""
         old = table.get(key, _ABSENT)

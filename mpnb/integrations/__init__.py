@@ -43,7 +43,7 @@ The files, by what they mostly do:
                         numexpr, numpy, pandas, scipy, sklearn, torch, xgboost
     open files again    h5py, lmdb, netcdf4, pyarrow, pymupdf, rasterio, soundfile, tables
     copy objects        cv2, gymnasium, pil, rdkit, rtree, sqlalchemy, ssl, stable_baselines3
-    mend other pickles  cloudpickle, dill
+    mend other pickles  cloudpickle, dill, yaml
     show output         ipython, rich, tqdm
     run workers         accelerate, fastai, joblib
 """
@@ -64,7 +64,7 @@ LIBRARIES = (
     "accelerate", "cloudpickle", "cv2", "dill", "fastai", "gmpy2", "gymnasium", "h5py", "jax",
     "IPython", "joblib", "lmdb", "matplotlib", "netCDF4", "numba", "numexpr", "numpy", "pandas",
     "PIL", "pyarrow", "pymupdf", "rasterio", "rdkit", "rich", "rtree", "scipy", "sklearn",
-    "soundfile", "sqlalchemy", "stable_baselines3", "tables", "torch", "tqdm", "xgboost",
+    "soundfile", "sqlalchemy", "stable_baselines3", "tables", "torch", "tqdm", "xgboost", "yaml",
 )  # fmt: skip
 
 

@@ -6,6 +6,7 @@ A worker must end up with each handler once, though its own imports add some of 
 - A handler that a user's module added as it was imported is sent as a copy. If the worker imports
   that module too, the handler that this makes replaces the copy.
 - Where such a handler should not be copied, an `_Importer` is sent in its place.
+- A handler whose listener is a thread of the kernel is left out, so a worker can set up its own.
 """
 
 from __future__ import annotations
@@ -114,6 +115,13 @@ def _needs_its_import(part: object) -> bool:
     return _has_users_code(part) or hasattr(part, "queue")
 
 
+def _would_lose_records(part: object) -> bool:
+    """Whether a handler feeds a thread's queue that no import made, so no worker would read it."""
+    queue = getattr(part, "__dict__", {}).get("queue")
+    is_threads = type(queue).__module__ in ("queue", "_queue")
+    return isinstance(part, logging.Handler) and is_threads and part not in _makers
+
+
 def _loggers() -> list[logging.Logger]:
     named = list(logging.root.manager.loggerDict.values())
     return [logging.root, *(logger for logger in named if isinstance(logger, logging.Logger))]
@@ -176,7 +184,8 @@ def _read_loggers(module: ModuleType) -> dict[Key, object]:
         if logger.handlers or logger.filters:
             library = _is_library_logger(name)
             for kind in "handlers", "filters":
-                if parts := [p for p in getattr(logger, kind) if not library or _is_users(p)]:
+                parts = [p for p in getattr(logger, kind) if not library or _is_users(p)]
+                if parts := [p for p in parts if not _would_lose_records(p)]:
                     sent = [_Importer(_makers[p]) if _needs_its_import(p) else p for p in parts]
                     values[name, kind] = Attached([*map(_describe, parts)], library, sent)
     return values

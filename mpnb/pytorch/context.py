@@ -17,6 +17,7 @@ from mpnb.base import journal
 from mpnb.pytorch import batches
 from mpnb.pytorch.metering import Meter
 from mpnb.start.in_kernel import popen
+from mpnb.state.modules.exclusions import home_of
 from mpnb.system import Channel
 from mpnb.workers.group import Group
 from mpnb.workers.in_kernel.worker import Worker
@@ -29,6 +30,10 @@ if TYPE_CHECKING:
 _SHARED = {"dataset": "dataset", "collate_fn": "collate_fn", "init_fn": "worker_init_fn"}
 _ENDS = ("index_queue", "data_queue", "done_event")  # In a worker, a `WorkerEnd` is all three.
 _HOLDER = "dataset_holder"  # From torch 2.14, the dataset comes in a list of one.
+
+
+def _is_cells(function: Any) -> bool:
+    return home_of(function.func if type(function) is functools.partial else function) == "__main__"
 
 
 class _Postponed:
@@ -87,6 +92,8 @@ class Context:
         """Make a worker's process. `given` has the arguments of torch's loop, by name."""
         __tracebackhide__ = True
         names, requests = _parameters(target), given["index_queue"]
+        if not self.group.forked and any(map(_is_cells, [given["collate_fn"], given["init_fn"]])):
+            self.group.sender.runs_cell_code = True  # The dataset is packed before they are.
         for name, title in _SHARED.items():
             if name not in self._shared:
                 self._shared[name] = self.group.share(given[name], title)

@@ -13,7 +13,7 @@ import copyreg
 import enum
 from collections.abc import Callable
 from pickle import UnpicklingError
-from types import FunctionType
+from types import FunctionType, MemberDescriptorType
 from typing import Any
 
 from mpnb.namespace import identity, ownership
@@ -59,7 +59,7 @@ def reducer_for(cls: type) -> Callable[[BasePickler, Any], Reduction] | None:
     if not (cls.__module__ == "__main__" or ownership.is_users(str(cls.__module__))):
         return _reducer_for_library_class(cls, base)
     if _defines(cls, *_PICKLE_METHODS):
-        is_users = getattr(cls.__getstate__, "__module__", None) == cls.__module__
+        is_users = ownership.is_users_code(cls.__getstate__)
         simple = base is object and not _defines(cls, "__reduce__", "__reduce_ex__", "__new__")
         return _reduce_with_what_was_dropped if is_users and simple else None
     if base is not object or _defines(cls, "__new__", "__getattr__", "__getattribute__"):
@@ -241,7 +241,12 @@ def _fill(value: Any, state: tuple[Any, ...]) -> None:
             base.__init__(value, members)
 
 
-def _reduce_with_what_was_dropped(pickler: BasePickler, value: object) -> Reduction:
+def _all_attributes(value: object) -> dict[str, Any]:
+    own, slots = _attributes(value)
+    return {**(own or {}), **slots}
+
+
+def _reduce_with_what_was_dropped(pickler: BasePickler, value: Any) -> Reduction:
     """Reduce a global with the attributes that its `__getstate__` leaves out or empties.
 
     A forked child would have those too.
@@ -249,15 +254,14 @@ def _reduce_with_what_was_dropped(pickler: BasePickler, value: object) -> Reduct
     if not pickler.is_state or pickler.follows_pickle:
         return NOT_IMPLEMENTED
     state = value.__getstate__()
-    own, _ = _attributes(value)
-    if not isinstance(state, dict):
-        return object.__new__, (type(value),), state
+    sent = state if isinstance(state, dict) else {}
     dropped = {
         name: item
-        for name, item in (own or {}).items()
-        if item is not None and state.get(name) is not item
+        for name, item in _all_attributes(value).items()
+        if item is not None and sent.get(name) is not item
         if not _is_left_to_each_worker(item, value) and pickler.can_cross(item, value)
     }
+    pickler.bypasses_getstate |= bool(dropped)
     return object.__new__, (type(value),), (state, dropped), None, None, _fill_dropped
 
 
@@ -270,17 +274,31 @@ def _is_left_to_each_worker(item: object, owner: object) -> bool:
     return is_generator and identity.is_importable(type(owner))
 
 
-def _fill_dropped(value: Any, packed: tuple[dict[str, object], dict[str, object]]) -> None:
-    state, dropped = packed
-    own = _attributes(value)[0]
+def _set_state(value: Any, state: Any) -> None:
+    """Give an instance its state as pickle does."""
     if hasattr(type(value), "__setstate__"):
         value.__setstate__(state)
-    else:
-        own.update(state)
+        return
+    own, slots = state if isinstance(state, tuple) else (state, None)
+    if own:
+        vars(value).update(own)
+    for name, item in (slots or {}).items():
+        setattr(value, name, item)
+
+
+def _fill_dropped(value: Any, packed: tuple[Any, dict[str, object]]) -> None:
+    state, dropped = packed
+    if state is not None:
+        _set_state(value, state)
+    sent = state if isinstance(state, dict) else {}
+    own, now = _attributes(value)[0], _all_attributes(value)
     for name, item in dropped.items():
         # What `__setstate__` has opened afresh stays. Plain data is as the notebook has it.
-        if type(own.get(name)) in _PLAIN or (name in state and own.get(name) is state[name]):
-            own[name] = item
+        if type(now.get(name)) in _PLAIN or (name in sent and now.get(name) is sent[name]):
+            if type(getattr(type(value), name, None)) is MemberDescriptorType:
+                object.__setattr__(value, name, item)
+            else:
+                own[name] = item
 
 
 def reduce_enum_member(_pickler: BasePickler, member: enum.Enum) -> Reduction:

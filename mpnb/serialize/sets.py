@@ -134,7 +134,8 @@ def _is_users_holder(kind: type) -> bool:
         return True
     if issubclass(kind, list | tuple | dict) and kind.__module__ in ("builtins", "collections"):
         return True
-    return ownership.is_users_code(kind)
+    is_process = any(base.__name__ == "BaseProcess" for base in kind.__mro__)  # Its arguments.
+    return is_process or ownership.is_users_code(kind)
 
 
 def _parts_of(definition: object) -> list[object]:

@@ -169,7 +169,7 @@ def _pragmas(query: Query, databases: list[str]) -> dict[str, object]:
     return values
 
 
-def reduce_connection(_pickler: BasePickler, connection: Any) -> Reduction:
+def reduce_connection(pickler: BasePickler, connection: Any) -> Reduction:
     sqlite3 = sys.modules["sqlite3"]
     require_same_machine()
     if _has_callback(connection):
@@ -181,6 +181,8 @@ def reduce_connection(_pickler: BasePickler, connection: Any) -> Reduction:
         added = sorted(_extensions(query) - _stock_extensions())
         if others := [extension.name for extension in added if extension.kind != "s"]:
             raise PicklingError(f"the aggregate or collation {others[0]!r} was added to it")
+        if added and pickler.is_update:  # The module can make a whole one for itself.
+            raise PicklingError(f"the function {added[0].name!r} was added to it")
         switches = [v for name, v in vars(sqlite3).items() if name.startswith("SQLITE_DBCONFIG_")]
         options = Options(
             addresses,

@@ -78,7 +78,7 @@ class GlobalPickler(Pickler):
         self.dry, self.follows_pickle = sent.dry, sent.follows_pickle
         self.is_remote = sent.is_remote
         self._knows = modules.references.may_know  # Whether an id may be of an import's object.
-        self._is_update = type(root) is Values
+        self.is_update = type(root) is Values
         self._start_again()
 
     def pack_global(self) -> PickledGlobal:
@@ -122,7 +122,7 @@ class GlobalPickler(Pickler):
         Pickle calls this for every object, so it is one function, with the cheapest tests first.
         """
         kind = type(value)
-        if kind is str and self._is_update and not self._listing:
+        if kind is str and self.is_update and not self._listing:
             return self._as_interned(value)
         if kind in _UNTRACKED or self._listing:
             return None

@@ -48,6 +48,7 @@ class PickledGlobal:
         self.round = submit
         self.reads, self.functions, self.classes = pickler.reads, pickler.functions, pickler.classes
         self.shares, self.kept = pickler.shares, pickler.kept
+        self.bypasses_getstate = pickler.bypasses_getstate
         # The sender's own objects, kept so that later pickles can refer to them.
         self.root, self.objects, self.spans = pickler.root, objects, pickler.spans
         self.containers = containers

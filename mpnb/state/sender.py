@@ -98,6 +98,7 @@ class GlobalsSender(SentGlobals):
         self.lock = threading.RLock()
         self.lasting, self._cell_modules = lasting, cell_modules
         self.imports_libraries = True  # Whether workers begin by importing the notebook's.
+        self.runs_cell_code = False  # Whether that is known before any such code is packed.
         self.steps: list[PickledGlobal] = []
         self.bindings: dict[str, Binding] = {}
         self.lookups: set[str] = set()  # The indirect ways in which the code sent reads globals.
@@ -306,6 +307,7 @@ class GlobalsSender(SentGlobals):
         serial: int,
         limit: int = 0,
         hands_over: bool = False,
+        follows_pickle: bool = False,
     ) -> PickledGlobal:
         """Pickle one value, and note its objects and definitions for later pickles to refer to.
 
@@ -313,6 +315,7 @@ class GlobalsSender(SentGlobals):
         """
         pickler = GlobalPickler(root, name, serial, self, self.modules, self._cell_modules)
         pickler.limit, pickler.hands_over = limit, hands_over
+        pickler.follows_pickle |= follows_pickle
         pickled = pickler.pack_global()
         if limit and pickled.size > limit:
             raise TooLarge
@@ -334,15 +337,23 @@ class GlobalsSender(SentGlobals):
             pickled = self._pack(root, name, serials.now(), hands_over=hands_over)
             if pickled.borrowed:
                 self.reach(pickled.reads, pickled)
-            if self._is_outdated(pickled):
+            # What would have reached the workers without mpnb must arrive as it would have.
+            as_stock = pickled.bypasses_getstate and not self._needs_the_notebook(pickled)
+            if as_stock or self._is_outdated(pickled):
                 self._drop([pickled])
-                pickled = self._pack(root, name, serials.now(), hands_over=hands_over)
+                pickled = self._pack(root, name, serials.now(), 0, hands_over, as_stock)
             if for_all:
                 self._bind_unnamed(pickled)
             self.reach(pickled.reads, pickled)
             if not for_all and self.lasting:
                 self._disown(pickled)
             return pickled
+
+    def _needs_the_notebook(self, pickled: PickledGlobal) -> bool:
+        """Whether this pickle, or any that the workers are given before it, has a cell's code."""
+        earlier = (b.pickled for name, b in self.bindings.items() if not name.startswith(_UPDATE))
+        code = (p.functions or p.classes or p.reads.names for p in [pickled, *earlier] if p)
+        return self.runs_cell_code or any(code)
 
     def _bind_unnamed(self, pickled: PickledGlobal) -> None:
         """Bind a pickle under a made-up name, so that snapshots list it."""
@@ -700,12 +711,14 @@ class GlobalsSender(SentGlobals):
         return successor
 
     def _release_rebound(self) -> None:
-        """Let go of the values that their names no longer hold."""
+        """Let go of the values that their names or their modules no longer hold."""
         self._staleness.wake()
         for name, binding in self.bindings.items():
             if binding.pickled and name[0] != "<" and serials.serial(name) != binding.serial:
                 self._disown(binding.pickled)
                 self._staleness.sent_values.pop(name, None)
+        for pickled in self.modules.drop_lapsed():
+            self._disown(pickled)
 
 
 def _is_plainly_large(value: Any) -> bool:

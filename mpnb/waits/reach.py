@@ -5,26 +5,16 @@ Runs in the process that starts it.
 
 from __future__ import annotations
 
-import itertools
 from types import FunctionType
 
-from mpnb.base.patching import Stock
 from mpnb.namespace import bytecode, scripts
 from mpnb.serialize import paths
 
 _LOOK_AT_START, _LOOK_LATER = 200, 20_000  # Objects. Beyond them, any pipe is assumed.
-_numbers = itertools.count()
-
-
-def numbered_pipe(stock: Stock, *args: object, **kwargs: object) -> object:
-    """Stand in for `Pipe`, and give both ends one number, by which they can be matched."""
-    ends, number = stock(*args, **kwargs), next(_numbers)
-    for end in ends:
-        end._mpnb_pipe = number
-    return ends
 
 
 def _pipe_of(end: object) -> object:
+    """Return the number that `patches` gave to both ends of this pipe."""
     return vars(end).get("_mpnb_pipe", ("made before mpnb was loaded", id(end)))
 
 

@@ -5,7 +5,7 @@ import functools
 import pytest
 
 from mpnb.serialize import caches
-from tests.kernel import PRELUDE, Kernel, posix_only
+from tests.kernel import PRELUDE, Kernel, needs_torch, posix_only
 
 IN_WORKER = """
 def in_worker(function):
@@ -101,3 +101,75 @@ def test_a_forked_pool_says_once_that_it_takes_a_rebound_variable():
         kernel.run("rate = 1\nlook = lambda: rate\npool = mp.Pool(1)\npool.apply(look)")
         cells = [kernel.run(f"rate = {n}\nassert pool.apply(look) == {n}") for n in (2, 3)]
         assert "`rate` was assigned again" in cells[0].output and not cells[1].output
+
+
+def test_a_set_among_a_processs_arguments_keeps_its_order(notebook):
+    notebook.run("""
+        labels, answers = {f"word {n}" for n in range(40)}, mp.SimpleQueue()
+        process = mp.Process(target=lambda given: answers.put(list(given)), args=(labels,))
+        process.start()
+    """)
+    assert notebook.value("answers.get() == list(labels), process.join()") == (True, None)
+
+
+def test_an_ordered_set_is_written_to_yaml_as_a_set(notebook):
+    pytest.importorskip("yaml")
+    notebook.run("""
+        import yaml
+        config = {"labels": {f"word {n}" for n in range(40)}}
+        dumps = lambda: (yaml.dump(config), yaml.safe_dump(config))
+    """)
+    assert notebook.value("in_worker(dumps) == dumps()")
+
+
+@pytest.mark.parametrize("slots", ["", "__slots__ = 'n', 'cache'"])
+@pytest.mark.parametrize("state", ["{'n': self.n}", "(self.n,)", "self.n"])
+def test_what_getstate_leaves_out_arrives_whatever_form_the_state_has(notebook, slots, state):
+    notebook.run(f"""
+        class Table:
+            {slots}
+            def __init__(self): self.n, self.cache = 1, {{"x": 2}}
+            def __getstate__(self): return {state}
+            def __setstate__(self, state): self.n, self.cache = 1, {{}}
+        table = Table()
+    """)
+    assert notebook.value("in_worker(lambda: (table.n, table.cache))") == (1, {"x": 2})
+
+
+BUFFERED = """
+class Buffered:
+    def __init__(self): self.rows = ["the kernel's"]
+    def __getstate__(self): return {"rows": []}
+    def __len__(self): return 1
+    def __getitem__(self, _): return len(self.rows)
+def count(buffered, answers): answers.put(len(buffered.rows))
+def keep(buffered): globals()["kept"] = buffered
+def count_kept(): return len(kept.rows)
+"""
+
+
+def test_arguments_that_need_no_cell_obey_getstate_as_without_mpnb(kernel):
+    (kernel.folder / "job.py").write_text(BUFFERED)
+    kernel.run("""
+        import job
+        def counted_by(target):
+            process = mp.Process(target=target, args=(job.Buffered(), answers := mp.SimpleQueue()))
+            process.start(), process.join()
+            return answers.get()
+        with mp.Pool(1, job.keep, (job.Buffered(),)) as pool:
+            by_initializer = pool.apply(job.count_kept)
+    """)
+    assert kernel.value("counted_by(job.count), by_initializer") == (0, 0)
+    assert kernel.value("counted_by(lambda *args: job.count(*args))") == 1  # Only fork can do this.
+
+
+@needs_torch
+def test_a_dataset_obeys_getstate_unless_its_loader_has_a_cells_code(kernel):
+    (kernel.folder / "job.py").write_text(BUFFERED)
+    kernel.run("""
+        import job
+        from torch.utils.data import DataLoader
+        def counted(collate):
+            return list(DataLoader(job.Buffered(), num_workers=1, collate_fn=collate))
+    """)
+    assert kernel.value("counted(sum), counted(lambda batch: sum(batch))") == ([0], [1])

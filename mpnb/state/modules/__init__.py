@@ -93,4 +93,5 @@ In the kernel (a spare also uses the first two, to choose what a reset puts back
 
 In a worker:
     updates        applying updates as their modules are imported
+    exits          taking some of them back before exit handlers run
 """

@@ -211,6 +211,12 @@ def differences(owner: object, accessor: Accessor) -> list[Change]:
     return [] if before is None else changes.between(owner, accessor, before, accessor.read(owner))
 
 
+def is_unchanged(place: Place) -> bool:
+    """Whether a slot holds what the import left in it."""
+    found = differences(place.owner, place.accessor)
+    return not any(change.key is None or change.key == place.key for change in found)
+
+
 def keep(package: Package, batches: Iterable[SavedSlots]) -> None:
     """Store originals that are to be checked in batches."""
     for batch in batches:

@@ -165,15 +165,17 @@ def settle(differences: dict[str, list[Difference]]) -> None:
 def _is_worth_saying(package: Package, change: Change) -> bool:
     """Whether to warn that workers have their own value in this slot.
 
-    That is so for a public value of the user's, and for a library's setting that may have been
-    changed before mpnb was loaded.
+    That is so for a public value of the user's, and for a setting that may have been changed before
+    mpnb was loaded.
     """
     is_value = type(change.new) in (*paths.ATOMS, tuple) or _kind(summary(change.new, {})) == "text"
     if type(change.new) is str and str(id(change.owner)) in change.new:
         return False  # An object has named itself after its address.
-    if package.is_own:
-        return (is_value or not change.accessor.is_named) and policy.is_public(package, change)
     module = baseline.module_of(change.owner)
+    if package.is_own:
+        may_have_been_set = module in package.late and policy.has_setter(package, change)
+        is_exposed = may_have_been_set or policy.is_public(package, change)
+        return is_exposed and (is_value or not change.accessor.is_named)
     is_setting = is_value and change.accessor.is_named and not describes_process(module)
     if not (is_setting and module in package.late and policy.is_public(package, change)):
         return False

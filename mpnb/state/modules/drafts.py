@@ -18,6 +18,7 @@ from mpnb.state.pickled_globals import PickledGlobal
 from mpnb.state.staleness import SentValue
 
 _SHORT = 1000  # Bytes. A smaller constant goes in the update itself.
+_LOOKED_AT = 64  # Of a unit's changes, at the end of each cell.
 
 
 def _held_by(change: Change) -> list[object]:
@@ -65,6 +66,20 @@ class Unit:
             return False
         pairs = zip(self.changes, other.changes, strict=True)
         return all(changes.same(a.key, b.key) and b.leaves(a.new) for a, b in pairs)
+
+    def has_lapsed(self) -> bool:
+        """Whether the module has let go of something that this unit holds."""
+        owner, accessor, *_ = self.first
+        if accessor is DATA:
+            places = baseline.lineage(owner)
+            return not (places and all(map(baseline.is_unchanged, places[:-1])))
+        if self.first.is_list:
+            return not self.first.leaves(accessor.read(owner))
+        held = (change for change in self.changes[:_LOOKED_AT] if change.new is not ABSENT)
+        try:
+            return not all(change.leaves(accessor.get(owner, change.key)) for change in held)
+        except LookupError:
+            return True
 
     def content(self) -> Content:
         """Return what a worker must write and remove to repeat these changes."""

@@ -29,8 +29,11 @@ _EDITING_METHODS = frozenset({
     "popitem", "remove", "set", "setdefault", "sort", "update",
 })  # fmt: skip
 _HOOKS_FOR_SETTING = {"__setitem__", "__setattr__", "__delitem__"}
-# Code that uses these names starts something outside the module. A copy of its flag would not.
-_STARTERS = frozenset({"Thread", "Timer", "Popen", "start_new_thread", "QueueListener", "atexit"})
+# Code that uses these names starts or opens something. A copy of its flag would not.
+_STARTERS = frozenset({
+    "Thread", "Timer", "Popen", "start_new_thread", "QueueListener", "atexit",
+    "O_RDONLY", "O_WRONLY", "O_RDWR", "mkstemp", "fileno",
+})  # fmt: skip
 # A module whose top level uses these names may make other values at each import.
 _VARYING_NAMES = frozenset({
     "time", "now", "today", "monotonic", "perf_counter", "random", "urandom", "uuid1", "uuid4",
@@ -52,17 +55,19 @@ class CodeFacts(NamedTuple):
     assigns: set[str]  # The globals, attributes and closure variables that it sets or deletes.
     edits: set[str]  # Names in statements that change a container.
     stores_locals_in: set[str]  # Those names of either kind whose statements use a local variable.
-    computes: dict[str, set[str]]  # For each name that it assigns, those that the statement reads.
+    computes: dict[str, set[str]]  # For each name that it assigns, those that the value is from.
+    tests: set[str]  # Names in conditions.
     returns_no_result: bool  # It returns None, or one of its arguments as a decorator does.
 
 
 @functools.lru_cache(maxsize=4096)
 def facts_of(code: CodeType) -> CodeFacts:
     """Read one code object, statement by statement, leaving out the code that is nested in it."""
-    edits, stores_locals_in = set[str](), set[str]()
+    edits, stores_locals_in, tests = set[str](), set[str](), set[str]()
     computes: dict[str, set[str]] = {}
     returns_no_result = True
     names, uses_local = set[str](), False  # Of the statement so far.
+    operands = set[str]()  # Those of the names that come after its last condition.
     last = None
     for instruction in dis.get_instructions(code):
         operation = instruction.opname
@@ -78,9 +83,12 @@ def facts_of(code: CodeType) -> CodeFacts:
                 names |= variables
         elif operation in ("LOAD_GLOBAL", "LOAD_ATTR", "LOAD_METHOD"):
             names.add(instruction.argval)
+            operands.add(instruction.argval)
+        elif operation.startswith("POP_JUMP"):
+            tests |= operands
         elif operation in _ASSIGNING:
             written = {instruction.argval}
-            computes.setdefault(instruction.argval, set()).update(names)
+            computes.setdefault(instruction.argval, set()).update(operands)
         elif operation.startswith("RETURN_") or operation == "YIELD_VALUE":
             source = instruction if operation == "RETURN_CONST" else last or instruction
             is_none = "CONST" in source.opname and source.argval is None
@@ -88,6 +96,7 @@ def facts_of(code: CodeType) -> CodeFacts:
             is_argument = "LOAD_FAST" in source.opname and source.argval in arguments
             returns_no_result &= is_none or is_argument
         if operation.startswith(_ENDS_A_STATEMENT):
+            operands = set()
             if operation.endswith(("_SUBSCR", "_SLICE")) or names & _EDITING_METHODS:
                 edits |= names
                 written |= names
@@ -96,7 +105,7 @@ def facts_of(code: CodeType) -> CodeFacts:
             if "JUMP" not in operation and "LOAD" not in operation:
                 names, uses_local = set(), False
         last = instruction
-    return CodeFacts(set(computes), edits, stores_locals_in, computes, returns_no_result)
+    return CodeFacts(set(computes), edits, stores_locals_in, computes, tests, returns_no_result)
 
 
 def _with_nested(code: CodeType) -> Iterator[CodeType]:
@@ -279,6 +288,12 @@ def uses_a_handle(function: Function, nearby: list[Function], depth: int = 2) ->
 
 def assigners_of(name: str, nearby: list[Function]) -> list[Function]:
     return [f for f in _mentioning(name, nearby) if name in facts_of(f.code).assigns]
+
+
+def is_guard(name: str, function: Function) -> bool:
+    """Whether a function tests this name and then sets it, so as to do something only once."""
+    facts = facts_of(function.code)
+    return name in facts.tests and name not in facts.computes[name]
 
 
 def _makes_a_label(function: Function, attribute: str) -> bool:

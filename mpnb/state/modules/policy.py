@@ -46,7 +46,8 @@ def _is_kernels_doing(change: Change) -> bool:
     module = baseline.module_of(change.owner) if change.accessor is VARIABLES else ""
     if module and change.key in exclusions.LEFT_ALONE.get(module, ()):
         return True
-    values = [change.old] if change.new is ABSENT else new_values(change)[:_SEARCH_LIMIT]
+    old = baseline.dereference(change.old)
+    values = [old] if change.new is ABSENT else new_values(change)[:_SEARCH_LIMIT]
     homes = {exclusions.home_of(value) for value in values if type(value) not in paths.ATOMS}
     return bool(homes) and homes <= exclusions.KERNEL_PACKAGES - {"__main__", "__mp_main__"}
 
@@ -231,6 +232,12 @@ class _SlotUsage:
         assigners = library_code.assigners_of(self.name, self._nearby)
         return any(library_code.uses_a_handle(function, self._nearby) for function in assigners)
 
+    @functools.cached_property
+    def is_guard(self) -> bool:
+        """Whether the package sets it only to remember that it has done something."""
+        assigners = library_code.assigners_of(self.name, self._nearby)
+        return not self.setters and any(library_code.is_guard(self.name, f) for f in assigners)
+
 
 # By slot and package version, for installed packages only. It is never cleared.
 _usages: dict[tuple[object, ...], _SlotUsage] = {}
@@ -247,6 +254,14 @@ def _usage(package: Package, change: Change) -> _SlotUsage:
 
 def is_public(package: Package, change: Change) -> bool:
     return _usage(package, change).is_public
+
+
+def has_setter(package: Package, change: Change) -> bool:
+    return bool(_usage(package, change).setters)
+
+
+def is_never_written(package: Package, change: Change) -> bool:
+    return _usage(package, change).is_never_written
 
 
 def _is_packages_code(package: Package, change: Change) -> bool:
@@ -279,12 +294,12 @@ def is_configured(package: Package, change: Change) -> bool:
 
 
 def _is_flag(package: Package, change: Change) -> bool:
-    """Whether a change is to a private number that may stand for something outside Python."""
+    """Whether a change is to a private number or a guard, which may stand for something open."""
     is_atom = change.accessor.is_named and type(change.new) in (bool, int)
     if not is_atom or change.accessor is accessors.FUNCTION:
         return False
     usage = _usage(package, change)
-    return not usage.is_public and usage.is_tied_to_a_handle
+    return (not usage.is_public or usage.is_guard) and usage.is_tied_to_a_handle
 
 
 def _is_worth_caching(package: Package, cache: Any) -> bool:
@@ -328,7 +343,7 @@ def select(package: Package, found: list[Change]) -> Selection:
     ]
     if package.is_native or package.name in exclusions.PROCESS_PACKAGES:
         found = [change for change in found if _follows_from_native(package, change)]
-        flags = [c for c in found if _is_flag(package, c) and _usage(package, c).setters]
+        flags = [c for c in found if _is_flag(package, c) and has_setter(package, c)]
         if flags:
             why = "its setter also calls native code, which a copy would not."
             return Selection([c for c in found if not any(c is flag for flag in flags)], flags, why)
@@ -336,16 +351,13 @@ def select(package: Package, found: list[Change]) -> Selection:
         found = [c for c in found if not _is_in_process_module(c) or is_configured(package, c)]
         if flags := [change for change in found if _is_flag(package, change)]:
             why = "it may stand for a connection, a thread or state in C."
-            if package.is_own and len(flags) == len(found) and not _any_setters(package, flags):
+            are_set = any(has_setter(package, flag) for flag in flags)
+            if package.is_own and len(flags) == len(found) and not are_set:
                 return Selection([])  # A worker sets them for itself.
             return without(package, found, flags, why)
     if bound := list(filter(is_process_bound, found)):
         return without(package, found, bound, "it holds a thread, a process or something open.")
     return Selection(found)
-
-
-def _any_setters(package: Package, found: list[Change]) -> bool:
-    return any(_usage(package, change).setters for change in found)
 
 
 def _is_in_process_module(change: Change) -> bool:
@@ -394,11 +406,11 @@ def is_meant(package: Package, change: Change) -> bool:
     # A cache holds the user's objects too, so only one that is stored directly counts here.
     is_direct = any(map(identity.is_definition, filter(_is_users, new_values(change)[-1:])))
     # A method that writes to a private table is called by the library itself, as a rule.
-    has_setter = any(
+    is_set = any(
         "." not in setter.code.co_qualname or usage.is_in_public_variable
         for setter in usage.setters
     )
-    return is_direct or has_setter or usage.is_never_written
+    return is_direct or is_set or usage.is_never_written
 
 
 def _stands_alone(package: Package, change: Change) -> bool:

@@ -88,7 +88,7 @@ class References:
             return None
         if is_data_of_global and address.module in package.late:
             # What is there may turn out to be a change that was made before mpnb was loaded.
-            is_there = all(map(_is_unchanged, baseline.lineage(value)[:-1]))
+            is_there = all(map(baseline.is_unchanged, baseline.lineage(value)[:-1]))
             return Call(addresses.resolve_as_now, address) if is_there else None
         return self._call_finding(address, kind)
 
@@ -112,7 +112,7 @@ class References:
         holder: object = sys.modules[definition.__module__]
         for name in definition.__qualname__.split("."):
             accessor = VARIABLES if issubclass(type(holder), ModuleType) else CLASS_ATTRIBUTES
-            if not _is_unchanged(Place(holder, accessor, name)):
+            if not baseline.is_unchanged(Place(holder, accessor, name)):
                 return True
             holder = getattr(holder, name)
         return False
@@ -139,11 +139,6 @@ def _is_tied_to_a_cell(definition: object) -> bool:
         return False
     module = sys.modules[definition.__module__]
     return policy.holds_users_code(Change(module, VARIABLES, None, ABSENT, definition))
-
-
-def _is_unchanged(place: Place) -> bool:
-    found = baseline.differences(place.owner, place.accessor)
-    return not any(change.key is None or change.key == place.key for change in found)
 
 
 def _is_dependable(value: object, address: Address, package: Package) -> bool:

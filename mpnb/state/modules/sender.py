@@ -27,6 +27,7 @@ from mpnb.namespace import identity
 from mpnb.serialize import paths
 from mpnb.serialize.calls import Call
 from mpnb.serialize.pickler import can_cross
+from mpnb.serialize.spans import LARGE
 from mpnb.state import imports, own_files
 from mpnb.state.modules import (
     addresses,
@@ -408,6 +409,20 @@ class ModulesSender:
         since = 0 if unit.until else import_hook.changed_since.get(change.slot, NEVER)
         _, _, name = change.slot
         return Edit(address, change.accessor, name, content, since, unit.until, expects)
+
+    def drop_lapsed(self) -> list[PickledGlobal]:
+        """Forget the large units that no longer stand, so that their values can be freed.
+
+        Returns their pickles. The next `catch_up` replaces the updates that had them.
+        """
+        sources = []
+        for sent in self._sent.values():
+            for slot, unit in list(sent.units.items()):
+                if unit.source and unit.source[0].size >= LARGE and unit.has_lapsed():
+                    del sent.units[slot]
+                    unit.changes, unit.sent_value = [], None
+                    sources.append(unit.source[0])
+        return sources
 
     # For what is being packed.
 

@@ -43,6 +43,22 @@ EFFECTS = {
         "atexit.register(lambda: open(f'{HERE}/exits.txt', 'a', buffering=1).write('exit\\n'))",
         "1",
     ),
+    "folder made on first use": Effect(
+        "_folder = None\natexit.register(lambda: _folder and shutil.rmtree(_folder))\n"
+        "def folder():\n    global _folder\n"
+        "    _folder = _folder or tempfile.mkdtemp(prefix='lazy-', dir=HERE)\n    return _folder",
+        "os.path.isdir(folder())",
+    ),
+    "rows written at exit": Effect(
+        "UNWRITTEN = []\ndef record(row):\n    UNWRITTEN.append(row)\n"
+        "atexit.register(lambda: open(f'{HERE}/rows.txt', 'a', buffering=1).writelines(UNWRITTEN))",
+        "record('row\\n')",
+    ),
+    "descriptor opened on first use": Effect(
+        "OPENED = None\ndef first_bytes():\n    global OPENED\n    if OPENED is None:\n"
+        "        OPENED = os.open(__file__, os.O_RDONLY)\n    return os.pread(OPENED, 6, 0)",
+        "first_bytes()",
+    ),
     "log handler": Effect(
         "log = logging.getLogger(__name__)\nlog.propagate = False\n"
         "log.addHandler(logging.FileHandler(f'{HERE}/handler.log'))",

@@ -385,3 +385,18 @@ def test_after_a_late_load_a_librarys_code_tells_a_setting_from_a_label(change, 
         kernel.run("import multiprocessing\nmultiprocessing.Pool(1).apply(lambda: tool.symbol)")
         said = re.findall(r"their own (.*?): ", str(kernel.not_sent()))
         assert said == ([warned_of] if warned_of else [])
+
+
+def test_a_private_value_that_was_set_before_a_late_load_is_warned_of():
+    with StateKernel() as kernel:
+        write(kernel, "tool.py", """
+            import os
+            _level, _pid = int(os.environ.get("LEVEL", "1")), os.getpid()
+            def set_level(level):
+                global _level
+                _level = level
+        """)  # fmt: skip
+        kernel.run("import tool\ntool.set_level(5)")
+        kernel.load()
+        kernel.run("import multiprocessing\nmultiprocessing.Pool(1).apply(lambda: tool._level)")
+        assert re.findall(r"their own (.*?): ", str(kernel.not_sent())) == ["tool._level"]
