@@ -40,6 +40,7 @@ _PRAGMAS = (
     "wal_autocheckpoint", "writable_schema", "query_only",
 )  # fmt: skip
 _ATTRIBUTES = "row_factory", "text_factory", "isolation_level", "autocommit"
+_SQLALCHEMYS = "floor", "regexp"  # It adds these functions to every connection.
 _LIMITS = range(12)
 _INNOCUOUS = 0x200000  # A flag of functions that Python cannot set.
 _DETERMINISTIC = 0x800
@@ -181,8 +182,9 @@ def reduce_connection(pickler: BasePickler, connection: Any) -> Reduction:
         added = sorted(_extensions(query) - _stock_extensions())
         if others := [extension.name for extension in added if extension.kind != "s"]:
             raise PicklingError(f"the aggregate or collation {others[0]!r} was added to it")
-        if added and pickler.is_update:  # The module can make a whole one for itself.
-            raise PicklingError(f"the function {added[0].name!r} was added to it")
+        users = [extension.name for extension in added if extension.name not in _SQLALCHEMYS]
+        if users and pickler.is_update:  # The module can make a whole one for itself.
+            raise PicklingError(f"the function {users[0]!r} was added to it")
         switches = [v for name, v in vars(sqlite3).items() if name.startswith("SQLITE_DBCONFIG_")]
         options = Options(
             addresses,

@@ -108,6 +108,7 @@ class GlobalsSender(SentGlobals):
         self._revision: int | None = None  # Until `prepare`, workers are not kept up to date.
         self._cell_count = 0
         self._forked = False
+        self._has_obeyed_getstate = False  # In a pool's `initargs`, before any task was seen.
         self._strays: dict[str, object] = {}  # Entries of `sys.modules` that no import made.
         self._settings: dict[str, Any] = {}  # As the workers have them.
         self._module_versions: set[int] = set()  # Of the cell modules that the workers have.
@@ -342,6 +343,7 @@ class GlobalsSender(SentGlobals):
             if as_stock or self._is_outdated(pickled):
                 self._drop([pickled])
                 pickled = self._pack(root, name, serials.now(), 0, hands_over, as_stock)
+                self._has_obeyed_getstate |= as_stock and self.lasting
             if for_all:
                 self._bind_unnamed(pickled)
             self.reach(pickled.reads, pickled)
@@ -426,6 +428,10 @@ class GlobalsSender(SentGlobals):
         functions: Sequence[FunctionType] = (),
     ) -> None:
         """Bind every name that this code reads, and every name that their values' code reads."""
+        if self._has_obeyed_getstate and (reads.names or functions):
+            self._has_obeyed_getstate = False
+            text = "The `initargs` lack what a `__getstate__` leaves out, unlike under fork."
+            journal.finding("state_not_sent", text, "define the initializer in a cell")
         waiting = self._unreached  # Kept, so that what an interrupt cuts short is done next time.
         waiting.append((reads, pickled, False))
         while waiting:

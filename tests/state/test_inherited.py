@@ -161,6 +161,9 @@ def test_arguments_that_need_no_cell_obey_getstate_as_without_mpnb(kernel):
     """)
     assert kernel.value("counted_by(job.count), by_initializer") == (0, 0)
     assert kernel.value("counted_by(lambda *args: job.count(*args))") == 1  # Only fork can do this.
+    assert kernel.value("codes()") == []
+    late = kernel.run("mp.Pool(1, job.keep, (job.Buffered(),)).apply(lambda: job.count_kept())")
+    assert "The `initargs` lack what" in late.output
 
 
 @needs_torch

@@ -82,9 +82,10 @@ In the kernel and in workers:
     exclusions     what is not watched, since it describes the process or follows another way
     setups         what `--setup` cells did, which workers repeat
 
-In the kernel (a spare also uses the first two, to choose what a reset puts back):
+In the kernel (a spare also uses the first three, to choose what a reset puts back):
     policy         which changes follow, and which are warned of
     library_code   what a package's bytecode does with a name, for `policy` and `comparison`
+    exit_handlers  which names a module's exit handlers use, for `policy`
     late           which modules may have been changed before their baseline
     comparison     which differences between two imports follow
     drafts         one package's changes, gathered into units
@@ -93,5 +94,4 @@ In the kernel (a spare also uses the first two, to choose what a reset puts back
 
 In a worker:
     updates        applying updates as their modules are imported
-    exits          taking some of them back before exit handlers run
 """

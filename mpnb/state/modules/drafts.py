@@ -51,6 +51,11 @@ class Unit:
         is_constant = new is ABSENT or (type(new) in paths.ATOMS and sys.getsizeof(new) < _SHORT)
         return is_constant and self.first.accessor.is_named and not self.first.moved
 
+    @property
+    def is_overwritten(self) -> bool:
+        """Whether it is data that a worker copies into the object which its own import made."""
+        return self.first.accessor is DATA and native_state.can_overwrite(self.first.owner)
+
     def copied_values(self) -> list[Any]:
         """Return the objects in this unit that workers get copies of."""
         if self.first.accessor is native_state.CACHE:

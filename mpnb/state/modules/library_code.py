@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import dis
 import functools
+import itertools
 import sys
 from collections.abc import Iterable, Iterator
 from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
@@ -32,7 +33,7 @@ _HOOKS_FOR_SETTING = {"__setitem__", "__setattr__", "__delitem__"}
 # Code that uses these names starts or opens something. A copy of its flag would not.
 _STARTERS = frozenset({
     "Thread", "Timer", "Popen", "start_new_thread", "QueueListener", "atexit",
-    "O_RDONLY", "O_WRONLY", "O_RDWR", "mkstemp", "fileno",
+    "O_RDONLY", "O_WRONLY", "O_RDWR", "mkstemp",
 })  # fmt: skip
 # A module whose top level uses these names may make other values at each import.
 _VARYING_NAMES = frozenset({
@@ -60,6 +61,21 @@ class CodeFacts(NamedTuple):
     returns_no_result: bool  # It returns None, or one of its arguments as a decorator does.
 
 
+def _receivers_in(code: CodeType) -> set[str]:
+    """Return the names by which a method may know its own instance or class.
+
+    Its first parameter is one if it assigns an attribute of that, whatever it is called.
+    """
+    is_method = "." in code.co_qualname.rpartition("<locals>.")[2]
+    first = code.co_varnames[0] if is_method and code.co_argcount else "self"
+    if first not in ("self", "cls"):
+        for load, store in itertools.pairwise(dis.get_instructions(code)):
+            loaded = load.argval[-1] if type(load.argval) is tuple and load.argval else load.argval
+            if store.opname == "STORE_ATTR" and "LOAD_FAST" in load.opname and loaded == first:
+                return {"self", "cls", first}
+    return {"self", "cls"}
+
+
 @functools.lru_cache(maxsize=4096)
 def facts_of(code: CodeType) -> CodeFacts:
     """Read one code object, statement by statement, leaving out the code that is nested in it."""
@@ -68,7 +84,7 @@ def facts_of(code: CodeType) -> CodeFacts:
     returns_no_result = True
     names, uses_local = set[str](), False  # Of the statement so far.
     operands = set[str]()  # Those of the names that come after its last condition.
-    last = None
+    receivers, last = _receivers_in(code), None
     for instruction in dis.get_instructions(code):
         operation = instruction.opname
         written = set()
@@ -78,7 +94,7 @@ def facts_of(code: CodeType) -> CodeFacts:
                 if type(instruction.argval) is tuple
                 else {instruction.argval}
             )
-            uses_local |= bool(variables - {"self", "cls"})
+            uses_local |= bool(variables - receivers)
             if operation == "LOAD_DEREF":
                 names |= variables
         elif operation in ("LOAD_GLOBAL", "LOAD_ATTR", "LOAD_METHOD"):
@@ -108,11 +124,12 @@ def facts_of(code: CodeType) -> CodeFacts:
     return CodeFacts(set(computes), edits, stores_locals_in, computes, tests, returns_no_result)
 
 
-def _with_nested(code: CodeType) -> Iterator[CodeType]:
+def with_nested(code: CodeType) -> Iterator[CodeType]:
+    """Yield some code, and all that is nested in it."""
     yield code
     for constant in code.co_consts:
         if type(constant) is CodeType:
-            yield from _with_nested(constant)
+            yield from with_nested(constant)
 
 
 def _functions_among(values: Iterable[Any], package: str) -> Iterator[FunctionType]:
@@ -145,7 +162,7 @@ def _functions_of(name: str, _version: int) -> tuple[Function, ...]:
         v for v in variables.values() if not issubclass(type(v), type) or _is_defined_in(v, name)
     )
     found = _functions_among(values, package.name)
-    return tuple(Function(code, f.__globals__) for f in found for code in _with_nested(f.__code__))
+    return tuple(Function(code, f.__globals__) for f in found for code in with_nested(f.__code__))
 
 
 def _is_defined_in(cls: type, module: str) -> bool:
@@ -312,7 +329,8 @@ def labels_itself(instance: object, attribute: str) -> bool:
     return bool(assigners) and all(_makes_a_label(each, attribute) for each in assigners)
 
 
-def _module_code(name: str) -> CodeType | None:
+def module_code(name: str) -> CodeType | None:
+    """Read the code of a module's top level again."""
     spec = module_dict(sys.modules[name]).get("__spec__")
     try:
         return spec.loader.get_code(name)  # type: ignore[no-any-return,union-attr]
@@ -322,7 +340,7 @@ def _module_code(name: str) -> CodeType | None:
 
 def is_chosen(module: str, variable: str) -> bool:
     """Whether a module's text binds this variable in more than one place, as after an `if`."""
-    code = _module_code(module)
+    code = module_code(module)
     instructions = dis.get_instructions(code) if code else ()
     return (
         sum(
@@ -335,7 +353,7 @@ def is_chosen(module: str, variable: str) -> bool:
 
 def has_varying_import(module: str) -> bool:
     """Whether a module's top level reads the clock, draws a number, or asks about its process."""
-    code = _module_code(module)
+    code = module_code(module)
     return code is None or not _VARYING_NAMES.isdisjoint(code.co_names)
 
 
@@ -365,11 +383,11 @@ def _statements_binding(variable: str, code: CodeType) -> Iterator[dis.Instructi
 
 def is_literal(value: object, module: str, variable: str | None = None) -> bool:
     """Whether a module's text spells out this constant: where it binds `variable`, or anywhere."""
-    code = _module_code(module)
+    code = module_code(module)
     if code is None:
         return False
     instructions = (
-        instruction for inner in _with_nested(code) for instruction in dis.get_instructions(inner)
+        instruction for inner in with_nested(code) for instruction in dis.get_instructions(inner)
     )
     constants = _constants(
         instructions if variable is None else _statements_binding(variable, code)

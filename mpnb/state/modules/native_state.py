@@ -74,12 +74,17 @@ class _Bytes(Accessor):
 BYTES = _Bytes("bytes")
 
 
+def can_overwrite(data: object) -> bool:
+    """Whether `overwrite` can write to data of this type. An array's subclass may hold more."""
+    return not _is_numpy(data) or type(data) is sys.modules["numpy"].ndarray
+
+
 def overwrite(mine: Any, theirs: Any) -> bool:
     """Make a worker's own data equal to the kernel's in place, so that every name for it sees that.
 
     Returns False if that cannot be done, as when it has another type or shape.
     """
-    if type(mine) is not type(theirs):
+    if type(mine) is not type(theirs) or not can_overwrite(mine):
         return False
     names = names_of(type(mine))
     if "numpy.ndarray" in names or "torch.Tensor" in names:
@@ -105,8 +110,6 @@ def overwrite(mine: Any, theirs: Any) -> bool:
 
 def _overwrite_array(mine: Any, theirs: Any) -> bool:
     numpy = sys.modules["numpy"]
-    if type(mine) is not numpy.ndarray:
-        return False
     # To write what is there already would copy the pages that the template shares.
     is_comparable = (
         mine.flags.c_contiguous and theirs.flags.c_contiguous and not mine.dtype.hasobject

@@ -24,7 +24,14 @@ from mpnb.namespace import identity, ownership
 from mpnb.namespace.cells import record
 from mpnb.serialize import caches, paths, reducers
 from mpnb.serialize.pickler import can_cross
-from mpnb.state.modules import accessors, baseline, exclusions, library_code, native_state
+from mpnb.state.modules import (
+    accessors,
+    baseline,
+    exclusions,
+    exit_handlers,
+    library_code,
+    native_state,
+)
 from mpnb.state.modules.accessors import VARIABLES, Accessor
 from mpnb.state.modules.baseline import Package
 from mpnb.state.modules.changes import ABSENT, UNKNOWN, Change, new_values
@@ -223,6 +230,12 @@ class _SlotUsage:
         return library_code.setters_of(self.name, self.package, self._nearby)
 
     @functools.cached_property
+    def is_assigned_an_argument(self) -> bool:
+        """Whether a setter assigns the name, where others only add to what it holds."""
+        assigners = library_code.assigners_of(self.name, self._nearby)
+        return bool(library_code.setters_of(self.name, self.package, assigners))
+
+    @functools.cached_property
     def is_set_by_a_command(self) -> bool:
         return self.is_public and library_code.is_set_by_a_command(self.name, self._nearby)
 
@@ -258,10 +271,6 @@ def is_public(package: Package, change: Change) -> bool:
 
 def has_setter(package: Package, change: Change) -> bool:
     return bool(_usage(package, change).setters)
-
-
-def is_never_written(package: Package, change: Change) -> bool:
-    return _usage(package, change).is_never_written
 
 
 def _is_packages_code(package: Package, change: Change) -> bool:
@@ -300,6 +309,39 @@ def _is_flag(package: Package, change: Change) -> bool:
         return False
     usage = _usage(package, change)
     return (not usage.is_public or usage.is_guard) and usage.is_tied_to_a_handle
+
+
+def _is_setting(package: Package, change: Change) -> bool:
+    """Whether the package never writes this slot, or only assigns it a setter's argument."""
+    usage = _usage(package, change)
+    return usage.is_never_written or (change.accessor.is_named and usage.is_assigned_an_argument)
+
+
+def _is_note_for_exit(package: Package, change: Change) -> bool:
+    """Whether the package has noted this for an exit handler, which is to run in this process."""
+    module = baseline.module_of(change.owner)
+    names = exit_handlers.names_used(module, package)
+    if not names or exclusions.describes_process(module):
+        return False
+    # Deeper in a library, a handler shuts down what the user has set up, such as a log's sinks.
+    is_in_a_variable = type(baseline.holder_of(change.owner)) is ModuleType
+    if not (package.is_own or change.accessor is VARIABLES or is_in_a_variable):
+        return False
+    return _usage(package, change).name in names and not _is_setting(package, change)
+
+
+def _without_notes(package: Package, found: list[Change], notes: list[Change]) -> Selection:
+    """Choose only the settings, and warn of the rest unless a worker will make it for itself."""
+    settings = [change for change in found if _is_setting(package, change)]
+    sent, noted = set(map(id, settings)), set(map(id, notes))
+    left = [change for change in found if id(change) not in sent]
+
+    def is_missed(change: Change) -> bool:
+        is_exposed = is_public(package, change) or has_setter(package, change)
+        return is_meant(package, change) and (is_exposed or id(change) not in noted)
+
+    why = "an exit handler would act on it in each of them."
+    return Selection(settings, left if any(map(is_missed, left)) else [], why)
 
 
 def _is_worth_caching(package: Package, cache: Any) -> bool:
@@ -351,12 +393,15 @@ def select(package: Package, found: list[Change]) -> Selection:
         found = [c for c in found if not _is_in_process_module(c) or is_configured(package, c)]
         if flags := [change for change in found if _is_flag(package, change)]:
             why = "it may stand for a connection, a thread or state in C."
-            are_set = any(has_setter(package, flag) for flag in flags)
-            if package.is_own and len(flags) == len(found) and not are_set:
-                return Selection([])  # A worker sets them for itself.
-            return without(package, found, flags, why)
+            rest = [c for c in found if not any(c is flag for flag in flags)]
+            are_apart = all(_usage(package, change).is_never_written for change in rest)
+            if not (package.is_own and are_apart) or any(has_setter(package, f) for f in flags):
+                return without(package, found, flags, why)
+            found = rest  # A worker sets the flags for itself.
     if bound := list(filter(is_process_bound, found)):
         return without(package, found, bound, "it holds a thread, a process or something open.")
+    if notes := [change for change in found if _is_note_for_exit(package, change)]:
+        return _without_notes(package, found, notes)
     return Selection(found)
 
 

@@ -350,8 +350,11 @@ class ModulesSender:
 
     def _pack_module(self, package: Package, parts: _ModuleParts) -> tuple[PickledGlobal, Notice]:
         units = parts.units
-        if new := [u for u in units if not (u.source or u.is_inherited or u.is_short)]:
-            self._pack_values(package, new)
+        new = [u for u in units if not (u.source or u.is_inherited or u.is_short)]
+        # Data that is copied into the worker's own goes apart, so that the rest can refer to that.
+        data = [unit for unit in new if unit.is_overwritten]
+        for together in filter(None, [data, [unit for unit in new if not unit.is_overwritten]]):
+            self._pack_values(package, together)
         changes = [change for unit in units for change in unit.changes]
         lazy_imports = policy.imports_behind(package, changes)
         edits = [edit for unit in units if (edit := self._edit(package, unit))]

@@ -17,7 +17,7 @@ import importlib
 import os
 import sys
 import weakref
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
@@ -125,7 +125,7 @@ DATA = _Overwrite("data")
 
 
 @dataclass
-class Given:
+class _Given:
     """What this worker has been given of one object."""
 
     owner: Any
@@ -149,16 +149,16 @@ class Given:
         found = changes.between(self.owner, self.accessor, self.expected, now)
         return {change.key for change in found if not change.moved}
 
-    def as_imported(self, key: object) -> object:
-        """Return what to write to put a slot back as the import left it, or `UNKNOWN`."""
-        before = baseline.original(self.owner, self.accessor)
+    def as_imported(self, keys: Collection[object]) -> dict[object, object]:
+        """Return what to write to put these slots back as the import left them, or `UNKNOWN`."""
+        before = baseline.original(self.owner, self.accessor) if keys else None
         if isinstance(before, list):
-            return list(map(baseline.dereference, before))
+            return {key: list(map(baseline.dereference, before)) for key in keys}
         if self.accessor is native_state.CACHE:
-            return []
+            return {key: [] for key in keys}
         if before is None or self.is_native:
-            return UNKNOWN
-        return baseline.dereference(before.get(key, ABSENT))
+            return dict.fromkeys(keys, UNKNOWN)
+        return {key: baseline.dereference(before.get(key, ABSENT)) for key in keys}
 
     @property
     def is_native(self) -> bool:
@@ -194,7 +194,7 @@ class _State:
         self.catalogue = Catalogue((0, 0), {}, set(), {}, {})
         self.notices: dict[str, Notice] = {}  # By module, the newest.
         self.applied: dict[str, int] = {}  # By module, the key of the last update applied.
-        self.given: dict[str, dict[Part, Given]] = {}  # By module.
+        self.given: dict[str, dict[Part, _Given]] = {}  # By module.
         self.asked: set[str] = set()  # The names in `Catalogue.unsent` that it has asked for.
         self.compared: dict[str, object] = {}  # Modules, with the spec that each had then.
         self.failed: set[str] = set()  # Packages whose updates could not be applied.
@@ -222,14 +222,14 @@ senders: weakref.WeakValueDictionary[tuple[int, int], Sender] = weakref.WeakValu
 # Applying one package's updates.
 
 
-def _given_for(parts: dict[Part, Given], owner: object, accessor: Accessor) -> Given:
+def _given_for(parts: dict[Part, _Given], owner: object, accessor: Accessor) -> _Given:
     """Return the record of one object among `parts`, and add it if it is new."""
     if (id(owner), accessor) not in parts:
-        parts[id(owner), accessor] = Given(owner, accessor, addresses.as_imported(owner, accessor))
+        parts[id(owner), accessor] = _Given(owner, accessor, addresses.as_imported(owner, accessor))
     return parts[id(owner), accessor]
 
 
-def _given_in(module: str) -> dict[Part, Given]:
+def _given_in(module: str) -> dict[Part, _Given]:
     """Return the records of one module's objects. A forked worker begins with what it inherited."""
     if module not in _state.given:
         parts = _state.given[module] = {}
@@ -255,7 +255,7 @@ def _is_counterpart(edit: Edit, owner: object) -> bool:
     return not edit.expects or set(addresses.as_imported(owner, edit.accessor)) >= set(edit.expects)
 
 
-def _reorder(given: Given, order: list[object]) -> None:
+def _reorder(given: _Given, order: list[object]) -> None:
     now: Any = given.accessor.read(given.owner)
     order = [key for key in order if key in now]
     if list(filter(set(order).__contains__, now)) != order:
@@ -279,7 +279,7 @@ def _apply(module: str, update: Update, undo: contextlib.ExitStack) -> None:
         _apply_to(parts[part], its_edits, undo)
 
 
-def _apply_to(given: Given, edits: list[Edit], undo: contextlib.ExitStack) -> None:
+def _apply_to(given: _Given, edits: list[Edit], undo: contextlib.ExitStack) -> None:
     """Make one object hold what these edits say, in place of what earlier ones said."""
     wanted: dict[Any, Any] = {}
     made_here: set[object] = set()
@@ -293,7 +293,7 @@ def _apply_to(given: Given, edits: list[Edit], undo: contextlib.ExitStack) -> No
             else:
                 wanted.update(slots)
     # Slots that are no longer changed go back to what the import made.
-    writes = {key: given.as_imported(key) for key in given.slots.keys() - wanted.keys() - made_here}
+    writes = given.as_imported(given.slots.keys() - wanted.keys() - made_here)
     writes |= {k: v for k, v in wanted.items() if not changes.same(given.slots.get(k, UNKNOWN), v)}
     if writes and _state.has_begun:
         for key in given.own_keys():
@@ -488,8 +488,7 @@ def not_imported() -> set[str]:
 # Code that runs after modules have been given their changes, and must not undo them.
 
 
-def all_given() -> list[Given]:
-    """Return the records of the objects whose changes can be taken back."""
+def _all_given() -> list[_Given]:
     return [
         given for parts in _state.given.values() for given in parts.values() if not given.is_native
     ]
@@ -500,7 +499,7 @@ def _accept(of_object: list[Change]) -> None:
 
     They are not to be taken for the worker's own.
     """
-    for given in all_given():
+    for given in _all_given():
         if given.owner is of_object[0].owner and given.accessor is of_object[0].accessor:
             given.expected = changes.applied(given.expected, of_object)
 
@@ -516,7 +515,7 @@ def _keeping_given(name: str) -> Iterator[None]:
     They came after it ran in the kernel, so they win. Those that only stood in for it are dropped.
     """
     kept = []
-    for given in all_given():
+    for given in _all_given():
         final = [key for key in given.slots if given.until_of(key) is None]
         kept.append((given, given.current(final)))
     try:
@@ -525,7 +524,7 @@ def _keeping_given(name: str) -> Iterator[None]:
         for given, slots in kept:
             now = given.current(slots)
             given.write({key: value for key, value in slots.items() if now[key] is not value})
-        for given in all_given():
+        for given in _all_given():
             given.slots = {k: v for k, v in given.slots.items() if given.until_of(k) != name}
 
 
@@ -537,7 +536,7 @@ def _as_in_the_kernel(module: str) -> Iterator[None]:
         if is_outermost:
             stack.enter_context(settings.kept())
         stack.enter_context(_keeping_given(module))
-        for given in all_given():
+        for given in _all_given():
             later = []
             for key in given.slots.keys() - given.own_keys():
                 if not (edit := given.edit_of(key)):
@@ -545,7 +544,7 @@ def _as_in_the_kernel(module: str) -> Iterator[None]:
                 came_later = is_outermost and not edit.until and edit.since > _imported_at(module)
                 if came_later or edit.until == module:
                     later.append(key)
-            given.write({key: given.as_imported(key) for key in later})
+            given.write(given.as_imported(later))
         yield
         hashes.watch(module)
 

@@ -31,7 +31,7 @@ from mpnb.channel.messaging import ParentConnection
 from mpnb.output.in_worker import like_a_cell
 from mpnb.serialize.paths import FILE
 from mpnb.state import other_picklers, settings
-from mpnb.state.modules import baseline, exits, import_hook, native_state, updates
+from mpnb.state.modules import baseline, import_hook, native_state, updates
 from mpnb.state.receiver import become_worker, receiver, unpack_failure
 from mpnb.system import (
     HUNG_UP,
@@ -155,7 +155,7 @@ def _set_up(
         tracker._fd, tracker._pid = handle.detach(), None
         this_worker.descriptors.append(tracker._fd)
     if inherited is None:
-        import_hook.around_stage += _reporting_import, exits.noting_handlers
+        import_hook.around_stage.append(_reporting_import)
         importlib.import_module(f"{startup.package}.spawn").prepare(startup.preparation)
         if startup.dills_main is not None:
             set_main = functools.partial(other_picklers.set_dills_main, startup.dills_main)
@@ -291,7 +291,6 @@ def _clean_up(forked: bool) -> None:
         # torch takes its operators apart one by one, which costs more than a whole small epoch.
         if details.atexit and getattr(details.func, "__module__", "") == "torch.library":
             details.atexit = False
-    exits.take_back_notes()
     atexit._run_exitfuncs()
     if forked:
         return  # The buffers that it inherited are the notebook's to write.

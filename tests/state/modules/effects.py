@@ -50,6 +50,7 @@ EFFECTS = {
         "os.path.isdir(folder())",
     ),
     "rows written at exit": Effect(
+        "open(f'{HERE}/rows.txt', 'a').close()\n"
         "UNWRITTEN = []\ndef record(row):\n    UNWRITTEN.append(row)\n"
         "atexit.register(lambda: open(f'{HERE}/rows.txt', 'a', buffering=1).writelines(UNWRITTEN))",
         "record('row\\n')",
