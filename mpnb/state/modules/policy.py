@@ -311,10 +311,15 @@ def _is_flag(package: Package, change: Change) -> bool:
     return (not usage.is_public or usage.is_guard) and usage.is_tied_to_a_handle
 
 
+def _is_outsiders(package: Package, change: Change) -> bool:
+    """Whether none of the package's own code can have made this change."""
+    return change.accessor is not native_state.CACHE and _usage(package, change).is_never_written
+
+
 def _is_setting(package: Package, change: Change) -> bool:
     """Whether the package never writes this slot, or only assigns it a setter's argument."""
-    usage = _usage(package, change)
-    return usage.is_never_written or (change.accessor.is_named and usage.is_assigned_an_argument)
+    is_assigned = change.accessor.is_named and _usage(package, change).is_assigned_an_argument
+    return is_assigned or _is_outsiders(package, change)
 
 
 def _is_note_for_exit(package: Package, change: Change) -> bool:
@@ -383,25 +388,37 @@ def select(package: Package, found: list[Change]) -> Selection:
         for change in found
         if change.accessor is not native_state.CACHE or _is_worth_caching(package, change.owner)
     ]
-    if package.is_native or package.name in exclusions.PROCESS_PACKAGES:
+    if _has_unseen_state(package):
         found = [change for change in found if _follows_from_native(package, change)]
+    else:
+        found = [c for c in found if not _is_in_process_module(c) or is_configured(package, c)]
+    if not (notes := [change for change in found if _is_note_for_exit(package, change)]):
+        return _without_what_is_open(package, found)
+    settings = _without_notes(package, found, notes)
+    chosen = _without_what_is_open(package, settings.follow)
+    return chosen if chosen.warned else settings._replace(follow=chosen.follow)
+
+
+def _has_unseen_state(package: Package) -> bool:
+    return package.is_native or package.name in exclusions.PROCESS_PACKAGES
+
+
+def _without_what_is_open(package: Package, found: list[Change]) -> Selection:
+    """Leave out the changes that hold, or may stand for, something of this process's."""
+    if _has_unseen_state(package):
         flags = [c for c in found if _is_flag(package, c) and has_setter(package, c)]
         if flags:
             why = "its setter also calls native code, which a copy would not."
             return Selection([c for c in found if not any(c is flag for flag in flags)], flags, why)
-    else:
-        found = [c for c in found if not _is_in_process_module(c) or is_configured(package, c)]
-        if flags := [change for change in found if _is_flag(package, change)]:
-            why = "it may stand for a connection, a thread or state in C."
-            rest = [c for c in found if not any(c is flag for flag in flags)]
-            are_apart = all(_usage(package, change).is_never_written for change in rest)
-            if not (package.is_own and are_apart) or any(has_setter(package, f) for f in flags):
-                return without(package, found, flags, why)
-            found = rest  # A worker sets the flags for itself.
+    elif flags := [change for change in found if _is_flag(package, change)]:
+        why = "it may stand for a connection, a thread or state in C."
+        rest = [c for c in found if not any(c is flag for flag in flags)]
+        are_apart = all(_is_outsiders(package, change) for change in rest)
+        if not (package.is_own and are_apart) or any(has_setter(package, f) for f in flags):
+            return without(package, found, flags, why)
+        found = rest  # A worker sets the flags for itself.
     if bound := list(filter(is_process_bound, found)):
         return without(package, found, bound, "it holds a thread, a process or something open.")
-    if notes := [change for change in found if _is_note_for_exit(package, change)]:
-        return _without_notes(package, found, notes)
     return Selection(found)
 
 

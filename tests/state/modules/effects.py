@@ -44,6 +44,7 @@ EFFECTS = {
         "1",
     ),
     "folder made on first use": Effect(
+        "open(f'{HERE}/lazy.txt', 'a').close()\n"  # Imported ahead, it would run no handler.
         "_folder = None\natexit.register(lambda: _folder and shutil.rmtree(_folder))\n"
         "def folder():\n    global _folder\n"
         "    _folder = _folder or tempfile.mkdtemp(prefix='lazy-', dir=HERE)\n    return _folder",

@@ -52,3 +52,12 @@ def test_a_library_that_writes_files_runs_its_exit_handler_in_a_spare():
         Case(1, ("removed folder", "exit handler"), "installed", "used", "loky"),
     ]
     assert outcomes(cases, "spares") == outcomes(cases)
+
+
+def test_notes_for_an_exit_handler_take_along_nothing_that_rests_on_them():
+    others = "loader that runs once", "descriptor opened on first use"
+    cases = [
+        Case(n, (other, "rows written at exit"), "installed", "used, after the notebook", "loky")
+        for n, other in enumerate(others)
+    ]
+    assert outcomes(cases, "spares") == outcomes(cases)
