@@ -82,8 +82,9 @@ In the kernel and in workers:
     exclusions     what is not watched, since it describes the process or follows another way
     setups         what `--setup` cells did, which workers repeat
 
-In the kernel (a spare also uses the first three, to choose what a reset puts back):
+In the kernel (a spare also uses the first four, to choose what a reset puts back):
     policy         which changes follow, and which are warned of
+    usage          whether one slot is public, and who writes it, for `policy`
     library_code   what a package's bytecode does with a name, for `policy` and `comparison`
     exit_handlers  which names a module's exit handlers use, for `policy`
     late           which modules may have been changed before their baseline

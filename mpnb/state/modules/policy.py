@@ -20,7 +20,7 @@ from types import CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 from mpnb.base import journal
-from mpnb.namespace import identity, ownership
+from mpnb.namespace import identity
 from mpnb.namespace.cells import record
 from mpnb.serialize import caches, paths, reducers
 from mpnb.serialize.pickler import can_cross
@@ -32,9 +32,10 @@ from mpnb.state.modules import (
     library_code,
     native_state,
 )
-from mpnb.state.modules.accessors import VARIABLES, Accessor
+from mpnb.state.modules.accessors import VARIABLES
 from mpnb.state.modules.baseline import Package
 from mpnb.state.modules.changes import ABSENT, UNKNOWN, Change, new_values
+from mpnb.state.modules.usage import usage_of
 
 _NAMED_AT_MOST = 3  # In a warning.
 _SEARCH_LIMIT = 300  # How many of a change's new values are looked at.
@@ -159,118 +160,12 @@ def _owns_a_resource(kind: type) -> bool:
     return has_finalizer and not is_prepared and not reducers.is_opaque(kind)
 
 
-class _SlotUsage:
-    """How the package's code uses one slot. Each answer is worked out on first use."""
-
-    def __init__(self, package: Package, owner: object, accessor: Accessor, key: object) -> None:
-        places = baseline.lineage(owner)[:-1]  # The last is the module's own.
-        self.package = package
-        # These lists go from the slot outwards, and end at the module and its variable.
-        self._owners = [owner, *(place.owner for place in places)]
-        steps = [(accessor, key), *((place.accessor, place.key) for place in places)]
-        named = [(a, k) for a, k in steps if a.is_named or a is accessors.CLOSURE]
-        self._names = [str(k) for a, k in named if a is not accessors.FUNCTION]
-        self._is_in_closure = any(a is accessors.CLOSURE for a, _ in named)
-        self.name = self._names[0] if self._names else ""  # The name to look for in the code.
-        # A change to a container edits what the name holds, but one to a cell assigns the name.
-        is_cell = steps[1:2] == [(accessors.CLOSURE, self.name)]
-        self.is_in_place = not (accessor.is_named or is_cell)
-
-    @functools.cached_property
-    def is_public(self) -> bool:
-        """Whether public names lead to the slot, from its module or a package that exports it."""
-        is_hidden = self._is_in_closure or any(name.startswith("_") for name in self._names[:-1])
-        return not is_hidden and self.is_in_public_variable
-
-    @functools.cached_property
-    def is_in_public_variable(self) -> bool:
-        """Whether the module's variable that leads to the slot is public, exported or given out."""
-        variable = self._names[-1] if self._names else "_"
-        module = baseline.module_of(self._owners[0])
-        if "._" not in f".{module}.{variable}":
-            return True
-        if len(self._owners) < 2:
-            return False
-        parents = itertools.accumulate(module.split("."), "{}.{}".format)
-        tables = (
-            vars(sys.modules[name])
-            for name in parents
-            if "._" not in f".{name}" and name in sys.modules
-        )
-        exported = (
-            value for table in tables for name, value in list(table.items()) if name[:1] != "_"
-        )
-        held = self._owners[-2]
-        if any(value is held for value in exported):
-            return True
-        return library_code.is_returned_by_a_getter(variable, module)
-
-    @functools.cached_property
-    def _nearby(self) -> list[library_code.Function]:
-        return library_code.functions_near(self._owners)
-
-    @functools.cached_property
-    def is_never_written(self) -> bool:
-        """Whether the package's own code never writes to the slot, so that someone else did."""
-        file = ownership.file_of(self._owners[-1])
-        if not (self.is_public or (file and file.endswith((".py", ".pyc")))):
-            return False  # Its code is in C, and cannot be read.
-        kind = type(self._owners[0])
-        in_classes = (accessors.class_dict(c).get(self.name) for c in accessors.bases_of(kind))
-        if any(accessors.is_descriptor(type(value)) for value in in_classes):
-            is_slot = "__slots__" in accessors.class_dict(kind)
-            if not is_slot and kind is not FunctionType:
-                return False  # Such as a `cached_property`.
-        return not library_code.is_written(
-            self.name, self.package, self._nearby, in_place=self.is_in_place
-        )
-
-    @functools.cached_property
-    def setters(self) -> list[library_code.Function]:
-        return library_code.setters_of(self.name, self.package, self._nearby)
-
-    @functools.cached_property
-    def is_assigned_an_argument(self) -> bool:
-        """Whether a setter assigns the name, where others only add to what it holds."""
-        assigners = library_code.assigners_of(self.name, self._nearby)
-        return bool(library_code.setters_of(self.name, self.package, assigners))
-
-    @functools.cached_property
-    def is_set_by_a_command(self) -> bool:
-        return self.is_public and library_code.is_set_by_a_command(self.name, self._nearby)
-
-    @functools.cached_property
-    def is_tied_to_a_handle(self) -> bool:
-        """Whether the code that assigns it also uses a connection, a thread or a native library."""
-        assigners = library_code.assigners_of(self.name, self._nearby)
-        return any(library_code.uses_a_handle(function, self._nearby) for function in assigners)
-
-    @functools.cached_property
-    def is_guard(self) -> bool:
-        """Whether the package sets it only to remember that it has done something."""
-        assigners = library_code.assigners_of(self.name, self._nearby)
-        return not self.setters and any(library_code.is_guard(self.name, f) for f in assigners)
-
-
-# By slot and package version, for installed packages only. It is never cleared.
-_usages: dict[tuple[object, ...], _SlotUsage] = {}
-
-
-def _usage(package: Package, change: Change) -> _SlotUsage:
-    key = *change.slot, package.version
-    if key not in _usages or _usages[key]._owners[0] is not change.owner:
-        if package.is_own:  # To cache it would keep the user's data alive.
-            return _SlotUsage(package, change.owner, change.accessor, change.key)
-        _usages[key] = _SlotUsage(package, change.owner, change.accessor, change.key)
-    return _usages[key]
-
-
 def is_public(package: Package, change: Change) -> bool:
-    return _usage(package, change).is_public
+    return usage_of(package, change).is_public
 
 
 def has_setter(package: Package, change: Change) -> bool:
-    return bool(_usage(package, change).setters)
+    return bool(usage_of(package, change).setters)
 
 
 def _is_packages_code(package: Package, change: Change) -> bool:
@@ -295,8 +190,8 @@ def is_configured(package: Package, change: Change) -> bool:
         if not change.accessor.is_named:
             return False
         is_function = identity.is_definition(change.new) or callable(change.new)
-        return (is_function and _is_users(change.new)) or _usage(package, change).is_never_written
-    usage = _usage(package, change)
+        return (is_function and _is_users(change.new)) or usage_of(package, change).is_never_written
+    usage = usage_of(package, change)
     if not package.is_own and _is_packages_code(package, change):
         return holds_users_code(change) or (usage.is_public and bool(usage.setters))
     return bool(usage.setters) or holds_users_code(change) or usage.is_never_written
@@ -307,18 +202,18 @@ def _is_flag(package: Package, change: Change) -> bool:
     is_atom = change.accessor.is_named and type(change.new) in (bool, int)
     if not is_atom or change.accessor is accessors.FUNCTION:
         return False
-    usage = _usage(package, change)
+    usage = usage_of(package, change)
     return (not usage.is_public or usage.is_guard) and usage.is_tied_to_a_handle
 
 
 def _is_outsiders(package: Package, change: Change) -> bool:
     """Whether none of the package's own code can have made this change."""
-    return change.accessor is not native_state.CACHE and _usage(package, change).is_never_written
+    return change.accessor is not native_state.CACHE and usage_of(package, change).is_never_written
 
 
 def _is_setting(package: Package, change: Change) -> bool:
     """Whether the package never writes this slot, or only assigns it a setter's argument."""
-    is_assigned = change.accessor.is_named and _usage(package, change).is_assigned_an_argument
+    is_assigned = change.accessor.is_named and usage_of(package, change).is_assigned_an_argument
     return is_assigned or _is_outsiders(package, change)
 
 
@@ -332,7 +227,7 @@ def _is_note_for_exit(package: Package, change: Change) -> bool:
     is_in_a_variable = type(baseline.holder_of(change.owner)) is ModuleType
     if not (package.is_own or change.accessor is VARIABLES or is_in_a_variable):
         return False
-    return _usage(package, change).name in names and not _is_setting(package, change)
+    return usage_of(package, change).name in names and not _is_setting(package, change)
 
 
 def _without_notes(package: Package, found: list[Change], notes: list[Change]) -> Selection:
@@ -440,7 +335,7 @@ def _is_public_state(package: Package, change: Change) -> bool:
     if not is_public(package, change) or _is_packages_code(package, change):
         return False
     if change.accessor.is_named and type(change.new) in (bool, int):
-        return not _usage(package, change).is_tied_to_a_handle
+        return not usage_of(package, change).is_tied_to_a_handle
     new = (part for part in _parts_of(change) if not baseline.is_placed(id(part)))
     are_its_objects = (
         exclusions.home_of(part) == package.name and not identity.is_definition(part)
@@ -460,7 +355,7 @@ def without(package: Package, found: list[Change], culprits: list[Change], why: 
 
 def is_meant(package: Package, change: Change) -> bool:
     """Whether the user meant this change, so that it is worth a warning if it cannot follow."""
-    usage = _usage(package, change)
+    usage = usage_of(package, change)
     if package.is_own or usage.is_set_by_a_command:
         return True
     if not is_configured(package, change):
@@ -505,7 +400,7 @@ def imports_behind(package: Package, found: list[Change]) -> list[str]:
     """
     if package.is_native or not package.lazy_imports:
         return []
-    names = {_usage(package, change).name for change in found}
+    names = {usage_of(package, change).name for change in found}
     return [name for name, used in list(package.lazy_imports.items()) if used & names]
 
 
@@ -530,7 +425,7 @@ def listing(found: list[Change]) -> str:
 
 def cell_of(package: Package, found: list[Change]) -> int | None:
     """Return the number of the last cell that names one of these slots, or its setter."""
-    usages = [_usage(package, change) for change in found[:_NAMED_AT_MOST]]
+    usages = [usage_of(package, change) for change in found[:_NAMED_AT_MOST]]
     names = {u.name for u in usages} | {f.code.co_name for u in usages for f in u.setters}
     return record.last_cell_naming(names)
 
