@@ -99,7 +99,7 @@ def _reactions():
 
 def measure():
     """Seconds, by label."""
-    figures = {"%load_ext mpnb": statistics.median(_load_seconds() for _ in range(5))}
+    figures = {"%load_ext mpnb": statistics.median(_load_seconds() for _ in range(40))}
     with Kernel(load=False) as stock, Kernel() as loaded:
         for kernel in stock, loaded:
             kernel.run(_TIMERS)

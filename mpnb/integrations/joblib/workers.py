@@ -177,7 +177,8 @@ class Workers:
         self._close()
 
     def _shut_down(self) -> None:
-        if self.scheduler.is_busy:
+        # A call can return a moment before its last task is struck off, and that is no work left.
+        if self._calls and self.scheduler.is_busy:
             self.scheduler.terminate()
         else:
             self.scheduler.close()

@@ -228,3 +228,22 @@ def test_a_buffer_that_was_replaced_at_its_last_flush_is_still_a_note(kernel):
     kernel.run("import metrics as m\nm.buffer.add('1'), m.buffer.flush(), m.buffer.add('2')")
     kernel.run("in_a_finished_worker(lambda: m.buffer.add('w'))\nm.buffer.flush()")
     assert (kernel.folder / "out.txt").read_text() == "1w2"
+
+
+def test_joblibs_workers_run_their_exit_handlers_if_shut_down_just_as_a_call_ends(kernel):
+    pytest.importorskip("joblib")
+    write(kernel, "job.py", "import atexit\natexit.register(open, 'exited', 'w')\ndef work(): pass")
+    kernel.run("""
+        import job
+        from joblib import Parallel, delayed
+        from joblib.externals.loky import get_reusable_executor
+        from mpnb.pools.in_kernel.dispatcher import Dispatcher
+        from mpnb.pools.in_kernel.task_queue import OPEN
+        def pop_late(self, is_finished, stock=Dispatcher._pop_first):
+            until(lambda: self.queue.state != OPEN)
+            stock(self, is_finished)
+        Dispatcher._pop_first = pop_late
+        Parallel(2)([delayed(job.work)()])
+        get_reusable_executor().shutdown(wait=True)
+    """)
+    assert (kernel.folder / "exited").exists()
