@@ -34,9 +34,12 @@ def _registered_by(code: CodeType) -> Iterator[str | CodeType]:
 def _names_used(module: str, package: baseline.Package, _version: int) -> frozenset[str]:
     """Do the work of `names_used`. `_version` only keeps the cache from going stale."""
     variables = module_dict(package.modules[module][0])
-    is_imported = "atexit" in variables or "weakref" in variables
-    is_named = any("atexit" in f.code.co_names for f in library_code.functions_of(module))
-    top = library_code.module_code(module) if is_imported or is_named else None
+    may_register = (
+        "atexit" in variables
+        or "weakref" in variables
+        or any("atexit" in f.code.co_names for f in library_code.functions_of(module))
+    )
+    top = library_code.module_code(module) if may_register else None
     codes = list(library_code.with_nested(top)) if top else []
     waiting, names = [part for code in codes for part in _registered_by(code)], set[str]()
     for part in waiting:  # It grows as the loop goes.

@@ -11,7 +11,7 @@ import dis
 import functools
 import itertools
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, KeysView
 from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
@@ -53,12 +53,16 @@ class Function(NamedTuple):
 class CodeFacts(NamedTuple):
     """What one code object writes and returns."""
 
-    assigns: set[str]  # The globals, attributes and closure variables that it sets or deletes.
     edits: set[str]  # Names in statements that change a container.
     stores_locals_in: set[str]  # Those names of either kind whose statements use a local variable.
     computes: dict[str, set[str]]  # For each name that it assigns, those that the value is from.
     tests: set[str]  # Names in conditions.
     returns_no_result: bool  # It returns None, or one of its arguments as a decorator does.
+
+    @property
+    def assigns(self) -> KeysView[str]:
+        """The globals, attributes and closure variables that it sets or deletes."""
+        return self.computes.keys()
 
 
 def _receivers_in(code: CodeType) -> set[str]:
@@ -121,7 +125,7 @@ def facts_of(code: CodeType) -> CodeFacts:
             if "JUMP" not in operation and "LOAD" not in operation:
                 names, uses_local = set(), False
         last = instruction
-    return CodeFacts(set(computes), edits, stores_locals_in, computes, tests, returns_no_result)
+    return CodeFacts(edits, stores_locals_in, computes, tests, returns_no_result)
 
 
 def with_nested(code: CodeType) -> Iterator[CodeType]:

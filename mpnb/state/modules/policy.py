@@ -220,21 +220,27 @@ def _is_setting(package: Package, change: Change) -> bool:
 def _is_note_for_exit(package: Package, change: Change) -> bool:
     """Whether the package has noted this for an exit handler, which is to run in this process."""
     module = baseline.module_of(change.owner)
-    names = exit_handlers.names_used(module, package)
-    if not names or exclusions.describes_process(module):
+    if exclusions.describes_process(module):
         return False
     # Deeper in a library, a handler shuts down what the user has set up, such as a log's sinks.
     is_in_a_variable = type(baseline.holder_of(change.owner)) is ModuleType
     if not (package.is_own or change.accessor is VARIABLES or is_in_a_variable):
         return False
+    if not (names := exit_handlers.names_used(module, package)):
+        return False
     return usage_of(package, change).name in names and not _is_setting(package, change)
+
+
+def _other_than(found: list[Change], some: list[Change]) -> list[Change]:
+    """Leave some changes out, by identity, since `==` would compare the user's objects."""
+    left_out = set(map(id, some))
+    return [change for change in found if id(change) not in left_out]
 
 
 def _without_notes(package: Package, found: list[Change], notes: list[Change]) -> Selection:
     """Choose only the settings, and warn of the rest unless a worker will make it for itself."""
     settings = [change for change in found if _is_setting(package, change)]
-    sent, noted = set(map(id, settings)), set(map(id, notes))
-    left = [change for change in found if id(change) not in sent]
+    left, noted = _other_than(found, settings), set(map(id, notes))
 
     def is_missed(change: Change) -> bool:
         is_exposed = is_public(package, change) or has_setter(package, change)
@@ -304,10 +310,10 @@ def _without_what_is_open(package: Package, found: list[Change]) -> Selection:
         flags = [c for c in found if _is_flag(package, c) and has_setter(package, c)]
         if flags:
             why = "its setter also calls native code, which a copy would not."
-            return Selection([c for c in found if not any(c is flag for flag in flags)], flags, why)
+            return Selection(_other_than(found, flags), flags, why)
     elif flags := [change for change in found if _is_flag(package, change)]:
         why = "it may stand for a connection, a thread or state in C."
-        rest = [c for c in found if not any(c is flag for flag in flags)]
+        rest = _other_than(found, flags)
         are_apart = all(_is_outsiders(package, change) for change in rest)
         if not (package.is_own and are_apart) or any(has_setter(package, f) for f in flags):
             return without(package, found, flags, why)
@@ -349,8 +355,7 @@ def without(package: Package, found: list[Change], culprits: list[Change], why: 
     if meant := [change for change in culprits if is_meant(package, change)]:
         return Selection([], meant, f"{why} They keep their own import of {package.name}.")
     # The library made them on first use, as it will in a worker, along with what goes with them.
-    rest = [change for change in found if not any(change is other for other in culprits)]
-    return Selection([c for c in rest if _stands_alone(package, c)])
+    return Selection([c for c in _other_than(found, culprits) if _stands_alone(package, c)])
 
 
 def is_meant(package: Package, change: Change) -> bool:

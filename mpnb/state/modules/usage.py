@@ -65,6 +65,10 @@ class SlotUsage:
         return library_code.functions_near(self._owners)
 
     @functools.cached_property
+    def _assigners(self) -> list[library_code.Function]:
+        return library_code.assigners_of(self.name, self._nearby)
+
+    @functools.cached_property
     def is_never_written(self) -> bool:
         """Whether the package's own code never writes to the slot, so that someone else did."""
         file = ownership.file_of(self._owners[-1])
@@ -87,8 +91,7 @@ class SlotUsage:
     @functools.cached_property
     def is_assigned_an_argument(self) -> bool:
         """Whether a setter assigns the name, where others only add to what it holds."""
-        assigners = library_code.assigners_of(self.name, self._nearby)
-        return bool(library_code.setters_of(self.name, self.package, assigners))
+        return bool(library_code.setters_of(self.name, self.package, self._assigners))
 
     @functools.cached_property
     def is_set_by_a_command(self) -> bool:
@@ -97,14 +100,16 @@ class SlotUsage:
     @functools.cached_property
     def is_tied_to_a_handle(self) -> bool:
         """Whether the code that assigns it also uses a connection, a thread or a native library."""
-        assigners = library_code.assigners_of(self.name, self._nearby)
-        return any(library_code.uses_a_handle(function, self._nearby) for function in assigners)
+        return any(
+            library_code.uses_a_handle(function, self._nearby) for function in self._assigners
+        )
 
     @functools.cached_property
     def is_guard(self) -> bool:
         """Whether the package sets it only to remember that it has done something."""
-        assigners = library_code.assigners_of(self.name, self._nearby)
-        return not self.setters and any(library_code.is_guard(self.name, f) for f in assigners)
+        return not self.setters and any(
+            library_code.is_guard(self.name, f) for f in self._assigners
+        )
 
 
 # By slot and package version, for installed packages only. It is never cleared.
