@@ -1,15 +1,31 @@
-"""Hold back the garbage collector for a block of code."""
+"""Pauses the garbage collector while mpnb's own code runs.
+
+The collector's settings belong to the whole process. So mpnb never changes its thresholds, and
+never pauses it around a library's import or a user's code in the kernel.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import gc
+import os
+import sys
 import threading
 from collections.abc import Iterator
 
-_SELDOM = 1 << 20  # A threshold at which full collections all but stop.
+_is_paused = False
 
-_has_put_off = False
+
+def is_enabled() -> bool:
+    """Whether the collector is on, or is only paused."""
+    return gc.isenabled() or _is_paused or gc.isenabled()  # The pause may have just ended.
+
+
+def _resume() -> None:
+    global _is_paused
+    if _is_paused:
+        gc.enable()
+        _is_paused = False
 
 
 @contextlib.contextmanager
@@ -18,41 +34,19 @@ def gc_paused() -> Iterator[None]:
 
     Such work would set off many collections that find nothing.
     """
-    # On another thread, the `gc.enable()` below could undo a running cell's own `gc.disable()`.
-    is_paused = gc.isenabled() and threading.current_thread() is threading.main_thread()
-    if is_paused:
-        gc.disable()
-    try:
-        yield
-    finally:
-        if is_paused:
-            gc.enable()
-
-
-@contextlib.contextmanager
-def fewer_collections() -> Iterator[None]:
-    """Put off full garbage collections during a library's import.
-
-    Such an import makes little garbage, and each full collection would walk the modules' baseline.
-    """
-    global _has_put_off
-    young, middle, old = gc.get_threshold()
-    if old >= _SELDOM:  # Another thread's import has seen to it.
+    global _is_paused
+    # On another thread, resuming could undo a running cell's own `gc.disable()`.
+    if not gc.isenabled() or threading.current_thread() is not threading.main_thread():
         yield
         return
-    gc.set_threshold(young, middle, _SELDOM)
     try:
+        _is_paused = True
+        gc.disable()
         yield
     finally:
-        _has_put_off = True
-        young, middle, now = gc.get_threshold()
-        gc.set_threshold(young, middle, old if now >= _SELDOM else now)
+        _resume()
 
 
-def collect_if_due() -> None:
-    """Let the collections that imports put off run as a cell ends, and not in the first pool."""
-    global _has_put_off
-    if _has_put_off:
-        _has_put_off = False
-        # Allocate enough to set off a collection. Python decides whether a full one is due.
-        [[] for _ in range(min(gc.get_threshold()[0], 10_000) + 100)]
+# A child that another thread forks during a pause would never see its end.
+if sys.platform != "win32":
+    os.register_at_fork(after_in_child=_resume)

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from mpnb.base import deferred
+from mpnb.base import collector, deferred
 from mpnb.namespace.cells import record
 from mpnb.namespace.ownership import is_users_code
 from mpnb.serialize import lazy_imports
@@ -210,7 +210,9 @@ SETTINGS: Table = {
     "writing of bytecode": attribute("sys", "dont_write_bytecode"),
     "folder for bytecode": attribute("sys", "pycache_prefix"),
     "garbage collection": Setting(
-        "gc", lambda m: m.isenabled(), lambda m, is_on: m.enable() if is_on else m.disable()
+        "gc",
+        lambda _: collector.is_enabled(),
+        lambda m, is_on: m.enable() if is_on else m.disable(),
     ),
     "collector's thresholds": accessors("gc", "get_threshold", "set_threshold", spread=True),
     "collector's debug flags": accessors("gc", "get_debug", "set_debug"),

@@ -16,7 +16,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Protocol
 
-from mpnb.base import collector, deferred, journal, log
+from mpnb.base import deferred, journal, log
 from mpnb.base.host import Origin, host
 from mpnb.base.patching import patcher
 from mpnb.base.start_methods import start_method
@@ -170,7 +170,6 @@ class Tracker:
         self._bind_background_cells()
         own_files.watch_modules()
         self._release_values()
-        collector.collect_if_due()
         self._warm_up()
         if self.runtime:
             self.runtime.release_blocks()

@@ -36,7 +36,6 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from mpnb.base import deferred, log
-from mpnb.base.collector import fewer_collections
 from mpnb.base.host import host
 from mpnb.base.patching import as_importlib, patcher
 from mpnb.namespace import ownership
@@ -301,8 +300,6 @@ def _staged(stage: Stage) -> Iterator[None]:
             stack.enter_context(around(stage.name))
         stack.enter_context(surroundings.of_import(stage.name))
         _run_safely(_begin, stage)
-        if not stage.is_own:
-            stack.enter_context(fewer_collections())
         is_noted = package_of(stage.name) not in sys.stdlib_module_names
         at_start = surroundings.current() if is_noted else None
         _current.stages.append(stage)
