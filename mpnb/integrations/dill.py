@@ -8,11 +8,7 @@ from typing import Any
 from mpnb.base.host import host
 from mpnb.base.patching import Stock, patcher
 from mpnb.namespace import bytecode, scripts
-from mpnb.serialize import inspection
-from mpnb.serialize.classes import MADE_WITH_THE_CLASS
 from mpnb.serialize.dilled import note_dilled
-from mpnb.state.other_picklers import overlay
-from mpnb.state.receiver import asking_builtins, receiver
 
 
 def _locate(stock: Stock, definition: object, *args: object, **kwargs: object) -> object:
@@ -29,6 +25,8 @@ def _make_function(
     script = scripts.of_namespace(namespace) if host.in_worker else None
     if not (script or (host.in_worker and namespace is host.main_namespace)):
         return stock(compiled, namespace, *args, **kwargs)
+    from mpnb.state.receiver import asking_builtins, receiver
+
     reads = bytecode.reads_of(compiled)
     prefix = script.prefix if script else ""
     for name in sorted(reads.names):
@@ -47,6 +45,9 @@ def _make_function(
 
 def _class_summary(attributes: Any) -> dict[str, object]:
     """Summarise a class's code and data, so that a class and its copy compare equal."""
+    from mpnb.serialize import inspection
+    from mpnb.serialize.classes import MADE_WITH_THE_CLASS
+
     found: dict[str, object] = {}
     for name, value in attributes.items():
         if name in MADE_WITH_THE_CLASS:
@@ -65,6 +66,9 @@ def _make_type(stock: Stock, meta: type, *args: Any) -> Any:
     dill gives a class no id, so the two are matched by name and contents.
     """
     if host.in_worker and len(args) == 3 and args[2].get("__module__") == "__main__":
+        from mpnb.state.other_picklers import overlay
+        from mpnb.state.receiver import receiver
+
         name, bases, attributes = args
         script = scripts.running()
         name = (script.prefix if script else "") + name
