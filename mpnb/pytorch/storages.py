@@ -25,7 +25,6 @@ from __future__ import annotations
 import errno
 import os
 import sys
-import warnings
 from typing import Any, NamedTuple
 
 import torch
@@ -35,6 +34,7 @@ from torch.multiprocessing import reductions
 from mpnb.base.errors import TransferError, message, one_line
 from mpnb.base.host import host
 from mpnb.base.options import options
+from mpnb.base.warning_filters import warning_ignored
 from mpnb.pytorch import devices
 from mpnb.serialize import arrays, blocks, loans
 from mpnb.serialize.base_pickler import BasePickler, Route
@@ -227,9 +227,8 @@ def _copy_of(data: bytearray) -> object:
 
 def _over(holder: object, offset: int, size: int) -> UntypedStorage:
     """Make a storage over part of another object's memory, without copying it."""
-    with warnings.catch_warnings():  # torch would warn that a read-only mapping is read-only.
-        warnings.simplefilter("ignore")
-        buffer = arrays.as_buffer(holder)
+    buffer = arrays.as_buffer(holder)
+    with warning_ignored("The given buffer is not writable"):  # It may be a read-only mapping.
         return torch.frombuffer(
             buffer, dtype=torch.uint8, count=size, offset=offset
         ).untyped_storage()

@@ -5,10 +5,11 @@ from __future__ import annotations
 import contextlib
 import functools
 import gc
-import warnings
 from collections.abc import Iterator
 from types import FunctionType
 from typing import Any, NamedTuple
+
+from mpnb.base.warning_filters import warning_ignored
 
 
 class Entry(NamedTuple):
@@ -76,7 +77,8 @@ def _stubbed(function: FunctionType) -> Iterator[dict[str, object]]:
     """Make the function, for one block, return the `_cached_result_` of the yielded dict."""
     code, defaults = function.__code__, function.__kwdefaults__
     box: dict[str, object] = {}
-    with warnings.catch_warnings(action="ignore"):  # It may be a generator, which the stub is not.
+    # It may be a generator, which the stub is not.
+    with warning_ignored("Assigning a code object of non-matching type"):
         function.__code__ = _return_result.__code__.replace(co_freevars=code.co_freevars)
         function.__kwdefaults__ = box
         try:
