@@ -11,10 +11,8 @@ code.
 
 from __future__ import annotations
 
-import atexit
 import contextlib
 import gc
-import logging
 import os
 import signal
 import struct
@@ -22,13 +20,12 @@ import sys
 import threading
 import time
 import warnings
-import weakref
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 from mpnb.base import log
 from mpnb.channel import messaging
+from mpnb.start import dormant_handlers
 from mpnb.state import imports, settings, surroundings
 from mpnb.state.containers.unpacked import KeepContainers
 from mpnb.state.modules import import_hook, outlines
@@ -69,7 +66,7 @@ def _preload(request: Preload) -> str | None:
     with quick_imports(request.bundle), frozen_afterwards(), import_hook.importing_all(modules):
         for name in modules:
             if name not in sys.modules:
-                with _silenced():
+                with _silenced(), dormant_handlers.collected():
                     imports.import_ahead(name)
                 if request.must_stay_forkable and not _is_safe_to_fork():
                     return name
@@ -78,7 +75,7 @@ def _preload(request: Preload) -> str | None:
             environment.native_thread_pools()
     leave_folder()
     if request.must_stay_forkable:
-        disown_exit_handlers()
+        dormant_handlers.replace_all(is_template=True)
         settings.note_template()
     return None
 
@@ -86,20 +83,6 @@ def _preload(request: Preload) -> str | None:
 def leave_folder() -> None:
     """Move to the root folder, as Windows cannot remove or rename one that a process is in."""
     os.chdir(os.path.abspath(os.sep))
-
-
-def disown_exit_handlers() -> None:
-    """Drop the exit handlers that are registered so far, as after any fork.
-
-    They are for what the parent made, such as a library's temporary files, so a worker must not run
-    them.
-    """
-    finalize: Any = weakref.finalize
-    atexit._clear()
-    for finalizer in list(finalize._registry):
-        finalizer.atexit = False
-    finalize._registered_with_atexit = False
-    atexit.register(logging.shutdown)
 
 
 @contextlib.contextmanager

@@ -15,6 +15,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from mpnb.base.patching import Stock, patcher
+from mpnb.start import dormant_handlers
 from mpnb.start.in_spare.libraries import IMPORT_IT
 from mpnb.start.in_spare.reuse import irreversibly, rule_out
 from mpnb.state.modules import exclusions, import_hook
@@ -75,14 +76,15 @@ class ExitHandlers:
         elif library := self._importing.for_task:
             rule_out(f"a task imported {library}, which has an exit handler", IMPORT_IT)
         else:
-            return function  # As for any library that is imported ahead, it does not run.
+            dormant_handlers.add(function, *args, **kwargs)
+            return function
         return stock(function, *args, **kwargs)
 
     @contextlib.contextmanager
     def importing(self, for_task: str | None) -> Iterator[None]:
         """Mark a library's import. `for_task` names it, if the user's code has asked for it.
 
-        Otherwise, the finalizers that the import makes do not run at the worker's exit.
+        Otherwise, the exit handlers and finalizers that the import makes lie dormant.
         """
         state, before = self._importing, set(_FINALIZERS)
         outer = state.is_lazy, state.for_task
@@ -92,8 +94,7 @@ class ExitHandlers:
         finally:
             state.is_lazy, state.for_task = outer
             if not for_task:
-                for finalizer in set(_FINALIZERS) - before:
-                    finalizer.atexit = False
+                dormant_handlers.add_finalizers(f for f in list(_FINALIZERS) if f not in before)
 
     def note_due(self) -> None:
         """Note the objects whose finalizers are about to run among the exit handlers."""

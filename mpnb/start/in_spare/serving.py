@@ -47,7 +47,7 @@ from mpnb.channel import messaging
 from mpnb.namespace import identity, ownership
 from mpnb.serialize import blocks, paths
 from mpnb.serialize.paths import FILE
-from mpnb.start import template
+from mpnb.start import dormant_handlers, template
 from mpnb.start.in_spare import leftovers, managers, reuse, user_calls
 from mpnb.start.in_spare.exits import ExitHandlers
 from mpnb.start.in_spare.leftovers import Leftovers
@@ -76,6 +76,7 @@ from mpnb.workers.messages import (
 # These modules of mpnb's are not reset: they describe the libraries, or keep data for later
 # workers.
 _LASTING = {
+    "mpnb.start.dormant_handlers",
     "mpnb.state.containers.unpacked",
     *(f"mpnb.state.modules.{name}" for name in ("baseline", "accessors", "policy", "library_code")),
 }
@@ -153,7 +154,7 @@ class Checkpoint:
     """The process as its imports left it. Runs each worker, and goes back to that state."""
 
     def __init__(self) -> None:
-        template.disown_exit_handlers()
+        dormant_handlers.replace_all()
         self._nowhere = open(os.devnull, "r+b", 0)  # noqa: SIM115
         answer_nudges(self._nowhere.fileno())  # On Windows, its thread lasts as the process does.
         self._imported: list[str] = []  # The libraries imported during this worker, by anyone.
@@ -195,6 +196,7 @@ class Checkpoint:
         patcher.begin_scope(lambda is_lasting: self._mpnb.mode(is_lasting=is_lasting))
         import_hook.around_stage.append(self._around_import)
         import_hook.after_baseline.append(self._libraries.note_random_states)
+        import_hook.after_baseline.append(dormant_handlers.register_new)
         import_hook.on_effect.append(self._libraries.note_effect)
         user_calls.watch()
         self._leftovers.watch()
@@ -285,7 +287,7 @@ class Checkpoint:
 
         # Check that nothing of the worker's is left.
         self._check_survivors(definitions)
-        template.disown_exit_handlers()
+        dormant_handlers.replace_all()
         bootstrap.flush()
         channel.close()
         for descriptor in 0, 1, 2:
@@ -309,6 +311,8 @@ class Checkpoint:
         user_calls.check_code(value for value in definitions if type(value) is FunctionType)
         if reuse.obstacles:
             raise reuse.obstacles[0]
+        for package in dormant_handlers.shut_down:
+            raise Irreversible(f"the exit handler of {package} has run")
         self._leftovers.check_before_reset(
             self._libraries.kept_objects, blocks.mapped_bytes[0], unpacked.held_bytes()
         )

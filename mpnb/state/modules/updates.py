@@ -478,6 +478,12 @@ def given_slots() -> set[changes.Slot]:
     }
 
 
+def is_workers_own(change: Change) -> bool:
+    """Whether this worker has changed a slot itself, whatever the kernel's updates did to it."""
+    given = _state.given.get(baseline.module_of(change.owner), {}).get(change.part)
+    return given is None or change.key in given.own_keys()
+
+
 def not_imported() -> set[str]:
     """The modules whose changes this worker can pass on only once it has imported them itself."""
     catalogue = _state.catalogue

@@ -44,16 +44,15 @@ EFFECTS = {
         "1",
     ),
     "folder made on first use": Effect(
-        "open(f'{HERE}/lazy.txt', 'a').close()\n"  # Imported ahead, it would run no handler.
         "_folder = None\natexit.register(lambda: _folder and shutil.rmtree(_folder))\n"
         "def folder():\n    global _folder\n"
         "    _folder = _folder or tempfile.mkdtemp(prefix='lazy-', dir=HERE)\n    return _folder",
         "os.path.isdir(folder())",
     ),
     "rows written at exit": Effect(
-        "open(f'{HERE}/rows.txt', 'a').close()\n"
         "UNWRITTEN = []\ndef record(row):\n    UNWRITTEN.append(row)\n"
-        "atexit.register(lambda: open(f'{HERE}/rows.txt', 'a', buffering=1).writelines(UNWRITTEN))",
+        "@atexit.register\ndef write_rows():\n    for row in UNWRITTEN:\n"
+        "        open(f'{HERE}/rows.txt', 'a', buffering=1).write(row)",
         "record('row\\n')",
     ),
     "descriptor opened on first use": Effect(

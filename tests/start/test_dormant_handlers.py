@@ -1,0 +1,147 @@
+"""The exit handler of a library that was imported ahead runs in the workers that need it."""
+
+import textwrap
+
+import pytest
+
+from tests.kernel import PRELUDE, Kernel, linux_only
+from tests.start.test_reuse import START
+
+HEADER = """
+import atexit, functools, os, shutil, tempfile, weakref
+OUT = "out.txt"
+def write(rows):
+    with open(OUT, "a") as file:
+        file.write("".join(rows) + ";")
+"""
+# Ways in which a library keeps rows until its process ends. Each has a function `log`.
+KEEPERS = {
+    "variable": """
+        _text = ""
+        def log(row):
+            global _text
+            _text += row
+        atexit.register(lambda: write(_text))
+    """,
+    "helper": """
+        _tables = {"main": []}
+        log = lambda row: _tables["main"].append(row)
+        def _flush(): write(_tables["main"])
+        atexit.register(lambda: _flush())
+    """,
+    "argument": "_rows = []\nlog = _rows.append\natexit.register(write, rows=_rows)",
+    "partial": "_rows = []\nlog = _rows.append\natexit.register(functools.partial(write, _rows))",
+    "finalizer": "_rows = []\nlog = _rows.append\nweakref.finalize(write, write, _rows)",
+    "method": """
+        class Client:
+            def __init__(self): self.rows, self.cache = [], {}
+            def flush(self): write(self.rows)
+            def close(self): self.flush()
+        _client = Client()
+        log = lambda row: _client.rows.append(row)
+        atexit.register(_client.close)
+    """,
+}
+FINISHED = """
+def finished(function):
+    with Executor(1) as executor:
+        return executor.submit(function).result()
+"""
+
+
+def install(kernel, **modules):
+    (kernel.folder / "site-packages").mkdir()
+    for name, text in modules.items():
+        (kernel.folder / "site-packages" / f"{name}.py").write_text(HEADER + textwrap.dedent(text))
+    kernel.run("sys.path.append(os.path.abspath('site-packages'))")
+
+
+def written(kernel, name="out.txt"):
+
+    path = kernel.folder / name
+    return path.read_text() if path.exists() else ""
+
+
+def started(warm_start):
+    kernel = Kernel()
+    kernel.run(f"{PRELUDE}\n{FINISHED}")
+    kernel.run(f"%config Mpnb.warm_start = {warm_start!r}")
+    return kernel
+
+
+@pytest.fixture(params=[True, "spares"], ids=["default", "spares"])
+def kernel(request):
+    with started(request.param) as kernel:
+        yield kernel
+
+
+def test_a_handler_runs_once_for_a_worker_that_left_it_something(kernel):
+    install(kernel, **KEEPERS)
+    kernel.run(f"import {', '.join(KEEPERS)}")
+    expected = ""
+    for name in KEEPERS:
+        kernel.wait_until_warm()
+        kernel.run(f"finished(lambda: {name}.log({name!r}))")
+        expected += f"{name};"
+        assert written(kernel) == expected
+
+
+@pytest.mark.parametrize("keeper", ["method", "helper"])
+def test_it_has_the_notebooks_settings_and_not_its_rows(kernel, keeper):
+    install(kernel, tracker=KEEPERS[keeper])
+    kernel.run("import tracker\ntracker.OUT = 'chosen.txt'\ntracker.log('kernel')")
+    kernel.wait_until_warm()
+    kernel.run("finished(lambda: tracker.OUT), finished(lambda: tracker.log('worker'))")
+    assert (written(kernel), written(kernel, "chosen.txt")) == ("", "worker;")
+
+
+def test_it_is_kept_from_objects_that_came_from_the_notebook_and_says_so(kernel):
+    install(kernel, tracker=KEEPERS["helper"])
+    kernel.run("import tracker\nclass Sink(str): pass\ntracker.log(Sink('kernel'))")
+    kernel.wait_until_warm()
+    assert kernel.run("finished(lambda: tracker.OUT);").output == ""
+    output = kernel.run("finished(lambda: tracker.log('worker'))").output
+    assert "exit handler of tracker did not run" in output and written(kernel) == ""
+
+
+def test_it_runs_for_a_library_that_another_imports_lazily(kernel):
+    lazy = "def log(row):\n    import tracker\n    tracker.log(row)"
+    install(kernel, tracker=KEEPERS["method"], front=lazy)
+    kernel.run("import front")
+    kernel.wait_until_warm()
+    kernel.run("finished(lambda: front.log('a')), finished(lambda: front.log('b'))")
+    assert written(kernel) == "a;b;"
+
+
+def test_one_that_is_unregistered_does_not_run(kernel):
+    unregistered = KEEPERS["argument"] + "\natexit.unregister(write)"
+    install(kernel, by_task=KEEPERS["argument"], by_import=unregistered)
+    kernel.run("import atexit, by_task, by_import")
+    kernel.wait_until_warm()
+    kernel.run(
+        "finished(lambda: [by_task.log('a'), by_import.log('b'), atexit.unregister(by_task.write)])"
+    )
+    assert written(kernel) == ""
+
+
+def test_a_process_is_used_again_until_the_handler_has_run():
+    with started("spares") as kernel:
+        install(kernel, tracker=KEEPERS["method"])
+        kernel.run(f"import tracker\n{START}")
+        kernel.wait_until_warm()
+        assert kernel.value("is_kept(in_a_worker(lambda: tracker._client.cache.update(a=1))[0])")
+        assert not kernel.value("is_kept(in_a_worker(lambda: tracker.log('a'))[0])")
+        assert written(kernel) == "a;"
+
+
+@linux_only
+def test_it_leaves_the_files_that_a_templates_workers_share_and_says_so():
+    scratch = "FOLDER, _made = tempfile.mkdtemp(), []\n"
+    scratch += "atexit.register(lambda: (_made, shutil.rmtree(FOLDER)))"
+    with started(True) as kernel:
+        install(kernel, scratch=scratch)
+        kernel.run("import scratch")
+        kernel.wait_until_warm()
+        output = kernel.run("finished(lambda: scratch._made.append(1))").output
+        assert "exit handler of scratch did not run" in output
+        assert kernel.value("finished(lambda: os.path.isdir(scratch.FOLDER))")
