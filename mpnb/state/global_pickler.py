@@ -16,13 +16,17 @@ References are pickle's persistent ids, which `receiver._Unpickler` reads:
 from __future__ import annotations
 
 import builtins
+import functools
 import itertools
+import marshal
 import operator
 import sys
+from types import BuiltinFunctionType, ModuleType
 from typing import Any
 
 from mpnb.base import threads
 from mpnb.namespace import identity
+from mpnb.namespace.bytecode import Source
 from mpnb.serialize import paths, sets
 from mpnb.serialize.base_pickler import Route
 from mpnb.serialize.calls import Call, Reduction
@@ -31,6 +35,7 @@ from mpnb.serialize.pickler import Pickler, Writer
 from mpnb.serialize.spans import Span
 from mpnb.state.containers.contents import CONTAINERS, LONG, MUTABLE
 from mpnb.state.containers.packed import DICT_LIKE, PackedContainer, find_or_pack
+from mpnb.state.modules import accessors
 from mpnb.state.modules.sender import ModulesSender
 from mpnb.state.modules.updates import Values
 from mpnb.state.pickled_globals import CellModules, PickledGlobal, Reference, SentGlobals
@@ -39,6 +44,10 @@ from mpnb.state.receiver import global_value, resolve
 _UNTRACKED = paths.ATOMS | {type}
 _MARKERS = {object, getattr(builtins, "sentinel", object)}  # They are nothing but an identity.
 _MAY_BE_LONG = CONTAINERS | DICT_LIKE
+# Any copy of an instance of these will do.
+_WITHOUT_IDENTITY = {
+    "builtins.code", "numpy.dtype", "torch.dtype", "mpnb.state.modules.accessors.Accessor",
+}  # fmt: skip
 _MOST_NESTED = 16  # Each later list, dict and set is looked for in every one of them.
 _WORTH_WATCHING = 16  # Items. A shorter container is not checked for another thread's changes.
 _INTERNED_AT_MOST = 64  # Characters.
@@ -54,6 +63,22 @@ def _has_same_items(now: Any, then: Any) -> bool:
         return bool(now == then)
     views = [(now, then), (now.values(), then.values())] if type(now) is dict else [(now, then)]
     return len(now) == len(then) and all(all(map(operator.is_, *pair)) for pair in views)
+
+
+def _needs_no_alias(value: Any) -> bool:
+    """Whether a worker gets as good an object without the earlier pickle that happens to have it.
+
+    To refer to that pickle would tie this one to it. But it may fail to load, or may need this one
+    in a `__setstate__`.
+    """
+    kind = type(value)
+    if kind is ModuleType:
+        return identity.is_importable_module(value.__name__)
+    if kind is BuiltinFunctionType:
+        return type(value.__self__) in (ModuleType, type)
+    if identity.is_definition(value):
+        return identity.is_importable(value)
+    return not _WITHOUT_IDENTITY.isdisjoint(accessors.names_of(kind))
 
 
 class GlobalPickler(Pickler):
@@ -126,6 +151,8 @@ class GlobalPickler(Pickler):
             return self._as_interned(value)
         if kind in _UNTRACKED or self._listing:
             return None
+        if kind is Source:
+            kind, value = Reference, self.once(value, functools.partial(self._refer_to, value))
         if kind is Reference:
             self.needs.add(value.pickled)
             return value.pickled.key, None
@@ -140,7 +167,11 @@ class GlobalPickler(Pickler):
         is_ordered_set = kind in sets.SETS and self._keeps_order(value)
         if (kind is tuple or kind is frozenset) and len(value) < LONG and not is_ordered_set:
             return None
-        if (pickled := self.sent.owners.get(key)) and self._can_alias(pickled):
+        if (
+            (pickled := self.sent.owners.get(key))
+            and self._can_alias(pickled)
+            and not (key in self.met or _needs_no_alias(value))
+        ):
             self.needs.add(pickled)
             return pickled.key, pickled.places[key]
         if (self._nested or self.sent.nested) and kind in MUTABLE and (part := self._part(key)):
@@ -161,6 +192,16 @@ class GlobalPickler(Pickler):
                 self._watch(value)
         self.met[key] = value
         return None
+
+    def _refer_to(self, source: Source) -> Reference:
+        """Refer to a cell's text. It has a pickle to itself, so that it ties no others together."""
+        data = marshal.dumps(tuple(source))
+        if not (pickled := self.sent.sources.get(data)):
+            root = Call(marshal.loads, data)
+            pickler = GlobalPickler(root, "", 0, self.sent, self._modules, self._cell_modules)
+            pickled = self.sent.sources[data] = pickler.pack_global()
+            self.sent.by_key[pickled.key] = pickled
+        return Reference(pickled)
 
     def _keeps_order(self, value: object) -> bool:
         """Whether a set must be rebuilt so that it iterates in the same order in a worker."""

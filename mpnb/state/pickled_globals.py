@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import weakref
 from collections.abc import Sequence
 from functools import cached_property
 from types import FunctionType
@@ -168,6 +169,8 @@ class SentGlobals:
     def __init__(self, inherited: dict[str, int], *, dry: bool) -> None:
         self.inherited, self.dry = inherited, dry
         self.round = 0  # Goes up at each submit.
+        self.by_key = weakref.WeakValueDictionary[int, PickledGlobal]()
+        self.sources = weakref.WeakValueDictionary[bytes, PickledGlobal]()  # Of cells' texts.
         self.owners: dict[int, PickledGlobal] = {}  # Of the objects that have been pickled, by id.
         self.nested: dict[PackedContainer, PickledGlobal] = {}  # Their parts are not among those.
         self.definers: dict[str, PickledGlobal] = {}  # Of classes and functions, by token.

@@ -103,7 +103,6 @@ class GlobalsSender(SentGlobals):
         self.bindings: dict[str, Binding] = {}
         self.lookups: set[str] = set()  # The indirect ways in which the code sent reads globals.
         self.tasks_packages: set[str] = set()  # Those that the tasks' own pickles need.
-        self.by_key: weakref.WeakValueDictionary[int, PickledGlobal] = weakref.WeakValueDictionary()
         self._snapshot: GlobalsSnapshot | None = None
         self._revision: int | None = None  # Until `prepare`, workers are not kept up to date.
         self._cell_count = 0
@@ -430,7 +429,7 @@ class GlobalsSender(SentGlobals):
         """Bind every name that this code reads, and every name that their values' code reads."""
         if self._has_obeyed_getstate and (reads.names or functions):
             self._has_obeyed_getstate = False
-            text = "The `initargs` lack what a `__getstate__` leaves out, unlike under fork."
+            text = "The `initargs` lack what their own pickling leaves out, unlike under fork."
             journal.finding("state_not_sent", text, "define the initializer in a cell")
         waiting = self._unreached  # Kept, so that what an interrupt cuts short is done next time.
         waiting.append((reads, pickled, False))
