@@ -39,6 +39,7 @@ The files:
     definitions, classes        functions, code and modules by value; classes by value
     builtin_types               built-in types that have no importable name
     instances                   instances whose own methods would mislead pickle
+    raw_handles                 their attributes that are descriptors, pointers or flags for those
     sets, caches                the order of a set; the entries of an `lru_cache`
     generators, lazy_imports    generators that have not started; unused `lazy import`s
     dilled                      finds the notebook's functions in bytes that dill made

@@ -12,7 +12,7 @@ import contextlib
 import copyreg
 import enum
 from collections.abc import Callable
-from pickle import UnpicklingError
+from pickle import HIGHEST_PROTOCOL, UnpicklingError
 from types import FunctionType, MemberDescriptorType
 from typing import Any
 
@@ -21,11 +21,13 @@ from mpnb.namespace.identity import native_method
 from mpnb.serialize import paths
 from mpnb.serialize.base_pickler import BasePickler
 from mpnb.serialize.calls import NOT_IMPLEMENTED, Reduction
+from mpnb.serialize.raw_handles import HandleUse
 
 _IMMUTABLE: tuple[object, ...] = (tuple, frozenset, str, bytes, int, float)
 _MAPPINGS: tuple[object, ...] = (collections.OrderedDict, collections.defaultdict, dict)
 _BASES = (*_IMMUTABLE, *_MAPPINGS, list, set, collections.deque, object)
 _PLAIN = (*_BASES, bool, type(None))
+_GENERATORS = "Random", "RandomState", "Generator"
 _PICKLE_METHODS = [
     "__reduce__",
     "__reduce_ex__",
@@ -59,6 +61,8 @@ def reducer_for(cls: type) -> Callable[[BasePickler, Any], Reduction] | None:
     if not (cls.__module__ == "__main__" or ownership.is_users(str(cls.__module__))):
         return _reducer_for_library_class(cls, base)
     if _defines(cls, *_PICKLE_METHODS):
+        if any(map(ownership.is_users_code, (cls.__reduce__, cls.__reduce_ex__))):
+            return _reduce_past_its_constructor if base is object else None
         is_users = ownership.is_users_code(cls.__getstate__)
         simple = base is object and not _defines(cls, "__reduce__", "__reduce_ex__", "__new__")
         return _reduce_with_what_was_dropped if is_users and simple else None
@@ -259,19 +263,48 @@ def _reduce_with_what_was_dropped(pickler: BasePickler, value: Any) -> Reduction
         name: item
         for name, item in _all_attributes(value).items()
         if item is not None and sent.get(name) is not item
-        if not _is_left_to_each_worker(item, value) and pickler.can_cross(item, value)
     }
+    for name in _left_to_each_worker(pickler, value, dropped):
+        del dropped[name]
     pickler.bypasses_getstate |= bool(dropped)
     return object.__new__, (type(value),), (state, dropped), None, None, _fill_dropped
 
 
-def _is_left_to_each_worker(item: object, owner: object) -> bool:
-    """Whether a dropped attribute is a random generator that must stay dropped.
+def _reduce_past_its_constructor(pickler: BasePickler, value: Any) -> Reduction:
+    """Copy a global's memory, if its own `__reduce__` would construct it anew without some of it.
 
-    Code that spawns without mpnb drops its generator so that no two workers share it.
+    One that holds a handle is left to that method, which knows how to open it again.
     """
-    is_generator = type(item).__name__ in ("Random", "RandomState", "Generator")
-    return is_generator and identity.is_importable(type(owner))
+    if not pickler.is_state or pickler.follows_pickle:
+        return NOT_IMPLEMENTED
+    reduction = value.__reduce_ex__(HIGHEST_PROTOCOL)
+    if type(reduction) is not tuple or reduction[0] is not type(value):
+        return reduction  # type: ignore[no-any-return]
+    _, arguments, state, *_ = *reduction, None
+    sent = set(map(id, [*arguments, *(state.values() if isinstance(state, dict) else ())]))
+    dropped = {name: item for name, item in _all_attributes(value).items() if id(item) not in sent}
+    if not dropped or _left_to_each_worker(pickler, value, dropped):
+        return reduction
+    pickler.bypasses_getstate = True
+    return _reduce_as_it_is(pickler, value)
+
+
+def _left_to_each_worker(pickler: BasePickler, owner: object, dropped: dict[str, Any]) -> set[str]:
+    """Name the attributes that an instance's own pickling drops, and that must stay dropped.
+
+    These are handles and their flags. Code that spawns without mpnb also drops a random generator,
+    so that no two workers share it.
+    """
+    cls = type(owner)
+    use: HandleUse = pickler.once(cls.__mro__, lambda: HandleUse(cls))
+    left = {
+        name
+        for name, item in dropped.items()
+        if use.is_handle(item)
+        or (type(item).__name__ in _GENERATORS and identity.is_importable(cls))
+        or not (_is_atom(item) or pickler.can_cross(item, owner))
+    }
+    return left | {name for name, item in dropped.items() if use.is_flag_for(left, name, item)}
 
 
 def _set_state(value: Any, state: Any) -> None:

@@ -136,6 +136,89 @@ def test_what_getstate_leaves_out_arrives_whatever_form_the_state_has(notebook, 
     assert notebook.value("in_worker(lambda: (table.n, table.cache))") == (1, {"x": 2})
 
 
+READERS = """
+import ctypes, socket
+libc = ctypes.cdll.msvcrt if os.name == "nt" else ctypes.CDLL(None)
+libc.calloc.restype = ctypes.c_void_p
+Path("data").write_text("hello")
+def opened(): return os.open("data", os.O_RDONLY)
+class Lazy:
+    def __init__(self): self.fd, self.is_open, self.is_fitted = None, False, True
+    def read(self):
+        if not self.is_open:
+            self.fd, self.is_open = opened(), True
+        os.lseek(self.fd, 0, 0)
+        return os.read(self.fd, 5), self.is_fitted
+    def __getstate__(self): return {"fd": None, "is_open": False, "is_fitted": False}
+class Eager(Lazy):
+    def __setstate__(self, state): vars(self).update(state, fd=opened(), is_open=True)
+class Constructed(Lazy):
+    def __reduce__(self): return Constructed, ()
+class Buffer:
+    address = None
+    def read(self):
+        was_missing = self.address is None
+        self.address = self.address or libc.calloc(1, 8)
+        return was_missing
+    def __getstate__(self): return {"address": None}
+class Stream:
+    def read(self):
+        if not self.is_started:
+            self.rows, self.is_started = (n for n in [1, 1, 1]), True
+        return next(self.rows)
+    is_started = False
+    def __getstate__(self): return {"is_started": False}
+"""
+
+
+@pytest.mark.parametrize("kind", ["Lazy", "Eager", "Constructed", "Buffer", "Stream"])
+def test_a_handle_that_an_instance_leaves_out_stays_out_with_its_flag(notebook, kind):
+    notebook.run(f"{READERS}\nreader = {kind}()\nexpected = reader.read()")
+    assert notebook.value("in_worker(lambda: reader.read())") == notebook.value("expected")
+    notebook.run("if hasattr(reader, 'fd'): os.close(reader.fd)")
+
+
+@pytest.mark.parametrize("method", ["__reduce__(self)", "__reduce_ex__(self, _)"])
+def test_a_global_has_what_its_own_reduce_leaves_out_and_an_argument_has_not(notebook, method):
+    notebook.run(f"""
+        class Model:
+            def __init__(self, size): self.size, self.weights = size, [0.0] * size
+            def {method}: return Model, (self.size,)
+        model = Model(1)
+        model.weights[0], model.note = 2.5, "fitted"
+        look = lambda argument: (vars(model), vars(argument))
+    """)
+    assert notebook.value("mp.Pool(1).apply(look, [model])") == (
+        {"size": 1, "weights": [2.5], "note": "fitted"},
+        {"size": 1, "weights": [0.0]},
+    )
+
+
+def test_setstate_may_use_the_notebooks_functions_and_arrays(notebook):
+    pytest.importorskip("numpy")
+    notebook.run("""
+        import numpy as np
+        SCALE = np.ones(2) * 3
+        def scaled(values): return values * SCALE
+        class Table:
+            def __getstate__(self): return {"values": np.ones(2)}
+            def __setstate__(self, state): self.total = float(scaled(state["values"]).sum())
+        table = Table()
+    """)
+    assert notebook.value("in_worker(lambda: table.total)") == 6
+
+
+def test_a_global_that_cannot_be_unpacked_takes_no_other_with_it(notebook):
+    notebook.run("""
+        class Broken:
+            def __getstate__(self): return 1
+            def __setstate__(self, _): raise ValueError
+        broken = Broken()
+        def usable(): return 5
+    """)
+    assert notebook.value("in_worker(lambda: usable() or broken)") == 5
+
+
 BUFFERED = """
 class Buffered:
     def __init__(self): self.rows = ["the kernel's"]
