@@ -9,5 +9,6 @@ in_spare/         a spare's own side: runs workers, and resets the process after
 template          the template's own side, and the importing ahead that spares share with it
 dormant_handlers  the exit handlers of the libraries that were imported ahead
 handler_notes     what such a handler would act on
+removal_guard     keeps such a handler from removing what others use
 slow_starts       tells the user when starts are slow, and why
 """

@@ -1,8 +1,8 @@
 """Runs the exit handlers of libraries that were imported ahead, in the workers that need them.
 
-Such a handler was registered for no worker in particular, and to run it would shut its library
-down for the next. So it lies dormant. It runs at a worker's end only if that worker has changed its
-notes, such as rows that are yet to be written, or folders that are to be removed.
+One such import serves many workers, so its handler cannot simply run as each of them ends. It lies
+dormant, and runs only in a worker that has left it something, such as rows to write or a folder to
+remove. It must then harm nothing that the notebook or other workers are using.
 """
 
 from __future__ import annotations
@@ -10,18 +10,22 @@ from __future__ import annotations
 import atexit
 import contextlib
 import functools
+import gc
+import itertools
 import logging
 import weakref
 from collections.abc import Callable, Iterable, Iterator
+from types import FunctionType, ModuleType
 from typing import Any
 
 from mpnb.base import journal
 from mpnb.base.patching import Stock, patcher
 from mpnb.start.handler_notes import Notes
-from mpnb.state import write_guard
+from mpnb.start.removal_guard import Refused, paths_among, removing_only
 from mpnb.state.modules import exclusions, policy, updates
-from mpnb.state.modules.changes import Change
+from mpnb.state.modules.changes import Change, new_values
 
+_SEARCH_LIMIT = 1000  # Objects.
 _FINALIZERS: Any = exclusions.FINALIZERS
 _register = atexit.register  # Python's own, as a spare replaces it while a worker runs.
 
@@ -36,7 +40,7 @@ class _Handler:
     """Stands in for an exit handler, and calls it if this worker has changed its notes."""
 
     _notes: Notes
-    _shares_files: bool
+    _is_shared: bool  # Whether other workers have what the same import made.
 
     def __init__(self, function: object, run: Callable[[], object], held: list[object]) -> None:
         self._function, self._run, self._roots = function, run, [function, *held]
@@ -46,41 +50,65 @@ class _Handler:
         """Pass for the function, so that `atexit.unregister` finds this."""
         return other is self or other == self._function
 
+    def __repr__(self) -> str:
+        return repr(self._function)
+
     def register(self, *, is_template: bool = False) -> None:
         """Read the notes as they are now, and wait for the worker's end."""
-        self._notes = Notes(self._roots, self._package)
-        self._shares_files = is_template and self._package in write_guard.with_temporary_files
+        self._notes, self._is_shared = Notes(self._roots, self._package), is_template
         _register(self)
-
-    def _harm(self, found: list[Change]) -> tuple[str, str] | None:
-        """Say what the handler could do to others, and how to avoid that. None if it is safe."""
-        if self._shares_files:
-            fix = "use %config Mpnb.warm_start = 'spares'"
-            return "remove temporary files that other workers share", fix
-        given = updates.given_slots()
-        for change in found:
-            is_setting = change.accessor.is_named and policy.is_plain(change.new)
-            if change.slot in given and not is_setting:
-                fix = "have the task flush or close what it uses"
-                return f"act on the notebook's {policy.listing([change])}", fix
-        return None
 
     def __call__(self) -> None:
         found = self._notes.changes()
-        if not any(map(updates.is_workers_own, found)):
+        if not (own := list(filter(updates.is_workers_own, found))):
             return
-        if harm := self._harm(found):
-            text = f"The exit handler of {self._package} did not run in a worker, since it could"
-            journal.finding("state_not_sent", f"{text} {harm[0]}.", harm[1])
-        else:
-            shut_down.append(self._package)
+        slots = updates.given_slots()
+        given = [change for change in found if change.slot in slots]
+        if objects := [change for change in given if not _is_setting(change)]:
+            self._warn(f"act on the notebook's {policy.listing(objects)}")
+            return
+        shut_down.append(self._package)
+        if not (self._is_shared or given):
             self._run()
+            return
+        others = [*self._notes.values(), *(change.new for change in given)]
+        paths = paths_among(_held_by(own)) - paths_among(others)
+        try:
+            with removing_only(paths):
+                self._run()
+        except Refused as refused:
+            self._warn(f"remove {refused}, which the notebook or other workers may be using")
+
+    def _warn(self, harm: str) -> None:
+        journal.finding(
+            "state_not_sent",
+            f"The exit handler of {self._package} was stopped in a worker, as it would {harm}.",
+            "have the task flush or close what it uses",
+            about=self._package,
+        )
+
+
+def _is_setting(given: Change) -> bool:
+    """Whether the notebook has given a variable or an attribute a plain value, which it keeps."""
+    is_plain = given.accessor.is_named and policy.is_plain(given.new)
+    return is_plain and not updates.is_workers_own(given)
+
+
+def _held_by(found: list[Change]) -> list[object]:
+    """Return the values that these changes have stored, and some of what those hold in turn."""
+    values = [value for change in found for value in new_values(change)]
+    limit, seen = len(values) + _SEARCH_LIMIT, set()
+    for value in itertools.islice(values, limit):  # It grows as the loop goes.
+        if not (id(value) in seen or issubclass(type(value), type | FunctionType | ModuleType)):
+            seen.add(id(value))
+            values += gc.get_referents(value)
+    return values
 
 
 shut_down: list[str] = []  # The packages whose dormant handlers have run in this process.
-# Oldest first. They last as long as the process's imports do.
+# The dormant handlers, oldest first. They last as long as the process's imports do.
 _registered: list[_Handler] = []
-_new: list[_Handler] = []  # Their imports may not have ended yet.
+_new: list[_Handler] = []  # Those that wait for the end of their import to be registered.
 
 
 def _add(function: object, run: Callable[[], object], held: list[object]) -> None:

@@ -71,6 +71,10 @@ class Notes:
             for attributes in map(class_dict, bases_of(kind)):
                 yield from (attributes[name] for name in self._names & attributes.keys())
 
+    def values(self) -> list[object]:
+        """Return what the notes held when they were read."""
+        return [value for _, _, contents in self._saved for _, value in slots_of(contents)]
+
     def changes(self) -> list[Change]:
         """Return what has changed in the notes since they were read."""
         return [

@@ -30,21 +30,20 @@ class Refused(BaseException):
     """Ends an import that would write. It is no `Exception`, so the library does not carry on."""
 
 
-def _is_temporary(full: PurePath) -> bool:
-    working, temporary = PurePath(os.getcwd()), PurePath(os.path.realpath(tempfile.gettempdir()))
-    # The user may be working in a folder that is inside the temporary one.
-    is_users = full.is_relative_to(working) and len(working.parts) > len(temporary.parts)
-    return not is_users and PurePath(os.path.realpath(full)).is_relative_to(temporary)
-
-
-def _is_users_file(full: PurePath) -> bool:
+def is_users_file(path: object) -> bool:
     """Whether a path is the user's, and not a program's temporary file, cache or settings."""
+    if not isinstance(path, str | bytes | os.PathLike):
+        return False
+    full = PurePath(os.path.abspath(os.fsdecode(path)))
     if os.path.normcase(full).startswith((*installed_folders(), "/dev/", "/proc/", "\\\\.\\")):
         return False
-    if _is_temporary(full):
+    working, temporary = PurePath(os.getcwd()), PurePath(os.path.realpath(tempfile.gettempdir()))
+    is_in_working = full.is_relative_to(working)
+    is_temporary = PurePath(os.path.realpath(full)).is_relative_to(temporary)
+    # The user may be working in a folder that is inside the temporary one.
+    if is_temporary and not (is_in_working and len(working.parts) > len(temporary.parts)):
         return False
-    working = PurePath(os.getcwd())
-    parts = full.relative_to(working).parts if full.is_relative_to(working) else full.parts
+    parts = full.relative_to(working).parts if is_in_working else full.parts
     return not any(part.startswith(".") or part in _PROGRAMS_FOLDERS for part in parts)
 
 
@@ -75,27 +74,16 @@ _GUARDED: dict[str, dict[str, Callable[..., list[object]]]] = {
 }
 
 
-def _importing_packages() -> list[str]:
-    """Name the packages whose imports this thread is in, innermost first."""
-    return [
-        str(frame.f_globals.get("__name__")).partition(".")[0]
-        for frame, _ in traceback.walk_stack(sys._getframe())
-        if frame.f_code.co_name == "<module>"
-    ]
-
-
 def _refuse_changes(paths_of: Callable[..., list[object]], *args: object, **kwargs: object) -> None:
     """Raise `Refused` if a call would change a user's file, and note who was importing."""
-    paths = [
-        PurePath(os.path.abspath(os.fsdecode(path)))
-        for path in (paths_of(*args, **kwargs) if _guard.is_on else ())
-        if isinstance(path, str | bytes | os.PathLike)
-    ]
-    if any(map(_is_users_file, paths)):
-        _guard.writers.update(_importing_packages())
+    if _guard.is_on and any(map(is_users_file, paths_of(*args, **kwargs))):
+        frames = traceback.walk_stack(sys._getframe())
+        _guard.writers.update(
+            str(frame.f_globals.get("__name__")).partition(".")[0]
+            for frame, _ in frames
+            if frame.f_code.co_name == "<module>"
+        )
         raise Refused
-    if any(map(_is_temporary, paths)):
-        with_temporary_files.update(_importing_packages()[:1])
 
 
 class _Guard(threading.local):
@@ -109,7 +97,6 @@ class _Guard(threading.local):
 
 _guard = _Guard()
 _refused: set[str] = set()  # The modules whose imports were stopped, and are not tried ahead again.
-with_temporary_files: set[str] = set()  # The packages whose imports have made any.
 
 
 def _forget(names: set[str], packages: set[str]) -> None:

@@ -29,6 +29,7 @@ KEEPERS = {
         def _flush(): write(_tables["main"])
         atexit.register(lambda: _flush())
     """,
+    "list": "_rows = []\ndef log(row): _rows.append(row)\natexit.register(lambda: write(_rows))",
     "argument": "_rows = []\nlog = _rows.append\natexit.register(write, rows=_rows)",
     "partial": "_rows = []\nlog = _rows.append\natexit.register(functools.partial(write, _rows))",
     "finalizer": "_rows = []\nlog = _rows.append\nweakref.finalize(write, write, _rows)",
@@ -86,22 +87,22 @@ def test_a_handler_runs_once_for_a_worker_that_left_it_something(kernel):
         assert written(kernel) == expected
 
 
-@pytest.mark.parametrize("keeper", ["method", "helper"])
-def test_it_has_the_notebooks_settings_and_not_its_rows(kernel, keeper):
-    install(kernel, tracker=KEEPERS[keeper])
+def test_it_has_the_notebooks_settings_and_not_its_rows(kernel):
+    install(kernel, tracker=KEEPERS["list"])
     kernel.run("import tracker\ntracker.OUT = 'chosen.txt'\ntracker.log('kernel')")
     kernel.wait_until_warm()
     kernel.run("finished(lambda: tracker.OUT), finished(lambda: tracker.log('worker'))")
     assert (written(kernel), written(kernel, "chosen.txt")) == ("", "worker;")
 
 
-def test_it_is_kept_from_objects_that_came_from_the_notebook_and_says_so(kernel):
-    install(kernel, tracker=KEEPERS["helper"])
-    kernel.run("import tracker\nclass Sink(str): pass\ntracker.log(Sink('kernel'))")
+@pytest.mark.parametrize("keeper", ["helper", "variable"])
+def test_it_is_kept_from_rows_that_came_from_the_notebook_and_says_so(kernel, keeper):
+    install(kernel, tracker=KEEPERS[keeper])
+    kernel.run("import tracker\ntracker.log('kernel')")
     kernel.wait_until_warm()
     assert kernel.run("finished(lambda: tracker.OUT);").output == ""
     output = kernel.run("finished(lambda: tracker.log('worker'))").output
-    assert "exit handler of tracker did not run" in output and written(kernel) == ""
+    assert "exit handler of tracker was stopped" in output and written(kernel) == ""
 
 
 def test_it_runs_for_a_library_that_another_imports_lazily(kernel):
@@ -134,14 +135,49 @@ def test_a_process_is_used_again_until_the_handler_has_run():
         assert written(kernel) == "a;"
 
 
+SCRATCH = """
+made = []
+def put():
+    global FOLDER
+    FOLDER = FOLDER or os.path.abspath(tempfile.mkdtemp(prefix="scratch", dir="."))
+    made.append(os.path.join(FOLDER, "part"))
+    open(made[-1], "w").close()
+atexit.register(lambda: made and shutil.rmtree(FOLDER, ignore_errors=True))
+"""
+
+
+def test_it_removes_the_workers_own_folder_and_not_the_notebooks(kernel):
+    install(kernel, scratch=f"FOLDER = None\n{SCRATCH}\ndef use(x):\n    global FOLDER; FOLDER = x")
+    kernel.run("import scratch")
+    kernel.wait_until_warm()
+    assert kernel.run("finished(scratch.put)").output == ""
+    assert not list(kernel.folder.glob("scratch*"))
+    kernel.run("os.mkdir('mine')\nscratch.use('mine')")
+    kernel.wait_until_warm()
+    assert "exit handler of scratch was stopped" in kernel.run("finished(scratch.put)").output
+    assert (kernel.folder / "mine" / "part").exists()
+
+
 @linux_only
-def test_it_leaves_the_files_that_a_templates_workers_share_and_says_so():
-    scratch = "FOLDER, _made = tempfile.mkdtemp(), []\n"
-    scratch += "atexit.register(lambda: (_made, shutil.rmtree(FOLDER)))"
+def test_it_leaves_the_folder_that_a_templates_workers_share_and_says_so():
     with started(True) as kernel:
-        install(kernel, scratch=scratch)
+        install(kernel, base="FOLDER = tempfile.mkdtemp()", scratch=f"from base import *{SCRATCH}")
         kernel.run("import scratch")
         kernel.wait_until_warm()
-        output = kernel.run("finished(lambda: scratch._made.append(1))").output
-        assert "exit handler of scratch did not run" in output
-        assert kernel.value("finished(lambda: os.path.isdir(scratch.FOLDER))")
+        assert "exit handler of scratch was stopped" in kernel.run("finished(scratch.put)").output
+        kernel.run("finished(scratch.put)")
+
+
+def test_it_may_write_a_new_file_and_rename_it(kernel):
+    atomic = """
+        rows = []
+        @atexit.register
+        def save():
+            with open("new.txt", "w") as file: file.writelines(rows)
+            os.replace("new.txt", OUT)
+    """
+    install(kernel, tracker=atomic)
+    kernel.run("import tracker")
+    kernel.wait_until_warm()
+    assert kernel.run("finished(lambda: tracker.rows.append('a'))").output == ""
+    assert written(kernel) == "a"

@@ -217,24 +217,14 @@ def _is_setting(package: Package, change: Change) -> bool:
     return is_assigned or _is_outsiders(package, change)
 
 
-def _adds_rows(change: Change) -> bool:
-    """Whether a change puts only atoms and built-in containers in a container."""
-    return not change.accessor.is_named and all(
-        type(value) in (tuple, list, dict) or is_plain(value) for value in new_values(change)
-    )
-
-
 def _is_note_for_exit(package: Package, change: Change) -> bool:
     """Whether the package has noted this for an exit handler, which is to run in this process."""
     module = baseline.module_of(change.owner)
     if exclusions.describes_process(module):
         return False
-    # Deeper in a library only rows count, since a handler also shuts down what the user has set up,
-    # such as a log's sinks.
+    # Deeper in a library, a handler shuts down what the user has set up, such as a log's sinks.
     is_in_a_variable = type(baseline.holder_of(change.owner)) is ModuleType
-    if not (
-        package.is_own or change.accessor is VARIABLES or is_in_a_variable or _adds_rows(change)
-    ):
+    if not (package.is_own or change.accessor is VARIABLES or is_in_a_variable):
         return False
     if not (names := exit_handlers.names_used(module, package)):
         return False
