@@ -59,7 +59,7 @@ class BasePickler:
     protocol: int | None = None
     dry = False  # Only measuring: copy no memory and move no tensor.
     follows_pickle = False  # Globals arrive as `__getstate__` has it, and not as under fork.
-    bypasses_getstate = False  # It has sent something that a class's own pickling leaves out.
+    bypasses_getstate = False  # It has sent something that a `__getstate__` leaves out.
     is_update = False  # It packs a module's changes, so a refusal leaves workers their own import.
     local = False  # The pickle will be unpacked in this same process.
     is_remote = False  # The pickle goes to a cluster's machine, or comes from one.

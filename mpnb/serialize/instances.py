@@ -12,7 +12,7 @@ import contextlib
 import copyreg
 import enum
 from collections.abc import Callable
-from pickle import HIGHEST_PROTOCOL, UnpicklingError
+from pickle import UnpicklingError
 from types import FunctionType, MemberDescriptorType
 from typing import Any
 
@@ -61,8 +61,6 @@ def reducer_for(cls: type) -> Callable[[BasePickler, Any], Reduction] | None:
     if not (cls.__module__ == "__main__" or ownership.is_users(str(cls.__module__))):
         return _reducer_for_library_class(cls, base)
     if _defines(cls, *_PICKLE_METHODS):
-        if any(map(ownership.is_users_code, (cls.__reduce__, cls.__reduce_ex__))):
-            return _reduce_past_its_constructor if base is object else None
         is_users = ownership.is_users_code(cls.__getstate__)
         simple = base is object and not _defines(cls, "__reduce__", "__reduce_ex__", "__new__")
         return _reduce_with_what_was_dropped if is_users and simple else None
@@ -270,27 +268,8 @@ def _reduce_with_what_was_dropped(pickler: BasePickler, value: Any) -> Reduction
     return object.__new__, (type(value),), (state, dropped), None, None, _fill_dropped
 
 
-def _reduce_past_its_constructor(pickler: BasePickler, value: Any) -> Reduction:
-    """Copy a global's memory, if its own `__reduce__` would construct it anew without some of it.
-
-    One that holds a handle is left to that method, which knows how to open it again.
-    """
-    if not pickler.is_state or pickler.follows_pickle:
-        return NOT_IMPLEMENTED
-    reduction = value.__reduce_ex__(HIGHEST_PROTOCOL)
-    if type(reduction) is not tuple or reduction[0] is not type(value):
-        return reduction  # type: ignore[no-any-return]
-    _, arguments, state, *_ = *reduction, None
-    sent = set(map(id, [*arguments, *(state.values() if isinstance(state, dict) else ())]))
-    dropped = {name: item for name, item in _all_attributes(value).items() if id(item) not in sent}
-    if not dropped or _left_to_each_worker(pickler, value, dropped):
-        return reduction
-    pickler.bypasses_getstate = True
-    return _reduce_as_it_is(pickler, value)
-
-
 def _left_to_each_worker(pickler: BasePickler, owner: object, dropped: dict[str, Any]) -> set[str]:
-    """Name the attributes that an instance's own pickling drops, and that must stay dropped.
+    """Name the attributes that `__getstate__` drops, and that must stay dropped.
 
     These are handles and their flags. Code that spawns without mpnb also drops a random generator,
     so that no two workers share it.

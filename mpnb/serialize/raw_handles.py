@@ -17,6 +17,7 @@ from typing import Any
 from mpnb.namespace import identity
 
 _OPENERS = frozenset({"O_RDONLY", "O_WRONLY", "O_RDWR", "mkstemp", "fileno", "dup", "pipe"})
+_LOADERS = frozenset({"CDLL", "WinDLL", "LoadLibrary", "load_library", "cdll", "windll"})
 _LOWEST_POINTER = 1 << 16  # No system maps memory below this.
 _SET_EVERYTHING = {"__init__", "__getstate__", "__setstate__"}
 
@@ -51,15 +52,24 @@ class HandleUse:
     def __init__(self, cls: type) -> None:
         self._methods = methods = list(_methods(cls))
         functions = methods + [f for f in _globals_of(methods) if type(f) is FunctionType]
-        self._opens = any(not _OPENERS.isdisjoint(f.__code__.co_names) for f in functions)
-        self._calls_c = any(issubclass(type(v), ctypes.CDLL) for v in _globals_of(functions))
+        names = {name for function in functions for name in function.__code__.co_names}
+        self._opens = not _OPENERS.isdisjoint(names)
+        self._calls_c = not _LOADERS.isdisjoint(names) or any(
+            issubclass(type(value), ctypes.CDLL) for value in _globals_of(functions)
+        )
 
     @functools.cached_property
     def _assignments(self) -> list[set[str]]:
         return [_assigned(each) for each in self._methods if each.__name__ not in _SET_EVERYTHING]
 
-    def is_handle(self, value: object) -> bool:
-        """Whether this attribute's value is a descriptor or a pointer."""
+    def is_handle(self, value: Any) -> bool:
+        """Whether an attribute's value is a descriptor or a pointer, or a collection of those."""
+        if type(value) in (list, tuple, dict):
+            items = value.values() if type(value) is dict else value
+            return bool(items) and all(map(self._is_one, items))
+        return self._is_one(value)
+
+    def _is_one(self, value: object) -> bool:
         return type(value) is int and (
             (self._opens and _is_open(value)) or (self._calls_c and value >= _LOWEST_POINTER)
         )

@@ -77,7 +77,7 @@ class _Handler:
             with removing_only(paths):
                 self._run()
         except Refused as refused:
-            self._warn(f"remove {refused}, which the notebook or other workers may be using")
+            self._warn(f"{refused}, which the notebook or other workers may be using")
 
     def _warn(self, harm: str) -> None:
         journal.finding(

@@ -11,11 +11,12 @@ from pathlib import PurePath
 from typing import Any
 
 _REMOVALS = {"os.remove", "os.rmdir", "os.rename", "shutil.rmtree"}  # Python's audit events.
+_PROGRAMS = {"subprocess.Popen", "os.system", "os.posix_spawn", "os.spawn"}  # They could be `rm`.
 _CREATIONS = {"open", "os.mkdir"}
 
 
 class Refused(BaseException):
-    """Names the path that was spared. It is no `Exception`, so the handler does not carry on."""
+    """Says what was about to be done. It is no `Exception`, so the handler does not carry on."""
 
 
 def paths_among(values: Iterable[Any]) -> set[str]:
@@ -36,13 +37,15 @@ def removing_only(own: set[str]) -> Iterator[None]:
     def check(event: str, arguments: tuple[Any, ...]) -> None:
         if threading.get_ident() not in threads:
             return
+        if event in _PROGRAMS:
+            raise Refused("run a program that could remove files")
         if event in _CREATIONS:
             own.update(path for path in paths_among(arguments[:1]) if not os.path.lexists(path))
         elif event in _REMOVALS and arguments[-1] in (None, -1):  # Else it is within an `rmtree`.
             for path in paths_among(arguments[:1]):
                 if os.path.lexists(path) and removed.isdisjoint(PurePath(path).parents):
                     if path not in own:
-                        raise Refused(path)
+                        raise Refused(f"remove {path}")
                     removed.add(PurePath(path))
 
     sys.addaudithook(check)

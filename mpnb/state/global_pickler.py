@@ -44,10 +44,7 @@ from mpnb.state.receiver import global_value, resolve
 _UNTRACKED = paths.ATOMS | {type}
 _MARKERS = {object, getattr(builtins, "sentinel", object)}  # They are nothing but an identity.
 _MAY_BE_LONG = CONTAINERS | DICT_LIKE
-# Any copy of an instance of these will do.
-_WITHOUT_IDENTITY = {
-    "builtins.code", "numpy.dtype", "torch.dtype", "mpnb.state.modules.accessors.Accessor",
-}  # fmt: skip
+_PICKLED_BY_NAME = {"torch.dtype", "mpnb.state.modules.accessors.Accessor"}
 _MOST_NESTED = 16  # Each later list, dict and set is looked for in every one of them.
 _WORTH_WATCHING = 16  # Items. A shorter container is not checked for another thread's changes.
 _INTERNED_AT_MOST = 64  # Characters.
@@ -65,20 +62,22 @@ def _has_same_items(now: Any, then: Any) -> bool:
     return len(now) == len(then) and all(all(map(operator.is_, *pair)) for pair in views)
 
 
-def _needs_no_alias(value: Any) -> bool:
-    """Whether a worker gets as good an object without the earlier pickle that happens to have it.
+def _is_found_by_name(value: Any) -> bool:
+    """Whether a worker finds this very object without the earlier pickle that happens to have it.
 
     To refer to that pickle would tie this one to it. But it may fail to load, or may need this one
     in a `__setstate__`.
     """
     kind = type(value)
     if kind is ModuleType:
-        return identity.is_importable_module(value.__name__)
+        name = accessors.module_dict(value).get("__name__", "")
+        return identity.is_importable_module(name) and sys.modules[name] is value
     if kind is BuiltinFunctionType:
-        return type(value.__self__) in (ModuleType, type)
+        owner = value.__self__
+        return type(owner) in (ModuleType, type) and vars(owner).get(value.__name__) is value
     if identity.is_definition(value):
         return identity.is_importable(value)
-    return not _WITHOUT_IDENTITY.isdisjoint(accessors.names_of(kind))
+    return not _PICKLED_BY_NAME.isdisjoint(accessors.names_of(kind))
 
 
 class GlobalPickler(Pickler):
@@ -170,7 +169,7 @@ class GlobalPickler(Pickler):
         if (
             (pickled := self.sent.owners.get(key))
             and self._can_alias(pickled)
-            and not (key in self.met or _needs_no_alias(value))
+            and not (key in self.met or _is_found_by_name(value))
         ):
             self.needs.add(pickled)
             return pickled.key, pickled.places[key]

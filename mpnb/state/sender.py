@@ -429,7 +429,7 @@ class GlobalsSender(SentGlobals):
         """Bind every name that this code reads, and every name that their values' code reads."""
         if self._has_obeyed_getstate and (reads.names or functions):
             self._has_obeyed_getstate = False
-            text = "The `initargs` lack what their own pickling leaves out, unlike under fork."
+            text = "The `initargs` lack what a `__getstate__` leaves out, unlike under fork."
             journal.finding("state_not_sent", text, "define the initializer in a cell")
         waiting = self._unreached  # Kept, so that what an interrupt cuts short is done next time.
         waiting.append((reads, pickled, False))

@@ -135,14 +135,15 @@ def test_a_process_is_used_again_until_the_handler_has_run():
         assert written(kernel) == "a;"
 
 
-SCRATCH = """
+REMOVAL = "shutil.rmtree(FOLDER, ignore_errors=True)"
+SCRATCH = f"""
 made = []
 def put():
     global FOLDER
     FOLDER = FOLDER or os.path.abspath(tempfile.mkdtemp(prefix="scratch", dir="."))
     made.append(os.path.join(FOLDER, "part"))
     open(made[-1], "w").close()
-atexit.register(lambda: made and shutil.rmtree(FOLDER, ignore_errors=True))
+atexit.register(lambda: made and {REMOVAL})
 """
 
 
@@ -159,9 +160,11 @@ def test_it_removes_the_workers_own_folder_and_not_the_notebooks(kernel):
 
 
 @linux_only
-def test_it_leaves_the_folder_that_a_templates_workers_share_and_says_so():
+@pytest.mark.parametrize("removal", [REMOVAL, "os.system(f'rm -r {FOLDER}')"])
+def test_it_leaves_the_folder_that_a_templates_workers_share_and_says_so(removal):
+    scratch = "from base import *" + SCRATCH.replace(REMOVAL, removal)
     with started(True) as kernel:
-        install(kernel, base="FOLDER = tempfile.mkdtemp()", scratch=f"from base import *{SCRATCH}")
+        install(kernel, base="FOLDER = tempfile.mkdtemp()", scratch=scratch)
         kernel.run("import scratch")
         kernel.wait_until_warm()
         assert "exit handler of scratch was stopped" in kernel.run("finished(scratch.put)").output

@@ -152,8 +152,13 @@ class Lazy:
     def __getstate__(self): return {"fd": None, "is_open": False, "is_fitted": False}
 class Eager(Lazy):
     def __setstate__(self, state): vars(self).update(state, fd=opened(), is_open=True)
-class Constructed(Lazy):
-    def __reduce__(self): return Constructed, ()
+class Shards:
+    fds = None
+    def read(self):
+        self.fds = self.fds or [opened()]
+        os.lseek(self.fds[0], 0, 0)
+        return os.read(self.fds[0], 5)
+    def __getstate__(self): return {"fds": None}
 class Buffer:
     address = None
     def read(self):
@@ -171,26 +176,12 @@ class Stream:
 """
 
 
-@pytest.mark.parametrize("kind", ["Lazy", "Eager", "Constructed", "Buffer", "Stream"])
+@pytest.mark.parametrize("kind", ["Lazy", "Eager", "Shards", "Buffer", "Stream"])
 def test_a_handle_that_an_instance_leaves_out_stays_out_with_its_flag(notebook, kind):
     notebook.run(f"{READERS}\nreader = {kind}()\nexpected = reader.read()")
     assert notebook.value("in_worker(lambda: reader.read())") == notebook.value("expected")
-    notebook.run("if hasattr(reader, 'fd'): os.close(reader.fd)")
-
-
-@pytest.mark.parametrize("method", ["__reduce__(self)", "__reduce_ex__(self, _)"])
-def test_a_global_has_what_its_own_reduce_leaves_out_and_an_argument_has_not(notebook, method):
-    notebook.run(f"""
-        class Model:
-            def __init__(self, size): self.size, self.weights = size, [0.0] * size
-            def {method}: return Model, (self.size,)
-        model = Model(1)
-        model.weights[0], model.note = 2.5, "fitted"
-        look = lambda argument: (vars(model), vars(argument))
-    """)
-    assert notebook.value("mp.Pool(1).apply(look, [model])") == (
-        {"size": 1, "weights": [2.5], "note": "fitted"},
-        {"size": 1, "weights": [0.0]},
+    notebook.run(
+        "for fd in getattr(reader, 'fds', [getattr(reader, 'fd', 0)]): fd and os.close(fd)"
     )
 
 
@@ -198,7 +189,7 @@ def test_setstate_may_use_the_notebooks_functions_and_arrays(notebook):
     pytest.importorskip("numpy")
     notebook.run("""
         import numpy as np
-        SCALE = np.ones(2) * 3
+        SCALE = np.array([3, 3])
         def scaled(values): return values * SCALE
         class Table:
             def __getstate__(self): return {"values": np.ones(2)}
@@ -206,6 +197,16 @@ def test_setstate_may_use_the_notebooks_functions_and_arrays(notebook):
         table = Table()
     """)
     assert notebook.value("in_worker(lambda: table.total)") == 6
+
+
+def test_two_names_for_an_object_that_has_no_importable_name_stay_one(notebook):
+    notebook.run("""
+        first = [dict.fromkeys, type(sys)("json"), (lambda: 0).__code__]
+        second = first.copy()
+    """)
+    assert (
+        notebook.value("in_worker(lambda: [a is b for a, b in zip(first, second)])") == [True] * 3
+    )
 
 
 def test_a_global_that_cannot_be_unpacked_takes_no_other_with_it(notebook):
