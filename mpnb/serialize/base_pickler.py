@@ -60,6 +60,7 @@ class BasePickler:
     dry = False  # Only measuring: copy no memory and move no tensor.
     follows_pickle = False  # Globals arrive as `__getstate__` has it, and not as under fork.
     bypasses_getstate = False  # It has sent something that a `__getstate__` leaves out.
+    taken_for_granted: tuple[object, ...] = ()  # What a probe from `can_cross` does not look into.
     is_update = False  # It packs a module's changes, so a refusal leaves workers their own import.
     local = False  # The pickle will be unpacked in this same process.
     is_remote = False  # The pickle goes to a cluster's machine, or comes from one.

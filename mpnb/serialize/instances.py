@@ -253,7 +253,8 @@ def _reduce_with_what_was_dropped(pickler: BasePickler, value: Any) -> Reduction
 
     A forked child would have those too.
     """
-    if not pickler.is_state or pickler.follows_pickle:
+    # A probe from here need not try what is dropped in turn, which can always be left out.
+    if not pickler.is_state or pickler.follows_pickle or pickler.taken_for_granted:
         return NOT_IMPLEMENTED
     state = value.__getstate__()
     sent = state if isinstance(state, dict) else {}
@@ -276,12 +277,19 @@ def _left_to_each_worker(pickler: BasePickler, owner: object, dropped: dict[str,
     """
     cls = type(owner)
     use: HandleUse = pickler.once(cls.__mro__, lambda: HandleUse(cls))
+    tried: dict[int, tuple[object, bool]] = pickler.once(_left_to_each_worker, dict)
+
+    def can_cross(item: object) -> bool:  # Many instances may drop one object, such as a parent.
+        if id(item) not in tried:
+            tried[id(item)] = item, pickler.can_cross(item, owner)
+        return tried[id(item)][1]
+
     left = {
         name
         for name, item in dropped.items()
         if use.is_handle(item)
         or (type(item).__name__ in _GENERATORS and identity.is_importable(cls))
-        or not (_is_atom(item) or pickler.can_cross(item, owner))
+        or not (_is_atom(item) or pickler.has_packed(item) or can_cross(item))
     }
     return left | {name for name, item in dropped.items() if use.is_flag_for(left, name, item)}
 

@@ -250,7 +250,6 @@ class Probe(Pickler):
     """
 
     route, protocol, dry = Route.STATE, 5, True
-    taken_for_granted: tuple[object, ...] = ()
 
     def _reduce(self, value: object) -> Reduction:
         if any(value is granted for granted in self.taken_for_granted):

@@ -185,6 +185,18 @@ def test_a_handle_that_an_instance_leaves_out_stays_out_with_its_flag(notebook, 
     )
 
 
+def test_a_tree_whose_nodes_drop_their_parents_arrives_with_them(notebook):
+    notebook.run("""
+        class Node:
+            def __init__(self, depth, parent=None):
+                self.parent, self.children = parent, [Node(depth - 1, self) for _ in range(depth)]
+            def __getstate__(self): return {"children": self.children}
+        leaf = Node(6).children[3].children[2]
+        look = lambda: [len(node.children) for node in (leaf, leaf.parent, leaf.parent.parent)]
+    """)
+    assert notebook.value("in_worker(look)") == [4, 5, 6]
+
+
 def test_setstate_may_use_the_notebooks_functions_and_arrays(notebook):
     pytest.importorskip("numpy")
     notebook.run("""
