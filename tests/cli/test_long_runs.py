@@ -86,7 +86,8 @@ def test_a_demo_shows_background_output_once(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(demo, "examples", lambda: {"shown": path})
     assert cli.main(["demo", "shown"]) == 0
     out = capsys.readouterr().out
-    assert [out.count(text) for text in ("42\n", "54\n", "Running in the background")] == [1, 1, 2]
+    # A quick cell's first status says that it has finished, and not that it is running.
+    assert [out.count(text) for text in ("42\n", "54\n", " in the background")] == [1, 1, 2]
 
 
 def test_check_run_names_the_background_cell_that_failed(tmp_path):
