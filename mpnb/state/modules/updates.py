@@ -331,22 +331,30 @@ def _deliver_package(package: str, modules: list[str]) -> None:
         updates = {module: _load(_state.notices[module]) for module in modules}
         if package in addresses.unresolved:
             raise addresses.unresolved.pop(package)
-        if any(_must_wait(update, import_time) for update in updates.values()):
+        if import_time != NEVER and not all(map(_has_its_imports, updates.values())):
             return
+        # An own module that is being imported must see only what the kernel's import of it saw.
+        earlier = {module: _until(import_time, update) for module, update in updates.items()}
+        is_whole = all(len(earlier[m].edits) == len(updates[m].edits) for m in modules)
         with contextlib.ExitStack() as undo:
-            for module, update in updates.items():
-                _state.applied[module] = _state.notices[module].pickled
-                _apply(module, update, undo)
+            for module, update in earlier.items():
+                if is_whole:
+                    _state.applied[module] = _state.notices[module].pickled
+                if is_whole or module not in _state.applied:
+                    _apply(module, update, undo)
             undo.pop_all()
     except Exception as error:
         _state.failed.add(package)
         _ask(FetchModules([], {}, {package: one_line(error)}))
 
 
-def _must_wait(update: Update, import_time: int) -> bool:
-    """Whether an update came, in the kernel, after the import of a module that is running here."""
-    lacks_imports = import_time != NEVER and not all(map(sys.modules.__contains__, update.imports))
-    return lacks_imports or any(edit.since > import_time for edit in update.edits)
+def _has_its_imports(update: Update) -> bool:
+    return all(map(sys.modules.__contains__, update.imports))
+
+
+def _until(time: int, update: Update) -> Update:
+    """Return the part of an update that the kernel had made by this time of its imports' clock."""
+    return update._replace(edits=[edit for edit in update.edits if edit.since <= time])
 
 
 def _imported_at(module: str) -> int:
