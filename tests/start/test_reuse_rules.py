@@ -256,9 +256,11 @@ def test_slow_starts_are_reported_with_their_cause(kernel):
     kernel.run("""
         for _ in range(4):
             in_a_worker(int)
-        assert "slow_start" not in codes()
+        assert "slow_start" not in codes(but=())
     """)
-    output = kernel.run('until(lambda: in_a_worker(os.getpid) and "slow_start" in codes())').output
+    output = kernel.run(
+        'until(lambda: in_a_worker(os.getpid) and "slow_start" in codes(but=()))'
+    ).output
     assert output.count("slow_start") == 1 and "asked for the pid" in output and "uuid" in output
 
 
