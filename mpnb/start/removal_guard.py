@@ -21,8 +21,8 @@ class Refused(BaseException):
 
 def paths_among(values: Iterable[Any]) -> set[str]:
     """Return, as absolute paths, those of these values that could be paths."""
-    texts = (value for value in values if issubclass(type(value), str | bytes | PurePath))
-    return {os.path.abspath(os.fsdecode(text)) for text in texts if text}
+    texts = (value for value in values if issubclass(type(value), str | PurePath))
+    return {os.path.abspath(text) for text in texts if text}
 
 
 @contextlib.contextmanager
@@ -39,14 +39,16 @@ def removing_only(own: set[str]) -> Iterator[None]:
             return
         if event in _PROGRAMS:
             raise Refused("run a program that could remove files")
-        if event in _CREATIONS:
-            own.update(path for path in paths_among(arguments[:1]) if not os.path.lexists(path))
-        elif event in _REMOVALS and arguments[-1] in (None, -1):  # Else it is within an `rmtree`.
-            for path in paths_among(arguments[:1]):
-                if os.path.lexists(path) and removed.isdisjoint(PurePath(path).parents):
-                    if path not in own:
-                        raise Refused(f"remove {path}")
-                    removed.add(PurePath(path))
+        if event not in _CREATIONS | _REMOVALS or type(arguments[0]) is int:
+            return
+        path = os.path.abspath(os.fsdecode(arguments[0]))
+        if not os.path.lexists(path):
+            own.add(path)
+        # With a folder's descriptor, it is a step of an `rmtree` that has been let through.
+        elif event in _REMOVALS and arguments[-1] in (None, -1):
+            if path not in own and removed.isdisjoint(PurePath(path).parents):
+                raise Refused(f"remove {path}")
+            removed.add(PurePath(path))
 
     sys.addaudithook(check)
     try:

@@ -160,7 +160,9 @@ def test_it_removes_the_workers_own_folder_and_not_the_notebooks(kernel):
 
 
 @linux_only
-@pytest.mark.parametrize("removal", [REMOVAL, "os.system(f'rm -r {FOLDER}')"])
+@pytest.mark.parametrize(
+    "removal", [REMOVAL, "os.system(f'rm -r {FOLDER}')", "shutil.rmtree(FOLDER.encode())"]
+)
 def test_it_leaves_the_folder_that_a_templates_workers_share_and_says_so(removal):
     scratch = "from base import *" + SCRATCH.replace(REMOVAL, removal)
     with started(True) as kernel:
