@@ -23,7 +23,7 @@ from mpnb.base.patching import Stock, patcher
 from mpnb.start.handler_notes import Notes
 from mpnb.start.removal_guard import Refused, paths_among, removing_only
 from mpnb.state.modules import exclusions, policy, updates
-from mpnb.state.modules.changes import Change, new_values
+from mpnb.state.modules.changes import Change, are_equal, new_values
 
 _SEARCH_LIMIT = 1000  # Objects.
 _FINALIZERS: Any = exclusions.FINALIZERS
@@ -60,7 +60,8 @@ class _Handler:
 
     def __call__(self) -> None:
         found = self._notes.changes()
-        if not (own := list(filter(updates.is_workers_own, found))):
+        own = [part for part in map(updates.workers_part, found) if part and not _is_copy(part)]
+        if not own:
             return
         slots = updates.given_slots()
         given = [change for change in found if change.slot in slots]
@@ -88,10 +89,17 @@ class _Handler:
         )
 
 
+def _is_copy(change: Change) -> bool:
+    """Whether a change only puts a copy of a list or a dict in its place."""
+    kind = type(change.new)
+    is_alike = type(change.old) is kind and (kind is list or kind is dict)
+    return is_alike and are_equal(change.old, change.new)
+
+
 def _is_setting(given: Change) -> bool:
     """Whether the notebook has given a variable or an attribute a plain value, which it keeps."""
     is_plain = given.accessor.is_named and policy.is_plain(given.new)
-    return is_plain and not updates.is_workers_own(given)
+    return is_plain and not updates.workers_part(given)
 
 
 def _held_by(found: list[Change]) -> list[object]:

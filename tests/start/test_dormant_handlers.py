@@ -105,6 +105,14 @@ def test_it_is_kept_from_rows_that_came_from_the_notebook_and_says_so(kernel, ke
     assert "exit handler of tracker was stopped" in output and written(kernel) == ""
 
 
+def test_a_copy_of_what_it_had_is_nothing_new(kernel):
+    install(kernel, tracker=KEEPERS["method"])
+    kernel.run("from tracker import _client as client")
+    kernel.wait_until_warm()
+    cell = kernel.run("finished(lambda: setattr(client, 'rows', client.rows.copy()))")
+    assert (cell.output, written(kernel)) == ("", "")
+
+
 def test_it_runs_for_a_library_that_another_imports_lazily(kernel):
     lazy = "def log(row):\n    import tracker\n    tracker.log(row)"
     install(kernel, tracker=KEEPERS["method"], front=lazy)

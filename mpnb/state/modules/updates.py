@@ -143,11 +143,14 @@ class _Given:
         edit = self.edit_of(key)
         return edit.until if edit else None
 
-    def own_keys(self) -> set[object]:
-        """Return the keys of the slots that the worker has changed itself."""
+    def own_changes(self) -> list[Change]:
+        """Return the changes that the worker has made itself."""
         now = self.accessor.read(self.owner)
         found = changes.between(self.owner, self.accessor, self.expected, now)
-        return {change.key for change in found if not change.moved}
+        return [change for change in found if not change.moved]
+
+    def own_keys(self) -> set[object]:
+        return {change.key for change in self.own_changes()}
 
     def as_imported(self, keys: Collection[object]) -> dict[object, object]:
         """Return what to write to put these slots back as the import left them, or `UNKNOWN`."""
@@ -486,10 +489,12 @@ def given_slots() -> set[changes.Slot]:
     }
 
 
-def is_workers_own(change: Change) -> bool:
-    """Whether this worker has changed a slot itself, whatever the kernel's updates did to it."""
+def workers_part(change: Change) -> Change | None:
+    """Return what this worker itself has done to a slot, after any of the kernel's updates."""
     given = _state.given.get(baseline.module_of(change.owner), {}).get(change.part)
-    return given is None or change.key in given.own_keys()
+    if given is None:
+        return change
+    return next((own for own in given.own_changes() if own.key == change.key), None)
 
 
 def not_imported() -> set[str]:
