@@ -29,6 +29,7 @@ machine                       cores, memory and other limits, and the state of a
 cuda                          whether this process has opened a GPU
 installation                  the folders of installed packages
 janitor                       the process that cleans up after a killed kernel
+transient                     names short-lived files, so that the janitor can find them
 starts                        the lock that keeps a fork from copying a half-done start
 quick_imports                 faster imports on Windows
 """

@@ -20,11 +20,12 @@ import sys
 import tempfile
 import threading
 import time
+from collections.abc import Iterable
 
 from mpnb.base import log
 from mpnb.base.host import host, without_debugger
 from mpnb.base.messages import Request
-from mpnb.system import Channel, Child, Handle, end_descendants, machine, start_detached
+from mpnb.system import Channel, Child, Handle, end_descendants, machine, start_detached, transient
 from mpnb.system.starts import starting
 
 _REMOVAL_PATIENCE = 10.0
@@ -36,6 +37,7 @@ def python_command(module: str, executable: str | None = None, *flags: str) -> l
     # The user's folder stays off the path until mpnb is in, as a file there could hide a module.
     program = (
         f"import sys; sys.path.append({_PACKAGE_PARENT!r}); "
+        f"from mpnb.system import transient; transient.prefix = {transient.prefix!r}; "
         f"from {module} import main; sys.path.pop(); main()"
     )
     return [executable or sys.executable, *flags, "-P", "-c", program]
@@ -84,6 +86,13 @@ class Janitor:
         if ask := host.ask_here:
             ask(Watch(duty, time.time()))
             return
+        self._assign(duty)
+        if isinstance(duty, int):
+            with log.ignoring(OSError, doing="finding the temporary folder"):
+                self._assign(transient.pattern())
+
+    def _assign(self, duty: int | str) -> None:
+        """Give the janitor a duty, and start it if need be."""
         with self._lock:
             if duty in self._duties and isinstance(duty, str):
                 return
@@ -152,6 +161,7 @@ class Janitor:
                 if self._folder and os.path.isdir(self._folder) and os.listdir(self._folder):
                     return
                 self.remove_folder()
+                _remove(duty for duty in self._duties if transient.prefix in str(duty))
                 self.child.kill()
                 self.child.wait(5)
                 self._channel = self.child = None
@@ -162,12 +172,19 @@ class Janitor:
         """Return this kernel's private temporary folder, making it if need be."""
         if ask := host.ask_here:
             return ask(FetchFolder())
-        with self._lock:
-            if self._folder and os.path.isdir(self._folder):
-                return self._folder
-            folder = self._folder = os.path.abspath(tempfile.mkdtemp(prefix="mpnb-"))
-            atexit.register(self.remove_folder)
-        self.watch(glob.escape(folder))  # Without the lock, since `starting` must be taken first.
+        if (folder := self._folder) and os.path.isdir(folder):
+            return folder
+        with starting, self._lock:  # In the order in which `watch` takes them.
+            if not (self._folder and os.path.isdir(self._folder)):
+                self._folder = self.make_folder(tempfile.gettempdir(), "mpnb-")
+                atexit.register(self.remove_folder)
+            return self._folder
+
+    def make_folder(self, parent: str, prefix: str) -> str:
+        """Make a private folder, of which the janitor is told first, so that no kill leaves it."""
+        folder = os.path.abspath(os.path.join(parent, prefix + os.urandom(6).hex()))
+        self.watch(glob.escape(folder))
+        os.mkdir(folder, 0o700)
         return folder
 
     def remove_folder(self) -> None:
@@ -212,14 +229,15 @@ def main() -> None:
         if duty < 0:
             end_descendants(-duty)
     psutil.wait_procs(ended, timeout=0.5)
-    _remove([path for duty in duties if isinstance(duty, str) for path in glob.glob(duty)])
+    _remove(duties)
 
 
-def _remove(paths: list[str]) -> None:
-    """Remove files and folders, and retry for a while.
+def _remove(duties: Iterable[int | str]) -> None:
+    """Remove the files and folders that these duties name, and retry for a while.
 
     Windows keeps a file for as long as a dying process has it open.
     """
+    paths = [path for duty in duties if isinstance(duty, str) for path in glob.glob(duty)]
     deadline = time.monotonic() + _REMOVAL_PATIENCE
     while paths and time.monotonic() < deadline:
         for path in paths:

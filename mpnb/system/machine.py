@@ -11,11 +11,11 @@ import platform
 import re
 import shutil
 import sys
-import tempfile
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from mpnb.base import log
+from mpnb.system import transient
 
 CGROUPS = Path("/sys/fs/cgroup")
 OWN_CGROUP = Path("/proc/self/cgroup")
@@ -193,7 +193,7 @@ def umask() -> int | None:
     with contextlib.suppress(OSError, IndexError), open("/proc/self/status", "rb", 0) as file:
         return int(file.read(200).split(b"\nUmask:")[1].split()[0], 8)
     with log.ignoring(OSError, doing="reading the umask"):
-        probe = Path(tempfile.gettempdir(), f"mpnb-{os.urandom(8).hex()}")
+        probe = Path(transient.new_path())
         os.mkdir(probe)
         try:
             return ~probe.stat().st_mode & 0o777

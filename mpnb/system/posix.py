@@ -18,6 +18,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
 from mpnb.base import log
+from mpnb.system import transient
 from mpnb.system.posix_channel import Channel, socket_pair
 from mpnb.system.posix_handle import Handle, wait_readable
 
@@ -199,7 +200,7 @@ def _unnamed_file(on_disk: bool) -> Handle:
     if hasattr(os, "memfd_create") and not on_disk:
         with log.ignoring(OSError, doing="making memory, in whose place a file is used"):
             return Handle(os.memfd_create("mpnb"))  # The size of /dev/shm does not limit this.
-    with tempfile.TemporaryFile(prefix="mpnb-") as file:
+    with tempfile.TemporaryFile(prefix=transient.prefix) as file:
         return Handle.duplicate(file.fileno())
 
 

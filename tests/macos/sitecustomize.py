@@ -1,7 +1,7 @@
 """Imitates on Linux what is known of macOS, in each Python that has this folder on its path.
 
-To mpnb's own code the platform is "darwin", with no `/proc` and no `memfd`. There are 256
-descriptors, channels hold 8 kB, and descriptors are often refused with EMSGSIZE.
+To mpnb's own code the platform is "darwin", with no `/proc`, no `memfd` and no `O_TMPFILE`. There
+are 256 descriptors, channels hold 8 kB, and descriptors are often refused with EMSGSIZE.
 """
 
 import errno
@@ -65,7 +65,7 @@ def sendall(self, data, *rest):
 sends, stock_socket = itertools.count(1), socket.socket.__base__
 sys.platform = Platform(sys.platform)
 sys.addaudithook(refuse_proc)
-del os.memfd_create
+del os.memfd_create, os.O_TMPFILE
 resource.setrlimit(resource.RLIMIT_NOFILE, (256, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))
 socket.socketpair = socketpair
 socket.socket.setsockopt, socket.socket.sendmsg, socket.socket.sendall = (

@@ -13,7 +13,8 @@ GB = 1 << 30
 @pytest.mark.parametrize("has_proc", [True, False])
 def test_the_umask_is_read_without_being_set(has_proc, monkeypatch):
     if not has_proc:
-        monkeypatch.setattr(machine.Path, "read_bytes", mock.Mock(side_effect=FileNotFoundError))
+        no_file = mock.Mock(side_effect=FileNotFoundError)
+        monkeypatch.setattr(machine, "open", no_file, raising=False)
     before = os.umask(0o027)
     try:
         with mock.patch("os.umask", side_effect=AssertionError):

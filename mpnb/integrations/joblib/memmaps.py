@@ -83,9 +83,8 @@ class _File:
         joblib = sys.modules["joblib"]
         parent = os.path.abspath(os.path.expanduser(parent or _usual_folder(array.nbytes)))
         os.makedirs(parent, exist_ok=True)
-        folder = tempfile.mkdtemp(prefix="mpnb-joblib-", dir=parent)
+        folder = janitor.make_folder(parent, "mpnb-joblib-")
         self._mapping: list[Any] = []  # One `memmap`, in a list so that `_remove` can drop it.
-        janitor.watch(glob.escape(folder))
         weakref.finalize(self, _remove, folder, self._mapping, os.getpid())
         self.path, self.size = os.path.join(folder, "array.pkl"), array.nbytes
         joblib.dump(array, self.path)

@@ -40,6 +40,7 @@ from mpnb.system import (
     answer_nudges,
     flush_native_streams,
     lead_descendants,
+    transient,
 )
 from mpnb.workers import crash, dumps
 from mpnb.workers.environment import WorkerEnvironment
@@ -106,7 +107,7 @@ def flush() -> None:
 def _enter_deleted_folder() -> None:
     """Work in a deleted folder, as the notebook does, so that a relative path finds nothing."""
     with log.ignoring(OSError, doing="standing in a deleted folder"):
-        os.chdir(folder := tempfile.mkdtemp())
+        os.chdir(folder := tempfile.mkdtemp(prefix=transient.prefix))
         os.rmdir(folder)
 
 
