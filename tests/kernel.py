@@ -60,8 +60,8 @@ def stick(marker="stuck"):
     while True:
         time.sleep(0.05)
 
-def codes(but=("slow_start",)):  # A slow machine gives that one to any test.
-    return sorted({finding["code"] for finding in mpnb.status()["findings"]}.difference(but))
+def codes():
+    return sorted({finding["code"] for finding in mpnb.status()["findings"]})
 """
 LET_GO = """
 __import__("mpnb.monitor").monitor.stop()
@@ -263,6 +263,13 @@ class Kernel(Shell, driver.Kernel):
         """Evaluate an expression whose repr is a literal."""
         cell = self.run(f"display({{'text/plain': repr(({expression}))}}, raw=True)")
         return ast.literal_eval(cell.displays[-1]["text/plain"])
+
+    def install(self, **modules):
+        """Write these modules to a folder on the kernel's path that counts as installed."""
+        (self.folder / "site-packages").mkdir(exist_ok=True)
+        for name, text in modules.items():
+            (self.folder / "site-packages" / f"{name}.py").write_text(textwrap.dedent(text))
+        self.run("sys.path.append(os.path.abspath('site-packages'))")
 
     def wait_for_file(self, name):
         wait_until((self.folder / name).exists, TIMEOUT)

@@ -18,7 +18,7 @@ from mpnb.base.host import host
 from mpnb.base.patching import Stock, patcher
 from mpnb.namespace import identity
 from mpnb.output import display
-from mpnb.start.in_spare import reuse
+from mpnb.start import reuse
 from mpnb.state.settings import Entries, Setting, Table, differs, last_applied
 
 if TYPE_CHECKING:

@@ -11,7 +11,7 @@ from typing import Any
 
 from mpnb.base import deferred
 from mpnb.base.patching import patcher
-from mpnb.start.in_spare import reuse
+from mpnb.start import reuse
 from mpnb.state.settings import Entries, Setting, Table, accessors, threads
 from mpnb.system import Handle, machine
 from mpnb.workers import thread_counts

@@ -10,5 +10,6 @@ template          the template's own side, and the importing ahead that spares s
 dormant_handlers  the exit handlers of the libraries that were imported ahead
 handler_notes     what such a handler would act on
 removal_guard     keeps such a handler from removing what others use
+reuse             how the rest of mpnb rules out a spare's reset, or adds a step to it
 slow_starts       tells the user when starts are slow, and why
 """

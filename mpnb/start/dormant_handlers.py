@@ -20,6 +20,7 @@ from typing import Any
 
 from mpnb.base import journal
 from mpnb.base.patching import Stock, patcher
+from mpnb.start import reuse
 from mpnb.start.handler_notes import Notes
 from mpnb.start.removal_guard import Refused, paths_among, removing_only
 from mpnb.state.modules import exclusions, policy, updates
@@ -60,15 +61,17 @@ class _Handler:
 
     def __call__(self) -> None:
         found = self._notes.changes()
-        own = [part for part in map(updates.workers_part, found) if part and not _is_copy(part)]
+        by_worker = updates.made_by_worker(found)
+        own = [change for change in by_worker if not _is_copy(change)]
         if not own:
             return
         slots = updates.given_slots()
         given = [change for change in found if change.slot in slots]
-        if objects := [change for change in given if not _is_setting(change)]:
+        edited = {change.slot for change in by_worker}
+        if objects := [c for c in given if c.slot in edited or not _is_setting(c)]:
             self._warn(f"act on the notebook's {policy.listing(objects)}")
             return
-        shut_down.append(self._package)
+        reuse.rule_out(f"the exit handler of {self._package} has run")
         if not (self._is_shared or given):
             self._run()
             return
@@ -97,9 +100,8 @@ def _is_copy(change: Change) -> bool:
 
 
 def _is_setting(given: Change) -> bool:
-    """Whether the notebook has given a variable or an attribute a plain value, which it keeps."""
-    is_plain = given.accessor.is_named and policy.is_plain(given.new)
-    return is_plain and not updates.workers_part(given)
+    """Whether the notebook has given a variable or an attribute a plain value."""
+    return given.accessor.is_named and policy.is_plain(given.new)
 
 
 def _held_by(found: list[Change]) -> list[object]:
@@ -113,7 +115,6 @@ def _held_by(found: list[Change]) -> list[object]:
     return values
 
 
-shut_down: list[str] = []  # The packages whose dormant handlers have run in this process.
 # The dormant handlers, oldest first. They last as long as the process's imports do.
 _registered: list[_Handler] = []
 _new: list[_Handler] = []  # Those that wait for the end of their import to be registered.

@@ -12,7 +12,7 @@ from typing import Any
 
 _REMOVALS = {"os.remove", "os.rmdir", "os.rename", "shutil.rmtree"}  # Python's audit events.
 _PROGRAMS = {"subprocess.Popen", "os.system", "os.posix_spawn", "os.spawn"}  # They could be `rm`.
-_CREATIONS = {"open", "os.mkdir"}
+_CREATIONS_AND_REMOVALS = {"open", "os.mkdir", *_REMOVALS}
 
 
 class Refused(BaseException):
@@ -39,7 +39,7 @@ def removing_only(own: set[str]) -> Iterator[None]:
             return
         if event in _PROGRAMS:
             raise Refused("run a program that could remove files")
-        if event not in _CREATIONS | _REMOVALS or type(arguments[0]) is int:
+        if event not in _CREATIONS_AND_REMOVALS or type(arguments[0]) is int:
             return
         path = os.path.abspath(os.fsdecode(arguments[0]))
         if not os.path.lexists(path):

@@ -17,11 +17,9 @@ getattr(__main__, "halfway", int)()
 
 
 def install_library(kernel):
-    (kernel.folder / "site-packages").mkdir()
-    (kernel.folder / "site-packages" / "tuner.py").write_text(LIBRARY)
+    kernel.install(tuner=LIBRARY)
     kernel.run("""
         import gc, threading
-        sys.path.append(os.path.abspath("site-packages"))
         gc.set_threshold(900, 11, 12)
         usual = gc.get_threshold()
     """)

@@ -82,12 +82,12 @@ def test_an_error_stops_background_cells_and_commits_its_checkpoint(way, console
 def test_a_demo_shows_background_output_once(tmp_path, monkeypatch, capsys):
     cells = "%load_ext mpnb", SETUP, AFTER_GO + "print(6 * 7)", GO + "\n%mpnb wait"
     path = tmp_path / "shown.ipynb"
-    path.write_text(notebook_text(*cells, "%%background\nprint(6 * 9)"))
+    unawaited = "os.remove('go')", AFTER_GO + "print(6 * 9)", GO
+    path.write_text(notebook_text(*cells, *unawaited))
     monkeypatch.setattr(demo, "examples", lambda: {"shown": path})
     assert cli.main(["demo", "shown"]) == 0
     out = capsys.readouterr().out
-    # A quick cell's first status says that it has finished, and not that it is running.
-    assert [out.count(text) for text in ("42\n", "54\n", " in the background")] == [1, 1, 2]
+    assert [out.count(text) for text in ("42\n", "54\n", "Running in the background")] == [1, 1, 2]
 
 
 def test_check_run_names_the_background_cell_that_failed(tmp_path):

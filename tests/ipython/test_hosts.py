@@ -95,8 +95,8 @@ def test_an_executor_can_be_warmed_up_as_torchs_inductor_does(kernel):
 
 
 def test_a_container_whose_own_pickling_loses_its_items_is_refused(kernel):
-    (kernel.folder / "site-packages").mkdir()
-    (kernel.folder / "site-packages/shelf.py").write_text("""
+    kernel.install(
+        shelf="""
 import sqlite3
 class Shelf:
     def __init__(self, path):
@@ -108,9 +108,9 @@ class Shelf:
     def __setstate__(self, state):
         self.path, self.db = state["path"], sqlite3.connect(state["path"], isolation_level=None)
         self.db.execute("create table if not exists t (n)")
-""")
+"""
+    )
     kernel.run("""
-        sys.path.append(os.path.abspath("site-packages"))
         from shelf import Shelf
         on_disk, in_memory = Shelf("shelf.db"), Shelf(":memory:")
         for each in on_disk, in_memory:

@@ -51,14 +51,10 @@ def finished(function):
 
 
 def install(kernel, **modules):
-    (kernel.folder / "site-packages").mkdir()
-    for name, text in modules.items():
-        (kernel.folder / "site-packages" / f"{name}.py").write_text(HEADER + textwrap.dedent(text))
-    kernel.run("sys.path.append(os.path.abspath('site-packages'))")
+    kernel.install(**{name: HEADER + textwrap.dedent(text) for name, text in modules.items()})
 
 
 def written(kernel, name="out.txt"):
-
     path = kernel.folder / name
     return path.read_text() if path.exists() else ""
 

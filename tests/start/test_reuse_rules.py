@@ -249,18 +249,15 @@ def test_a_manager_has_a_process_of_its_own_which_is_used_again(shared):
 
 
 def test_slow_starts_are_reported_with_their_cause(kernel):
-    (kernel.folder / "site-packages").mkdir()
-    (kernel.folder / "site-packages/slow.py").write_text("import time\ntime.sleep(1.5)")
-    kernel.run("sys.path.append(os.path.abspath('site-packages'))\nimport slow")
+    kernel.install(slow="import time\ntime.sleep(1.5)")
+    kernel.run("import slow")
     kernel.run(START)
     kernel.run("""
         for _ in range(4):
             in_a_worker(int)
-        assert "slow_start" not in codes(but=())
+        assert "slow_start" not in codes()
     """)
-    output = kernel.run(
-        'until(lambda: in_a_worker(os.getpid) and "slow_start" in codes(but=()))'
-    ).output
+    output = kernel.run('until(lambda: in_a_worker(os.getpid) and "slow_start" in codes())').output
     assert output.count("slow_start") == 1 and "asked for the pid" in output and "uuid" in output
 
 
@@ -326,9 +323,8 @@ def test_a_pools_worker_is_not_a_loaders_any_more(kernel):
 @linux_only
 @pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")
 def test_a_gpu_that_any_library_has_opened_spends_the_process(kernel):
-    (kernel.folder / "site-packages").mkdir()
-    (kernel.folder / "site-packages/gpu.py").write_text(
-        f"import ctypes\n_driver = ctypes.CDLL('{kernel.folder}/libcuda.so.1')\n"
+    kernel.install(
+        gpu=f"import ctypes\n_driver = ctypes.CDLL('{kernel.folder}/libcuda.so.1')\n"
         "def compute():\n    _driver.open_context()"
     )
     driver = """
@@ -343,7 +339,7 @@ def test_a_gpu_that_any_library_has_opened_spends_the_process(kernel):
     """
     command = "cc -shared -fPIC -Wl,-soname,libcuda.so.1 -o libcuda.so.1 -x c -"
     subprocess.run(command.split(), input=driver.encode(), cwd=kernel.folder, check=True)
-    kernel.run("sys.path.append(os.path.abspath('site-packages'))\nimport gpu")
+    kernel.run("import gpu")
     kernel.run(START)
     kernel.run("assert is_kept(in_a_worker(int)[0]) and not is_kept(in_a_worker(gpu.compute)[0])")
 
@@ -351,11 +347,8 @@ def test_a_gpu_that_any_library_has_opened_spends_the_process(kernel):
 def test_a_spare_that_fails_ends_without_finalizing_its_libraries(kernel):
     """HDF5 calls into Python after that, unless h5py's exit handler has run, and so crashes."""
     pytest.importorskip("h5py")
-    (kernel.folder / "site-packages").mkdir()
-    (kernel.folder / "site-packages/fatal.py").write_text(
-        "import sys\nif 'ipykernel' not in sys.modules:\n    raise KeyboardInterrupt"
-    )
-    kernel.run("sys.path.append(os.path.abspath('site-packages'))\nimport h5py")
+    kernel.install(fatal="import sys\nif 'ipykernel' not in sys.modules: raise KeyboardInterrupt")
+    kernel.run("import h5py")
     kernel.run(START)
     kernel.wait_until_warm()
     kernel.run("spare = sys.modules['mpnb.start.in_kernel.warm'].warm.ready[0].started.child")

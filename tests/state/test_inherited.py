@@ -137,7 +137,7 @@ def test_what_getstate_leaves_out_arrives_whatever_form_the_state_has(notebook, 
 
 
 READERS = """
-import ctypes, socket
+import ctypes
 libc = ctypes.cdll.msvcrt if os.name == "nt" else ctypes.CDLL(None)
 libc.calloc.restype = ctypes.c_void_p
 Path("data").write_text("hello")
@@ -257,7 +257,7 @@ def test_arguments_that_need_no_cell_obey_getstate_as_without_mpnb(kernel):
     """)
     assert kernel.value("counted_by(job.count), by_initializer") == (0, 0)
     assert kernel.value("counted_by(lambda *args: job.count(*args))") == 1  # Only fork can do this.
-    assert kernel.value("codes()") == []
+    assert set(kernel.value("codes()")) <= {"slow_start"}  # Each `Process` needs a new interpreter.
     late = kernel.run("mp.Pool(1, job.keep, (job.Buffered(),)).apply(lambda: job.count_kept())")
     assert "The `initargs` lack what" in late.output
 

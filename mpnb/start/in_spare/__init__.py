@@ -8,5 +8,4 @@ leftovers    finds the threads, children, files and memory that a worker has lef
 user_calls   watches for calls by the user's code that are right only in a new process
 exits        keeps track of whose exit handlers have run
 managers     has a manager's server end its threads, so that its process can be reset too
-reuse        how the others, and integrations, rule a reset out or add a step to it
 """

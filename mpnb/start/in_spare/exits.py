@@ -17,7 +17,7 @@ from typing import Any
 from mpnb.base.patching import Stock, patcher
 from mpnb.start import dormant_handlers
 from mpnb.start.in_spare.libraries import IMPORT_IT
-from mpnb.start.in_spare.reuse import irreversibly, rule_out
+from mpnb.start.reuse import irreversibly, rule_out
 from mpnb.state.modules import exclusions, import_hook
 
 _FINALIZERS: Any = exclusions.FINALIZERS

@@ -22,7 +22,7 @@ from mpnb.base.errors import size_text
 from mpnb.base.start_methods import PACKAGES
 from mpnb.namespace import identity, ownership
 from mpnb.start.in_spare import user_calls
-from mpnb.start.in_spare.reuse import Irreversible, rule_out
+from mpnb.start.reuse import Irreversible, rule_out
 from mpnb.state.modules import accessors, exclusions
 from mpnb.state.receiver import receiver
 from mpnb.system import cuda, machine, open_descriptors

@@ -15,7 +15,7 @@ from typing import Any
 
 from mpnb.namespace import identity
 from mpnb.serialize import paths
-from mpnb.start.in_spare.reuse import Irreversible, rule_out
+from mpnb.start.reuse import Irreversible, rule_out
 from mpnb.state.modules import (
     accessors,
     baseline,

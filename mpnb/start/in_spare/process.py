@@ -18,7 +18,7 @@ import psutil
 from mpnb.base.patching import Stock, patcher
 from mpnb.namespace import ownership
 from mpnb.start import template
-from mpnb.start.in_spare.reuse import Irreversible
+from mpnb.start.reuse import Irreversible
 from mpnb.state import settings
 from mpnb.workers import environment
 

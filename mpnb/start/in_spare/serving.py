@@ -47,14 +47,14 @@ from mpnb.channel import messaging
 from mpnb.namespace import identity, ownership
 from mpnb.serialize import blocks, paths
 from mpnb.serialize.paths import FILE
-from mpnb.start import dormant_handlers, template
-from mpnb.start.in_spare import leftovers, managers, reuse, user_calls
+from mpnb.start import dormant_handlers, reuse, template
+from mpnb.start.in_spare import leftovers, managers, user_calls
 from mpnb.start.in_spare.exits import ExitHandlers
 from mpnb.start.in_spare.leftovers import Leftovers
 from mpnb.start.in_spare.libraries import Libraries
 from mpnb.start.in_spare.process import ProcessState
-from mpnb.start.in_spare.reuse import Irreversible
 from mpnb.start.in_spare.snapshot import Snapshot
+from mpnb.start.reuse import Irreversible
 from mpnb.start.slow_starts import KEEP_WORKERS
 from mpnb.state import settings, surroundings, write_guard
 from mpnb.state.containers import unpacked
@@ -311,8 +311,6 @@ class Checkpoint:
         user_calls.check_code(value for value in definitions if type(value) is FunctionType)
         if reuse.obstacles:
             raise reuse.obstacles[0]
-        for package in dormant_handlers.shut_down:
-            raise Irreversible(f"the exit handler of {package} has run")
         self._leftovers.check_before_reset(
             self._libraries.kept_objects, blocks.mapped_bytes[0], unpacked.held_bytes()
         )

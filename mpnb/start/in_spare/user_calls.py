@@ -17,7 +17,7 @@ from types import CodeType, FrameType, FunctionType
 
 from mpnb.base.patching import Observed, patcher
 from mpnb.namespace import ownership
-from mpnb.start.in_spare.reuse import rule_out
+from mpnb.start.reuse import rule_out
 
 _FOR_PIDS = (
     "name files and draw seeds from uuid.uuid4() or the task's own input, and not from the pid"

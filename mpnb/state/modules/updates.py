@@ -489,12 +489,17 @@ def given_slots() -> set[changes.Slot]:
     }
 
 
-def workers_part(change: Change) -> Change | None:
-    """Return what this worker itself has done to a slot, after any of the kernel's updates."""
-    given = _state.given.get(baseline.module_of(change.owner), {}).get(change.part)
-    if given is None:
-        return change
-    return next((own for own in given.own_changes() if own.key == change.key), None)
+def made_by_worker(found: list[Change]) -> list[Change]:
+    """Return what this worker itself has done to these slots, after any of the kernel's updates."""
+    own = []
+    for of_object in changes.by_object(found):
+        first = of_object[0]
+        if given := _state.given.get(baseline.module_of(first.owner), {}).get(first.part):
+            keys = {change.key for change in of_object}
+            own += [change for change in given.own_changes() if change.key in keys]
+        else:
+            own += of_object
+    return own
 
 
 def not_imported() -> set[str]:

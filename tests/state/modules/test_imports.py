@@ -77,7 +77,6 @@ def test_an_import_sees_the_changes_that_the_kernels_import_saw(kernel):
         look = f"({first}, model.SIZE, model.NAME, config.SIZE, config.NAME)[1:]"
         assert kernel.value(f"in_worker(lambda: {look})") == (2, "old", 2, "new")
     assert kernel.value("in_worker(lambda: (model.SIZE, model.NAME))") == (2, "old")
-    assert not not_sent(kernel)
     assert not_sent(kernel) == []
 
 
