@@ -23,6 +23,7 @@ from mpnb.base.patching import Stock, patcher
 from mpnb.start import reuse
 from mpnb.start.handler_notes import Notes
 from mpnb.start.removal_guard import Refused, paths_among, removing_only
+from mpnb.state import write_guard
 from mpnb.state.modules import exclusions, policy, updates
 from mpnb.state.modules.changes import Change, are_equal, new_values
 
@@ -42,6 +43,7 @@ class _Handler:
 
     _notes: Notes
     _is_shared: bool  # Whether other workers have what the same import made.
+    _shared_paths: list[str]  # What the template's imports wrote, whichever library it is of.
 
     def __init__(self, function: object, run: Callable[[], object], held: list[object]) -> None:
         self._function, self._run, self._roots = function, run, [function, *held]
@@ -57,6 +59,7 @@ class _Handler:
     def register(self, *, is_template: bool = False) -> None:
         """Read the notes as they are now, and wait for the worker's end."""
         self._notes, self._is_shared = Notes(self._roots, self._package), is_template
+        self._shared_paths = list(write_guard.written) if is_template else []
         _register(self)
 
     def __call__(self) -> None:
@@ -75,7 +78,7 @@ class _Handler:
         if not (self._is_shared or given):
             self._run()
             return
-        others = [*self._notes.values(), *(change.new for change in given)]
+        others = [*self._shared_paths, *self._notes.values(), *(change.new for change in given)]
         paths = paths_among(_held_by(own)) - paths_among(others)
         try:
             with removing_only(paths):

@@ -30,11 +30,15 @@ class Refused(BaseException):
     """Ends an import that would write. It is no `Exception`, so the library does not carry on."""
 
 
-def is_users_file(path: object) -> bool:
-    """Whether a path is the user's, and not a program's temporary file, cache or settings."""
-    if not isinstance(path, str | bytes | os.PathLike):
-        return False
-    full = PurePath(os.path.abspath(os.fsdecode(path)))
+def _absolute(values: list[object]) -> list[str]:
+    """Return those of these values that are paths, made absolute."""
+    paths = (value for value in values if isinstance(value, str | bytes | os.PathLike))
+    return [os.path.abspath(os.fsdecode(path)) for path in paths]
+
+
+def is_users_file(path: str) -> bool:
+    """Whether an absolute path is the user's, and no program's temporary file, cache or setting."""
+    full = PurePath(path)
     if os.path.normcase(full).startswith((*installed_folders(), "/dev/", "/proc/", "\\\\.\\")):
         return False
     working, temporary = PurePath(os.getcwd()), PurePath(os.path.realpath(tempfile.gettempdir()))
@@ -76,7 +80,8 @@ _GUARDED: dict[str, dict[str, Callable[..., list[object]]]] = {
 
 def _refuse_changes(paths_of: Callable[..., list[object]], *args: object, **kwargs: object) -> None:
     """Raise `Refused` if a call would change a user's file, and note who was importing."""
-    if _guard.is_on and any(map(is_users_file, paths_of(*args, **kwargs))):
+    paths = _absolute(paths_of(*args, **kwargs)) if _guard.is_on else []
+    if any(map(is_users_file, paths)):
         frames = traceback.walk_stack(sys._getframe())
         _guard.writers.update(
             str(frame.f_globals.get("__name__")).partition(".")[0]
@@ -84,6 +89,7 @@ def _refuse_changes(paths_of: Callable[..., list[object]], *args: object, **kwar
             if frame.f_code.co_name == "<module>"
         )
         raise Refused
+    written.update(paths)
 
 
 class _Guard(threading.local):
@@ -96,6 +102,7 @@ class _Guard(threading.local):
 
 
 _guard = _Guard()
+written: set[str] = set()  # The programs' own paths that guarded imports have made or changed.
 _refused: set[str] = set()  # The modules whose imports were stopped, and are not tried ahead again.
 
 

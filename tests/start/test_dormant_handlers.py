@@ -177,6 +177,24 @@ def test_it_leaves_the_folder_that_a_templates_workers_share_and_says_so(removal
         kernel.run("finished(scratch.put)")
 
 
+@linux_only
+def test_it_leaves_a_shared_folder_of_another_module_though_a_task_names_it():
+    sweeper = "noted = []\natexit.register(lambda: [shutil.rmtree(path) for path in noted])"
+    with started(True) as kernel:
+        install(kernel, base="_FOLDER = tempfile.mkdtemp()", sweeper=sweeper)
+        kernel.run("import base, sweeper, tempfile")
+        kernel.wait_until_warm()
+        output = kernel.run("finished(lambda: sweeper.noted.append(base._FOLDER))").output
+        assert kernel.value("finished(lambda: os.path.isdir(base._FOLDER))")
+        assert "exit handler of sweeper was stopped" in output
+        kernel.run("""
+            def note_one_inside():
+                sweeper.noted.append(own := tempfile.mkdtemp(dir=base._FOLDER))
+                return own
+            assert not os.path.exists(finished(note_one_inside))
+        """)
+
+
 def test_it_may_write_a_new_file_and_rename_it(kernel):
     atomic = """
         rows = []
