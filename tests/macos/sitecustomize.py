@@ -65,7 +65,8 @@ def sendall(self, data, *rest):
 sends, stock_socket = itertools.count(1), socket.socket.__base__
 sys.platform = Platform(sys.platform)
 sys.addaudithook(refuse_proc)
-del os.memfd_create, os.O_TMPFILE
+for name in "memfd_create", "O_TMPFILE":  # Some builds of Python lack one already.
+    vars(os).pop(name, None)
 resource.setrlimit(resource.RLIMIT_NOFILE, (256, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))
 socket.socketpair = socketpair
 socket.socket.setsockopt, socket.socket.sendmsg, socket.socket.sendall = (
