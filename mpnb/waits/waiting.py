@@ -56,7 +56,12 @@ def wait_in_slices(
             if now >= deadline:
                 return False
             if check and timeout is None and not has_run_one:
-                check()
+                try:
+                    check()
+                except Exception:
+                    if is_done(0):  # It came after the last look, and before the check.
+                        break
+                    raise
         return True
     except KeyboardInterrupt:
         for action in on_interrupt:

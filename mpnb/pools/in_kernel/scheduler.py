@@ -21,6 +21,7 @@ nothing there.
 
 from __future__ import annotations
 
+import copy
 import functools
 import os
 import sys
@@ -245,7 +246,7 @@ class Scheduler(TaskQueue):
     def raise_if_terminated(self) -> None:
         """Raise in a wait for a result that will never come, where a stock pool would hang."""
         if self.state == TERMINATED and self.dispatchers_finished:
-            raise WorkerCrash(
+            raise copy.copy(self.failure) or WorkerCrash(
                 f"{self.group.title} was terminated, so this result will never come. "
                 "Wait for results inside the pool's `with` block."
             )

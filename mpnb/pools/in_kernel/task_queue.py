@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import copy
 import threading
 import traceback
 from collections.abc import Callable, Iterable, Iterator
@@ -69,6 +70,8 @@ class TaskQueue:
         self.listeners = 0  # Threads that are waiting on `changed` for the queue to change.
         # An executor sets this, as it breaks where a pool would replace a worker and go on.
         self.on_break: Callable[[BaseException], object] | None = None
+        # A copy of the error that ended the pool. A raised one's frames would keep the pool alive.
+        self.failure: BaseException | None = None
         self.lost_a_task = False  # Whether a crash has taken a task with it.
         self.delivering = threading.RLock()  # Callbacks run one at a time, as stock's do.
 
@@ -185,6 +188,7 @@ class TaskQueue:
         if self.on_break:
             self.on_break(error)
         with self.changed:
+            self.failure = self.failure or copy.copy(error)
             self.state, jobs = TERMINATED, self.jobs()
         self.abandon(jobs, error)
 
