@@ -77,6 +77,8 @@ class Kernel:
             raise
 
     def _connect(self, seconds: float) -> None:
+        # By default a reader that falls behind loses messages, even the one that ends a cell.
+        self.client.context.setsockopt(zmq.RCVHWM, 0)
         self.client.start_channels(hb=False)
         try:
             self.client.wait_for_ready(timeout=seconds)

@@ -1,6 +1,7 @@
 """Displays, plots, clears, bars and magics from workers."""
 
 import re
+import time
 
 import pytest
 
@@ -153,6 +154,37 @@ def test_floods_are_bounded(notebook):
         """,
     )
     assert screen.lines == ["-2499"]
+    assert updates_at_the_end(screen) < 500
+
+
+def updates_at_the_end(screen):
+    """Count the updates after the last display. Jupyter drops messages that come in thousands."""
+    kinds = [kind for kind, _ in reversed(screen.messages)]
+    return kinds[: kinds.index("display_data")].count("update_display_data")
+
+
+def test_updates_to_displays_that_were_cut_make_no_flood(notebook):
+    began = time.monotonic()
+    screen = run(
+        notebook,
+        """
+        def show_and_update():
+            for n, handle in enumerate([display(n, display_id=True) for n in range(3500)]):
+                handle.update(f"new {n}")
+        in_worker(show_and_update)
+        """,
+    )
+    shown = [line for line in screen.lines if "too much" not in line]
+    assert shown and all(line.startswith("'new ") for line in shown)
+    at_the_steady_rate = 200 * (time.monotonic() - began)
+    assert updates_at_the_end(screen) < len(shown) + 500 + at_the_steady_rate
+
+
+def test_an_update_reaches_another_cell_though_this_one_is_cleared(notebook):
+    notebook.run("from IPython.display import clear_output\nhandle = display(0, display_id=True)")
+    code = "in_worker(lambda: [handle.display(1), handle.update(2), clear_output()] and None)"
+    updates = [c for kind, c in run(notebook, code).messages if kind == "update_display_data"]
+    assert [content["data"]["text/plain"] for content in updates] == ["2"]
 
 
 @pytest.mark.parametrize(

@@ -25,6 +25,7 @@ _DISPLAY_BYTES = 50_000  # A larger display counts as several.
 _TAIL = 1500  # Characters from the end of a flood that are still shown.
 # For what is sent again or updated. Jupyter drops output past 1,000 messages or 1 MB a second.
 _MESSAGES_PER_SECOND, _TEXT_PER_MESSAGE = 200, 2000
+_BACKLOG = 100  # With more updates than this waiting, those of displays that are gone are dropped.
 
 
 class _Allowance:
@@ -90,6 +91,7 @@ class OutputArea:
         """Drop what was kept for redrawing, once no worker is left that could clear the cell."""
         self._kept: collections.deque[_Output] = collections.deque()
         self._by_id: dict[object, list[_Output]] = {}
+        self._cut_ids: set[object] = set()
         self._kept_cost = {"stream": 0.0, "display_data": 0.0}
         self._last_position = -1
 
@@ -107,6 +109,7 @@ class OutputArea:
         self._clear_if_due(source)
         if self._displays.left < 1 and host.limits_output:
             self._displays_cut += 1
+            self._cut_ids.add(_display_id(content))
             return
         cost = _display_cost(size)
         self._displays.spend(cost)
@@ -126,6 +129,16 @@ class OutputArea:
         name = _display_id(content)
         self._replace(name, content)
         self._updates[name] = content, _display_cost(size)
+        if name in self._cut_ids:
+            self._shed_update(name)
+
+    def _shed_update(self, name: object) -> None:
+        """Drop the update of a display that was cleared or cut, if there is a backlog.
+
+        Otherwise it is sent, since another cell may show the same display.
+        """
+        if len(self._updates) > _BACKLOG and name not in self._by_id:
+            self._updates.pop(name, None)
 
     def draw_bar(self, source: int, content: Content, size: int, *, is_last: bool) -> None:
         """Update a progress bar, or display it anew if it is not in the cell.
@@ -213,6 +226,7 @@ class OutputArea:
         self._places.setdefault(source, own[0].position if own else next(self._positions))
         for output in own:  # What is gone is no part of a flood.
             self._drop(output)
+            self._shed_update(_display_id(output.content))
             allowance = self._characters if output.kind == "stream" else self._displays
             allowance.spend(-output.cost)
         self.unfinished_line, self._needs_redraw = None, True
